@@ -1,5 +1,33 @@
 //! GGUF, safetensors, configs and the hub, read into one description of a model.
+//!
+//! A [`Source`] says where a model is, a [`Spec`] is what its headers say, and [`Weights`] maps its tensors.
 
+mod blueprint;
+mod checkpoint;
 mod decoder;
+mod error;
+mod expected;
+mod fields;
+mod gguf;
+pub mod limits;
+mod location;
+mod names;
+mod ollama;
+mod runnable;
+mod sniff;
+mod source;
+mod spec;
+mod tensor;
+mod text;
+mod weights;
 
+pub use blueprint::{Blueprint, Family, Layer, Mixer};
 pub use decoder::{DecoderShape, FeedForward, Part, Rope, RopeScaling, Slot};
+pub use error::{Error, Result, printable};
+pub use expected::Expected;
+pub use location::Location;
+pub use source::{Progress, Source};
+pub use spec::{Format, ModelFile, Spec};
+pub use tensor::{Role, Tensor, TensorType};
+pub use text::{SamplingDefaults, TextAssets, TokenizerSource, decode_text, read_text};
+pub use weights::{Stored, Weights};

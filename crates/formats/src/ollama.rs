@@ -1,0 +1,51 @@
+//! Finds a model's GGUF in Ollama's store.
+
+use std::env;
+use std::path::PathBuf;
+
+use crate::error::{Error, Result, optional};
+use crate::location::{Location, Opener, stays_inside};
+
+const MODEL_LAYER: &str = "application/vnd.ollama.image.model";
+
+/// `name` is `[[host/]namespace/]model[:tag]`.
+pub(crate) fn model_file(name: &str) -> Result<PathBuf> {
+    let shown = format!("ollama:{name}");
+    let (model, tag) = name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, "latest"));
+    let defaults = ["registry.ollama.ai/library/", "registry.ollama.ai/", ""][model.matches('/').count().min(2)];
+    let relative = format!("{defaults}{model}/{tag}");
+    if model.is_empty() || tag.is_empty() || !stays_inside(&relative) {
+        return Err(Error::invalid(shown, "not an Ollama name, such as `ollama:qwen2.5:7b`"));
+    }
+    let stores = match env::var_os("OLLAMA_MODELS").filter(|store| !store.is_empty()) {
+        Some(store) => vec![PathBuf::from(store)],
+        None => {
+            let home = env::home_dir().map(|home| home.join(".ollama/models"));
+            home.into_iter().chain([PathBuf::from("/usr/share/ollama/.ollama/models")]).collect()
+        }
+    };
+    for store in &stores {
+        let manifest = Location::Path(relative.split('/').fold(store.join("manifests"), any_case));
+        let Some(stream) = optional(Opener::default().open(&manifest))? else { continue };
+        let fields = stream.json()?;
+        let layers = fields.get("layers").and_then(|layers| layers.as_array());
+        let layer = layers.into_iter().flatten().find(|layer| layer["mediaType"] == MODEL_LAYER);
+        let blob = layer.and_then(|layer| layer["digest"].as_str()).map(|digest| digest.replace(':', "-"));
+        return match blob.filter(|blob| blob.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')) {
+            Some(blob) => Ok(store.join("blobs").join(blob)),
+            None => Err(Error::invalid(manifest, "the manifest has no model layer with a valid digest")),
+        };
+    }
+    let cause = format!("not in the Ollama store at {}; pull it, or set OLLAMA_MODELS", stores[0].display());
+    Err(Error::missing(shown, cause))
+}
+
+/// Ollama's names ignore letter case.
+fn any_case(folder: PathBuf, name: &str) -> PathBuf {
+    let exact = folder.join(name);
+    if exact.exists() {
+        return exact;
+    }
+    let mut entries = folder.read_dir().into_iter().flatten().flatten();
+    entries.find(|entry| entry.file_name().eq_ignore_ascii_case(name)).map_or(exact, |entry| entry.path())
+}

@@ -1,0 +1,101 @@
+//! A model's tensors, left where they lie in memory-mapped files.
+
+use std::fmt;
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+
+use memmap2::Mmap;
+use tare_quant::BlockType;
+
+use crate::decoder::Slot;
+use crate::error::{Error, Result};
+use crate::runnable::Share;
+use crate::source::no_weights;
+use crate::spec::{Format, ModelFile, Spec, truncated};
+
+pub struct Weights {
+    spec: Spec,
+    maps: Vec<Arc<Mmap>>,
+}
+
+/// One matrix or vector in its stored type. It keeps its file mapped.
+#[derive(Clone)]
+pub struct Stored {
+    pub kind: BlockType,
+    pub rows: usize,
+    pub columns: usize,
+    map: Arc<Mmap>,
+    range: Range<usize>,
+}
+
+impl Stored {
+    /// Whole blocks, row after row. A file may put them at any address: do not assume alignment.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        &self.map[self.range.clone()]
+    }
+}
+
+impl fmt::Debug for Stored {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stored({} × {} {})", self.rows, self.columns, self.kind)
+    }
+}
+
+impl Weights {
+    /// Maps a local model's files, and reads none of their pages.
+    pub fn map(spec: &Spec) -> Result<Self> {
+        if spec.format == Format::Config {
+            return Err(no_weights(&spec.origin));
+        }
+        let maps = spec.files.iter().map(|file| map_file(file).map(Arc::new)).collect::<Result<_>>()?;
+        Ok(Self { spec: spec.clone(), maps })
+    }
+
+    pub fn get(&self, slot: Slot) -> Result<Stored> {
+        let origin = &self.spec.origin;
+        let absent = || Error::invalid(origin, format!("tensor `{}` is missing", self.spec.slot_name(slot)));
+        let Share { tensor, index, of } = self.spec.share(slot).ok_or_else(absent)?;
+        let unusable = || Error::unsupported(origin, format!("tensor `{}` is {}", tensor.name, tensor.kind));
+        let kind = tensor.kind.block().ok_or_else(unusable)?;
+        let columns = tensor.shape.last().copied().unwrap_or(1);
+        let rows = tensor.values().checked_div(columns).unwrap_or(0) / of;
+        let bytes = kind.checked_bytes(rows * columns).ok_or_else(unusable)?;
+        let (start, map) = (tensor.offset + index * bytes, self.maps.get(tensor.file).ok_or_else(absent)?);
+        if start + bytes > map.len() as u64 {
+            return Err(truncated(&self.spec.files[tensor.file].location, map.len() as u64, start + bytes));
+        }
+        let range = start as usize..(start + bytes) as usize;
+        Ok(Stored { kind, rows: rows as usize, columns: columns as usize, map: map.clone(), range })
+    }
+
+    /// Makes the tensors that the decoder uses resident now, rather than at the first token that reads each page.
+    pub fn populate(&self) {
+        #[cfg(unix)]
+        for tensor in self.spec.tensors.iter().filter(|tensor| tensor.role.is_resident()) {
+            #[cfg(target_os = "linux")]
+            let advice = memmap2::Advice::PopulateRead;
+            #[cfg(not(target_os = "linux"))]
+            let advice = memmap2::Advice::WillNeed;
+            if let Some(map) = self.maps.get(tensor.file).filter(|map| tensor.offset + tensor.bytes <= map.len() as u64)
+            {
+                // A kernel that refuses the advice brings the pages in on demand instead.
+                let _ = map.advise_range(advice, tensor.offset as usize, tensor.bytes as usize);
+            }
+        }
+    }
+}
+
+#[allow(unsafe_code)]
+fn map_file(file: &ModelFile) -> Result<Mmap> {
+    let failed = |cause| Error::io(&file.location, cause);
+    let handle = File::open(file.location.local()?).map_err(failed)?;
+    // SAFETY: the map is read-only, and its bytes are only ever read as plain numbers, so no content is invalid.
+    // What no mapping can rule out is another process rewriting or shortening the file; the manual says not to.
+    let map = unsafe { Mmap::map(&handle) }.map_err(failed)?;
+    if file.bytes != Some(map.len() as u64) {
+        return Err(Error::invalid(&file.location, "the file changed size after its header was read"));
+    }
+    Ok(map)
+}
