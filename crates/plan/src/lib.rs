@@ -1,0 +1,13 @@
+//! Parameter counts, the cache formula and memory budgets: pure arithmetic on a model's headers.
+
+mod cache;
+mod cache_type;
+mod parameters;
+mod plan;
+mod scratch;
+
+pub use cache::{CacheFormula, Held, Term};
+pub use cache_type::{CacheType, CacheTypeError, HeadBytes, Side};
+pub use parameters::Parameters;
+pub use plan::{Basis, Error, Plan, Result, Settings};
+pub use scratch::Scratch;

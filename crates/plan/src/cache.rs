@@ -1,0 +1,133 @@
+//! The cache formula: layers × heads × head size × bytes a value × tokens, a term for each kind of layer.
+
+use tare_formats::{Blueprint, Mixer};
+
+use crate::cache_type::{CacheType, CacheTypeError, HeadBytes, Side};
+
+/// What a term of the formula stores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Held {
+    Keys,
+    Values,
+    /// One compressed vector that serves as both key and value.
+    Latent,
+    /// A linear-attention layer's recurrent and convolution state, in f32. It does not grow.
+    State,
+}
+
+impl Held {
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Keys => "keys",
+            Self::Values => "values",
+            Self::Latent => "latent",
+            Self::State => "state",
+        }
+    }
+}
+
+/// The layers that store the same thing in the same way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Term {
+    pub held: Held,
+    pub layers: usize,
+    pub heads: usize,
+    /// Values that a head stores for a token; for a state, in all.
+    pub head_dim: usize,
+    pub kind: CacheType,
+    /// Only this many tokens are kept.
+    pub window: Option<usize>,
+}
+
+impl Term {
+    /// The term's bytes in a sequence of `tokens`.
+    pub fn bytes(&self, tokens: u64) -> Result<HeadBytes, CacheTypeError> {
+        let side = if self.held == Held::Values { Side::Value } else { Side::Key };
+        let kept = if self.held == Held::State { 1 } else { tokens.min(self.window.map_or(tokens, |w| w as u64)) };
+        self.all_heads(self.kind.head_bytes(side, self.head_dim, kept)?).ok_or(CacheTypeError::TooLarge(tokens))
+    }
+
+    /// What a token adds while the term still grows.
+    pub fn per_token(&self) -> Result<HeadBytes, CacheTypeError> {
+        match self.held {
+            Held::State => Ok(HeadBytes::default()),
+            _ => self.all_heads(self.kind.growth(self.head_dim)?).ok_or(CacheTypeError::TooLarge(1)),
+        }
+    }
+
+    fn all_heads(&self, head: HeadBytes) -> Option<HeadBytes> {
+        let times = |bytes: u64| bytes.checked_mul((self.layers * self.heads) as u64);
+        Some(HeadBytes {
+            payload: times(head.payload)?,
+            scales: times(head.scales)?,
+            windows: times(head.windows)?,
+            statistics: times(head.statistics)?,
+        })
+    }
+}
+
+/// One sequence's cache. An embedding model's has no terms.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CacheFormula {
+    pub terms: Vec<Term>,
+}
+
+impl CacheFormula {
+    pub fn new(model: &Blueprint, key_type: CacheType, value_type: CacheType) -> Self {
+        let mut formula = Self::default();
+        let mut add = |held, heads, head_dim, kind, window| {
+            let term = Term { held, layers: 1, heads, head_dim, kind, window };
+            match formula.terms.iter_mut().find(|known| Term { layers: 1, ..**known } == term) {
+                Some(known) => known.layers += 1,
+                None if heads > 0 => formula.terms.push(term),
+                None => {}
+            }
+        };
+        for layer in model.layers.iter().filter(|_| !model.embeds) {
+            match layer.mixer {
+                Mixer::Attention { kv_heads, key_dim, value_dim, window, .. } => {
+                    add(Held::Keys, kv_heads, key_dim, key_type, window);
+                    add(Held::Values, kv_heads, value_dim, value_type, window);
+                }
+                Mixer::Latent { kv_rank, rope_dim, .. } => add(Held::Latent, 1, kv_rank + rope_dim, key_type, None),
+                Mixer::Linear { key_heads, value_heads, key_dim, value_dim, kernel } => {
+                    add(Held::State, value_heads, key_dim * value_dim, CacheType::F32, None);
+                    let channels = 2 * key_heads * key_dim + value_heads * value_dim;
+                    add(Held::State, 1, channels * (kernel - 1), CacheType::F32, None);
+                }
+            }
+        }
+        formula
+    }
+
+    /// The bytes of a sequence of `tokens`.
+    pub fn bytes(&self, tokens: u64) -> Result<u64, CacheTypeError> {
+        self.terms.iter().try_fold(0u64, |sum, term| {
+            let total = sum.checked_add(term.bytes(tokens)?.total());
+            total.filter(|&total| total < u64::MAX).ok_or(CacheTypeError::TooLarge(tokens))
+        })
+    }
+
+    /// The most that a token adds: every layer counts, as it does until its window fills.
+    pub fn per_token(&self) -> Result<HeadBytes, CacheTypeError> {
+        Self::sum_per_token(self.terms.iter())
+    }
+
+    /// What a token adds once every window is full.
+    pub fn per_token_past_windows(&self) -> Result<HeadBytes, CacheTypeError> {
+        Self::sum_per_token(self.terms.iter().filter(|term| term.window.is_none()))
+    }
+
+    fn sum_per_token<'a>(mut terms: impl Iterator<Item = &'a Term>) -> Result<HeadBytes, CacheTypeError> {
+        terms.try_fold(HeadBytes::default(), |sum, term| {
+            let term = term.per_token()?;
+            Ok(HeadBytes {
+                payload: sum.payload + term.payload,
+                scales: sum.scales + term.scales,
+                windows: sum.windows + term.windows,
+                statistics: sum.statistics + term.statistics,
+            })
+        })
+    }
+}
