@@ -8,6 +8,8 @@ use std::path::{Component, Path, PathBuf};
 use serde_json::{Map, Value};
 
 use crate::error::{Error, Result};
+use crate::http::{Client, RemoteFile};
+use crate::hub::HubSettings;
 use crate::limits;
 use crate::sniff::{Content, sniff};
 use crate::text::decode_text;
@@ -24,8 +26,7 @@ impl Location {
         if !path.is_dir() {
             return Ok(Self::Path(path.into()));
         }
-        let entries = std::fs::read_dir(path).map_err(|cause| Error::io(path.display(), cause))?;
-        let names: Vec<String> = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
+        let names = names_in(path)?;
         Ok(Self::Path(path.join(crate::source::entry_file(&path.display().to_string(), &names, None)?)))
     }
 
@@ -57,6 +58,11 @@ impl Location {
             Self::Url(_) => Err(Error::unsupported(self, "only headers are read from a URL; download the file")),
         }
     }
+}
+
+pub(crate) fn names_in(folder: &Path) -> Result<Vec<String>> {
+    let entries = folder.read_dir().map_err(|cause| Error::io(folder.display(), cause))?;
+    Ok(entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect())
 }
 
 /// A URL's query may hold a signature, so it is never shown.
@@ -111,19 +117,30 @@ pub(crate) fn read_limited(reader: impl Read, file: impl fmt::Display, most: u64
 }
 
 /// Opens files of either kind, and counts the bytes that cross the network.
-#[derive(Default)]
-pub(crate) struct Opener {}
+pub(crate) struct Opener {
+    pub client: Client,
+}
+
+impl Default for Opener {
+    fn default() -> Self {
+        Self { client: Client::new(HubSettings::from_env()) }
+    }
+}
 
 impl Opener {
     pub fn open(&self, location: &Location) -> Result<Stream> {
-        let path = location.local()?;
-        let file = File::open(path).map_err(|cause| Error::io(location, cause))?;
-        let bytes = Some(file.metadata().map_err(|cause| Error::io(location, cause))?).filter(|m| m.is_file());
-        let reader = BufReader::with_capacity(1 << 16, Box::new(file) as Box<dyn Read>);
-        Ok(Stream { location: location.clone(), bytes: bytes.map(|metadata| metadata.len()), reader })
-    }
-
-    pub fn fetched_bytes(&self) -> u64 {
-        0
+        let (bytes, reader): (_, Box<dyn Read>) = match location {
+            Location::Path(path) => {
+                let failed = |cause| Error::io(location, cause);
+                let file = File::open(path).map_err(failed)?;
+                let metadata = file.metadata().map_err(failed)?;
+                (metadata.is_file().then_some(metadata.len()), Box::new(file))
+            }
+            Location::Url(url) => {
+                let file = RemoteFile::open(&self.client, url)?;
+                (file.bytes, Box::new(file))
+            }
+        };
+        Ok(Stream { location: location.clone(), bytes, reader: BufReader::with_capacity(1 << 16, reader) })
     }
 }

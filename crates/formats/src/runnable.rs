@@ -29,6 +29,10 @@ impl Spec {
                 _ => format!("architecture `{}` is not one of qwen3, qwen3_moe, qwen2 and llama", self.architecture),
             }));
         };
+        if let Some(method) = &self.quantization {
+            let advice = "use the model's GGUF or its unquantised checkpoint";
+            return Err(refuse(&format!("its weights are quantised as {method}; {advice}")));
+        }
         let shape = shape_of(model).map_err(|cause| refuse(&cause))?;
         let mut used = HashSet::new();
         for expected in model.expected().unwrap_or_default() {

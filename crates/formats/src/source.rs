@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result};
 use crate::gguf::Shard;
-use crate::location::Location;
+use crate::hub::{HubModel, HubSettings};
+use crate::location::{Location, names_in};
 use crate::ollama;
 use crate::spec::{Format, Spec};
 
@@ -18,7 +19,7 @@ pub enum Source {
         path: PathBuf,
         name: Option<String>,
     },
-    Hub(String),
+    Hub(HubModel),
     /// A name in the Ollama store, such as `qwen2.5:7b`.
     Ollama(String),
     Url(String),
@@ -34,6 +35,8 @@ impl Source {
             Ok(Self::Url(text.into()))
         } else if lower.starts_with("ollama:") {
             Ok(Self::Ollama(text["ollama:".len()..].into()))
+        } else if let Some(model) = HubModel::parse(text, HubSettings::from_env()) {
+            Ok(Self::Hub(model))
         } else {
             Err(Error::missing(text, "no such file or folder, and not a hub name (`owner/model`) or a URL"))
         }
@@ -49,7 +52,7 @@ impl Source {
                 let generic = name == "config.json" || name.starts_with("model") && name.contains(".safetensors");
                 whole.parent().filter(|_| generic).map_or(name, |folder| Location::Path(folder.into()).file_name())
             }
-            Self::Hub(name) => name.to_string(),
+            Self::Hub(model) => model.to_string(),
             Self::Ollama(name) => format!("ollama:{name}"),
             Self::Url(url) => Location::Url(url.clone()).file_name(),
         }
@@ -62,14 +65,24 @@ impl Source {
                 Spec { format: Format::Config, origin, .. } => return Err(no_weights(&origin)),
                 _ => path.clone(),
             },
-            Self::Hub(name) => {
-                let _ = progress;
-                return Err(Error::missing(name, "no such file or folder"));
-            }
+            Self::Hub(model) => model.fetch(progress)?,
             Self::Ollama(name) => ollama::model_file(name)?,
             Self::Url(url) => Location::Url(url.clone()).local()?.into(),
         };
         Ok(Self::Local { path, name: Some(self.name()) })
+    }
+
+    /// The GGUF models of the hub repository or the folder that this source names or lies in.
+    pub fn neighbours(&self) -> Result<Vec<Self>> {
+        match self {
+            Self::Hub(model) => Ok(model.ggufs()?.into_iter().map(Self::Hub).collect()),
+            Self::Local { path, .. } => {
+                let folder = if path.is_dir() { path.clone() } else { path.with_file_name(".") };
+                let local = |name| Self::Local { path: folder.join(name), name: None };
+                Ok(gguf_models(&names_in(&folder)?).into_iter().map(local).collect())
+            }
+            Self::Ollama(_) | Self::Url(_) => Ok(Vec::new()),
+        }
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use crate::blueprint::Blueprint;
 use crate::error::{Error, Result, printable};
+use crate::http::Client;
 use crate::location::{Location, Opener};
 use crate::sniff::{Content, sniff};
 use crate::source::Source;
@@ -59,15 +60,18 @@ pub struct Spec {
 impl Spec {
     /// Reads a model's headers, and no weight.
     pub fn read(source: &Source) -> Result<Self> {
-        let opener = Opener::default();
+        let opener = match source {
+            Source::Hub(model) => Opener { client: Client::new(model.settings.clone()) },
+            _ => Opener::default(),
+        };
         let mut spec = match source {
             Source::Local { path, .. } => Self::at(&opener, &Location::of_model(path)?),
             Source::Ollama(name) => Self::at(&opener, &Location::Path(ollama::model_file(name)?)),
             Source::Url(url) => Self::at(&opener, &Location::Url(url.clone())),
-            Source::Hub(name) => Err(Error::missing(name, "no such file or folder")),
+            Source::Hub(model) => model.read(&opener),
         }?;
         spec.name = printable(&source.name());
-        spec.fetched_bytes = opener.fetched_bytes();
+        spec.fetched_bytes = opener.client.fetched_bytes();
         Ok(spec)
     }
 

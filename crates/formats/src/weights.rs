@@ -5,14 +5,16 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
-use memmap2::Mmap;
+use memmap2::{Mmap, MmapMut};
 use tare_quant::BlockType;
 
 use crate::decoder::Slot;
 use crate::error::{Error, Result};
+use crate::random::Filler;
 use crate::runnable::Share;
 use crate::source::no_weights;
-use crate::spec::{Format, ModelFile, Spec, truncated};
+use crate::spec::{Format, ModelFile, Spec};
+use crate::tensor::Tensor;
 
 pub struct Weights {
     spec: Spec,
@@ -53,6 +55,27 @@ impl Weights {
         Ok(Self { spec: spec.clone(), maps })
     }
 
+    /// Random weights in the shapes and types of a runnable `spec`, which may be a config or a remote header.
+    /// They are held in memory, and no file backs them.
+    pub fn random(spec: &Spec) -> Result<Self> {
+        let mut filler = Filler::new(spec.decoder()?.hidden);
+        let (mut tensors, mut end) = (Vec::new(), 0);
+        for tensor in spec.tensors.iter().filter(|tensor| tensor.role.is_resident()) {
+            tensors.push(Tensor { file: 0, offset: end, ..tensor.clone() });
+            end = (end + tensor.bytes).next_multiple_of(64);
+        }
+        let failed = |cause| Error::io(format!("{end} bytes of random weights for {}", spec.name), cause);
+        let mut memory = MmapMut::map_anon(end as usize).map_err(failed)?;
+        for tensor in &tensors {
+            if let Some(kind) = tensor.kind.block() {
+                filler.fill(tensor, kind, &mut memory[tensor.offset as usize..][..tensor.bytes as usize]);
+            }
+        }
+        let mut spec = spec.clone();
+        spec.set_tensors(tensors)?;
+        Ok(Self { spec, maps: vec![Arc::new(memory.make_read_only().map_err(failed)?)] })
+    }
+
     pub fn get(&self, slot: Slot) -> Result<Stored> {
         let origin = &self.spec.origin;
         let absent = || Error::invalid(origin, format!("tensor `{}` is missing", self.spec.slot_name(slot)));
@@ -64,7 +87,7 @@ impl Weights {
         let bytes = kind.checked_bytes(rows * columns).ok_or_else(unusable)?;
         let (start, map) = (tensor.offset + index * bytes, self.maps.get(tensor.file).ok_or_else(absent)?);
         if start + bytes > map.len() as u64 {
-            return Err(truncated(&self.spec.files[tensor.file].location, map.len() as u64, start + bytes));
+            return Err(Error::invalid(origin, format!("tensor `{}` lies outside its file", tensor.name)));
         }
         let range = start as usize..(start + bytes) as usize;
         Ok(Stored { kind, rows: rows as usize, columns: columns as usize, map: map.clone(), range })

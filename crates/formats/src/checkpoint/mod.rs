@@ -12,7 +12,7 @@ use std::io::Read;
 use safetensors::tensor::Metadata;
 use serde_json::{Map, Value};
 
-pub(crate) use self::tokenizer::text_assets;
+pub(crate) use self::tokenizer::{text_assets, tokenizer_files};
 use crate::blueprint::Family;
 use crate::error::{Error, Result, optional, printable};
 use crate::fields::Fields;
@@ -116,10 +116,6 @@ fn describe(spec: &mut Spec, config: &Map<String, Value>) -> Result<()> {
     let lacks_head = spec.format != Format::Config && spec.tensors.iter().all(|tensor| tensor.role != Role::Head);
     match config::blueprint(family, fields, lacks_head) {
         Ok(mut blueprint) => {
-            if let Some(method) = &spec.quantization {
-                let advice = "use the model's GGUF or its unquantised checkpoint";
-                blueprint.obstacles.insert(0, format!("its weights are quantised as {method}; {advice}"));
-            }
             let layers = blueprint.layers.len();
             if spec.tensors.iter().any(|tensor| tensor.role.is_resident() && tensor.layer >= Some(layers)) {
                 blueprint.obstacles.push(format!("it has tensors beyond the {layers} layers of its config"));

@@ -34,16 +34,17 @@ impl Sidecar {
     }
 }
 
-pub(crate) fn text_assets(beside: &Path) -> Result<Option<TextAssets>> {
+pub(crate) fn tokenizer_files(beside: &Path) -> Option<TokenizerSource> {
     let [json, vocab, merges, config] =
         ["tokenizer.json", "vocab.json", "merges.txt", "tokenizer_config.json"].map(|name| beside.with_file_name(name));
-    let tokenizer = if json.exists() {
-        TokenizerSource::Json(json)
-    } else if vocab.exists() && merges.exists() {
-        TokenizerSource::VocabAndMerges { vocab, merges, config }
-    } else {
-        return Ok(None);
-    };
+    if json.exists() {
+        return Some(TokenizerSource::Json(json));
+    }
+    (vocab.exists() && merges.exists()).then_some(TokenizerSource::VocabAndMerges { vocab, merges, config })
+}
+
+pub(crate) fn text_assets(beside: &Path) -> Result<Option<TextAssets>> {
+    let Some(tokenizer) = tokenizer_files(beside) else { return Ok(None) };
     let settings = Sidecar::read(beside, "tokenizer_config.json")?;
     let special = Sidecar::read(beside, "special_tokens_map.json")?;
     let generation = Sidecar::read(beside, "generation_config.json")?;
