@@ -1,0 +1,43 @@
+//! What can go wrong, each with its cause.
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Formats(#[from] tare_formats::Error),
+    #[error(transparent)]
+    Plan(#[from] tare_plan::Error),
+    #[error(transparent)]
+    Load(#[from] tare_models::LoadError),
+    #[error(transparent)]
+    Text(#[from] tare_text::Error),
+    #[error(transparent)]
+    Tensor(#[from] candle_core::Error),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error("unknown kernel {name:?}; this machine has {available}")]
+    UnknownKernel { name: String, available: String },
+    #[error("this processor cannot run the {name} kernel; it has {available}")]
+    MissingKernel { name: &'static str, available: String },
+    #[error("unknown device {0:?}; choose from auto, cpu, cuda and cuda:N")]
+    UnknownDevice(String),
+    #[error("device {0} is not available: this build has no CUDA back end; use --device cpu")]
+    NoCuda(crate::Device),
+    #[error("the prompt is empty")]
+    EmptyPrompt,
+    #[error("the prompt has {tokens} tokens, but the context holds {capacity_tokens}; raise it with --ctx")]
+    PromptTooLong { tokens: usize, capacity_tokens: usize },
+    #[error("token id {id} is outside the model's vocabulary of {vocab}")]
+    Token { id: u32, vocab: usize },
+    #[error("a step of {tokens} tokens in {feeds} feeds is over the plan's {most_tokens} tokens and {most_feeds} feeds")]
+    StepTooLarge { tokens: usize, feeds: usize, most_tokens: usize, most_feeds: usize },
+    #[error("the sequence's cache was made for another model")]
+    ForeignSequence,
+    #[error("{model}: the logits are not finite: the weights are damaged, or a value overflowed the cache's type")]
+    NotFinite { model: String },
+    #[error("{name} is {value}, but must be from {low} to {high}")]
+    Sampling { name: &'static str, value: f32, low: f32, high: f32 },
+    #[error("no token is left to sample")]
+    NoCandidate,
+}

@@ -1,0 +1,164 @@
+//! Writes a reply: one request's state, and the loop that drives it alone.
+
+use std::ops::ControlFlow;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use tare_text::{Delta, Prompt, ReplyStream, Tokenizer};
+
+use crate::{Engine, Error, Result, Sampler, Sampling, Sequence};
+
+/// How to write a reply. The default is greedy, and goes on until the model ends it or the cache is full.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Request {
+    pub sampling: Sampling,
+    pub max_tokens: Option<usize>,
+    /// The answer ends just before the first of these.
+    pub stop: Vec<String>,
+}
+
+/// Why a reply ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stop {
+    EndToken,
+    StopString,
+    MaxTokens,
+    ContextFull,
+    Cancelled,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reply {
+    pub content: String,
+    pub reasoning: String,
+    /// Every token drawn, the one that ended the reply included.
+    pub tokens: Vec<u32>,
+    pub stop: Stop,
+}
+
+/// A reply in the making. It takes a row of logits at a time and owns no cache, so that many can share a batch.
+pub struct Generation {
+    sampler: Sampler,
+    stream: ReplyStream,
+    text: Delta,
+    tokens: Vec<u32>,
+    /// How many tokens may be drawn, and what sets that limit.
+    limit: (usize, Stop),
+    stop: Option<Stop>,
+}
+
+impl Generation {
+    /// Fails on a prompt that is empty, or longer than a cache of `capacity_tokens`.
+    pub fn new(prompt: &Prompt, request: &Request, capacity_tokens: usize) -> Result<Self> {
+        Self::check_prompt(prompt, capacity_tokens)?;
+        // The last token drawn is never fed, so it needs no room.
+        let room = capacity_tokens - prompt.tokens.len() + 1;
+        let limit = match request.max_tokens {
+            Some(most) if most <= room => (most, Stop::MaxTokens),
+            _ => (room, Stop::ContextFull),
+        };
+        Ok(Self {
+            sampler: Sampler::new(&request.sampling, &prompt.tokens)?,
+            stream: ReplyStream::new(prompt.thinking, &request.stop),
+            text: Delta::default(),
+            tokens: Vec::new(),
+            limit,
+            stop: (limit.0 == 0).then_some(Stop::MaxTokens),
+        })
+    }
+
+    /// Lets a caller refuse a prompt before it loads a model or queues a request.
+    pub fn check_prompt(prompt: &Prompt, capacity_tokens: usize) -> Result<()> {
+        match prompt.tokens.len() {
+            0 => Err(Error::EmptyPrompt),
+            tokens if tokens > capacity_tokens => Err(Error::PromptTooLong { tokens, capacity_tokens }),
+            _ => Ok(()),
+        }
+    }
+
+    /// Draws from the logits of the last token fed, and returns the text that this settles.
+    pub fn accept(&mut self, tokenizer: &Tokenizer, logits: &mut [f32]) -> Result<Delta> {
+        if self.stop.is_some() {
+            return Ok(Delta::default());
+        }
+        let token = self.sampler.sample(logits)?;
+        self.tokens.push(token);
+        let ends = tokenizer.end_tokens().contains(&token);
+        let mut delta = if ends { Delta::default() } else { self.stream.push(&tokenizer.reply_bytes(token)) };
+        self.stop = match self.limit {
+            _ if ends => Some(Stop::EndToken),
+            _ if self.stream.stopped() => Some(Stop::StopString),
+            (most, reason) => (self.tokens.len() == most).then_some(reason),
+        };
+        if self.stop.is_some() {
+            delta.append(&self.stream.finish());
+        }
+        self.text.append(&delta);
+        Ok(delta)
+    }
+
+    /// The token to feed next, or `None` once the reply has ended.
+    pub fn next_token(&self) -> Option<u32> {
+        self.tokens.last().copied().filter(|_| self.stop.is_none())
+    }
+
+    /// The reply so far. One that has not ended counts as cancelled.
+    pub fn into_reply(self) -> Reply {
+        let Delta { reasoning, content } = self.text;
+        Reply { content, reasoning, tokens: self.tokens, stop: self.stop.unwrap_or(Stop::Cancelled) }
+    }
+}
+
+/// Tokens fed, and the time that they took with their sampling.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pace {
+    pub tokens: usize,
+    pub time: Duration,
+}
+
+impl Pace {
+    /// 0 where nothing was fed.
+    pub fn tokens_per_s(&self) -> f64 {
+        if self.tokens == 0 { 0.0 } else { self.tokens as f64 / self.time.as_secs_f64() }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Completion {
+    pub reply: Reply,
+    /// The part of the prompt that the sequence already held.
+    pub cached_tokens: usize,
+    pub prefill: Pace,
+    pub decode: Pace,
+}
+
+impl Engine {
+    /// Replies to `prompt`, reusing whatever start of it `sequence` already holds.
+    ///
+    /// `on_text` is called after every token, perhaps with no text, and can cancel the reply.
+    pub fn generate(
+        &mut self,
+        sequence: &mut Sequence,
+        tokenizer: &Tokenizer,
+        prompt: &Prompt,
+        request: &Request,
+        mut on_text: impl FnMut(&Delta) -> ControlFlow<()>,
+    ) -> Result<Completion> {
+        let mut generation = Generation::new(prompt, request, sequence.capacity())?;
+        let cached_tokens = sequence.keep_prefix_of(&prompt.tokens);
+        let (mut prefill, mut decode) = (Pace::default(), Pace::default());
+        let mut advance = |tokens: &[u32], pace: &mut Pace| -> Result<Option<u32>> {
+            let started = Instant::now();
+            let delta = generation.accept(tokenizer, self.feed(sequence, tokens)?)?;
+            pace.tokens += tokens.len();
+            pace.time += started.elapsed();
+            Ok(on_text(&delta).continue_value().and(generation.next_token()))
+        };
+        let mut next = advance(&prompt.tokens[cached_tokens..], &mut prefill)?;
+        while let Some(token) = next {
+            next = advance(&[token], &mut decode)?;
+        }
+        Ok(Completion { reply: generation.into_reply(), cached_tokens, prefill, decode })
+    }
+}

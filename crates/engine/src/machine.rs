@@ -1,0 +1,37 @@
+//! What the operating system and the hardware say about this process.
+
+use crate::Result;
+
+/// Far more than any cache holds, and little enough to find room beside a model.
+const PROBE_BYTES: usize = 1 << 30;
+
+/// The physical cores that this process may use.
+pub(crate) fn physical_cores() -> usize {
+    num_cpus::get().min(num_cpus::get_physical())
+}
+
+/// The most memory that this process has had resident, mapped files included. Zero on systems other than Linux
+/// and macOS.
+pub fn peak_rss_bytes() -> u64 {
+    reported_peak().unwrap_or(0)
+}
+
+fn reported_peak() -> Option<u64> {
+    // `getrusage` carries the parent's peak across `exec` on Linux; this figure starts afresh.
+    #[cfg(target_os = "linux")]
+    return procfs::process::Process::myself().ok()?.status().ok()?.vmhwm.map(|kib| kib * 1024);
+    #[cfg(target_os = "macos")]
+    return nix::sys::resource::getrusage(nix::sys::resource::UsageWho::RUSAGE_SELF).ok().map(|usage| usage.max_rss() as u64);
+    #[cfg(not(any(target_os = "linux", target_os = "macos")))]
+    None
+}
+
+/// Bytes a second that `threads` threads read from main memory: the limit on decode. It holds 1 GiB meanwhile,
+/// which shows in [`peak_rss_bytes`].
+pub fn measure_bandwidth(threads: usize) -> Result<f64> {
+    let mut memory = memmap2::MmapMut::map_anon(PROBE_BYTES)?;
+    // Without huge pages the figure is only a little lower.
+    #[cfg(target_os = "linux")]
+    let _ = memory.advise(memmap2::Advice::HugePage);
+    Ok(tare_ops::measure_bandwidth(threads.max(1), bytemuck::cast_slice_mut(&mut memory))?)
+}

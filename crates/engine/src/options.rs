@@ -1,0 +1,109 @@
+//! Where and how a model runs.
+
+use crate::{Error, Result};
+use std::fmt;
+use std::str::FromStr;
+use tare_cpu::Isa;
+use tare_plan::Settings;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub settings: Settings,
+    pub kernel: Kernel,
+    pub device: Device,
+}
+
+impl Default for Options {
+    /// The fastest kernel, on the physical cores that this process may use.
+    fn default() -> Self {
+        let settings = Settings { threads: crate::machine::physical_cores(), ..Settings::default() };
+        Self { settings, kernel: Kernel::Auto, device: Device::Auto }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Kernel {
+    /// The fastest that this machine has.
+    #[default]
+    Auto,
+    /// Stock Candle in f32.
+    Reference,
+    /// Our kernels on one instruction set, by its name.
+    Cpu(&'static str),
+}
+
+impl Kernel {
+    /// Every kernel that this machine can run, slowest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        [Self::Reference].into_iter().chain(Isa::available().map(|isa| Self::Cpu(isa.name())))
+    }
+
+    fn choices() -> String {
+        Self::available().fold(Self::Auto.to_string(), |list, kernel| format!("{list}, {kernel}"))
+    }
+
+    /// The instruction set to run on, or `None` for the reference.
+    pub(crate) fn isa(self) -> Result<Option<Isa>> {
+        match self {
+            Self::Auto => Ok(Some(Isa::best())),
+            Self::Reference => Ok(None),
+            Self::Cpu(name) => match Isa::available().find(|isa| isa.name() == name) {
+                None => Err(Error::MissingKernel { name, available: Self::choices() }),
+                found => Ok(found),
+            },
+        }
+    }
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Reference => "reference",
+            Self::Cpu(name) => name,
+        })
+    }
+}
+
+impl FromStr for Kernel {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mut all = [Self::Auto, Self::Reference].into_iter().chain(Isa::NAMES.map(Self::Cpu));
+        let found = all.find(|kernel| kernel.to_string().eq_ignore_ascii_case(text));
+        let kernel = found.ok_or_else(|| Error::UnknownKernel { name: text.into(), available: Self::choices() })?;
+        kernel.isa().and(Ok(kernel))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Device {
+    #[default]
+    Auto,
+    Cpu,
+    Cuda(usize),
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.pad("auto"),
+            Self::Cpu => f.pad("cpu"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+        }
+    }
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.to_ascii_lowercase().as_str() {
+            "auto" => Some(Self::Auto),
+            "cpu" => Some(Self::Cpu),
+            "cuda" => Some(Self::Cuda(0)),
+            other => other.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Self::Cuda),
+        }
+        .ok_or_else(|| Error::UnknownDevice(text.into()))
+    }
+}

@@ -1,0 +1,278 @@
+//! Chooses the next token from a row of logits.
+
+use std::collections::HashMap;
+
+use candle_core::Tensor;
+use candle_transformers::generation::{self, LogitsProcessor};
+use tare_formats::SamplingDefaults;
+
+use crate::{Error, Result};
+
+/// The steps apply in the order of the fields, which is transformers' order. The default is greedy.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sampling {
+    /// Divides the positive logits of tokens in the prompt or the reply, and multiplies the negative. 1 is off.
+    pub repetition_penalty: f32,
+    /// Taken from the logit of each token that the reply has used.
+    pub presence_penalty: f32,
+    /// Taken from a token's logit for each time that the reply has used it.
+    pub frequency_penalty: f32,
+    /// 0 takes the likeliest token.
+    pub temperature: f32,
+    /// 0 is off.
+    pub top_k: usize,
+    /// Keeps the fewest tokens that hold this share of the probability. 1 is off.
+    pub top_p: f32,
+    /// Keeps tokens at least this share as likely as the likeliest. 0 is off.
+    pub min_p: f32,
+    /// Without one, each run differs.
+    pub seed: Option<u64>,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            repetition_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            seed: None,
+        }
+    }
+}
+
+impl From<&SamplingDefaults> for Sampling {
+    /// A model that says nothing, as most GGUFs do, gets Qwen3's settings: its thinking loops when decoded greedily.
+    fn from(model: &SamplingDefaults) -> Self {
+        let silent = model.temperature.or(model.top_p).or(model.min_p).is_none() && model.top_k.is_none();
+        let (temperature, top_k, top_p) = if silent { (0.6, 20, 0.95) } else { (1.0, 0, 1.0) };
+        Self {
+            repetition_penalty: model.repetition_penalty.unwrap_or(1.0),
+            temperature: if model.do_sample == Some(false) { 0.0 } else { model.temperature.unwrap_or(temperature) },
+            top_k: model.top_k.unwrap_or(top_k),
+            top_p: model.top_p.unwrap_or(top_p),
+            min_p: model.min_p.unwrap_or(0.0),
+            ..Self::default()
+        }
+    }
+}
+
+impl Sampling {
+    /// Refuses a setting that is out of its range.
+    pub fn check(&self) -> Result<()> {
+        let settings = [
+            ("the repetition penalty", self.repetition_penalty, 0.01..=100.0),
+            ("the presence penalty", self.presence_penalty, -100.0..=100.0),
+            ("the frequency penalty", self.frequency_penalty, -100.0..=100.0),
+            ("the temperature", self.temperature, 0.0..=100.0),
+            ("top-p", self.top_p, 0.0..=1.0),
+            ("min-p", self.min_p, 0.0..=1.0),
+        ];
+        match settings.into_iter().find(|(_, value, range)| !range.contains(value)) {
+            Some((name, value, range)) => Err(Error::Sampling { name, value, low: *range.start(), high: *range.end() }),
+            None => Ok(()),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Candidate {
+    token: u32,
+    logit: f32,
+}
+
+/// One reply's sampling state.
+pub struct Sampler {
+    sampling: Sampling,
+    /// How often the reply has used each token. A token that only the prompt has counts 0.
+    uses: HashMap<u32, u32>,
+    candidates: Vec<Candidate>,
+    processor: LogitsProcessor,
+}
+
+impl Sampler {
+    pub fn new(sampling: &Sampling, prompt: &[u32]) -> Result<Self> {
+        sampling.check()?;
+        let seed = sampling.seed.unwrap_or_else(rand::random);
+        let penalised = if sampling.repetition_penalty == 1.0 { &[] } else { prompt };
+        Ok(Self {
+            sampling: sampling.clone(),
+            uses: penalised.iter().map(|&token| (token, 0)).collect(),
+            candidates: Vec::new(),
+            processor: LogitsProcessor::from_sampling(seed, generation::Sampling::All { temperature: 1.0 }),
+        })
+    }
+
+    /// Draws a token, leaving the penalties in `logits`. A logit of minus infinity rules its token out.
+    pub fn sample(&mut self, logits: &mut [f32]) -> Result<u32> {
+        self.penalise(logits);
+        self.filter(logits);
+        let token = match self.candidates[..] {
+            [] => return Err(Error::NoCandidate),
+            [only] => only.token,
+            _ => {
+                let kept = Tensor::from_iter(self.candidates.iter().map(|it| it.logit), &candle_core::Device::Cpu)?;
+                self.candidates[self.processor.sample(&kept)? as usize].token
+            }
+        };
+        *self.uses.entry(token).or_default() += 1;
+        Ok(token)
+    }
+
+    fn penalise(&self, logits: &mut [f32]) {
+        let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.sampling;
+        for (&token, &uses) in &self.uses {
+            let Some(logit) = logits.get_mut(token as usize) else { continue };
+            *logit = if *logit < 0.0 { *logit * repetition_penalty } else { *logit / repetition_penalty };
+            if uses > 0 {
+                *logit -= presence_penalty + frequency_penalty * uses as f32;
+            }
+        }
+    }
+
+    /// Leaves the tokens that may be drawn, their logits scaled by the temperature so that the largest is 0.
+    fn filter(&mut self, logits: &[f32]) {
+        let Sampling { temperature, top_k, top_p, min_p, .. } = self.sampling;
+        let kept = &mut self.candidates;
+        if temperature == 0.0 {
+            return keep_top_k(kept, logits, 1);
+        }
+        keep_top_k(kept, logits, if top_k == 0 { logits.len() } else { top_k });
+        let largest = kept.iter().map(|it| it.logit).fold(f32::NEG_INFINITY, f32::max);
+        kept.iter_mut().for_each(|it| it.logit = (it.logit - largest) / temperature);
+        if top_p < 1.0 {
+            keep_top_p(kept, top_p);
+        }
+        let floor = min_p.ln();
+        kept.retain(|it| it.logit >= floor);
+    }
+}
+
+/// Moves the likeliest `rank + 1` to the front, and returns the last of those. Of equals, the lower id comes first.
+fn partition(candidates: &mut [Candidate], rank: usize) -> Candidate {
+    *candidates.select_nth_unstable_by(rank, |a, b| b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token))).1
+}
+
+/// One pass with a rising floor, so that for a small `k` nearly every logit costs one comparison.
+fn keep_top_k(kept: &mut Vec<Candidate>, logits: &[f32], k: usize) {
+    kept.clear();
+    let mut floor = f32::NEG_INFINITY;
+    for (token, &logit) in (0..).zip(logits) {
+        if logit > floor {
+            kept.push(Candidate { token, logit });
+            if kept.len() / 2 == k {
+                floor = partition(kept, k - 1).logit;
+                kept.truncate(k);
+            }
+        }
+    }
+    if kept.len() > k {
+        partition(kept, k - 1);
+        kept.truncate(k);
+    }
+}
+
+/// Halves the range that holds the last token to keep: linear time, where sorting a vocabulary is not.
+fn keep_top_p(kept: &mut Vec<Candidate>, share: f32) {
+    let mass = |part: &[Candidate]| part.iter().map(|it| f64::from(it.logit.exp())).sum::<f64>();
+    let (mut low, mut high, mut wanted) = (0, kept.len(), f64::from(share) * mass(kept));
+    while high - low > 1 {
+        let middle = (low + high) / 2;
+        partition(&mut kept[low..high], middle - low);
+        match mass(&kept[low..middle]) {
+            found if found >= wanted => high = middle,
+            found => (low, wanted) = (middle, wanted - found),
+        }
+    }
+    kept.truncate(high);
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    fn warm() -> Sampling {
+        Sampling { temperature: 1.0, seed: Some(1), ..Sampling::default() }
+    }
+
+    fn draws(sampling: &Sampling, prompt: &[u32], logits: &[f32], count: usize) -> Vec<u32> {
+        let mut sampler = Sampler::new(sampling, prompt).unwrap();
+        (0..count).map(|_| sampler.sample(&mut logits.to_vec()).unwrap()).collect()
+    }
+
+    #[test]
+    fn the_filters_keep_what_transformers_keeps() {
+        let expected: Value = serde_json::from_str(include_str!("../../../fixtures/dense/sampling.json")).unwrap();
+        let (values, _) = include_bytes!("../../../fixtures/dense/logits.f32").as_chunks();
+        let logits: Vec<f32> = values[..320].iter().map(|&bytes| f32::from_le_bytes(bytes)).collect();
+        for case in expected.as_array().unwrap() {
+            let setting = |name: &str| case[name].as_f64().unwrap() as f32;
+            let (temperature, top_p, min_p) = (setting("temperature"), setting("top_p"), setting("min_p"));
+            let sampling = Sampling { temperature, top_k: setting("top_k") as usize, top_p, min_p, ..warm() };
+            let mut sampler = Sampler::new(&sampling, &[]).unwrap();
+            sampler.filter(&logits);
+            let mut kept: Vec<_> = sampler.candidates.iter().map(|it| it.token).collect();
+            kept.sort_unstable();
+            assert_eq!(Value::from(kept), case["kept"], "{sampling:?}");
+        }
+    }
+
+    #[test]
+    fn draws_follow_the_tempered_probabilities() {
+        // At temperature 0.5 the probabilities are squared: 1, 16, 4 and 9, of which top-k drops the 1.
+        let sampling = Sampling { temperature: 0.5, top_k: 3, ..warm() };
+        let drawn = draws(&sampling, &[], &[0.1f32, 0.4, 0.2, 0.3].map(f32::ln), 20_000);
+        for (token, weight) in [(0, 0.0), (1, 16.0), (2, 4.0), (3, 9.0)] {
+            let share = drawn.iter().filter(|&&it| it == token).count() as f64 / 20_000.0;
+            assert!((share - weight / 29.0).abs() < 0.015, "token {token}: {share}");
+        }
+    }
+
+    #[test]
+    fn a_seed_repeats_the_draws() {
+        let with = |seed| draws(&Sampling { seed, ..warm() }, &[], &[0.0; 50], 30);
+        assert_eq!(with(Some(7)), with(Some(7)));
+        assert_ne!(with(Some(7)), with(Some(8)));
+        assert_ne!(with(None), with(None));
+    }
+
+    #[test]
+    fn presence_and_frequency_count_the_reply_and_not_the_prompt() {
+        let (greedy, logits) = (Sampling::default(), [3.0, 1.5, 0.2]);
+        assert_eq!(draws(&Sampling { presence_penalty: 2.0, ..greedy.clone() }, &[0], &logits, 4), [0, 1, 0, 0]);
+        assert_eq!(draws(&Sampling { frequency_penalty: 1.0, ..greedy }, &[0], &logits, 6), [0, 0, 1, 0, 1, 2]);
+    }
+
+    #[test]
+    fn the_edges_of_each_range_give_the_likeliest_token() {
+        let logits = [f32::NEG_INFINITY, 1.0, 30.0, 29.0];
+        for sampling in [
+            Sampling { temperature: 1e-40, ..warm() },
+            Sampling { top_p: 0.0, top_k: usize::MAX, ..warm() },
+            Sampling { min_p: 1.0, ..warm() },
+            Sampling { top_k: 1, ..warm() },
+        ] {
+            assert_eq!(draws(&sampling, &[], &logits, 20), [2; 20], "{sampling:?}");
+        }
+        assert_eq!(draws(&Sampling::default(), &[], &[0.0, 1.0, 1.0, 1.0], 1), [1]);
+        assert!(Sampler::new(&warm(), &[]).unwrap().sample(&mut [f32::NEG_INFINITY; 3]).is_err());
+        assert!(Sampling { temperature: f32::NAN, ..warm() }.check().is_err());
+    }
+
+    #[test]
+    fn the_models_own_defaults_come_first() {
+        let silent = SamplingDefaults::default();
+        let of = |model: SamplingDefaults| {
+            let sampling = Sampling::from(&model);
+            (sampling.temperature, sampling.top_k, sampling.top_p)
+        };
+        assert_eq!(of(SamplingDefaults { top_p: Some(0.8), ..silent }), (1.0, 0, 0.8));
+        assert_eq!(of(SamplingDefaults { do_sample: Some(false), temperature: Some(0.7), ..silent }).0, 0.0);
+        assert_eq!(of(silent), (0.6, 20, 0.95));
+    }
+}

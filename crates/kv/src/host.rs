@@ -1,0 +1,72 @@
+//! Making tensors in main memory, and borrowing their storage without a copy.
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use candle_core::{CpuStorage, DType, Device, Error, InplaceOp1, Layout, Result, Shape, Storage, StorageRef, Tensor};
+use candle_core::{WithDType, bail};
+use std::cell::Cell;
+
+/// A tensor of zeros whose pages become resident only when written. Candle's own `zeros` writes them all.
+pub fn untouched(shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
+    fn of<T: Pod + WithDType>(shape: Shape) -> Result<Tensor> {
+        let count = shape.dims().iter().try_fold(1usize, |count, &side| count.checked_mul(side));
+        match count.and_then(|count| bytemuck::try_zeroed_vec::<T>(count).ok()) {
+            Some(values) => Tensor::from_vec(values, shape, &Device::Cpu),
+            None => Err(Error::Msg(format!("out of memory for a {:?} tensor of shape {:?}", T::DTYPE, shape.dims()))),
+        }
+    }
+    match dtype {
+        DType::F32 => of::<f32>(shape.into()),
+        DType::F16 => of::<half::f16>(shape.into()),
+        DType::BF16 => of::<half::bf16>(shape.into()),
+        DType::U8 => of::<u8>(shape.into()),
+        other => bail!("no buffer is kept in {other:?}"),
+    }
+}
+
+macro_rules! viewed {
+    ($storage:expr, $cast:ident) => {
+        match $storage {
+            CpuStorage::F32(values) => $cast(values),
+            CpuStorage::F16(values) => $cast(values),
+            CpuStorage::BF16(values) => $cast(values),
+            CpuStorage::U8(values) => $cast(values),
+            _ => unreachable!("buffers come from `untouched`"),
+        }
+    };
+}
+
+/// A read lock on the whole storage of a tensor in main memory.
+pub struct Reader<'a>(StorageRef<'a>);
+
+pub fn read(tensor: &Tensor) -> Reader<'_> {
+    Reader(tensor.storage_and_layout().0)
+}
+
+impl Reader<'_> {
+    pub fn slice<T: Pod>(&self) -> &[T] {
+        let Storage::Cpu(storage) = &*self.0 else { unreachable!("only tensors in main memory are read in place") };
+        viewed!(storage, cast_slice)
+    }
+}
+
+/// Lends `work` the whole storage of a tensor in main memory.
+pub fn write<T: Pod, R>(tensor: &Tensor, work: impl FnOnce(&mut [T]) -> Result<R>) -> Result<R> {
+    struct Lend<F>(Cell<Option<F>>);
+
+    impl<F: FnOnce(&mut CpuStorage) -> Result<()>> InplaceOp1 for Lend<F> {
+        fn name(&self) -> &'static str {
+            "lend-storage"
+        }
+
+        fn cpu_fwd(&self, storage: &mut CpuStorage, _: &Layout) -> Result<()> {
+            self.0.take().map_or(Ok(()), |work| work(storage))
+        }
+    }
+
+    let mut result = None;
+    tensor.inplace_op1(&Lend(Cell::new(Some(|storage: &mut CpuStorage| {
+        result = Some(work(viewed!(storage, cast_slice_mut))?);
+        Ok(())
+    }))))?;
+    Ok(result.expect("the operation ran"))
+}

@@ -1,0 +1,39 @@
+//! What a cache really holds, read from its tensors and their storage. Nothing here knows the formula.
+
+use crate::{Sequence, Store, host};
+use candle_core::{Result, Tensor};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LayerLedger {
+    /// The part in use: `(1, heads, tokens, head_dim)`, or a row's bytes on the last axis for a block type.
+    pub k_shape: Vec<usize>,
+    pub v_shape: Vec<usize>,
+    pub used_bytes: u64,
+    pub allocated_bytes: u64,
+}
+
+fn view_bytes(view: &Tensor) -> u64 {
+    (view.elem_count() * view.dtype().size_in_bytes()) as u64
+}
+
+fn storage_bytes(tensor: &Tensor) -> u64 {
+    host::read(tensor).slice::<u8>().len() as u64
+}
+
+impl Store {
+    /// The shape in use, the bytes in use and the bytes allocated.
+    fn measure(&self, tokens: usize) -> Result<(Vec<usize>, u64, u64)> {
+        let used = self.rows.narrow(2, 0, tokens)?;
+        Ok((used.dims().to_vec(), view_bytes(&used), storage_bytes(&self.rows)))
+    }
+}
+
+impl Sequence {
+    pub fn ledger(&self) -> Vec<LayerLedger> {
+        let measure = |store: &Store| store.measure(self.tokens().len()).expect("tokens never exceed the capacity");
+        let pairs = self.layers().iter().map(|layer| (measure(&layer.keys), measure(&layer.values)));
+        pairs
+            .map(|(k, v)| LayerLedger { k_shape: k.0, v_shape: v.0, used_bytes: k.1 + v.1, allocated_bytes: k.2 + v.2 })
+            .collect()
+    }
+}

@@ -1,0 +1,60 @@
+//! The tokens that a model has read, with their keys and values.
+
+use crate::Store;
+use candle_core::{Error, Result};
+use tare_plan::Settings;
+
+pub struct Layer {
+    pub keys: Store,
+    pub values: Store,
+}
+
+pub struct Sequence {
+    layers: Vec<Layer>,
+    tokens: Vec<u32>,
+    capacity: usize,
+}
+
+impl Sequence {
+    /// Allocates the whole cache. Its pages become resident as tokens reach them.
+    pub fn new(layers: usize, kv_heads: usize, head_dim: usize, settings: &Settings) -> Result<Self> {
+        let capacity = settings.context_tokens;
+        let store = |kind| Store::new(kind, kv_heads, head_dim, capacity);
+        let layer = |_| Ok(Layer { keys: store(settings.key_type)?, values: store(settings.value_type)? });
+        let layers = (0..layers).map(layer).collect::<Result<_>>()?;
+        let mut tokens = Vec::new();
+        tokens.try_reserve_exact(capacity).map_err(Error::msg)?;
+        Ok(Self { layers, tokens, capacity })
+    }
+
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    pub fn layers(&self) -> &[Layer] {
+        &self.layers
+    }
+
+    /// Records tokens whose keys and values every layer has just stored.
+    pub fn commit(&mut self, tokens: &[u32]) {
+        assert!(self.tokens.len() + tokens.len() <= self.capacity);
+        self.tokens.extend_from_slice(tokens);
+    }
+
+    /// Forgets all but the first `length` tokens.
+    pub fn truncate(&mut self, length: usize) {
+        self.tokens.truncate(length);
+    }
+
+    /// Cuts back to what this sequence shares with `prompt`, and returns that length. The prompt's last token is
+    /// never kept, since feeding it is what yields logits.
+    pub fn keep_prefix_of(&mut self, prompt: &[u32]) -> usize {
+        let shared = self.tokens.iter().zip(prompt).take_while(|(held, wanted)| held == wanted).count();
+        self.truncate(shared.min(prompt.len().saturating_sub(1)));
+        self.tokens.len()
+    }
+}

@@ -1,0 +1,412 @@
+//! Products of stored weights and prepared inputs, a tile of rows at a time.
+
+use crate::formats::{Format, Sink, with_format};
+use crate::input::{CELL_WORDS, Form, Inputs, NEGATED_SUMS, SCALES, TOTALS};
+use crate::simd::{Lanes, MAX_LANES, Scalar, Simd, prefetch};
+use crate::{ALIGNMENT_WORDS, Isa, aligned};
+use bytemuck::{Pod, Zeroable};
+use std::marker::PhantomData;
+use tare_quant::BlockType;
+
+/// Rows in a tile: the unit of work that threads share out.
+pub const TILE_ROWS: usize = 64;
+/// The most tokens that one call takes, which keeps their inputs and results in the second-level cache.
+pub const TILE_TOKENS: usize = 256;
+
+/// One token's results for a tile of rows.
+pub type TileRow = [f32; TILE_ROWS];
+
+/// Whole rows of a weight matrix, as stored.
+#[derive(Clone, Copy)]
+pub struct Matrix<'a> {
+    pub kind: BlockType,
+    pub columns: usize,
+    pub bytes: &'a [u8],
+}
+
+impl Matrix<'_> {
+    fn row_bytes(&self) -> usize {
+        self.kind.bytes(self.columns)
+    }
+
+    /// Up to `count` rows from `first` on: fewer at the end of the matrix, and none past it.
+    pub fn rows(self, first: usize, count: usize) -> Self {
+        let rest = self.bytes.get(first * self.row_bytes()..).unwrap_or(&[]);
+        Self { bytes: &rest[..rest.len().min(count * self.row_bytes())], ..self }
+    }
+}
+
+/// Which rows of the inputs to multiply.
+#[derive(Clone, Copy)]
+pub enum Tokens<'a> {
+    Run { first: usize, count: usize },
+    Listed(&'a [u32]),
+}
+
+impl Tokens<'_> {
+    fn count(&self) -> usize {
+        match self {
+            Self::Run { count, .. } => *count,
+            Self::Listed(list) => list.len(),
+        }
+    }
+
+    fn row(&self, index: usize) -> usize {
+        match self {
+            Self::Run { first, .. } => first + index,
+            Self::Listed(list) => list[index] as usize,
+        }
+    }
+}
+
+/// One cell's worth of a tile, unpacked: `[word][row]`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Panel {
+    words: [TileRow; CELL_WORDS],
+    scales: [TileRow; 16],
+    shifts: [TileRow; 16],
+}
+
+/// Words of scratch that [`carve`] needs.
+pub const SCRATCH_WORDS: usize = size_of::<Panel>() / 4 + 2 * TILE_TOKENS * TILE_ROWS + ALIGNMENT_WORDS;
+
+/// Cuts a thread's scratch into a panel and two tiles of results.
+pub fn carve(scratch: &mut [f32]) -> (&mut Panel, [&mut [TileRow]; 2]) {
+    let (panel, tiles) = aligned(scratch).split_at_mut(size_of::<Panel>() / 4);
+    let (first, second) = tiles.as_chunks_mut().0.split_at_mut(TILE_TOKENS);
+    (&mut bytemuck::cast_slice_mut(panel)[0], [first, second])
+}
+
+/// Sets `out[t][r]` to the product of row `r` of `tile` and the `t`th token.
+/// `next` is the weights that the thread is likely to read next; they are fetched meanwhile.
+pub fn multiply(
+    isa: Isa,
+    tile: Matrix,
+    next: &[u8],
+    inputs: &Inputs,
+    tokens: Tokens,
+    panel: &mut Panel,
+    out: &mut [TileRow],
+) {
+    let out = &mut out[..tokens.count()];
+    assert!(out.len() <= TILE_TOKENS && tile.bytes.len() <= TILE_ROWS * tile.row_bytes());
+    let job = Job { tile, next, inputs, tokens };
+    with_simd!(isa, |s| select(s, job, panel, out));
+}
+
+#[derive(Clone, Copy)]
+struct Job<'a> {
+    tile: Matrix<'a>,
+    next: &'a [u8],
+    inputs: &'a Inputs<'a>,
+    tokens: Tokens<'a>,
+}
+
+fn select<S: Simd>(s: S, job: Job, panel: &mut Panel, out: &mut [TileRow]) {
+    let kind = job.tile.kind;
+    with_format!(kind, S::BF16, |F| run::<S, F>(s, job, panel, out), unreachable!("{kind} has no kernel"));
+}
+
+fn run<S: Simd, F: Format>(s: S, job: Job, panel: &mut Panel, out: &mut [TileRow]) {
+    let stride = job.tile.row_bytes();
+    let rows = job.tile.bytes.len() / stride;
+    let whole = rows - rows % S::LANES;
+    if let [out] = out {
+        compiled!(s, one_token::<S, F>(s, job, 0, 0..whole, out));
+    } else {
+        out.as_flattened_mut().fill(0.0);
+        compiled!(s, many_tokens::<S, F>(s, job, whole, panel, out));
+    }
+    if whole < rows {
+        for (token, out) in out.iter_mut().enumerate() {
+            compiled!(Scalar, one_token::<Scalar, F>(Scalar, job, token, whole..rows, out));
+        }
+    }
+}
+
+/// Bytes of a row that one cell of input multiplies.
+const fn cell_bytes<F: Format>() -> usize {
+    CELL_WORDS / F::WORDS / F::GROUPS * F::BYTES
+}
+
+/// Unpacks the bytes of each row that go with one cell, and returns how many groups they hold.
+#[inline(always)]
+fn unpack_cell<S: Simd, F: Format, K: Positioned<S>>(
+    s: S,
+    rows: &[u8],
+    stride: usize,
+    at: usize,
+    sink: &mut K,
+) -> usize {
+    let length = cell_bytes::<F>().min(stride - at);
+    let lanes = Lanes::new(s, &rows[at..], stride, length);
+    let blocks = if cell_bytes::<F>() == F::BYTES { 1 } else { length / F::BYTES };
+    for block in 0..blocks {
+        sink.start_at(block * F::GROUPS);
+        F::unpack(s, lanes.part(block * F::BYTES, F::BYTES), sink);
+    }
+    // Only rows of plain floats can end inside a block.
+    let rest = length - blocks * F::BYTES;
+    if F::FORM.is_integer() || rest == 0 {
+        return blocks * F::GROUPS;
+    }
+    let mut padded = [[0; 64]; MAX_LANES];
+    for lane in 0..S::LANES {
+        padded[lane][..rest].copy_from_slice(&rows[lane * stride + at + length - rest..][..rest]);
+    }
+    sink.start_at(blocks);
+    F::unpack(s, Lanes::new(s, padded.as_flattened(), 64, F::BYTES), sink);
+    blocks + 1
+}
+
+/// A sink that is told where in the cell the next block starts.
+trait Positioned<S: Simd>: Sink<S> {
+    fn start_at(&mut self, group: usize);
+}
+
+/// Adds one group's products to the totals of `V` vectors of rows for `T` tokens.
+#[inline(always)]
+fn add_group<S: Simd, F: Format, const V: usize, const T: usize>(
+    s: S,
+    totals: &mut [[S::F; V]; T],
+    cells: &[&[f32]; T],
+    group: usize,
+    word: impl Fn(usize, usize) -> S::I,
+    scale_and_shift: impl Fn(usize) -> (S::F, S::F),
+) {
+    let group = group % (CELL_WORDS / F::WORDS);
+    let zero = if F::BITS == 8 { S::SIGNED_BIAS } else { F::ZERO };
+    let mut starts = [s.splat_i(0); T];
+    let mut runs = [[s.splat_i(0); V]; T];
+    if F::FORM.is_integer() {
+        for t in 0..T {
+            if zero != 0 {
+                starts[t] = s.shl(s.bits(s.splat(cells[t][NEGATED_SUMS + group])), zero.ilog2() as usize);
+            }
+            runs[t] = [s.dot_open(F::BITS, starts[t]); V];
+        }
+    }
+    for i in 0..F::WORDS {
+        let mut weights = [s.splat_i(0); V];
+        for v in 0..V {
+            weights[v] = word(i, v);
+        }
+        for t in 0..T {
+            let input = s.splat(cells[t][group * F::WORDS + i]);
+            for v in 0..V {
+                let run = runs[t][v];
+                runs[t][v] = match F::FORM {
+                    Form::F32 => s.bits(s.mul_add(s.float_from_bits(weights[v]), input, s.float_from_bits(run))),
+                    Form::Bf16 => s.bits(s.dot_bf16(s.float_from_bits(run), weights[v], s.bits(input))),
+                    _ => s.dot(F::BITS, run, weights[v], s.bits(input)),
+                };
+            }
+        }
+    }
+    for v in 0..V {
+        let (scale, shift) = scale_and_shift(v);
+        for t in 0..T {
+            let total = &mut totals[t][v];
+            if !F::FORM.is_integer() {
+                *total = s.add(*total, s.float_from_bits(runs[t][v]));
+                continue;
+            }
+            let narrow = matches!(F::FORM, Form::Int8By32);
+            let scale = if narrow { s.mul(scale, s.splat(cells[t][SCALES + group])) } else { scale };
+            *total = s.mul_add(s.to_float(s.dot_close(F::BITS, runs[t][v], starts[t])), scale, *total);
+            if F::SHIFTED {
+                *total = s.mul_add(shift, s.splat(cells[t][TOTALS + group]), *total);
+            }
+        }
+    }
+}
+
+/// `out` plus a cell's total.
+#[inline(always)]
+fn add_cell<S: Simd, F: Format>(s: S, out: S::F, total: S::F, cell: &[f32]) -> S::F {
+    if matches!(F::FORM, Form::Int8By256) { s.mul_add(total, s.splat(cell[SCALES]), out) } else { s.add(out, total) }
+}
+
+/// Multiplies groups as they are unpacked.
+struct Multiplier<'a, S: Simd, F> {
+    s: S,
+    cell: &'a [f32],
+    first: usize,
+    total: [[S::F; 1]; 1],
+    /// The next bytes to fetch: each group asks for as many as it uses up.
+    ahead: *const u8,
+    format: PhantomData<F>,
+}
+
+impl<S: Simd, F: Format> Sink<S> for Multiplier<'_, S, F> {
+    #[inline(always)]
+    fn group(&mut self, index: usize, words: &[S::I], scale: S::F, shift: S::F) {
+        let lines = (S::LANES * F::BYTES).div_ceil(64);
+        for line in index * lines / F::GROUPS..(index + 1) * lines / F::GROUPS {
+            prefetch(self.ahead.wrapping_add(64 * line));
+        }
+        if index + 1 == F::GROUPS {
+            self.ahead = self.ahead.wrapping_add(S::LANES * F::BYTES);
+        }
+        add_group::<S, F, 1, 1>(
+            self.s,
+            &mut self.total,
+            &[self.cell],
+            self.first + index,
+            #[inline(always)]
+            |i, _| words[i],
+            #[inline(always)]
+            |_| (scale, shift),
+        );
+    }
+}
+
+impl<S: Simd, F: Format> Positioned<S> for Multiplier<'_, S, F> {
+    #[inline(always)]
+    fn start_at(&mut self, group: usize) {
+        self.first = group;
+    }
+}
+
+/// Each vector of rows is a contiguous run of the file, so fetching the next run while this one is multiplied
+/// reads memory front to back.
+#[inline(always)]
+fn one_token<S: Simd, F: Format>(s: S, job: Job, token: usize, rows: std::ops::Range<usize>, out: &mut TileRow) {
+    let stride = job.tile.row_bytes();
+    let cells = &job.inputs.cells(F::FORM, job.tile.columns)[job.tokens.row(token) * job.inputs.layout.row_words()..];
+    for row in rows.step_by(S::LANES) {
+        let (bytes, after) = job.tile.bytes[row * stride..].split_at(S::LANES * stride);
+        let mut ahead = [after, job.next, bytes].into_iter().find(|bytes| !bytes.is_empty()).unwrap_or(bytes).as_ptr();
+        let mut sum = s.zero();
+        for (at, cell) in (0..stride).step_by(cell_bytes::<F>()).zip(cells.chunks_exact(F::FORM.cell_stride())) {
+            let mut sink = Multiplier::<S, F> { s, cell, first: 0, total: [[s.zero()]], ahead, format: PhantomData };
+            unpack_cell::<S, F, _>(s, bytes, stride, at, &mut sink);
+            (sum, ahead) = (add_cell::<S, F>(s, sum, sink.total[0][0], cell), sink.ahead);
+        }
+        s.store(sum, &mut out[row..]);
+    }
+}
+
+/// Parks groups in one vector's columns of a panel.
+struct Parker<'a, S, F> {
+    s: S,
+    panel: &'a mut Panel,
+    row: usize,
+    first: usize,
+    format: PhantomData<F>,
+}
+
+impl<S: Simd, F: Format> Sink<S> for Parker<'_, S, F> {
+    #[inline(always)]
+    fn group(&mut self, index: usize, words: &[S::I], scale: S::F, shift: S::F) {
+        let (s, group) = (self.s, (self.first + index) % (CELL_WORDS / F::WORDS));
+        let row = self.row.min(TILE_ROWS - S::LANES);
+        for i in 0..F::WORDS {
+            s.store(s.float_from_bits(words[i]), &mut self.panel.words[group * F::WORDS + i][row..]);
+        }
+        if F::FORM.is_integer() {
+            s.store(scale, &mut self.panel.scales[group][row..]);
+        }
+        if F::SHIFTED {
+            s.store(shift, &mut self.panel.shifts[group][row..]);
+        }
+    }
+}
+
+impl<S: Simd, F: Format> Positioned<S> for Parker<'_, S, F> {
+    #[inline(always)]
+    fn start_at(&mut self, group: usize) {
+        self.first = group;
+    }
+}
+
+/// Tokens in a tile of accumulators.
+const SIDE_BY_SIDE: usize = 3;
+
+#[inline(always)]
+fn many_tokens<S: Simd, F: Format>(s: S, job: Job, rows: usize, panel: &mut Panel, out: &mut [TileRow]) {
+    let (stride, row_words) = (job.tile.row_bytes(), job.inputs.layout.row_words());
+    let cells = job.inputs.cells(F::FORM, job.tile.columns);
+    let mut starts = [0; TILE_TOKENS + 2 * SIDE_BY_SIDE];
+    for token in 0..out.len() {
+        starts[token] = job.tokens.row(token) * row_words;
+    }
+    // The next tile is fetched a little at every step, so that memory and arithmetic overlap.
+    let steps = stride.div_ceil(cell_bytes::<F>()) * out.len().div_ceil(SIDE_BY_SIDE);
+    let mut ahead = job.next.chunks((job.next.len() / 64 / steps.max(1) + 1) * 64);
+    for (cell, at) in (0..stride).step_by(cell_bytes::<F>()).enumerate() {
+        let mut groups = 0;
+        for row in (0..rows).step_by(S::LANES) {
+            let mut sink = Parker::<S, F> { s, panel, row, first: 0, format: PhantomData };
+            groups = unpack_cell::<S, F, _>(s, &job.tile.bytes[row * stride..], stride, at, &mut sink);
+        }
+        let cells = &cells[cell * F::FORM.cell_stride()..];
+        for (step, out) in out.chunks_mut(SIDE_BY_SIDE).enumerate() {
+            let starts = &starts[step * SIDE_BY_SIDE..][..2 * SIDE_BY_SIDE];
+            for start in &starts[SIDE_BY_SIDE..] {
+                for word in (0..F::FORM.cell_stride()).step_by(16) {
+                    prefetch(cells.as_ptr().wrapping_add(start + word).cast());
+                }
+            }
+            for line in ahead.next().unwrap_or(&[]).chunks(64) {
+                prefetch(line.as_ptr());
+            }
+            let step = Step { panel, groups, rows, cells, starts };
+            match (S::TILE_VECTORS, out.len()) {
+                (4, 3) => step.run::<S, F, 4, 3>(s, out),
+                (4, 2) => step.run::<S, F, 4, 2>(s, out),
+                (4, _) => step.run::<S, F, 4, 1>(s, out),
+                (_, 3) => step.run::<S, F, 2, 3>(s, out),
+                (_, 2) => step.run::<S, F, 2, 2>(s, out),
+                (_, _) => step.run::<S, F, 2, 1>(s, out),
+            }
+        }
+    }
+}
+
+/// A panel times one cell of a few tokens.
+struct Step<'a> {
+    panel: &'a Panel,
+    groups: usize,
+    rows: usize,
+    cells: &'a [f32],
+    starts: &'a [usize],
+}
+
+impl Step<'_> {
+    /// Columns of the panel past `rows` hold leftovers; so, afterwards, do those of `out`.
+    #[inline(always)]
+    fn run<S: Simd, F: Format, const V: usize, const T: usize>(&self, s: S, out: &mut [TileRow]) {
+        let panel = self.panel;
+        let mut cells = [self.cells; T];
+        for t in 0..T {
+            cells[t] = &self.cells[self.starts[t]..][..F::FORM.cell_stride()];
+        }
+        for block in 0..(TILE_ROWS / (V * S::LANES)).min(self.rows.div_ceil(V * S::LANES)) {
+            let row = block * V * S::LANES;
+            let mut totals = [[s.zero(); V]; T];
+            for group in 0..self.groups.min(CELL_WORDS / F::WORDS) {
+                add_group::<S, F, V, T>(
+                    s,
+                    &mut totals,
+                    &cells,
+                    group,
+                    #[inline(always)]
+                    |i, v| s.bits(s.load(&panel.words[group * F::WORDS + i][row + v * S::LANES..])),
+                    #[inline(always)]
+                    |v| {
+                        let at = row + v * S::LANES;
+                        (s.load(&panel.scales[group][at..]), s.load(&panel.shifts[group][at..]))
+                    },
+                );
+            }
+            for t in 0..T {
+                for v in 0..V {
+                    let out = &mut out[t][row + v * S::LANES..];
+                    s.store(add_cell::<S, F>(s, s.load(out), totals[t][v], cells[t]), out);
+                }
+            }
+        }
+    }
+}

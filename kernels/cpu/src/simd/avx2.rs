@@ -1,0 +1,139 @@
+//! Eight lanes: AVX2 with FMA and F16C, and optionally AVX-VNNI.
+
+use super::{MAX_LANES, Simd, intrinsics};
+use std::arch::x86_64::*;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx2<const VNNI: bool>(());
+
+impl<const VNNI: bool> Avx2<VNNI> {
+    pub fn detect() -> Option<Self> {
+        let base = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
+        (base && is_x86_feature_detected!("f16c") && (!VNNI || is_x86_feature_detected!("avxvnni"))).then_some(Self(()))
+    }
+
+    intrinsics! {
+        fn widen_pairs(self, pairs: __m256i) -> __m256i = _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+    }
+}
+
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
+    const NAME: &str = if VNNI { "avx2-vnni" } else { "avx2" };
+    const LANES: usize = 8;
+    const TILE_VECTORS: usize = 2;
+    const SIGNED_BIAS: i32 = if VNNI { 128 } else { 0 };
+    type F = __m256;
+    type I = __m256i;
+
+    #[inline(always)]
+    fn enter<R>(self, f: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        #[inline(never)]
+        fn plain<R>(f: impl FnOnce() -> R) -> R {
+            f()
+        }
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        #[inline(never)]
+        fn vnni<R>(f: impl FnOnce() -> R) -> R {
+            f()
+        }
+        // SAFETY: `self` proves the instructions present.
+        unsafe { if VNNI { vnni(f) } else { plain(f) } }
+    }
+
+    #[inline(always)]
+    unsafe fn transpose4(self, first: *const u8, stride: usize) -> [__m256i; 4] {
+        // SAFETY: `self` proves the instructions present, and the caller vouches for the rows.
+        unsafe {
+            let mut rows = [_mm256_setzero_si256(); 4];
+            for r in 0..4 {
+                rows[r] = _mm256_loadu2_m128i(first.add((r + 4) * stride).cast(), first.add(r * stride).cast());
+            }
+            let (a, b) = (_mm256_unpacklo_epi32(rows[0], rows[1]), _mm256_unpacklo_epi32(rows[2], rows[3]));
+            let (c, d) = (_mm256_unpackhi_epi32(rows[0], rows[1]), _mm256_unpackhi_epi32(rows[2], rows[3]));
+            [
+                _mm256_unpacklo_epi64(a, b),
+                _mm256_unpackhi_epi64(a, b),
+                _mm256_unpacklo_epi64(c, d),
+                _mm256_unpackhi_epi64(c, d),
+            ]
+        }
+    }
+
+    // Without VNNI, products of 4-bit weights add up in 16 bits for a whole run: 8 × 2 × 15 × 127 fits.
+    #[inline(always)]
+    fn dot_open(self, bits: u32, start: __m256i) -> __m256i {
+        if !VNNI && bits <= 4 { self.splat_i(0) } else { start }
+    }
+
+    #[inline(always)]
+    fn dot_close(self, bits: u32, run: __m256i, start: __m256i) -> __m256i {
+        if !VNNI && bits <= 4 { self.add_i(self.widen_pairs(run), start) } else { run }
+    }
+
+    intrinsics! {
+        fn dot(self, bits: u32, run: __m256i, weights: __m256i, inputs: __m256i) -> __m256i = match bits {
+            _ if VNNI => _mm256_dpbusd_avx_epi32(run, weights, inputs),
+            ..=4 => _mm256_add_epi16(run, _mm256_maddubs_epi16(weights, inputs)),
+            8 => {
+                let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
+                self.add_i(run, self.widen_pairs(pairs))
+            }
+            _ => self.add_i(run, self.widen_pairs(_mm256_maddubs_epi16(weights, inputs))),
+        };
+        fn signed_bytes(self, weights: __m256i) -> __m256i =
+            _mm256_xor_si256(weights, _mm256_set1_epi8(Self::SIGNED_BIAS as i8));
+        fn splat(self, value: f32) -> __m256 = _mm256_set1_ps(value);
+        fn splat_i(self, value: u32) -> __m256i = _mm256_set1_epi32(value as i32);
+        fn splat_f16(self, value: [u8; 2]) -> __m256 = _mm256_cvtph_ps(_mm_set1_epi16(i16::from_le_bytes(value)));
+        fn load(self, from: &[f32]) -> __m256 = _mm256_loadu_ps(from[..8].as_ptr());
+        fn store(self, value: __m256, to: &mut [f32]) = _mm256_storeu_ps(to[..8].as_mut_ptr(), value);
+        fn load_words(self, from: &[u8]) -> __m256i = _mm256_loadu_si256(from[..32].as_ptr().cast());
+        fn load_u16(self, from: &[u8]) -> __m256i = _mm256_cvtepu16_epi32(_mm_loadu_si128(from[..16].as_ptr().cast()));
+        fn load_i8(self, from: &[u8]) -> __m256i = _mm256_cvtepi8_epi32(_mm_loadu_si64(from[..8].as_ptr()));
+        fn load_f16(self, from: &[u8]) -> __m256 = _mm256_cvtph_ps(_mm_loadu_si128(from[..16].as_ptr().cast()));
+        fn store_i8(self, value: __m256i, to: &mut [u8]) = {
+            let halves = _mm_packs_epi32(_mm256_castsi256_si128(value), _mm256_extracti128_si256::<1>(value));
+            _mm_storeu_si64(to[..8].as_mut_ptr(), _mm_packs_epi16(halves, halves))
+        };
+        fn store_f16(self, value: __m256, to: &mut [u8]) =
+            _mm_storeu_si128(to[..16].as_mut_ptr().cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value));
+        fn add(self, a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
+        fn sub(self, a: __m256, b: __m256) -> __m256 = _mm256_sub_ps(a, b);
+        fn mul(self, a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
+        fn div(self, a: __m256, b: __m256) -> __m256 = _mm256_div_ps(a, b);
+        fn mul_add(self, a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+        fn max(self, a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
+        fn min(self, a: __m256, b: __m256) -> __m256 = _mm256_min_ps(a, b);
+        fn sum(self, a: __m256) -> f32 = {
+            let four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        };
+        fn largest(self, a: __m256) -> f32 = {
+            let four = _mm_max_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        };
+        fn sums(self, v: &[__m256; MAX_LANES]) -> __m256 = {
+            let low = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
+            let high = _mm256_hadd_ps(_mm256_hadd_ps(v[4], v[5]), _mm256_hadd_ps(v[6], v[7]));
+            _mm256_add_ps(_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high))
+        };
+        fn and(self, a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
+        fn or(self, a: __m256i, b: __m256i) -> __m256i = _mm256_or_si256(a, b);
+        fn add_i(self, a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
+        fn mul_i(self, a: __m256i, b: __m256i) -> __m256i = _mm256_mullo_epi32(a, b);
+        fn shl(self, a: __m256i, bits: usize) -> __m256i = _mm256_sllv_epi32(a, self.splat_i(bits as u32));
+        fn shr(self, a: __m256i, bits: usize) -> __m256i = _mm256_srlv_epi32(a, self.splat_i(bits as u32));
+        fn shr_signed(self, a: __m256i, bits: usize) -> __m256i = _mm256_srav_epi32(a, self.splat_i(bits as u32));
+        fn to_float(self, a: __m256i) -> __m256 = _mm256_cvtepi32_ps(a);
+        fn round(self, a: __m256) -> __m256i = _mm256_cvtps_epi32(a);
+        fn float_from_bits(self, a: __m256i) -> __m256 = _mm256_castsi256_ps(a);
+        fn bits(self, a: __m256) -> __m256i = _mm256_castps_si256(a);
+        fn low_f16(self, a: __m256i) -> __m256 = {
+            let low = self.masked(a, 0xffff);
+            _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low)))
+        };
+    }
+}

@@ -1,0 +1,189 @@
+//! Sixteen lanes: AVX-512 F, BW, DQ and VL, and optionally VNNI and BF16.
+
+use super::{MAX_LANES, Simd, intrinsics};
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx512<const VNNI: bool, const BF16: bool>(());
+
+impl<const VNNI: bool, const BF16: bool> Avx512<VNNI, BF16> {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && (!(VNNI || BF16) || is_x86_feature_detected!("avx512vnni"))
+            && (!BF16 || is_x86_feature_detected!("avx512bf16"));
+        present.then_some(Self(()))
+    }
+
+    intrinsics! {
+        fn widen_pairs(self, pairs: __m512i) -> __m512i = _mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+        // Transposes the 4 × 4 words within each 128-bit quarter.
+        fn transpose_quarters(self, rows: [__m512i; 4]) -> [__m512i; 4] = {
+            let (a, b) = (_mm512_unpacklo_epi32(rows[0], rows[1]), _mm512_unpacklo_epi32(rows[2], rows[3]));
+            let (c, d) = (_mm512_unpackhi_epi32(rows[0], rows[1]), _mm512_unpackhi_epi32(rows[2], rows[3]));
+            [
+                _mm512_unpacklo_epi64(a, b),
+                _mm512_unpackhi_epi64(a, b),
+                _mm512_unpacklo_epi64(c, d),
+                _mm512_unpackhi_epi64(c, d),
+            ]
+        };
+        // Word `i` of each quarter is the sum of that quarter of vector `i`.
+        fn quarter_sums(self, v: &[__m512]) -> __m512 = {
+            let a = self.add(_mm512_unpacklo_ps(v[0], v[1]), _mm512_unpackhi_ps(v[0], v[1]));
+            let b = self.add(_mm512_unpacklo_ps(v[2], v[3]), _mm512_unpackhi_ps(v[2], v[3]));
+            self.add(_mm512_shuffle_ps::<0x44>(a, b), _mm512_shuffle_ps::<0xee>(a, b))
+        };
+        // Adds neighbouring quarters: those of `a` give the low half, those of `b` the high one.
+        fn fold_quarters(self, a: __m512, b: __m512) -> __m512 =
+            self.add(_mm512_shuffle_f32x4::<0x88>(a, b), _mm512_shuffle_f32x4::<0xdd>(a, b));
+    }
+}
+
+impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
+    const NAME: &str = match (VNNI, BF16) {
+        (_, true) => "avx512-bf16",
+        (true, _) => "avx512-vnni",
+        _ => "avx512",
+    };
+    const LANES: usize = 16;
+    const TILE_VECTORS: usize = 4;
+    const SIGNED_BIAS: i32 = if VNNI { 128 } else { 0 };
+    const BF16: bool = BF16;
+    type F = __m512;
+    type I = __m512i;
+
+    #[inline(always)]
+    fn enter<R>(self, f: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+        #[inline(never)]
+        fn plain<R>(f: impl FnOnce() -> R) -> R {
+            f()
+        }
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        #[inline(never)]
+        fn vnni<R>(f: impl FnOnce() -> R) -> R {
+            f()
+        }
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16")]
+        #[inline(never)]
+        fn bf16<R>(f: impl FnOnce() -> R) -> R {
+            f()
+        }
+        // SAFETY: `self` proves the instructions present.
+        unsafe {
+            if BF16 {
+                bf16(f)
+            } else if VNNI {
+                vnni(f)
+            } else {
+                plain(f)
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn transpose4(self, first: *const u8, stride: usize) -> [__m512i; 4] {
+        // SAFETY: `self` proves the instructions present, and the caller vouches for the rows.
+        unsafe {
+            let mut rows = [_mm512_setzero_si512(); 4];
+            for r in 0..4 {
+                let row = first.add(r * stride);
+                let low = _mm256_loadu2_m128i(row.add(4 * stride).cast(), row.cast());
+                let high = _mm256_loadu2_m128i(row.add(12 * stride).cast(), row.add(8 * stride).cast());
+                rows[r] = _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high);
+            }
+            self.transpose_quarters(rows)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn transpose8(self, first: *const u8, stride: usize) -> [__m512i; 8] {
+        // SAFETY: `self` proves the instructions present, and the caller vouches for the rows.
+        unsafe {
+            let (mut front, mut back) = ([_mm512_setzero_si512(); 4], [_mm512_setzero_si512(); 4]);
+            for r in 0..4 {
+                let mut pairs = [_mm512_setzero_si512(); 2];
+                for half in 0..2 {
+                    let row = first.add((r + 8 * half) * stride);
+                    let low = _mm512_castsi256_si512(_mm256_loadu_si256(row.cast()));
+                    pairs[half] = _mm512_inserti64x4::<1>(low, _mm256_loadu_si256(row.add(4 * stride).cast()));
+                }
+                front[r] = _mm512_shuffle_i32x4::<0x88>(pairs[0], pairs[1]);
+                back[r] = _mm512_shuffle_i32x4::<0xdd>(pairs[0], pairs[1]);
+            }
+            let (a, b) = (self.transpose_quarters(front), self.transpose_quarters(back));
+            [a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]]
+        }
+    }
+
+    // Without VNNI, products of 4-bit weights add up in 16 bits for a whole run: 8 × 2 × 15 × 127 fits.
+    #[inline(always)]
+    fn dot_open(self, bits: u32, start: __m512i) -> __m512i {
+        if !VNNI && bits <= 4 { self.splat_i(0) } else { start }
+    }
+
+    #[inline(always)]
+    fn dot_close(self, bits: u32, run: __m512i, start: __m512i) -> __m512i {
+        if !VNNI && bits <= 4 { self.add_i(self.widen_pairs(run), start) } else { run }
+    }
+
+    intrinsics! {
+        fn dot(self, bits: u32, run: __m512i, weights: __m512i, inputs: __m512i) -> __m512i = match bits {
+            _ if VNNI => _mm512_dpbusd_epi32(run, weights, inputs),
+            ..=4 => _mm512_add_epi16(run, _mm512_maddubs_epi16(weights, inputs)),
+            8 => {
+                let signed = _mm512_mask_sub_epi8(inputs, _mm512_movepi8_mask(weights), self.splat_i(0), inputs);
+                self.add_i(run, self.widen_pairs(_mm512_maddubs_epi16(_mm512_abs_epi8(weights), signed)))
+            }
+            _ => self.add_i(run, self.widen_pairs(_mm512_maddubs_epi16(weights, inputs))),
+        };
+        fn dot_bf16(self, total: __m512, a: __m512i, b: __m512i) -> __m512 = {
+            assert!(BF16, "bf16 inputs need the bf16 instructions");
+            _mm512_dpbf16_ps(total, transmute::<__m512i, __m512bh>(a), transmute::<__m512i, __m512bh>(b))
+        };
+        fn signed_bytes(self, weights: __m512i) -> __m512i =
+            _mm512_xor_si512(weights, _mm512_set1_epi8(Self::SIGNED_BIAS as i8));
+        fn splat(self, value: f32) -> __m512 = _mm512_set1_ps(value);
+        fn splat_i(self, value: u32) -> __m512i = _mm512_set1_epi32(value as i32);
+        fn splat_f16(self, value: [u8; 2]) -> __m512 = _mm512_cvtph_ps(_mm256_set1_epi16(i16::from_le_bytes(value)));
+        fn load(self, from: &[f32]) -> __m512 = _mm512_loadu_ps(from[..16].as_ptr());
+        fn store(self, value: __m512, to: &mut [f32]) = _mm512_storeu_ps(to[..16].as_mut_ptr(), value);
+        fn load_words(self, from: &[u8]) -> __m512i = _mm512_loadu_si512(from[..64].as_ptr().cast());
+        fn load_u16(self, from: &[u8]) -> __m512i = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from[..32].as_ptr().cast()));
+        fn load_i8(self, from: &[u8]) -> __m512i = _mm512_cvtepi8_epi32(_mm_loadu_si128(from[..16].as_ptr().cast()));
+        fn load_f16(self, from: &[u8]) -> __m512 = _mm512_cvtph_ps(_mm256_loadu_si256(from[..32].as_ptr().cast()));
+        fn store_i8(self, value: __m512i, to: &mut [u8]) =
+            _mm_storeu_si128(to[..16].as_mut_ptr().cast(), _mm512_cvtepi32_epi8(value));
+        fn store_f16(self, value: __m512, to: &mut [u8]) =
+            _mm256_storeu_si256(to[..32].as_mut_ptr().cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value));
+        fn add(self, a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
+        fn sub(self, a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
+        fn mul(self, a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
+        fn div(self, a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
+        fn mul_add(self, a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
+        fn max(self, a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
+        fn min(self, a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
+        fn sum(self, a: __m512) -> f32 = _mm512_reduce_add_ps(a);
+        fn largest(self, a: __m512) -> f32 = _mm512_reduce_max_ps(a);
+        fn sums(self, v: &[__m512; MAX_LANES]) -> __m512 = self.fold_quarters(
+            self.fold_quarters(self.quarter_sums(&v[..4]), self.quarter_sums(&v[4..8])),
+            self.fold_quarters(self.quarter_sums(&v[8..12]), self.quarter_sums(&v[12..])),
+        );
+        fn and(self, a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
+        fn or(self, a: __m512i, b: __m512i) -> __m512i = _mm512_or_si512(a, b);
+        fn add_i(self, a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
+        fn mul_i(self, a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi32(a, b);
+        fn shl(self, a: __m512i, bits: usize) -> __m512i = _mm512_sllv_epi32(a, self.splat_i(bits as u32));
+        fn shr(self, a: __m512i, bits: usize) -> __m512i = _mm512_srlv_epi32(a, self.splat_i(bits as u32));
+        fn shr_signed(self, a: __m512i, bits: usize) -> __m512i = _mm512_srav_epi32(a, self.splat_i(bits as u32));
+        fn to_float(self, a: __m512i) -> __m512 = _mm512_cvtepi32_ps(a);
+        fn round(self, a: __m512) -> __m512i = _mm512_cvtps_epi32(a);
+        fn float_from_bits(self, a: __m512i) -> __m512 = _mm512_castsi512_ps(a);
+        fn bits(self, a: __m512) -> __m512i = _mm512_castps_si512(a);
+        fn low_f16(self, a: __m512i) -> __m512 = _mm512_cvtph_ps(_mm512_cvtepi32_epi16(a));
+    }
+}

@@ -1,0 +1,234 @@
+//! The vector trait. A value of a type that implements it proves that its instructions are present.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod scalar;
+
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::Neon;
+pub(crate) use scalar::Scalar;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use {avx2::Avx2, avx512::Avx512};
+
+use std::marker::PhantomData;
+
+/// The most lanes that any instruction set has.
+pub(crate) const MAX_LANES: usize = 16;
+
+/// Vectors of 32-bit lanes. Loads and stores use the start of their slice and panic when it is short.
+pub(crate) trait Simd: Copy {
+    const NAME: &str;
+    const LANES: usize;
+    /// Vectors side by side in a tile of accumulators: 4 with 32 registers, 2 with 16.
+    const TILE_VECTORS: usize;
+    /// What [`Self::signed_bytes`] adds to each byte.
+    const SIGNED_BIAS: i32 = 0;
+    /// Whether [`Self::dot_bf16`] is one instruction.
+    const BF16: bool = false;
+
+    type F: Copy;
+    type I: Copy;
+
+    /// Runs `f` in a function compiled for this instruction set; `f` must inline into it.
+    fn enter<R>(self, f: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::F;
+    fn splat_i(self, value: u32) -> Self::I;
+    fn splat_f16(self, value: [u8; 2]) -> Self::F;
+    fn load(self, from: &[f32]) -> Self::F;
+    fn store(self, value: Self::F, to: &mut [f32]);
+    /// A vector of little-endian words.
+    fn load_words(self, from: &[u8]) -> Self::I;
+    /// One little-endian 16-bit number a lane, zero-extended.
+    fn load_u16(self, from: &[u8]) -> Self::I;
+    /// One byte a lane, sign-extended.
+    fn load_i8(self, from: &[u8]) -> Self::I;
+    fn load_f16(self, from: &[u8]) -> Self::F;
+    /// Stores each lane, which must fit, as one signed byte.
+    fn store_i8(self, value: Self::I, to: &mut [u8]);
+    fn store_f16(self, value: Self::F, to: &mut [u8]);
+
+    /// Four words from each of `LANES` rows, transposed: lane `r` of vector `i` is word `i` of row `r`.
+    ///
+    /// # Safety
+    /// 16 bytes are readable at `first + r × stride` for each lane `r`.
+    unsafe fn transpose4(self, first: *const u8, stride: usize) -> [Self::I; 4];
+
+    /// As [`Self::transpose4`], for eight words.
+    ///
+    /// # Safety
+    /// 32 bytes are readable at `first + r × stride` for each lane `r`.
+    #[inline(always)]
+    unsafe fn transpose8(self, first: *const u8, stride: usize) -> [Self::I; 8] {
+        // SAFETY: the two reads cover the 32 bytes that the caller vouches for.
+        let (a, b) = unsafe { (self.transpose4(first, stride), self.transpose4(first.add(16), stride)) };
+        [a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]]
+    }
+
+    fn add(self, a: Self::F, b: Self::F) -> Self::F;
+    fn sub(self, a: Self::F, b: Self::F) -> Self::F;
+    fn mul(self, a: Self::F, b: Self::F) -> Self::F;
+    fn div(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `a × b + c`.
+    fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+    /// The larger; NaN when `b` is NaN.
+    fn max(self, a: Self::F, b: Self::F) -> Self::F;
+    /// The smaller; NaN when `b` is NaN.
+    fn min(self, a: Self::F, b: Self::F) -> Self::F;
+    fn sum(self, a: Self::F) -> f32;
+    fn largest(self, a: Self::F) -> f32;
+    /// Lane `i` is the sum of `vectors[i]`.
+    fn sums(self, vectors: &[Self::F; MAX_LANES]) -> Self::F;
+
+    fn and(self, a: Self::I, b: Self::I) -> Self::I;
+    fn or(self, a: Self::I, b: Self::I) -> Self::I;
+    fn add_i(self, a: Self::I, b: Self::I) -> Self::I;
+    fn mul_i(self, a: Self::I, b: Self::I) -> Self::I;
+    fn shl(self, a: Self::I, bits: usize) -> Self::I;
+    fn shr(self, a: Self::I, bits: usize) -> Self::I;
+    fn shr_signed(self, a: Self::I, bits: usize) -> Self::I;
+
+    fn to_float(self, a: Self::I) -> Self::F;
+    /// The nearest integer, ties to even.
+    fn round(self, a: Self::F) -> Self::I;
+    fn float_from_bits(self, a: Self::I) -> Self::F;
+    fn bits(self, a: Self::F) -> Self::I;
+    /// The f16 in the low half of each lane.
+    fn low_f16(self, a: Self::I) -> Self::F;
+
+    /// Readies signed bytes to be the weights of an 8-bit [`Self::dot`].
+    #[inline(always)]
+    fn signed_bytes(self, weights: Self::I) -> Self::I {
+        weights
+    }
+
+    /// Opens a run of at most eight [`Self::dot`] steps whose total is to start at `start`.
+    #[inline(always)]
+    fn dot_open(self, _bits: u32, start: Self::I) -> Self::I {
+        start
+    }
+
+    /// Adds each lane's four products of a weight byte and a signed input byte within ±127.
+    /// Weights are unsigned and under `2^bits`, or from [`Self::signed_bytes`] when `bits` is 8.
+    fn dot(self, bits: u32, run: Self::I, weights: Self::I, inputs: Self::I) -> Self::I;
+
+    /// The total of a run opened at `start`.
+    #[inline(always)]
+    fn dot_close(self, _bits: u32, run: Self::I, _start: Self::I) -> Self::I {
+        run
+    }
+
+    /// Adds each lane's two products of bf16 halves.
+    #[inline(always)]
+    fn dot_bf16(self, total: Self::F, a: Self::I, b: Self::I) -> Self::F {
+        let ([a_low, a_high], [b_low, b_high]) = (self.bf16_pair(a), self.bf16_pair(b));
+        self.mul_add(a_low, b_low, self.mul_add(a_high, b_high, total))
+    }
+
+    #[inline(always)]
+    fn bf16_pair(self, a: Self::I) -> [Self::F; 2] {
+        [self.float_from_bits(self.shl(a, 16)), self.float_from_bits(self.masked(a, 0xffff_0000))]
+    }
+
+    #[inline(always)]
+    fn zero(self) -> Self::F {
+        self.splat(0.0)
+    }
+
+    #[inline(always)]
+    fn masked(self, a: Self::I, mask: u32) -> Self::I {
+        self.and(a, self.splat_i(mask))
+    }
+
+    #[inline(always)]
+    fn abs(self, a: Self::F) -> Self::F {
+        self.float_from_bits(self.masked(self.bits(a), 0x7fff_ffff))
+    }
+
+    /// `2^x` to about one part in five million; exactly zero from −127 down. `x` is at most 127.
+    #[inline(always)]
+    fn exp2(self, x: Self::F) -> Self::F {
+        let x = self.max(self.splat(-127.0), x);
+        let whole = self.round(x);
+        let rest = self.sub(x, self.to_float(whole));
+        // A minimax fit on [−½, ½] that is exactly 1 at 0.
+        let mut power = self.splat(1.326_472_7e-3);
+        for coefficient in [9.671_513e-3, 5.550_733_6e-2, 0.240_222_42, 0.693_147, 1.0] {
+            power = self.mul_add(power, rest, self.splat(coefficient));
+        }
+        self.mul(power, self.float_from_bits(self.shl(self.add_i(whole, self.splat_i(127)), 23)))
+    }
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and SSE is part of x86-64.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}
+
+/// The same run of bytes in each of `S::LANES` evenly spaced rows, checked once so that reads need no check.
+#[derive(Clone, Copy)]
+pub(crate) struct Lanes<'a, S> {
+    s: S,
+    first: *const u8,
+    stride: usize,
+    length: usize,
+    rows: PhantomData<&'a [u8]>,
+}
+
+impl<'a, S: Simd> Lanes<'a, S> {
+    /// `length` bytes at the start of each row.
+    #[inline(always)]
+    pub fn new(s: S, rows: &'a [u8], stride: usize, length: usize) -> Self {
+        assert!(length <= rows.len() && (S::LANES - 1).saturating_mul(stride) <= rows.len() - length);
+        Self { s, first: rows.as_ptr(), stride, length, rows: PhantomData }
+    }
+
+    #[inline(always)]
+    pub fn part(self, offset: usize, length: usize) -> Self {
+        assert!(length <= self.length && offset <= self.length - length);
+        Self { first: self.first.wrapping_add(offset), length, ..self }
+    }
+
+    #[inline(always)]
+    pub fn words4(self, offset: usize) -> [S::I; 4] {
+        // SAFETY: `new` and `part` checked these 16 bytes of every row.
+        unsafe { self.s.transpose4(self.part(offset, 16).first, self.stride) }
+    }
+
+    #[inline(always)]
+    pub fn words8(self, offset: usize) -> [S::I; 8] {
+        // SAFETY: `new` and `part` checked these 32 bytes of every row.
+        unsafe { self.s.transpose8(self.part(offset, 32).first, self.stride) }
+    }
+}
+
+/// Defines methods that are one expression of register-only or length-checked intrinsics.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! intrinsics {
+    ($(fn $name:ident($this:ident, $($argument:ident: $kind:ty),*) $(-> $result:ty)? = $body:expr;)*) => {$(
+        #[inline(always)]
+        #[allow(unused_unsafe)]
+        fn $name($this, $($argument: $kind),*) $(-> $result)? {
+            // SAFETY: `self` proves the instructions present, and each pointer comes from a slice cut to the
+            // length that is read or written.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use intrinsics;

@@ -1,0 +1,207 @@
+//! Sharing numbered parts among threads, with no allocation.
+//!
+//! Helpers are threads that the caller lends to [`Crew::help`]. Each member starts on its own run of parts, so it
+//! reads memory in order, and then takes from the far end of the others' runs. A job ends when its parts are
+//! done, not when every helper has turned up, so a helper without a core holds no one up.
+
+use crate::parts::Parts;
+use std::cell::UnsafeCell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+/// How long a helper stays awake after a job: longer than the gap between two decode steps.
+const PATIENCE: Duration = Duration::from_millis(2);
+
+// The state word: the job's number, whether it is open, and how many helpers are inside it.
+const INSIDE: u64 = 0xffff;
+const OPEN: u64 = 1 << 16;
+const JOB: u64 = 1 << 17;
+
+type Work = dyn Fn(usize) + Sync;
+
+#[repr(align(128))]
+struct OwnLine<T>(T);
+
+/// What a team's members share.
+pub struct Crew {
+    state: OwnLine<AtomicU64>,
+    work: UnsafeCell<Option<*const Work>>,
+    /// Each member's parts that are left: the first in the low half, the end in the high half.
+    runs: Box<[OwnLine<AtomicU64>]>,
+    next_member: AtomicUsize,
+    sleepers: AtomicUsize,
+    bed: Mutex<()>,
+    alarm: Condvar,
+    failed: AtomicBool,
+    dismissed: AtomicBool,
+}
+
+// SAFETY: the leader writes `work` only while no helper is inside a job, helpers read it only inside one, and what
+// it points to is `Sync`.
+unsafe impl Sync for Crew {}
+// SAFETY: as for `Sync`; the pointer is not followed between jobs.
+unsafe impl Send for Crew {}
+
+/// Spins briefly, and after that offers the core to a thread that has work.
+fn pause(rounds: &mut u32) {
+    *rounds += 1;
+    if *rounds > 400 { std::thread::yield_now() } else { std::hint::spin_loop() }
+}
+
+impl Crew {
+    /// Serves the team on this thread until it is dropped. Calls beyond the team's size return at once.
+    pub fn help(&self) {
+        let member = self.next_member.fetch_add(1, Relaxed);
+        if member >= self.runs.len() {
+            return;
+        }
+        let mut last_job = 0;
+        while let Some(state) = self.wait_for_job(last_job) {
+            if self.state.0.compare_exchange(state, state + 1, SeqCst, Relaxed).is_ok() {
+                last_job = state / JOB;
+                // SAFETY: this helper is counted inside an open job, so the leader is keeping its work alive.
+                let work = unsafe { &*(*self.work.get()).expect("an open job has work") };
+                if catch_unwind(AssertUnwindSafe(|| work(member))).is_err() {
+                    self.failed.store(true, SeqCst);
+                }
+                self.state.0.fetch_sub(1, SeqCst);
+            }
+        }
+    }
+
+    fn wait_for_job(&self, last_job: u64) -> Option<u64> {
+        let fresh = || Some(self.state.0.load(SeqCst)).filter(|state| state & OPEN != 0 && state / JOB != last_job);
+        let (mut rounds, mut since) = (0, None);
+        loop {
+            if let Some(state) = fresh() {
+                return Some(state);
+            }
+            if self.dismissed.load(SeqCst) {
+                return None;
+            }
+            pause(&mut rounds);
+            if rounds % 64 == 0 && since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+                let bed = self.bed.lock().unwrap_or_else(PoisonError::into_inner);
+                self.sleepers.fetch_add(1, SeqCst);
+                if fresh().is_none() && !self.dismissed.load(SeqCst) {
+                    drop(self.alarm.wait(bed));
+                }
+                self.sleepers.fetch_sub(1, SeqCst);
+                (rounds, since) = (0, None);
+            }
+        }
+    }
+
+    fn wake(&self) {
+        drop(self.bed.lock());
+        self.alarm.notify_all();
+    }
+
+    /// Takes the first part of a run, or the last.
+    fn claim(&self, run: usize, front: bool) -> Option<usize> {
+        let shorten =
+            |left: u64| ((left as u32 as u64) < left >> 32).then(|| if front { left + 1 } else { left - (1 << 32) });
+        let left = self.runs[run].0.fetch_update(Relaxed, Relaxed, shorten).ok()?;
+        Some(if front { left as u32 as usize } else { (left >> 32) as usize - 1 })
+    }
+}
+
+/// The leader's handle. The thread that calls it works too.
+pub struct Team {
+    crew: Arc<Crew>,
+}
+
+struct Scratches(*mut f32);
+
+// SAFETY: each member uses a different stretch of the buffer.
+unsafe impl Sync for Scratches {}
+
+impl Team {
+    /// A team of the caller and `members − 1` helpers.
+    pub fn new(members: usize) -> Self {
+        assert!((1..=INSIDE as usize).contains(&members));
+        let crew = Crew {
+            state: OwnLine(AtomicU64::new(0)),
+            work: UnsafeCell::new(None),
+            runs: (0..members).map(|_| OwnLine(AtomicU64::new(0))).collect(),
+            next_member: AtomicUsize::new(1),
+            sleepers: AtomicUsize::new(0),
+            bed: Mutex::new(()),
+            alarm: Condvar::new(),
+            failed: AtomicBool::new(false),
+            dismissed: AtomicBool::new(false),
+        };
+        Self { crew: Arc::new(crew) }
+    }
+
+    pub fn crew(&self) -> Arc<Crew> {
+        self.crew.clone()
+    }
+
+    pub fn members(&self) -> usize {
+        self.crew.runs.len()
+    }
+
+    /// As [`Self::for_each`] on this thread alone, for work too small to be worth a meeting.
+    pub fn alone<P: Parts>(&self, parts: P, scratch: &mut [f32], work: impl Fn(P::Part, &mut [f32])) {
+        let share = scratch.len() / self.members();
+        for index in 0..parts.count() {
+            // SAFETY: each index is in range and comes once.
+            work(unsafe { parts.take(index) }, &mut scratch[..share]);
+        }
+    }
+
+    /// Calls `work` once for every part, with the member's equal share of `scratch`.
+    pub fn for_each<P: Parts>(&mut self, parts: P, scratch: &mut [f32], work: impl Fn(P::Part, &mut [f32]) + Sync) {
+        let (count, members, crew) = (parts.count(), self.members(), &*self.crew);
+        if count <= 1 || members == 1 {
+            return self.alone(parts, scratch, work);
+        }
+        assert!(u32::try_from(count).is_ok());
+        for (member, run) in crew.runs.iter().enumerate() {
+            let edge = |member: usize| (member * count).div_ceil(members) as u64;
+            run.0.store(edge(member) | edge(member + 1) << 32, Relaxed);
+        }
+        let (share, scratches) = (scratch.len() / members, &Scratches(scratch.as_mut_ptr()));
+        self.lead(&|member| {
+            // SAFETY: members have different numbers, all under `members`, and each enters a job once.
+            let scratch = unsafe { std::slice::from_raw_parts_mut(scratches.0.add(member * share), share) };
+            for run in (member..members).chain(0..member) {
+                while let Some(index) = crew.claim(run, run == member) {
+                    // SAFETY: the runs partition `0..count`, and a claim removes its index atomically.
+                    work(unsafe { parts.take(index) }, scratch);
+                }
+            }
+        });
+    }
+
+    fn lead(&self, work: &(dyn Fn(usize) + Sync)) {
+        let crew = &*self.crew;
+        // SAFETY: no job is open, so no helper reads the cell. The lifetime is erased only until this function has
+        // seen the last helper leave, which it waits for even when the work panics.
+        unsafe { *crew.work.get() = Some(std::mem::transmute::<&(dyn Fn(usize) + Sync), *const Work>(work)) };
+        crew.state.0.fetch_add(JOB | OPEN, SeqCst);
+        if crew.sleepers.load(SeqCst) > 0 {
+            crew.wake();
+        }
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(0)));
+        crew.state.0.fetch_sub(OPEN, SeqCst);
+        let mut rounds = 0;
+        while crew.state.0.load(SeqCst) & INSIDE != 0 {
+            pause(&mut rounds);
+        }
+        let helper_failed = crew.failed.swap(false, SeqCst);
+        outcome.unwrap_or_else(|panic| resume_unwind(panic));
+        assert!(!helper_failed, "a helper thread panicked");
+    }
+}
+
+impl Drop for Team {
+    fn drop(&mut self) {
+        self.crew.dismissed.store(true, SeqCst);
+        self.crew.wake();
+    }
+}
