@@ -109,6 +109,11 @@ impl CacheFormula {
         })
     }
 
+    /// The part of a sequence that has one size at any length.
+    pub fn state_bytes(&self) -> Result<u64, CacheTypeError> {
+        Self { terms: self.terms.iter().copied().filter(|term| term.held == Held::State).collect() }.bytes(1)
+    }
+
     /// The most that a token adds: every layer counts, as it does until its window fills.
     pub fn per_token(&self) -> Result<HeadBytes, CacheTypeError> {
         Self::sum_per_token(self.terms.iter())

@@ -3,8 +3,11 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use tare_formats::{Blueprint, DecoderShape, Family, FeedForward, Format, Role, Slot, Spec, TensorType, limits};
+use tare_formats::{
+    Blueprint, DecoderShape, Family, FeedForward, Format, Mixer, Role, Rope, RopeScaling, Spec, limits,
+};
 
+use crate::audit::weights_basis;
 use crate::cache::CacheFormula;
 use crate::cache_type::{CacheType, CacheTypeError};
 use crate::parameters::routed_share;
@@ -19,7 +22,7 @@ const THREAD_BYTES: u64 = 200_000;
 /// The engine's record of one matrix; a mixture of experts has tens of thousands.
 const MATRIX_BYTES: u64 = 512;
 const MOST_THREADS: usize = 4096;
-const MOST_SLOTS: usize = 1 << 20;
+pub(crate) const MOST_SLOTS: usize = 1 << 20;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -119,18 +122,12 @@ impl Plan {
             Err(_) => (like_sized_decoder(model), Basis::Estimated),
         };
         let resident = || spec.tensors.iter().filter(|tensor| tensor.role.is_resident());
-        let weights_basis = match spec.format {
-            Format::Config if spec.quantization.is_some() => Basis::Estimated,
-            Format::Config => Basis::Computed,
-            _ if resident().any(|tensor| matches!(tensor.kind, TensorType::Unknown(_))) => Basis::Estimated,
-            _ => Basis::Read,
-        };
         settings.check()?;
         Self {
             settings: settings.clone(),
             scratch: Scratch::new(&shape, settings, |slot| spec.block_type(slot)),
             cache: CacheFormula::default(),
-            weights_basis,
+            weights_basis: weights_basis(spec),
             kv_basis: if model.family == Family::Unknown { Basis::Estimated } else { Basis::Computed },
             scratch_basis,
             weights_bytes: resident().map(|tensor| tensor.bytes).sum(),
@@ -153,11 +150,16 @@ impl Plan {
             let in_range = bytes.checked_mul(settings.slots as u64).is_some_and(|all| all <= limits::MODEL_SIZE);
             if in_range { Ok(bytes) } else { Err(CacheTypeError::TooLarge(tokens)) }
         });
-        // A layer's experts are alike for the purpose of sizing buffers only if their types are, so all are asked.
-        let block_type = |slot: Slot| self.spec.block_type(slot);
+        // Scratch depends on the context only where that is below a chunk. Sizing it asks for every expert's type.
+        let scratch_key =
+            |s: &Settings| (s.chunk_tokens.min(s.context_tokens), s.threads, s.slots, s.key_type, s.value_type);
+        let scratch = match scratch_key(settings) == scratch_key(&self.settings) {
+            true => self.scratch.clone(),
+            false => Scratch::new(&self.shape, settings, |slot| self.spec.block_type(slot)),
+        };
         Ok(Self {
             settings: settings.clone(),
-            scratch: Scratch::new(&self.shape, settings, block_type),
+            scratch,
             sequence_bytes: sequence_bytes.map_err(|cause| Error::Cache { model: self.spec.name.clone(), cause })?,
             runtime_bytes: runtime_bytes(&self.shape, settings),
             cache,
@@ -229,7 +231,6 @@ fn read_bytes_per_token(spec: &Spec) -> u64 {
 
 /// A shape that the engine could run, as wide as a model that it cannot.
 fn like_sized_decoder(model: &Blueprint) -> DecoderShape {
-    use tare_formats::{Mixer, Rope, RopeScaling};
     let heads = model.layers.iter().map(|layer| match layer.mixer {
         Mixer::Attention { heads, key_dim, value_dim, .. } => (heads, key_dim.max(value_dim)),
         Mixer::Latent { heads, rope_dim, plain_dim, .. } => (heads, rope_dim + plain_dim),

@@ -1,0 +1,136 @@
+//! One or several plans against an amount of memory: whether they fit, what else would, and what to change.
+
+use tare_formats::limits;
+
+use crate::cache_type::CacheType;
+use crate::plan::{MOST_SLOTS, Plan, Result, Settings};
+
+/// Models that are loaded at once. Each counts its own runtime, so the total also holds for separate processes.
+#[derive(Clone, Debug)]
+pub struct Budget {
+    pub plans: Vec<Plan>,
+    pub memory_bytes: u64,
+}
+
+/// The nearest settings that fit, each changing one thing, or two where one is not enough.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Advice {
+    pub context_tokens: Option<usize>,
+    pub cache_type: Option<CacheType>,
+    pub slots: Option<usize>,
+    pub total_bytes: u64,
+}
+
+impl Budget {
+    pub fn total_bytes(&self) -> u64 {
+        self.plans.iter().fold(0, |total, plan| total.saturating_add(plan.total_bytes()))
+    }
+
+    pub fn fits(&self) -> bool {
+        self.total_bytes() <= self.memory_bytes
+    }
+
+    /// The same models with a change to the settings of each.
+    pub fn with(&self, change: impl Fn(&mut Settings)) -> Result<Self> {
+        let changed = |plan: &Plan| {
+            let mut settings = plan.settings.clone();
+            change(&mut settings);
+            plan.with(&settings)
+        };
+        Ok(Self { plans: self.plans.iter().map(changed).collect::<Result<_>>()?, memory_bytes: self.memory_bytes })
+    }
+
+    pub fn at_context(&self, tokens: usize) -> Result<Self> {
+        self.with(|settings| settings.context_tokens = tokens)
+    }
+
+    /// The shortest window among the models that keep a cache, or failing those, among all.
+    pub fn window_tokens(&self) -> Option<usize> {
+        let window = |plan: &Plan| plan.spec().blueprint.as_ref()?.window_tokens;
+        let caching = self.plans.iter().filter(|plan| plan.sequence_bytes() > 0);
+        caching.filter_map(window).min().or_else(|| self.plans.iter().filter_map(window).min())
+    }
+
+    /// The largest context that memory allows, whatever the models support; 0 if none does.
+    pub fn memory_context(&self) -> usize {
+        largest(limits::TOKENS, |tokens| self.at_context(tokens).is_ok_and(|budget| budget.fits()))
+    }
+
+    /// The largest context that fits, up to the models' window, or up to the context asked for if that is longer.
+    pub fn max_context(&self) -> usize {
+        let asked = self.plans.iter().map(|plan| plan.settings.context_tokens).max().unwrap_or(0);
+        let most = self.window_tokens().unwrap_or(limits::TOKENS).max(asked);
+        largest(most, |tokens| self.at_context(tokens).is_ok_and(|budget| budget.fits()))
+    }
+
+    /// Further conversations that fit, of the model whose conversations cost the most.
+    pub fn spare_slots(&self) -> usize {
+        self.plans.iter().max_by_key(|plan| plan.sequence_bytes()).map_or(0, |plan| self.spare_slots_of(plan))
+    }
+
+    /// Further conversations that fit of one of the budget's models; 0 for a model with no cache.
+    pub fn spare_slots_of(&self, plan: &Plan) -> usize {
+        let Some(free) = self.memory_bytes.checked_sub(self.total_bytes()) else { return 0 };
+        let by_cache = free.checked_div(plan.sequence_bytes()).unwrap_or(0).min(MOST_SLOTS as u64) as usize;
+        // Many slots also need more scratch.
+        largest(by_cache, |more| {
+            let grown = plan.with(&Settings { slots: plan.settings.slots + more, ..plan.settings.clone() });
+            grown.is_ok_and(|grown| grown.total_bytes().saturating_sub(plan.total_bytes()) <= free)
+        })
+    }
+
+    /// Contexts that double from 1,024 to the window, with the window and the context asked for among them.
+    pub fn ladder(&self) -> Vec<Self> {
+        let asked = self.plans.first().map_or(1, |plan| plan.settings.context_tokens);
+        let window = self.window_tokens().unwrap_or(1 << 17);
+        let doubling = (10..=30).map(|power| 1 << power).filter(|&tokens| tokens < window.max(asked));
+        let mut contexts: Vec<usize> = doubling.chain([window, asked]).collect();
+        contexts.sort_unstable();
+        contexts.dedup();
+        contexts.into_iter().filter_map(|tokens| self.at_context(tokens).ok()).collect()
+    }
+
+    /// Empty if the budget fits already, or if no setting helps because the weights alone are too large.
+    pub fn advice(&self) -> Vec<Advice> {
+        let Some(asked) = self.plans.first().map(|plan| &plan.settings).filter(|_| !self.fits()) else {
+            return Vec::new();
+        };
+        let attempt = |context_tokens: Option<usize>, cache_type: Option<CacheType>, slots: Option<usize>| {
+            let changed = self.with(|settings| {
+                settings.context_tokens = context_tokens.unwrap_or(settings.context_tokens);
+                settings.key_type = cache_type.unwrap_or(settings.key_type);
+                settings.value_type = cache_type.unwrap_or(settings.value_type);
+                settings.slots = slots.unwrap_or(settings.slots);
+            });
+            let total_bytes = changed.ok().filter(Self::fits)?.total_bytes();
+            Some(Advice { context_tokens, cache_type, slots, total_bytes })
+        };
+        let shorter = |cache_type| {
+            let tokens = largest(asked.context_tokens, |tokens| attempt(Some(tokens), cache_type, None).is_some());
+            attempt(Some(tokens), cache_type, None)
+        };
+        let plain = shorter(None);
+        // The list runs from the largest type down, so the first that fits loses the least.
+        let smaller = CacheType::ALL.iter().find_map(|&kind| attempt(None, Some(kind), None)).or_else(|| {
+            let both = CacheType::ALL.iter().rev().find_map(|&kind| shorter(Some(kind)));
+            both.filter(|both| both.context_tokens > plain.as_ref().and_then(|plain| plain.context_tokens))
+        });
+        let fewer = largest(asked.slots, |slots| attempt(None, None, Some(slots)).is_some());
+        [plain, smaller, attempt(None, None, Some(fewer))].into_iter().flatten().collect()
+    }
+}
+
+/// The largest number from 1 to `most` that passes, or 0. Whatever passes, smaller numbers pass too.
+fn largest(most: usize, passes: impl Fn(usize) -> bool) -> usize {
+    if most == 0 || passes(most) {
+        return most;
+    } else if !passes(1) {
+        return 0;
+    }
+    let (mut good, mut bad) = (1, most);
+    while bad - good > 1 {
+        let middle = good + (bad - good) / 2;
+        *(if passes(middle) { &mut good } else { &mut bad }) = middle;
+    }
+    good
+}
