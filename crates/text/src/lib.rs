@@ -1,0 +1,15 @@
+//! Text on its way into and out of a model: the tokenizer, the chat template and the streamed reply.
+
+mod chat;
+mod error;
+mod python;
+mod reply;
+mod template;
+mod tokenizer;
+mod vocabulary;
+
+pub use chat::Chat;
+pub use error::{Error, Result};
+pub use reply::{Delta, ReplyStream, Thinking};
+pub use template::{ChatTemplate, TEMPLATE_FUEL};
+pub use tokenizer::{Prompt, Tokenizer};

@@ -1,0 +1,79 @@
+//! A conversation, as an OpenAI chat request gives it.
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::{Error, Result};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Chat {
+    /// Each has a string `role` and a string `content`. Other keys, such as `tool_calls`, pass to the template.
+    pub messages: Vec<Map<String, Value>>,
+    pub tools: Vec<Value>,
+    /// Further variables for the template: a request's `chat_template_kwargs`.
+    pub variables: Map<String, Value>,
+}
+
+impl Chat {
+    /// A conversation of one user message.
+    pub fn user(content: &str) -> Self {
+        let mut chat = Self::default();
+        chat.push("user", content);
+        chat
+    }
+
+    pub fn push(&mut self, role: &str, content: &str) {
+        self.messages.push(Map::from_iter([("role".into(), role.into()), ("content".into(), content.into())]));
+    }
+
+    pub fn set_thinking(&mut self, enabled: bool) {
+        self.variables.insert("enable_thinking".into(), enabled.into());
+    }
+
+    /// Reads `messages`, `tools` and `chat_template_kwargs` from a request body. Its other keys shape no prompt.
+    pub fn from_request(body: &str) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Body {
+            messages: Vec<Map<String, Value>>,
+            tools: Option<Vec<Value>>,
+            chat_template_kwargs: Option<Map<String, Value>>,
+        }
+        if !body.trim_start().starts_with('{') {
+            return Err(Error::Chat("expected a JSON object with `messages`".into()));
+        }
+        let mut body: Body = serde_json::from_str(body).map_err(|cause| Error::Chat(cause.to_string()))?;
+        if body.messages.is_empty() {
+            return Err(Error::Chat("`messages` is empty".into()));
+        }
+        for (index, message) in body.messages.iter_mut().enumerate() {
+            normalize(message).map_err(|cause| Error::Chat(format!("messages[{index}] {cause}")))?;
+        }
+        let variables = body.chat_template_kwargs.unwrap_or_default();
+        // Templates test `enable_thinking is false`, so the string "false" would quietly leave it on.
+        if variables.get("enable_thinking").is_some_and(|value| !value.is_boolean() && !value.is_null()) {
+            return Err(Error::Chat("`enable_thinking` must be true or false".into()));
+        }
+        Ok(Self { messages: body.messages, tools: body.tools.unwrap_or_default(), variables })
+    }
+}
+
+/// Templates print a null as `None` and drop content that is not a string, so neither may reach them.
+fn normalize(message: &mut Map<String, Value>) -> std::result::Result<(), String> {
+    message.retain(|_, value| !value.is_null());
+    let role = message.get("role").and_then(Value::as_str).ok_or("has no `role`")?;
+    let content = match message.get("content") {
+        None if role == "assistant" => String::new(),
+        None => return Err("has no `content`".into()),
+        Some(Value::String(_)) => return Ok(()),
+        Some(Value::Array(parts)) => {
+            let texts = parts.iter().map(|part| {
+                let text = part["text"].as_str().filter(|_| part["type"] == "text");
+                text.ok_or_else(|| format!("has a part of type {}, and only text is supported", part["type"]))
+            });
+            texts.collect::<std::result::Result<Vec<_>, _>>()?.join("\n")
+        }
+        Some(_) => return Err("has `content` that is neither a string nor a list of parts".into()),
+    };
+    message.insert("content".into(), content.into());
+    Ok(())
+}

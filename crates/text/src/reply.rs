@@ -1,0 +1,151 @@
+//! Turns a reply's bytes into text as they arrive: whole characters, thinking apart, cut at a stop string.
+
+use std::mem;
+
+pub(crate) const THINK_OPEN: &str = "<think>";
+pub(crate) const THINK_CLOSE: &str = "</think>";
+
+/// Where a prompt leaves the model's think block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Thinking {
+    /// All output is content.
+    Off,
+    /// The reply may begin with `<think>`.
+    Possible,
+    /// The prompt opened the block, so the reply begins inside it.
+    Open,
+}
+
+impl Thinking {
+    /// The state after a rendered chat.
+    pub fn after(prompt: &str) -> Self {
+        match prompt.trim_end() {
+            end if end.ends_with(THINK_OPEN) => Self::Open,
+            end if end.ends_with(THINK_CLOSE) => Self::Off,
+            _ => Self::Possible,
+        }
+    }
+}
+
+/// Text that is now certain. Where both parts have some, the reasoning came first.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Delta {
+    pub reasoning: String,
+    pub content: String,
+}
+
+impl Delta {
+    pub fn is_empty(&self) -> bool {
+        self.reasoning.is_empty() && self.content.is_empty()
+    }
+
+    pub fn append(&mut self, next: &Delta) {
+        self.reasoning += &next.reasoning;
+        self.content += &next.content;
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    Start,
+    BeforeReasoning,
+    Reasoning,
+    BeforeContent,
+    Content,
+    Stopped,
+}
+
+/// Holds back whatever the next token could still change. The result does not depend on how the bytes are cut.
+pub struct ReplyStream {
+    place: Place,
+    stops: Vec<String>,
+    partial_character: Vec<u8>,
+    held: String,
+}
+
+impl ReplyStream {
+    /// `stops` end the content. They are not looked for in the reasoning, where they would leave no answer at all.
+    pub fn new(thinking: Thinking, stops: &[String]) -> Self {
+        let place = match thinking {
+            Thinking::Off => Place::Content,
+            Thinking::Possible => Place::Start,
+            Thinking::Open => Place::BeforeReasoning,
+        };
+        let stops = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
+        Self { place, stops, partial_character: Vec::new(), held: String::new() }
+    }
+
+    pub fn push(&mut self, bytes: &[u8]) -> Delta {
+        let mut pending = mem::take(&mut self.partial_character);
+        pending.extend_from_slice(bytes);
+        let last = pending.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        if str::from_utf8(last).is_err_and(|error| error.error_len().is_none()) {
+            self.partial_character = pending.split_off(pending.len() - last.len());
+        }
+        self.held += &String::from_utf8_lossy(&pending);
+        self.release(false)
+    }
+
+    /// The output has ended: gives up what was held back.
+    pub fn finish(&mut self) -> Delta {
+        self.held += &String::from_utf8_lossy(&mem::take(&mut self.partial_character));
+        self.release(true)
+    }
+
+    /// A stop string has appeared.
+    pub fn stopped(&self) -> bool {
+        self.place == Place::Stopped
+    }
+
+    fn release(&mut self, ended: bool) -> Delta {
+        let mut delta = Delta::default();
+        let held = mem::take(&mut self.held);
+        let mut rest = held.as_str();
+        let certain = |text: &str, marker: &str| if ended { text.len() } else { undecided_from(text, marker) };
+        let kept = loop {
+            (self.place, rest) = match self.place {
+                Place::Start => match rest.trim_start().strip_prefix(THINK_OPEN) {
+                    Some(after) => (Place::BeforeReasoning, after),
+                    None if !ended && THINK_OPEN.starts_with(rest.trim_start()) => break rest,
+                    None => (Place::Content, rest),
+                },
+                // The template puts the newlines round the tags back when the conversation goes on.
+                Place::BeforeReasoning | Place::BeforeContent => match rest.trim_start_matches('\n') {
+                    "" => break "",
+                    after if self.place == Place::BeforeReasoning => (Place::Reasoning, after),
+                    after => (Place::Content, after),
+                },
+                Place::Reasoning => {
+                    let close = rest.find(THINK_CLOSE);
+                    let reasoning = rest[..close.unwrap_or_else(|| certain(rest, THINK_CLOSE))].trim_end_matches('\n');
+                    delta.reasoning += reasoning;
+                    match close {
+                        Some(at) => (Place::BeforeContent, &rest[at + THINK_CLOSE.len()..]),
+                        None => break &rest[reasoning.len()..],
+                    }
+                }
+                Place::Content => {
+                    // The stop string that is complete first wins, as it would if the bytes came one at a time.
+                    let found = self.stops.iter().filter_map(|stop| rest.find(stop).map(|at| (at + stop.len(), at)));
+                    if let Some((_, at)) = found.min() {
+                        delta.content += &rest[..at];
+                        (Place::Stopped, "")
+                    } else {
+                        let end = self.stops.iter().map(|stop| certain(rest, stop)).min().unwrap_or(rest.len());
+                        delta.content += &rest[..end];
+                        break &rest[end..];
+                    }
+                }
+                Place::Stopped => break "",
+            };
+        };
+        self.held = kept.into();
+        delta
+    }
+}
+
+/// Where the longest tail of `text` that could grow into `marker` begins.
+fn undecided_from(text: &str, marker: &str) -> usize {
+    let tails = text.len().saturating_sub(marker.len())..text.len();
+    tails.into_iter().find(|&at| text.get(at..).is_some_and(|tail| marker.starts_with(tail))).unwrap_or(text.len())
+}

@@ -1,0 +1,123 @@
+//! A model's tokenizer, with the template and the special tokens that come with it.
+
+use tare_formats::{SamplingDefaults, Spec, TextAssets};
+
+use crate::reply::{THINK_CLOSE, THINK_OPEN};
+use crate::{Chat, ChatTemplate, Error, Result, Thinking, vocabulary};
+
+/// Tokens that end a reply whether or not the model lists them. A Qwen3 GGUF names only one of its two.
+const END_MARKERS: [&str; 5] = ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"];
+
+/// What the model is to continue.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Prompt {
+    pub tokens: Vec<u32>,
+    pub thinking: Thinking,
+}
+
+impl From<Vec<u32>> for Prompt {
+    fn from(tokens: Vec<u32>) -> Self {
+        Self { tokens, thinking: Thinking::Off }
+    }
+}
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    template: Option<ChatTemplate>,
+    /// Opens every raw prompt. A chat template writes its own.
+    start_token: Option<u32>,
+    end_tokens: Vec<u32>,
+    sampling: SamplingDefaults,
+}
+
+impl Tokenizer {
+    /// Reads the model's tokenizer, and none of its weights.
+    pub fn load(spec: &Spec) -> Result<Self> {
+        Self::new(spec.text()?.ok_or(Error::NoTokenizer)?)
+    }
+
+    pub fn new(assets: TextAssets) -> Result<Self> {
+        let inner = vocabulary::build(assets.tokenizer)?;
+        let id = |text: &str| inner.token_to_id(text);
+        let is_special = |text: &&str| inner.get_added_vocabulary().is_special_token(text);
+
+        let mut end_tokens = assets.end_tokens;
+        end_tokens.extend(END_MARKERS.into_iter().filter(is_special).chain(assets.eos_token.as_deref()).filter_map(id));
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
+
+        // Llama 3 asks for its start token only through the post-processor.
+        let wrapping = inner.encode_fast("", true).map_err(|cause| Error::Vocabulary(cause.to_string()))?;
+        let start_token = assets.bos_token.as_deref().and_then(id);
+        let start_token = start_token.filter(|start| assets.add_bos || wrapping.get_ids().first() == Some(start));
+
+        let template = assets.chat_template.map(|source| ChatTemplate::new(source, assets.bos_token, assets.eos_token));
+        Ok(Self { inner, template, start_token, end_tokens, sampling: assets.sampling })
+    }
+
+    /// The ids of `text`, with none added. A special token spelled in the text becomes its id.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let encoding = self.inner.encode_fast(text, false).map_err(|cause| Error::Encode(cause.to_string()))?;
+        Ok(encoding.get_ids().to_vec())
+    }
+
+    /// The text of `tokens`, special ones included.
+    pub fn decode(&self, tokens: &[u32]) -> String {
+        let bytes: Vec<u8> = tokens.iter().flat_map(|&token| self.spell(token, true)).collect();
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    /// What `token` adds to a reply: maybe part of a character, and nothing for a special or unassigned id.
+    pub fn reply_bytes(&self, token: u32) -> Vec<u8> {
+        self.spell(token, false)
+    }
+
+    fn spell(&self, token: u32, special_too: bool) -> Vec<u8> {
+        if let Some(added) = self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&token) {
+            let shown = special_too || !added.special || [THINK_OPEN, THINK_CLOSE].contains(&added.content.as_str());
+            return if shown { added.content.clone().into_bytes() } else { Vec::new() };
+        }
+        let symbols = self.inner.id_to_token(token).unwrap_or_default();
+        symbols.chars().map(byte_of).collect::<Option<_>>().unwrap_or_else(|| symbols.into_bytes())
+    }
+
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.end_tokens
+    }
+
+    /// How the model's publisher asks for it to be sampled.
+    pub fn sampling_defaults(&self) -> &SamplingDefaults {
+        &self.sampling
+    }
+
+    pub fn template(&self) -> Result<&ChatTemplate> {
+        self.template.as_ref().ok_or(Error::NoTemplate)
+    }
+
+    /// `text` as it stands, after the start token if the model wants one.
+    pub fn raw_prompt(&self, text: &str) -> Result<Prompt> {
+        let mut tokens = self.encode(text)?;
+        if let Some(start) = self.start_token.filter(|start| tokens.first() != Some(start)) {
+            tokens.insert(0, start);
+        }
+        Ok(tokens.into())
+    }
+
+    /// `chat` through the model's template, ready for the reply.
+    pub fn chat_prompt(&self, chat: &Chat) -> Result<Prompt> {
+        let text = self.template()?.render(chat)?;
+        Ok(Prompt { tokens: self.encode(&text)?, thinking: Thinking::after(&text) })
+    }
+}
+
+/// Undoes GPT-2's alphabet: printable Latin-1 stands for itself, and the other 68 bytes count up from U+0100.
+fn byte_of(symbol: char) -> Option<u8> {
+    let byte = match u32::from(symbol) {
+        code @ (0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF) => code,
+        code @ 0x100..=0x120 => code - 0x100,
+        code @ 0x121..=0x142 => code - 0x121 + 0x7F,
+        0x143 => 0xAD,
+        _ => return None,
+    };
+    Some(byte as u8)
+}

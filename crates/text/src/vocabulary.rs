@@ -1,0 +1,232 @@
+//! Builds one byte-level BPE pipeline from any of the three ways that a model stores its tokenizer.
+
+use std::fmt;
+use std::path::Path;
+
+use serde::de::{self, DeserializeOwned, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use tare_formats::{TokenizerSource, read_text};
+use tokenizers::models::bpe::{BPE, Merges, Vocab};
+use tokenizers::normalizers::NFC;
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::pre_tokenizers::digits::Digits;
+use tokenizers::pre_tokenizers::sequence::Sequence;
+use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
+use tokenizers::{
+    AddedToken, DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, SplitDelimiterBehavior,
+};
+
+use crate::{Error, Result};
+
+// Values of `tokenizer.ggml.token_type`.
+const CONTROL: i32 = 3;
+const USER_DEFINED: i32 = 4;
+const UNUSED: i32 = 5;
+
+/// How text is cut into words before merging, for sources that only name the rule.
+#[derive(Clone, Copy, PartialEq)]
+enum Splitting {
+    Qwen2,
+    Llama3,
+    SmolLm,
+    Gpt2,
+}
+
+const GGUF_RULES: &[(&str, Splitting)] = &[
+    ("qwen2", Splitting::Qwen2),
+    ("deepseek-r1-qwen", Splitting::Qwen2),
+    ("llama-bpe", Splitting::Llama3),
+    ("llama3", Splitting::Llama3),
+    ("llama-v3", Splitting::Llama3),
+    ("smollm", Splitting::SmolLm),
+    ("gpt-2", Splitting::Gpt2),
+];
+const CLASS_RULES: &[(&str, Splitting)] = &[
+    ("Qwen2Tokenizer", Splitting::Qwen2),
+    ("Qwen2TokenizerFast", Splitting::Qwen2),
+    ("GPT2Tokenizer", Splitting::Gpt2),
+    ("GPT2TokenizerFast", Splitting::Gpt2),
+];
+
+impl Splitting {
+    fn named(key: &'static str, name: Option<&str>, rules: &[(&str, Self)]) -> Result<Self> {
+        let rule = rules.iter().find(|(known, _)| Some(*known) == name);
+        rule.map(|(_, rule)| *rule).ok_or_else(|| Error::UnknownSplitting {
+            key,
+            found: name.map_or("missing".into(), |name| format!("{name:?}")),
+            known: rules.iter().map(|(known, _)| *known).collect::<Vec<_>>().join(", "),
+        })
+    }
+
+    fn pre_tokenizer(self) -> PreTokenizerWrapper {
+        let bytes = |gpt2_words| ByteLevel::new(false, false, gpt2_words).into();
+        let words = |digits: &str| {
+            let pattern = format!(
+                r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+            );
+            let split = Split::new(SplitPattern::Regex(pattern), SplitDelimiterBehavior::Isolated, false);
+            split.expect("the pattern is valid").into()
+        };
+        let steps = match self {
+            Self::Qwen2 => vec![words(r"\p{N}"), bytes(false)],
+            Self::Llama3 => vec![words(r"\p{N}{1,3}"), bytes(false)],
+            Self::SmolLm => vec![Digits::new(true).into(), bytes(true)],
+            Self::Gpt2 => vec![bytes(true)],
+        };
+        Sequence::new(steps).into()
+    }
+}
+
+/// The layout of `tokenizer.json`. The library's own reader buffers the vocabulary twice over, which would set the
+/// peak memory of a small model.
+#[derive(Deserialize)]
+struct Parts {
+    #[serde(default)]
+    added_tokens: Vec<Added>,
+    normalizer: Option<NormalizerWrapper>,
+    pre_tokenizer: Option<PreTokenizerWrapper>,
+    post_processor: Option<PostProcessorWrapper>,
+    decoder: Option<DecoderWrapper>,
+    model: Bpe,
+}
+
+#[derive(Deserialize)]
+struct Bpe {
+    vocab: Vocab,
+    merges: Vec<Merge>,
+    #[serde(default)]
+    ignore_merges: bool,
+    continuing_subword_prefix: Option<String>,
+    end_of_word_suffix: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Added {
+    id: u32,
+    #[serde(flatten)]
+    token: AddedToken,
+}
+
+/// Written as `"a b"` or as `["a", "b"]`.
+struct Merge(String, String);
+
+impl Merge {
+    fn parse(line: &str) -> std::result::Result<Self, String> {
+        let (left, right) = line.split_once(' ').ok_or_else(|| format!("the merge {line:?} is not two tokens"))?;
+        Ok(Self(left.into(), right.into()))
+    }
+}
+
+impl<'de> Deserialize<'de> for Merge {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        struct Either;
+        impl<'de> Visitor<'de> for Either {
+            type Value = Merge;
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("a pair of tokens")
+            }
+            fn visit_str<E: de::Error>(self, line: &str) -> std::result::Result<Merge, E> {
+                Merge::parse(line).map_err(E::custom)
+            }
+            fn visit_seq<A: SeqAccess<'de>>(self, pair: A) -> std::result::Result<Merge, A::Error> {
+                let (left, right) = Deserialize::deserialize(de::value::SeqAccessDeserializer::new(pair))?;
+                Ok(Merge(left, right))
+            }
+        }
+        deserializer.deserialize_any(Either)
+    }
+}
+
+impl Parts {
+    fn with_rule(rule: Splitting, vocab: Vocab, merges: Vec<Merge>, added_tokens: Vec<Added>) -> Self {
+        let ignore_merges = rule == Splitting::Llama3;
+        Self {
+            added_tokens,
+            normalizer: (rule == Splitting::Qwen2).then(|| NFC.into()),
+            pre_tokenizer: Some(rule.pre_tokenizer()),
+            post_processor: None,
+            decoder: Some(ByteLevel::default().into()),
+            model: Bpe { vocab, merges, ignore_merges, continuing_subword_prefix: None, end_of_word_suffix: None },
+        }
+    }
+
+    fn from_vocab_and_merges(vocab: &Path, merges: &Path, config: &Path) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Config {
+            tokenizer_class: Option<String>,
+            #[serde(default)]
+            added_tokens_decoder: std::collections::BTreeMap<u32, AddedToken>,
+        }
+        let config: Config = read_json(config)?;
+        let rule = Splitting::named("tokenizer_class", config.tokenizer_class.as_deref(), CLASS_RULES)?;
+        let added = config.added_tokens_decoder.into_iter().map(|(id, token)| Added { id, token }).collect();
+        let pairs = read_text(merges)?
+            .lines()
+            .filter(|line| !line.is_empty() && !line.starts_with("#version"))
+            .map(|line| Merge::parse(line).map_err(|cause| Error::File { path: merges.into(), cause }))
+            .collect::<Result<_>>()?;
+        Ok(Self::with_rule(rule, read_json(vocab)?, pairs, added))
+    }
+
+    fn from_gguf(rule: Splitting, tokens: Vec<String>, kinds: &[i32], merges: Vec<String>) -> Result<Self> {
+        if !kinds.is_empty() && kinds.len() != tokens.len() {
+            return Err(Error::Vocabulary(format!("{} tokens have {} types", tokens.len(), kinds.len())));
+        }
+        let (mut vocab, mut added) = (Vocab::with_capacity(tokens.len()), Vec::new());
+        for (id, text) in (0u32..).zip(tokens) {
+            match kinds.get(id as usize) {
+                Some(&UNUSED) => {}
+                Some(&kind @ (CONTROL | USER_DEFINED)) => {
+                    added.push(Added { id, token: AddedToken::from(text, kind == CONTROL).normalized(false) });
+                }
+                _ => _ = vocab.insert(text, id),
+            }
+        }
+        let merges = merges.into_iter().map(|line| Merge::parse(&line).map_err(Error::Vocabulary));
+        Ok(Self::with_rule(rule, vocab, merges.collect::<Result<_>>()?, added))
+    }
+
+    fn assemble(self) -> Result<tokenizers::Tokenizer> {
+        let Bpe { mut vocab, merges, ignore_merges, continuing_subword_prefix, end_of_word_suffix } = self.model;
+        let marks_words = [continuing_subword_prefix, end_of_word_suffix].iter().flatten().any(|mark| !mark.is_empty());
+        if marks_words || !matches!(self.decoder, Some(DecoderWrapper::ByteLevel(_))) {
+            return Err(Error::UnsupportedTokenizer("BPE over characters".into()));
+        }
+        // The library would number added tokens itself; it keeps the id of one that the vocabulary already has.
+        vocab.extend(self.added_tokens.iter().map(|added| (added.token.content.clone(), added.id)));
+        // It panics on a merge that is longer than every token.
+        let longest = vocab.keys().map(String::len).max().unwrap_or(0);
+        if let Some(Merge(left, right)) = merges.iter().find(|Merge(left, right)| left.len() + right.len() > longest) {
+            return Err(Error::Vocabulary(format!("merging {left:?} and {right:?} gives no token")));
+        }
+        let merges: Merges = merges.into_iter().map(|Merge(left, right)| (left, right)).collect();
+        let damaged = |cause: tokenizers::Error| Error::Vocabulary(cause.to_string());
+        let model = BPE::builder().vocab_and_merges(vocab, merges).ignore_merges(ignore_merges).build();
+        let mut tokenizer = tokenizers::Tokenizer::new(model.map_err(damaged)?);
+        tokenizer.with_normalizer(self.normalizer).map_err(damaged)?;
+        tokenizer.with_pre_tokenizer(self.pre_tokenizer).with_post_processor(self.post_processor);
+        tokenizer.add_tokens(self.added_tokens.into_iter().map(|added| added.token)).map_err(damaged)?;
+        Ok(tokenizer)
+    }
+}
+
+fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&read_text(path)?)
+        .map_err(|cause| Error::File { path: path.into(), cause: format!("not a byte-level BPE tokenizer: {cause}") })
+}
+
+pub(crate) fn build(source: TokenizerSource) -> Result<tokenizers::Tokenizer> {
+    match source {
+        TokenizerSource::Json(path) => {
+            read_json::<Parts>(&path)?.assemble().map_err(|cause| Error::File { path, cause: cause.to_string() })
+        }
+        TokenizerSource::VocabAndMerges { vocab, merges, config } => {
+            Parts::from_vocab_and_merges(&vocab, &merges, &config)?.assemble()
+        }
+        TokenizerSource::Gguf { model, .. } if model != "gpt2" => Err(Error::UnsupportedTokenizer(model)),
+        TokenizerSource::Gguf { pre, tokens, kinds, merges, .. } => {
+            let rule = Splitting::named("tokenizer.ggml.pre", pre.as_deref(), GGUF_RULES)?;
+            Parts::from_gguf(rule, tokens, &kinds, merges)?.assemble()
+        }
+    }
+}
