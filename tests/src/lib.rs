@@ -1,0 +1,80 @@
+//! The fixtures, as the end-to-end tests of the library and of the binary read them.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// Every model with transformers' logits beside it, in each format that it has. `blocks` is apart: its activations
+/// are rounded to 8 bits.
+pub const FLOAT_MODELS: [&str; 12] = [
+    "dense",
+    "dense/model.gguf",
+    "moe",
+    "moe-step",
+    "moe-tied",
+    "moe-tied/model.gguf",
+    "yarn",
+    "yarn/model.gguf",
+    "qwen2",
+    "qwen2/model.gguf",
+    "llama",
+    "llama/model.gguf",
+];
+pub const BLOCKS_MODEL: &str = "blocks/model.gguf";
+
+pub fn fixtures() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("fixtures")
+}
+
+/// Published files that are not ours to keep. Where they are absent, says that the test is skipped.
+pub fn published(name: &str) -> Option<PathBuf> {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/data").join(name);
+    if !path.exists() {
+        eprintln!("skipped: there is no {}", path.display());
+    }
+    path.exists().then_some(path)
+}
+
+fn beside(model: &str, file: &str) -> PathBuf {
+    fixtures().join(model.trim_end_matches("/model.gguf")).join(file)
+}
+
+pub fn tokens(model: &str) -> Vec<u32> {
+    fs::read_to_string(beside(model, "tokens.txt")).unwrap().split_whitespace().map(|id| id.parse().unwrap()).collect()
+}
+
+/// What transformers computes from [`tokens`]: `[tokens, vocab]`.
+pub fn expected_logits(model: &str) -> Vec<f32> {
+    read_f32(&beside(model, "logits.f32"))
+}
+
+/// Transformers' greedy continuation of [`tokens`], of at most 24 tokens.
+pub fn expected_reply(model: &str, repetition_penalty: f32) -> Vec<u32> {
+    let replies: serde_json::Value = serde_json::from_slice(&fs::read(beside(model, "greedy.json")).unwrap()).unwrap();
+    serde_json::from_value(replies[format!("{repetition_penalty:.1}")].clone()).unwrap()
+}
+
+pub fn read_f32(path: &Path) -> Vec<f32> {
+    fs::read(path).unwrap().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect()
+}
+
+/// A copy of a fixture's folder that a test may damage.
+pub fn copy_of(model: &str) -> tempfile::TempDir {
+    let copy = tempfile::Builder::new().prefix("modèle copy ").tempdir().unwrap();
+    for entry in fs::read_dir(fixtures().join(model)).unwrap().map(Result::unwrap) {
+        fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
+    }
+    copy
+}
+
+/// The largest difference; NaN if either side has one.
+pub fn worst_error(found: &[f32], expected: &[f32]) -> f32 {
+    assert_eq!(found.len(), expected.len());
+    found.iter().zip(expected).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap()
+}
+
+/// The root mean square of the difference, as a share of that of `expected`.
+pub fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
+    assert_eq!(found.len(), expected.len());
+    let difference: f32 = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+    (difference / expected.iter().map(|value| value * value).sum::<f32>()).sqrt()
+}

@@ -1,0 +1,162 @@
+use candle_core::{DType, Device, Tensor};
+use candle_nn::VarBuilder;
+use candle_transformers::models::qwen3;
+use tare_engine::{Feed, Kernel, Options};
+use tare_tests::{BLOCKS_MODEL, FLOAT_MODELS, expected_logits, fixtures, relative_error, tokens, worst_error};
+
+use crate::{exact_kernel, load, options, rounds_activations};
+
+fn all_logits(model: &str, options: &Options, tokens: &[u32]) -> Vec<f32> {
+    let (mut engine, mut logits) = (load(model, options), Vec::new());
+    let mut sequence = engine.sequence().unwrap();
+    let mut keep = |rows: &[f32]| {
+        logits.extend_from_slice(rows);
+        Ok(())
+    };
+    engine.feed_all(&mut sequence, tokens, &mut keep).unwrap();
+    logits
+}
+
+/// Transformers' logits after the first `count` tokens.
+fn expected_row(model: &str, count: usize) -> Vec<f32> {
+    let all = expected_logits(model);
+    all.chunks(all.len() / tokens(model).len()).nth(count - 1).unwrap().to_vec()
+}
+
+fn close(kernel: Kernel, found: &[f32], expected: &[f32], worst: f32) -> bool {
+    if rounds_activations(kernel) {
+        relative_error(found, expected) < 0.025
+    } else {
+        worst_error(found, expected) < worst
+    }
+}
+
+fn dense_and_moe_on_every_kernel() -> impl Iterator<Item = (&'static str, Kernel)> {
+    Kernel::available().flat_map(|kernel| [("dense", kernel), ("moe", kernel)])
+}
+
+#[test]
+fn the_reference_is_within_1e_4_of_transformers() {
+    for model in FLOAT_MODELS.into_iter().chain([BLOCKS_MODEL]) {
+        let error = worst_error(
+            &all_logits(model, &options(Kernel::Reference, "f32"), &tokens(model)),
+            &expected_logits(model),
+        );
+        assert!(error < 1e-4, "{model}: {error}");
+    }
+}
+
+#[test]
+fn every_kernel_matches_transformers_at_any_chunk_and_thread_count() {
+    for kernel in Kernel::available().filter(|&kernel| kernel != Kernel::Reference) {
+        for (chunk_tokens, threads) in [(64, 2), (1, 1), (7, 3)] {
+            let mut options = options(kernel, "f32");
+            (options.settings.chunk_tokens, options.settings.threads) = (chunk_tokens, threads);
+            for model in FLOAT_MODELS {
+                let (found, expected) = (all_logits(model, &options, &tokens(model)), expected_logits(model));
+                let error = worst_error(&found, &expected);
+                assert!(close(kernel, &found, &expected, 1e-4), "{model}, {kernel}, chunks of {chunk_tokens}: {error}");
+            }
+            let logits = all_logits(BLOCKS_MODEL, &options, &tokens(BLOCKS_MODEL));
+            let error = relative_error(&logits, &expected_logits(BLOCKS_MODEL));
+            assert!(error < 0.025, "blocks, {kernel}, chunks of {chunk_tokens}: {error}");
+        }
+    }
+}
+
+#[test]
+fn each_cache_type_costs_only_its_rounding() {
+    // `least` shows that the cache really is of that type.
+    let cases = [
+        ("f16", "f16", 1e-5, 2e-3),
+        ("bf16", "bf16", 5e-4, 1.5e-2),
+        ("q8_0", "q8_0", 1e-3, 2.5e-2),
+        ("q8_0", "f32", 1e-3, 2.5e-2),
+        ("f32", "q8_0", 1e-3, 2.5e-2),
+    ];
+    for kernel in Kernel::available().filter(|&kernel| !rounds_activations(kernel)) {
+        for (keys, values, least, most) in cases {
+            for chunk_tokens in [1, 16] {
+                let mut options = options(kernel, keys);
+                (options.settings.value_type, options.settings.chunk_tokens) = (values.parse().unwrap(), chunk_tokens);
+                let error = relative_error(&all_logits("dense", &options, &tokens("dense")), &expected_logits("dense"));
+                assert!((least..most).contains(&error), "{kernel}, {keys} and {values}: {error}");
+            }
+        }
+    }
+}
+
+#[test]
+fn thirteen_tokens_at_once_in_pieces_and_singly_agree() {
+    for (model, kernel) in dense_and_moe_on_every_kernel() {
+        let mut engine = load(model, &options(kernel, "f32"));
+        for size in [13, 5, 1] {
+            let mut sequence = engine.sequence().unwrap();
+            let mut last = Vec::new();
+            for piece in tokens(model)[..13].chunks(size) {
+                last = engine.feed(&mut sequence, piece).unwrap().to_vec();
+            }
+            assert!(close(kernel, &last, &expected_row(model, 13), 1e-4), "{model}, {kernel}, pieces of {size}");
+        }
+    }
+}
+
+#[test]
+fn prompts_in_one_batch_each_match_the_single_run() {
+    for (model, kernel) in dense_and_moe_on_every_kernel() {
+        let (mut options, tokens) = (options(kernel, "f32"), tokens(model));
+        options.settings.slots = 3;
+        let mut engine = load(model, &options);
+        let [mut first, mut second, mut ahead] = [(); 3].map(|()| engine.sequence().unwrap());
+        engine.feed(&mut ahead, &tokens[..20]).unwrap();
+        let mut feeds = [
+            Feed { sequence: &mut first, tokens: &tokens[..9] },
+            Feed { sequence: &mut ahead, tokens: &tokens[20..21] },
+            Feed { sequence: &mut second, tokens: &tokens[..9] },
+        ];
+        let expected = [9, 21, 9].map(|count| expected_row(model, count)).concat();
+        assert!(close(kernel, engine.step(&mut feeds).unwrap(), &expected, 1e-4), "{model}, {kernel}");
+    }
+}
+
+#[test]
+fn a_refused_feed_leaves_the_sequence_usable() {
+    let (mut options, tokens) = (options(exact_kernel(), "f32"), tokens("dense"));
+    options.settings.context_tokens = 10;
+    let mut engine = load("dense", &options);
+    let mut sequence = engine.sequence().unwrap();
+    engine.feed(&mut sequence, &tokens[..6]).unwrap();
+    for refused in [&tokens[6..11], &[1, 320], &[]] {
+        assert!(engine.feed(&mut sequence, refused).is_err(), "{refused:?}");
+    }
+    assert!(worst_error(engine.feed(&mut sequence, &tokens[6..10]).unwrap(), &expected_row("dense", 10)) < 1e-4);
+}
+
+/// Long enough to cross the kernels' tiles and the split of a cache between threads.
+#[test]
+fn candles_own_qwen3_agrees_on_a_long_prompt() {
+    let mut config: serde_json::Value =
+        serde_json::from_str(include_str!("../../../fixtures/dense/config.json")).unwrap();
+    (config["attention_bias"], config["use_sliding_window"]) = (false.into(), false.into());
+    config["max_window_layers"] = 2.into();
+    let bytes = std::fs::read(fixtures().join("dense/model.safetensors")).unwrap();
+    let weights = VarBuilder::from_buffered_safetensors(bytes, DType::F32, &Device::Cpu).unwrap();
+    let mut candle = qwen3::ModelForCausalLM::new(&serde_json::from_value(config).unwrap(), weights).unwrap();
+
+    let tokens: Vec<u32> = (0..1100u32).map(|at| at * at % 317).collect();
+    let pieces = [0..701, 701..1099, 1099..1100];
+    let expected = pieces.clone().map(|piece| -> Vec<f32> {
+        let input = Tensor::new(&tokens[piece.clone()], &Device::Cpu).unwrap().unsqueeze(0).unwrap();
+        candle.forward(&input, piece.start).unwrap().flatten_all().unwrap().to_vec1().unwrap()
+    });
+    for kernel in Kernel::available() {
+        let mut options = options(kernel, "f32");
+        (options.settings.context_tokens, options.settings.threads) = (tokens.len(), 3);
+        let mut engine = load("dense", &options);
+        let mut sequence = engine.sequence().unwrap();
+        for (piece, expected) in pieces.iter().zip(&expected) {
+            let found = engine.feed(&mut sequence, &tokens[piece.clone()]).unwrap();
+            assert!(close(kernel, found, expected, 5e-4), "{kernel}, {piece:?}: {}", worst_error(found, expected));
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! The engine as a program would use it, held against transformers and Candle.
+
+mod generate;
+mod logits;
+mod qwen_tokenizer;
+
+use tare_engine::{Engine, Kernel, Options};
+use tare_formats::Spec;
+use tare_tests::fixtures;
+
+fn spec(model: &str) -> Spec {
+    Spec::open(fixtures().join(model)).unwrap()
+}
+
+/// Such a kernel rounds activations to bf16 where the weights are bf16. The rest multiply floats in f32.
+fn rounds_activations(kernel: Kernel) -> bool {
+    kernel.to_string().ends_with("bf16")
+}
+
+/// The fastest kernel that can be expected to choose transformers' very tokens.
+fn exact_kernel() -> Kernel {
+    Kernel::available().filter(|&kernel| !rounds_activations(kernel)).last().unwrap()
+}
+
+fn options(kernel: Kernel, cache: &str) -> Options {
+    let mut options = Options { kernel, device: "cpu".parse().unwrap(), ..Options::default() };
+    options.settings.context_tokens = 128;
+    options.settings.key_type = cache.parse().unwrap();
+    options.settings.value_type = options.settings.key_type;
+    options
+}
+
+fn load(model: &str, options: &Options) -> Engine {
+    Engine::load(&spec(model), options).unwrap()
+}

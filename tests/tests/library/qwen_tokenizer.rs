@@ -1,0 +1,99 @@
+//! Qwen3's published tokenizer, in each of the three forms that it comes in.
+
+use std::fs::{self, File};
+use std::io::BufWriter;
+use std::path::Path;
+
+use candle_core::quantized::gguf_file::{self, Value as Gguf};
+use serde_json::{Value, json};
+use tare_formats::Spec;
+use tare_tests::{copy_of, published};
+use tare_text::{Chat, Tokenizer};
+
+fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+/// Fills the fixture's `tokenizer.json`, which has Qwen's pipeline, with Qwen's vocabulary.
+fn write_tokenizer_json(folder: &Path, vocab: &Value, merges: &[&str], added: &Value) {
+    let path = folder.join("tokenizer.json");
+    let mut file = read_json(&path);
+    file["model"]["vocab"] = vocab.clone();
+    file["model"]["merges"] = merges.iter().map(|merge| json!(merge.split_once(' '))).collect();
+    let with_id = |(id, token): (&String, &Value)| {
+        let mut token = token.clone();
+        token["id"] = id.parse::<u32>().unwrap().into();
+        token
+    };
+    file["added_tokens"] = added.as_object().unwrap().iter().map(with_id).collect();
+    fs::write(path, file.to_string()).unwrap();
+}
+
+/// A GGUF of metadata alone, written by Candle, that names one end token as the published files do.
+fn write_gguf(path: &Path, vocab: &Value, merges: &[&str], config: &Value) {
+    let text = |text: &str| Gguf::String(text.into());
+    let mut tokens: Vec<_> = (0..151_936).map(|id| (text(&format!("[PAD{id}]")), Gguf::I32(5))).collect();
+    for (token, id) in vocab.as_object().unwrap() {
+        tokens[id.as_u64().unwrap() as usize] = (text(token), Gguf::I32(1));
+    }
+    for (id, token) in config["added_tokens_decoder"].as_object().unwrap() {
+        let kind = if token["special"] == true { 3 } else { 4 };
+        tokens[id.parse::<usize>().unwrap()] = (text(token["content"].as_str().unwrap()), Gguf::I32(kind));
+    }
+    let (tokens, kinds) = tokens.into_iter().unzip();
+    let metadata = [
+        ("general.architecture", &text("vocabulary")),
+        ("tokenizer.ggml.model", &text("gpt2")),
+        ("tokenizer.ggml.pre", &text("qwen2")),
+        ("tokenizer.ggml.tokens", &Gguf::Array(tokens)),
+        ("tokenizer.ggml.token_type", &Gguf::Array(kinds)),
+        ("tokenizer.ggml.merges", &Gguf::Array(merges.iter().map(|merge| text(merge)).collect())),
+        ("tokenizer.ggml.eos_token_id", &Gguf::U32(151_645)),
+        ("tokenizer.chat_template", &text(config["chat_template"].as_str().unwrap())),
+    ];
+    gguf_file::write(&mut BufWriter::new(File::create(path).unwrap()), &metadata, &[]).unwrap();
+}
+
+fn check(model: &Path, vectors: &Path) {
+    let tokenizer = Tokenizer::load(&Spec::open(model).unwrap()).unwrap();
+    let [texts, ids] =
+        ["inp", "out"].map(|end| fs::read_to_string(vectors.join(format!("ggml-vocab-qwen2.gguf.{end}"))));
+    let (texts, ids) = (texts.unwrap(), ids.unwrap());
+    let cases: Vec<_> = texts.split_terminator("\n__ggml_vocab_test__\n").zip(ids.lines()).collect();
+    assert_eq!(cases.len(), 46);
+    for (text, ids) in cases {
+        let ids: Vec<u32> = ids.split_whitespace().map(|id| id.parse().unwrap()).collect();
+        assert_eq!(tokenizer.encode(text).unwrap(), ids, "{text:?}");
+        assert_eq!(tokenizer.decode(&ids), text);
+    }
+    assert_eq!(tokenizer.raw_prompt("The KV cache stores one key and one value per token.").unwrap().tokens.len(), 12);
+    assert_eq!(tokenizer.end_tokens(), [151_643, 151_645]);
+    assert!(tokenizer.end_tokens().iter().all(|&token| tokenizer.reply_bytes(token).is_empty()));
+
+    let mut chat = Chat::user("Hi");
+    chat.set_thinking(false);
+    assert!(tokenizer.chat_prompt(&chat).unwrap().tokens.ends_with(&[151_667, 271, 151_668, 271]));
+}
+
+#[test]
+fn all_46_vectors_pass_from_tokenizer_json_from_a_gguf_and_from_vocab_and_merges() {
+    let Some((qwen, vectors)) = published("qwen3-tokenizer").zip(published("tokenizer-vectors")) else { return };
+    let copy = copy_of("dense");
+    let folder = copy.path();
+    for file in ["vocab.json", "merges.txt", "tokenizer_config.json", "generation_config.json"] {
+        fs::write(folder.join(file), fs::read(qwen.join(file)).unwrap()).unwrap();
+    }
+    let mut model = read_json(&folder.join("config.json"));
+    model["eos_token_id"] = 151_645.into();
+    fs::write(folder.join("config.json"), model.to_string()).unwrap();
+    let (vocab, config) = (read_json(&qwen.join("vocab.json")), read_json(&qwen.join("tokenizer_config.json")));
+    let merges = fs::read_to_string(qwen.join("merges.txt")).unwrap();
+    let merges: Vec<_> = merges.lines().filter(|line| !line.starts_with("#version")).collect();
+
+    write_tokenizer_json(folder, &vocab, &merges, &config["added_tokens_decoder"]);
+    check(folder, &vectors);
+    fs::remove_file(folder.join("tokenizer.json")).unwrap();
+    check(folder, &vectors);
+    write_gguf(&folder.join("model.gguf"), &vocab, &merges, &config);
+    check(&folder.join("model.gguf"), &vectors);
+}
