@@ -1,1 +1,52 @@
-fn main(){}
+//! The `tare` command.
+
+mod commands;
+mod flags;
+mod interrupt;
+mod model;
+mod output;
+mod prompt;
+mod table;
+
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+const HELP: &str = "\
+MODEL is any of:
+  m.gguf                         a GGUF file; any shard names the whole set
+  ./Qwen3-8B/                    a checkpoint folder, or a .safetensors file in it
+  Qwen/Qwen3-8B                  a hub name, downloaded into the standard cache
+  unsloth/Qwen3-8B-GGUF:Q4_K_M   one GGUF of a hub repository
+
+Examples:
+  tare run Qwen/Qwen3-0.6B \"Why is the sky blue?\"
+  tare kv Qwen/Qwen3-0.6B \"The KV cache stores one key and one value per token.\"
+  tare bench dense.gguf moe.gguf
+
+Results go to stdout; progress and warnings go to stderr.
+Exit status: 0 is success, 1 is \"the answer is no\", 2 is bad usage or bad input.";
+
+/// Runs Qwen3, dense and mixture-of-experts, and knows to the byte what that costs.
+#[derive(Parser)]
+#[command(name = "tare", version, after_help = HELP, args_override_self = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: commands::Command,
+    #[command(flatten)]
+    flags: flags::Flags,
+}
+
+fn main() -> ExitCode {
+    let Cli { command, flags } = Cli::parse();
+    command.run(&flags).unwrap_or_else(|error| {
+        let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<std::io::Error>());
+        // The reader has all that it wants, as with `| head`.
+        if causes.any(|cause| cause.kind() == ErrorKind::BrokenPipe) {
+            return ExitCode::SUCCESS;
+        }
+        output::note(format!("error: {error:#}"));
+        ExitCode::from(if interrupt::raised() { interrupt::STATUS } else { 2 })
+    })
+}

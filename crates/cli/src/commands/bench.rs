@@ -1,0 +1,185 @@
+use std::num::NonZeroUsize;
+use std::process::{Command, ExitCode, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use serde::{Deserialize, Serialize};
+use tare_engine::peak_rss_bytes;
+use tare_plan::Parameters;
+
+use crate::flags::{self, Flags};
+use crate::model::{self, Model, about};
+use crate::output;
+use crate::table::{count, size, table};
+
+const WARM_UP_TOKENS: usize = 64;
+const EXAMPLES: &str = "\
+Examples:
+  tare bench Qwen3-4B-Q4_K_M.gguf Qwen3-30B-A3B-Q4_K_M.gguf
+  tare bench m.gguf -p 0 -n 32 -d 4k --kv q8_0      decode only, deep in a conversation
+  tare bench m.gguf --kernel avx2 -t 4 --json";
+
+/// Time prefill and decode, for one model or several side by side
+///
+/// Feeds random token ids and reports the median. Each model runs in a process of its own, so its peak memory is its
+/// own. The cache holds -d plus the larger of -p and -n, unless --ctx is given.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// GGUF files, checkpoint folders or hub names
+    #[arg(required = true, value_name = "MODEL")]
+    models: Vec<String>,
+    /// Tokens to feed at once. 0 skips prefill
+    #[arg(short, long, value_name = "N", default_value = "512", value_parser = flags::tokens)]
+    prompt_tokens: usize,
+    /// Tokens to feed singly. 0 skips decode
+    #[arg(short = 'n', long, value_name = "N", default_value = "64", value_parser = flags::tokens)]
+    decode_tokens: usize,
+    /// Tokens already in the cache when timing starts
+    #[arg(short, long, value_name = "N", default_value = "0", value_parser = flags::tokens)]
+    depth: usize,
+    /// Times to repeat each phase
+    #[arg(short, long, value_name = "N", default_value = "3")]
+    repeats: NonZeroUsize,
+    /// Measure only the model at this place in the list, and print its row as JSON
+    #[arg(long, hide = true)]
+    only: Option<usize>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Row {
+    model: String,
+    prefill_tokens_per_s: Option<f64>,
+    decode_tokens_per_s: Option<f64>,
+    /// From opening the model to the end of its first one-token step.
+    first_token_s: f64,
+    read_bytes_per_token: u64,
+    planned_bytes: u64,
+    peak_rss_bytes: u64,
+    total_parameters: u64,
+    active_parameters: u64,
+    device: String,
+    kernel: String,
+    threads: usize,
+}
+
+impl Args {
+    pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+        if let Some(index) = self.only {
+            output::json(&self.measure(self.models.get(index).context("--only is past the last model")?, flags)?)?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        let mut rows = Vec::new();
+        for (index, name) in self.models.iter().enumerate() {
+            let row = if self.models.len() == 1 { self.measure(name, flags) } else { measure_apart(index, name) };
+            rows.push(row?);
+        }
+        if flags.json { output::json(&rows) } else { self.print(&rows) }?;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn measure(&self, name: &str, flags: &Flags) -> Result<Row> {
+        let options = flags.options_for((self.depth + self.prompt_tokens.max(self.decode_tokens)).max(1))?;
+        let source = model::download(name)?;
+        let started = Instant::now();
+        let model = Model::read(name, &source)?;
+        // Unused, but a real run pays for it in time and memory. A model that has none can still be timed.
+        let _tokenizer = model.tokenizer().ok();
+        let mut engine = model.engine(&options)?;
+        let mut sequence = engine.sequence()?;
+
+        let (mut random, vocab) = (StdRng::seed_from_u64(1), engine.shape().vocab as u32);
+        let warm_up = if self.depth > 0 { self.depth } else { WARM_UP_TOKENS.min(sequence.capacity()) };
+        // Feeds `count` random tokens after the first `depth`, `step` a call, and returns the tokens a second.
+        let mut feed = |depth: usize, count: usize, step: usize| -> Result<f64> {
+            sequence.truncate(depth);
+            let tokens: Vec<u32> = (0..count).map(|_| random.random_range(0..vocab)).collect();
+            let begun = Instant::now();
+            for piece in tokens.chunks(step) {
+                about(name, engine.feed(&mut sequence, piece))?;
+            }
+            Ok(count as f64 / begun.elapsed().as_secs_f64())
+        };
+        feed(0, 1, 1)?;
+        let first_token_s = started.elapsed().as_secs_f64();
+        feed(0, warm_up, warm_up)?;
+        let mut median_rate = |count: usize, step: usize| -> Result<Option<f64>> {
+            let repeats = if count == 0 { 0 } else { self.repeats.get() };
+            Ok(median((0..repeats).map(|_| feed(self.depth, count, step)).collect::<Result<_>>()?))
+        };
+        let prefill_tokens_per_s = median_rate(self.prompt_tokens, self.prompt_tokens)?;
+        let decode_tokens_per_s = median_rate(self.decode_tokens, 1)?;
+
+        let parameters = Parameters::count(&model.spec);
+        Ok(Row {
+            model: name.into(),
+            prefill_tokens_per_s,
+            decode_tokens_per_s,
+            first_token_s,
+            read_bytes_per_token: engine.plan().read_bytes_per_token(),
+            planned_bytes: engine.plan().total_bytes(),
+            peak_rss_bytes: peak_rss_bytes(),
+            total_parameters: parameters.total,
+            active_parameters: parameters.active,
+            device: engine.device().to_string(),
+            kernel: engine.kernel().to_string(),
+            threads: options.settings.threads,
+        })
+    }
+
+    fn print(&self, rows: &[Row]) -> Result<()> {
+        let headings = [
+            "model",
+            ">parameters\ncomputed",
+            ">active\ncomputed",
+            ">read/token\ncomputed",
+            ">prefill/s\nmeasured",
+            ">decode/s\nmeasured",
+            ">first token\nmeasured",
+            ">planned\ncomputed",
+            ">peak\nmeasured",
+        ];
+        let rate = |rate: Option<f64>| rate.map_or("-".into(), |rate| format!("{rate:.1}"));
+        let cells = rows.iter().map(|row| {
+            [
+                row.model.clone(),
+                count(row.total_parameters),
+                count(row.active_parameters),
+                size(row.read_bytes_per_token),
+                rate(row.prefill_tokens_per_s),
+                rate(row.decode_tokens_per_s),
+                format!("{:.2} s", row.first_token_s),
+                size(row.planned_bytes),
+                size(row.peak_rss_bytes),
+            ]
+        });
+        let Self { prompt_tokens, decode_tokens, depth, repeats, .. } = self;
+        let Row { device, kernel, threads, .. } = &rows[0];
+        output::line(format!(
+            "{}\n\n{prompt_tokens} prompt tokens and {decode_tokens} steps at depth {depth}, median of {repeats}; \
+             {device} {kernel}, {threads} threads",
+            table(&headings, cells)
+        ))
+    }
+}
+
+/// Runs this same command line again for one of its models, since a process has only one peak.
+fn measure_apart(index: usize, name: &str) -> Result<Row> {
+    let mut arguments: Vec<_> = std::env::args_os().skip(1).collect();
+    let end_of_flags = arguments.iter().position(|argument| argument == "--").unwrap_or(arguments.len());
+    arguments.insert(end_of_flags, format!("--only={index}").into());
+    output::aside(&format!("timing {name}\n"));
+    let child = Command::new(std::env::current_exe()?).args(arguments).stderr(Stdio::inherit()).output()?;
+    if !child.status.success() {
+        bail!("{name} could not be timed ({})", child.status);
+    }
+    Ok(serde_json::from_slice(&child.stdout)?)
+}
+
+fn median(mut values: Vec<f64>) -> Option<f64> {
+    values.sort_by(f64::total_cmp);
+    let upper = *values.get(values.len() / 2)?;
+    Some(upper.midpoint(values[(values.len() - 1) / 2]))
+}

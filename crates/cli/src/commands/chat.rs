@@ -1,0 +1,55 @@
+//! `run` on a terminal: a conversation that keeps its cache from turn to turn.
+
+use anyhow::Result;
+use rustyline::error::ReadlineError;
+use rustyline::{Behavior, Config, DefaultEditor};
+use tare_engine::Generation;
+use tare_text::Chat;
+
+use super::run::Speaker;
+use crate::{interrupt, output};
+
+const HELP: &str = "/clear starts over, /think and /no_think switch thinking, /exit or Ctrl-D leaves. \
+                    Ctrl-C stops a reply.\n";
+
+pub fn converse(speaker: &mut Speaker, opening: &Chat) -> Result<()> {
+    // The prompt and the echo belong on the terminal, even when stdout is a file.
+    let config = Config::builder().behavior(Behavior::PreferTerm).auto_add_history(true).build();
+    let mut editor = DefaultEditor::with_config(config)?;
+    let mut chat = opening.clone();
+    interrupt::catch()?;
+    output::aside(HELP);
+    loop {
+        let line = match editor.readline("> ") {
+            Ok(line) => line,
+            Err(ReadlineError::Interrupted) => {
+                output::aside("/exit or Ctrl-D leaves.\n");
+                continue;
+            }
+            Err(ReadlineError::Eof) => return Ok(()),
+            Err(error) => return Err(error.into()),
+        };
+        match line.trim() {
+            "" => {}
+            "/exit" | "/quit" | "/bye" => return Ok(()),
+            "/clear" => chat.messages.clone_from(&opening.messages),
+            switch @ ("/think" | "/no_think") => chat.set_thinking(switch == "/think"),
+            "/help" | "/?" => output::aside(HELP),
+            _ => take_turn(speaker, &mut chat, &line)?,
+        }
+        interrupt::lower();
+    }
+}
+
+fn take_turn(speaker: &mut Speaker, chat: &mut Chat, message: &str) -> Result<()> {
+    chat.push("user", message);
+    let prompt = speaker.tokenizer.chat_prompt(chat)?;
+    match Generation::check_prompt(&prompt, speaker.sequence.capacity()) {
+        Ok(()) => chat.push("assistant", &speaker.speak(&prompt)?.reply.content),
+        Err(error) => {
+            chat.messages.pop();
+            output::note(format!("error: {error}. The message was not sent; /clear starts over"));
+        }
+    }
+    Ok(())
+}

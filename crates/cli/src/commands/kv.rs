@@ -1,0 +1,113 @@
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use serde_json::json;
+use tare_engine::{CacheCheck, Generation};
+use tare_plan::CacheFormula;
+
+use crate::flags::Flags;
+use crate::model::{Model, about};
+use crate::output;
+use crate::prompt::PromptArgs;
+use crate::table::{count, table};
+
+const EXAMPLES: &str = "\
+Examples:
+  tare kv Qwen/Qwen3-0.6B \"The KV cache stores one key and one value per token.\"
+  tare kv m.gguf --file story.txt -c 32k --cache-type-k q8_0 --json";
+
+/// Feed a prompt, then set the cache formula beside the live cache
+///
+/// The prompt is raw: no chat template is applied. The formula comes from the model's headers, and the live side from
+/// each layer's storage. The exit status is 1 if they differ.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// A GGUF file, a checkpoint folder or a hub name
+    model: String,
+    #[command(flatten)]
+    prompt: PromptArgs,
+}
+
+impl Args {
+    pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+        let text = self.prompt.read()?.context("give a PROMPT or --file")?;
+        let (model, options) = (Model::open(&self.model)?, flags.options());
+        let prompt = model.tokenizer()?.raw_prompt(&text)?;
+        Generation::check_prompt(&prompt, options.settings.context_tokens).with_context(|| self.prompt.origin())?;
+        let mut engine = model.engine(&options)?;
+        let mut sequence = engine.sequence()?;
+        about(&self.model, engine.feed(&mut sequence, &prompt.tokens))?;
+
+        let (formula, check) = (&engine.plan().cache, CacheCheck::new(engine.plan(), &sequence));
+        if flags.json {
+            print_json(formula, &check, sequence.capacity())?;
+        } else {
+            output::line(format!("{}\n\n{}\n", formula_table(formula, &check)?, live_table(&check)))?;
+            output::line(verdict(formula, &check, sequence.capacity())?)?;
+        }
+        Ok(if check.matches() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+}
+
+fn print_json(formula: &CacheFormula, check: &CacheCheck, capacity: usize) -> Result<()> {
+    let layers = check.layers.iter().map(|layer| {
+        json!({
+            "k_shape": layer.k_shape,
+            "v_shape": layer.v_shape,
+            "bytes": layer.used_bytes,
+            "allocated_bytes": layer.allocated_bytes,
+        })
+    });
+    output::json(&json!({
+        "tokens": check.tokens,
+        "capacity_tokens": capacity,
+        "bytes_per_token": formula.per_token()?.total(),
+        "formula_bytes": check.formula_bytes,
+        "used_bytes": check.used_bytes,
+        "allocated_bytes": check.allocated_bytes,
+        "match": check.matches(),
+        "layers": layers.collect::<Vec<_>>(),
+    }))
+}
+
+fn formula_table(formula: &CacheFormula, check: &CacheCheck) -> Result<String> {
+    let mut rows = Vec::new();
+    for term in &formula.terms {
+        let (growth, bytes) = (term.per_token()?, term.bytes(check.tokens as u64)?);
+        let per_value = |bytes: u64| bytes as f64 / (term.layers * term.heads * term.head_dim) as f64;
+        let value_bytes = match growth.total() - growth.payload {
+            0 => per_value(growth.payload).to_string(),
+            scales => format!("({} + {} of scales)", per_value(growth.payload), per_value(scales)),
+        };
+        let mut row = vec![format!("{}, {}", term.held.name(), term.kind)];
+        row.extend([term.layers, term.heads, term.head_dim].map(|factor| factor.to_string()));
+        row.extend([value_bytes, count(check.tokens as u64), count(bytes.total())]);
+        rows.push(row);
+    }
+    rows.push(["total", "", "", "", "", "", &count(check.formula_bytes)].map(String::from).to_vec());
+    let headings =
+        ["formula (computed)", ">layers", ">× KV heads", ">× head size", ">× bytes a value", ">× tokens", ">= bytes"];
+    Ok(table(&headings, rows))
+}
+
+fn live_table(check: &CacheCheck) -> String {
+    let layers = check.layers.iter().enumerate().map(|(index, layer)| {
+        let [keys, values] = [&layer.k_shape, &layer.v_shape].map(|shape| format!("{shape:?}"));
+        [format!("layer {index}"), keys, values, count(layer.used_bytes), count(layer.allocated_bytes)]
+    });
+    let total = ["total".into(), String::new(), String::new(), count(check.used_bytes), count(check.allocated_bytes)];
+    table(&["live cache (measured)", "keys", "values", ">bytes in use", ">bytes allocated"], layers.chain([total]))
+}
+
+fn verdict(formula: &CacheFormula, check: &CacheCheck, capacity: usize) -> Result<String> {
+    Ok(format!(
+        "{}: {} bytes computed and {} measured, for {} of {} tokens at {} bytes a token.",
+        if check.matches() { "Match" } else { "MISMATCH" },
+        count(check.formula_bytes),
+        count(check.used_bytes),
+        count(check.tokens as u64),
+        count(capacity as u64),
+        count(formula.per_token()?.total()),
+    ))
+}

@@ -1,0 +1,101 @@
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use tare_formats::read_text;
+use tempfile::TempPath;
+
+use crate::flags::Flags;
+use crate::model::{Model, about};
+use crate::{interrupt, output};
+
+const EXAMPLES: &str = "\
+Examples:
+  tare tokenize m.gguf \"Hello, world\" > ids.txt
+  tare logits m.gguf --tokens ids.txt --out fast.f32
+  tare logits m.gguf --tokens ids.txt --out exact.f32 --kernel reference --kv f32
+
+In Python: numpy.fromfile(\"fast.f32\", \"<f4\").reshape(len(ids), -1)";
+
+/// Write every position's logits to a file, to compare engines or settings
+///
+/// The file is little-endian f32, shaped [tokens, vocab], with no header. The cache is as long as the list of ids
+/// unless --ctx is given.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// A GGUF file, a checkpoint folder or a hub name
+    model: String,
+    /// Token ids, split by white space
+    #[arg(long, value_name = "F")]
+    tokens: PathBuf,
+    /// The file to write. An old one is replaced only once the new one is whole
+    #[arg(long, value_name = "F")]
+    out: PathBuf,
+}
+
+impl Args {
+    pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+        let ids_file = || self.tokens.display().to_string();
+        let tokens = parse_ids(&read_text(&self.tokens)?).with_context(ids_file)?;
+        let options = flags.options_for(tokens.len()).with_context(ids_file)?;
+        let mut engine = Model::open(&self.model)?.engine(&options)?;
+        let mut sequence = engine.sequence()?;
+        let vocab = engine.shape().vocab;
+        if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocab) {
+            anyhow::bail!("{}: token id {id} is outside the vocabulary of {vocab}", ids_file());
+        }
+
+        interrupt::catch()?;
+        let cannot_write = || format!("cannot write {}", self.out.display());
+        let (mut file, temporary) = create(&self.out).with_context(cannot_write)?;
+        let mut bytes = Vec::new();
+        let fed = engine.feed_all(&mut sequence, &tokens, &mut |logits| {
+            bytes.clear();
+            bytes.extend(logits.iter().flat_map(|logit| logit.to_le_bytes()));
+            if interrupt::raised() { Err(io::Error::other("interrupted")) } else { file.write_all(&bytes) }
+        });
+        match fed {
+            Err(tare_engine::Error::Io(cause)) => Err(cause).with_context(cannot_write)?,
+            other => about(&self.model, other)?,
+        }
+        if let Some((temporary, path)) = temporary {
+            temporary.persist(path).map_err(|failure| failure.error).with_context(cannot_write)?;
+        }
+
+        if flags.json {
+            output::json(&json!({"tokens": tokens.len(), "vocab": vocab, "out": self.out.display().to_string()}))?;
+        } else {
+            output::note(format!("wrote [{}, {vocab}] f32 to {}", tokens.len(), self.out.display()));
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn parse_ids(text: &str) -> Result<Vec<u32>> {
+    let mut ids = Vec::new();
+    for (number, line) in (1..).zip(text.lines()) {
+        for word in line.split_whitespace() {
+            let cause =
+                || format!("line {number}: \"{word:.40}\" is not a token id; give whole numbers split by white space");
+            ids.push(word.parse().ok().with_context(cause)?);
+        }
+    }
+    ensure!(!ids.is_empty(), "there are no token ids");
+    Ok(ids)
+}
+
+/// Opens a temporary file, with the path to rename it to. A device or a pipe cannot be replaced, so is opened itself.
+fn create(path: &Path) -> Result<(File, Option<(TempPath, PathBuf)>)> {
+    if path.metadata().is_ok_and(|existing| !existing.is_file()) {
+        return Ok((File::create(path)?, None));
+    }
+    let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+    let folder = path.parent().context("it has no folder")?;
+    let temporary = tempfile::Builder::new().prefix(".tare-").make_in(folder, |name| File::create_new(name))?;
+    let (file, temporary) = temporary.into_parts();
+    Ok((file, Some((temporary, path))))
+}

@@ -1,0 +1,35 @@
+//! One file a command.
+
+mod bench;
+mod chat;
+mod kv;
+mod logits;
+mod run;
+mod tokenize;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::flags::Flags;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    Run(run::Args),
+    Kv(kv::Args),
+    Bench(bench::Args),
+    Logits(logits::Args),
+    Tokenize(tokenize::Args),
+}
+
+impl Command {
+    pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+        match self {
+            Self::Run(args) => args.run(flags),
+            Self::Kv(args) => args.run(flags),
+            Self::Bench(args) => args.run(flags),
+            Self::Logits(args) => args.run(flags),
+            Self::Tokenize(args) => args.run(flags),
+        }
+    }
+}

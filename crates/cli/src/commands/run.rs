@@ -1,0 +1,225 @@
+use std::ops::ControlFlow;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use tare_engine::{Completion, Engine, Generation, Request, Sampling, Sequence, Stop, peak_rss_bytes};
+use tare_text::{Chat, Delta, Prompt, Tokenizer};
+
+use crate::flags::{self, Flags};
+use crate::model::{self, Model, about};
+use crate::prompt::PromptArgs;
+use crate::table::{count, size};
+use crate::{interrupt, output};
+
+const EXAMPLES: &str = "\
+Examples:
+  tare run Qwen/Qwen3-0.6B \"Why is the sky blue?\"
+  tare run m.gguf                                     chat on a terminal
+  git diff | tare run m.gguf --system \"Review this change.\" --no-think -c 16k
+  tare run m.gguf --raw \"Once upon a time\" -n 64 --temp 0 --json";
+
+/// Stream an answer, or chat
+///
+/// The answer goes to stdout. The model's thinking, and a last line of speeds and memory, go to stderr. With no prompt
+/// it reads a pipe, or chats on a terminal.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// A GGUF file, a checkpoint folder or a hub name
+    model: String,
+    #[command(flatten)]
+    prompt: PromptArgs,
+    /// Continue the text as it stands, without the chat template
+    #[arg(long, conflicts_with = "system")]
+    raw: bool,
+    /// A system message
+    #[arg(long, value_name = "S")]
+    system: Option<String>,
+    /// Ask the model to answer without thinking first
+    #[arg(long)]
+    no_think: bool,
+    /// Stop after this many tokens, thinking included [default: when the model ends or the cache is full]
+    #[arg(short = 'n', long, value_name = "N", value_parser = flags::tokens)]
+    max_tokens: Option<usize>,
+    /// End the answer just before this text. May be given more than once
+    #[arg(long, value_name = "S", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+}
+
+#[derive(clap::Args)]
+#[command(
+    next_help_heading = "Sampling (the model's own defaults, or else Qwen3's: --temp 0.6 --top-k 20 --top-p 0.95)"
+)]
+#[command(allow_negative_numbers = true)]
+struct SamplingArgs {
+    /// Temperature. 0 always takes the likeliest token
+    #[arg(long, visible_alias = "temperature", value_name = "T")]
+    temp: Option<f32>,
+    /// Keep the K likeliest tokens. 0 is off
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Keep the fewest tokens that hold this share of the probability. 1 is off
+    #[arg(long, value_name = "P")]
+    top_p: Option<f32>,
+    /// Keep tokens at least this share as likely as the likeliest. 0 is off
+    #[arg(long, value_name = "P")]
+    min_p: Option<f32>,
+    /// Scale down the logits of tokens in the prompt or the reply. 1 is off
+    #[arg(long, visible_alias = "repetition-penalty", value_name = "X")]
+    repeat_penalty: Option<f32>,
+    /// Take this from the logit of each token that the reply has used
+    #[arg(long, value_name = "X", default_value_t = 0.0)]
+    presence_penalty: f32,
+    /// Take this from a token's logit for each time that the reply has used it
+    #[arg(long, value_name = "X", default_value_t = 0.0)]
+    frequency_penalty: f32,
+    /// The same seed and settings give the same reply [default: random]
+    #[arg(long, value_name = "S")]
+    seed: Option<u64>,
+}
+
+impl SamplingArgs {
+    fn over(&self, model: Sampling) -> Sampling {
+        Sampling {
+            repetition_penalty: self.repeat_penalty.unwrap_or(model.repetition_penalty),
+            presence_penalty: self.presence_penalty,
+            frequency_penalty: self.frequency_penalty,
+            temperature: self.temp.unwrap_or(model.temperature),
+            top_k: self.top_k.unwrap_or(model.top_k),
+            top_p: self.top_p.unwrap_or(model.top_p),
+            min_p: self.min_p.unwrap_or(model.min_p),
+            seed: self.seed,
+        }
+    }
+}
+
+impl Args {
+    pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+        let text = self.prompt.read()?;
+        ensure!(text.is_some() || !(self.raw || flags.json), "--raw and --json need a PROMPT, --file or a pipe");
+        let source = model::download(&self.model)?;
+        let started = Instant::now();
+        let model = Model::read(&self.model, &source)?;
+        let tokenizer = model.tokenizer()?;
+        if !self.raw {
+            tokenizer.template().with_context(|| format!("{} needs --raw", self.model))?;
+        }
+        let sampling = self.sampling.over(tokenizer.sampling_defaults().into());
+        sampling.check()?;
+
+        let mut opening = Chat::default();
+        if let Some(system) = &self.system {
+            opening.push("system", system);
+        }
+        if self.no_think {
+            opening.set_thinking(false);
+        }
+        let options = flags.options();
+        let prompt = text.map(|text| self.encode(&tokenizer, &opening, &text)).transpose()?;
+        if let Some(prompt) = &prompt {
+            Generation::check_prompt(prompt, options.settings.context_tokens).with_context(|| self.prompt.origin())?;
+        }
+
+        let engine = model.engine(&options)?;
+        let request = Request { sampling, max_tokens: self.max_tokens, stop: self.stop };
+        let mut speaker = Speaker { sequence: engine.sequence()?, engine, tokenizer, request, name: self.model };
+        let load_s = started.elapsed().as_secs_f64();
+        match prompt {
+            Some(prompt) if flags.json => speaker.report(&prompt, load_s)?,
+            Some(prompt) => _ = speaker.speak(&prompt)?,
+            None => super::chat::converse(&mut speaker, &opening)?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn encode(&self, tokenizer: &Tokenizer, opening: &Chat, text: &str) -> Result<Prompt> {
+        let mut chat = opening.clone();
+        chat.push("user", text);
+        let prompt = if self.raw { tokenizer.raw_prompt(text) } else { tokenizer.chat_prompt(&chat) };
+        about(&self.model, prompt)
+    }
+}
+
+/// A loaded model with one conversation's cache.
+pub struct Speaker {
+    name: String,
+    engine: Engine,
+    pub sequence: Sequence,
+    pub tokenizer: Tokenizer,
+    request: Request,
+}
+
+impl Speaker {
+    fn generate(&mut self, prompt: &Prompt, on_text: impl FnMut(&Delta) -> ControlFlow<()>) -> Result<Completion> {
+        about(&self.name, self.engine.generate(&mut self.sequence, &self.tokenizer, prompt, &self.request, on_text))
+    }
+
+    fn report(&mut self, prompt: &Prompt, load_s: f64) -> Result<()> {
+        let Completion { reply, prefill, decode, .. } = self.generate(prompt, |_| ControlFlow::Continue(()))?;
+        output::json(&json!({
+            "text": reply.content,
+            "reasoning": reply.reasoning,
+            "tokens": reply.tokens,
+            "prompt_tokens": prompt.tokens.len(),
+            "stop": reply.stop,
+            "device": self.engine.device().to_string(),
+            "kernel": self.engine.kernel().to_string(),
+            "load_s": load_s,
+            "prefill_tokens_per_s": prefill.tokens_per_s(),
+            "decode_tokens_per_s": decode.tokens_per_s(),
+            "planned_bytes": self.engine.plan().total_bytes(),
+            "peak_rss_bytes": peak_rss_bytes(),
+        }))
+    }
+
+    /// Streams the reply, then a line of speeds and memory.
+    pub fn speak(&mut self, prompt: &Prompt) -> Result<Completion> {
+        let (mut thinking, mut mid_line, mut written) = (false, false, Ok(()));
+        let completion = self.generate(prompt, |delta| {
+            output::aside(&delta.reasoning);
+            thinking |= !delta.reasoning.is_empty();
+            if !delta.content.is_empty() {
+                if std::mem::take(&mut thinking) {
+                    output::note("\n");
+                }
+                mid_line = !delta.content.ends_with('\n');
+                written = output::print(&delta.content);
+            }
+            if written.is_err() || interrupt::raised() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        });
+        written?;
+        if thinking {
+            output::note("");
+        } else if mid_line {
+            output::line("")?;
+        }
+        let completion = completion?;
+        output::aside(&self.summary(&completion));
+        Ok(completion)
+    }
+
+    fn summary(&self, Completion { reply, cached_tokens, prefill, decode }: &Completion) -> String {
+        let cached = if *cached_tokens == 0 { String::new() } else { format!(" after {cached_tokens} cached") };
+        let pace = if decode.tokens == 0 { String::new() } else { format!(" at {:.1}/s", decode.tokens_per_s()) };
+        let cut = match reply.stop {
+            Stop::EndToken | Stop::StopString => String::new(),
+            Stop::MaxTokens => ", cut at -n".into(),
+            Stop::ContextFull => format!(", cut: the context of {} is full", count(self.sequence.capacity() as u64)),
+            Stop::Cancelled => ", interrupted".into(),
+        };
+        format!(
+            "[prompt {} tokens at {:.1}/s{cached} | reply {} tokens{pace}{cut} | {} planned, {} measured peak | {} {}]\n",
+            prefill.tokens,
+            prefill.tokens_per_s(),
+            reply.tokens.len(),
+            size(self.engine.plan().total_bytes()),
+            size(peak_rss_bytes()),
+            self.engine.device(),
+            self.engine.kernel(),
+        )
+    }
+}

@@ -1,0 +1,72 @@
+//! The flags that every command takes.
+
+use std::num::NonZeroUsize;
+
+use tare_engine::{Device, Kernel, Options};
+use tare_plan::CacheType;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Options for every command", next_display_order = 100)]
+pub struct Flags {
+    /// auto, cpu or cuda[:N]. A named device that is missing is an error
+    #[arg(long, global = true, default_value = "auto")]
+    pub device: Device,
+    /// auto, reference, scalar, avx2, avx2-vnni, avx512, avx512-vnni, avx512-bf16, neon or neon-dot. `auto` is the
+    /// fastest that this machine has; `reference` is plain Candle in f32
+    #[arg(long, global = true, default_value = "auto")]
+    pub kernel: Kernel,
+    /// [default: the physical cores that this process may use]
+    #[arg(short, long, global = true, value_name = "N")]
+    pub threads: Option<NonZeroUsize>,
+    /// Cache capacity in tokens; 32k is 32768 [default: 4096]
+    #[arg(short, long, visible_alias = "ctx-size", global = true, value_name = "N", value_parser = positive_tokens)]
+    pub ctx: Option<usize>,
+    /// Cache type: f32, f16, bf16 or q8_0 [default: f16]
+    #[arg(long, global = true, value_name = "TYPE")]
+    pub kv: Option<CacheType>,
+    /// Cache type of the keys alone
+    #[arg(long, global = true, value_name = "TYPE")]
+    pub cache_type_k: Option<CacheType>,
+    /// Cache type of the values alone
+    #[arg(long, global = true, value_name = "TYPE")]
+    pub cache_type_v: Option<CacheType>,
+    /// Tokens per prefill step. 1 sends every token down the decode path
+    #[arg(long, global = true, value_name = "N", value_parser = positive_tokens)]
+    pub chunk: Option<usize>,
+    /// Print one JSON value on stdout, and nothing else there
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+impl Flags {
+    pub fn options(&self) -> Options {
+        let mut options = Options { device: self.device, kernel: self.kernel, ..Options::default() };
+        let settings = &mut options.settings;
+        settings.context_tokens = self.ctx.unwrap_or(settings.context_tokens);
+        settings.key_type = self.cache_type_k.or(self.kv).unwrap_or(settings.key_type);
+        settings.value_type = self.cache_type_v.or(self.kv).unwrap_or(settings.value_type);
+        settings.chunk_tokens = self.chunk.unwrap_or(settings.chunk_tokens);
+        settings.threads = self.threads.map_or(settings.threads, NonZeroUsize::get);
+        options
+    }
+
+    /// For a command that knows how many tokens it will feed: a cache of just that size, unless `--ctx` says more.
+    pub fn options_for(&self, tokens: usize) -> anyhow::Result<Options> {
+        let mut options = self.options();
+        let capacity = self.ctx.unwrap_or(tokens);
+        anyhow::ensure!(tokens <= capacity, "{tokens} tokens do not fit a context of {capacity}; raise --ctx");
+        options.settings.context_tokens = capacity;
+        Ok(options)
+    }
+}
+
+/// A count of tokens, where `32k` is 32,768.
+pub fn tokens(text: &str) -> Result<usize, String> {
+    let (digits, unit) = text.strip_suffix(['k', 'K']).map_or((text, 1), |digits| (digits, 1024));
+    let count = digits.parse::<u32>().ok().and_then(|count| count.checked_mul(unit));
+    count.map(|count| count as usize).ok_or_else(|| "expected a count of tokens, such as 4096 or 32k".into())
+}
+
+fn positive_tokens(text: &str) -> Result<usize, String> {
+    tokens(text).and_then(|count| if count == 0 { Err("must be at least 1".into()) } else { Ok(count) })
+}

@@ -1,0 +1,26 @@
+//! Ctrl-C, for commands that have something to finish or to clear away.
+
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
+
+use signal_hook::consts::SIGINT;
+
+/// What a shell reports for a command that Ctrl-C ended.
+pub const STATUS: u8 = 130;
+
+static RAISED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+
+/// From now on the first Ctrl-C only raises a flag. A second, before [`lower`], ends the process at once.
+pub fn catch() -> io::Result<()> {
+    signal_hook::flag::register_conditional_shutdown(SIGINT, STATUS.into(), RAISED.clone())?;
+    signal_hook::flag::register(SIGINT, RAISED.clone()).map(drop)
+}
+
+pub fn raised() -> bool {
+    RAISED.load(Ordering::Relaxed)
+}
+
+pub fn lower() {
+    RAISED.store(false, Ordering::Relaxed);
+}

@@ -1,0 +1,69 @@
+//! From the MODEL argument to its description, its tokenizer and an engine.
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use tare_engine::{Engine, Options};
+use tare_formats::{Source, Spec};
+use tare_text::Tokenizer;
+
+use crate::output::{note, printable};
+use crate::table::count;
+
+pub struct Model {
+    /// As the user gave it.
+    pub name: String,
+    pub spec: Spec,
+}
+
+impl Model {
+    /// Downloads the model if it is on the hub and not yet in the cache, and reads its headers.
+    pub fn open(name: &str) -> Result<Self> {
+        Self::read(name, &download(name)?)
+    }
+
+    pub fn read(name: &str, source: &Source) -> Result<Self> {
+        Ok(Self { name: name.into(), spec: Spec::read(source)? })
+    }
+
+    /// Call this before [`Self::engine`], so that the tokenizer's passing peak does not stack on the weights.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        about(&self.name, Tokenizer::load(&self.spec))
+    }
+
+    pub fn engine(&self, options: &Options) -> Result<Engine> {
+        let engine = about(&self.name, Engine::load(&self.spec, options))?;
+        let (capacity, window) = (options.settings.context_tokens, engine.shape().window_tokens);
+        if capacity > window.max(Options::default().settings.context_tokens) {
+            let (capacity, window) = (count(capacity as u64), count(window as u64));
+            note(format!("warning: the cache holds {capacity} tokens, but the model was made for {window}"));
+        }
+        Ok(engine)
+    }
+}
+
+/// Puts the model's name before an error whose subject is not already the model or a file of it.
+pub fn about<T>(name: &str, result: Result<T, impl Into<anyhow::Error>>) -> Result<T> {
+    result.map_err(Into::into).map_err(|error| {
+        let last_part = name.trim_end_matches('/').rsplit('/').next().unwrap_or(name);
+        let named = error.to_string().split(": ").next().is_some_and(|subject| subject.contains(last_part));
+        if named { error } else { error.context(name.to_owned()) }
+    })
+}
+
+/// The model's files on this machine, with a progress bar for each that has to be fetched.
+pub fn download(name: &str) -> Result<Source> {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {eta}")?;
+    let mut current: Option<(String, ProgressBar)> = None;
+    let source = Source::parse(name)?.fetch(&mut |file, done, total| {
+        current.take_if(|(shown, _)| shown != file);
+        let (_, bar) = current.get_or_insert_with(|| {
+            let bar = ProgressBar::new(total).with_style(style.clone()).with_finish(ProgressFinish::Abandon);
+            if bar.is_hidden() {
+                note(format!("downloading {file} ({} bytes)", count(total)));
+            }
+            (file.into(), bar.with_message(printable(file)))
+        });
+        bar.set_position(done);
+    })?;
+    Ok(source)
+}

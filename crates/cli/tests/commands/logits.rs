@@ -1,0 +1,46 @@
+use std::fs;
+
+use tare_tests::{expected_logits, read_f32, tokens, worst_error};
+
+use crate::{file, json, name, refuses};
+
+#[test]
+fn the_file_is_transformers_logits() {
+    for (model, kernel) in [("dense", "reference"), ("moe", "reference"), ("yarn", "reference"), ("moe", "scalar")] {
+        let ids: Vec<_> = tokens(model).iter().map(u32::to_string).collect();
+        let (saved, out) = (file(format!("\u{FEFF} {}\r\n\r\n", ids.join("\t\r\n"))), file("old"));
+        let written =
+            json(&["logits", model, "--tokens", name(&saved), "--out", name(&out), "--kernel", kernel, "--kv", "F32"]);
+        assert_eq!([&written["tokens"], &written["vocab"]], [41, 320]);
+        assert!(worst_error(&read_f32(out.path()), &expected_logits(model)) < 1e-4, "{model}");
+    }
+}
+
+#[test]
+fn bad_ids_are_refused_and_the_old_file_stays() {
+    let out = file("old");
+    for (ids, cause) in
+        [("1 2\n3,4", "line 2"), ("-1", "\"-1\""), ("1 320", "320"), (" \n", "no token ids"), ("1 2 3", "3 tokens")]
+    {
+        let saved = file(ids);
+        refuses(&["logits", "dense", "--tokens", name(&saved), "--out", name(&out), "-c", "2"], &[name(&saved), cause]);
+    }
+    assert_eq!(fs::read(out).unwrap(), b"old");
+    refuses(&["logits", "dense", "--tokens", "dense/tokens.txt", "--out", "absent/out.f32"], &["absent/out.f32"]);
+}
+
+#[test]
+fn nan_is_an_error_and_leaves_no_half_file() {
+    let (model, folder) = (tare_tests::copy_of("dense"), tempfile::tempdir().unwrap());
+    let weights = model.path().join("model.safetensors");
+    let mut bytes = fs::read(&weights).unwrap();
+    bytes.last_chunk_mut::<64>().unwrap().fill(0xFF);
+    fs::write(weights, bytes).unwrap();
+    let out = folder.path().join("out.f32");
+    refuses(
+        &["logits", name(&model), "--tokens", "dense/tokens.txt", "--out", name(&out)],
+        &["modèle copy", "not finite"],
+    );
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+    refuses(&["run", name(&model), "Hi"], &["modèle copy", "not finite"]);
+}
