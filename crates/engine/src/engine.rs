@@ -111,7 +111,7 @@ impl Engine {
     /// Refuses a feed before any of it reaches the cache.
     fn check(&self, sequence: &Sequence, tokens: &[u32]) -> Result<()> {
         let (vocab, total) = (self.shape.vocab, sequence.tokens().len() + tokens.len());
-        let keys = sequence.layers().first().map(|layer| (layer.keys.rows.dims()[1], layer.keys.head_dim));
+        let keys = sequence.layers().first().map(|layer| (layer.keys.heads, layer.keys.head_dim));
         let capacity_tokens = sequence.capacity().min(self.plan.settings.context_tokens);
         if sequence.layers().len() != self.shape.layers.len() || keys != Some((self.shape.kv_heads, self.shape.head_dim)) {
             Err(Error::ForeignSequence)

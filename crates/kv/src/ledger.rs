@@ -5,7 +5,8 @@ use candle_core::{Result, Tensor};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LayerLedger {
-    /// The part in use: `(1, heads, tokens, head_dim)`, or a row's bytes on the last axis for a block type.
+    /// The part in use: `(1, heads, tokens, head_dim)`, or a row's bytes on the last axis for a
+    /// quantised type. A tiered type's window and statistics are not in these shapes, but are in the bytes.
     pub k_shape: Vec<usize>,
     pub v_shape: Vec<usize>,
     pub used_bytes: u64,
@@ -23,8 +24,19 @@ fn storage_bytes(tensor: &Tensor) -> u64 {
 impl Store {
     /// The shape in use, the bytes in use and the bytes allocated.
     fn measure(&self, tokens: usize) -> Result<(Vec<usize>, u64, u64)> {
-        let used = self.rows.narrow(2, 0, tokens)?;
-        Ok((used.dims().to_vec(), view_bytes(&used), storage_bytes(&self.rows)))
+        // Each tensor with how much of its third axis is in use.
+        let parts = match &self.tiers {
+            None => vec![(&self.rows, tokens)],
+            Some(tiers) => vec![
+                (&self.rows, self.retired_tokens().min(tokens)),
+                (&tiers.window, tokens.min(tiers.window.dim(2)?)),
+                (&tiers.means, tiers.blocks),
+                (&tiers.balance, tiers.balance.dim(2)?),
+            ],
+        };
+        let views = parts.iter().map(|(tensor, used)| tensor.narrow(2, 0, *used)).collect::<Result<Vec<_>>>()?;
+        let allocated = parts.iter().map(|(tensor, _)| storage_bytes(tensor)).sum();
+        Ok((views[0].dims().to_vec(), views.iter().map(view_bytes).sum(), allocated))
     }
 }
 

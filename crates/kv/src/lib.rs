@@ -2,9 +2,13 @@
 
 pub mod host;
 mod ledger;
+mod read;
 mod sequence;
 mod store;
+mod write;
 
 pub use ledger::LayerLedger;
+pub use read::LayerReader;
 pub use sequence::{Layer, Sequence};
-pub use store::Store;
+pub use store::{Store, Tiers};
+pub use write::Projected;

@@ -2,7 +2,7 @@
 
 use crate::Store;
 use candle_core::{Error, Result};
-use tare_plan::Settings;
+use tare_plan::{Settings, Side};
 
 pub struct Layer {
     pub keys: Store,
@@ -19,8 +19,10 @@ impl Sequence {
     /// Allocates the whole cache. Its pages become resident as tokens reach them.
     pub fn new(layers: usize, kv_heads: usize, head_dim: usize, settings: &Settings) -> Result<Self> {
         let capacity = settings.context_tokens;
-        let store = |kind| Store::new(kind, kv_heads, head_dim, capacity);
-        let layer = |_| Ok(Layer { keys: store(settings.key_type)?, values: store(settings.value_type)? });
+        let store = |kind, side| Store::new(kind, side, kv_heads, head_dim, capacity);
+        let layer = |_| {
+            Ok(Layer { keys: store(settings.key_type, Side::Key)?, values: store(settings.value_type, Side::Value)? })
+        };
         let layers = (0..layers).map(layer).collect::<Result<_>>()?;
         let mut tokens = Vec::new();
         tokens.try_reserve_exact(capacity).map_err(Error::msg)?;
@@ -39,13 +41,18 @@ impl Sequence {
         &self.layers
     }
 
+    pub fn layer_mut(&mut self, layer: usize) -> &mut Layer {
+        &mut self.layers[layer]
+    }
+
     /// Records tokens whose keys and values every layer has just stored.
     pub fn commit(&mut self, tokens: &[u32]) {
         assert!(self.tokens.len() + tokens.len() <= self.capacity);
         self.tokens.extend_from_slice(tokens);
     }
 
-    /// Forgets all but the first `length` tokens.
+    /// Forgets all but the first `length` tokens. A tiered type does not get back what it had already rounded, so up
+    /// to 128 tokens before the cut stay quantised where a fresh run would hold them in f16.
     pub fn truncate(&mut self, length: usize) {
         self.tokens.truncate(length);
     }

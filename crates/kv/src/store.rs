@@ -2,34 +2,58 @@
 
 use crate::host;
 use candle_core::{DType, Error, Result, Tensor};
-use tare_plan::CacheType;
+use tare_plan::{CacheType, Side};
+use tare_quant::tiers;
 
 pub struct Store {
     pub kind: CacheType,
+    pub heads: usize,
     pub head_dim: usize,
-    /// `(1, heads, capacity, head_dim)` in a float type; for a block type the last axis is a row's bytes.
+    /// `(1, heads, tokens, head_dim)` in a float type; for a quantised type the last axis is a row's bytes.
+    /// A tiered type keeps here only the tokens that have left its window.
     pub rows: Tensor,
+    pub tiers: Option<Tiers>,
+}
+
+/// What a tiered type keeps beside its rows. [`tare_quant::tiers`] gives the scheme.
+pub struct Tiers {
+    /// `(1, heads, tokens, head_dim)` in f16: the first tokens, then the newest.
+    pub window: Tensor,
+    /// `(1, heads, blocks, bytes of a mean)`.
+    pub means: Tensor,
+    /// `(1, heads, 2, head_dim)` in f32 for keys: each channel's power in the queries, then its divisor.
+    /// For values the third axis is empty.
+    pub balance: Tensor,
+    /// Blocks that have left the window.
+    pub blocks: usize,
 }
 
 impl Store {
-    pub(crate) fn new(kind: CacheType, heads: usize, head_dim: usize, capacity: usize) -> Result<Self> {
+    pub(crate) fn new(kind: CacheType, side: Side, heads: usize, head_dim: usize, capacity: usize) -> Result<Self> {
         let dtype = match kind {
             CacheType::F32 => DType::F32,
             CacheType::F16 => DType::F16,
             CacheType::BF16 => DType::BF16,
             _ => DType::U8,
         };
-        let row_bytes = kind.growth(head_dim).map_err(Error::msg)?.total() as usize;
-        let rows = host::untouched((1, heads, capacity, row_bytes / dtype.size_in_bytes()), dtype)?;
-        Ok(Self { kind, head_dim, rows })
+        kind.growth(head_dim).map_err(Error::msg)?;
+        let tensor = |rows: usize, width: usize, dtype| host::untouched((1, heads, rows, width), dtype);
+        let (mut tokens, mut tiers) = (capacity, None);
+        if kind.is_tiered() {
+            tokens = tiers::blocks(capacity) * tiers::BLOCK_TOKENS;
+            tiers = Some(Tiers {
+                window: tensor(capacity.min(tiers::WINDOW_TOKENS), head_dim, DType::F16)?,
+                means: tensor(tiers::blocks(capacity), tiers::MEAN.bytes(head_dim), DType::U8)?,
+                balance: tensor(if side == Side::Key { 2 } else { 0 }, head_dim, DType::F32)?,
+                blocks: 0,
+            });
+        }
+        let rows = tensor(tokens, kind.row_format().bytes(head_dim) / dtype.size_in_bytes(), dtype)?;
+        Ok(Self { kind, heads, head_dim, rows, tiers })
     }
 
-    pub fn row_bytes(&self) -> usize {
-        self.rows.dims()[3] * self.rows.dtype().size_in_bytes()
-    }
-
-    /// Bytes from one head's first row to the next head's.
-    pub fn head_bytes(&self) -> usize {
-        self.rows.dims()[2] * self.row_bytes()
+    /// Tokens that have left the window.
+    pub fn retired_tokens(&self) -> usize {
+        self.tiers.as_ref().map_or(0, |tiers| tiers.blocks * tiers::BLOCK_TOKENS)
     }
 }

@@ -1,11 +1,15 @@
 //! Stock Candle in f32: slow, plain, and the test of the other back ends.
 
 use crate::{Attention, Backend, Feed, Gated, Keep, Linear, Norm, Rotary, Routed, Weight};
-use candle_core::{D, DType, Device, Result, Tensor};
+use candle_core::{D, DType, Device, IndexOp, Result, Tensor};
 use candle_nn::ops::{rms_norm, softmax_last_dim};
 use candle_nn::rotary_emb::{rope, rope_i};
+use tare_cpu::Isa;
+use tare_cpu::team::{Team, Workers};
 use tare_formats::DecoderShape;
-use tare_kv::Store;
+use tare_kv::{Projected, Store};
+use tare_quant::tiers::{FIRST_TOKENS, MEAN};
+use tare_quant::{RowFormat, hadamard};
 
 /// Values of a matrix that are widened at a time.
 const WIDENED_VALUES: usize = 1 << 22;
@@ -21,6 +25,8 @@ pub struct Reference {
     projected: [Tensor; 3],
     /// `(rows, heads × head_dim)`.
     attended: Tensor,
+    /// For the scalar code that encodes the cache's rows.
+    scratch: Vec<f32>,
 }
 
 impl Reference {
@@ -33,6 +39,7 @@ impl Reference {
             angles: std::array::from_fn(|_| empty.clone()),
             projected: std::array::from_fn(|_| empty.clone()),
             attended: empty,
+            scratch: vec![0.0; tare_cpu::attention::scratch_words(1, shape.head_dim)],
         })
     }
 }
@@ -56,21 +63,45 @@ fn gated(x: &Tensor, gated: &Gated) -> Result<Tensor> {
     product(&(product(x, &gated.gate)?.silu()? * product(x, &gated.up)?)?, &gated.down)
 }
 
-/// Stores `fresh`, `(1, heads, rows, head_dim)`, at `position`, and returns all that the store then holds, in f32.
-fn append(store: &Store, position: usize, fresh: &Tensor) -> Result<Tensor> {
-    let (_, heads, rows, head_dim) = fresh.dims4()?;
-    if store.rows.dtype().is_float() {
-        store.rows.slice_set(&fresh.to_dtype(store.rows.dtype())?.contiguous()?, 2, position)?;
-        return store.rows.narrow(2, 0, position + rows)?.to_dtype(DType::F32);
+/// `(1, heads, tokens, bytes)` of stored rows as `(1, heads, tokens, head_dim)`, by the scalar decoder.
+fn decoded(rows: &Tensor, format: RowFormat, head_dim: usize) -> Result<Tensor> {
+    let (_, heads, tokens, row_bytes) = rows.dims4()?;
+    let (bytes, mut values) = (rows.flatten_all()?.to_vec1::<u8>()?, vec![0.0; heads * tokens * head_dim]);
+    for (row, values) in bytes.chunks_exact(row_bytes).zip(values.chunks_exact_mut(head_dim)) {
+        format.decode(row, values);
     }
-    let kind = store.kind.block_type();
-    let (encode, decode) = kind.encoder().zip(kind.decoder()).expect("cache types have both");
-    let mut bytes = vec![0; heads * rows * store.row_bytes()];
-    encode(&fresh.flatten_all()?.to_vec1()?, &mut bytes);
-    store.rows.slice_set(&Tensor::from_vec(bytes, (1, heads, rows, ()), &Device::Cpu)?, 2, position)?;
-    let mut values = vec![0.0; heads * (position + rows) * head_dim];
-    decode(&store.rows.narrow(2, 0, position + rows)?.flatten_all()?.to_vec1()?, &mut values);
-    Tensor::from_vec(values, (1, heads, (), head_dim), &Device::Cpu)
+    Tensor::from_vec(values, (1, heads, tokens, head_dim), &Device::Cpu)
+}
+
+fn rotated(heads: &Tensor) -> Result<Tensor> {
+    let mut values = heads.flatten_all()?.to_vec1()?;
+    values.chunks_exact_mut(heads.dim(D::Minus1)?).for_each(hadamard);
+    Tensor::from_vec(values, heads.shape(), &Device::Cpu)
+}
+
+/// The first `length` tokens of a store in f32, `(1, heads, length, head_dim)`, with every transform undone.
+fn held(store: &Store, length: usize) -> Result<Tensor> {
+    let (format, head_dim, retired) = (store.kind.row_format(), store.head_dim, store.retired_tokens());
+    let Some(tiers) = &store.tiers else {
+        let rows = store.rows.narrow(2, 0, length)?;
+        return if store.kind.is_quantized() {
+            rotated(&decoded(&rows, format, head_dim)?)
+        } else {
+            rows.to_dtype(DType::F32)
+        };
+    };
+    let window = tiers.window.narrow(2, 0, length - retired)?.to_dtype(DType::F32)?;
+    if retired == 0 {
+        return Ok(window);
+    }
+    let means = decoded(&tiers.means.narrow(2, 0, tiers.blocks)?, MEAN, head_dim)?;
+    let rows = decoded(&store.rows.narrow(2, 0, retired)?, format, head_dim)?;
+    let blocks = rows.reshape((1, store.heads, tiers.blocks, (), head_dim))?.broadcast_add(&means.unsqueeze(3)?)?;
+    let mut rows = rotated(&blocks.reshape(rows.shape())?)?;
+    if tiers.balance.dim(2)? > 0 {
+        rows = rows.broadcast_mul(&tiers.balance.narrow(2, 1, 1)?)?;
+    }
+    Tensor::cat(&[window.i((.., .., ..FIRST_TOKENS))?, rows, window.i((.., .., FIRST_TOKENS..))?], 2)
 }
 
 /// Causal attention of the last `rows` positions; the result is `(rows, heads × head_dim)`.
@@ -119,15 +150,25 @@ impl Backend for Reference {
 
     fn attend(&mut self, layer: usize, feeds: &mut [Feed], keep: Keep) -> Result<()> {
         let (mut first, mut attended, mut streams) = (0, Vec::new(), Vec::new());
+        let workers = &mut Workers { isa: Isa::SCALAR, team: &mut Team::new(1), scratch: &mut self.scratch };
         for feed in feeds {
-            let (rows, position) = (feed.tokens.len(), feed.sequence.tokens().len());
-            let cache = &feed.sequence.layers()[layer];
-            let keys = append(&cache.keys, position, &self.projected[1].narrow(2, first, rows)?)?;
-            let values = append(&cache.values, position, &self.projected[2].narrow(2, first, rows)?)?;
-            let kept = if keep == Keep::All { rows } else { 1 };
-            first += rows;
-            attended.push(attention(&self.projected[0].narrow(2, first - kept, kept)?, &keys, &values)?);
-            streams.push(self.stream.narrow(0, first - kept, kept)?);
+            let (start, end, mut position) = (first, first + feed.tokens.len(), feed.sequence.tokens().len());
+            let (cache, mut parts) = (feed.sequence.layer_mut(layer), Vec::new());
+            while first < end {
+                let flat = |which: usize| {
+                    self.projected[which].i((0, .., first..end))?.transpose(0, 1)?.flatten_all()?.to_vec1()
+                };
+                let (queries, keys, values) = (&flat(0)?, &flat(1)?, &flat(2)?);
+                let stored = cache
+                    .append(workers, Projected { position, queries, keys, values, interleaved: self.interleaved })?;
+                position += stored;
+                let queries = self.projected[0].narrow(2, first, stored)?;
+                parts.push(attention(&queries, &held(&cache.keys, position)?, &held(&cache.values, position)?)?);
+                first += stored;
+            }
+            let kept = if keep == Keep::All { start } else { end - 1 };
+            attended.push(Tensor::cat(&parts, 0)?.i(kept - start..)?);
+            streams.push(self.stream.i(kept..end)?);
         }
         (self.attended, self.stream) = (Tensor::cat(&attended, 0)?, Tensor::cat(&streams, 0)?);
         Ok(())

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
-use tare_quant::BlockType;
+use tare_quant::{BlockType, RowFormat, tiers};
 
 /// How a cache stores keys or values.
 #[allow(non_camel_case_types)]
@@ -12,7 +12,15 @@ pub enum CacheType {
     #[default]
     F16,
     BF16,
+    /// ggml's blocks of 32, after a Hadamard rotation of the head.
     Q8_0,
+    Q5_0,
+    Q4_0,
+    /// Tiered: an f16 window for the first and newest tokens, and balanced, rotated, centred levels for the rest.
+    T8,
+    T4,
+    T3,
+    T2,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,15 +58,26 @@ pub enum CacheTypeError {
 
 impl CacheType {
     /// Every type, largest first.
-    pub const ALL: &[Self] = &[Self::F32, Self::F16, Self::BF16, Self::Q8_0];
+    pub const ALL: &[Self] =
+        &[Self::F32, Self::F16, Self::BF16, Self::Q8_0, Self::T8, Self::Q5_0, Self::Q4_0, Self::T4, Self::T3, Self::T2];
 
-    pub fn name(self) -> &'static str {
+    const fn traits(self) -> (&'static str, usize, RowFormat) {
         match self {
-            Self::F32 => "f32",
-            Self::F16 => "f16",
-            Self::BF16 => "bf16",
-            Self::Q8_0 => "q8_0",
+            Self::F32 => ("f32", 32, RowFormat::Blocks(BlockType::F32)),
+            Self::F16 => ("f16", 16, RowFormat::Blocks(BlockType::F16)),
+            Self::BF16 => ("bf16", 16, RowFormat::Blocks(BlockType::BF16)),
+            Self::Q8_0 => ("q8_0", 8, RowFormat::Blocks(BlockType::Q8_0)),
+            Self::Q5_0 => ("q5_0", 5, RowFormat::Blocks(BlockType::Q5_0)),
+            Self::Q4_0 => ("q4_0", 4, RowFormat::Blocks(BlockType::Q4_0)),
+            Self::T8 => ("t8", 8, RowFormat::Levels(8)),
+            Self::T4 => ("t4", 4, RowFormat::Levels(4)),
+            Self::T3 => ("t3", 3, RowFormat::Levels(3)),
+            Self::T2 => ("t2", 2, RowFormat::Levels(2)),
         }
+    }
+
+    pub const fn name(self) -> &'static str {
+        self.traits().0
     }
 
     fn names() -> String {
@@ -66,34 +85,49 @@ impl CacheType {
     }
 
     /// The layout of a stored row.
-    pub fn block_type(self) -> BlockType {
-        match self {
-            Self::F32 => BlockType::F32,
-            Self::F16 => BlockType::F16,
-            Self::BF16 => BlockType::BF16,
-            Self::Q8_0 => BlockType::Q8_0,
-        }
+    pub const fn row_format(self) -> RowFormat {
+        self.traits().2
     }
 
-    /// What one more token adds to a head in the long run.
+    /// Whether rows are rotated and rounded to small integers.
+    pub const fn is_quantized(self) -> bool {
+        self.traits().1 < 16
+    }
+
+    pub const fn is_tiered(self) -> bool {
+        matches!(self.row_format(), RowFormat::Levels(_))
+    }
+
+    /// What one more token adds to a head in the long run. A tiered type grows a block at a time, and a token's
+    /// share of its block's mean is rounded to a whole byte here.
     pub fn growth(self, head_dim: usize) -> Result<HeadBytes, CacheTypeError> {
         let values = head_dim as u64;
-        let (bits, scales) = match self {
-            Self::F32 => (32, 0),
-            Self::F16 | Self::BF16 => (16, 0),
-            Self::Q8_0 => (8, values / 32),
-        };
-        if bits < 16 && !values.is_multiple_of(32) {
+        if self.is_quantized() && !values.is_multiple_of(32) {
             return Err(CacheTypeError::HeadSize { kind: self, head_dim });
         }
-        Ok(HeadBytes { payload: values.saturating_mul(bits) / 8, scales: 2 * scales, ..HeadBytes::default() })
+        let block = tiers::BLOCK_TOKENS as u64;
+        let (scales, statistics) = match (self.is_quantized(), self.is_tiered()) {
+            (_, true) => (1, (values + 2 + block / 2) / block),
+            (true, _) => (values / 32, 0),
+            _ => (0, 0),
+        };
+        let payload = values.saturating_mul(self.traits().1 as u64) / 8;
+        Ok(HeadBytes { payload, scales: 2 * scales, windows: 0, statistics })
     }
 
     /// The bytes of one head that holds `tokens`.
-    pub fn head_bytes(self, _side: Side, head_dim: usize, tokens: u64) -> Result<HeadBytes, CacheTypeError> {
-        let row = self.growth(head_dim)?;
-        let times = |bytes: u64| bytes.checked_mul(tokens).ok_or(CacheTypeError::TooLarge(tokens));
-        Ok(HeadBytes { payload: times(row.payload)?, scales: times(row.scales)?, ..row })
+    pub fn head_bytes(self, side: Side, head_dim: usize, tokens: u64) -> Result<HeadBytes, CacheTypeError> {
+        let (row, values, too_large) = (self.growth(head_dim)?, head_dim as u64, CacheTypeError::TooLarge(tokens));
+        let times = |bytes: u64, count: u64| bytes.checked_mul(count).ok_or(too_large.clone());
+        let (mut rows, mut windows, mut statistics) = (tokens, 0, 0);
+        if self.is_tiered() {
+            let blocks = tiers::blocks(usize::try_from(tokens).map_err(|_| too_large.clone())?) as u64;
+            rows = blocks * tiers::BLOCK_TOKENS as u64;
+            windows = times(2 * values, tokens.min(tiers::WINDOW_TOKENS as u64))?;
+            // A mean is a byte a channel and an f16 scale. Keys also have two f32 a channel for their balance.
+            statistics = times(values + 2, blocks)?.saturating_add(if side == Side::Key { 8 * values } else { 0 });
+        }
+        Ok(HeadBytes { payload: times(row.payload, rows)?, scales: times(row.scales, rows)?, windows, statistics })
     }
 }
 

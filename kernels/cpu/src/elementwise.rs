@@ -89,3 +89,49 @@ pub fn add_scaled(isa: Isa, values: &[f32], weight: f32, out: &mut [f32]) {
 pub fn all_finite(isa: Isa, values: &[f32]) -> bool {
     vectorized!(isa, |_s| values.iter().fold(true, |finite, value| finite & value.is_finite()))
 }
+
+/// [`tare_quant::hadamard`] for a head that is a multiple of 32.
+pub fn hadamard(isa: Isa, head: &mut [f32]) {
+    vectorized!(isa, |s| hadamard_with(s, head));
+}
+
+#[inline(always)]
+pub(crate) fn hadamard_with<S: Simd>(s: S, head: &mut [f32]) {
+    /// Sylvester's matrix, whose corners are the smaller ones.
+    static SIGNS: [[f32; 16]; 16] = {
+        let (mut signs, mut i) = ([[1.0; 16]; 16], 0u32);
+        while i < 256 {
+            if ((i / 16) & (i % 16)).count_ones() % 2 == 1 {
+                signs[i as usize / 16][i as usize % 16] = -1.0;
+            }
+            i += 1;
+        }
+        signs
+    };
+    let size = tare_quant::rotation_size(head.len());
+    let scale = s.splat(1.0 / (size as f32).sqrt());
+    // Within a vector it is a small matrix product; across vectors, butterflies.
+    for values in head.chunks_exact_mut(S::LANES) {
+        let mut mixed = s.zero();
+        for lane in 0..S::LANES {
+            mixed = s.mul_add(s.splat(values[lane]), s.load(&SIGNS[lane]), mixed);
+        }
+        s.store(s.mul(mixed, scale), values);
+    }
+    butterflies(s, head, S::LANES, size);
+}
+
+/// The stages of a Hadamard transform that mix values from `first` apart to under `end` apart.
+#[inline(always)]
+pub(crate) fn butterflies<S: Simd>(s: S, values: &mut [f32], first: usize, end: usize) {
+    for stage in first.ilog2()..end.ilog2() {
+        for pair in values.chunks_exact_mut(2 << stage) {
+            let (front, back) = pair.split_at_mut(1 << stage);
+            for (front, back) in front.chunks_exact_mut(S::LANES).zip(back.chunks_exact_mut(S::LANES)) {
+                let (a, b) = (s.load(front), s.load(back));
+                s.store(s.add(a, b), front);
+                s.store(s.sub(a, b), back);
+            }
+        }
+    }
+}

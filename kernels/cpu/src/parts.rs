@@ -59,6 +59,12 @@ impl<'a, T> Grid<'a, T> {
         Self::new(data, width, width, Bands::Every(count))
     }
 
+    /// `count` equal parts of one row each, which may be empty.
+    pub fn shares(data: &'a mut [T], count: usize) -> Self {
+        let width = data.len() / count;
+        Self { rows: count, stride: width, columns: 0..width, ..Self::rows(data, width.max(1), 1) }
+    }
+
     /// Tiles only these columns.
     pub fn within(self, columns: Range<usize>) -> Self {
         assert!(columns.start <= columns.end && columns.end <= self.stride);
@@ -75,7 +81,7 @@ impl<'a, T> Grid<'a, T> {
             Bands::Every(size) => self.rows.div_ceil(size),
             Bands::Between(edges) => edges.len() - 1,
         };
-        (bands, self.columns.len().div_ceil(self.tile_columns))
+        (bands, self.columns.len().div_ceil(self.tile_columns).max(1))
     }
 }
 

@@ -4,6 +4,7 @@
 //! reads memory in order, and then takes from the far end of the others' runs. A job ends when its parts are
 //! done, not when every helper has turned up, so a helper without a core holds no one up.
 
+use crate::Isa;
 use crate::parts::Parts;
 use std::cell::UnsafeCell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -146,7 +147,7 @@ impl Team {
     }
 
     /// As [`Self::for_each`] on this thread alone, for work too small to be worth a meeting.
-    pub fn alone<P: Parts>(&self, parts: P, scratch: &mut [f32], work: impl Fn(P::Part, &mut [f32])) {
+    fn alone<P: Parts>(&self, parts: P, scratch: &mut [f32], work: impl Fn(P::Part, &mut [f32])) {
         let share = scratch.len() / self.members();
         for index in 0..parts.count() {
             // SAFETY: each index is in range and comes once.
@@ -203,5 +204,26 @@ impl Drop for Team {
     fn drop(&mut self) {
         self.crew.dismissed.store(true, SeqCst);
         self.crew.wake();
+    }
+}
+
+/// Tokens in a part of the light work that is done token by token.
+pub const TOKENS_A_PART: usize = 8;
+
+/// A team at work: its instruction set, and scratch for all its members.
+pub struct Workers<'a> {
+    pub isa: Isa,
+    pub team: &'a mut Team,
+    pub scratch: &'a mut [f32],
+}
+
+impl Workers<'_> {
+    pub fn for_each<P: Parts>(&mut self, parts: P, work: impl Fn(P::Part, &mut [f32]) + Sync) {
+        self.team.for_each(parts, self.scratch, work);
+    }
+
+    /// For light work on `tokens` tokens, which one thread finishes before others could join it when they are few.
+    pub fn lightly<P: Parts>(&mut self, tokens: usize, parts: P, work: impl Fn(P::Part, &mut [f32]) + Sync) {
+        if tokens <= TOKENS_A_PART { self.team.alone(parts, self.scratch, work) } else { self.for_each(parts, work) }
     }
 }

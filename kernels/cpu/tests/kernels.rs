@@ -2,12 +2,8 @@
 
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use tare_cpu::attention::{self, Rows, Segment};
 use tare_cpu::input::{Form, Inputs, Layout};
 use tare_cpu::matmul::{self, Matrix, Tokens};
-use tare_cpu::parts::{Bands, Grid};
-use tare_cpu::team::Team;
 use tare_cpu::{Isa, elementwise};
 use tare_quant::BlockType;
 
@@ -125,77 +121,6 @@ fn zero_inputs_give_zero_and_nan_inputs_give_nan() {
     }
 }
 
-fn plain_attention(query: &[f32], keys: &[f32], values: &[f32]) -> Vec<f64> {
-    let score = |key: &[f32]| key.iter().zip(query).map(|(&k, &q)| f64::from(k) * f64::from(q)).sum::<f64>().exp2();
-    let weights: Vec<f64> = keys.chunks(query.len()).map(score).collect();
-    let channel = |at: usize| values.chunks(query.len()).zip(&weights).map(|(v, w)| f64::from(v[at]) * w).sum::<f64>();
-    (0..query.len()).map(|at| channel(at) / weights.iter().sum::<f64>()).collect()
-}
-
-#[test]
-fn both_attention_kernels_match_plain_softmax() {
-    use BlockType::{BF16, F16, F32, Q8_0};
-    let rng = &mut StdRng::seed_from_u64(3);
-    let cases = [
-        (F32, F32, 128, 2, 70, 40),
-        (F16, Q8_0, 64, 3, 300, 23),
-        (Q8_0, BF16, 32, 7, 33, 33),
-        (BF16, F16, 10, 1, 45, 9),
-        (F16, F16, 96, 8, 600, 2),
-        (F32, F16, 32, 70, 3, 3),
-    ];
-    for (key_kind, value_kind, dim, group, length, fresh) in cases {
-        let (width, first) = (group * dim, length - fresh);
-        let (queries, raw) = (noise(rng, fresh * width), [noise(rng, length * dim), noise(rng, length * dim)]);
-        for isa in Isa::available() {
-            let [key_bytes, value_bytes] = [(key_kind, &raw[0]), (value_kind, &raw[1])].map(|(kind, raw)| {
-                let (mut bytes, mut plainly) = (vec![0; kind.bytes(raw.len())], vec![0; kind.bytes(raw.len())]);
-                attention::encode_row(isa, kind, raw, &mut bytes);
-                kind.encoder().unwrap()(raw, &mut plainly);
-                assert_eq!(bytes, plainly);
-                bytes
-            });
-            let (keys, values) = (decoded(key_kind, &key_bytes), decoded(value_kind, &value_bytes));
-            let rows = |kind: BlockType, bytes| Rows { kind, bytes, stride: kind.bytes(dim) };
-            let segment = |ages| Segment {
-                keys: rows(key_kind, &key_bytes[..]),
-                values: rows(value_kind, &value_bytes[..]),
-                positions: 0..length,
-                ages,
-            };
-            // Recent and older keys come from different segments, and each must be seen exactly once.
-            let segments = [segment(5..length.max(6)), segment(0..5)];
-            let check = |got: &[f32], row: usize, tolerance: f64| {
-                let seen = (first + row + 1) * dim;
-                for (got, query) in got.chunks(dim).zip(queries[row * width..].chunks(dim)) {
-                    for (got, want) in got.iter().zip(plain_attention(query, &keys[..seen], &values[..seen])) {
-                        assert!(
-                            (f64::from(*got) - want).abs() < tolerance,
-                            "{isa:?} {key_kind} {dim}: {got} for {want}"
-                        );
-                    }
-                }
-            };
-
-            let mut scratch = vec![f32::NAN; attention::scratch_words(group, dim)];
-            let mut block = queries.clone();
-            Team::new(1).for_each(Grid::rows(&mut block, width, fresh), &mut scratch, |mut tile, scratch| {
-                attention::attend_block(isa, &mut tile, dim, first, &segments, scratch);
-            });
-            block.chunks(width).enumerate().for_each(|(row, got)| check(got, row, 2e-5));
-
-            let (words, split) = (attention::partial_words(group, dim), attention::split_tokens(length));
-            let (mut partials, mut out) = (vec![f32::NAN; length.div_ceil(split) * words], vec![0.0; width]);
-            for (index, partial) in partials.chunks_mut(words).enumerate() {
-                let (last, part) = (&queries[(fresh - 1) * width..], index * split..(index + 1) * split);
-                attention::attend_single(isa, last, dim, length - 1, &segments, part, partial, &mut scratch);
-            }
-            attention::merge(isa, &partials, dim, &mut out);
-            check(&out, fresh - 1, 2e-5);
-        }
-    }
-}
-
 #[test]
 fn norms_and_gates_match_plain_arithmetic() {
     let rng = &mut StdRng::seed_from_u64(4);
@@ -214,45 +139,3 @@ fn norms_and_gates_match_plain_arithmetic() {
     }
 }
 
-fn with_team(members: usize, test: impl FnOnce(&mut Team)) {
-    std::thread::scope(|scope| {
-        let mut team = Team::new(members);
-        for _ in 1..members {
-            let crew = team.crew();
-            scope.spawn(move || crew.help());
-        }
-        test(&mut team);
-    });
-}
-
-#[test]
-fn a_team_does_each_part_once_even_with_more_threads_than_cores() {
-    with_team(9, |team| {
-        let (mut cells, mut scratch) = (vec![0u32; 13 * 29], vec![0.0; 9]);
-        for round in 0..2000 {
-            if round % 500 == 0 {
-                std::thread::sleep(std::time::Duration::from_millis(10));
-            }
-            let grid = Grid::new(&mut cells, 29, 1 + round % 7, Bands::Every(1 + round % 5));
-            team.for_each(if round % 2 == 0 { grid } else { grid.by_column() }, &mut scratch, |mut tile, _| {
-                (0..tile.rows().len()).for_each(|row| tile.row(row).iter_mut().for_each(|cell| *cell += 1));
-            });
-        }
-        assert!(cells.iter().all(|&cell| cell == 2000));
-    });
-}
-
-#[test]
-fn a_panic_in_a_part_reaches_the_leader_and_the_team_goes_on() {
-    with_team(3, |team| {
-        let failing = std::panic::AssertUnwindSafe(|| {
-            team.for_each(Grid::rows(&mut [0; 50], 1, 1), &mut [], |tile, _| assert_ne!(tile.band, 40));
-        });
-        assert!(std::panic::catch_unwind(failing).is_err());
-        let done = AtomicUsize::new(0);
-        team.for_each(Grid::rows(&mut [0; 50], 1, 1), &mut [], |_, _| {
-            done.fetch_add(1, Ordering::Relaxed);
-        });
-        assert_eq!(done.into_inner(), 50);
-    });
-}

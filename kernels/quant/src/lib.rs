@@ -2,9 +2,12 @@
 //!
 //! The decoders here are the readable definition of each format and the oracle for the vector kernels.
 
+mod cache_rows;
 mod float;
 mod k_blocks;
 mod small_blocks;
+
+pub use cache_rows::{RowFormat, hadamard, levels, rotation_size, tiers};
 
 use std::fmt;
 

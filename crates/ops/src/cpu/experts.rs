@@ -1,13 +1,14 @@
 //! Routed experts. Tokens are sorted by expert, so each expert's weights are read once a step.
 
-use super::products::{Put, gate_tile};
-use super::{Buffers, TOKENS_A_PART, Workers, take};
+use super::products::{Put, gate_tile, multiply, prepare, tiling};
+use super::{Buffers, take};
 use crate::{Norm, Routed};
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use std::ops::Range;
 use tare_cpu::elementwise::add_scaled;
-use tare_cpu::matmul::{TILE_TOKENS, Tokens, carve, multiply};
+use tare_cpu::matmul::{self, TILE_TOKENS, Tokens, carve};
 use tare_cpu::parts::{Bands, Grid};
+use tare_cpu::team::{TOKENS_A_PART, Workers};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -87,56 +88,53 @@ impl<'a> Sorted<'a> {
     }
 }
 
-impl Workers<'_> {
-    pub(super) fn add_routed(&mut self, norm: &Norm, routed: &Routed, buffers: Buffers, mut routing: &mut [f32]) {
-        let Buffers { stream, inner, inputs } = buffers;
-        let (isa, hidden, width) = (self.isa, routed.router.columns(), routed.experts[0].gate.rows());
-        let (rows, experts) = (stream.len() / hidden, &routed.experts);
+pub(super) fn add(workers: &mut Workers, norm: &Norm, routed: &Routed, buffers: Buffers, mut routing: &mut [f32]) {
+    let Buffers { stream, inner, inputs } = buffers;
+    let (isa, hidden, width) = (workers.isa, routed.router.columns(), routed.experts[0].gate.rows());
+    let (rows, experts) = (stream.len() / hidden, &routed.experts);
 
-        let kinds = experts.iter().flat_map(|expert| [expert.gate.kind(), expert.up.kind()]);
-        let normed = self.prepare(stream, hidden, Some(norm), kinds.chain([routed.router.kind()]), inputs);
-        let scores = take(&mut routing, rows * experts.len());
-        self.multiply(&normed, [(&routed.router).into()], [scores], Put::Set);
-        let choices = cast_slice_mut(take(&mut routing, 2 * rows * routed.active));
-        let parts =
-            (Grid::rows(scores, experts.len(), TOKENS_A_PART), Grid::rows(choices, routed.active, TOKENS_A_PART));
-        self.for_each(parts, |(mut scores, mut choices), _| {
-            for row in 0..scores.rows().len() {
-                choose(scores.row(row), routed.normalize, choices.row(row));
+    let kinds = experts.iter().flat_map(|expert| [expert.gate.kind(), expert.up.kind()]);
+    let normed = prepare(workers, stream, hidden, Some(norm), kinds.chain([routed.router.kind()]), inputs);
+    let scores = take(&mut routing, rows * experts.len());
+    multiply(workers, &normed, [(&routed.router).into()], [scores], Put::Set);
+    let choices = cast_slice_mut(take(&mut routing, 2 * rows * routed.active));
+    let parts = (Grid::rows(scores, experts.len(), TOKENS_A_PART), Grid::rows(choices, routed.active, TOKENS_A_PART));
+    workers.for_each(parts, |(mut scores, mut choices), _| {
+        for row in 0..scores.rows().len() {
+            choose(scores.row(row), routed.normalize, choices.row(row));
+        }
+    });
+    let sorted = Sorted::new(choices, routed, cast_slice_mut(routing));
+
+    let inner = &mut inner[..choices.len() * width];
+    let (tile_rows, _) = tiling(workers, width * routed.active, rows);
+    workers.for_each(Grid::new(inner, width, tile_rows, Bands::Between(sorted.edges)), |mut tile, scratch| {
+        let [expert, following] = [0, 1].map(|later| &experts[sorted.expert(tile.band + later)]);
+        gate_tile(isa, expert, following, &normed, Tokens::Listed(&sorted.tokens[tile.rows()]), &mut tile, scratch);
+    });
+
+    // A part owns some channels of the stream and goes through the experts in order, so no result is stored
+    // apart and a token's sum does not depend on the threads or on the other tokens.
+    let inputs = prepare(workers, inner, width, None, experts.iter().map(|expert| expert.down.kind()), inputs);
+    let (tile_rows, _) = tiling(workers, hidden, rows);
+    let band = rows.div_ceil(workers.team.members().div_ceil(hidden.div_ceil(tile_rows)));
+    workers.for_each(Grid::new(stream, hidden, tile_rows, Bands::Every(band)), |mut tile, scratch| {
+        let (channels, tokens) = (tile.columns(), tile.rows());
+        let (panel, [results, _]) = carve(scratch);
+        let down = |band: usize| {
+            let first = channels.start + band / sorted.experts.len() * tile_rows;
+            experts[sorted.expert(band)].down.matrix().rows(first, channels.len())
+        };
+        for band in 0..sorted.experts.len() {
+            let choices = sorted.among(band, tokens.clone());
+            if !choices.is_empty() {
+                let run = Tokens::Run { first: choices.start, count: choices.len() };
+                matmul::multiply(isa, down(band), down(band + 1).bytes, &inputs, run, panel, results);
             }
-        });
-        let sorted = Sorted::new(choices, routed, cast_slice_mut(routing));
-
-        let inner = &mut inner[..choices.len() * width];
-        let (tile_rows, _) = self.tiling(width * routed.active, rows);
-        self.for_each(Grid::new(inner, width, tile_rows, Bands::Between(sorted.edges)), |mut tile, scratch| {
-            let [expert, following] = [0, 1].map(|later| &experts[sorted.expert(tile.band + later)]);
-            gate_tile(isa, expert, following, &normed, Tokens::Listed(&sorted.tokens[tile.rows()]), &mut tile, scratch);
-        });
-
-        // A part owns some channels of the stream and goes through the experts in order, so no result is stored
-        // apart and a token's sum does not depend on the threads or on the other tokens.
-        let inputs = self.prepare(inner, width, None, experts.iter().map(|expert| expert.down.kind()), inputs);
-        let (tile_rows, _) = self.tiling(hidden, rows);
-        let band = rows.div_ceil(self.team.members().div_ceil(hidden.div_ceil(tile_rows)));
-        self.for_each(Grid::new(stream, hidden, tile_rows, Bands::Every(band)), |mut tile, scratch| {
-            let (channels, tokens) = (tile.columns(), tile.rows());
-            let (panel, [results, _]) = carve(scratch);
-            let down = |band: usize| {
-                let first = channels.start + band / sorted.experts.len() * tile_rows;
-                experts[sorted.expert(band)].down.matrix().rows(first, channels.len())
-            };
-            for band in 0..sorted.experts.len() {
-                let choices = sorted.among(band, tokens.clone());
-                if !choices.is_empty() {
-                    let run = Tokens::Run { first: choices.start, count: choices.len() };
-                    multiply(isa, down(band), down(band + 1).bytes, &inputs, run, panel, results);
-                }
-                for (choice, results) in choices.zip(&*results) {
-                    let row = sorted.tokens[choice] as usize - tokens.start;
-                    add_scaled(isa, results, sorted.weights[choice], tile.row(row));
-                }
+            for (choice, results) in choices.zip(&*results) {
+                let row = sorted.tokens[choice] as usize - tokens.start;
+                add_scaled(isa, results, sorted.weights[choice], tile.row(row));
             }
-        });
-    }
+        }
+    });
 }

@@ -7,12 +7,12 @@ mod products;
 use crate::threads::start_team;
 use crate::{Attention, Backend, Feed, Gated, Keep, Linear, Norm, Rotary, Routed, Weight};
 use candle_core::{DType, Result, Tensor};
-use products::{Product, Put};
+use products::{Product, Put, multiply, prepare};
 use tare_cpu::Isa;
 use tare_cpu::attention::query_scale;
 use tare_cpu::elementwise::{Rotation, rotate};
-use tare_cpu::parts::{Grid, Parts};
-use tare_cpu::team::Team;
+use tare_cpu::parts::Grid;
+use tare_cpu::team::{TOKENS_A_PART, Team, Workers};
 use tare_formats::DecoderShape;
 use tare_kv::host;
 use tare_plan::Scratch;
@@ -42,6 +42,11 @@ struct Sizes {
 }
 
 impl Sizes {
+    /// Query heads a KV head.
+    fn group(&self) -> usize {
+        self.heads / self.kv_heads
+    }
+
     /// Values a token in the queries, the keys and the values.
     fn widths(&self) -> [usize; 3] {
         [self.heads, self.kv_heads, self.kv_heads].map(|heads| heads * self.head_dim)
@@ -56,27 +61,6 @@ impl Sizes {
 /// Cuts `count` items off the front of a buffer.
 fn take<'a, T>(buffer: &mut &'a mut [T], count: usize) -> &'a mut [T] {
     buffer.split_off_mut(..count).expect("the plan sized this buffer")
-}
-
-/// The threads and their tiles.
-struct Workers<'a> {
-    isa: Isa,
-    team: &'a mut Team,
-    tiles: &'a mut [f32],
-}
-
-/// Tokens in a part of the light work that is done token by token.
-const TOKENS_A_PART: usize = 8;
-
-impl Workers<'_> {
-    fn for_each<P: Parts>(&mut self, parts: P, work: impl Fn(P::Part, &mut [f32]) + Sync) {
-        self.team.for_each(parts, self.tiles, work);
-    }
-
-    /// For light work on `tokens` tokens, which one thread finishes before others could join it when they are few.
-    fn lightly<P: Parts>(&mut self, tokens: usize, parts: P, work: impl Fn(P::Part, &mut [f32]) + Sync) {
-        if tokens <= TOKENS_A_PART { self.team.alone(parts, self.tiles, work) } else { self.for_each(parts, work) }
-    }
 }
 
 /// The buffers that most operations use.
@@ -109,7 +93,7 @@ impl Cpu {
     fn with(&mut self, work: impl FnOnce(&mut Workers, Buffers) -> Result<()>) -> Result<()> {
         let used = self.rows * self.sizes.hidden;
         host::write(&self.tiles, |tiles| {
-            let mut workers = Workers { isa: self.isa, team: &mut self.team, tiles };
+            let mut workers = Workers { isa: self.isa, team: &mut self.team, scratch: tiles };
             host::write(&self.stream, |stream: &mut [f32]| {
                 host::write(&self.inner, |inner| {
                     host::write(&self.inputs, |inputs| {
@@ -149,10 +133,10 @@ impl Backend for Cpu {
         let (sizes, rows, angles) = (self.sizes, self.rows, self.angles.clone());
         self.with(|workers, Buffers { stream, inner, inputs }| {
             let kinds = attention.projections.iter().map(|projection| projection.weight.kind());
-            let inputs = workers.prepare(stream, sizes.hidden, Some(&attention.norm), kinds, inputs);
+            let inputs = prepare(workers, stream, sizes.hidden, Some(&attention.norm), kinds, inputs);
             let [queries, keys, values] = sizes.split(inner, rows);
             let products = attention.projections.each_ref().map(Product::from);
-            workers.multiply(&inputs, products, [&mut *queries, &mut *keys, values], Put::Set);
+            multiply(workers, &inputs, products, [&mut *queries, &mut *keys, values], Put::Set);
 
             let norms = attention.head_norms.as_ref();
             let norms = norms.map(|norms| norms.each_ref().map(|norm| (host::read(&norm.weight), norm.eps)));
@@ -178,18 +162,18 @@ impl Backend for Cpu {
             let (projected, widths) = (sizes.split(inner, rows), sizes.widths());
             let [queries, keys, values] = projected;
             let mut first = 0;
-            for (index, feed) in feeds.iter().enumerate() {
+            for (index, feed) in feeds.iter_mut().enumerate() {
                 let end = first + feed.tokens.len();
                 let own = |width: usize| first * width..end * width;
                 let fresh = attend::Fresh {
                     position: feed.sequence.tokens().len(),
                     queries: &mut queries[own(widths[0])],
-                    keys: &mut keys[own(widths[1])],
-                    values: &mut values[own(widths[2])],
+                    keys: &keys[own(widths[1])],
+                    values: &values[own(widths[2])],
                     keep,
                 };
-                let cache = &feed.sequence.layers()[layer];
-                host::write(&partials, |partials| workers.attend(sizes, cache, fresh, partials))?;
+                let cache = feed.sequence.layer_mut(layer);
+                host::write(&partials, |partials| attend::feed(workers, sizes, cache, fresh, partials))?;
                 if keep == Keep::Last {
                     queries.copy_within((end - 1) * widths[0]..end * widths[0], index * widths[0]);
                     stream.copy_within((end - 1) * sizes.hidden..end * sizes.hidden, index * sizes.hidden);
@@ -207,8 +191,8 @@ impl Backend for Cpu {
     fn add_output(&mut self, output: &Linear) -> Result<()> {
         let (rows, width) = (self.rows, output.weight.columns());
         self.with(|workers, Buffers { stream, inner, inputs }| {
-            let inputs = workers.prepare(&inner[..rows * width], width, None, [output.weight.kind()], inputs);
-            workers.multiply(&inputs, [output.into()], [stream], Put::Add);
+            let inputs = prepare(workers, &inner[..rows * width], width, None, [output.weight.kind()], inputs);
+            multiply(workers, &inputs, [output.into()], [stream], Put::Add);
             Ok(())
         })
     }
@@ -217,10 +201,10 @@ impl Backend for Cpu {
         let (rows, hidden, width) = (self.rows, self.sizes.hidden, gated.gate.rows());
         self.with(|workers, Buffers { stream, inner, inputs }| {
             let inner = &mut inner[..rows * width];
-            let normed = workers.prepare(stream, hidden, Some(norm), [gated.gate.kind(), gated.up.kind()], inputs);
-            workers.gate(&normed, gated, inner);
-            let inputs = workers.prepare(inner, width, None, [gated.down.kind()], inputs);
-            workers.multiply(&inputs, [(&gated.down).into()], [stream], Put::Add);
+            let normed = prepare(workers, stream, hidden, Some(norm), [gated.gate.kind(), gated.up.kind()], inputs);
+            products::gate(workers, &normed, gated, inner);
+            let inputs = prepare(workers, inner, width, None, [gated.down.kind()], inputs);
+            multiply(workers, &inputs, [(&gated.down).into()], [stream], Put::Add);
             Ok(())
         })
     }
@@ -229,7 +213,7 @@ impl Backend for Cpu {
         let routing = self.routing.clone();
         self.with(|workers, buffers| {
             host::write(&routing, |routing| {
-                workers.add_routed(norm, routed, buffers, routing);
+                experts::add(workers, norm, routed, buffers, routing);
                 Ok(())
             })
         })
@@ -239,8 +223,8 @@ impl Backend for Cpu {
         let hidden = self.sizes.hidden;
         self.with(|workers, Buffers { stream, inputs, .. }| {
             let stream = &stream[first * hidden..][..out.len() / head.rows() * hidden];
-            let inputs = workers.prepare(stream, hidden, Some(norm), [head.kind()], inputs);
-            workers.multiply(&inputs, [head.into()], [out], Put::Set);
+            let inputs = prepare(workers, stream, hidden, Some(norm), [head.kind()], inputs);
+            multiply(workers, &inputs, [head.into()], [out], Put::Set);
             Ok(())
         })
     }

@@ -1,13 +1,13 @@
 //! Matrix products, shared out among threads.
 
-use super::{TOKENS_A_PART, Workers};
 use crate::{Gated, Linear, Norm, Weight};
 use candle_core::Tensor;
 use tare_cpu::Isa;
 use tare_cpu::elementwise::{add_scaled, gated, rms_norm};
 use tare_cpu::input::{Inputs, Layout};
-use tare_cpu::matmul::{TILE_ROWS, TILE_TOKENS, Tokens, carve, multiply};
+use tare_cpu::matmul::{self, TILE_ROWS, TILE_TOKENS, Tokens, carve};
 use tare_cpu::parts::{Bands, Grid, Tile};
+use tare_cpu::team::{TOKENS_A_PART, Workers};
 use tare_kv::host;
 use tare_quant::BlockType;
 
@@ -35,87 +35,93 @@ pub(super) enum Put {
     Add,
 }
 
-impl Workers<'_> {
-    /// Rows of a matrix and tokens in each part. Parts shrink until each thread has a few: by rows for one token,
-    /// and otherwise by tokens, since a panel of fewer rows wastes lanes.
-    pub(super) fn tiling(&self, matrix_rows: usize, tokens: usize) -> (usize, usize) {
-        let members = self.team.members();
-        let cuts = if members == 1 { 1 } else { (3 * members).div_ceil(matrix_rows.div_ceil(TILE_ROWS)) };
-        if tokens == 1 {
-            return (TILE_ROWS / cuts.next_power_of_two().min(4), 1);
+/// Rows of a matrix and tokens in each part. Parts shrink until each thread has a few: by rows for one token,
+/// and otherwise by tokens, since a panel of fewer rows wastes lanes.
+pub(super) fn tiling(workers: &Workers, matrix_rows: usize, tokens: usize) -> (usize, usize) {
+    let members = workers.team.members();
+    let cuts = if members == 1 { 1 } else { (3 * members).div_ceil(matrix_rows.div_ceil(TILE_ROWS)) };
+    if tokens == 1 {
+        return (TILE_ROWS / cuts.next_power_of_two().min(4), 1);
+    }
+    let bands = cuts.min(tokens.div_ceil(24)).max(tokens.div_ceil(TILE_TOKENS));
+    (TILE_ROWS, tokens.div_ceil(bands))
+}
+
+/// Turns rows of `columns` values into inputs for matrices of the given types, after a norm if there is one.
+pub(super) fn prepare<'b>(
+    workers: &mut Workers,
+    values: &[f32],
+    columns: usize,
+    norm: Option<&Norm>,
+    kinds: impl IntoIterator<Item = BlockType>,
+    buffer: &'b mut [f32],
+) -> Inputs<'b> {
+    let (isa, layout) = (workers.isa, Layout::new(columns, kinds, workers.isa.has_bf16()));
+    let rows = &mut buffer[..values.len() / columns * layout.row_words()];
+    let norm = norm.map(|norm| (host::read(&norm.weight), norm.eps));
+    let norm = norm.as_ref().map(|(weight, eps)| (weight.slice(), *eps));
+    workers.for_each(Grid::rows(rows, layout.row_words(), TOKENS_A_PART), |mut tile, scratch| {
+        for (row, token) in tile.rows().enumerate() {
+            let mut values = &values[token * columns..][..columns];
+            if let Some((weight, eps)) = norm {
+                rms_norm(isa, values, weight, eps, scratch);
+                values = &scratch[..columns];
+            }
+            layout.prepare(isa, values, tile.row(row));
         }
-        let bands = cuts.min(tokens.div_ceil(24)).max(tokens.div_ceil(TILE_TOKENS));
-        (TILE_ROWS, tokens.div_ceil(bands))
-    }
+    });
+    Inputs { layout, rows }
+}
 
-    /// Turns rows of `columns` values into inputs for matrices of the given types, after a norm if there is one.
-    pub(super) fn prepare<'b>(
-        &mut self,
-        values: &[f32],
-        columns: usize,
-        norm: Option<&Norm>,
-        kinds: impl IntoIterator<Item = BlockType>,
-        buffer: &'b mut [f32],
-    ) -> Inputs<'b> {
-        let (isa, layout) = (self.isa, Layout::new(columns, kinds, self.isa.has_bf16()));
-        let rows = &mut buffer[..values.len() / columns * layout.row_words()];
-        let norm = norm.map(|norm| (host::read(&norm.weight), norm.eps));
-        let norm = norm.as_ref().map(|(weight, eps)| (weight.slice(), *eps));
-        self.for_each(Grid::rows(rows, layout.row_words(), TOKENS_A_PART), |mut tile, scratch| {
-            for (row, token) in tile.rows().enumerate() {
-                let mut values = &values[token * columns..][..columns];
-                if let Some((weight, eps)) = norm {
-                    rms_norm(isa, values, weight, eps, scratch);
-                    values = &scratch[..columns];
-                }
-                layout.prepare(isa, values, tile.row(row));
+/// Multiplies the same inputs by several matrices at one meeting of the threads.
+pub(super) fn multiply<const N: usize>(
+    workers: &mut Workers,
+    inputs: &Inputs,
+    products: [Product; N],
+    outs: [&mut [f32]; N],
+    put: Put,
+) {
+    let (isa, tokens) = (workers.isa, outs[0].len() / products[0].weight.rows());
+    let (tile_rows, band) = tiling(workers, products.iter().map(|product| product.weight.rows()).sum(), tokens);
+    let biases = products.map(|product| product.bias.map(host::read));
+    let biases = biases.each_ref().map(|bias| bias.as_ref().map(|bias| bias.slice::<f32>()));
+    let grids = outs.map(|out| Grid::new(out, out.len() / tokens, tile_rows, Bands::Every(band)));
+    workers.for_each(grids, |(which, mut tile), scratch| {
+        let (matrix, rows) = (products[which].weight.matrix(), tile.columns());
+        let mut next = matrix.rows(rows.end, tile_rows);
+        if next.bytes.is_empty() && which + 1 < N {
+            next = products[which + 1].weight.matrix().rows(0, tile_rows);
+        }
+        let (panel, [results, _]) = carve(scratch);
+        matmul::multiply(
+            isa,
+            matrix.rows(rows.start, rows.len()),
+            next.bytes,
+            inputs,
+            tokens_of(&tile),
+            panel,
+            results,
+        );
+        for (row, results) in results[..tile.rows().len()].iter().enumerate() {
+            let out = tile.row(row);
+            match put {
+                Put::Set => out.copy_from_slice(&results[..rows.len()]),
+                Put::Add => add_scaled(isa, results, 1.0, out),
             }
-        });
-        Inputs { layout, rows }
-    }
+            if let Some(bias) = biases[which] {
+                add_scaled(isa, &bias[rows.clone()], 1.0, out);
+            }
+        }
+    });
+}
 
-    /// Multiplies the same inputs by several matrices at one meeting of the threads.
-    pub(super) fn multiply<const N: usize>(
-        &mut self,
-        inputs: &Inputs,
-        products: [Product; N],
-        outs: [&mut [f32]; N],
-        put: Put,
-    ) {
-        let (isa, tokens) = (self.isa, outs[0].len() / products[0].weight.rows());
-        let (tile_rows, band) = self.tiling(products.iter().map(|product| product.weight.rows()).sum(), tokens);
-        let biases = products.map(|product| product.bias.map(host::read));
-        let biases = biases.each_ref().map(|bias| bias.as_ref().map(|bias| bias.slice::<f32>()));
-        let grids = outs.map(|out| Grid::new(out, out.len() / tokens, tile_rows, Bands::Every(band)));
-        self.for_each(grids, |(which, mut tile), scratch| {
-            let (matrix, rows) = (products[which].weight.matrix(), tile.columns());
-            let mut next = matrix.rows(rows.end, tile_rows);
-            if next.bytes.is_empty() && which + 1 < N {
-                next = products[which + 1].weight.matrix().rows(0, tile_rows);
-            }
-            let (panel, [results, _]) = carve(scratch);
-            multiply(isa, matrix.rows(rows.start, rows.len()), next.bytes, inputs, tokens_of(&tile), panel, results);
-            for (row, results) in results[..tile.rows().len()].iter().enumerate() {
-                let out = tile.row(row);
-                match put {
-                    Put::Set => out.copy_from_slice(&results[..rows.len()]),
-                    Put::Add => add_scaled(isa, results, 1.0, out),
-                }
-                if let Some(bias) = biases[which] {
-                    add_scaled(isa, &bias[rows.clone()], 1.0, out);
-                }
-            }
-        });
-    }
-
-    /// `out = silu(gate(inputs)) × up(inputs)`.
-    pub(super) fn gate(&mut self, inputs: &Inputs, weights: &Gated, out: &mut [f32]) {
-        let (isa, width) = (self.isa, weights.gate.rows());
-        let (tile_rows, band) = self.tiling(width, out.len() / width);
-        self.for_each(Grid::new(out, width, tile_rows, Bands::Every(band)), |mut tile, scratch| {
-            gate_tile(isa, weights, weights, inputs, tokens_of(&tile), &mut tile, scratch);
-        });
-    }
+/// `out = silu(gate(inputs)) × up(inputs)`.
+pub(super) fn gate(workers: &mut Workers, inputs: &Inputs, weights: &Gated, out: &mut [f32]) {
+    let (isa, width) = (workers.isa, weights.gate.rows());
+    let (tile_rows, band) = tiling(workers, width, out.len() / width);
+    workers.for_each(Grid::new(out, width, tile_rows, Bands::Every(band)), |mut tile, scratch| {
+        gate_tile(isa, weights, weights, inputs, tokens_of(&tile), &mut tile, scratch);
+    });
 }
 
 fn tokens_of(tile: &Tile<f32>) -> Tokens<'static> {
@@ -136,8 +142,8 @@ pub(super) fn gate_tile(
     let [gate, up] = [&weights.gate, &weights.up].map(|weight| weight.matrix().rows(rows.start, rows.len()));
     let (next, first) = if rows.end < weights.gate.rows() { (weights, rows.end) } else { (following, 0) };
     let (panel, [gates, ups]) = carve(scratch);
-    multiply(isa, gate, up.bytes, inputs, tokens, panel, gates);
-    multiply(isa, up, next.gate.matrix().rows(first, rows.len()).bytes, inputs, tokens, panel, ups);
+    matmul::multiply(isa, gate, up.bytes, inputs, tokens, panel, gates);
+    matmul::multiply(isa, up, next.gate.matrix().rows(first, rows.len()).bytes, inputs, tokens, panel, ups);
     for row in 0..tile.rows().len() {
         gated(isa, &gates[row], &ups[row], tile.row(row));
     }

@@ -2,31 +2,37 @@
 //!
 //! A vector's lanes are queries, so the softmax needs no sums across lanes, and each tile of the cache is decoded
 //! once for the whole block.
+//!
+//! Where the processor multiplies 16-bit integers faster than f32, both products run on *pairs* of them. Queries and
+//! keys are scaled to a length of 2¹⁵, and weights and values to a peak of 2¹³, so no sum can overflow and the
+//! rounding is about that of f16. An f32 cache always takes the f32 path.
 
-use super::rows::{Rows, Stored, with_stored};
-use super::{MASKED, NO_SCORE, Segment};
+use super::rows::{Rows, Stored, decode_row, fetch, with_stored};
+use super::{MASKED, NO_SCORE, Segment, TOKENS};
+use crate::elementwise::butterflies;
 use crate::parts::Tile;
-use crate::simd::{Scalar, Simd, prefetch};
+use crate::simd::{MAX_LANES, Scalar, Simd};
 use crate::{Isa, aligned};
 use std::ops::Range;
+use tare_quant::{BlockType, RowFormat, rotation_size};
 
 /// Queries that share a pass over the cache.
 pub const BLOCK_QUERIES: usize = 64;
-/// Tokens in a tile of the cache.
-const TOKENS: usize = 32;
 /// Rows in a tile of accumulators.
 const SIDE_BY_SIDE: usize = 4;
+const LENGTH_STEPS: f32 = 32_700.0;
+const PEAK_STEPS: f32 = 8_191.0;
 
 /// One number for each query.
 type Across = [f32; BLOCK_QUERIES];
 
 pub(super) fn scratch_words(head_dim: usize) -> usize {
     let channels = head_dim.next_multiple_of(SIDE_BY_SIDE);
-    (2 * channels + TOKENS) * BLOCK_QUERIES + TOKENS * channels
+    (3 * channels + TOKENS) * BLOCK_QUERIES + (TOKENS + 1) * channels
 }
 
-/// Replaces queries by their attention outputs. Row `r` of `tile` holds the query heads of one KV head for the
-/// token at `position + r`.
+/// Replaces queries by their causal attention outputs. Row `r` of `tile` holds the query heads of one KV head for
+/// the token at `position + r`.
 pub fn attend_block(
     isa: Isa,
     tile: &mut Tile<f32>,
@@ -36,49 +42,49 @@ pub fn attend_block(
     scratch: &mut [f32],
 ) {
     let (group, channels) = (tile.columns().len() / head_dim, head_dim.next_multiple_of(SIDE_BY_SIDE));
-    let (across, decoded) = aligned(scratch).split_at_mut((2 * channels + TOKENS) * BLOCK_QUERIES);
-    let (queries, rest) = across.as_chunks_mut::<BLOCK_QUERIES>().0.split_at_mut(channels);
-    let (sums, scores) = rest.split_at_mut(channels);
-    let decoded = &mut decoded[..TOKENS * channels];
+    let (across, rest) = aligned(scratch).split_at_mut((3 * channels + TOKENS) * BLOCK_QUERIES);
+    let (given, across) = across.as_chunks_mut::<BLOCK_QUERIES>().0.split_at_mut(channels);
+    let (queries, across) = across.split_at_mut(channels);
+    let (sums, scores) = across.split_at_mut(channels);
+    let (decoded, mean) = rest[..TOKENS * channels + head_dim].split_at_mut(TOKENS * channels);
     decoded.fill(0.0);
 
     let all = tile.rows().len() * group;
     for first in (0..all).step_by(BLOCK_QUERIES) {
         let count = BLOCK_QUERIES.min(all - first);
-        let seers = position + first / group..position + (first + count - 1) / group + 1;
-        queries.as_flattened_mut().fill(0.0);
+        let place = |lane: usize| ((first + lane) / group, (first + lane) % group * head_dim);
+        given.as_flattened_mut().fill(0.0);
         sums.as_flattened_mut().fill(0.0);
+        for (lane, (row, at)) in (0..count).map(place).enumerate() {
+            for (across, value) in given.iter_mut().zip(&tile.row(row)[at..at + head_dim]) {
+                across[lane] = *value;
+            }
+        }
         let mut pass = Pass {
             head_dim,
             count,
-            seers: seers.clone(),
-            later: std::array::from_fn(|lane| ((first + lane.min(count - 1)) / group - first / group) as f32),
+            seers: position + place(0).0..position + place(count - 1).0 + 1,
+            later: std::array::from_fn(|lane| (place(lane.min(count - 1)).0 - place(0).0) as f32),
             tops: [NO_SCORE; BLOCK_QUERIES],
             totals: [0.0; BLOCK_QUERIES],
             shrink: [1.0; BLOCK_QUERIES],
+            gain: [1.0; BLOCK_QUERIES],
+            query_steps: [1.0; BLOCK_QUERIES],
+            key_steps: [1.0; TOKENS],
+            value_step: 1.0,
             queries,
             sums,
             scores,
             decoded,
+            mean,
         };
-        for lane in 0..count {
-            let query = &tile.row((first + lane) / group)[(first + lane) % group * head_dim..][..head_dim];
-            for (across, value) in pass.queries.iter_mut().zip(query) {
-                across[lane] = *value;
-            }
+        for segment in segments.iter().filter(|segment| !segment.positions.is_empty()) {
+            pass.queries.copy_from_slice(given);
+            with_simd!(isa, |s| pass.select(s, segment));
         }
-        for segment in segments {
-            // Tiles start at fixed places in the segment, so a query's result does not depend on its block.
-            let seen = segment.seen_by(seers.clone());
-            let start = seen.start - (seen.start - segment.positions.start) % TOKENS;
-            for start in (start..seen.end).step_by(TOKENS).filter(|_| !seen.is_empty()) {
-                with_simd!(isa, |s| pass.run(s, segment, start..seen.end.min(start + TOKENS)));
-            }
-        }
-        for lane in 0..count {
-            let out = &mut tile.row((first + lane) / group)[(first + lane) % group * head_dim..][..head_dim];
+        for (lane, (row, at)) in (0..count).map(place).enumerate() {
             let inverse = 1.0 / pass.totals[lane];
-            for (out, across) in out.iter_mut().zip(&*pass.sums) {
+            for (out, across) in tile.row(row)[at..at + head_dim].iter_mut().zip(&*pass.sums) {
                 *out = across[lane] * inverse;
             }
         }
@@ -94,51 +100,115 @@ struct Pass<'a> {
     later: Across,
     tops: Across,
     totals: Across,
-    /// What the sums so far are to be multiplied by, now that the top scores have risen.
+    /// What the sums so far, and the current tile's, are to be multiplied by.
     shrink: Across,
-    /// `[channel][query]`.
+    gain: Across,
+    /// What one integer step is worth, in pairs.
+    query_steps: Across,
+    key_steps: [f32; TOKENS],
+    value_step: f32,
+    /// `[channel][query]`. In pairs, a word holds channels half a head apart.
     queries: &'a mut [Across],
     sums: &'a mut [Across],
-    /// `[token][query]`.
+    /// `[token][query]`. In pairs, a word of weights holds tokens half a tile apart.
     scores: &'a mut [Across],
-    /// `[token][channel]`: a tile's keys, then its values.
+    /// `[token][channel]`: a tile's keys, paired as the queries are; then its values, paired as the weights are.
     decoded: &'a mut [f32],
+    mean: &'a mut [f32],
+}
+
+/// Two vectors, multiplied by `scale` and rounded, as the halves of one.
+#[inline(always)]
+fn pair<S: Simd>(s: S, low: S::F, high: S::F, scale: S::F) -> S::F {
+    let (low, high) = (s.round(s.mul(low, scale)), s.round(s.mul(high, scale)));
+    s.float_from_bits(s.or(s.masked(low, 0xffff), s.shl(high, 16)))
+}
+
+/// Pairs the front half of `values` with the back half, in place.
+#[inline(always)]
+fn pair_halves<S: Simd>(s: S, values: &mut [f32], scale: S::F) {
+    let (front, back) = values.split_at_mut(values.len() / 2);
+    for (front, back) in front.chunks_exact_mut(S::LANES).zip(back.chunks_exact(S::LANES)) {
+        s.store(pair(s, s.load(front), s.load(back), scale), front);
+    }
+}
+
+/// The step that gives a vector with these summed squares its fixed length. A NaN stays one.
+#[inline(always)]
+fn length_step(squares: f32) -> f32 {
+    squares.sqrt() * (1.0 / LENGTH_STEPS) + 1e-30
 }
 
 impl Pass<'_> {
-    fn run<S: Simd>(&mut self, s: S, segment: &Segment, positions: Range<usize>) {
-        let (row, tokens) = (positions.start - segment.positions.start, positions.len());
-        self.decode(s, segment.keys.skip(row), tokens);
-        match S::TILE_VECTORS {
-            4 => compiled!(s, self.score::<S, 4>(s, tokens)),
-            _ => compiled!(s, self.score::<S, 2>(s, tokens)),
-        }
-        compiled!(s, self.weigh(s, positions, &segment.ages));
-        self.decode(s, segment.values.skip(row), tokens);
-        match S::TILE_VECTORS {
-            4 => compiled!(s, self.add::<S, 4>(s, tokens)),
-            _ => compiled!(s, self.add::<S, 2>(s, tokens)),
+    fn select<S: Simd>(&mut self, s: S, segment: &Segment) {
+        let exact =
+            [&segment.keys, &segment.values].iter().any(|rows| rows.format == RowFormat::Blocks(BlockType::F32));
+        match (S::TILE_VECTORS, S::FAST_I16 && !exact && self.head_dim.is_multiple_of(32)) {
+            (4, true) if S::FAST_I16 => self.run::<S, 4, true>(s, segment),
+            (4, _) => self.run::<S, 4, false>(s, segment),
+            (_, true) if S::FAST_I16 => self.run::<S, 2, true>(s, segment),
+            (_, _) => self.run::<S, 2, false>(s, segment),
         }
     }
 
-    fn decode<S: Simd>(&mut self, s: S, rows: Rows, tokens: usize) {
-        with_stored!(rows.kind, |R| match self.head_dim % 32 {
-            0 => compiled!(s, self.decode_units::<S, R, 32>(s, rows, tokens)),
-            _ => self.decode_units::<Scalar, R, 1>(Scalar, rows, tokens),
-        });
+    fn run<S: Simd, const V: usize, const PAIRS: bool>(&mut self, s: S, segment: &Segment) {
+        let Segment { keys, values, positions } = segment;
+        for (across, divisor) in self.queries.iter_mut().zip(keys.divisors) {
+            across.iter_mut().for_each(|value| *value *= divisor);
+        }
+        turn(s, keys, self.queries);
+        turn(s, values, self.sums);
+        if PAIRS {
+            compiled!(s, self.pair_queries(s));
+        }
+        for rows in segment.tiles(0..self.seers.end) {
+            self.decode(s, keys, &rows);
+            compiled!(s, self.score::<S, V, PAIRS>(s, rows.len()));
+            self.decode(s, values, &rows);
+            compiled!(s, self.weigh::<S, PAIRS>(s, positions.start + rows.start..positions.start + rows.end));
+            compiled!(s, self.add::<S, V, PAIRS>(s, rows.len()));
+        }
+        turn(s, values, self.sums);
     }
 
     #[inline(always)]
-    fn decode_units<S: Simd, R: Stored, const UNIT: usize>(&mut self, s: S, rows: Rows, tokens: usize) {
-        for (token, out) in self.decoded.chunks_exact_mut(self.queries.len()).take(tokens).enumerate() {
-            let units = rows.bytes[token * rows.stride..].chunks_exact(R::KIND.bytes(UNIT));
-            for (unit, out) in units.zip(out[..self.head_dim].as_chunks_mut::<UNIT>().0) {
-                prefetch(unit.as_ptr().wrapping_add(TOKENS * rows.stride));
-                for v in 0..UNIT / S::LANES {
-                    s.store(R::load(s, unit, v * S::LANES), &mut out[v * S::LANES..]);
-                }
+    fn pair_queries<S: Simd>(&mut self, s: S) {
+        let mut squares = [0.0; BLOCK_QUERIES];
+        for across in &*self.queries {
+            squares.iter_mut().zip(across).for_each(|(square, value)| *square += value * value);
+        }
+        self.query_steps = squares.map(length_step);
+        let (front, back) = self.queries.split_at_mut(self.head_dim / 2);
+        for lane in (0..BLOCK_QUERIES).step_by(S::LANES) {
+            let scale = s.div(s.splat(1.0), s.load(&self.query_steps[lane..]));
+            for (front, back) in front.iter_mut().zip(&*back) {
+                s.store(pair(s, s.load(&front[lane..]), s.load(&back[lane..]), scale), &mut front[lane..]);
             }
         }
+    }
+
+    fn decode<S: Simd>(&mut self, s: S, rows: &Rows, range: &Range<usize>) {
+        with_stored!(rows.format, |R| match self.head_dim % 32 {
+            0 => compiled!(s, self.decode_units::<S, R, 32>(s, rows, range)),
+            _ => compiled!(Scalar, self.decode_units::<Scalar, R, 1>(Scalar, rows, range)),
+        });
+    }
+
+    /// Rows past the end of `range` become zeros.
+    #[inline(always)]
+    fn decode_units<S: Simd, R: Stored, const UNIT: usize>(&mut self, s: S, rows: &Rows, range: &Range<usize>) {
+        let (stride, channels) = (R::FORMAT.bytes(self.head_dim), self.queries.len());
+        let mean = if R::PREFIX > 0 { rows.mean(s, range.start, self.mean) } else { None };
+        let (filled, rest) = self.decoded.split_at_mut(range.len() * channels);
+        for (row, out) in rows.bytes[range.start * stride..].chunks_exact(stride).zip(filled.chunks_exact_mut(channels))
+        {
+            fetch(row.as_ptr(), TOKENS, stride);
+            decode_row::<S, R, UNIT>(s, row, &mut out[..self.head_dim]);
+            for (out, mean) in out.chunks_exact_mut(S::LANES).zip(mean.unwrap_or(&[]).chunks_exact(S::LANES)) {
+                s.store(s.add(s.load(out), s.load(mean)), out);
+            }
+        }
+        rest.fill(0.0);
     }
 
     /// The first lane of each run of `width` that holds a query.
@@ -148,81 +218,133 @@ impl Pass<'_> {
     }
 
     #[inline(always)]
-    fn score<S: Simd, const V: usize>(&mut self, s: S, tokens: usize) {
+    fn pair_keys<S: Simd>(&mut self, s: S) {
+        let mut squares = [s.zero(); TOKENS + MAX_LANES];
+        for (key, squares) in self.decoded.chunks_exact(self.head_dim).zip(&mut squares) {
+            for values in key.chunks_exact(S::LANES) {
+                *squares = s.mul_add(s.load(values), s.load(values), *squares);
+            }
+        }
+        let mut sums = [0.0; TOKENS];
+        for at in (0..TOKENS).step_by(S::LANES) {
+            s.store(s.sums(squares[at..].first_chunk().expect("padded")), &mut sums[at..]);
+        }
+        for (sum, step) in sums.iter_mut().zip(&mut self.key_steps) {
+            *step = length_step(*sum);
+            *sum = 1.0 / *step;
+        }
+        for (key, scale) in self.decoded.chunks_exact_mut(self.head_dim).zip(sums) {
+            pair_halves(s, key, s.splat(scale));
+        }
+    }
+
+    #[inline(always)]
+    fn score<S: Simd, const V: usize, const PAIRS: bool>(&mut self, s: S, tokens: usize) {
         let channels = self.queries.len();
+        let words = if PAIRS { channels / 2 } else { channels };
+        if PAIRS {
+            self.pair_keys(s);
+        }
+        let queries = &self.queries[..words];
         for lane in self.runs(V * S::LANES) {
             for token in (0..tokens).step_by(SIDE_BY_SIDE) {
                 let mut keys = [&*self.decoded; SIDE_BY_SIDE];
                 for r in 0..SIDE_BY_SIDE {
-                    keys[r] = &self.decoded[(token + r) * channels..][..channels];
+                    keys[r] = &self.decoded[(token + r) * channels..][..words];
                 }
-                let mut totals = [[s.zero(); V]; SIDE_BY_SIDE];
-                for channel in 0..channels {
+                let mut totals = [[s.splat_i(0); V]; SIDE_BY_SIDE];
+                for word in 0..words {
                     let mut column = [0.0; SIDE_BY_SIDE];
                     for r in 0..SIDE_BY_SIDE {
-                        column[r] = keys[r][channel];
+                        column[r] = keys[r][word];
                     }
-                    add_outer(s, &mut totals, &column, &self.queries[channel][lane..]);
-                }
-                for r in 0..SIDE_BY_SIDE {
-                    for v in 0..V {
-                        s.store(totals[r][v], &mut self.scores[token + r][lane + v * S::LANES..]);
-                    }
-                }
-            }
-        }
-    }
-
-    /// Masks what each query may not see, and turns scores into weights.
-    #[inline(always)]
-    fn weigh<S: Simd>(&mut self, s: S, positions: Range<usize>, ages: &Range<usize>) {
-        let all_seen =
-            self.seers.start + 1 >= positions.end + ages.start && self.seers.end - positions.start <= ages.end;
-        for lane in self.runs(S::LANES) {
-            let scores = &mut self.scores[..positions.len()];
-            if !all_seen {
-                for (position, scores) in positions.clone().zip(&mut *scores) {
-                    // The key is seen when `later` lies between these.
-                    let least = (position + ages.start) as f64 - self.seers.start as f64;
-                    let most = least + (ages.len() - 1) as f64;
-                    let later = s.load(&self.later[lane..]);
-                    let outside = s.max(s.sub(s.splat(least as f32), later), s.sub(later, s.splat(most as f32)));
-                    let hidden = s.min(s.splat(1.0), s.max(s.zero(), outside));
-                    s.store(s.mul_add(hidden, s.splat(MASKED), s.load(&scores[lane..])), &mut scores[lane..]);
-                }
-            }
-            let before = s.load(&self.tops[lane..]);
-            let mut top = before;
-            for scores in &*scores {
-                top = s.max(top, s.load(&scores[lane..]));
-            }
-            let shrink = s.exp2(s.sub(before, top));
-            let mut total = s.mul(s.load(&self.totals[lane..]), shrink);
-            for scores in scores {
-                let weight = s.exp2(s.sub(s.load(&scores[lane..]), top));
-                s.store(weight, &mut scores[lane..]);
-                total = s.add(total, weight);
-            }
-            s.store(top, &mut self.tops[lane..]);
-            s.store(total, &mut self.totals[lane..]);
-            s.store(shrink, &mut self.shrink[lane..]);
-        }
-    }
-
-    #[inline(always)]
-    fn add<S: Simd, const V: usize>(&mut self, s: S, tokens: usize) {
-        let channels = self.sums.len();
-        for lane in self.runs(V * S::LANES) {
-            for (step, sums) in self.sums.as_chunks_mut::<SIDE_BY_SIDE>().0.iter_mut().enumerate() {
-                let mut totals = [[s.zero(); V]; SIDE_BY_SIDE];
-                for (weights, values) in self.scores[..tokens].iter().zip(self.decoded.chunks_exact(channels)) {
-                    add_outer(s, &mut totals, &values.as_chunks().0[step], &weights[lane..]);
+                    add_outer::<S, V, PAIRS>(s, &mut totals, &column, &queries[word][lane..]);
                 }
                 for r in 0..SIDE_BY_SIDE {
                     for v in 0..V {
                         let at = lane + v * S::LANES;
-                        let sum = s.mul_add(s.load(&sums[r][at..]), s.load(&self.shrink[at..]), totals[r][v]);
-                        s.store(sum, &mut sums[r][at..]);
+                        let step = s.mul(s.load(&self.query_steps[at..]), s.splat(self.key_steps[token + r]));
+                        let score =
+                            if PAIRS { s.mul(s.to_float(totals[r][v]), step) } else { s.float_from_bits(totals[r][v]) };
+                        s.store(score, &mut self.scores[token + r][at..]);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Masks what each query may not see, and turns scores into weights. A tile's weights are taken against its own
+    /// top score, so that pairs keep their precision when an earlier token outweighs them all.
+    #[inline(always)]
+    fn weigh<S: Simd, const PAIRS: bool>(&mut self, s: S, positions: Range<usize>) {
+        if PAIRS {
+            self.pair_values(s);
+        }
+        self.scores[positions.len()..].as_flattened_mut().fill(MASKED);
+        for lane in self.runs(S::LANES) {
+            let later = s.load(&self.later[lane..]);
+            for position in positions.start.max(self.seers.start + 1)..positions.end {
+                let scores = &mut self.scores[position - positions.start][lane..];
+                let early = s.max(s.zero(), s.sub(s.splat((position - self.seers.start) as f32), later));
+                s.store(s.mul_add(early, s.splat(MASKED), s.load(scores)), scores);
+            }
+            let (front, back) = self.scores[..TOKENS].split_at_mut(TOKENS / 2);
+            let mut own_top = s.splat(NO_SCORE);
+            for (front, back) in front.iter().zip(&*back) {
+                own_top = s.max(own_top, s.max(s.load(&front[lane..]), s.load(&back[lane..])));
+            }
+            let mut total = s.zero();
+            for (front, back) in front.iter_mut().zip(back) {
+                let low = s.exp2(s.sub(s.load(&front[lane..]), own_top));
+                let high = s.exp2(s.sub(s.load(&back[lane..]), own_top));
+                total = s.add(total, s.add(low, high));
+                if PAIRS {
+                    s.store(pair(s, low, high, s.splat(PEAK_STEPS)), &mut front[lane..]);
+                } else {
+                    s.store(low, &mut front[lane..]);
+                    s.store(high, &mut back[lane..]);
+                }
+            }
+            let before = s.load(&self.tops[lane..]);
+            let top = s.max(before, own_top);
+            let (shrink, gain) = (s.exp2(s.sub(before, top)), s.exp2(s.sub(own_top, top)));
+            s.store(s.mul_add(s.load(&self.totals[lane..]), shrink, s.mul(total, gain)), &mut self.totals[lane..]);
+            s.store(top, &mut self.tops[lane..]);
+            s.store(shrink, &mut self.shrink[lane..]);
+            s.store(
+                s.mul(gain, s.splat(if PAIRS { self.value_step / PEAK_STEPS } else { 1.0 })),
+                &mut self.gain[lane..],
+            );
+        }
+    }
+
+    #[inline(always)]
+    fn pair_values<S: Simd>(&mut self, s: S) {
+        let mut peaks = [s.zero(); 4];
+        for values in self.decoded.chunks_exact(4 * S::LANES) {
+            for v in 0..4 {
+                peaks[v] = s.max(peaks[v], s.abs(s.load(&values[v * S::LANES..])));
+            }
+        }
+        self.value_step = s.largest(s.max(s.max(peaks[0], peaks[1]), s.max(peaks[2], peaks[3]))) / PEAK_STEPS + 1e-20;
+        pair_halves(s, self.decoded, s.splat(1.0 / self.value_step));
+    }
+
+    #[inline(always)]
+    fn add<S: Simd, const V: usize, const PAIRS: bool>(&mut self, s: S, tokens: usize) {
+        let (channels, words) = (self.sums.len(), if PAIRS { tokens.min(TOKENS / 2) } else { tokens });
+        for lane in self.runs(V * S::LANES) {
+            for (step, sums) in self.sums.as_chunks_mut::<SIDE_BY_SIDE>().0.iter_mut().enumerate() {
+                let mut totals = [[s.splat_i(0); V]; SIDE_BY_SIDE];
+                for (weights, values) in self.scores[..words].iter().zip(self.decoded.chunks_exact(channels)) {
+                    add_outer::<S, V, PAIRS>(s, &mut totals, &values.as_chunks().0[step], &weights[lane..]);
+                }
+                for v in 0..V {
+                    let at = lane + v * S::LANES;
+                    let (shrink, gain) = (s.load(&self.shrink[at..]), s.load(&self.gain[at..]));
+                    for r in 0..SIDE_BY_SIDE {
+                        let total = if PAIRS { s.to_float(totals[r][v]) } else { s.float_from_bits(totals[r][v]) };
+                        s.store(s.mul_add(total, gain, s.mul(s.load(&sums[r][at..]), shrink)), &mut sums[r][at..]);
                     }
                 }
             }
@@ -230,18 +352,34 @@ impl Pass<'_> {
     }
 }
 
-/// Adds the outer product of a column and `V` vectors.
+/// Rotates each lane of `[channel][query]` into the basis of `rows`, or back out of it.
+fn turn<S: Simd>(s: S, rows: &Rows, across: &mut [Across]) {
+    if rows.rotated {
+        let (size, values) = (rotation_size(across.len()), across.as_flattened_mut());
+        let scale = 1.0 / (size as f32).sqrt();
+        compiled!(s, {
+            butterflies(s, values, BLOCK_QUERIES, size * BLOCK_QUERIES);
+            values.iter_mut().for_each(|value| *value *= scale);
+        });
+    }
+}
+
+/// Adds the outer product of a column and `V` vectors. Without pairs, the totals are the bits of floats.
 #[inline(always)]
-fn add_outer<S: Simd, const V: usize>(
+fn add_outer<S: Simd, const V: usize, const PAIRS: bool>(
     s: S,
-    totals: &mut [[S::F; V]; SIDE_BY_SIDE],
+    totals: &mut [[S::I; V]; SIDE_BY_SIDE],
     column: &[f32; SIDE_BY_SIDE],
     across: &[f32],
 ) {
     for v in 0..V {
         let vector = s.load(&across[v * S::LANES..]);
         for r in 0..SIDE_BY_SIDE {
-            totals[r][v] = s.mul_add(vector, s.splat(column[r]), totals[r][v]);
+            let (total, factor) = (totals[r][v], s.splat(column[r]));
+            totals[r][v] = match PAIRS {
+                true => s.dot_i16(total, s.bits(vector), s.bits(factor)),
+                false => s.bits(s.mul_add(vector, factor, s.float_from_bits(total))),
+            };
         }
     }
 }

@@ -1,15 +1,17 @@
 //! Attention over stored keys and values, for all the query heads of one KV head in one pass.
 //!
 //! Softmax is online, so scratch does not grow with the cache. Scores are in base 2: queries arrive multiplied
-//! by [`query_scale`].
+//! by [`query_scale`]. Rotated rows are never rotated back: the queries and the running sums are turned instead.
 
 mod block;
 mod rows;
 mod single;
+mod store;
 
 pub use block::{BLOCK_QUERIES, attend_block};
-pub use rows::{Rows, encode_row};
+pub use rows::Rows;
 pub use single::{attend_single, merge, partial_words};
+pub use store::{TieredHead, encode_row};
 
 use std::ops::Range;
 
@@ -18,16 +20,18 @@ pub const MAX_SPLITS: usize = 32;
 
 /// Tokens in each part of a cache of `length`. It depends on nothing else, so neither does the result.
 pub fn split_tokens(length: usize) -> usize {
-    length.div_ceil(MAX_SPLITS).next_multiple_of(256)
+    length.div_ceil(MAX_SPLITS).next_multiple_of(512)
 }
 
 pub fn query_scale(head_dim: usize) -> f32 {
     std::f32::consts::LOG2_E / (head_dim as f32).sqrt()
 }
 
-/// Words of scratch that either kernel needs, for `group` query heads a KV head.
+/// Words of scratch that any kernel here needs, for `group` query heads a KV head.
 pub fn scratch_words(group: usize, head_dim: usize) -> usize {
-    block::scratch_words(head_dim).max(single::scratch_words(group)) + crate::ALIGNMENT_WORDS
+    let needs =
+        [block::scratch_words(head_dim), single::scratch_words(group, head_dim), store::scratch_words(head_dim)];
+    needs.into_iter().fold(0, usize::max) + crate::ALIGNMENT_WORDS
 }
 
 /// The keys and values of consecutive positions.
@@ -36,15 +40,19 @@ pub struct Segment<'a> {
     pub keys: Rows<'a>,
     pub values: Rows<'a>,
     pub positions: Range<usize>,
-    /// A query sees a key here when it is this many positions later.
-    pub ages: Range<usize>,
 }
 
+/// Tokens that are scored before their values are added up. A tile never straddles two blocks' means.
+const TOKENS: usize = 32;
+
 impl Segment<'_> {
-    /// The positions that some query at `queries` sees.
-    fn seen_by(&self, queries: Range<usize>) -> Range<usize> {
-        let start = (queries.start + 1).saturating_sub(self.ages.end).max(self.positions.start);
-        start..queries.end.saturating_sub(self.ages.start).min(self.positions.end)
+    /// The rows that hold `positions`, cut at multiples of [`TOKENS`].
+    fn tiles(&self, positions: Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
+        let row = |position: usize| position.clamp(self.positions.start, self.positions.end) - self.positions.start;
+        let (start, end) = (row(positions.start), row(positions.end));
+        let tiles = (start / TOKENS..end.div_ceil(TOKENS))
+            .map(move |tile| (tile * TOKENS).max(start)..end.min((tile + 1) * TOKENS));
+        tiles.filter(|tile| !tile.is_empty())
     }
 }
 

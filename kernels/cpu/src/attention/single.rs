@@ -3,57 +3,53 @@
 //! A *partial* is the result over part of a cache: each query's weighted sum of values, then each one's top
 //! score, then each one's total weight.
 
-use super::rows::{Rows, Stored, with_stored};
-use super::{MASKED, NO_SCORE, Segment};
-use crate::simd::{MAX_LANES, Scalar, Simd, prefetch};
+use super::rows::{Rows, Stored, fetch, with_stored};
+use super::{MASKED, NO_SCORE, Segment, TOKENS};
+use crate::elementwise::hadamard_with;
+use crate::simd::{MAX_LANES, Scalar, Simd};
 use crate::{Isa, aligned};
 use std::ops::Range;
+use tare_quant::RowFormat;
 
-/// Tokens scored before their values are added up.
-const TOKENS: usize = 32;
 type Scores = [f32; TOKENS];
 
 pub fn partial_words(group: usize, head_dim: usize) -> usize {
     group * (head_dim + 2)
 }
 
-pub(super) fn scratch_words(group: usize) -> usize {
-    group * TOKENS
+pub(super) fn scratch_words(group: usize, head_dim: usize) -> usize {
+    group * (TOKENS + 2 * head_dim) + head_dim
 }
 
-/// Writes the partial of the queries at `position` over the positions `part`.
-#[allow(clippy::too_many_arguments)]
+/// Writes the partial of one token's queries over the positions `part`, all of which it sees.
 pub fn attend_single(
     isa: Isa,
     queries: &[f32],
     head_dim: usize,
-    position: usize,
     segments: &[Segment],
     part: Range<usize>,
     partial: &mut [f32],
     scratch: &mut [f32],
 ) {
-    let group = queries.len() / head_dim;
-    let (sums, rest) = partial.split_at_mut(queries.len());
+    let (width, group) = (queries.len(), queries.len() / head_dim);
+    let (out, rest) = partial.split_at_mut(width);
     let (tops, totals) = rest.split_at_mut(group);
+    let (scores, rest) = aligned(scratch).split_at_mut(group * TOKENS);
+    let (turned, rest) = rest.split_at_mut(width);
+    let (sums, mean) = rest[..width + head_dim].split_at_mut(width);
     sums.fill(0.0);
     tops.fill(NO_SCORE);
     totals.fill(0.0);
-    let scores = &mut aligned(scratch).as_chunks_mut().0[..group];
-    let mut pass = Pass { queries, head_dim, sums, tops, totals, scores };
-    for segment in segments {
-        let seen = segment.seen_by(position..position + 1);
-        let end = seen.end.min(part.end);
-        for start in (seen.start.max(part.start)..end).step_by(TOKENS) {
-            let (row, count) = (start - segment.positions.start, TOKENS.min(end - start));
-            let (keys, values) = (segment.keys.skip(row), segment.values.skip(row));
-            if head_dim.is_multiple_of(32) {
-                with_simd!(isa, |s| pass.run::<_, 32>(s, keys, values, count));
-            } else {
-                pass.run::<_, 1>(Scalar, keys, values, count);
-            }
+    let mut pass = Pass { queries: turned, head_dim, sums, tops, totals, scores: scores.as_chunks_mut().0, mean };
+    for segment in segments.iter().filter(|segment| segment.tiles(part.clone()).next().is_some()) {
+        pass.queries.copy_from_slice(queries);
+        if head_dim.is_multiple_of(32) {
+            with_simd!(isa, |s| pass.run::<_, 32>(s, segment, part.clone()));
+        } else {
+            pass.run::<_, 1>(Scalar, segment, part.clone());
         }
     }
+    out.copy_from_slice(sums);
 }
 
 /// Combines the partials of one KV head into its queries' outputs.
@@ -81,61 +77,103 @@ pub fn merge(isa: Isa, partials: &[f32], head_dim: usize, out: &mut [f32]) {
 }
 
 struct Pass<'a> {
-    queries: &'a [f32],
+    /// In the basis of the current segment's keys; `sums` are in that of its values.
+    queries: &'a mut [f32],
     head_dim: usize,
     sums: &'a mut [f32],
     tops: &'a mut [f32],
     totals: &'a mut [f32],
     scores: &'a mut [Scores],
+    mean: &'a mut [f32],
 }
 
-/// Calls `$self.$method` for the queries four, two or one at a time, with a fitting number of rows side by side.
+/// Calls `$self.$method` for the queries four or two at a time, with a fitting number of rows side by side.
+/// An odd query out is done twice over and kept once.
 macro_rules! for_queries {
     ($self:ident.$method:ident::<$stored:ty, $unit:ident>($s:ident, $($argument:expr),*), $rows:expr) => {{
-        let mut first = 0;
-        while first < $self.scores.len() {
-            first += match $self.scores.len() - first {
-                1 => compiled!($s, $self.$method::<S, $stored, $unit, 1, { $rows[0] }>($s, first, $($argument),*)),
-                2 | 3 => compiled!($s, $self.$method::<S, $stored, $unit, 2, { $rows[1] }>($s, first, $($argument),*)),
-                _ => compiled!($s, $self.$method::<S, $stored, $unit, 4, { $rows[2] }>($s, first, $($argument),*)),
-            };
+        for first in (0..$self.scores.len()).step_by(4) {
+            match $self.scores.len() - first {
+                1 | 2 => compiled!($s, $self.$method::<S, $stored, $unit, 2, { $rows[0] }>($s, first, $($argument),*)),
+                _ => compiled!($s, $self.$method::<S, $stored, $unit, 4, { $rows[1] }>($s, first, $($argument),*)),
+            }
         }
     }};
 }
 
-impl Pass<'_> {
-    fn run<S: Simd, const UNIT: usize>(&mut self, s: S, keys: Rows, values: Rows, count: usize) {
-        with_stored!(keys.kind, |K| for_queries!(self.score::<K, UNIT>(s, keys, count), [4, 4, 2]));
-        compiled!(s, self.weigh(s, count));
-        with_stored!(values.kind, |V| for_queries!(self.add::<V, UNIT>(s, values, count), [4, 2, 1]));
+/// The rows of one tile, and whatever follows them.
+#[derive(Clone, Copy)]
+struct Tile<'a> {
+    bytes: &'a [u8],
+    stride: usize,
+    count: usize,
+}
+
+impl<'a> Tile<'a> {
+    fn new(rows: &Rows<'a>, head_dim: usize, range: &Range<usize>) -> Self {
+        let stride = rows.format.bytes(head_dim);
+        Self { bytes: &rows.bytes[range.start * stride..], stride, count: range.len() }
     }
 
-    /// Scores `count` keys for `Q` queries, `R` keys at a time. Returns `Q`.
+    /// Where to fetch from: far enough on that memory has time to answer.
+    #[inline(always)]
+    fn ahead(&self) -> *const u8 {
+        self.bytes.as_ptr().wrapping_add(TOKENS * self.stride)
+    }
+}
+
+impl Pass<'_> {
+    fn run<S: Simd, const UNIT: usize>(&mut self, s: S, segment: &Segment, part: Range<usize>) {
+        let Segment { keys, values, .. } = segment;
+        compiled!(s, {
+            for query in self.queries.chunks_exact_mut(self.head_dim).filter(|_| keys.rotated) {
+                query.iter_mut().zip(keys.divisors).for_each(|(value, divisor)| *value *= divisor);
+                hadamard_with(s, query);
+            }
+        });
+        self.turn_sums(s, values);
+        for rows in segment.tiles(part) {
+            let [key_tile, value_tile] = [keys, values].map(|side| Tile::new(side, self.head_dim, &rows));
+            with_stored!(keys.format, |K| for_queries!(self.score::<K, UNIT>(s, key_tile), [4, 2]));
+            compiled!(s, self.weigh(s, segment, &rows));
+            with_stored!(values.format, |V| for_queries!(self.add::<V, UNIT>(s, value_tile), [2, 1]));
+        }
+        self.turn_sums(s, values);
+    }
+
+    fn turn_sums<S: Simd>(&mut self, s: S, values: &Rows) {
+        compiled!(s, {
+            for sums in self.sums.chunks_exact_mut(self.head_dim).filter(|_| values.rotated) {
+                hadamard_with(s, sums);
+            }
+        });
+    }
+
+    /// Scores a tile's keys for `Q` queries, `R` keys at a time, leaving out the rows' scales and mean.
     #[inline(always)]
     fn score<S: Simd, K: Stored, const UNIT: usize, const Q: usize, const R: usize>(
         &mut self,
         s: S,
         first: usize,
-        keys: Rows,
-        count: usize,
-    ) -> usize {
-        let (units, unit_bytes) = (self.head_dim / UNIT, K::KIND.bytes(UNIT));
+        keys: Tile,
+    ) {
+        let (units, unit_bytes, last) = (self.head_dim / UNIT, K::unit_bytes(UNIT), self.scores.len() - 1);
         let mut queries: [&[[f32; UNIT]]; Q] = [&[]; Q];
         for q in 0..Q {
-            queries[q] = &self.queries[(first + q) * self.head_dim..].as_chunks().0[..units];
+            queries[q] = &self.queries[last.min(first + q) * self.head_dim..].as_chunks().0[..units];
         }
         let mut products = [[s.zero(); MAX_LANES]; Q];
-        for start in (0..count).step_by(S::LANES) {
+        for start in (0..keys.count).step_by(S::LANES) {
             for lane in (0..S::LANES).step_by(R) {
                 let mut rows = [keys.bytes; R];
                 for r in 0..R {
                     // Lanes past the end repeat the last key, and are masked afterwards.
-                    rows[r] = &keys.bytes[(start + lane + r).min(count - 1) * keys.stride..][..units * unit_bytes];
+                    let at = (start + lane + r).min(keys.count - 1) * keys.stride + K::PREFIX;
+                    rows[r] = &keys.bytes[at..][..units * unit_bytes];
                 }
                 let mut totals = [[s.zero(); R]; Q];
-                let ahead = rows[0].as_ptr().wrapping_add(TOKENS * keys.stride);
+                let ahead = keys.ahead().wrapping_add((start + lane) * keys.stride);
                 for unit in 0..units {
-                    fetch(ahead, unit, R * unit_bytes);
+                    fetch(ahead, unit, R * (unit_bytes + K::PREFIX));
                     for r in 0..R.min(S::LANES) {
                         let stored = &rows[r][unit * unit_bytes..][..unit_bytes];
                         for v in 0..UNIT / S::LANES {
@@ -151,17 +189,49 @@ impl Pass<'_> {
                 }
             }
             for q in 0..Q {
-                s.store(s.sums(&products[q]), &mut self.scores[first + q][start..]);
+                s.store(s.sums(&products[q]), &mut self.scores[last.min(first + q)][start..]);
             }
         }
-        Q
     }
 
-    /// Turns scores into weights, and rescales what has been summed when the top score rises.
+    /// Multiplies each query's numbers by the rows' own scales, where the format has them.
     #[inline(always)]
-    fn weigh<S: Simd>(&mut self, s: S, count: usize) {
-        for (query, scores) in self.scores.iter_mut().enumerate() {
-            scores[count..].fill(MASKED);
+    fn scale_by_rows<S: Simd>(&mut self, s: S, rows: &Rows, range: &Range<usize>) {
+        if let RowFormat::Blocks(_) = rows.format {
+            return;
+        }
+        let tile = Tile::new(rows, self.head_dim, range);
+        let mut scales = [[0; 2]; TOKENS];
+        for (scale, row) in scales[..tile.count].iter_mut().zip(tile.bytes.chunks_exact(tile.stride)) {
+            *scale = [row[0], row[1]];
+        }
+        for at in (0..TOKENS).step_by(S::LANES) {
+            let scale = s.load_f16(&scales.as_flattened()[2 * at..]);
+            for scores in &mut *self.scores {
+                s.store(s.mul(s.load(&scores[at..]), scale), &mut scores[at..]);
+            }
+        }
+    }
+
+    /// Turns scores into the weights of stored values, and rescales the sums so far when the top score rises.
+    /// A block's mean moves all its scores alike, and enters the sums once, with the tile's total weight.
+    #[inline(always)]
+    fn weigh<S: Simd>(&mut self, s: S, segment: &Segment, rows: &Range<usize>) {
+        self.scale_by_rows(s, &segment.keys, rows);
+        if let Some(mean) = segment.keys.mean(s, rows.start, self.mean) {
+            for (query, scores) in self.queries.chunks_exact(self.head_dim).zip(&mut *self.scores) {
+                let mut products = s.zero();
+                for (query, mean) in query.chunks_exact(S::LANES).zip(mean.chunks_exact(S::LANES)) {
+                    products = s.mul_add(s.load(query), s.load(mean), products);
+                }
+                let shift = s.sum(products);
+                scores.iter_mut().for_each(|score| *score += shift);
+            }
+        }
+        let mean = segment.values.mean(s, rows.start, self.mean);
+        for (query, (scores, sums)) in self.scores.iter_mut().zip(self.sums.chunks_exact_mut(self.head_dim)).enumerate()
+        {
+            scores[rows.len()..].fill(MASKED);
             let mut top = s.splat(self.tops[query]);
             for scores in scores.chunks_exact(S::LANES) {
                 top = s.max(top, s.load(scores));
@@ -169,9 +239,7 @@ impl Pass<'_> {
             let top = s.largest(top);
             if top > self.tops[query] {
                 let shrink = Scalar.exp2(self.tops[query] - top);
-                for sum in &mut self.sums[query * self.head_dim..][..self.head_dim] {
-                    *sum *= shrink;
-                }
+                sums.iter_mut().for_each(|sum| *sum *= shrink);
                 self.totals[query] *= shrink;
                 self.tops[query] = top;
             }
@@ -181,34 +249,42 @@ impl Pass<'_> {
                 s.store(weight, scores);
                 total = s.add(total, weight);
             }
-            self.totals[query] += s.sum(total);
+            let total = s.sum(total);
+            self.totals[query] += total;
+            for (sum, mean) in sums.iter_mut().zip(mean.unwrap_or(&[])) {
+                *sum += total * mean;
+            }
         }
+        self.scale_by_rows(s, &segment.values, rows);
     }
 
-    /// Adds `count` weighted values to the sums of `Q` queries, two vectors of channels at a time.
-    /// `R` rows go to separate accumulators so that additions need not wait for each other. Returns `Q`.
+    /// Adds a tile's weighted values to the sums of `Q` queries, two vectors of channels at a time.
+    /// `R` rows go to separate accumulators so that additions need not wait for each other.
     #[inline(always)]
     fn add<S: Simd, V: Stored, const UNIT: usize, const Q: usize, const R: usize>(
         &mut self,
         s: S,
         first: usize,
-        values: Rows,
-        count: usize,
-    ) -> usize {
-        let (unit_bytes, vectors) = (V::KIND.bytes(UNIT), (UNIT / S::LANES).min(2));
-        let weights = &self.scores[first..][..Q];
-        let mut ahead = values.bytes.as_ptr().wrapping_add(TOKENS * values.stride);
+        values: Tile,
+    ) {
+        let (unit_bytes, vectors, last) = (V::unit_bytes(UNIT), (UNIT / S::LANES).min(2), self.scores.len() - 1);
+        let mut weights = [&self.scores[first]; Q];
+        for q in 0..Q {
+            weights[q] = &self.scores[last.min(first + q)];
+        }
+        let steps = values.count.min(TOKENS).div_ceil(R);
         for unit in 0..self.head_dim / UNIT {
+            let ahead = values.ahead().wrapping_add(unit * TOKENS * (unit_bytes + V::PREFIX));
             for pair in 0..UNIT / S::LANES / vectors {
                 let mut totals = [[[s.zero(); 2]; R]; Q];
-                for step in 0..count.min(TOKENS).div_ceil(R) {
+                for step in 0..steps {
                     if pair == 0 {
-                        fetch(ahead, step, R * unit_bytes);
+                        fetch(ahead, step, R * (unit_bytes + V::PREFIX));
                     }
                     for r in 0..R {
                         // Rows past the end repeat the last one, with a weight of zero.
                         let token = step * R + r;
-                        let at = token.min(count - 1) * values.stride + unit * unit_bytes;
+                        let at = token.min(values.count - 1) * values.stride + V::PREFIX + unit * unit_bytes;
                         let stored = &values.bytes[at..at + unit_bytes];
                         for v in 0..vectors {
                             let value = V::load(s, stored, (pair * vectors + v) * S::LANES);
@@ -219,7 +295,7 @@ impl Pass<'_> {
                     }
                 }
                 for q in 0..Q {
-                    for v in 0..vectors {
+                    for v in (0..vectors).filter(|_| first + q <= last) {
                         let at = (first + q) * self.head_dim + unit * UNIT + (pair * vectors + v) * S::LANES;
                         let mut sum = s.load(&self.sums[at..]);
                         for r in 0..R {
@@ -229,16 +305,6 @@ impl Pass<'_> {
                     }
                 }
             }
-            ahead = ahead.wrapping_add(TOKENS * unit_bytes);
         }
-        Q
-    }
-}
-
-/// Fetches the `index`th run of `bytes` after `start`.
-#[inline(always)]
-fn fetch(start: *const u8, index: usize, bytes: usize) {
-    for line in 0..bytes.div_ceil(64) {
-        prefetch(start.wrapping_add(index * bytes + 64 * line));
     }
 }

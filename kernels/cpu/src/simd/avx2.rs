@@ -22,6 +22,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
     const TILE_VECTORS: usize = 2;
     const SIGNED_BIAS: i32 = if VNNI { 128 } else { 0 };
+    const FAST_I16: bool = true;
     type F = __m256;
     type I = __m256i;
 
@@ -81,6 +82,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             }
             _ => self.add_i(run, self.widen_pairs(_mm256_maddubs_epi16(weights, inputs))),
         };
+        fn dot_i16(self, total: __m256i, a: __m256i, b: __m256i) -> __m256i =
+            if VNNI { _mm256_dpwssd_avx_epi32(total, a, b) } else { self.add_i(total, _mm256_madd_epi16(a, b)) };
         fn signed_bytes(self, weights: __m256i) -> __m256i =
             _mm256_xor_si256(weights, _mm256_set1_epi8(Self::SIGNED_BIAS as i8));
         fn splat(self, value: f32) -> __m256 = _mm256_set1_ps(value);
@@ -127,6 +130,15 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn shl(self, a: __m256i, bits: usize) -> __m256i = _mm256_sllv_epi32(a, self.splat_i(bits as u32));
         fn shr(self, a: __m256i, bits: usize) -> __m256i = _mm256_srlv_epi32(a, self.splat_i(bits as u32));
         fn shr_signed(self, a: __m256i, bits: usize) -> __m256i = _mm256_srav_epi32(a, self.splat_i(bits as u32));
+        fn spread(self, word: u32, step: usize) -> __m256i = {
+            let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+            _mm256_srlv_epi32(self.splat_i(word), self.mul_i(lanes, self.splat_i(step as u32)))
+        };
+        fn lookup(self, bits: usize, table: &[f32; 16], index: __m256i) -> __m256 = {
+            let low = _mm256_permutevar8x32_ps(self.load(table), index);
+            let high = _mm256_permutevar8x32_ps(self.load(&table[8..]), index);
+            if bits < 4 { low } else { _mm256_blendv_ps(low, high, self.float_from_bits(self.shl(index, 28))) }
+        };
         fn to_float(self, a: __m256i) -> __m256 = _mm256_cvtepi32_ps(a);
         fn round(self, a: __m256) -> __m256i = _mm256_cvtps_epi32(a);
         fn float_from_bits(self, a: __m256i) -> __m256 = _mm256_castsi256_ps(a);

@@ -53,6 +53,7 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
     const TILE_VECTORS: usize = 4;
     const SIGNED_BIAS: i32 = if VNNI { 128 } else { 0 };
     const BF16: bool = BF16;
+    const FAST_I16: bool = VNNI;
     type F = __m512;
     type I = __m512i;
 
@@ -145,6 +146,8 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
             assert!(BF16, "bf16 inputs need the bf16 instructions");
             _mm512_dpbf16_ps(total, transmute::<__m512i, __m512bh>(a), transmute::<__m512i, __m512bh>(b))
         };
+        fn dot_i16(self, total: __m512i, a: __m512i, b: __m512i) -> __m512i =
+            if VNNI { _mm512_dpwssd_epi32(total, a, b) } else { self.add_i(total, _mm512_madd_epi16(a, b)) };
         fn signed_bytes(self, weights: __m512i) -> __m512i =
             _mm512_xor_si512(weights, _mm512_set1_epi8(Self::SIGNED_BIAS as i8));
         fn splat(self, value: f32) -> __m512 = _mm512_set1_ps(value);
@@ -180,6 +183,12 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
         fn shl(self, a: __m512i, bits: usize) -> __m512i = _mm512_sllv_epi32(a, self.splat_i(bits as u32));
         fn shr(self, a: __m512i, bits: usize) -> __m512i = _mm512_srlv_epi32(a, self.splat_i(bits as u32));
         fn shr_signed(self, a: __m512i, bits: usize) -> __m512i = _mm512_srav_epi32(a, self.splat_i(bits as u32));
+        fn spread(self, word: u32, step: usize) -> __m512i = {
+            let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+            _mm512_srlv_epi32(self.splat_i(word), self.mul_i(lanes, self.splat_i(step as u32)))
+        };
+        fn lookup(self, _bits: usize, table: &[f32; 16], index: __m512i) -> __m512 =
+            _mm512_permutexvar_ps(index, self.load(table));
         fn to_float(self, a: __m512i) -> __m512 = _mm512_cvtepi32_ps(a);
         fn round(self, a: __m512) -> __m512i = _mm512_cvtps_epi32(a);
         fn float_from_bits(self, a: __m512i) -> __m512 = _mm512_castsi512_ps(a);

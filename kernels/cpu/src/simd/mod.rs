@@ -30,6 +30,9 @@ pub(crate) trait Simd: Copy {
     /// Whether [`Self::dot_bf16`] is one instruction.
     const BF16: bool = false;
 
+    /// Whether [`Self::dot_i16`] does more multiply-adds a cycle than [`Self::mul_add`].
+    const FAST_I16: bool = false;
+
     type F: Copy;
     type I: Copy;
 
@@ -92,6 +95,11 @@ pub(crate) trait Simd: Copy {
     fn shr(self, a: Self::I, bits: usize) -> Self::I;
     fn shr_signed(self, a: Self::I, bits: usize) -> Self::I;
 
+    /// Lane `i` is `word >> (i × step)`; the last lane's shift is under 32.
+    fn spread(self, word: u32, step: usize) -> Self::I;
+    /// The entry that the low four bits of each lane pick from a table that repeats every `2^bits` entries.
+    fn lookup(self, bits: usize, table: &[f32; 16], index: Self::I) -> Self::F;
+
     fn to_float(self, a: Self::I) -> Self::F;
     /// The nearest integer, ties to even.
     fn round(self, a: Self::F) -> Self::I;
@@ -120,6 +128,13 @@ pub(crate) trait Simd: Copy {
     #[inline(always)]
     fn dot_close(self, _bits: u32, run: Self::I, _start: Self::I) -> Self::I {
         run
+    }
+
+    /// Adds each lane's two products of signed 16-bit halves.
+    #[inline(always)]
+    fn dot_i16(self, total: Self::I, a: Self::I, b: Self::I) -> Self::I {
+        let lows = self.mul_i(self.shr_signed(self.shl(a, 16), 16), self.shr_signed(self.shl(b, 16), 16));
+        self.add_i(total, self.add_i(lows, self.mul_i(self.shr_signed(a, 16), self.shr_signed(b, 16))))
     }
 
     /// Adds each lane's two products of bf16 halves.

@@ -124,6 +124,14 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         fn shr(self, a: int32x4_t, bits: usize) -> int32x4_t =
             vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(a), vdupq_n_s32(-(bits as i32))));
         fn shr_signed(self, a: int32x4_t, bits: usize) -> int32x4_t = vshlq_s32(a, vdupq_n_s32(-(bits as i32)));
+        fn spread(self, word: u32, step: usize) -> int32x4_t = {
+            let shifts = vmulq_n_s32(vld1q_s32([0, -1, -2, -3].as_ptr()), step as i32);
+            vreinterpretq_s32_u32(vshlq_u32(vdupq_n_u32(word), shifts))
+        };
+        fn lookup(self, _bits: usize, table: &[f32; 16], index: int32x4_t) -> float32x4_t = {
+            let bytes = vmlaq_n_s32(self.splat_i(0x0302_0100), self.masked(index, 15), 0x0404_0404);
+            vreinterpretq_f32_u8(vqtbl4q_u8(vld1q_u8_x4(table.as_ptr().cast()), vreinterpretq_u8_s32(bytes)))
+        };
         fn to_float(self, a: int32x4_t) -> float32x4_t = vcvtq_f32_s32(a);
         fn round(self, a: float32x4_t) -> int32x4_t = vcvtnq_s32_f32(a);
         fn float_from_bits(self, a: int32x4_t) -> float32x4_t = vreinterpretq_f32_s32(a);

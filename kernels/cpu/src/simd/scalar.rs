@@ -72,6 +72,8 @@ impl Simd for Scalar {
         fn shl(self, a: u32, bits: usize) -> u32 = a << bits;
         fn shr(self, a: u32, bits: usize) -> u32 = a >> bits;
         fn shr_signed(self, a: u32, bits: usize) -> u32 = (a as i32 >> bits) as u32;
+        fn spread(self, word: u32, _step: usize) -> u32 = word;
+        fn lookup(self, _bits: usize, table: &[f32; 16], index: u32) -> f32 = table[index as usize % 16];
         fn to_float(self, a: u32) -> f32 = a as i32 as f32;
         fn round(self, a: f32) -> u32 = a.round_ties_even() as i32 as u32;
         fn float_from_bits(self, a: u32) -> f32 = f32::from_bits(a);

@@ -1,0 +1,139 @@
+//! Appending to a cache in main memory.
+
+use crate::{Layer, Store, host};
+use candle_core::Result;
+use tare_cpu::attention::{TieredHead, encode_row};
+use tare_cpu::elementwise::hadamard;
+use tare_cpu::parts::{Bands, Grid};
+use tare_cpu::team::Workers;
+use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, WINDOW_TOKENS};
+use tare_quant::{BlockType, RowFormat};
+
+/// Tokens of one head that a thread stores at a time.
+const TOKENS_A_PART: usize = 32;
+
+/// Consecutive tokens' projections, each `[token][head][channel]`.
+#[derive(Clone, Copy)]
+pub struct Projected<'a> {
+    /// The first token's.
+    pub position: usize,
+    pub queries: &'a [f32],
+    pub keys: &'a [f32],
+    pub values: &'a [f32],
+    /// RoPE pairs neighbouring channels.
+    pub interleaved: bool,
+}
+
+impl Layer {
+    /// Stores the first tokens and returns how many. A tiered type stops where its window fills: attending to those
+    /// before storing more shows each token the same cache in prefill as in decode.
+    pub fn append(&mut self, workers: &mut Workers, fresh: Projected) -> Result<usize> {
+        let width = self.keys.heads * self.keys.head_dim;
+        let offered = fresh.keys.len() / width;
+        let room = self.keys.make_room(workers, &fresh)?.min(self.values.make_room(workers, &fresh)?);
+        let tokens = offered.min(room);
+        self.keys.store(workers, fresh.position, &fresh.keys[..tokens * width])?;
+        self.values.store(workers, fresh.position, &fresh.values[..tokens * width])?;
+        self.keys.observe(fresh.position, fresh.queries.chunks_exact(fresh.queries.len() / offered).take(tokens))?;
+        Ok(tokens)
+    }
+}
+
+impl Store {
+    /// Readies the window for the next position, after a cut or when it is full. Returns the tokens that then fit.
+    fn make_room(&mut self, workers: &mut Workers, fresh: &Projected) -> Result<usize> {
+        let (isa, position) = (workers.isa, fresh.position);
+        let Some(mut blocks) = self.tiers.as_ref().map(|tiers| tiers.blocks) else { return Ok(usize::MAX) };
+        let past_first = position.saturating_sub(FIRST_TOKENS);
+        if past_first < blocks * BLOCK_TOKENS {
+            blocks = past_first / BLOCK_TOKENS;
+            self.each_head(workers, fresh, |head, scratch| {
+                head.recall(isa, blocks, past_first % BLOCK_TOKENS, scratch)
+            })?;
+        } else if position == WINDOW_TOKENS + blocks * BLOCK_TOKENS {
+            self.each_head(workers, fresh, |head, scratch| head.retire(isa, blocks, scratch))?;
+            blocks += 1;
+        }
+        self.tiers.as_mut().expect("checked above").blocks = blocks;
+        Ok(WINDOW_TOKENS + blocks * BLOCK_TOKENS - position)
+    }
+
+    fn each_head(
+        &self,
+        workers: &mut Workers,
+        fresh: &Projected,
+        work: impl Fn(&mut TieredHead, &mut [f32]) + Sync,
+    ) -> Result<()> {
+        let (tiers, heads) = (self.tiers.as_ref().expect("only tiered types have blocks"), self.heads);
+        let (format, head_dim, interleaved) = (self.kind.row_format(), self.head_dim, fresh.interleaved);
+        host::write(&tiers.window, |window| {
+            host::write(&self.rows, |rows| {
+                host::write(&tiers.means, |means| {
+                    host::write(&tiers.balance, |balance| {
+                        let parts = (
+                            (Grid::shares(window, heads), Grid::shares(rows, heads)),
+                            (Grid::shares(means, heads), Grid::shares(balance, heads)),
+                        );
+                        workers.for_each(parts, |((mut window, mut rows), (mut means, mut balance)), scratch| {
+                            let (window, rows, means, balance) =
+                                (window.row(0), rows.row(0), means.row(0), balance.row(0));
+                            work(
+                                &mut TieredHead { format, head_dim, window, rows, means, balance, interleaved },
+                                scratch,
+                            );
+                        });
+                        Ok(())
+                    })
+                })
+            })
+        })
+    }
+
+    fn store(&self, workers: &mut Workers, position: usize, fresh: &[f32]) -> Result<()> {
+        let (tensor, format, rotated) = match &self.tiers {
+            Some(tiers) => (&tiers.window, RowFormat::Blocks(BlockType::F16), false),
+            None => (&self.rows, self.kind.row_format(), self.kind.is_quantized()),
+        };
+        let (isa, head_dim, width) = (workers.isa, self.head_dim, self.heads * self.head_dim);
+        let (first, tokens, row_bytes) =
+            (position - self.retired_tokens(), fresh.len() / width, format.bytes(head_dim));
+        host::write(tensor, |bytes: &mut [u8]| {
+            let heads = Grid::new(bytes, bytes.len() / self.heads, TOKENS_A_PART * row_bytes, Bands::Every(1));
+            workers.lightly(
+                tokens,
+                heads.within(first * row_bytes..(first + tokens) * row_bytes),
+                |mut tile, scratch| {
+                    let fresh = fresh[tile.column * TOKENS_A_PART * width + tile.band * head_dim..].chunks(width);
+                    let head = &mut scratch[..head_dim];
+                    for (row, values) in tile.row(0).chunks_exact_mut(row_bytes).zip(fresh) {
+                        head.copy_from_slice(&values[..head_dim]);
+                        if rotated {
+                            hadamard(isa, head);
+                        }
+                        encode_row(isa, format, head, row);
+                    }
+                },
+            );
+            Ok(())
+        })
+    }
+
+    /// Adds up each channel's power in the queries that come before the first block leaves the window. The very
+    /// first token is left out, since it is unlike any other.
+    fn observe<'a>(&self, position: usize, queries: impl Iterator<Item = &'a [f32]>) -> Result<()> {
+        let Some(tiers) = self.tiers.as_ref().filter(|tiers| tiers.blocks == 0) else { return Ok(()) };
+        host::write(&tiers.balance, |balance: &mut [f32]| {
+            for (position, token) in (position..).zip(queries) {
+                let groups = token.chunks_exact(token.len() / self.heads);
+                for (balance, group) in balance.chunks_exact_mut(2 * self.head_dim).zip(groups) {
+                    for query in group.chunks_exact(self.head_dim) {
+                        for (power, value) in balance.iter_mut().zip(query) {
+                            *power = if position == 0 { 0.0 } else { *power + value * value };
+                        }
+                    }
+                }
+            }
+            Ok(())
+        })
+    }
+}

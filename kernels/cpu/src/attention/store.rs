@@ -1,0 +1,137 @@
+//! Writing the rows of a cache.
+
+use super::rows::{F16, Levels, decode_row};
+use crate::Isa;
+use crate::elementwise::hadamard;
+use crate::simd::Simd;
+use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, WINDOW_TOKENS};
+use tare_quant::{BlockType, RowFormat};
+
+const HALVES: RowFormat = RowFormat::Blocks(BlockType::F16);
+
+pub(super) fn scratch_words(head_dim: usize) -> usize {
+    (2 * BLOCK_TOKENS + 1) * head_dim
+}
+
+/// Writes `values` as one stored row.
+pub fn encode_row(isa: Isa, format: RowFormat, values: &[f32], row: &mut [u8]) {
+    match format {
+        HALVES if values.len().is_multiple_of(32) => vectorized!(isa, |s| encode_f16(s, values, row)),
+        RowFormat::Blocks(BlockType::Q8_0) => vectorized!(isa, |s| encode_q8_0(s, values, row)),
+        _ => format.encode(values, row),
+    }
+}
+
+#[inline(always)]
+fn encode_f16<S: Simd>(s: S, values: &[f32], row: &mut [u8]) {
+    for (values, halves) in values.chunks_exact(S::LANES).zip(row.chunks_exact_mut(2 * S::LANES)) {
+        s.store_f16(s.load(values), halves);
+    }
+}
+
+#[inline(always)]
+fn encode_q8_0<S: Simd>(s: S, values: &[f32], row: &mut [u8]) {
+    for (values, block) in values.chunks_exact(32).zip(row.chunks_exact_mut(34)) {
+        let mut peak = s.zero();
+        for values in values.chunks_exact(S::LANES) {
+            peak = s.max(peak, s.abs(s.load(values)));
+        }
+        let scale = s.largest(peak) / 127.0;
+        // The first lane is the scale, and the steps then overwrite the other lanes.
+        s.store_f16(s.splat(scale), block);
+        let inverse = s.splat(if scale > 1e-30 { 1.0 / scale } else { 0.0 });
+        for (values, steps) in values.chunks_exact(S::LANES).zip(block[2..].chunks_exact_mut(S::LANES)) {
+            s.store_i8(s.round(s.mul(s.load(values), inverse)), steps);
+        }
+    }
+}
+
+/// One head's keys or values in a tiered cache, whose layout [`tare_quant::tiers`] gives.
+pub struct TieredHead<'a> {
+    pub format: RowFormat,
+    pub head_dim: usize,
+    pub window: &'a mut [u8],
+    pub rows: &'a mut [u8],
+    pub means: &'a mut [u8],
+    /// For keys, each channel's power in the queries and then its divisor. Empty for values.
+    pub balance: &'a mut [f32],
+    /// RoPE pairs neighbouring channels, rather than those half a head apart.
+    pub interleaved: bool,
+}
+
+impl TieredHead<'_> {
+    /// Moves the oldest recent tokens of a full window into `block`.
+    pub fn retire(&mut self, isa: Isa, block: usize, scratch: &mut [f32]) {
+        let (dim, row_bytes) = (self.head_dim, self.format.bytes(self.head_dim));
+        let (mean, tokens) = scratch[..scratch_words(dim)].split_at_mut(dim);
+        let balancing = block == 0 && !self.balance.is_empty();
+        let tokens = &mut tokens[..if balancing { 2 } else { 1 } * BLOCK_TOKENS * dim];
+        for (halves, token) in self.window.chunks_exact(2 * dim).skip(FIRST_TOKENS).zip(tokens.chunks_exact_mut(dim)) {
+            vectorized!(isa, |s| decode_row::<_, F16, 32>(s, halves, token));
+        }
+        if balancing {
+            self.choose_divisors(tokens);
+        }
+
+        let tokens = &mut tokens[..BLOCK_TOKENS * dim];
+        mean.fill(0.0);
+        for token in tokens.chunks_exact_mut(dim) {
+            token.iter_mut().zip(self.divisors()).for_each(|(value, divisor)| *value /= divisor);
+            hadamard(isa, token);
+            mean.iter_mut().zip(&*token).for_each(|(mean, value)| *mean += value / BLOCK_TOKENS as f32);
+        }
+        // Rows are centred on the mean as stored, so its rounding costs nothing.
+        let stored = &mut self.means[block * MEAN.bytes(dim)..][..MEAN.bytes(dim)];
+        MEAN.encode(mean, stored);
+        vectorized!(isa, |s| decode_row::<_, Levels<8>, 32>(s, stored, mean));
+        let rows = self.rows[block * BLOCK_TOKENS * row_bytes..].chunks_exact_mut(row_bytes);
+        for (token, row) in tokens.chunks_exact_mut(dim).zip(rows) {
+            token.iter_mut().zip(&*mean).for_each(|(value, mean)| *value -= mean);
+            self.format.encode(token, row);
+        }
+        let kept = (FIRST_TOKENS + BLOCK_TOKENS) * 2 * dim..WINDOW_TOKENS * 2 * dim;
+        self.window.copy_within(kept, FIRST_TOKENS * 2 * dim);
+    }
+
+    /// Brings the first `tokens` of `block` back into the window, as they were quantised, after a cut.
+    pub fn recall(&mut self, isa: Isa, block: usize, tokens: usize, scratch: &mut [f32]) {
+        let (dim, row_bytes) = (self.head_dim, self.format.bytes(self.head_dim));
+        let (mean, token) = scratch[..2 * dim].split_at_mut(dim);
+        MEAN.decode(&self.means[block * MEAN.bytes(dim)..], mean);
+        for index in 0..tokens {
+            self.format.decode(&self.rows[(block * BLOCK_TOKENS + index) * row_bytes..], token);
+            token.iter_mut().zip(&*mean).for_each(|(value, mean)| *value += mean);
+            hadamard(isa, token);
+            token.iter_mut().zip(self.divisors()).for_each(|(value, divisor)| *value *= divisor);
+            encode_row(isa, HALVES, token, &mut self.window[(FIRST_TOKENS + index) * 2 * dim..][..2 * dim]);
+        }
+    }
+
+    fn divisors(&self) -> &[f32] {
+        &self.balance[self.balance.len() / 2..]
+    }
+
+    /// After the rotation a key's error is spread evenly, so a score's error goes as the product of the keys' total
+    /// variance and the queries' total power. Dividing a channel by (variance ÷ power)^¼ makes that least.
+    fn choose_divisors(&mut self, keys: &[f32]) {
+        let dim = self.head_dim;
+        let (powers, divisors) = self.balance.split_at_mut(dim);
+        let variance = |channel: usize| -> f32 {
+            let of_block = |block: &[f32]| {
+                let values = block[channel..].iter().step_by(dim);
+                let mean = values.clone().sum::<f32>() / BLOCK_TOKENS as f32;
+                values.map(|value| (value - mean).powi(2)).sum::<f32>()
+            };
+            keys.chunks_exact(BLOCK_TOKENS * dim).map(of_block).sum()
+        };
+        // Each is taken as a share of its total. The floor keeps a silent channel's divisor within bounds.
+        let totals = [(0..dim).map(variance).sum::<f32>(), powers.iter().sum()];
+        let share = |value: f32, total: f32| 1e-8 + if total > 0.0 { value / total } else { 0.0 };
+        for pair in 0..dim / 2 {
+            // RoPE trades energy within a pair, so the pair has one divisor.
+            let [a, b] = if self.interleaved { [2 * pair, 2 * pair + 1] } else { [pair, pair + dim / 2] };
+            let ratio = share(variance(a) + variance(b), totals[0]) / share(powers[a] + powers[b], totals[1]);
+            (divisors[a], divisors[b]) = (ratio.powf(0.25), ratio.powf(0.25));
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! Work shared among threads is done exactly once.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use tare_cpu::parts::{Bands, Grid};
+use tare_cpu::team::Team;
+
+fn with_team(members: usize, test: impl FnOnce(&mut Team)) {
+    std::thread::scope(|scope| {
+        let mut team = Team::new(members);
+        for _ in 1..members {
+            let crew = team.crew();
+            scope.spawn(move || crew.help());
+        }
+        test(&mut team);
+    });
+}
+
+#[test]
+fn a_team_does_each_part_once_even_with_more_threads_than_cores() {
+    with_team(9, |team| {
+        let (mut cells, mut scratch) = (vec![0u32; 13 * 29], vec![0.0; 9]);
+        for round in 0..2000 {
+            if round % 500 == 0 {
+                std::thread::sleep(std::time::Duration::from_millis(10));
+            }
+            let grid = Grid::new(&mut cells, 29, 1 + round % 7, Bands::Every(1 + round % 5));
+            team.for_each(if round % 2 == 0 { grid } else { grid.by_column() }, &mut scratch, |mut tile, _| {
+                (0..tile.rows().len()).for_each(|row| tile.row(row).iter_mut().for_each(|cell| *cell += 1));
+            });
+        }
+        assert!(cells.iter().all(|&cell| cell == 2000));
+    });
+}
+
+#[test]
+fn a_panic_in_a_part_reaches_the_leader_and_the_team_goes_on() {
+    with_team(3, |team| {
+        let failing = std::panic::AssertUnwindSafe(|| {
+            team.for_each(Grid::rows(&mut [0; 50], 1, 1), &mut [], |tile, _| assert_ne!(tile.band, 40));
+        });
+        assert!(std::panic::catch_unwind(failing).is_err());
+        let done = AtomicUsize::new(0);
+        team.for_each(Grid::rows(&mut [0; 50], 1, 1), &mut [], |_, _| {
+            done.fetch_add(1, Ordering::Relaxed);
+        });
+        assert_eq!(done.into_inner(), 50);
+    });
+}
