@@ -32,11 +32,11 @@ impl PromptArgs {
         })
     }
 
-    /// The text as its author meant it: without the CRLF line ends and the last newline that saving adds.
+    /// The text as its author meant it: without the CR or CRLF line ends and the last newline that saving adds.
     pub fn read(&self) -> Result<Option<String>> {
         let Some(mut text) = self.exact()? else { return Ok(None) };
         if self.prompt.is_none() {
-            text = text.replace("\r\n", "\n");
+            text = text.replace("\r\n", "\n").replace('\r', "\n");
             text.truncate(text.strip_suffix('\n').unwrap_or(&text).len());
         }
         ensure!(!text.is_empty(), "{}: the prompt is empty", self.origin());

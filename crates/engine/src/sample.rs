@@ -45,15 +45,15 @@ impl Default for Sampling {
 }
 
 impl From<&SamplingDefaults> for Sampling {
-    /// A model that says nothing, as most GGUFs do, gets Qwen3's settings: its thinking loops when decoded greedily.
+    /// As in transformers, a model that does not ask to be sampled is decoded greedily. A GGUF has no `do_sample`,
+    /// and asks by giving any setting.
     fn from(model: &SamplingDefaults) -> Self {
-        let silent = model.temperature.or(model.top_p).or(model.min_p).is_none() && model.top_k.is_none();
-        let (temperature, top_k, top_p) = if silent { (0.6, 20, 0.95) } else { (1.0, 0, 1.0) };
+        let gives_settings = model.temperature.or(model.top_p).or(model.min_p).is_some() || model.top_k.is_some();
         Self {
             repetition_penalty: model.repetition_penalty.unwrap_or(1.0),
-            temperature: if model.do_sample == Some(false) { 0.0 } else { model.temperature.unwrap_or(temperature) },
-            top_k: model.top_k.unwrap_or(top_k),
-            top_p: model.top_p.unwrap_or(top_p),
+            temperature: if model.do_sample.unwrap_or(gives_settings) { model.temperature.unwrap_or(1.0) } else { 0.0 },
+            top_k: model.top_k.unwrap_or(0),
+            top_p: model.top_p.unwrap_or(1.0),
             min_p: model.min_p.unwrap_or(0.0),
             ..Self::default()
         }
@@ -273,6 +273,7 @@ mod tests {
         };
         assert_eq!(of(SamplingDefaults { top_p: Some(0.8), ..silent }), (1.0, 0, 0.8));
         assert_eq!(of(SamplingDefaults { do_sample: Some(false), temperature: Some(0.7), ..silent }).0, 0.0);
-        assert_eq!(of(silent), (0.6, 20, 0.95));
+        assert_eq!(of(SamplingDefaults { do_sample: Some(true), ..silent }), (1.0, 0, 1.0));
+        assert_eq!(of(silent), (0.0, 0, 1.0));
     }
 }

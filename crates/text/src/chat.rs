@@ -60,6 +60,12 @@ impl Chat {
 /// Templates print a null as `None` and drop content that is not a string, so neither may reach them.
 fn normalize(message: &mut Map<String, Value>) -> std::result::Result<(), String> {
     message.retain(|_, value| !value.is_null());
+    if let Some(calls) = message.get("tool_calls") {
+        let named = |call: &Value| call.get("function").unwrap_or(call)["name"].is_string();
+        if !calls.as_array().is_some_and(|calls| calls.iter().all(named)) {
+            return Err("has `tool_calls` that are not a list of calls, each with a `function.name`".into());
+        }
+    }
     let role = message.get("role").and_then(Value::as_str).ok_or("has no `role`")?;
     let content = match message.get("content") {
         None if role == "assistant" => String::new(),

@@ -51,8 +51,14 @@ impl Tokenizer {
         let start_token = assets.bos_token.as_deref().and_then(id);
         let start_token = start_token.filter(|start| assets.add_bos || wrapping.get_ids().first() == Some(start));
 
+        // Most GGUFs carry no sampling settings, and Qwen warns that greedy thinking repeats itself without end.
+        let mut sampling = assets.sampling;
+        if sampling == SamplingDefaults::default() && id(THINK_OPEN).is_some() {
+            (sampling.temperature, sampling.top_k, sampling.top_p) = (Some(0.6), Some(20), Some(0.95));
+        }
+
         let template = assets.chat_template.map(|source| ChatTemplate::new(source, assets.bos_token, assets.eos_token));
-        Ok(Self { inner, template, start_token, end_tokens, sampling: assets.sampling })
+        Ok(Self { inner, template, start_token, end_tokens, sampling })
     }
 
     /// The ids of `text`, with none added. A special token spelled in the text becomes its id.
@@ -85,7 +91,7 @@ impl Tokenizer {
         &self.end_tokens
     }
 
-    /// How the model's publisher asks for it to be sampled.
+    /// How the model's publisher asks for it to be sampled. A thinking model that does not say gets Qwen3's settings.
     pub fn sampling_defaults(&self) -> &SamplingDefaults {
         &self.sampling
     }

@@ -89,6 +89,7 @@ fn what_a_template_would_drop_is_refused() {
         (json!({"messages": [{"role": "user"}]}), "no `content`"),
         (json!({"messages": [{"role": "user", "content": 7}]}), "neither"),
         (json!({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}), "image_url"),
+        (json!({"messages": [{"role": "assistant", "tool_calls": [{"function": {}}]}]}), "function.name"),
         (json!({"messages": [{"role": "human", "content": "a"}]}), "\"human\""),
         (json!({"messages": [user], "chat_template_kwargs": {"enable_thinking": "false"}}), "true or false"),
     ] {

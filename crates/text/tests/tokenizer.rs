@@ -1,7 +1,7 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use tare_formats::{Spec, TextAssets, TokenizerSource};
+use tare_formats::{SamplingDefaults, Spec, TextAssets, TokenizerSource};
 use tare_text::{Chat, Thinking, Tokenizer};
 
 const DENSE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures/dense");
@@ -78,6 +78,16 @@ fn thinking_off_ends_the_prompt_in_an_empty_block() {
         assert!(tokenizer.decode(&prompt.tokens).ends_with("assistant\n<think>\n\n</think>\n\n"));
         assert_eq!(prompt.thinking, Thinking::Off);
     }
+}
+
+#[test]
+fn only_a_thinking_model_gets_qwen3s_sampling_when_it_gives_none() {
+    let [checkpoint, thinking] = both();
+    assert_eq!(
+        SamplingDefaults { do_sample: Some(true), ..*thinking.sampling_defaults() },
+        *checkpoint.sampling_defaults()
+    );
+    assert_eq!(*gguf("gpt2", Some("qwen2"), &[]).unwrap().sampling_defaults(), SamplingDefaults::default());
 }
 
 #[test]
