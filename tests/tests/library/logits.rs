@@ -2,7 +2,9 @@ use candle_core::{DType, Device, Tensor};
 use candle_nn::VarBuilder;
 use candle_transformers::models::qwen3;
 use tare_engine::{Feed, Kernel, Options};
-use tare_tests::{BLOCKS_MODEL, FLOAT_MODELS, expected_logits, fixtures, relative_error, tokens, worst_error};
+use tare_tests::{
+    BLOCKS_MODEL, FLOAT_MODELS, expected_logits, fixtures, read_f32, relative_error, tokens, worst_error,
+};
 
 use crate::{exact_kernel, load, options, rounds_activations};
 
@@ -130,6 +132,18 @@ fn a_refused_feed_leaves_the_sequence_usable() {
         assert!(engine.feed(&mut sequence, refused).is_err(), "{refused:?}");
     }
     assert!(worst_error(engine.feed(&mut sequence, &tokens[6..10]).unwrap(), &expected_row("dense", 10)) < 1e-4);
+}
+
+#[test]
+fn positions_16_000_and_16_001_of_a_bf16_model_match_transformers() {
+    let tokens: Vec<u32> = tokens("dense").into_iter().cycle().take(16_002).collect();
+    let mut options = options(exact_kernel(), "f32");
+    options.settings.context_tokens = tokens.len();
+    let mut engine = load("dense", &options);
+    let mut sequence = engine.sequence().unwrap();
+    let found = [&tokens[..16_001], &tokens[16_001..]].map(|piece| engine.feed(&mut sequence, piece).unwrap().to_vec());
+    let error = worst_error(&found.concat(), &read_f32(&fixtures().join("dense/far.f32")));
+    assert!(error < 5e-4, "{error}");
 }
 
 /// Long enough to cross the kernels' tiles and the split of a cache between threads.

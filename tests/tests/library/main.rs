@@ -1,6 +1,7 @@
 //! The engine as a program would use it, held against transformers and Candle.
 
 mod generate;
+mod ledger;
 mod logits;
 mod qwen_tokenizer;
 
