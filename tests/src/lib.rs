@@ -1,5 +1,8 @@
 //! The fixtures, as the end-to-end tests of the library and of the binary read them.
 
+pub mod gguf;
+pub mod hub;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 

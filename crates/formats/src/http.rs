@@ -183,6 +183,10 @@ impl RemoteFile {
         let mut outcome = Ok(());
         for _ in 0..TRIES {
             outcome = self.receive(&mut piece)?;
+            if self.whole.is_none() && !piece.is_empty() {
+                // The next range starts where this one was cut.
+                outcome = Ok(());
+            }
             if outcome.is_ok() || self.whole.is_some() {
                 break;
             }

@@ -1,0 +1,15 @@
+//! Reading models: sound ones, odd ones and broken ones.
+
+mod checkpoint;
+mod damage;
+mod gguf;
+mod random;
+mod remote;
+
+use std::fmt::Debug;
+
+#[track_caller]
+fn says<T: Debug>(result: tare_formats::Result<T>, words: &[&str]) {
+    let message = result.unwrap_err().to_string();
+    assert!(words.iter().all(|word| message.contains(word)), "should say {words:?}: {message}");
+}

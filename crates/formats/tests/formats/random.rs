@@ -1,0 +1,53 @@
+use serde_json::json;
+use tare_formats::{Mix, Part, Slot, Spec, Stored, Weights};
+
+fn values(stored: &Stored) -> Vec<f32> {
+    let mut values = vec![0.0; stored.rows * stored.columns];
+    stored.kind.decoder().unwrap()(stored.bytes(), &mut values);
+    values
+}
+
+fn spec(mix: Mix) -> Spec {
+    let folder = tempfile::tempdir().unwrap();
+    let config = json!({
+        "model_type": "qwen3_moe", "hidden_size": 1024, "moe_intermediate_size": 256, "num_hidden_layers": 1,
+        "num_attention_heads": 2, "head_dim": 128, "vocab_size": 1024, "max_position_embeddings": 64,
+        "num_experts": 16, "num_experts_per_tok": 2, "rope_theta": 1e6,
+    });
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    Spec::open(&folder).unwrap().with_mix(mix).unwrap()
+}
+
+#[test]
+fn random_weights_are_valid_blocks_of_the_intended_size_in_every_mix() {
+    for mix in Mix::ALL {
+        let weights = Weights::random(&spec(mix)).unwrap();
+        let spreads = [
+            (Slot::Embedding, 0.3),
+            (Slot::FinalNorm, 1.0),
+            (Slot::Layer(0, Part::Query), 1.0 / 32.0),
+            (Slot::Expert { layer: 0, expert: 15, part: Part::Down }, 0.05 / 32.0),
+        ];
+        for (slot, spread) in spreads {
+            let values = values(&weights.get(slot).unwrap());
+            let found = (values.iter().map(|value| value * value).sum::<f32>() / values.len() as f32).sqrt();
+            assert!((0.5..2.0).contains(&(found / spread)), "{mix} {slot:?}: {found}");
+        }
+    }
+}
+
+#[test]
+fn tokens_spread_over_the_experts() {
+    let weights = Weights::random(&spec("q4_k_m".parse().unwrap())).unwrap();
+    let [embedding, router] =
+        [Slot::Embedding, Slot::Layer(0, Part::Router)].map(|slot| values(&weights.get(slot).unwrap()));
+    let mut loads = [0; 16];
+    for token in embedding.chunks(1024) {
+        let score = |row: &[f32]| row.iter().zip(token).map(|(a, b)| a * b).sum::<f32>();
+        let mut scores: Vec<_> = router.chunks(1024).map(score).enumerate().collect();
+        scores.sort_by(|a, b| b.1.total_cmp(&a.1));
+        scores[..2].iter().for_each(|&(expert, _)| loads[expert] += 1);
+    }
+    // An even share is 128.
+    assert!(loads.iter().all(|load| (50..256).contains(load)), "{loads:?}");
+}

@@ -1,0 +1,25 @@
+//! The plan's arithmetic against published figures and against transformers.
+
+mod audit;
+mod budget;
+mod counts;
+mod memory;
+mod published;
+
+use serde_json::Value;
+use tare_formats::Spec;
+use tare_plan::{CacheFormula, CacheType};
+
+fn from_config(config: &Value) -> Spec {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    Spec::open(&folder).unwrap()
+}
+
+fn cache(spec: &Spec, kind: CacheType) -> CacheFormula {
+    CacheFormula::new(spec.blueprint.as_ref().unwrap(), kind, kind)
+}
+
+fn per_token(spec: &Spec, kind: CacheType) -> u64 {
+    cache(spec, kind).per_token().unwrap().total()
+}

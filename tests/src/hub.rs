@@ -1,0 +1,137 @@
+//! A hub on the loopback interface, with one repository and a choice of faults.
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+pub const REPOSITORY: &str = "owner/model";
+pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+
+#[derive(Default)]
+pub struct State {
+    pub files: BTreeMap<String, Arc<Vec<u8>>>,
+    pub ignores_ranges: bool,
+    /// Answers 401 to a request without this token.
+    pub token: Option<String>,
+    /// Sends requests for files to this URL, followed by `/files/` and the name.
+    pub redirect: Option<String>,
+    /// Hangs up on reaching this offset of a file.
+    pub cut_at: Option<usize>,
+    /// Hangs up after this many bytes of any file's body.
+    pub cut_after: Option<usize>,
+    pub requests: Vec<Request>,
+    /// Bytes of bodies that the sockets took.
+    pub sent_bytes: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub method: String,
+    pub path: String,
+    pub range: Option<String>,
+    pub authorization: Option<String>,
+}
+
+pub struct Hub {
+    pub url: String,
+    state: Arc<Mutex<State>>,
+}
+
+impl Hub {
+    pub fn new(files: impl IntoIterator<Item = (impl Into<String>, Vec<u8>)>) -> Self {
+        let files = files.into_iter().map(|(name, bytes)| (name.into(), Arc::new(bytes))).collect();
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let state = Arc::new(Mutex::new(State { files, ..State::default() }));
+        let shared = state.clone();
+        std::thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                let state = shared.clone();
+                // A client that hangs up is not the server's failure.
+                std::thread::spawn(move || answer(stream, &state).ok());
+            }
+        });
+        Self { url, state }
+    }
+
+    /// Serves every file of a fixture's folder.
+    pub fn of_fixture(name: &str) -> Self {
+        let entries = crate::fixtures().join(name).read_dir().unwrap().map(Result::unwrap);
+        Self::new(entries.map(|entry| (entry.file_name().into_string().unwrap(), std::fs::read(entry.path()).unwrap())))
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    pub fn file_url(&self, name: &str) -> String {
+        format!("{}/files/{name}", self.url)
+    }
+}
+
+fn answer(mut stream: TcpStream, shared: &Mutex<State>) -> io::Result<()> {
+    let lines: Vec<String> =
+        BufReader::new(&stream).lines().map_while(Result::ok).take_while(|l| !l.is_empty()).collect();
+    let header = |name: &str| {
+        let (_, value) =
+            lines.iter().filter_map(|l| l.split_once(": ")).find(|(key, _)| key.eq_ignore_ascii_case(name))?;
+        Some(value.to_owned())
+    };
+    let mut words = lines.first().into_iter().flat_map(|line| line.split(' ')).map(String::from);
+    let (method, path) = (words.next().unwrap_or_default(), words.next().unwrap_or_default().replace("%20", " "));
+    let request = Request { method, path, range: header("range"), authorization: header("authorization") };
+    let (head, body, span, limit) = {
+        let mut state = shared.lock().unwrap();
+        state.requests.push(request.clone());
+        let (head, body, span) = state.reply(&request);
+        let cuts = [state.cut_at, state.cut_after.map(|bytes| span.start + bytes)].into_iter().flatten();
+        let limit = cuts.filter(|_| !request.path.starts_with("/api/")).fold(span.end, usize::min);
+        (head, body, span, limit)
+    };
+    write!(stream, "HTTP/1.1 {head}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", span.len())?;
+    for piece in body[span.start..limit.max(span.start)].chunks(1 << 16).filter(|_| request.method == "GET") {
+        shared.lock().unwrap().sent_bytes += piece.len() as u64;
+        stream.write_all(piece)?;
+    }
+    Ok(())
+}
+
+impl State {
+    /// The status with any headers, a body, and the part of it to send.
+    fn reply(&self, request: &Request) -> (String, Arc<Vec<u8>>, std::ops::Range<usize>) {
+        let bare = |head: &str| (head.to_owned(), Arc::default(), 0..0);
+        if self.token.as_ref().is_some_and(|token| request.authorization != Some(format!("Bearer {token}"))) {
+            return bare("401 Unauthorized");
+        }
+        if request.path == format!("/api/models/{REPOSITORY}/revision/main") {
+            let siblings: Vec<_> = self.files.keys().map(|name| serde_json::json!({ "rfilename": name })).collect();
+            let body = serde_json::json!({ "sha": COMMIT, "siblings": siblings }).to_string().into_bytes();
+            let span = 0..body.len();
+            return ("200 OK".into(), Arc::new(body), span);
+        }
+        let resolved = request.path.strip_prefix(&format!("/{REPOSITORY}/resolve/{COMMIT}/"));
+        let name = resolved.or(request.path.strip_prefix("/files/"));
+        let Some((name, file)) = name.and_then(|name| self.files.get_key_value(name)) else {
+            return bare("404 Not Found");
+        };
+        let mut hasher = DefaultHasher::new();
+        (file.len(), &file[..file.len().min(4096)]).hash(&mut hasher);
+        let etag = format!("\"{:040x}\"", hasher.finish());
+        if let (Some(target), Some(_)) = (&self.redirect, resolved) {
+            return bare(&format!("302 Found\r\nX-Linked-ETag: {etag}\r\nLocation: {target}/files/{name}"));
+        }
+        let range = request.range.as_ref().filter(|_| !self.ignores_ranges);
+        let Some((start, last)) = range.and_then(|range| range.strip_prefix("bytes=")?.split_once('-')) else {
+            return (format!("200 OK\r\nETag: {etag}"), file.clone(), 0..file.len());
+        };
+        let (start, end) =
+            (start.parse().unwrap(), last.parse().map_or(file.len(), |last: usize| file.len().min(last + 1)));
+        if start >= file.len() {
+            return bare(&format!("416 Range Not Satisfiable\r\nContent-Range: bytes */{}", file.len()));
+        }
+        let head = format!("206 Partial Content\r\nContent-Range: bytes {start}-{}/{}", end - 1, file.len());
+        (head, file.clone(), start..end)
+    }
+}
