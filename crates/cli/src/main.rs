@@ -1,8 +1,10 @@
 //! The `tare` command.
 
+mod admission;
 mod commands;
 mod flags;
 mod interrupt;
+mod memory;
 mod model;
 mod output;
 mod prompt;
@@ -19,9 +21,13 @@ MODEL is any of:
   ./Qwen3-8B/                    a checkpoint folder, or a .safetensors file in it
   Qwen/Qwen3-8B                  a hub name, downloaded into the standard cache
   unsloth/Qwen3-8B-GGUF:Q4_K_M   one GGUF of a hub repository
+  ollama:qwen2.5:7b              read in place from the Ollama store
+  https://host/m.gguf            headers only: inspect, fit, bench --random-weights
+  config.json                    the same, under any name
 
 Examples:
   tare run Qwen/Qwen3-0.6B \"Why is the sky blue?\"
+  tare fit Qwen/Qwen3-8B -c 32k --memory 24GB
   tare kv Qwen/Qwen3-0.6B \"The KV cache stores one key and one value per token.\"
   tare bench dense.gguf moe.gguf
 
@@ -47,6 +53,7 @@ fn main() -> ExitCode {
             return ExitCode::SUCCESS;
         }
         output::note(format!("error: {error:#}"));
-        ExitCode::from(if interrupt::raised() { interrupt::STATUS } else { 2 })
+        let status = if error.is::<admission::DoesNotFit>() { 1 } else { 2 };
+        ExitCode::from(if interrupt::raised() { interrupt::STATUS } else { status })
     })
 }

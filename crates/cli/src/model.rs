@@ -6,6 +6,7 @@ use tare_engine::{Engine, Options};
 use tare_formats::{Source, Spec};
 use tare_text::Tokenizer;
 
+use crate::admission::{self, Backing};
 use crate::output::{note, printable};
 use crate::table::count;
 
@@ -18,7 +19,12 @@ pub struct Model {
 impl Model {
     /// Downloads the model if it is on the hub and not yet in the cache, and reads its headers.
     pub fn open(name: &str) -> Result<Self> {
-        Self::read(name, &download(name)?)
+        Self::read(name, &download(&Source::parse(name)?)?)
+    }
+
+    /// As [`Self::open`], for a model that is to be loaded with `options`.
+    pub fn open_to_run(name: &str, options: &Options) -> Result<Self> {
+        Self::read(name, &admitted(name, options)?)
     }
 
     pub fn read(name: &str, source: &Source) -> Result<Self> {
@@ -50,11 +56,19 @@ pub fn about<T>(name: &str, result: Result<T, impl Into<anyhow::Error>>) -> Resu
     })
 }
 
+/// The model's files on this machine. Its headers come first, so that what cannot run or fit is not downloaded.
+pub fn admitted(name: &str, options: &Options) -> Result<Source> {
+    let source = Source::parse(name)?;
+    let source = if let Source::Hub(_) = source { source } else { download(&source)? };
+    about(name, admission::admit(&source, &Spec::read(&source)?, &options.settings, Backing::File))?;
+    if let Source::Hub(_) = source { download(&source) } else { Ok(source) }
+}
+
 /// The model's files on this machine, with a progress bar for each that has to be fetched.
-pub fn download(name: &str) -> Result<Source> {
+fn download(source: &Source) -> Result<Source> {
     let style = ProgressStyle::with_template("{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {eta}")?;
     let mut current: Option<(String, ProgressBar)> = None;
-    let source = Source::parse(name)?.fetch(&mut |file, done, total| {
+    let source = source.fetch(&mut |file, done, total| {
         current.take_if(|(shown, _)| shown != file);
         let (_, bar) = current.get_or_insert_with(|| {
             let bar = ProgressBar::new(total).with_style(style.clone()).with_finish(ProgressFinish::Abandon);

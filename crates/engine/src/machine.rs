@@ -26,10 +26,10 @@ fn reported_peak() -> Option<u64> {
     None
 }
 
-/// Bytes a second that `threads` threads read from main memory: the limit on decode. It holds 1 GiB meanwhile,
-/// which shows in [`peak_rss_bytes`].
-pub fn measure_bandwidth(threads: usize) -> Result<f64> {
-    let mut memory = memmap2::MmapMut::map_anon(PROBE_BYTES)?;
+/// Bytes a second that `threads` threads read from main memory: the limit on decode. It holds `most_bytes`, or
+/// 1 GiB if that is less, meanwhile, which shows in [`peak_rss_bytes`].
+pub fn measure_bandwidth(threads: usize, most_bytes: u64) -> Result<f64> {
+    let mut memory = memmap2::MmapMut::map_anon(most_bytes.min(PROBE_BYTES as u64) as usize / 4096 * 4096)?;
     // Without huge pages the figure is only a little lower.
     #[cfg(target_os = "linux")]
     let _ = memory.advise(memmap2::Advice::HugePage);

@@ -6,19 +6,24 @@ use anyhow::{Context, Result, bail};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde::{Deserialize, Serialize};
-use tare_engine::peak_rss_bytes;
+use tare_engine::{Engine, measure_bandwidth, peak_rss_bytes};
+use tare_formats::{Mix, Source, Weights};
 use tare_plan::Parameters;
 
+use crate::admission::{self, Backing, DoesNotFit};
 use crate::flags::{self, Flags};
 use crate::model::{self, Model, about};
 use crate::output;
 use crate::table::{count, size, table};
 
 const WARM_UP_TOKENS: usize = 64;
+/// A smaller model may sit in the processor's caches, and memory bandwidth then says nothing of it.
+const SMALLEST_PROBE_BYTES: u64 = 128_000_000;
 const EXAMPLES: &str = "\
 Examples:
   tare bench Qwen3-4B-Q4_K_M.gguf Qwen3-30B-A3B-Q4_K_M.gguf
   tare bench m.gguf -p 0 -n 32 -d 4k --kv q8_0      decode only, deep in a conversation
+  tare bench Qwen/Qwen3-4B Qwen/Qwen3-30B-A3B --random-weights --quant Q4_K_M      with no download
   tare bench m.gguf --kernel avx2 -t 4 --json";
 
 /// Time prefill and decode, for one model or several side by side
@@ -43,6 +48,12 @@ pub struct Args {
     /// Times to repeat each phase
     #[arg(short, long, value_name = "N", default_value = "3")]
     repeats: NonZeroUsize,
+    /// Build the model's shapes and types in memory, from a config or a remote header, instead of fetching weights
+    #[arg(long)]
+    random_weights: bool,
+    /// With --random-weights: use the types of this kind of GGUF, such as Q4_K_M
+    #[arg(long, value_name = "TYPE", requires = "random_weights")]
+    quant: Option<Mix>,
     /// Measure only the model at this place in the list, and print its row as JSON
     #[arg(long, hide = true)]
     only: Option<usize>,
@@ -63,6 +74,9 @@ struct Row {
     device: String,
     kernel: String,
     threads: usize,
+    bandwidth_bytes_per_s: Option<f64>,
+    /// The bytes of weights and cache that decode reads in a second, over the bandwidth.
+    decode_bandwidth_share: Option<f64>,
 }
 
 impl Args {
@@ -82,12 +96,22 @@ impl Args {
 
     fn measure(&self, name: &str, flags: &Flags) -> Result<Row> {
         let options = flags.options_for((self.depth + self.prompt_tokens.max(self.decode_tokens)).max(1))?;
-        let source = model::download(name)?;
-        let started = Instant::now();
-        let model = Model::read(name, &source)?;
+        let source = if self.random_weights { Source::parse(name)? } else { model::admitted(name, &options)? };
+        let mut started = Instant::now();
+        let mut model = Model::read(name, &source)?;
+        if let Some(mix) = self.quant {
+            model.spec = model.spec.with_mix(mix)?;
+        }
         // Unused, but a real run pays for it in time and memory. A model that has none can still be timed.
-        let _tokenizer = model.tokenizer().ok();
-        let mut engine = model.engine(&options)?;
+        let tokenizer = model.tokenizer().ok();
+        let mut engine = if self.random_weights {
+            admission::admit(&source, &model.spec, &options.settings, Backing::Memory)?;
+            let weights = Weights::random(&model.spec)?;
+            started = Instant::now();
+            about(name, Engine::with_weights(&model.spec, weights, &options))?
+        } else {
+            model.engine(&options)?
+        };
         let mut sequence = engine.sequence()?;
 
         let (mut random, vocab) = (StdRng::seed_from_u64(1), engine.shape().vocab as u32);
@@ -113,7 +137,7 @@ impl Args {
         let decode_tokens_per_s = median_rate(self.decode_tokens, 1)?;
 
         let parameters = Parameters::count(&model.spec);
-        Ok(Row {
+        let mut row = Row {
             model: name.into(),
             prefill_tokens_per_s,
             decode_tokens_per_s,
@@ -126,7 +150,19 @@ impl Args {
             device: engine.device().to_string(),
             kernel: engine.kernel().to_string(),
             threads: options.settings.threads,
-        })
+            bandwidth_bytes_per_s: None,
+            decode_bandwidth_share: None,
+        };
+        // The probe takes the place of the weights, so the process stays within its plan.
+        let probe_bytes = engine.plan().weights_bytes();
+        let cache_bytes = engine.plan().cache.bytes((self.depth + self.decode_tokens / 2) as u64)?;
+        drop((engine, sequence, tokenizer));
+        if let Some(rate) = decode_tokens_per_s.filter(|_| probe_bytes >= SMALLEST_PROBE_BYTES) {
+            let bandwidth = measure_bandwidth(row.threads, probe_bytes)?;
+            row.bandwidth_bytes_per_s = Some(bandwidth);
+            row.decode_bandwidth_share = Some(rate * (row.read_bytes_per_token + cache_bytes) as f64 / bandwidth);
+        }
+        Ok(row)
     }
 
     fn print(&self, rows: &[Row]) -> Result<()> {
@@ -137,6 +173,7 @@ impl Args {
             ">read/token\ncomputed",
             ">prefill/s\nmeasured",
             ">decode/s\nmeasured",
+            ">of bandwidth\nmeasured",
             ">first token\nmeasured",
             ">planned\ncomputed",
             ">peak\nmeasured",
@@ -150,6 +187,9 @@ impl Args {
                 size(row.read_bytes_per_token),
                 rate(row.prefill_tokens_per_s),
                 rate(row.decode_tokens_per_s),
+                row.decode_bandwidth_share.zip(row.bandwidth_bytes_per_s).map_or("-".into(), |(share, bandwidth)| {
+                    format!("{:.0}% of {:.1} GB/s", 100.0 * share, bandwidth / 1e9)
+                }),
                 format!("{:.2} s", row.first_token_s),
                 size(row.planned_bytes),
                 size(row.peak_rss_bytes),
@@ -172,7 +212,9 @@ fn measure_apart(index: usize, name: &str) -> Result<Row> {
     arguments.insert(end_of_flags, format!("--only={index}").into());
     output::aside(&format!("timing {name}\n"));
     let child = Command::new(std::env::current_exe()?).args(arguments).stderr(Stdio::inherit()).output()?;
-    if !child.status.success() {
+    if child.status.code() == Some(1) {
+        bail!(DoesNotFit(format!("{name} was not timed")));
+    } else if !child.status.success() {
         bail!("{name} could not be timed ({})", child.status);
     }
     Ok(serde_json::from_slice(&child.stdout)?)

@@ -32,7 +32,8 @@ pub struct Args {
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
         let text = self.prompt.read()?.context("give a PROMPT or --file")?;
-        let (model, options) = (Model::open(&self.model)?, flags.options());
+        let options = flags.options();
+        let model = Model::open_to_run(&self.model, &options)?;
         let prompt = model.tokenizer()?.raw_prompt(&text)?;
         Generation::check_prompt(&prompt, options.settings.context_tokens).with_context(|| self.prompt.origin())?;
         let mut engine = model.engine(&options)?;

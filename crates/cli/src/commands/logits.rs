@@ -42,7 +42,7 @@ impl Args {
         let ids_file = || self.tokens.display().to_string();
         let tokens = parse_ids(&read_text(&self.tokens)?).with_context(ids_file)?;
         let options = flags.options_for(tokens.len()).with_context(ids_file)?;
-        let mut engine = Model::open(&self.model)?.engine(&options)?;
+        let mut engine = Model::open_to_run(&self.model, &options)?.engine(&options)?;
         let mut sequence = engine.sequence()?;
         let vocab = engine.shape().vocab;
         if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocab) {

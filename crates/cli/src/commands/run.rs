@@ -51,9 +51,7 @@ pub struct Args {
 }
 
 #[derive(clap::Args)]
-#[command(
-    next_help_heading = "Sampling (the model's own defaults, or else Qwen3's: --temp 0.6 --top-k 20 --top-p 0.95)"
-)]
+#[command(next_help_heading = "Sampling (the defaults are the model's own)")]
 #[command(allow_negative_numbers = true)]
 struct SamplingArgs {
     /// Temperature. 0 always takes the likeliest token
@@ -101,7 +99,8 @@ impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
         let text = self.prompt.read()?;
         ensure!(text.is_some() || !(self.raw || flags.json), "--raw and --json need a PROMPT, --file or a pipe");
-        let source = model::download(&self.model)?;
+        let options = flags.options();
+        let source = model::admitted(&self.model, &options)?;
         let started = Instant::now();
         let model = Model::read(&self.model, &source)?;
         let tokenizer = model.tokenizer()?;
@@ -110,6 +109,10 @@ impl Args {
         }
         let sampling = self.sampling.over(tokenizer.sampling_defaults().into());
         sampling.check()?;
+        let SamplingArgs { temp, top_k, top_p, min_p, .. } = self.sampling;
+        if sampling.temperature == 0.0 && temp.is_none() && (top_k.is_some() || top_p.or(min_p).is_some()) {
+            output::note("warning: this model is greedy by default, so --top-k, --top-p and --min-p need a --temp");
+        }
 
         let mut opening = Chat::default();
         if let Some(system) = &self.system {
@@ -118,7 +121,6 @@ impl Args {
         if self.no_think {
             opening.set_thinking(false);
         }
-        let options = flags.options();
         let prompt = text.map(|text| self.encode(&tokenizer, &opening, &text)).transpose()?;
         if let Some(prompt) = &prompt {
             Generation::check_prompt(prompt, options.settings.context_tokens).with_context(|| self.prompt.origin())?;

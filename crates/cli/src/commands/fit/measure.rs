@@ -1,0 +1,95 @@
+//! `--measure`: the operating system's peak with every cache full.
+
+use std::fmt;
+
+use anyhow::{Context, Result, ensure};
+use indicatif::{ProgressBar, ProgressStyle};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use serde::Serialize;
+use tare_engine::{Engine, Options, peak_rss_bytes};
+use tare_formats::{Location, Spec, Weights};
+use tare_plan::{Budget, FreeMemory};
+use tare_text::Tokenizer;
+
+use crate::model::about;
+use crate::output::note;
+use crate::table::{count, size};
+
+#[derive(Serialize)]
+pub(super) struct Measurement {
+    pub peak_rss_bytes: u64,
+    pub planned_bytes: u64,
+    pub within_plan: bool,
+    /// Some model was not on this machine, so it had random weights and no tokenizer.
+    pub random_weights: bool,
+}
+
+pub(super) fn is_on_disk(spec: &Spec) -> bool {
+    spec.files.first().is_some_and(|file| matches!(file.location, Location::Path(_)))
+}
+
+/// The model's own weights where they are at hand. Random ones take the same memory and time.
+pub(super) fn load(spec: &Spec, options: &Options) -> Result<Engine> {
+    spec.decoder()?;
+    let weights = if is_on_disk(spec) { Weights::map(spec) } else { Weights::random(spec) }?;
+    about(&spec.name, Engine::with_weights(spec, weights, options))
+}
+
+/// `None`, with a note, where the machine has no room for the test.
+pub(super) fn peak(budget: &Budget, options: &Options) -> Result<Option<Measurement>> {
+    let planned_bytes = budget.total_bytes();
+    if let Some(free) = FreeMemory::now().filter(|free| free.bytes < planned_bytes) {
+        note(format!(
+            "not measured: the plan is {} and this machine has {} free",
+            size(planned_bytes),
+            size(free.bytes)
+        ));
+        return Ok(None);
+    }
+    let specs = || budget.plans.iter().map(|plan| plan.spec());
+    specs().try_for_each(|spec| spec.decoder().map(drop)).context("--measure needs models that run")?;
+    // A model that has no tokenizer can still be measured.
+    let _tokenizers: Vec<_> = specs().filter_map(|spec| Tokenizer::load(spec).ok()).collect();
+
+    let settings = &options.settings;
+    let all_tokens = (budget.plans.len() * settings.slots * settings.context_tokens) as u64;
+    let style = ProgressStyle::with_template("filling the cache {wide_bar} {human_pos}/{human_len} tokens")?;
+    let bar = ProgressBar::new(all_tokens).with_style(style);
+    let (mut random, mut held) = (StdRng::seed_from_u64(1), Vec::new());
+    for spec in specs() {
+        let mut engine = load(spec, options)?;
+        let (vocab, mut sequences) = (engine.shape().vocab as u32, Vec::new());
+        for _ in 0..settings.slots {
+            let mut sequence = engine.sequence()?;
+            let tokens: Vec<u32> = (0..settings.context_tokens).map(|_| random.random_range(0..vocab)).collect();
+            // The last token goes alone, down the decode path.
+            let (prompt, last) = tokens.split_at(tokens.len() - 1);
+            for piece in prompt.chunks(settings.chunk_tokens).chain([last]) {
+                about(&spec.name, engine.feed(&mut sequence, piece))?;
+                bar.inc(piece.len() as u64);
+            }
+            sequences.push(sequence);
+        }
+        held.push((engine, sequences));
+    }
+    bar.finish_and_clear();
+    let peak_rss_bytes = peak_rss_bytes();
+    ensure!(peak_rss_bytes > 0, "this system does not report a process's peak memory");
+    let (within_plan, random_weights) = (peak_rss_bytes <= planned_bytes, !specs().all(is_on_disk));
+    Ok(Some(Measurement { peak_rss_bytes, planned_bytes, within_plan, random_weights }))
+}
+
+impl fmt::Display for Measurement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Measured peak with every cache full: {} bytes, {} {} the plan's {}{}.",
+            count(self.peak_rss_bytes),
+            size(self.peak_rss_bytes.abs_diff(self.planned_bytes)),
+            if self.within_plan { "under" } else { "OVER" },
+            count(self.planned_bytes),
+            if self.random_weights { " (random weights, no tokenizer)" } else { "" },
+        )
+    }
+}

@@ -1,0 +1,162 @@
+mod job;
+mod measure;
+mod plot;
+mod text;
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use tare_formats::{Mix, Source, Spec};
+use tare_plan::{Basis, Budget, Plan};
+
+use self::job::{Job, Rates, Throughput};
+use self::measure::Measurement;
+use crate::admission::{self, Remedy};
+use crate::flags::Flags;
+use crate::{memory, output};
+
+const EXAMPLES: &str = "\
+Examples:
+  tare fit Qwen/Qwen3-8B -c 32k                       against what is free now; no weight is fetched
+  tare fit chat.gguf embed.gguf --memory 8GB --slots 4
+  tare fit config.json --quant Q4_K_M --kv q8_0 --plot memory.svg
+  tare fit m.gguf --measure --job 120+27
+
+Exits 1 if the models do not fit, or if --measure finds a peak above the plan.";
+
+/// Plan memory for one model or several together: weights + cache + scratch + runtime
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// GGUFs, checkpoints, configs, hub names, URLs or ollama:NAME
+    #[arg(required = true, value_name = "MODEL")]
+    models: Vec<String>,
+    /// 8GB is 8×10⁹ bytes and 8GiB is 8×2³⁰ [default: what is free, within any cgroup limit]
+    #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
+    memory: Option<u64>,
+    /// Conversations that each model holds at once
+    #[arg(long, value_name = "N", default_value = "1")]
+    slots: NonZeroUsize,
+    /// Plan for a GGUF of this type, such as Q4_K_M, whatever the model is stored in
+    #[arg(long, value_name = "TYPE")]
+    quant: Option<Mix>,
+    /// Load the models, fill their caches, and set the operating system's peak beside the plan. A model that is not
+    /// on this machine gets random weights
+    #[arg(long)]
+    measure: bool,
+    /// Time a job of so many prompt and reply tokens, such as 120+27
+    #[arg(long, value_name = "IN+OUT")]
+    job: Option<Job>,
+    /// Tokens a second for --job, in place of measuring: one rate for all tokens, or PREFILL,DECODE
+    #[arg(long, value_name = "R", requires = "job")]
+    rate: Option<Rates>,
+    /// Draw memory against context
+    #[arg(long, value_name = "F.svg")]
+    plot: Option<PathBuf>,
+}
+
+/// Everything that is shown.
+struct Findings {
+    budget: Budget,
+    memory_origin: &'static str,
+    ladder: Vec<Budget>,
+    remedies: Vec<Remedy>,
+    measurement: Option<Measurement>,
+    jobs: Vec<Throughput>,
+}
+
+/// The four parts of a total, in the order that they are stacked.
+const PARTS: [&str; 4] = ["weights", "cache", "scratch", "runtime"];
+
+fn parts(plan: &Plan) -> [(u64, Basis); 4] {
+    [
+        (plan.weights_bytes(), plan.weights_basis),
+        (plan.kv_bytes(), plan.kv_basis),
+        (plan.scratch_bytes(), plan.scratch_basis),
+        (plan.runtime_bytes(), Basis::Estimated),
+    ]
+}
+
+/// Each part, over all models.
+fn summed_parts(budget: &Budget) -> [u64; 4] {
+    std::array::from_fn(|part| budget.plans.iter().fold(0u64, |sum, plan| sum.saturating_add(parts(plan)[part].0)))
+}
+
+fn context_of(budget: &Budget) -> usize {
+    budget.plans.first().map_or(0, |plan| plan.settings.context_tokens)
+}
+
+impl Args {
+    pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+        let mut options = flags.options();
+        options.settings.slots = self.slots.get();
+        let (memory_bytes, memory_origin) = memory::to_plan_against(self.memory)?;
+        let sources = self.models.iter().map(|name| Source::parse(name)).collect::<Result<Vec<_>, _>>()?;
+        let plan = |source| {
+            let spec = Spec::read(source)?;
+            let spec = self.quant.map(|mix| spec.with_mix(mix)).transpose()?.unwrap_or(spec);
+            Ok(Plan::new(&spec, &options.settings)?)
+        };
+        let budget = Budget { plans: sources.iter().map(plan).collect::<Result<_>>()?, memory_bytes };
+        let ladder = budget.ladder();
+        if let Some(path) = &self.plot {
+            plot::write(path, &budget, &ladder)?;
+        }
+        let measurement = if self.measure { measure::peak(&budget, &options)? } else { None };
+        let generating = sources.iter().zip(&budget.plans).filter(|(_, plan)| plan.sequence_bytes() > 0);
+        let jobs = match self.job {
+            Some(job) => generating.map(|(source, plan)| job.time(source, plan, self.rate, &options)).collect(),
+            None => Ok(Vec::new()),
+        }?;
+        let remedies = admission::remedies(&sources, &budget);
+        let findings = Findings { budget, memory_origin, ladder, remedies, measurement, jobs };
+        if flags.json { output::json(&findings.json()) } else { output::line(text::report(&findings)) }?;
+        let holds = findings.measurement.as_ref().is_none_or(|measurement| measurement.within_plan);
+        Ok(if findings.budget.fits() && holds { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+}
+
+impl Findings {
+    fn json(&self) -> Value {
+        let budget = &self.budget;
+        let models = budget.plans.iter().map(|plan| {
+            let [weights, kv, scratch, runtime] = parts(plan);
+            json!({
+                "model": plan.spec().name,
+                "weights_bytes": weights.0,
+                "kv_bytes": kv.0,
+                "scratch_bytes": scratch.0,
+                "runtime_bytes": runtime.0,
+                "total_bytes": plan.total_bytes(),
+                "slot_bytes": plan.sequence_bytes(),
+                "spare_slots": budget.spare_slots_of(plan),
+                "runs": plan.scratch_basis == Basis::Computed,
+                "basis": { "weights": weights.1, "kv": kv.1, "scratch": scratch.1, "runtime": runtime.1 },
+            })
+        });
+        let ladder = self.ladder.iter().map(|rung| {
+            let (context, kv_bytes) = (context_of(rung), summed_parts(rung)[1]);
+            json!({ "context": context, "kv_bytes": kv_bytes, "total_bytes": rung.total_bytes(), "fits": rung.fits() })
+        });
+        json!({
+            "fits": budget.fits(),
+            "total_bytes": budget.total_bytes(),
+            "memory_bytes": budget.memory_bytes,
+            "memory_origin": self.memory_origin,
+            "context": context_of(budget),
+            "max_context": budget.max_context(),
+            "memory_context": budget.memory_context(),
+            "window_tokens": budget.window_tokens(),
+            "spare_slots": budget.spare_slots(),
+            "models": models.collect::<Vec<_>>(),
+            "ladder": ladder.collect::<Vec<_>>(),
+            "advice": self.remedies,
+            "peak_rss_bytes": self.measurement.as_ref().map(|measurement| measurement.peak_rss_bytes),
+            "measured": self.measurement,
+            "jobs": self.jobs,
+        })
+    }
+}

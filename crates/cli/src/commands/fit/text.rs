@@ -1,0 +1,94 @@
+//! `fit` for a reader.
+
+use tare_plan::{Basis, Budget, Plan};
+
+use super::{Findings, PARTS, context_of, parts, summed_parts};
+use crate::admission;
+use crate::table::{count, size, table};
+
+const BAR_CELLS: usize = 60;
+const FILLS: [char; 4] = ['█', '▓', '▒', '░'];
+
+pub(super) fn report(findings: &Findings) -> String {
+    let budget = &findings.budget;
+    let mut sections: Vec<String> = budget.plans.iter().map(model).collect();
+    sections.extend([bar(budget), verdict(findings), ladder(findings)]);
+    sections.extend(findings.measurement.as_ref().map(ToString::to_string));
+    sections.extend(findings.jobs.iter().map(ToString::to_string));
+    sections.join("\n\n")
+}
+
+fn model(plan: &Plan) -> String {
+    let settings = &plan.settings;
+    let (keys, values) = (settings.key_type, settings.value_type);
+    let kinds = if keys == values { keys.to_string() } else { format!("{keys} keys, {values} values") };
+    let remarks = [
+        String::new(),
+        match plan.sequence_bytes() {
+            0 => "an embedding model keeps none".into(),
+            _ => format!("{} × {} tokens, {kinds}", settings.slots, count(settings.context_tokens as u64)),
+        },
+        match plan.scratch_basis {
+            Basis::Computed => format!("steps of {} tokens", plan.scratch.rows),
+            _ => "`tare run` does not take this model".into(),
+        },
+        "program, tokenizer, threads".into(),
+    ];
+    let rows = PARTS.into_iter().zip(parts(plan)).zip(remarks).map(|((name, (bytes, basis)), remark)| {
+        [format!("  {name}"), count(bytes), size(bytes), basis.to_string(), remark]
+    });
+    let total = ["  total".into(), count(plan.total_bytes()), size(plan.total_bytes()), String::new(), String::new()];
+    format!("{}\n{}", plan.spec().name, table(&["", ">bytes", ">", "", ""], rows.chain([total])))
+}
+
+/// The parts end to end, with `|` where memory ends.
+fn bar(budget: &Budget) -> String {
+    let scale = budget.total_bytes().max(budget.memory_bytes) as f64;
+    let cell_of = |bytes: u64| (bytes as f64 / scale * BAR_CELLS as f64).round() as usize;
+    let (mut cells, mut end) = (Vec::new(), 0u64);
+    for (bytes, fill) in summed_parts(budget).into_iter().zip(FILLS) {
+        end = end.saturating_add(bytes);
+        cells.resize(cell_of(end), fill);
+    }
+    cells.resize(BAR_CELLS, '·');
+    cells.insert(cell_of(budget.memory_bytes), '|');
+    let legend: String = FILLS.iter().zip(PARTS).map(|(fill, name)| format!("{fill} {name}  ")).collect();
+    format!("{}\n{legend}· free  | {}", String::from_iter(cells), size(budget.memory_bytes))
+}
+
+fn verdict(findings: &Findings) -> String {
+    let budget = &findings.budget;
+    let (total, memory) = (budget.total_bytes(), budget.memory_bytes);
+    let against = format!("{} of {} {}", size(total), size(memory), findings.memory_origin);
+    let mut lines = vec![match budget.fits() {
+        true => format!("Fits: {against}, with {} to spare.", size(memory - total)),
+        false => format!("Does not fit: {against}, {} over.", size(total - memory)),
+    }];
+    let (largest, window) = (budget.max_context(), budget.window_tokens());
+    if largest > 0 {
+        let limit = if Some(largest) == window { ", the model's whole window" } else { "" };
+        lines.push(format!("Largest context: {} tokens{limit}.", count(largest as u64)));
+    }
+    if let Some(window) = window.filter(|&window| window < context_of(budget)) {
+        lines.push(format!("The context asked for is past the model's window of {} tokens.", count(window as u64)));
+    }
+    if budget.fits() {
+        let spare = budget.plans.iter().filter(|plan| plan.sequence_bytes() > 0).map(|plan| {
+            let whose = if budget.plans.len() > 1 { format!(" of {}", plan.spec().name) } else { String::new() };
+            format!("{}{whose} at {} each", count(budget.spare_slots_of(plan) as u64), size(plan.sequence_bytes()))
+        });
+        let spare = spare.collect::<Vec<_>>().join(", or ");
+        lines.extend((!spare.is_empty()).then(|| format!("Spare conversation slots: {spare}.")));
+    } else {
+        lines.push(admission::describe(&findings.remedies));
+    }
+    lines.join("\n")
+}
+
+fn ladder(findings: &Findings) -> String {
+    let rows = findings.ladder.iter().map(|rung| {
+        let fits = if rung.fits() { "yes" } else { "no" };
+        [count(context_of(rung) as u64), size(summed_parts(rung)[1]), size(rung.total_bytes()), fits.into()]
+    });
+    table(&[">context", ">cache", ">total", "fits"], rows)
+}

@@ -1,0 +1,88 @@
+//! One table of all the GGUFs in a repository or a folder.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use serde::Serialize;
+use serde_json::json;
+use tare_formats::{Source, Spec, printable};
+use tare_plan::{Audit, Budget, Plan, Settings};
+
+use crate::flags::Flags;
+use crate::table::{count, size, table};
+use crate::{admission, memory, output};
+
+#[derive(Default, Serialize)]
+struct Row {
+    file: String,
+    shards: usize,
+    bytes: Option<u64>,
+    bits_per_weight: Option<f64>,
+    max_context: Option<usize>,
+    runs: bool,
+    /// Why the file could not be read.
+    error: Option<String>,
+}
+
+pub(super) fn show(
+    name: &str,
+    models: &[Source],
+    fetched: u64,
+    memory: Option<u64>,
+    flags: &Flags,
+) -> Result<ExitCode> {
+    let (memory_bytes, origin) = memory::to_plan_against(memory)?;
+    let settings = flags.options().settings;
+    let specs = admission::read_all(models);
+    let fetched_bytes = fetched + specs.iter().flatten().map(|spec| spec.fetched_bytes).sum::<u64>();
+    if let [Err(error), ..] = &specs[..]
+        && specs.iter().all(Result::is_err)
+    {
+        anyhow::bail!("{error}");
+    }
+    let describe = |(source, spec): (&Source, &tare_formats::Result<Spec>)| {
+        let file = if let Source::Hub(model) = source { model.tag.clone().unwrap_or_default() } else { source.name() };
+        match spec {
+            Ok(spec) => Row { file, ..row(spec, &settings, memory_bytes) },
+            Err(error) => Row { file, error: Some(error.to_string()), ..Row::default() },
+        }
+    };
+    let mut rows: Vec<Row> = models.iter().zip(&specs).map(describe).collect();
+    rows.sort_by_key(|row| row.bytes.unwrap_or(u64::MAX));
+    if flags.json {
+        output::json(
+            &json!({ "model": name, "memory_bytes": memory_bytes, "files": rows, "fetched_bytes": fetched_bytes }),
+        )?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let cells = rows.iter().map(|row| {
+        [
+            printable(&row.file),
+            row.bytes.map_or("?".into(), size),
+            row.bits_per_weight.map_or("?".into(), |bits| format!("{bits:.2}")),
+            row.max_context.map_or("?".into(), |n| if n == 0 { "does not fit".into() } else { count(n as u64) }),
+            row.error.clone().unwrap_or_else(|| if row.runs { "yes" } else { "no" }.into()),
+        ]
+    });
+    output::line(format!(
+        "{}\n\nContexts are for {} {origin}, with {} keys and {} values. Fetched {} of headers.",
+        table(&["file", ">size\nread", ">bits a weight\ncomputed", ">largest context\ncomputed", "runs"], cells),
+        size(memory_bytes),
+        settings.key_type,
+        settings.value_type,
+        size(fetched_bytes),
+    ))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn row(spec: &Spec, settings: &Settings, memory_bytes: u64) -> Row {
+    let budget = Plan::new(spec, settings).map(|plan| Budget { plans: vec![plan], memory_bytes });
+    Row {
+        shards: spec.files.len(),
+        bytes: spec.files.iter().map(|file| file.bytes).try_fold(0u64, |sum, bytes| sum.checked_add(bytes?)),
+        bits_per_weight: Audit::of(spec).bits_per_weight,
+        max_context: budget.ok().map(|budget| budget.max_context()),
+        runs: spec.decoder().is_ok(),
+        ..Row::default()
+    }
+}
