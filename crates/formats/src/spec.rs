@@ -52,6 +52,8 @@ pub struct Spec {
     pub declared_mix: Option<String>,
     /// A config's `quant_method`. Its tensors are then packed, and their shapes do not count parameters.
     pub quantization: Option<String>,
+    /// The tokens and merges of the tokenizer, where the headers tell; both 0 for a model that has none.
+    pub tokenizer_size: Option<(u64, u64)>,
     /// Bytes that came over the network to read this.
     pub fetched_bytes: u64,
     by_name: Arc<HashMap<String, usize>>,
@@ -105,6 +107,7 @@ impl Spec {
             tensors: Arc::new([]),
             declared_mix: None,
             quantization: None,
+            tokenizer_size: None,
             fetched_bytes: 0,
             by_name: Arc::default(),
         };

@@ -14,11 +14,15 @@ use crate::parameters::routed_share;
 use crate::scratch::Scratch;
 
 /// The program's code and heap, before any model.
-const PROCESS_BYTES: u64 = 20_000_000;
-/// The tokenizer's tables at the peak of building them, for each token of the vocabulary.
-const TOKENIZER_BYTES_PER_TOKEN: u64 = 480;
+const PROCESS_BYTES: u64 = 22_000_000;
+/// The tokenizer's tables at the peak of building them, for each token and for each merge.
+const TOKEN_BYTES: u64 = 170;
+const MERGE_BYTES: u64 = 120;
+/// Llama 3's tokenizer, with 280,147 merges. Other vocabularies have about one merge a token.
+const LLAMA_3_VOCAB: u64 = 128_256;
+const LLAMA_3_MERGES: u64 = 280_147;
 /// A worker's stack and allocator arena, as far as it touches them.
-const THREAD_BYTES: u64 = 200_000;
+const THREAD_BYTES: u64 = 100_000;
 /// The engine's record of one matrix; a mixture of experts has tens of thousands.
 const MATRIX_BYTES: u64 = 512;
 const MOST_THREADS: usize = 4096;
@@ -161,7 +165,7 @@ impl Plan {
             settings: settings.clone(),
             scratch,
             sequence_bytes: sequence_bytes.map_err(|cause| Error::Cache { model: self.spec.name.clone(), cause })?,
-            runtime_bytes: runtime_bytes(&self.shape, settings),
+            runtime_bytes: runtime_bytes(&self.spec, &self.shape, settings),
             cache,
             ..self.clone()
         })
@@ -205,13 +209,17 @@ impl Plan {
     }
 }
 
-fn runtime_bytes(shape: &DecoderShape, settings: &Settings) -> u64 {
+fn runtime_bytes(spec: &Spec, shape: &DecoderShape, settings: &Settings) -> u64 {
+    let vocab = shape.vocab as u64;
+    let (tokens, merges) =
+        spec.tokenizer_size.unwrap_or((vocab, if vocab == LLAMA_3_VOCAB { LLAMA_3_MERGES } else { vocab }));
     let matrices = shape.layers.iter().map(|layer| match *layer {
         FeedForward::Dense { .. } => 16,
         FeedForward::Routed { experts, .. } => 16 + 3 * experts as u64,
     });
     PROCESS_BYTES
-        + TOKENIZER_BYTES_PER_TOKEN * shape.vocab as u64
+        + TOKEN_BYTES * tokens
+        + MERGE_BYTES * merges
         + THREAD_BYTES * settings.threads as u64
         + MATRIX_BYTES * matrices.sum::<u64>()
 }

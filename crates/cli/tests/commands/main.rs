@@ -2,6 +2,8 @@
 
 mod bad_input;
 mod bench;
+mod fit;
+mod inspect;
 mod kv;
 mod logits;
 mod run;

@@ -91,6 +91,9 @@ fn read_shards(opener: &Opener, index: &Location, shards: &BTreeSet<String>) -> 
 
 fn assemble(opener: &Opener, entry: &Location, files: Vec<ModelFile>, tensors: Vec<Tensor>) -> Result<Spec> {
     let mut spec = Spec::new(entry.to_string(), Format::Safetensors, files, tensors)?;
+    if entry.local().is_ok_and(|path| tokenizer_files(path).is_none()) {
+        spec.tokenizer_size = Some((0, 0));
+    }
     let location = entry.sibling(CONFIG)?;
     match optional(opener.open(&location))? {
         Some(stream) => {

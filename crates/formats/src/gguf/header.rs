@@ -10,7 +10,7 @@ use crate::location::Stream;
 
 pub(super) const TOKENS: &str = "tokenizer.ggml.tokens";
 const KINDS: &str = "tokenizer.ggml.token_type";
-const MERGES: &str = "tokenizer.ggml.merges";
+pub(super) const MERGES: &str = "tokenizer.ggml.merges";
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 /// Array items kept for a whole header; enough for every per-layer list. Other arrays leave `{"length": n}`.

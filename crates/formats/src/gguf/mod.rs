@@ -66,6 +66,8 @@ pub(crate) fn read(opener: &Opener, stream: Stream) -> Result<Spec> {
     }
     let mut spec = Spec::new(origin.clone(), Format::Gguf, files, tensors)?;
     spec.declared_mix = fields.get("general.file_type").and_then(Value::as_u64).map(metadata::file_type_name);
+    let length = |key| fields.get(key).and_then(|array| array["length"].as_u64()).unwrap_or(0).min(limits::ARRAY_ITEMS);
+    spec.tokenizer_size = Some((length(header::TOKENS), length(header::MERGES)));
     let Some(architecture) = fields.text("general.architecture")? else {
         spec.incomplete = Some("`general.architecture` is missing".into());
         return Ok(spec);

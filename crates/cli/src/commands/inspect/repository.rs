@@ -65,12 +65,12 @@ pub(super) fn show(
         ]
     });
     output::line(format!(
-        "{}\n\nContexts are for {} {origin}, with {} keys and {} values. Fetched {} of headers.",
+        "{}\n\nContexts are for {} {origin}, with {} keys and {} values.{}",
         table(&["file", ">size\nread", ">bits a weight\ncomputed", ">largest context\ncomputed", "runs"], cells),
         size(memory_bytes),
         settings.key_type,
         settings.value_type,
-        size(fetched_bytes),
+        if fetched_bytes > 0 { format!(" Fetched {} of headers.", size(fetched_bytes)) } else { String::new() },
     ))?;
     Ok(ExitCode::SUCCESS)
 }
