@@ -63,6 +63,10 @@ pub fn write<T: Pod, R>(tensor: &Tensor, work: impl FnOnce(&mut [T]) -> Result<R
         }
     }
 
+    // Candle takes an empty tensor's zero strides for a broadcast, and will not write to it.
+    if tensor.elem_count() == 0 {
+        return work(&mut []);
+    }
     let mut result = None;
     tensor.inplace_op1(&Lend(Cell::new(Some(|storage: &mut CpuStorage| {
         result = Some(work(viewed!(storage, cast_slice_mut))?);
