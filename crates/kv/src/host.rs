@@ -1,9 +1,8 @@
 //! Making tensors in main memory, and borrowing their storage without a copy.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use candle_core::{CpuStorage, DType, Device, Error, InplaceOp1, Layout, Result, Shape, Storage, StorageRef, Tensor};
+use candle_core::{CpuStorage, DType, Device, Error, Result, Shape, Storage, StorageRef, Tensor};
 use candle_core::{WithDType, bail};
-use std::cell::Cell;
 
 /// A tensor of zeros whose pages become resident only when written. Candle's own `zeros` writes them all.
 pub fn untouched(shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
@@ -51,26 +50,8 @@ impl Reader<'_> {
 
 /// Lends `work` the whole storage of a tensor in main memory.
 pub fn write<T: Pod, R>(tensor: &Tensor, work: impl FnOnce(&mut [T]) -> Result<R>) -> Result<R> {
-    struct Lend<F>(Cell<Option<F>>);
-
-    impl<F: FnOnce(&mut CpuStorage) -> Result<()>> InplaceOp1 for Lend<F> {
-        fn name(&self) -> &'static str {
-            "lend-storage"
-        }
-
-        fn cpu_fwd(&self, storage: &mut CpuStorage, _: &Layout) -> Result<()> {
-            self.0.take().map_or(Ok(()), |work| work(storage))
-        }
-    }
-
-    // Candle takes an empty tensor's zero strides for a broadcast, and will not write to it.
-    if tensor.elem_count() == 0 {
-        return work(&mut []);
-    }
-    let mut result = None;
-    tensor.inplace_op1(&Lend(Cell::new(Some(|storage: &mut CpuStorage| {
-        result = Some(work(viewed!(storage, cast_slice_mut))?);
-        Ok(())
-    }))))?;
-    Ok(result.expect("the operation ran"))
+    // Candle's in-place operations take this same lock, but allocate on the way, and a decode step must not.
+    let lock = StorageRef::rwlock(&tensor.storage_and_layout().0);
+    let Storage::Cpu(storage) = &mut *lock.write() else { bail!("only tensors in main memory are written in place") };
+    work(viewed!(storage, cast_slice_mut))
 }

@@ -12,7 +12,7 @@ pub fn read_lines(words: &[u64], streams: usize) -> u64 {
     for at in 0..length {
         for stream in 0..streams {
             let line = &lines[stream * length + at];
-            prefetch(line.as_ptr().wrapping_add(16 * 8).cast());
+            prefetch(line.as_ptr().wrapping_add(1024 / streams).cast());
             total = total.wrapping_add(line[0]);
         }
     }

@@ -187,20 +187,27 @@ fn add_group<S: Simd, F: Format, const V: usize, const T: usize>(
             runs[t] = [s.dot_open(F::BITS, starts[t]); V];
         }
     }
-    for i in 0..F::WORDS {
-        let mut weights = [s.splat_i(0); V];
+    let twice = S::NARROW_DOT && matches!(F::BITS, 5 | 6);
+    for step in 0..F::WORDS >> usize::from(twice) {
+        let i = step << usize::from(twice);
+        let last = i + usize::from(twice);
+        let mut weights = [[s.splat_i(0); 2]; V];
         for v in 0..V {
-            weights[v] = word(i, v);
+            weights[v] = [word(i, v), word(last, v)];
         }
         for t in 0..T {
-            let input = s.splat(cells[t][group * F::WORDS + i]);
+            let (input, second) = (s.splat(cells[t][group * F::WORDS + i]), s.splat(cells[t][group * F::WORDS + last]));
             for v in 0..V {
-                let run = runs[t][v];
+                let (run, weight) = (runs[t][v], weights[v][0]);
                 runs[t][v] = match F::FORM {
-                    Form::F32 => s.bits(s.mul_add(s.float_from_bits(weights[v]), input, s.float_from_bits(run))),
-                    Form::Bf16 => s.bits(s.dot_bf16(s.float_from_bits(run), weights[v], s.bits(input))),
-                    _ => s.dot(F::BITS, run, weights[v], s.bits(input)),
+                    Form::F32 => s.bits(s.mul_add(s.float_from_bits(weight), input, s.float_from_bits(run))),
+                    Form::Bf16 => s.bits(s.dot_bf16(s.float_from_bits(run), weight, s.bits(input))),
+                    _ if twice => s.dot_twice(F::BITS, run, weights[v], [s.bits(input), s.bits(second)]),
+                    _ => s.dot(F::BITS, run, weight, s.bits(input)),
                 };
+                if S::NARROW_DOT && F::FORM.is_integer() && V > 1 {
+                    runs[t][v] = s.pin(runs[t][v]);
+                }
             }
         }
     }
@@ -259,6 +266,8 @@ impl<S: Simd, F: Format> Sink<S> for Multiplier<'_, S, F> {
             #[inline(always)]
             |_| (scale, shift),
         );
+        let s = self.s;
+        self.total[0][0] = s.float_from_bits(s.pin(s.bits(self.total[0][0])));
     }
 }
 
@@ -269,6 +278,9 @@ impl<S: Simd, F: Format> Positioned<S> for Multiplier<'_, S, F> {
     }
 }
 
+/// How far fetching runs ahead of the end of the next vector of rows, whose last row is needed as soon as its first.
+const LEAD_BYTES: usize = 6144;
+
 /// Each vector of rows is a contiguous run of the file, so fetching the next run while this one is multiplied
 /// reads memory front to back.
 #[inline(always)]
@@ -276,13 +288,16 @@ fn one_token<S: Simd, F: Format>(s: S, job: Job, token: usize, rows: std::ops::R
     let stride = job.tile.row_bytes();
     let cells = &job.inputs.cells(F::FORM, job.tile.columns)[job.tokens.row(token) * job.inputs.layout.row_words()..];
     for row in rows.step_by(S::LANES) {
-        let (bytes, after) = job.tile.bytes[row * stride..].split_at(S::LANES * stride);
-        let mut ahead = [after, job.next, bytes].into_iter().find(|bytes| !bytes.is_empty()).unwrap_or(bytes).as_ptr();
-        let mut sum = s.zero();
+        let (bytes, mut sum) = (&job.tile.bytes[row * stride..], s.zero());
         for (at, cell) in (0..stride).step_by(cell_bytes::<F>()).zip(cells.chunks_exact(F::FORM.cell_stride())) {
+            let ahead = (row + S::LANES) * stride + S::LANES * at + LEAD_BYTES;
+            let ahead = match ahead.checked_sub(job.tile.bytes.len()) {
+                Some(past) if !job.next.is_empty() => job.next.as_ptr().wrapping_add(past),
+                _ => job.tile.bytes.as_ptr().wrapping_add(ahead),
+            };
             let mut sink = Multiplier::<S, F> { s, cell, first: 0, total: [[s.zero()]], ahead, format: PhantomData };
             unpack_cell::<S, F, _>(s, bytes, stride, at, &mut sink);
-            (sum, ahead) = (add_cell::<S, F>(s, sum, sink.total[0][0], cell), sink.ahead);
+            sum = add_cell::<S, F>(s, sum, sink.total[0][0], cell);
         }
         s.store(sum, &mut out[row..]);
     }

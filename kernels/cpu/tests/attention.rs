@@ -80,9 +80,11 @@ fn both_kernels_match_a_plain_softmax() {
     ];
     for (key_format, value_format, dim, group, length, fresh) in cases {
         let (width, first, queries) = (group * dim, length - fresh, noise(rng, fresh * group * dim));
-        let (keys, values) = (Side::new(rng, key_format, dim, length, true), Side::new(rng, value_format, dim, length, false));
+        let (keys, values) =
+            (Side::new(rng, key_format, dim, length, true), Side::new(rng, value_format, dim, length, false));
         // The first few tokens come from a segment in another basis.
-        let plain = [&keys, &values].map(|side| Rows::plain(Blocks(F32), bytemuck::cast_slice(&side.values[..5 * dim])));
+        let plain =
+            [&keys, &values].map(|side| Rows::plain(Blocks(F32), bytemuck::cast_slice(&side.values[..5 * dim])));
         let segments = [
             Segment { keys: plain[0], values: plain[1], positions: 0..5 },
             Segment { keys: keys.rows(), values: values.rows(), positions: 5..length },

@@ -138,4 +138,3 @@ fn norms_and_gates_match_plain_arithmetic() {
         }
     }
 }
-

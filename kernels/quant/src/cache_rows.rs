@@ -20,9 +20,9 @@ pub enum RowFormat {
 /// so that stray high bits in an index do no harm.
 pub const fn levels(bits: usize) -> [f32; 16] {
     let positive: &[f32] = match bits {
-        2 => &[0.452_780, 1.510_418],
+        2 => &[0.452_78, 1.510_418],
         3 => &[0.245_094, 0.756_005, 1.343_909, 2.151_946],
-        _ => &[0.128_395, 0.388_048, 0.656_759, 0.942_340, 1.256_231, 1.618_046, 2.069_017, 2.732_590],
+        _ => &[0.128_395, 0.388_048, 0.656_759, 0.942_34, 1.256_231, 1.618_046, 2.069_017, 2.732_59],
     };
     let (mut table, mut i, middle) = ([0.0; 16], 0, positive.len());
     while i < 16 {
@@ -35,6 +35,7 @@ pub const fn levels(bits: usize) -> [f32; 16] {
 
 impl RowFormat {
     /// Bytes in a row of `values`, which are a multiple of 32 unless the format is a plain float.
+    #[inline(always)]
     pub const fn bytes(self, values: usize) -> usize {
         match self {
             Self::Blocks(kind) => kind.bytes(values),

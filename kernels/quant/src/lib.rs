@@ -31,10 +31,12 @@ macro_rules! block_types {
                 match self { $(Self::$name => stringify!($name)),* }
             }
 
+            #[inline(always)]
             pub const fn block_values(self) -> usize {
                 match self { $(Self::$name => $values),* }
             }
 
+            #[inline(always)]
             pub const fn block_bytes(self) -> usize {
                 match self { $(Self::$name => $bytes),* }
             }
@@ -93,6 +95,7 @@ impl BlockType {
     }
 
     /// Bytes that hold `values`, which the caller knows to be whole blocks.
+    #[inline(always)]
     pub const fn bytes(self, values: usize) -> usize {
         values / self.block_values() * self.block_bytes()
     }

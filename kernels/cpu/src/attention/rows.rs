@@ -1,6 +1,6 @@
 //! Reading the rows of a cache.
 
-use crate::simd::{Scalar, Simd, prefetch};
+use crate::simd::{Simd, prefetch};
 use tare_quant::{BlockType, RowFormat, levels, tiers};
 
 /// One head's rows, a token each.
@@ -88,7 +88,7 @@ fn nibbles<S: Simd>(s: S, packed: &[u8], at: usize) -> S::I {
 /// Fields of `bits` from the `at`th on, in the low bits of their lanes.
 #[inline(always)]
 fn bit_run<S: Simd>(s: S, packed: &[u8], at: usize, bits: usize) -> S::I {
-    s.shr(s.spread(Scalar.load_words(&packed[at * bits / 32 * 4..]), bits), at * bits % 32)
+    s.shr(s.spread(u32::from_le_bytes(packed.as_chunks().0[at * bits / 32]), bits), at * bits % 32)
 }
 
 pub(super) struct Levels<const BITS: usize>;

@@ -11,6 +11,10 @@ use crate::{Isa, aligned};
 use std::ops::Range;
 use tare_quant::RowFormat;
 
+/// Keys that are scored side by side, and vectors of values that are summed side by side.
+const R: usize = 4;
+const W: usize = 4;
+
 type Scores = [f32; TOKENS];
 
 pub fn partial_words(group: usize, head_dim: usize) -> usize {
@@ -87,19 +91,6 @@ struct Pass<'a> {
     mean: &'a mut [f32],
 }
 
-/// Calls `$self.$method` for the queries four or two at a time, with a fitting number of rows side by side.
-/// An odd query out is done twice over and kept once.
-macro_rules! for_queries {
-    ($self:ident.$method:ident::<$stored:ty, $unit:ident>($s:ident, $($argument:expr),*), $rows:expr) => {{
-        for first in (0..$self.scores.len()).step_by(4) {
-            match $self.scores.len() - first {
-                1 | 2 => compiled!($s, $self.$method::<S, $stored, $unit, 2, { $rows[0] }>($s, first, $($argument),*)),
-                _ => compiled!($s, $self.$method::<S, $stored, $unit, 4, { $rows[1] }>($s, first, $($argument),*)),
-            }
-        }
-    }};
-}
-
 /// The rows of one tile, and whatever follows them.
 #[derive(Clone, Copy)]
 struct Tile<'a> {
@@ -117,7 +108,7 @@ impl<'a> Tile<'a> {
     /// Where to fetch from: far enough on that memory has time to answer.
     #[inline(always)]
     fn ahead(&self) -> *const u8 {
-        self.bytes.as_ptr().wrapping_add(TOKENS * self.stride)
+        self.bytes.as_ptr().wrapping_add((TOKENS * self.stride).max(6144))
     }
 }
 
@@ -133,9 +124,21 @@ impl Pass<'_> {
         self.turn_sums(s, values);
         for rows in segment.tiles(part) {
             let [key_tile, value_tile] = [keys, values].map(|side| Tile::new(side, self.head_dim, &rows));
-            with_stored!(keys.format, |K| for_queries!(self.score::<K, UNIT>(s, key_tile), [4, 2]));
+            // Queries go four or two at a time, as registers allow; an odd one out is done twice over and kept once.
+            let (group, most) = (self.scores.len(), S::TILE_VECTORS.max(2));
+            for first in (0..group).step_by(most) {
+                with_stored!(keys.format, |K| match const { S::TILE_VECTORS == 4 } && group - first > 2 {
+                    true => compiled!(s, self.score::<S, K, UNIT, 4>(s, first, key_tile)),
+                    false => compiled!(s, self.score::<S, K, UNIT, 2>(s, first, key_tile)),
+                });
+            }
             compiled!(s, self.weigh(s, segment, &rows));
-            with_stored!(values.format, |V| for_queries!(self.add::<V, UNIT>(s, value_tile), [2, 1]));
+            for first in (0..group).step_by(most) {
+                with_stored!(values.format, |V| match const { S::TILE_VECTORS == 4 } && group - first > 2 {
+                    true => compiled!(s, self.add::<S, V, UNIT, 4>(s, first, value_tile)),
+                    false => compiled!(s, self.add::<S, V, UNIT, 2>(s, first, value_tile)),
+                });
+            }
         }
         self.turn_sums(s, values);
     }
@@ -150,12 +153,7 @@ impl Pass<'_> {
 
     /// Scores a tile's keys for `Q` queries, `R` keys at a time, leaving out the rows' scales and mean.
     #[inline(always)]
-    fn score<S: Simd, K: Stored, const UNIT: usize, const Q: usize, const R: usize>(
-        &mut self,
-        s: S,
-        first: usize,
-        keys: Tile,
-    ) {
+    fn score<S: Simd, K: Stored, const UNIT: usize, const Q: usize>(&mut self, s: S, first: usize, keys: Tile) {
         let (units, unit_bytes, last) = (self.head_dim / UNIT, K::unit_bytes(UNIT), self.scores.len() - 1);
         let mut queries: [&[[f32; UNIT]]; Q] = [&[]; Q];
         for q in 0..Q {
@@ -258,50 +256,40 @@ impl Pass<'_> {
         self.scale_by_rows(s, &segment.values, rows);
     }
 
-    /// Adds a tile's weighted values to the sums of `Q` queries, two vectors of channels at a time.
-    /// `R` rows go to separate accumulators so that additions need not wait for each other.
+    /// Adds a tile's weighted values to the sums of `Q` queries, `W` vectors of channels at a time. Those may span
+    /// two units; an odd unit out is done twice over and kept once.
     #[inline(always)]
-    fn add<S: Simd, V: Stored, const UNIT: usize, const Q: usize, const R: usize>(
-        &mut self,
-        s: S,
-        first: usize,
-        values: Tile,
-    ) {
-        let (unit_bytes, vectors, last) = (V::unit_bytes(UNIT), (UNIT / S::LANES).min(2), self.scores.len() - 1);
+    fn add<S: Simd, V: Stored, const UNIT: usize, const Q: usize>(&mut self, s: S, first: usize, values: Tile) {
+        let (units, unit_bytes, last) = (self.head_dim / UNIT, V::unit_bytes(UNIT), self.scores.len() - 1);
+        let (in_unit, side_by_side) = (UNIT / S::LANES, W.div_ceil(UNIT / S::LANES));
         let mut weights = [&self.scores[first]; Q];
         for q in 0..Q {
             weights[q] = &self.scores[last.min(first + q)];
         }
-        let steps = values.count.min(TOKENS).div_ceil(R);
-        for unit in 0..self.head_dim / UNIT {
-            let ahead = values.ahead().wrapping_add(unit * TOKENS * (unit_bytes + V::PREFIX));
-            for pair in 0..UNIT / S::LANES / vectors {
-                let mut totals = [[[s.zero(); 2]; R]; Q];
-                for step in 0..steps {
-                    if pair == 0 {
-                        fetch(ahead, step, R * (unit_bytes + V::PREFIX));
+        for start in (0..units).step_by(side_by_side) {
+            let ahead = values.ahead().wrapping_add(start * TOKENS * (unit_bytes + V::PREFIX));
+            for pass in 0..in_unit.div_ceil(W) {
+                let place = |w: usize| (start + w / in_unit, (pass * W + w % in_unit) * S::LANES);
+                let mut totals = [[s.zero(); W]; Q];
+                for (token, row) in (0..values.count.min(TOKENS)).zip(values.bytes.chunks_exact(values.stride)) {
+                    if pass == 0 {
+                        fetch(ahead, token, side_by_side * (unit_bytes + V::PREFIX));
                     }
-                    for r in 0..R {
-                        // Rows past the end repeat the last one, with a weight of zero.
-                        let token = step * R + r;
-                        let at = token.min(values.count - 1) * values.stride + V::PREFIX + unit * unit_bytes;
-                        let stored = &values.bytes[at..at + unit_bytes];
-                        for v in 0..vectors {
-                            let value = V::load(s, stored, (pair * vectors + v) * S::LANES);
-                            for q in 0..Q {
-                                totals[q][r][v] = s.mul_add(value, s.splat(weights[q][token]), totals[q][r][v]);
-                            }
+                    for w in 0..W {
+                        let (unit, at) = place(w);
+                        let value = V::load(s, &row[V::PREFIX + unit.min(units - 1) * unit_bytes..][..unit_bytes], at);
+                        for q in 0..Q {
+                            totals[q][w] = s.mul_add(value, s.splat(weights[q][token]), totals[q][w]);
                         }
                     }
                 }
                 for q in 0..Q {
-                    for v in (0..vectors).filter(|_| first + q <= last) {
-                        let at = (first + q) * self.head_dim + unit * UNIT + (pair * vectors + v) * S::LANES;
-                        let mut sum = s.load(&self.sums[at..]);
-                        for r in 0..R {
-                            sum = s.add(sum, totals[q][r][v]);
+                    for w in 0..W {
+                        let (unit, at) = place(w);
+                        if first + q <= last && unit < units {
+                            let sums = &mut self.sums[(first + q) * self.head_dim + unit * UNIT + at..];
+                            s.store(s.add(s.load(sums), totals[q][w]), sums);
                         }
-                        s.store(sum, &mut self.sums[at..]);
                     }
                 }
             }

@@ -1,6 +1,6 @@
 //! Eight lanes: AVX2 with FMA and F16C, and optionally AVX-VNNI.
 
-use super::{MAX_LANES, Simd, intrinsics};
+use super::{MAX_LANES, Simd, Strided, intrinsics};
 use std::arch::x86_64::*;
 
 #[derive(Clone, Copy)]
@@ -23,6 +23,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const TILE_VECTORS: usize = 2;
     const SIGNED_BIAS: i32 = if VNNI { 128 } else { 0 };
     const FAST_I16: bool = true;
+    const NARROW_DOT: bool = !VNNI;
     type F = __m256;
     type I = __m256i;
 
@@ -43,12 +44,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
-    unsafe fn transpose4(self, first: *const u8, stride: usize) -> [__m256i; 4] {
+    unsafe fn transpose4(self, from: Strided) -> [__m256i; 4] {
         // SAFETY: `self` proves the instructions present, and the caller vouches for the rows.
         unsafe {
             let mut rows = [_mm256_setzero_si256(); 4];
             for r in 0..4 {
-                rows[r] = _mm256_loadu2_m128i(first.add((r + 4) * stride).cast(), first.add(r * stride).cast());
+                rows[r] = _mm256_loadu2_m128i(from.row(r + 4).cast(), from.row(r).cast());
             }
             let (a, b) = (_mm256_unpacklo_epi32(rows[0], rows[1]), _mm256_unpacklo_epi32(rows[2], rows[3]));
             let (c, d) = (_mm256_unpackhi_epi32(rows[0], rows[1]), _mm256_unpackhi_epi32(rows[2], rows[3]));
@@ -84,6 +85,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         };
         fn dot_i16(self, total: __m256i, a: __m256i, b: __m256i) -> __m256i =
             if VNNI { _mm256_dpwssd_avx_epi32(total, a, b) } else { self.add_i(total, _mm256_madd_epi16(a, b)) };
+        // 2 × 2 × 63 × 127 fits in 16 bits.
+        fn dot_twice(self, _bits: u32, run: __m256i, weights: [__m256i; 2], inputs: [__m256i; 2]) -> __m256i = {
+            let (a, b) = (_mm256_maddubs_epi16(weights[0], inputs[0]), _mm256_maddubs_epi16(weights[1], inputs[1]));
+            self.add_i(run, self.widen_pairs(_mm256_add_epi16(a, b)))
+        };
+        fn pin(self, value: __m256i) -> __m256i = pinned(value);
         fn signed_bytes(self, weights: __m256i) -> __m256i =
             _mm256_xor_si256(weights, _mm256_set1_epi8(Self::SIGNED_BIAS as i8));
         fn splat(self, value: f32) -> __m256 = _mm256_set1_ps(value);
@@ -148,4 +155,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low)))
         };
     }
+}
+
+#[target_feature(enable = "avx2")]
+#[inline]
+fn pinned(mut value: __m256i) -> __m256i {
+    // SAFETY: there are no instructions.
+    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags)) };
+    value
 }

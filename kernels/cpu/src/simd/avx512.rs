@@ -1,6 +1,6 @@
 //! Sixteen lanes: AVX-512 F, BW, DQ and VL, and optionally VNNI and BF16.
 
-use super::{MAX_LANES, Simd, intrinsics};
+use super::{MAX_LANES, Simd, Strided, intrinsics};
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
@@ -54,6 +54,7 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
     const SIGNED_BIAS: i32 = if VNNI { 128 } else { 0 };
     const BF16: bool = BF16;
     const FAST_I16: bool = VNNI;
+    const NARROW_DOT: bool = !VNNI;
     type F = __m512;
     type I = __m512i;
 
@@ -87,14 +88,13 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
     }
 
     #[inline(always)]
-    unsafe fn transpose4(self, first: *const u8, stride: usize) -> [__m512i; 4] {
+    unsafe fn transpose4(self, from: Strided) -> [__m512i; 4] {
         // SAFETY: `self` proves the instructions present, and the caller vouches for the rows.
         unsafe {
             let mut rows = [_mm512_setzero_si512(); 4];
             for r in 0..4 {
-                let row = first.add(r * stride);
-                let low = _mm256_loadu2_m128i(row.add(4 * stride).cast(), row.cast());
-                let high = _mm256_loadu2_m128i(row.add(12 * stride).cast(), row.add(8 * stride).cast());
+                let low = _mm256_loadu2_m128i(from.row(r + 4).cast(), from.row(r).cast());
+                let high = _mm256_loadu2_m128i(from.row(r + 12).cast(), from.row(r + 8).cast());
                 rows[r] = _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high);
             }
             self.transpose_quarters(rows)
@@ -102,16 +102,15 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
     }
 
     #[inline(always)]
-    unsafe fn transpose8(self, first: *const u8, stride: usize) -> [__m512i; 8] {
+    unsafe fn transpose8(self, from: Strided) -> [__m512i; 8] {
         // SAFETY: `self` proves the instructions present, and the caller vouches for the rows.
         unsafe {
             let (mut front, mut back) = ([_mm512_setzero_si512(); 4], [_mm512_setzero_si512(); 4]);
             for r in 0..4 {
                 let mut pairs = [_mm512_setzero_si512(); 2];
                 for half in 0..2 {
-                    let row = first.add((r + 8 * half) * stride);
-                    let low = _mm512_castsi256_si512(_mm256_loadu_si256(row.cast()));
-                    pairs[half] = _mm512_inserti64x4::<1>(low, _mm256_loadu_si256(row.add(4 * stride).cast()));
+                    let low = _mm512_castsi256_si512(_mm256_loadu_si256(from.row(r + 8 * half).cast()));
+                    pairs[half] = _mm512_inserti64x4::<1>(low, _mm256_loadu_si256(from.row(r + 8 * half + 4).cast()));
                 }
                 front[r] = _mm512_shuffle_i32x4::<0x88>(pairs[0], pairs[1]);
                 back[r] = _mm512_shuffle_i32x4::<0xdd>(pairs[0], pairs[1]);
@@ -147,7 +146,13 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
             _mm512_dpbf16_ps(total, transmute::<__m512i, __m512bh>(a), transmute::<__m512i, __m512bh>(b))
         };
         fn dot_i16(self, total: __m512i, a: __m512i, b: __m512i) -> __m512i =
-            if VNNI { _mm512_dpwssd_epi32(total, a, b) } else { self.add_i(total, _mm512_madd_epi16(a, b)) };
+            if VNNI { fused_dot_i16(total, a, b) } else { self.add_i(total, _mm512_madd_epi16(a, b)) };
+        // 2 × 2 × 63 × 127 fits in 16 bits.
+        fn dot_twice(self, _bits: u32, run: __m512i, weights: [__m512i; 2], inputs: [__m512i; 2]) -> __m512i = {
+            let (a, b) = (_mm512_maddubs_epi16(weights[0], inputs[0]), _mm512_maddubs_epi16(weights[1], inputs[1]));
+            self.add_i(run, self.widen_pairs(_mm512_add_epi16(a, b)))
+        };
+        fn pin(self, value: __m512i) -> __m512i = pinned(value);
         fn signed_bytes(self, weights: __m512i) -> __m512i =
             _mm512_xor_si512(weights, _mm512_set1_epi8(Self::SIGNED_BIAS as i8));
         fn splat(self, value: f32) -> __m512 = _mm512_set1_ps(value);
@@ -195,4 +200,26 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
         fn bits(self, a: __m512) -> __m512i = _mm512_castps_si512(a);
         fn low_f16(self, a: __m512i) -> __m512 = _mm512_cvtph_ps(_mm512_cvtepi32_epi16(a));
     }
+}
+
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn pinned(mut value: __m512i) -> __m512i {
+    // SAFETY: there are no instructions.
+    unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) value, options(nomem, nostack, preserves_flags)) };
+    value
+}
+
+/// In assembly because the compiler splits the intrinsic into a multiply and an add, which halves its rate on Intel.
+#[target_feature(enable = "avx512f,avx512vnni")]
+#[inline]
+fn fused_dot_i16(mut total: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: registers only, and the function is compiled for VNNI.
+    unsafe {
+        std::arch::asm!(
+            "vpdpwssd {}, {}, {}",
+            inout(zmm_reg) total, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags)
+        );
+    }
+    total
 }

@@ -4,6 +4,7 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod lanes;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod scalar;
@@ -14,7 +15,7 @@ pub(crate) use scalar::Scalar;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {avx2::Avx2, avx512::Avx512};
 
-use std::marker::PhantomData;
+pub(crate) use lanes::{Lanes, Strided};
 
 /// The most lanes that any instruction set has.
 pub(crate) const MAX_LANES: usize = 16;
@@ -32,6 +33,9 @@ pub(crate) trait Simd: Copy {
 
     /// Whether [`Self::dot_i16`] does more multiply-adds a cycle than [`Self::mul_add`].
     const FAST_I16: bool = false;
+
+    /// Whether byte products come out in 16 bits, so that widening them is worth sharing.
+    const NARROW_DOT: bool = false;
 
     type F: Copy;
     type I: Copy;
@@ -58,17 +62,17 @@ pub(crate) trait Simd: Copy {
     /// Four words from each of `LANES` rows, transposed: lane `r` of vector `i` is word `i` of row `r`.
     ///
     /// # Safety
-    /// 16 bytes are readable at `first + r × stride` for each lane `r`.
-    unsafe fn transpose4(self, first: *const u8, stride: usize) -> [Self::I; 4];
+    /// 16 bytes are readable in the row of each lane.
+    unsafe fn transpose4(self, from: Strided) -> [Self::I; 4];
 
     /// As [`Self::transpose4`], for eight words.
     ///
     /// # Safety
-    /// 32 bytes are readable at `first + r × stride` for each lane `r`.
+    /// 32 bytes are readable in the row of each lane.
     #[inline(always)]
-    unsafe fn transpose8(self, first: *const u8, stride: usize) -> [Self::I; 8] {
+    unsafe fn transpose8(self, from: Strided) -> [Self::I; 8] {
         // SAFETY: the two reads cover the 32 bytes that the caller vouches for.
-        let (a, b) = unsafe { (self.transpose4(first, stride), self.transpose4(first.add(16), stride)) };
+        let (a, b) = unsafe { (self.transpose4(from), self.transpose4(Strided { offset: from.offset + 16, ..from })) };
         [a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]]
     }
 
@@ -124,6 +128,12 @@ pub(crate) trait Simd: Copy {
     /// Weights are unsigned and under `2^bits`, or from [`Self::signed_bytes`] when `bits` is 8.
     fn dot(self, bits: u32, run: Self::I, weights: Self::I, inputs: Self::I) -> Self::I;
 
+    /// Two steps of [`Self::dot`], for 5- and 6-bit weights where [`Self::NARROW_DOT`] holds.
+    #[inline(always)]
+    fn dot_twice(self, bits: u32, run: Self::I, weights: [Self::I; 2], inputs: [Self::I; 2]) -> Self::I {
+        self.dot(bits, self.dot(bits, run, weights[0], inputs[0]), weights[1], inputs[1])
+    }
+
     /// The total of a run opened at `start`.
     #[inline(always)]
     fn dot_close(self, _bits: u32, run: Self::I, _start: Self::I) -> Self::I {
@@ -149,6 +159,14 @@ pub(crate) trait Simd: Copy {
         [self.float_from_bits(self.shl(a, 16)), self.float_from_bits(self.masked(a, 0xffff_0000))]
     }
 
+    /// The same value, but the compiler keeps it in its place. Left free, it gathers a block's prefetches into one
+    /// burst, which stalls the core and then leaves memory idle; and it regroups chains of integer sums until they
+    /// no longer fit in registers.
+    #[inline(always)]
+    fn pin(self, value: Self::I) -> Self::I {
+        value
+    }
+
     #[inline(always)]
     fn zero(self) -> Self::F {
         self.splat(0.0)
@@ -172,7 +190,7 @@ pub(crate) trait Simd: Copy {
         let rest = self.sub(x, self.to_float(whole));
         // A minimax fit on [−½, ½] that is exactly 1 at 0.
         let mut power = self.splat(1.326_472_7e-3);
-        for coefficient in [9.671_513e-3, 5.550_733_6e-2, 0.240_222_42, 0.693_147, 1.0] {
+        for coefficient in [9.671_513e-3, 5.550_733_6e-2, 0.240_222_42, std::f32::consts::LN_2, 1.0] {
             power = self.mul_add(power, rest, self.splat(coefficient));
         }
         self.mul(power, self.float_from_bits(self.shl(self.add_i(whole, self.splat_i(127)), 23)))
@@ -193,43 +211,6 @@ pub(crate) fn prefetch(address: *const u8) {
         std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
     let _ = address;
-}
-
-/// The same run of bytes in each of `S::LANES` evenly spaced rows, checked once so that reads need no check.
-#[derive(Clone, Copy)]
-pub(crate) struct Lanes<'a, S> {
-    s: S,
-    first: *const u8,
-    stride: usize,
-    length: usize,
-    rows: PhantomData<&'a [u8]>,
-}
-
-impl<'a, S: Simd> Lanes<'a, S> {
-    /// `length` bytes at the start of each row.
-    #[inline(always)]
-    pub fn new(s: S, rows: &'a [u8], stride: usize, length: usize) -> Self {
-        assert!(length <= rows.len() && (S::LANES - 1).saturating_mul(stride) <= rows.len() - length);
-        Self { s, first: rows.as_ptr(), stride, length, rows: PhantomData }
-    }
-
-    #[inline(always)]
-    pub fn part(self, offset: usize, length: usize) -> Self {
-        assert!(length <= self.length && offset <= self.length - length);
-        Self { first: self.first.wrapping_add(offset), length, ..self }
-    }
-
-    #[inline(always)]
-    pub fn words4(self, offset: usize) -> [S::I; 4] {
-        // SAFETY: `new` and `part` checked these 16 bytes of every row.
-        unsafe { self.s.transpose4(self.part(offset, 16).first, self.stride) }
-    }
-
-    #[inline(always)]
-    pub fn words8(self, offset: usize) -> [S::I; 8] {
-        // SAFETY: `new` and `part` checked these 32 bytes of every row.
-        unsafe { self.s.transpose8(self.part(offset, 32).first, self.stride) }
-    }
 }
 
 /// Defines methods that are one expression of register-only or length-checked intrinsics.

@@ -2,7 +2,7 @@
 //!
 //! The dot product and the f16 conversions are inline assembly, since stable Rust lacks some of their intrinsics.
 
-use super::{MAX_LANES, Simd, intrinsics};
+use super::{MAX_LANES, Simd, Strided, intrinsics};
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
@@ -59,12 +59,12 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     }
 
     #[inline(always)]
-    unsafe fn transpose4(self, first: *const u8, stride: usize) -> [int32x4_t; 4] {
+    unsafe fn transpose4(self, from: Strided) -> [int32x4_t; 4] {
         // SAFETY: `self` proves the instructions present, and the caller vouches for the rows.
         unsafe {
             let mut rows = [self.splat_i(0); 4];
             for r in 0..4 {
-                rows[r] = vreinterpretq_s32_u8(vld1q_u8(first.add(r * stride)));
+                rows[r] = vreinterpretq_s32_u8(vld1q_u8(from.row(r)));
             }
             let (a, b) = (vzip1q_s32(rows[0], rows[2]), vzip1q_s32(rows[1], rows[3]));
             let (c, d) = (vzip2q_s32(rows[0], rows[2]), vzip2q_s32(rows[1], rows[3]));

@@ -1,6 +1,6 @@
 //! One lane in plain Rust: the meaning of each vector operation, and the path for ragged edges.
 
-use super::{MAX_LANES, Simd};
+use super::{MAX_LANES, Simd, Strided};
 use half::f16;
 
 #[derive(Clone, Copy)]
@@ -28,9 +28,9 @@ impl Simd for Scalar {
     }
 
     #[inline(always)]
-    unsafe fn transpose4(self, first: *const u8, _stride: usize) -> [u32; 4] {
+    unsafe fn transpose4(self, from: Strided) -> [u32; 4] {
         // SAFETY: the caller vouches for 16 bytes.
-        unsafe { first.cast::<[u32; 4]>().read_unaligned() }.map(u32::from_le)
+        unsafe { from.row(0).cast::<[u32; 4]>().read_unaligned() }.map(u32::from_le)
     }
 
     #[inline(always)]
