@@ -4,9 +4,11 @@ use std::fmt;
 
 use anyhow::Result;
 use serde::Serialize;
+use tare_engine::Options;
 use tare_formats::{Format, Mix, Source, Spec};
-use tare_plan::{Advice, Budget, FreeMemory, Parameters, Plan, Settings};
+use tare_plan::{Advice, Budget, FreeMemory, Parameters, Plan};
 
+use crate::memory;
 use crate::output::note;
 use crate::table::size;
 
@@ -32,26 +34,57 @@ pub enum Backing {
     Memory,
 }
 
+/// What a plan takes of main memory. Weights with no file behind them stay there even after a GPU has its copy.
+pub fn host_bytes(plan: &Plan, backing: Backing) -> u64 {
+    plan.total_bytes().saturating_add(if backing == Backing::Memory { plan.moved_bytes() } else { 0 })
+}
+
 /// Refuses a model that cannot run or cannot fit, and warns of one that will page.
-pub fn admit(source: &Source, spec: &Spec, settings: &Settings, backing: Backing) -> Result<()> {
+pub fn admit(source: &Source, spec: &Spec, options: &Options, backing: Backing) -> Result<()> {
     spec.decoder()?;
-    let plan = Plan::new(spec, settings)?;
-    let Some(free) = FreeMemory::now().filter(|free| plan.total_bytes() > free.bytes) else { return Ok(()) };
-    let (name, total, free_size) = (&spec.name, size(plan.total_bytes()), size(free.bytes));
-    if backing == Backing::File && plan.total_bytes() - plan.weights_bytes() <= free.bytes {
+    let options = options.resolved()?;
+    let plan = Plan::new(spec, &options.settings)?;
+    let free_bytes = FreeMemory::now().map_or(u64::MAX, |free| free.bytes);
+    let (gpu_memory_bytes, gpu_origin) = memory::on_gpu(&options)?;
+    let advice = || {
+        let budget = Budget { plans: vec![plan.clone()], memory_bytes: free_bytes, gpu_memory_bytes };
+        describe(&remedies(std::slice::from_ref(source), &budget))
+    };
+    if let Some(gpu) = plan.gpu.as_ref().filter(|gpu| gpu.total_bytes() > gpu_memory_bytes) {
+        let parts = [gpu.total_bytes(), gpu.weights_bytes, gpu.kv_bytes, gpu.scratch_bytes(), gpu.driver_bytes()];
+        let [total, weights, cache, scratch, driver] = parts.map(size);
+        return Err(DoesNotFit(format!(
+            "{} does not fit the GPU: it needs {total} (weights {weights}, cache {cache}, scratch {scratch}, driver \
+             {driver}) and {} is {gpu_origin}; --device cpu leaves the GPU out\n{}",
+            spec.name,
+            size(gpu_memory_bytes),
+            advice()
+        ))
+        .into());
+    }
+    let needed_bytes = host_bytes(&plan, backing);
+    if needed_bytes <= free_bytes {
+        return Ok(());
+    }
+    let (name, total, free_size) = (&spec.name, size(needed_bytes), size(free_bytes));
+    if backing == Backing::File && needed_bytes - plan.weights_bytes() <= free_bytes {
         note(format!(
             "warning: {name} needs {total} and {free_size} is free, so its weights will page from disk, which is slow; \
              `tare fit` shows what would fit"
         ));
         return Ok(());
     }
-    let parts = [plan.weights_bytes(), plan.kv_bytes(), plan.scratch_bytes(), plan.runtime_bytes()].map(size);
-    let [weights, cache, scratch, runtime] = parts;
-    let remedies = remedies(std::slice::from_ref(source), &Budget { plans: vec![plan], memory_bytes: free.bytes });
+    let parts = [
+        plan.weights_bytes() + needed_bytes - plan.total_bytes(),
+        plan.kv_bytes(),
+        plan.scratch_bytes(),
+        plan.runtime_bytes(),
+    ];
+    let [weights, cache, scratch, runtime] = parts.map(size);
     Err(DoesNotFit(format!(
         "{name} does not fit: it needs {total} (weights {weights}, cache {cache}, scratch {scratch}, runtime {runtime}) \
          and {free_size} is free\n{}",
-        describe(&remedies)
+        advice()
     ))
     .into())
 }
@@ -67,6 +100,9 @@ pub struct Remedy {
     pub model: Option<String>,
     /// A type in which the largest model would fit, where no such file is at hand.
     pub quant: Option<String>,
+    pub cpu_moe: Option<bool>,
+    pub gpu_layers: Option<usize>,
+    /// On all devices together.
     pub total_bytes: u64,
 }
 
@@ -87,7 +123,21 @@ impl From<Advice> for Remedy {
 /// `sources` lists where each of the budget's plans came from.
 pub fn remedies(sources: &[Source], budget: &Budget) -> Vec<Remedy> {
     let smaller = (!budget.fits()).then(|| smaller_file(sources, budget)).flatten();
-    budget.advice().into_iter().map(Remedy::from).chain(smaller).collect()
+    let splits = budget.splits().into_iter().filter_map(|split| split_remedy(budget, &split));
+    budget.advice().into_iter().map(Remedy::from).chain(splits).chain(smaller).collect()
+}
+
+fn split_remedy(asked: &Budget, split: &Budget) -> Option<Remedy> {
+    let (before, after) = (asked.plans.first()?.settings.gpu?, split.plans.first()?.settings.gpu?);
+    let remedy = Remedy { total_bytes: split.total_bytes() + split.gpu_bytes(), ..Remedy::default() };
+    Some(match after.layers.filter(|_| after.layers != before.layers) {
+        Some(layers) => Remedy {
+            what: format!("fewer layers on the GPU: --gpu-layers {layers}"),
+            gpu_layers: Some(layers),
+            ..remedy
+        },
+        None => Remedy { what: "experts on the CPU: --cpu-moe".into(), cpu_moe: Some(true), ..remedy },
+    })
 }
 
 pub fn describe(remedies: &[Remedy]) -> String {
@@ -100,14 +150,17 @@ pub fn describe(remedies: &[Remedy]) -> String {
 
 /// The largest file that fits of the largest model, from its own repository or folder if there is one.
 fn smaller_file(sources: &[Source], budget: &Budget) -> Option<Remedy> {
-    let (source, plan) = sources.iter().zip(&budget.plans).max_by_key(|(_, plan)| plan.weights_bytes())?;
+    let (source, plan) =
+        sources.iter().zip(&budget.plans).max_by_key(|(_, plan)| plan.weights_bytes() + plan.moved_bytes())?;
     let others = budget.total_bytes() - plan.total_bytes();
     if others + plan.total_bytes() - plan.weights_bytes() >= budget.memory_bytes {
         return None;
     }
     let total_with = |spec: &Spec| {
-        let total = others.saturating_add(Plan::new(spec, &plan.settings).ok()?.total_bytes());
-        (total <= budget.memory_bytes).then_some(total)
+        let smaller = Plan::new(spec, &plan.settings).ok()?;
+        let total = others.saturating_add(smaller.total_bytes());
+        let on_gpu = (budget.gpu_bytes() - plan.gpu_bytes()).saturating_add(smaller.gpu_bytes());
+        (total <= budget.memory_bytes && on_gpu <= budget.gpu_memory_bytes).then(|| total.saturating_add(on_gpu))
     };
     let (runs, parameters) = (plan.spec().decoder().is_ok(), Parameters::count(plan.spec()).non_embedding);
     // A neighbour that cannot be listed or read is only one piece of advice fewer.

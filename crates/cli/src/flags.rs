@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 
 use tare_engine::{Device, Kernel, Options};
-use tare_plan::CacheType;
+use tare_plan::{CacheType, Offload};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Options for every command", next_display_order = 100)]
@@ -12,9 +12,15 @@ pub struct Flags {
     #[arg(long, global = true, default_value = "auto")]
     pub device: Device,
     /// auto, reference, scalar, avx2, avx2-vnni, avx512, avx512-vnni, avx512-bf16, neon or neon-dot. `auto` is the
-    /// fastest that this machine has; `reference` is plain Candle in f32
+    /// fastest that this machine has; `reference` is plain Candle in f32. On a GPU: tuned or portable
     #[arg(long, global = true, default_value = "auto")]
     pub kernel: Kernel,
+    /// With a GPU: keep the experts in main memory and run them on the CPU
+    #[arg(long, global = true)]
+    pub cpu_moe: bool,
+    /// With a GPU: put only the last N layers on it, with their caches and the head [default: all]
+    #[arg(long, global = true, value_name = "N")]
+    pub gpu_layers: Option<usize>,
     /// [default: the physical cores that this process may use]
     #[arg(short, long, global = true, value_name = "N")]
     pub threads: Option<NonZeroUsize>,
@@ -47,6 +53,8 @@ impl Flags {
         settings.value_type = self.cache_type_v.or(self.kv).unwrap_or(settings.value_type);
         settings.chunk_tokens = self.chunk.unwrap_or(settings.chunk_tokens);
         settings.threads = self.threads.map_or(settings.threads, NonZeroUsize::get);
+        let offload = Offload { layers: self.gpu_layers, cpu_moe: self.cpu_moe };
+        settings.gpu = (offload != Offload::default()).then_some(offload);
         options
     }
 

@@ -1,7 +1,8 @@
 //! The `--memory` flag, and what stands in for it.
 
 use anyhow::{Context, Result};
-use tare_plan::FreeMemory;
+use tare_engine::{Device, Options, card};
+use tare_plan::{DRIVER_BYTES, FreeMemory};
 
 /// The memory to plan against, and where the figure comes from.
 pub fn to_plan_against(given: Option<u64>) -> Result<(u64, &'static str)> {
@@ -10,6 +11,23 @@ pub fn to_plan_against(given: Option<u64>) -> Result<(u64, &'static str)> {
     }
     let free = FreeMemory::now().context("this system does not say how much memory is free; give --memory")?;
     Ok((free.bytes, if free.by_cgroup { "free in this cgroup" } else { "free on this machine" }))
+}
+
+/// The GPU's memory for resolved `options`, and where the figure comes from.
+pub fn on_gpu(options: &Options) -> Result<(u64, String)> {
+    let Device::Cuda(ordinal) = options.device else {
+        let stand_in = options.settings.gpu.and(FreeMemory::now()).map_or(u64::MAX, |free| free.bytes);
+        return Ok((stand_in, "in main memory, which stands in".into()));
+    };
+    // Asking has already cost this process a context, which the plan counts again.
+    let card = card(ordinal)?;
+    Ok(((card.free_bytes + DRIVER_BYTES / 2).min(card.total_bytes), format!("free on the {}", card.name)))
+}
+
+/// The driver's own count of memory in use on a GPU, by every process.
+pub fn used_on_gpu(device: Device) -> Result<Option<u64>> {
+    let Device::Cuda(ordinal) = device else { return Ok(None) };
+    Ok(card(ordinal).map(|card| Some(card.total_bytes - card.free_bytes))?)
 }
 
 /// `8GB` is 8×10⁹ and `8GiB` is 8×2³⁰, in any letter case. A bare number is bytes.

@@ -37,7 +37,7 @@ impl Model {
     }
 
     pub fn engine(&self, options: &Options) -> Result<Engine> {
-        let engine = about(&self.name, Engine::load(&self.spec, options))?;
+        let engine = loaded(&self.name, Engine::load(&self.spec, options))?;
         let (capacity, window) = (options.settings.context_tokens, engine.shape().window_tokens);
         if capacity > window.max(Options::default().settings.context_tokens) {
             let (capacity, window) = (count(capacity as u64), count(window as u64));
@@ -45,6 +45,15 @@ impl Model {
         }
         Ok(engine)
     }
+}
+
+/// A new engine, with a warning if it could not take the tuned path.
+pub fn loaded(name: &str, engine: tare_engine::Result<Engine>) -> Result<Engine> {
+    let engine = about(name, engine)?;
+    if let Some(cause) = engine.fallback() {
+        note(format!("warning: {cause}; using the portable path, which is slower"));
+    }
+    Ok(engine)
 }
 
 /// Puts the model's name before an error whose subject is not already the model or a file of it.
@@ -60,7 +69,7 @@ pub fn about<T>(name: &str, result: Result<T, impl Into<anyhow::Error>>) -> Resu
 pub fn admitted(name: &str, options: &Options) -> Result<Source> {
     let source = Source::parse(name)?;
     let source = if let Source::Hub(_) = source { source } else { download(&source)? };
-    about(name, admission::admit(&source, &Spec::read(&source)?, &options.settings, Backing::File))?;
+    about(name, admission::admit(&source, &Spec::read(&source)?, options, Backing::File))?;
     if let Source::Hub(_) = source { download(&source) } else { Ok(source) }
 }
 

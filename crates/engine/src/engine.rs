@@ -1,18 +1,24 @@
 //! A loaded model with its back end, and the steps that it takes.
 
+use crate::load::{self, Loaded, explained};
 use crate::{Device, Error, Feed, Kernel, Options, Profile, Result, Sequence};
 
 use tare_cpu::Isa;
 use tare_cpu::elementwise::all_finite;
+use tare_cuda::Driver;
 use tare_formats::{DecoderShape, Spec, Weights};
 use tare_models::Model;
-use tare_ops::{Backend, Cpu, Keep, Profiled, Reference};
-use tare_plan::Plan;
+use tare_ops::{Keep, Profiled};
+use tare_plan::{Plan, Settings};
 
 pub struct Engine {
     plan: Plan,
     shape: DecoderShape,
     kernel: Kernel,
+    device: Device,
+    /// Where the plan's GPU part is.
+    gpu: Option<candle_core::Device>,
+    fallback: Option<String>,
     model: Model,
     backend: Profiled,
     logits: Vec<f32>,
@@ -26,17 +32,35 @@ impl Engine {
     }
 
     pub fn with_weights(spec: &Spec, weights: Weights, options: &Options) -> Result<Self> {
-        if let Device::Cuda(_) = options.device {
-            return Err(Error::NoCuda(options.device));
-        }
-        let (shape, plan) = (spec.decoder()?, Plan::new(spec, &options.settings)?);
-        let (kernel, backend): (_, Box<dyn Backend>) = match options.kernel.isa()? {
-            Some(isa) => (Kernel::Cpu(isa.name()), Box::new(Cpu::new(isa, &shape, &plan.scratch)?)),
-            None => (Kernel::Reference, Box::new(Reference::new(&shape)?)),
+        let options = options.resolved()?;
+        let driver = match options.device {
+            device @ Device::Cuda(ordinal) => {
+                Some(tare_cuda::gpu::open(ordinal).map_err(|cause| Error::NoCuda { device, cause })?)
+            }
+            _ => None,
         };
-        weights.populate();
-        let model = Model::new(&shape, &weights)?;
-        Ok(Self { logits: vec![0.0; plan.scratch.logits], plan, shape, kernel, model, backend: Profiled::new(backend) })
+        Self::build(spec, &weights, &options, driver)
+    }
+
+    /// Runs the GPU's part on a driver of the caller's own, such as the tests' shim, whatever the options' device.
+    pub fn with_driver(spec: &Spec, weights: Weights, options: &Options, driver: Box<dyn Driver>) -> Result<Self> {
+        let device = match driver.device().location() {
+            candle_core::DeviceLocation::Cuda { gpu_id } => Device::Cuda(gpu_id),
+            _ => Device::Cpu,
+        };
+        let settings = Settings { gpu: Some(options.settings.gpu.unwrap_or_default()), ..options.settings.clone() };
+        Self::build(spec, &weights, &Options { settings, kernel: options.kernel, device }, Some(driver))
+    }
+
+    fn build(spec: &Spec, weights: &Weights, options: &Options, driver: Option<Box<dyn Driver>>) -> Result<Self> {
+        let (shape, plan) = (spec.decoder()?, Plan::new(spec, &options.settings)?);
+        let loaded = match &plan.gpu {
+            Some(gpu) => load::on_gpu(&shape, (&plan, gpu), weights, options.kernel, driver),
+            None => load::on_host(&shape, &plan, weights, options.kernel),
+        };
+        let Loaded { model, backend, kernel, gpu, fallback } = loaded.map_err(|error| explained(&plan, error))?;
+        let (logits, backend) = (vec![0.0; plan.scratch.logits], Profiled::new(backend));
+        Ok(Self { plan, shape, kernel, device: options.device, gpu, fallback, model, backend, logits })
     }
 
     pub fn plan(&self) -> &Plan {
@@ -53,24 +77,44 @@ impl Engine {
     }
 
     pub fn device(&self) -> Device {
-        Device::Cpu
+        self.device
     }
 
-    /// The time spent in each operation since this was last called.
+    /// Why a GPU is on the portable path when that was not asked for.
+    pub fn fallback(&self) -> Option<&str> {
+        self.fallback.as_deref()
+    }
+
+    /// The bytes of the matrices on the GPU, read from their tensors.
+    pub fn gpu_weights_bytes(&self) -> u64 {
+        self.model.parts().resident_bytes()
+    }
+
+    /// The device of each layer's cache.
+    fn cache_devices(&self) -> impl Iterator<Item = Option<&candle_core::Device>> {
+        let layers = self.shape.layers.len();
+        let first = layers - self.plan.gpu.as_ref().map_or(0, |gpu| gpu.layers);
+        (0..layers).map(move |layer| self.gpu.as_ref().filter(|_| layer >= first))
+    }
+
+    /// The time spent in each operation since this was last called. A GPU works while later operations are
+    /// queued, so its time falls to whichever waits for it.
     pub fn take_profile(&mut self) -> Profile {
         self.backend.take()
     }
 
     /// An empty sequence with the planned cache.
     pub fn sequence(&self) -> Result<Sequence> {
-        Ok(Sequence::new(self.shape.layers.len(), self.shape.kv_heads, self.shape.head_dim, &self.plan.settings)?)
+        let devices: Vec<_> = self.cache_devices().collect();
+        Sequence::placed(&devices, self.shape.kv_heads, self.shape.head_dim, &self.plan.settings)
+            .map_err(|error| explained(&self.plan, error))
     }
 
     /// Appends `tokens` a chunk at a time, and returns the last one's logits.
     pub fn feed(&mut self, sequence: &mut Sequence, tokens: &[u32]) -> Result<&mut [f32]> {
         self.check(sequence, tokens)?;
         for tokens in tokens.chunks(self.plan.settings.chunk_tokens) {
-            self.model.forward(&mut self.backend, &mut [Feed { sequence, tokens }], Keep::Last)?;
+            self.forward(&mut [Feed { sequence, tokens }], Keep::Last)?;
         }
         self.logits(0, 1)
     }
@@ -85,7 +129,7 @@ impl Engine {
         self.check(sequence, tokens)?;
         let (vocab, most) = (self.shape.vocab, self.plan.scratch.logit_rows);
         for tokens in tokens.chunks(self.plan.settings.chunk_tokens) {
-            self.model.forward(&mut self.backend, &mut [Feed { sequence, tokens }], Keep::All)?;
+            self.forward(&mut [Feed { sequence, tokens }], Keep::All)?;
             for first in (0..tokens.len()).step_by(most) {
                 self.logits(first, most.min(tokens.len() - first))?.chunks_exact(vocab).try_for_each(&mut *sink)?;
             }
@@ -104,8 +148,12 @@ impl Engine {
         } else if tokens > most_tokens || feeds.len() > most_feeds {
             return Err(Error::StepTooLarge { tokens, feeds: feeds.len(), most_tokens, most_feeds });
         }
-        self.model.forward(&mut self.backend, feeds, Keep::Last)?;
+        self.forward(feeds, Keep::Last)?;
         self.logits(0, feeds.len())
+    }
+
+    fn forward(&mut self, feeds: &mut [Feed], keep: Keep) -> Result<()> {
+        self.model.forward(&mut self.backend, feeds, keep).map_err(|error| explained(&self.plan, error))
     }
 
     /// Refuses a feed before any of it reaches the cache.
@@ -113,7 +161,15 @@ impl Engine {
         let (vocab, total) = (self.shape.vocab, sequence.tokens().len() + tokens.len());
         let keys = sequence.layers().first().map(|layer| (layer.keys.heads, layer.keys.head_dim));
         let capacity_tokens = sequence.capacity().min(self.plan.settings.context_tokens);
-        if sequence.layers().len() != self.shape.layers.len() || keys != Some((self.shape.kv_heads, self.shape.head_dim)) {
+        let misplaced =
+            sequence.layers().iter().zip(self.cache_devices()).any(|(layer, own)| match (&layer.device, own) {
+                (Some(device), Some(own)) => !device.same_device(own),
+                (device, own) => device.is_some() != own.is_some(),
+            });
+        if misplaced
+            || sequence.layers().len() != self.shape.layers.len()
+            || keys != Some((self.shape.kv_heads, self.shape.head_dim))
+        {
             Err(Error::ForeignSequence)
         } else if tokens.is_empty() {
             Err(Error::EmptyPrompt)
@@ -126,7 +182,11 @@ impl Engine {
 
     fn logits(&mut self, first: usize, rows: usize) -> Result<&mut [f32]> {
         let logits = &mut self.logits[..rows * self.shape.vocab];
-        self.model.logits(&mut self.backend, first, logits)?;
-        if all_finite(Isa::best(), logits) { Ok(logits) } else { Err(Error::NotFinite { model: self.plan.spec().name.clone() }) }
+        self.model.logits(&mut self.backend, first, logits).map_err(|error| explained(&self.plan, error))?;
+        if all_finite(Isa::best(), logits) {
+            Ok(logits)
+        } else {
+            Err(Error::NotFinite { model: self.plan.spec().name.clone() })
+        }
     }
 }

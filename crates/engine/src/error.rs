@@ -22,17 +22,31 @@ pub enum Error {
     MissingKernel { name: &'static str, available: String },
     #[error("unknown device {0:?}; choose from auto, cpu, cuda and cuda:N")]
     UnknownDevice(String),
-    #[error("device {0} is not available: this build has no CUDA back end; use --device cpu")]
-    NoCuda(crate::Device),
+    #[error("device {device} is not available: {cause}; or use --device cpu")]
+    NoCuda { device: crate::Device, cause: tare_cuda::Unavailable },
+    #[error("the {kernel} kernel does not run on device {device}")]
+    KernelElsewhere { kernel: crate::Kernel, device: crate::Device },
+    #[error("--cpu-moe and --gpu-layers share a model with a GPU, but the device or the kernel asked for is the CPU's")]
+    SplitWithoutGpu,
+    #[error("--gpu-layers 0 leaves the {0} kernel nothing to run")]
+    NothingOnGpu(crate::Kernel),
+    #[error(
+        "the GPU ran out of memory. The plan for it is {} bytes: weights {}, cache {}, scratch {}, driver {}. \
+         See what else is using it with `nvidia-smi`, and what would fit with `tare fit`",
+        .0.total_bytes(), .0.weights_bytes, .0.kv_bytes, .0.scratch_bytes(), .0.driver_bytes()
+    )]
+    GpuFull(Box<tare_plan::GpuPlan>),
     #[error("the prompt is empty")]
     EmptyPrompt,
     #[error("the prompt has {tokens} tokens, but the context holds {capacity_tokens}; raise it with --ctx")]
     PromptTooLong { tokens: usize, capacity_tokens: usize },
     #[error("token id {id} is outside the model's vocabulary of {vocab}")]
     Token { id: u32, vocab: usize },
-    #[error("a step of {tokens} tokens in {feeds} feeds is over the plan's {most_tokens} tokens and {most_feeds} feeds")]
+    #[error(
+        "a step of {tokens} tokens in {feeds} feeds is over the plan's {most_tokens} tokens and {most_feeds} feeds"
+    )]
     StepTooLarge { tokens: usize, feeds: usize, most_tokens: usize, most_feeds: usize },
-    #[error("the sequence's cache was made for another model")]
+    #[error("the sequence's cache was made for another model or device")]
     ForeignSequence,
     #[error("{model}: the logits are not finite: the weights are damaged, or a value overflowed the cache's type")]
     NotFinite { model: String },

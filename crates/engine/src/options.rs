@@ -30,22 +30,28 @@ pub enum Kernel {
     Reference,
     /// Our kernels on one instruction set, by its name.
     Cpu(&'static str),
+    /// Stock Candle on a GPU, with weights in their stored types. On the CPU, Candle's CPU device stands in for one.
+    Portable,
+    /// Our CUDA kernels.
+    Tuned,
 }
 
 impl Kernel {
-    /// Every kernel that this machine can run, slowest first.
+    /// Every kernel that this machine's CPU can run by itself, slowest first.
     pub fn available() -> impl Iterator<Item = Self> {
         [Self::Reference].into_iter().chain(Isa::available().map(|isa| Self::Cpu(isa.name())))
     }
 
     fn choices() -> String {
-        Self::available().fold(Self::Auto.to_string(), |list, kernel| format!("{list}, {kernel}"))
+        Self::available()
+            .chain([Self::Portable, Self::Tuned])
+            .fold(Self::Auto.to_string(), |list, kernel| format!("{list}, {kernel}"))
     }
 
-    /// The instruction set to run on, or `None` for the reference.
+    /// The instruction set for the CPU's part, or `None` for the reference.
     pub(crate) fn isa(self) -> Result<Option<Isa>> {
         match self {
-            Self::Auto => Ok(Some(Isa::best())),
+            Self::Auto | Self::Portable | Self::Tuned => Ok(Some(Isa::best())),
             Self::Reference => Ok(None),
             Self::Cpu(name) => match Isa::available().find(|isa| isa.name() == name) {
                 None => Err(Error::MissingKernel { name, available: Self::choices() }),
@@ -61,6 +67,8 @@ impl fmt::Display for Kernel {
             Self::Auto => "auto",
             Self::Reference => "reference",
             Self::Cpu(name) => name,
+            Self::Portable => "portable",
+            Self::Tuned => "tuned",
         })
     }
 }
@@ -69,7 +77,8 @@ impl FromStr for Kernel {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let mut all = [Self::Auto, Self::Reference].into_iter().chain(Isa::NAMES.map(Self::Cpu));
+        let mut all =
+            [Self::Auto, Self::Reference, Self::Portable, Self::Tuned].into_iter().chain(Isa::NAMES.map(Self::Cpu));
         let found = all.find(|kernel| kernel.to_string().eq_ignore_ascii_case(text));
         let kernel = found.ok_or_else(|| Error::UnknownKernel { name: text.into(), available: Self::choices() })?;
         kernel.isa().and(Ok(kernel))

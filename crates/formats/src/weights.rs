@@ -19,6 +19,7 @@ use crate::tensor::Tensor;
 pub struct Weights {
     spec: Spec,
     maps: Vec<Arc<Mmap>>,
+    from_files: bool,
 }
 
 /// One matrix or vector in its stored type. It keeps its file mapped.
@@ -29,6 +30,7 @@ pub struct Stored {
     pub columns: usize,
     map: Arc<Mmap>,
     range: Range<usize>,
+    from_file: bool,
 }
 
 impl Stored {
@@ -36,6 +38,22 @@ impl Stored {
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         &self.map[self.range.clone()]
+    }
+
+    /// Makes its pages resident now, rather than at the first token that reads each.
+    pub fn populate(&self) {
+        populate(&self.map, self.range.clone());
+    }
+
+    /// Gives a file's pages back to the system, once a copy has been made elsewhere. They return if they are read.
+    #[allow(unsafe_code)]
+    pub fn release(&self) {
+        #[cfg(unix)]
+        if self.from_file {
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: the map is a read-only view of a file, so a dropped page comes back with the same bytes.
+            let _ = unsafe { self.map.unchecked_advise_range(advice, self.range.start, self.range.len()) };
+        }
     }
 }
 
@@ -52,7 +70,7 @@ impl Weights {
             return Err(no_weights(&spec.origin));
         }
         let maps = spec.files.iter().map(|file| map_file(file).map(Arc::new)).collect::<Result<_>>()?;
-        Ok(Self { spec: spec.clone(), maps })
+        Ok(Self { spec: spec.clone(), maps, from_files: true })
     }
 
     /// Random weights in the shapes and types of a runnable `spec`, which may be a config or a remote header.
@@ -73,7 +91,7 @@ impl Weights {
         }
         let mut spec = spec.clone();
         spec.set_tensors(tensors)?;
-        Ok(Self { spec, maps: vec![Arc::new(memory.make_read_only().map_err(failed)?)] })
+        Ok(Self { spec, maps: vec![Arc::new(memory.make_read_only().map_err(failed)?)], from_files: false })
     }
 
     pub fn get(&self, slot: Slot) -> Result<Stored> {
@@ -90,24 +108,33 @@ impl Weights {
             return Err(Error::invalid(origin, format!("tensor `{}` lies outside its file", tensor.name)));
         }
         let range = start as usize..(start + bytes) as usize;
-        Ok(Stored { kind, rows: rows as usize, columns: columns as usize, map: map.clone(), range })
+        Ok(Stored {
+            kind,
+            rows: rows as usize,
+            columns: columns as usize,
+            map: map.clone(),
+            range,
+            from_file: self.from_files,
+        })
     }
 
     /// Makes the tensors that the decoder uses resident now, rather than at the first token that reads each page.
     pub fn populate(&self) {
-        #[cfg(unix)]
         for tensor in self.spec.tensors.iter().filter(|tensor| tensor.role.is_resident()) {
-            #[cfg(target_os = "linux")]
-            let advice = memmap2::Advice::PopulateRead;
-            #[cfg(not(target_os = "linux"))]
-            let advice = memmap2::Advice::WillNeed;
-            if let Some(map) = self.maps.get(tensor.file).filter(|map| tensor.offset + tensor.bytes <= map.len() as u64)
-            {
-                // A kernel that refuses the advice brings the pages in on demand instead.
-                let _ = map.advise_range(advice, tensor.offset as usize, tensor.bytes as usize);
+            let range = tensor.offset as usize..(tensor.offset + tensor.bytes) as usize;
+            if let Some(map) = self.maps.get(tensor.file).filter(|map| range.end <= map.len()) {
+                populate(map, range);
             }
         }
     }
+}
+
+/// A kernel that refuses the advice brings the pages in on demand instead.
+fn populate(map: &Mmap, range: Range<usize>) {
+    #[cfg(target_os = "linux")]
+    let _ = map.advise_range(memmap2::Advice::PopulateRead, range.start, range.len());
+    #[cfg(all(unix, not(target_os = "linux")))]
+    let _ = map.advise_range(memmap2::Advice::WillNeed, range.start, range.len());
 }
 
 #[allow(unsafe_code)]

@@ -1,6 +1,6 @@
 //! What a cache really holds, read from its tensors and their storage. Nothing here knows the formula.
 
-use crate::{Sequence, Store, host};
+use crate::{Layer, Sequence, Store, host};
 use candle_core::{Result, Tensor};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -11,6 +11,8 @@ pub struct LayerLedger {
     pub v_shape: Vec<usize>,
     pub used_bytes: u64,
     pub allocated_bytes: u64,
+    /// On a GPU, or on the device that stands in for one.
+    pub on_gpu: bool,
 }
 
 fn view_bytes(view: &Tensor) -> u64 {
@@ -18,6 +20,17 @@ fn view_bytes(view: &Tensor) -> u64 {
 }
 
 fn storage_bytes(tensor: &Tensor) -> u64 {
+    #[cfg(feature = "cuda")]
+    if let candle_core::Storage::Cuda(storage) = &*tensor.storage_and_layout().0 {
+        use candle_core::cuda_backend::CudaStorageSlice::{BF16, F16, F32, U8};
+        return match &storage.slice {
+            F32(slice) => slice.num_bytes(),
+            F16(slice) => slice.num_bytes(),
+            BF16(slice) => slice.num_bytes(),
+            U8(slice) => slice.num_bytes(),
+            _ => unreachable!("a cache has no other type"),
+        } as u64;
+    }
     host::read(tensor).slice::<u8>().len() as u64
 }
 
@@ -43,9 +56,10 @@ impl Store {
 impl Sequence {
     pub fn ledger(&self) -> Vec<LayerLedger> {
         let measure = |store: &Store| store.measure(self.tokens().len()).expect("tokens never exceed the capacity");
-        let pairs = self.layers().iter().map(|layer| (measure(&layer.keys), measure(&layer.values)));
-        pairs
-            .map(|(k, v)| LayerLedger { k_shape: k.0, v_shape: v.0, used_bytes: k.1 + v.1, allocated_bytes: k.2 + v.2 })
-            .collect()
+        let layer = |layer: &Layer| {
+            let (k, v, on_gpu) = (measure(&layer.keys), measure(&layer.values), layer.device.is_some());
+            LayerLedger { k_shape: k.0, v_shape: v.0, used_bytes: k.1 + v.1, allocated_bytes: k.2 + v.2, on_gpu }
+        };
+        self.layers().iter().map(layer).collect()
     }
 }

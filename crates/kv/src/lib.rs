@@ -4,6 +4,7 @@ pub mod host;
 mod ledger;
 mod read;
 mod sequence;
+mod stock;
 mod store;
 mod write;
 

@@ -1,12 +1,14 @@
 //! The tokens that a model has read, with their keys and values.
 
 use crate::Store;
-use candle_core::{Error, Result};
+use candle_core::{Device, Error, Result};
 use tare_plan::{Settings, Side};
 
 pub struct Layer {
     pub keys: Store,
     pub values: Store,
+    /// Absent for a layer that the CPU's kernels work on.
+    pub device: Option<Device>,
 }
 
 pub struct Sequence {
@@ -16,14 +18,16 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    /// Allocates the whole cache. Its pages become resident as tokens reach them.
-    pub fn new(layers: usize, kv_heads: usize, head_dim: usize, settings: &Settings) -> Result<Self> {
+    /// Allocates the whole cache, each layer on its device. A layer with none is in main memory, where its pages become
+    /// resident as tokens reach them.
+    pub fn placed(devices: &[Option<&Device>], kv_heads: usize, head_dim: usize, settings: &Settings) -> Result<Self> {
         let capacity = settings.context_tokens;
-        let store = |kind, side| Store::new(kind, side, kv_heads, head_dim, capacity);
-        let layer = |_| {
-            Ok(Layer { keys: store(settings.key_type, Side::Key)?, values: store(settings.value_type, Side::Value)? })
+        let layer = |&device: &Option<&Device>| {
+            let store = |kind, side| Store::new(kind, side, kv_heads, head_dim, capacity, device);
+            let (keys, values) = (store(settings.key_type, Side::Key)?, store(settings.value_type, Side::Value)?);
+            Ok(Layer { keys, values, device: device.cloned() })
         };
-        let layers = (0..layers).map(layer).collect::<Result<_>>()?;
+        let layers = devices.iter().map(layer).collect::<Result<_>>()?;
         let mut tokens = Vec::new();
         tokens.try_reserve_exact(capacity).map_err(Error::msg)?;
         Ok(Self { layers, tokens, capacity })

@@ -1,7 +1,7 @@
 //! One layer's keys, or its values.
 
 use crate::host;
-use candle_core::{DType, Error, Result, Tensor};
+use candle_core::{DType, Device, Error, Result, Tensor};
 use tare_plan::{CacheType, Side};
 use tare_quant::tiers;
 
@@ -29,7 +29,15 @@ pub struct Tiers {
 }
 
 impl Store {
-    pub(crate) fn new(kind: CacheType, side: Side, heads: usize, head_dim: usize, capacity: usize) -> Result<Self> {
+    /// In main memory, unless a device is given.
+    pub(crate) fn new(
+        kind: CacheType,
+        side: Side,
+        heads: usize,
+        head_dim: usize,
+        capacity: usize,
+        device: Option<&Device>,
+    ) -> Result<Self> {
         let dtype = match kind {
             CacheType::F32 => DType::F32,
             CacheType::F16 => DType::F16,
@@ -37,7 +45,11 @@ impl Store {
             _ => DType::U8,
         };
         kind.growth(head_dim).map_err(Error::msg)?;
-        let tensor = |rows: usize, width: usize, dtype| host::untouched((1, heads, rows, width), dtype);
+        let tensor = |rows: usize, width: usize, dtype| match device {
+            // CUDA refuses an allocation of no bytes.
+            Some(device) if rows > 0 => Tensor::zeros((1, heads, rows, width), dtype, device),
+            _ => host::untouched((1, heads, rows, width), dtype),
+        };
         let (mut tokens, mut tiers) = (capacity, None);
         if kind.is_tiered() {
             tokens = tiers::blocks(capacity) * tiers::BLOCK_TOKENS;

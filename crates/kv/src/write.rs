@@ -41,7 +41,7 @@ impl Layer {
 
 impl Store {
     /// Readies the window for the next position, after a cut or when it is full. Returns the tokens that then fit.
-    fn make_room(&mut self, workers: &mut Workers, fresh: &Projected) -> Result<usize> {
+    pub(crate) fn make_room(&mut self, workers: &mut Workers, fresh: &Projected) -> Result<usize> {
         let (isa, position) = (workers.isa, fresh.position);
         let Some(mut blocks) = self.tiers.as_ref().map(|tiers| tiers.blocks) else { return Ok(usize::MAX) };
         let past_first = position.saturating_sub(FIRST_TOKENS);

@@ -1,9 +1,9 @@
 //! Puts each weight in its place in the decoder.
 
 use crate::decoder::{Block, FeedForward, Model};
-use candle_core::Tensor;
+use candle_core::{Device, Tensor};
 use tare_formats::{self as formats, DecoderShape, Part, RopeScaling, Slot, Weights};
-use tare_ops::{Attention, Gated, Linear, Norm, Rotary, Routed, Weight};
+use tare_ops::{Attention, Gated, Linear, Norm, Parts, Rotary, Routed, Weight};
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
@@ -15,14 +15,41 @@ pub enum LoadError {
 
 type Result<T> = std::result::Result<T, LoadError>;
 
+/// The device of each weight that does not stay in its mapped file.
+type Placement<'a> = &'a dyn Fn(Slot) -> Option<&'a Device>;
+
 struct Loader<'a> {
+    placement: Option<Placement<'a>>,
     shape: &'a DecoderShape,
     weights: &'a Weights,
 }
 
 impl Model {
+    /// Leaves every weight in its mapped file, and reads none.
     pub fn new(shape: &DecoderShape, weights: &Weights) -> Result<Self> {
-        let loader = Loader { shape, weights };
+        Self::load(Loader { shape, weights, placement: None })
+    }
+
+    /// Copies to its device each weight that has one, and makes the rest resident.
+    pub fn placed<'a>(shape: &'a DecoderShape, weights: &'a Weights, placement: Placement<'a>) -> Result<Self> {
+        Self::load(Loader { shape, weights, placement: Some(placement) })
+    }
+
+    pub fn parts(&self) -> Parts<'_> {
+        let (mut gated, mut routed) = (Vec::new(), Vec::new());
+        for block in &self.blocks {
+            match &block.feed_forward {
+                FeedForward::Dense(weights) => gated.push((&block.feed_forward_norm, &**weights)),
+                FeedForward::Routed(weights) => routed.push((&block.feed_forward_norm, &**weights)),
+            }
+        }
+        let attention = self.blocks.iter().map(|block| &block.attention).collect();
+        let head = (&self.final_norm, self.head.as_ref().unwrap_or(&self.embedding));
+        Parts { embedding: &self.embedding, rotary: &self.rotary, attention, gated, routed, head }
+    }
+
+    fn load(loader: Loader) -> Result<Self> {
+        let shape = loader.shape;
         let divisors = match shape.rope.scaling {
             RopeScaling::Stored => loader.vector(Slot::RopeDivisors)?.to_vec1()?,
             _ => Vec::new(),
@@ -32,18 +59,31 @@ impl Model {
             rotary: Rotary::new(&shape.rope, shape.head_dim, &divisors),
             blocks: (0..shape.layers.len()).map(|layer| loader.block(layer)).collect::<Result<_>>()?,
             final_norm: loader.norm(Slot::FinalNorm)?,
-            head: (!shape.tied).then(|| loader.matrix(Slot::Head)).transpose()?,
+            head: (!shape.tied || loader.device(Slot::Head).is_some())
+                .then(|| loader.matrix(Slot::Head))
+                .transpose()?,
         })
     }
 }
 
 impl Loader<'_> {
+    fn device(&self, slot: Slot) -> Option<&Device> {
+        self.placement?(slot)
+    }
+
     fn matrix(&self, slot: Slot) -> Result<Weight> {
-        Ok(Weight::new(self.weights.get(slot)?)?)
+        let stored = self.weights.get(if slot == Slot::Head && self.shape.tied { Slot::Embedding } else { slot })?;
+        if let Some(device) = self.device(slot) {
+            return Ok(Weight::on(stored, device)?);
+        } else if self.placement.is_some() && slot != Slot::Embedding {
+            stored.populate();
+        }
+        Ok(Weight::new(stored)?)
     }
 
     fn vector(&self, slot: Slot) -> Result<Tensor> {
-        Ok(self.matrix(slot)?.widen(0..1)?.flatten_all()?)
+        let values = Weight::new(self.weights.get(slot)?)?.widen(0..1)?.flatten_all()?;
+        Ok(values.to_device(self.device(slot).unwrap_or(&Device::Cpu))?)
     }
 
     fn norm(&self, slot: Slot) -> Result<Norm> {

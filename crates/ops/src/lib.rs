@@ -3,17 +3,21 @@
 mod cpu;
 mod layers;
 mod profile;
-mod reference;
 mod rotary;
+mod split;
+mod stock;
 mod threads;
+mod tuned;
 mod weight;
 
 pub use cpu::Cpu;
 pub use layers::{Attention, Gated, Linear, Norm, Routed};
 pub use profile::{Profile, Profiled};
-pub use reference::Reference;
 pub use rotary::Rotary;
+pub use split::{Handover, Split};
+pub use stock::{Products, Stock};
 pub use threads::measure_bandwidth;
+pub use tuned::{Mismatch, Parts, Tuned};
 pub use weight::Weight;
 
 use candle_core::Result;
@@ -38,7 +42,8 @@ pub trait Backend: Send {
     /// Starts a step: the residual stream becomes the tokens' embeddings.
     fn embed(&mut self, table: &Weight, rotary: &Rotary, feeds: &[Feed]) -> Result<()>;
 
-    /// Normalises the stream and projects it to queries, keys and values, then applies head norms and RoPE.
+    /// Normalises the stream and projects it to queries, keys and values, which get head norms and RoPE here or in
+    /// [`Self::attend`].
     fn project(&mut self, attention: &Attention) -> Result<()>;
 
     /// Stores the keys and values in each feed's cache, and attends over it.

@@ -1,10 +1,11 @@
-//! A weight matrix as a Candle tensor whose storage is the mapped file.
+//! A weight matrix as a Candle tensor whose storage is the mapped file, and its copy on a device if it has one.
 
 use candle_core::quantized::{GgmlDType, QStorage, QTensor, QuantizedType};
-use candle_core::{CpuStorage, Device, Result, Tensor, bail};
+use candle_core::{CpuStorage, DType, Device, Result, Tensor, bail};
 use half::f16;
 use std::ops::Range;
 use tare_cpu::matmul::Matrix;
+use tare_cuda::candle_type;
 use tare_formats::Stored;
 use tare_quant::{BlockType, Decode};
 
@@ -12,6 +13,7 @@ pub struct Weight {
     tensor: QTensor,
     stored: Stored,
     decode: Decode,
+    resident: Option<tare_cuda::Matrix>,
 }
 
 impl Weight {
@@ -20,7 +22,18 @@ impl Weight {
             bail!("{} weights cannot be run", stored.kind)
         };
         let storage = QStorage::Cpu(Box::new(Mapped { stored: stored.clone(), dtype, decode }));
-        Ok(Self { tensor: QTensor::new(storage, (stored.rows, stored.columns))?, stored, decode })
+        Ok(Self { tensor: QTensor::new(storage, (stored.rows, stored.columns))?, stored, decode, resident: None })
+    }
+
+    /// Copies the matrix to a device, in its stored type.
+    pub fn on(stored: Stored, device: &Device) -> Result<Self> {
+        let resident = tare_cuda::Matrix::upload(stored.kind, stored.rows, stored.columns, stored.bytes(), device)?;
+        stored.release();
+        Ok(Self { resident: Some(resident), ..Self::new(stored)? })
+    }
+
+    pub fn resident(&self) -> Option<&tare_cuda::Matrix> {
+        self.resident.as_ref()
     }
 
     pub fn kind(&self) -> BlockType {
@@ -39,9 +52,14 @@ impl Weight {
         &self.tensor
     }
 
-    /// Some rows, widened to f32.
+    /// Some rows, widened to f32, on the weight's device.
     pub fn widen(&self, rows: Range<usize>) -> Result<Tensor> {
-        self.tensor.embedding(&Tensor::arange(rows.start as u32, rows.end as u32, &Device::Cpu)?)
+        let ids = Tensor::arange(rows.start as u32, rows.end as u32, &Device::Cpu)?;
+        match &self.resident {
+            Some(tare_cuda::Matrix::Floats(floats)) => floats.narrow(0, rows.start, rows.len())?.to_dtype(DType::F32),
+            Some(tare_cuda::Matrix::Blocks(blocks)) => blocks.embedding(&ids),
+            None => self.tensor.embedding(&ids),
+        }
     }
 
     pub(crate) fn matrix(&self) -> Matrix<'_> {
@@ -51,21 +69,6 @@ impl Weight {
     pub(crate) fn decode_row(&self, row: usize, out: &mut [f32]) {
         (self.decode)(self.matrix().rows(row, 1).bytes, out);
     }
-}
-
-fn candle_type(kind: BlockType) -> Option<GgmlDType> {
-    Some(match kind {
-        BlockType::F32 => GgmlDType::F32,
-        BlockType::F16 => GgmlDType::F16,
-        BlockType::BF16 => GgmlDType::BF16,
-        BlockType::Q4_0 => GgmlDType::Q4_0,
-        BlockType::Q5_0 => GgmlDType::Q5_0,
-        BlockType::Q8_0 => GgmlDType::Q8_0,
-        BlockType::Q4_K => GgmlDType::Q4K,
-        BlockType::Q5_K => GgmlDType::Q5K,
-        BlockType::Q6_K => GgmlDType::Q6K,
-        _ => return None,
-    })
 }
 
 /// Read-only storage for a [`QTensor`]. It decodes bytes rather than casting them, so any alignment will do.

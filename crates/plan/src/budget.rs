@@ -3,6 +3,7 @@
 use tare_formats::limits;
 
 use crate::cache_type::CacheType;
+use crate::gpu::Offload;
 use crate::plan::{MOST_SLOTS, Plan, Result, Settings};
 
 /// Models that are loaded at once. Each counts its own runtime, so the total also holds for separate processes.
@@ -10,6 +11,7 @@ use crate::plan::{MOST_SLOTS, Plan, Result, Settings};
 pub struct Budget {
     pub plans: Vec<Plan>,
     pub memory_bytes: u64,
+    pub gpu_memory_bytes: u64,
 }
 
 /// The nearest settings that fit, each changing one thing, or two where one is not enough.
@@ -18,16 +20,27 @@ pub struct Advice {
     pub context_tokens: Option<usize>,
     pub cache_type: Option<CacheType>,
     pub slots: Option<usize>,
+    /// On all devices together.
     pub total_bytes: u64,
 }
 
 impl Budget {
+    /// With no GPU.
+    pub fn new(plans: Vec<Plan>, memory_bytes: u64) -> Self {
+        Self { plans, memory_bytes, gpu_memory_bytes: 0 }
+    }
+
+    pub fn gpu_bytes(&self) -> u64 {
+        self.plans.iter().fold(0, |total, plan| total.saturating_add(plan.gpu_bytes()))
+    }
+
+    /// In main memory.
     pub fn total_bytes(&self) -> u64 {
         self.plans.iter().fold(0, |total, plan| total.saturating_add(plan.total_bytes()))
     }
 
     pub fn fits(&self) -> bool {
-        self.total_bytes() <= self.memory_bytes
+        self.total_bytes() <= self.memory_bytes && self.gpu_bytes() <= self.gpu_memory_bytes
     }
 
     /// The same models with a change to the settings of each.
@@ -37,7 +50,7 @@ impl Budget {
             change(&mut settings);
             plan.with(&settings)
         };
-        Ok(Self { plans: self.plans.iter().map(changed).collect::<Result<_>>()?, memory_bytes: self.memory_bytes })
+        Ok(Self { plans: self.plans.iter().map(changed).collect::<Result<_>>()?, ..*self })
     }
 
     pub fn at_context(&self, tokens: usize) -> Result<Self> {
@@ -71,11 +84,15 @@ impl Budget {
     /// Further conversations that fit of one of the budget's models; 0 for a model with no cache.
     pub fn spare_slots_of(&self, plan: &Plan) -> usize {
         let Some(free) = self.memory_bytes.checked_sub(self.total_bytes()) else { return 0 };
-        let by_cache = free.checked_div(plan.sequence_bytes()).unwrap_or(0).min(MOST_SLOTS as u64) as usize;
+        let Some(gpu_free) = self.gpu_memory_bytes.checked_sub(self.gpu_bytes()) else { return 0 };
+        let by_cache = free.saturating_add(gpu_free).checked_div(plan.sequence_bytes()).unwrap_or(0);
         // Many slots also need more scratch.
-        largest(by_cache, |more| {
+        largest(by_cache.min(MOST_SLOTS as u64) as usize, |more| {
             let grown = plan.with(&Settings { slots: plan.settings.slots + more, ..plan.settings.clone() });
-            grown.is_ok_and(|grown| grown.total_bytes().saturating_sub(plan.total_bytes()) <= free)
+            grown.is_ok_and(|grown| {
+                grown.total_bytes().saturating_sub(plan.total_bytes()) <= free
+                    && grown.gpu_bytes().saturating_sub(plan.gpu_bytes()) <= gpu_free
+            })
         })
     }
 
@@ -90,6 +107,22 @@ impl Budget {
         contexts.into_iter().filter_map(|tokens| self.at_context(tokens).ok()).collect()
     }
 
+    /// Where the GPU is too small: the splits with main memory that fit, as budgets. Experts on the CPU comes first,
+    /// then the most layers that the GPU can hold.
+    pub fn splits(&self) -> Vec<Self> {
+        let on_gpu = || self.plans.iter().filter_map(|plan| plan.gpu.as_ref());
+        let Some(asked) = on_gpu().next().filter(|_| self.gpu_bytes() > self.gpu_memory_bytes) else {
+            return Vec::new();
+        };
+        let with = |offload| self.with(|settings| settings.gpu = Some(offload)).ok();
+        let experts = with(Offload { cpu_moe: true, ..asked.offload });
+        let of_layers = |layers| with(Offload { layers: Some(layers), ..asked.offload });
+        let most = largest(on_gpu().map(|gpu| gpu.layers).max().unwrap_or(0), |layers| {
+            of_layers(layers).is_some_and(|split| split.gpu_bytes() <= self.gpu_memory_bytes)
+        });
+        [experts, of_layers(most).filter(|_| most > 0)].into_iter().flatten().filter(Self::fits).collect()
+    }
+
     /// Empty if the budget fits already, or if no setting helps because the weights alone are too large.
     pub fn advice(&self) -> Vec<Advice> {
         let Some(asked) = self.plans.first().map(|plan| &plan.settings).filter(|_| !self.fits()) else {
@@ -102,7 +135,8 @@ impl Budget {
                 settings.value_type = cache_type.unwrap_or(settings.value_type);
                 settings.slots = slots.unwrap_or(settings.slots);
             });
-            let total_bytes = changed.ok().filter(Self::fits)?.total_bytes();
+            let changed = changed.ok().filter(Self::fits)?;
+            let total_bytes = changed.total_bytes() + changed.gpu_bytes();
             Some(Advice { context_tokens, cache_type, slots, total_bytes })
         };
         let shorter = |cache_type| {

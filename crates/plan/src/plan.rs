@@ -10,6 +10,7 @@ use tare_formats::{
 use crate::audit::weights_basis;
 use crate::cache::CacheFormula;
 use crate::cache_type::{CacheType, CacheTypeError};
+use crate::gpu::{GpuPlan, GpuScratch, HOST_DRIVER_BYTES, Offload};
 use crate::parameters::routed_share;
 use crate::scratch::Scratch;
 
@@ -73,12 +74,14 @@ pub struct Settings {
     pub threads: usize,
     /// Sequences held at once, each with its own cache.
     pub slots: usize,
+    /// What goes on a GPU, where one is used.
+    pub gpu: Option<Offload>,
 }
 
 impl Default for Settings {
     fn default() -> Self {
         let (key_type, value_type) = (CacheType::F16, CacheType::F16);
-        Self { context_tokens: 4096, key_type, value_type, chunk_tokens: 512, threads: 1, slots: 1 }
+        Self { context_tokens: 4096, key_type, value_type, chunk_tokens: 512, threads: 1, slots: 1, gpu: None }
     }
 }
 
@@ -95,10 +98,12 @@ impl Settings {
     }
 }
 
+/// Its own weights, cache, scratch, runtime and total are those in main memory; a GPU's are in `gpu`.
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub settings: Settings,
     pub scratch: Scratch,
+    pub gpu: Option<GpuPlan>,
     /// One sequence's cache, term by term.
     pub cache: CacheFormula,
     pub weights_basis: Basis,
@@ -130,6 +135,7 @@ impl Plan {
         Self {
             settings: settings.clone(),
             scratch: Scratch::new(&shape, settings, |slot| spec.block_type(slot)),
+            gpu: None,
             cache: CacheFormula::default(),
             weights_basis: weights_basis(spec),
             kv_basis: if model.family == Family::Unknown { Basis::Estimated } else { Basis::Computed },
@@ -161,14 +167,34 @@ impl Plan {
             true => self.scratch.clone(),
             false => Scratch::new(&self.shape, settings, |slot| self.spec.block_type(slot)),
         };
+        let unplannable = |cause| Error::Cache { model: self.spec.name.clone(), cause };
+        let sequence_bytes = sequence_bytes.map_err(unplannable)?;
+        let gpu = settings.gpu.map(|offload| self.on_gpu(offload, settings, &scratch)).transpose();
         Ok(Self {
             settings: settings.clone(),
             scratch,
-            sequence_bytes: sequence_bytes.map_err(|cause| Error::Cache { model: self.spec.name.clone(), cause })?,
-            runtime_bytes: runtime_bytes(&self.spec, &self.shape, settings),
+            gpu: gpu.map_err(unplannable)?,
+            sequence_bytes,
+            runtime_bytes: runtime_bytes(&self.spec, &self.shape, settings)
+                + settings.gpu.map_or(0, |_| HOST_DRIVER_BYTES),
             cache,
             ..self.clone()
         })
+    }
+
+    fn on_gpu(&self, offload: Offload, settings: &Settings, scratch: &Scratch) -> Result<GpuPlan, CacheTypeError> {
+        let (all, first) = (self.shape.layers.len(), offload.first_layer(self.shape.layers.len()));
+        let (moved_bytes, weights_bytes) = match &self.gpu {
+            Some(known) if known.offload == offload => (known.moved_bytes, known.weights_bytes),
+            _ => offload.weights_bytes(&self.spec, all),
+        };
+        let cache = self.spec.blueprint.clone().map(|mut model| {
+            model.layers.drain(..first);
+            CacheFormula::new(&model, settings.key_type, settings.value_type)
+        });
+        let kv_bytes = cache.unwrap_or_default().bytes(settings.context_tokens as u64)? * settings.slots as u64;
+        let scratch = GpuScratch::new(&self.shape, scratch);
+        Ok(GpuPlan { offload, layers: all - first, weights_bytes, kv_bytes, scratch, moved_bytes })
     }
 
     pub fn spec(&self) -> &Spec {
@@ -177,15 +203,20 @@ impl Plan {
 
     /// The tensors that decoding needs in memory.
     pub fn weights_bytes(&self) -> u64 {
-        self.weights_bytes
+        self.weights_bytes - self.moved_bytes()
+    }
+
+    /// The weights that pass through main memory on their way to a GPU.
+    pub fn moved_bytes(&self) -> u64 {
+        self.gpu.as_ref().map_or(0, |gpu| gpu.moved_bytes)
     }
 
     /// Every slot's cache, full.
     pub fn kv_bytes(&self) -> u64 {
-        self.sequence_bytes * self.settings.slots as u64
+        self.sequence_bytes * self.settings.slots as u64 - self.gpu.as_ref().map_or(0, |gpu| gpu.kv_bytes)
     }
 
-    /// One slot's cache, full.
+    /// One slot's cache, full, on all devices together.
     pub fn sequence_bytes(&self) -> u64 {
         self.sequence_bytes
     }
@@ -200,7 +231,12 @@ impl Plan {
     }
 
     pub fn total_bytes(&self) -> u64 {
-        (self.weights_bytes + self.kv_bytes() + self.runtime_bytes).saturating_add(self.scratch_bytes())
+        (self.weights_bytes() + self.kv_bytes() + self.runtime_bytes).saturating_add(self.scratch_bytes())
+    }
+
+    /// The GPU's total; 0 where none is used.
+    pub fn gpu_bytes(&self) -> u64 {
+        self.gpu.as_ref().map_or(0, GpuPlan::total_bytes)
     }
 
     /// The bytes of weights that one decode step reads. The cache comes on top.

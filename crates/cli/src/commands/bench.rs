@@ -8,13 +8,13 @@ use rand::{Rng, SeedableRng};
 use serde::{Deserialize, Serialize};
 use tare_engine::{Engine, measure_bandwidth, peak_rss_bytes};
 use tare_formats::{Mix, Source, Weights};
-use tare_plan::Parameters;
+use tare_plan::{GpuPlan, Parameters};
 
 use crate::admission::{self, Backing, DoesNotFit};
 use crate::flags::{self, Flags};
 use crate::model::{self, Model, about};
-use crate::output;
 use crate::table::{count, size, table};
+use crate::{memory, output};
 
 const WARM_UP_TOKENS: usize = 64;
 /// A smaller model may sit in the processor's caches, and memory bandwidth then says nothing of it.
@@ -69,6 +69,9 @@ struct Row {
     read_bytes_per_token: u64,
     planned_bytes: u64,
     peak_rss_bytes: u64,
+    gpu_planned_bytes: Option<u64>,
+    /// The driver's count, for every process on the card.
+    gpu_used_bytes: Option<u64>,
     total_parameters: u64,
     active_parameters: u64,
     device: String,
@@ -105,10 +108,10 @@ impl Args {
         // Unused, but a real run pays for it in time and memory. A model that has none can still be timed.
         let tokenizer = model.tokenizer().ok();
         let mut engine = if self.random_weights {
-            admission::admit(&source, &model.spec, &options.settings, Backing::Memory)?;
+            admission::admit(&source, &model.spec, &options, Backing::Memory)?;
             let weights = Weights::random(&model.spec)?;
             started = Instant::now();
-            about(name, Engine::with_weights(&model.spec, weights, &options))?
+            model::loaded(name, Engine::with_weights(&model.spec, weights, &options))?
         } else {
             model.engine(&options)?
         };
@@ -143,8 +146,13 @@ impl Args {
             decode_tokens_per_s,
             first_token_s,
             read_bytes_per_token: engine.plan().read_bytes_per_token(),
-            planned_bytes: engine.plan().total_bytes(),
+            planned_bytes: admission::host_bytes(
+                engine.plan(),
+                if self.random_weights { Backing::Memory } else { Backing::File },
+            ),
             peak_rss_bytes: peak_rss_bytes(),
+            gpu_planned_bytes: engine.plan().gpu.as_ref().map(GpuPlan::total_bytes),
+            gpu_used_bytes: memory::used_on_gpu(engine.device())?,
             total_parameters: parameters.total,
             active_parameters: parameters.active,
             device: engine.device().to_string(),
@@ -157,7 +165,9 @@ impl Args {
         let probe_bytes = engine.plan().weights_bytes();
         let cache_bytes = engine.plan().cache.bytes((self.depth + self.decode_tokens / 2) as u64)?;
         drop((engine, sequence, tokenizer));
-        if let Some(rate) = decode_tokens_per_s.filter(|_| probe_bytes >= SMALLEST_PROBE_BYTES) {
+        if let Some(rate) =
+            decode_tokens_per_s.filter(|_| probe_bytes >= SMALLEST_PROBE_BYTES && row.gpu_planned_bytes.is_none())
+        {
             let bandwidth = measure_bandwidth(row.threads, probe_bytes)?;
             row.bandwidth_bytes_per_s = Some(bandwidth);
             row.decode_bandwidth_share = Some(rate * (row.read_bytes_per_token + cache_bytes) as f64 / bandwidth);

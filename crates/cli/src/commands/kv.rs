@@ -58,6 +58,7 @@ fn print_json(formula: &CacheFormula, check: &CacheCheck, capacity: usize) -> Re
             "v_shape": layer.v_shape,
             "bytes": layer.used_bytes,
             "allocated_bytes": layer.allocated_bytes,
+            "on_gpu": layer.on_gpu,
         })
     });
     output::json(&json!({
@@ -95,7 +96,8 @@ fn formula_table(formula: &CacheFormula, check: &CacheCheck) -> Result<String> {
 fn live_table(check: &CacheCheck) -> String {
     let layers = check.layers.iter().enumerate().map(|(index, layer)| {
         let [keys, values] = [&layer.k_shape, &layer.v_shape].map(|shape| format!("{shape:?}"));
-        [format!("layer {index}"), keys, values, count(layer.used_bytes), count(layer.allocated_bytes)]
+        let place = if layer.on_gpu { ", GPU" } else { "" };
+        [format!("layer {index}{place}"), keys, values, count(layer.used_bytes), count(layer.allocated_bytes)]
     });
     let total = ["total".into(), String::new(), String::new(), count(check.used_bytes), count(check.allocated_bytes)];
     table(&["live cache (measured)", "keys", "values", ">bytes in use", ">bytes allocated"], layers.chain([total]))

@@ -175,6 +175,8 @@ impl Speaker {
             "decode_tokens_per_s": decode.tokens_per_s(),
             "planned_bytes": self.engine.plan().total_bytes(),
             "peak_rss_bytes": peak_rss_bytes(),
+            "gpu_planned_bytes": self.engine.plan().gpu.as_ref().map(|gpu| gpu.total_bytes()),
+            "gpu_used_bytes": crate::memory::used_on_gpu(self.engine.device())?,
         }))
     }
 

@@ -3,6 +3,7 @@
 mod bad_input;
 mod bench;
 mod fit;
+mod gpu;
 mod inspect;
 mod kv;
 mod logits;

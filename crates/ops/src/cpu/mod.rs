@@ -2,6 +2,7 @@
 
 mod attend;
 mod experts;
+mod handover;
 mod products;
 
 use crate::threads::start_team;

@@ -14,7 +14,7 @@ fn plan(settings: Settings) -> Plan {
 
 fn budget(settings: Settings, room_bytes: i64) -> Budget {
     let plan = plan(settings);
-    Budget { memory_bytes: plan.total_bytes().strict_add_signed(room_bytes), plans: vec![plan] }
+    Budget { memory_bytes: plan.total_bytes().strict_add_signed(room_bytes), plans: vec![plan], gpu_memory_bytes: 0 }
 }
 
 #[test]
@@ -77,7 +77,7 @@ fn an_embedding_model_adds_weights_and_no_cache() {
     let encoder = Plan::new(&encoder, &Settings::default()).unwrap();
     // all-MiniLM-L6-v2 has 22,713,216 parameters.
     assert_eq!((encoder.weights_bytes(), encoder.kv_bytes()), (4 * 22_713_216, 0));
-    let both = Budget { plans: vec![encoder, plan(Settings::default())], memory_bytes: 1 << 40 };
+    let both = Budget::new(vec![encoder, plan(Settings::default())], 1 << 40);
     assert_eq!((both.max_context(), both.spare_slots_of(&both.plans[0])), (40_960, 0));
 }
 

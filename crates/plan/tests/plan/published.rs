@@ -173,7 +173,7 @@ fn the_small_checkpoint_stores_its_tied_head_twice() {
 fn two_models_in_eight_gigabytes() {
     let specs = [config!("Qwen2.5-7B-Instruct"), config!("Qwen2.5-0.5B")];
     let plans = specs.iter().map(|spec| Plan::new(&as_mix(spec, "Q4_K_M"), &Settings::default()).unwrap()).collect();
-    let budget = Budget { plans, memory_bytes: 8_000_000_000 };
+    let budget = Budget::new(plans, 8_000_000_000);
     assert_eq!(budget.plans[0].sequence_bytes(), 234_881_024);
     // Ollama's figures: 5,849,880,832 bytes and nine more conversations; over the budget at 32,768 tokens.
     assert!(budget.total_bytes() < 5_849_880_832 && budget.spare_slots() >= 9);

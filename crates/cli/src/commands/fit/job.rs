@@ -62,8 +62,9 @@ impl Job {
         let (prompt, steps) = (self.prompt_tokens.max(1), self.reply_tokens.clamp(1, TIMED_STEPS));
         let settings = Settings { context_tokens: prompt + steps, slots: 1, ..options.settings.clone() };
         let backing = if measure::is_on_disk(plan.spec()) { Backing::File } else { Backing::Memory };
-        admission::admit(source, plan.spec(), &settings, backing)?;
-        let mut engine = measure::load(plan.spec(), &Options { settings, ..options.clone() })?;
+        let options = Options { settings, ..options.clone() };
+        admission::admit(source, plan.spec(), &options, backing)?;
+        let mut engine = measure::load(plan.spec(), &options)?;
         let mut sequence = engine.sequence()?;
         let (mut random, vocab) = (StdRng::seed_from_u64(1), engine.shape().vocab as u32);
         let tokens: Vec<u32> = (0..prompt + steps).map(|_| random.random_range(0..vocab)).collect();

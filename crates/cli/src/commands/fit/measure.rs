@@ -7,12 +7,14 @@ use indicatif::{ProgressBar, ProgressStyle};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde::Serialize;
-use tare_engine::{Engine, Options, peak_rss_bytes};
+use tare_engine::{Device, Engine, Options, peak_rss_bytes};
 use tare_formats::{Location, Spec, Weights};
-use tare_plan::{Budget, FreeMemory};
+use tare_plan::{Budget, FreeMemory, Plan};
 use tare_text::Tokenizer;
 
-use crate::model::about;
+use crate::admission::{Backing, host_bytes};
+use crate::memory::used_on_gpu;
+use crate::model::{about, loaded};
 use crate::output::note;
 use crate::table::{count, size};
 
@@ -20,6 +22,11 @@ use crate::table::{count, size};
 pub(super) struct Measurement {
     pub peak_rss_bytes: u64,
     pub planned_bytes: u64,
+    /// The driver's count, for every process on the card.
+    pub gpu_used_bytes: Option<u64>,
+    pub gpu_planned_bytes: Option<u64>,
+    /// What of that is not weights or cache: the driver's and cuBLAS's share, with the scratch.
+    pub gpu_overhead_bytes: Option<u64>,
     pub within_plan: bool,
     /// Some model was not on this machine, so it had random weights and no tokenizer.
     pub random_weights: bool,
@@ -33,12 +40,17 @@ pub(super) fn is_on_disk(spec: &Spec) -> bool {
 pub(super) fn load(spec: &Spec, options: &Options) -> Result<Engine> {
     spec.decoder()?;
     let weights = if is_on_disk(spec) { Weights::map(spec) } else { Weights::random(spec) }?;
-    about(&spec.name, Engine::with_weights(spec, weights, options))
+    loaded(&spec.name, Engine::with_weights(spec, weights, options))
 }
 
 /// `None`, with a note, where the machine has no room for the test.
 pub(super) fn peak(budget: &Budget, options: &Options) -> Result<Option<Measurement>> {
-    let planned_bytes = budget.total_bytes();
+    let device = options.resolved()?.device;
+    let on_host = |plan: &Plan| {
+        let stand_in = if device == Device::Cpu { plan.gpu_bytes() } else { 0 };
+        host_bytes(plan, if is_on_disk(plan.spec()) { Backing::File } else { Backing::Memory }).saturating_add(stand_in)
+    };
+    let planned_bytes = budget.plans.iter().map(on_host).fold(0, u64::saturating_add);
     if let Some(free) = FreeMemory::now().filter(|free| free.bytes < planned_bytes) {
         note(format!(
             "not measured: the plan is {} and this machine has {} free",
@@ -76,8 +88,20 @@ pub(super) fn peak(budget: &Budget, options: &Options) -> Result<Option<Measurem
     bar.finish_and_clear();
     let peak_rss_bytes = peak_rss_bytes();
     ensure!(peak_rss_bytes > 0, "this system does not report a process's peak memory");
-    let (within_plan, random_weights) = (peak_rss_bytes <= planned_bytes, !specs().all(is_on_disk));
-    Ok(Some(Measurement { peak_rss_bytes, planned_bytes, within_plan, random_weights }))
+    let gpu_used_bytes = used_on_gpu(device)?;
+    let gpu_planned_bytes = gpu_used_bytes.and(Some(budget.gpu_bytes()));
+    let caches = held.iter().flat_map(|(_, sequences)| sequences).flat_map(|sequence| sequence.ledger());
+    let tensor_bytes = caches.filter(|layer| layer.on_gpu).map(|layer| layer.allocated_bytes).sum::<u64>()
+        + held.iter().map(|(engine, _)| engine.gpu_weights_bytes()).sum::<u64>();
+    Ok(Some(Measurement {
+        peak_rss_bytes,
+        planned_bytes,
+        gpu_used_bytes,
+        gpu_planned_bytes,
+        gpu_overhead_bytes: gpu_used_bytes.map(|used| used.saturating_sub(tensor_bytes)),
+        within_plan: peak_rss_bytes <= planned_bytes && gpu_used_bytes <= gpu_planned_bytes,
+        random_weights: !specs().all(is_on_disk),
+    }))
 }
 
 impl fmt::Display for Measurement {
@@ -87,9 +111,23 @@ impl fmt::Display for Measurement {
             "Measured peak with every cache full: {} bytes, {} {} the plan's {}{}.",
             count(self.peak_rss_bytes),
             size(self.peak_rss_bytes.abs_diff(self.planned_bytes)),
-            if self.within_plan { "under" } else { "OVER" },
+            if self.peak_rss_bytes <= self.planned_bytes { "under" } else { "OVER" },
             count(self.planned_bytes),
             if self.random_weights { " (random weights, no tokenizer)" } else { "" },
+        )?;
+        let (Some(used), Some(planned), Some(overhead)) =
+            (self.gpu_used_bytes, self.gpu_planned_bytes, self.gpu_overhead_bytes)
+        else {
+            return Ok(());
+        };
+        write!(
+            f,
+            "\nMeasured on the GPU by its driver: {} bytes, {} {} the plan's {}; {} is driver, cuBLAS and scratch.",
+            count(used),
+            size(used.abs_diff(planned)),
+            if used <= planned { "under" } else { "OVER" },
+            count(planned),
+            size(overhead),
         )
     }
 }

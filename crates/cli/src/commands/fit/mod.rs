@@ -1,3 +1,4 @@
+mod gpu;
 mod job;
 mod measure;
 mod plot;
@@ -23,6 +24,7 @@ Examples:
   tare fit Qwen/Qwen3-8B -c 32k                       against what is free now; no weight is fetched
   tare fit chat.gguf embed.gguf --memory 8GB --slots 4
   tare fit config.json --quant Q4_K_M --kv q8_0 --plot memory.svg
+  tare fit Qwen/Qwen3-30B-A3B --quant Q4_K_M --gpu-memory 12GB --cpu-moe
   tare fit m.gguf --measure --job 120+27
 
 Exits 1 if the models do not fit, or if --measure finds a peak above the plan.";
@@ -37,6 +39,9 @@ pub struct Args {
     /// 8GB is 8×10⁹ bytes and 8GiB is 8×2³⁰ [default: what is free, within any cgroup limit]
     #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
     memory: Option<u64>,
+    /// Plan for a GPU of this size, whether or not there is one here [default: what is free on the device]
+    #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
+    gpu_memory: Option<u64>,
     /// Conversations that each model holds at once
     #[arg(long, value_name = "N", default_value = "1")]
     slots: NonZeroUsize,
@@ -53,7 +58,7 @@ pub struct Args {
     /// Tokens a second for --job, in place of measuring: one rate for all tokens, or PREFILL,DECODE
     #[arg(long, value_name = "R", requires = "job")]
     rate: Option<Rates>,
-    /// Draw memory against context
+    /// Draw main memory against context
     #[arg(long, value_name = "F.svg")]
     plot: Option<PathBuf>,
 }
@@ -62,6 +67,8 @@ pub struct Args {
 struct Findings {
     budget: Budget,
     memory_origin: &'static str,
+    /// Present where the plan uses a GPU.
+    gpu_origin: Option<String>,
     ladder: Vec<Budget>,
     remedies: Vec<Remedy>,
     measurement: Option<Measurement>,
@@ -91,7 +98,8 @@ fn context_of(budget: &Budget) -> usize {
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
-        let mut options = flags.options();
+        let (mut options, gpu_memory_bytes, gpu_origin) = gpu::target(flags.options(), self.gpu_memory)?;
+        let gpu_origin = options.settings.gpu.and(Some(gpu_origin));
         options.settings.slots = self.slots.get();
         let (memory_bytes, memory_origin) = memory::to_plan_against(self.memory)?;
         let sources = self.models.iter().map(|name| Source::parse(name)).collect::<Result<Vec<_>, _>>()?;
@@ -100,7 +108,7 @@ impl Args {
             let spec = self.quant.map(|mix| spec.with_mix(mix)).transpose()?.unwrap_or(spec);
             Ok(Plan::new(&spec, &options.settings)?)
         };
-        let budget = Budget { plans: sources.iter().map(plan).collect::<Result<_>>()?, memory_bytes };
+        let budget = Budget { plans: sources.iter().map(plan).collect::<Result<_>>()?, memory_bytes, gpu_memory_bytes };
         let ladder = budget.ladder();
         if let Some(path) = &self.plot {
             plot::write(path, &budget, &ladder)?;
@@ -112,7 +120,7 @@ impl Args {
             None => Ok(Vec::new()),
         }?;
         let remedies = admission::remedies(&sources, &budget);
-        let findings = Findings { budget, memory_origin, ladder, remedies, measurement, jobs };
+        let findings = Findings { budget, memory_origin, gpu_origin, ladder, remedies, measurement, jobs };
         if flags.json { output::json(&findings.json()) } else { output::line(text::report(&findings)) }?;
         let holds = findings.measurement.as_ref().is_none_or(|measurement| measurement.within_plan);
         Ok(if findings.budget.fits() && holds { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -122,6 +130,7 @@ impl Args {
 impl Findings {
     fn json(&self) -> Value {
         let budget = &self.budget;
+        let on_gpu = |bytes: u64| self.gpu_origin.as_ref().and(Some(bytes));
         let models = budget.plans.iter().map(|plan| {
             let [weights, kv, scratch, runtime] = parts(plan);
             json!({
@@ -131,6 +140,7 @@ impl Findings {
                 "scratch_bytes": scratch.0,
                 "runtime_bytes": runtime.0,
                 "total_bytes": plan.total_bytes(),
+                "gpu": gpu::json(plan),
                 "slot_bytes": plan.sequence_bytes(),
                 "spare_slots": budget.spare_slots_of(plan),
                 "runs": plan.scratch_basis == Basis::Computed,
@@ -139,13 +149,22 @@ impl Findings {
         });
         let ladder = self.ladder.iter().map(|rung| {
             let (context, kv_bytes) = (context_of(rung), summed_parts(rung)[1]);
-            json!({ "context": context, "kv_bytes": kv_bytes, "total_bytes": rung.total_bytes(), "fits": rung.fits() })
+            json!({
+                "context": context,
+                "kv_bytes": kv_bytes,
+                "total_bytes": rung.total_bytes(),
+                "gpu_bytes": on_gpu(rung.gpu_bytes()),
+                "fits": rung.fits(),
+            })
         });
         json!({
             "fits": budget.fits(),
             "total_bytes": budget.total_bytes(),
             "memory_bytes": budget.memory_bytes,
             "memory_origin": self.memory_origin,
+            "gpu_bytes": on_gpu(budget.gpu_bytes()),
+            "gpu_memory_bytes": on_gpu(budget.gpu_memory_bytes),
+            "gpu_memory_origin": self.gpu_origin,
             "context": context_of(budget),
             "max_context": budget.max_context(),
             "memory_context": budget.memory_context(),

@@ -2,7 +2,7 @@
 
 use tare_plan::{Basis, Budget, Plan};
 
-use super::{Findings, PARTS, context_of, parts, summed_parts};
+use super::{Findings, PARTS, context_of, gpu, parts, summed_parts};
 use crate::admission;
 use crate::table::{count, size, table};
 
@@ -11,8 +11,10 @@ const FILLS: [char; 4] = ['█', '▓', '▒', '░'];
 
 pub(super) fn report(findings: &Findings) -> String {
     let budget = &findings.budget;
-    let mut sections: Vec<String> = budget.plans.iter().map(model).collect();
-    sections.extend([bar(budget), verdict(findings), ladder(findings)]);
+    let mut sections: Vec<String> =
+        budget.plans.iter().flat_map(|plan| [Some(model(plan)), gpu::text(plan)]).flatten().collect();
+    sections.extend(findings.gpu_origin.is_none().then(|| bar(budget)));
+    sections.extend([verdict(findings), ladder(findings)]);
     sections.extend(findings.measurement.as_ref().map(ToString::to_string));
     sections.extend(findings.jobs.iter().map(ToString::to_string));
     sections.join("\n\n")
@@ -38,7 +40,8 @@ fn model(plan: &Plan) -> String {
         [format!("  {name}"), count(bytes), size(bytes), basis.to_string(), remark]
     });
     let total = ["  total".into(), count(plan.total_bytes()), size(plan.total_bytes()), String::new(), String::new()];
-    format!("{}\n{}", plan.spec().name, table(&["", ">bytes", ">", "", ""], rows.chain([total])))
+    let place = if plan.gpu.is_some() { " on the host" } else { "" };
+    format!("{}{place}\n{}", plan.spec().name, table(&["", ">bytes", ">", "", ""], rows.chain([total])))
 }
 
 /// The parts end to end, with `|` where memory ends.
@@ -60,9 +63,10 @@ fn verdict(findings: &Findings) -> String {
     let budget = &findings.budget;
     let (total, memory) = (budget.total_bytes(), budget.memory_bytes);
     let against = format!("{} of {} {}", size(total), size(memory), findings.memory_origin);
-    let mut lines = vec![match budget.fits() {
-        true => format!("Fits: {against}, with {} to spare.", size(memory - total)),
-        false => format!("Does not fit: {against}, {} over.", size(total - memory)),
+    let mut lines = vec![match (&findings.gpu_origin, budget.fits()) {
+        (Some(origin), _) => gpu::verdict(budget, findings.memory_origin, origin),
+        (None, true) => format!("Fits: {against}, with {} to spare.", size(memory - total)),
+        (None, false) => format!("Does not fit: {against}, {} over.", size(total - memory)),
     }];
     let (largest, window) = (budget.max_context(), budget.window_tokens());
     if largest > 0 {
@@ -86,6 +90,13 @@ fn verdict(findings: &Findings) -> String {
 }
 
 fn ladder(findings: &Findings) -> String {
+    if findings.gpu_origin.is_some() {
+        let rows = findings.ladder.iter().map(|rung| {
+            let fits = if rung.fits() { "yes" } else { "no" };
+            [count(context_of(rung) as u64), size(rung.total_bytes()), size(rung.gpu_bytes()), fits.into()]
+        });
+        return table(&[">context", ">host", ">GPU", "fits"], rows);
+    }
     let rows = findings.ladder.iter().map(|rung| {
         let fits = if rung.fits() { "yes" } else { "no" };
         [count(context_of(rung) as u64), size(summed_parts(rung)[1]), size(rung.total_bytes()), fits.into()]

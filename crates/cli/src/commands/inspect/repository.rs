@@ -32,7 +32,7 @@ pub(super) fn show(
     flags: &Flags,
 ) -> Result<ExitCode> {
     let (memory_bytes, origin) = memory::to_plan_against(memory)?;
-    let settings = flags.options().settings;
+    let settings = Settings { gpu: None, ..flags.options().settings };
     let specs = admission::read_all(models);
     let fetched_bytes = fetched + specs.iter().flatten().map(|spec| spec.fetched_bytes).sum::<u64>();
     if let [Err(error), ..] = &specs[..]
@@ -76,7 +76,7 @@ pub(super) fn show(
 }
 
 fn row(spec: &Spec, settings: &Settings, memory_bytes: u64) -> Row {
-    let budget = Plan::new(spec, settings).map(|plan| Budget { plans: vec![plan], memory_bytes });
+    let budget = Plan::new(spec, settings).map(|plan| Budget::new(vec![plan], memory_bytes));
     Row {
         shards: spec.files.len(),
         bytes: spec.files.iter().map(|file| file.bytes).try_fold(0u64, |sum, bytes| sum.checked_add(bytes?)),

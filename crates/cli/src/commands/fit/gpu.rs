@@ -1,0 +1,76 @@
+//! The GPU's side of `fit`.
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+use tare_engine::{Device, Kernel, Options};
+use tare_plan::{Basis, Budget, GpuPlan, Plan};
+
+use crate::memory;
+use crate::table::{count, size, table};
+
+const PARTS: [&str; 4] = ["weights", "cache", "scratch", "driver"];
+
+/// The options to plan with, and the GPU's memory with the origin of that figure. A size that is given needs no card.
+pub(super) fn target(mut options: Options, given: Option<u64>) -> Result<(Options, u64, String)> {
+    let Some(bytes) = given else {
+        let options = options.resolved()?;
+        let (bytes, origin) = memory::on_gpu(&options)?;
+        return Ok((options, bytes, origin));
+    };
+    let on_cpu = matches!(options.kernel, Kernel::Reference | Kernel::Cpu(_))
+        || options.device == Device::Cpu && options.kernel != Kernel::Portable;
+    ensure!(!on_cpu, "--gpu-memory plans for a GPU, but the device or the kernel asked for is the CPU's");
+    options.settings.gpu.get_or_insert_default();
+    ensure!(options.settings.gpu.is_some_and(|gpu| gpu.layers != Some(0)), "--gpu-layers 0 puts nothing on the GPU");
+    Ok((options, bytes, "given".into()))
+}
+
+fn parts(plan: &Plan, gpu: &GpuPlan) -> [(u64, Basis); 4] {
+    [
+        (gpu.weights_bytes, plan.weights_basis),
+        (gpu.kv_bytes, plan.kv_basis),
+        (gpu.scratch_bytes(), Basis::Estimated),
+        (gpu.driver_bytes(), Basis::Estimated),
+    ]
+}
+
+pub(super) fn json(plan: &Plan) -> Option<Value> {
+    let gpu = plan.gpu.as_ref()?;
+    let [weights, kv, scratch, driver] = parts(plan, gpu);
+    Some(json!({
+        "layers": gpu.layers,
+        "cpu_moe": gpu.offload.cpu_moe,
+        "weights_bytes": weights.0,
+        "kv_bytes": kv.0,
+        "scratch_bytes": scratch.0,
+        "driver_bytes": driver.0,
+        "total_bytes": gpu.total_bytes(),
+        "basis": { "weights": weights.1, "kv": kv.1, "scratch": scratch.1, "driver": driver.1 },
+    }))
+}
+
+pub(super) fn text(plan: &Plan) -> Option<String> {
+    let gpu = plan.gpu.as_ref()?;
+    let experts = if gpu.offload.cpu_moe { ", without experts" } else { "" };
+    let layers = format!("{} layers and the head{experts}", gpu.layers);
+    let remarks = [&layers, "", "buffers, and Candle's passing tensors", "context, cuBLAS, allocator"];
+    let rows = PARTS.into_iter().zip(parts(plan, gpu)).zip(remarks).map(|((name, (bytes, basis)), remark)| {
+        [format!("  {name}"), count(bytes), size(bytes), basis.to_string(), remark.into()]
+    });
+    let total = ["  total".into(), count(gpu.total_bytes()), size(gpu.total_bytes()), String::new(), String::new()];
+    Some(format!("{} on the GPU\n{}", plan.spec().name, table(&["", ">bytes", ">", "", ""], rows.chain([total]))))
+}
+
+/// One line for each device.
+pub(super) fn verdict(budget: &Budget, host_origin: &str, gpu_origin: &str) -> String {
+    let line = |device: &str, total: u64, memory: u64, origin: &str| {
+        let margin = format!("{} {}", size(total.abs_diff(memory)), if total <= memory { "to spare" } else { "over" });
+        format!("\n  {device}: {} of {} {origin}, {margin}.", size(total), size(memory))
+    };
+    format!(
+        "{}:{}{}",
+        if budget.fits() { "Fits" } else { "Does not fit" },
+        line("host", budget.total_bytes(), budget.memory_bytes, host_origin),
+        line("GPU", budget.gpu_bytes(), budget.gpu_memory_bytes, gpu_origin),
+    )
+}

@@ -1,0 +1,148 @@
+//! The part of a run that lives on a GPU.
+
+use tare_formats::{DecoderShape, FeedForward, Part, Role, Slot, Spec};
+
+use crate::scratch::Scratch;
+
+/// The context, the kernels' code, cuBLAS's workspace and the recorded graphs.
+pub const DRIVER_BYTES: u64 = 900_000_000;
+/// What the driver and cuBLAS take of main memory.
+pub(crate) const HOST_DRIVER_BYTES: u64 = 800_000_000;
+/// The allocator's pool rounds and fragments; allow this fraction of what is in it.
+const SLACK_DIVISOR: u64 = 64;
+/// Candle's workspace for quantised products, and weights widened to f32 by the check at load.
+const WORKSPACE_BYTES: u64 = 64_000_000;
+
+/// What goes on the GPU. The default is everything but the embedding, of which a step reads only its tokens' rows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Offload {
+    /// Only this many of the last layers, with their caches and the head.
+    pub layers: Option<usize>,
+    /// Experts stay in main memory, with their router, and run on the CPU.
+    pub cpu_moe: bool,
+}
+
+impl Offload {
+    /// The first of a model's `layers` that is on the GPU.
+    pub fn first_layer(self, layers: usize) -> usize {
+        layers.saturating_sub(self.layers.unwrap_or(layers))
+    }
+
+    /// Whether a weight is on the GPU. A tied head is a copy of the embedding, and is asked for as [`Slot::Head`].
+    pub fn holds(self, shape: &DecoderShape, slot: Slot) -> bool {
+        let (layer, routed) = match slot {
+            Slot::Embedding | Slot::RopeDivisors => return false,
+            Slot::FinalNorm | Slot::Head => return true,
+            Slot::Expert { layer, .. } | Slot::Layer(layer, Part::Router) => (layer, true),
+            Slot::Layer(layer, part) => {
+                (layer, part == Part::FeedForwardNorm && matches!(shape.layers[layer], FeedForward::Routed { .. }))
+            }
+        };
+        layer >= self.first_layer(shape.layers.len()) && !(routed && self.cpu_moe)
+    }
+
+    /// The bytes of the matrices that leave main memory, and of those on the GPU, which has its own copy of a tied head.
+    pub(crate) fn weights_bytes(self, spec: &Spec, layers: usize) -> (u64, u64) {
+        let matrices = || spec.tensors.iter().filter(|tensor| tensor.role.is_resident() && tensor.shape.len() > 1);
+        let of_role = |role| matrices().filter(|tensor| tensor.role == role).map(|tensor| tensor.bytes).sum::<u64>();
+        let in_layers = matrices().filter(|tensor| {
+            let stays = self.cpu_moe && matches!(tensor.role, Role::Experts | Role::Router);
+            !stays && tensor.layer.is_some_and(|layer| layer >= self.first_layer(layers))
+        });
+        let moved = in_layers.map(|tensor| tensor.bytes).sum::<u64>() + of_role(Role::Head);
+        (moved, moved + if of_role(Role::Head) == 0 { of_role(Role::Embedding) } else { 0 })
+    }
+}
+
+/// The tuned path's buffers, in 4-byte words, and a bound on what Candle's operations allocate as they go.
+/// None grows with the context.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct GpuScratch {
+    /// The most tokens in one step. The stream, queries, keys, values, attention's result, the RoPE angles and the
+    /// positions each have this many rows.
+    pub rows: usize,
+    /// A feed-forward's inner activations.
+    pub inner: usize,
+    pub partials: usize,
+    pub scores: usize,
+    pub choices: usize,
+    pub logits: usize,
+    /// With the norms and biases. Computed.
+    pub buffer_bytes: u64,
+    /// Estimated.
+    pub passing_bytes: u64,
+}
+
+impl GpuScratch {
+    /// The most tokens in a step that takes the decode kernels.
+    pub const FEW_TOKENS: usize = 4;
+    /// The parts that those kernels cut a cache into.
+    pub const SPLITS: usize = 64;
+    /// Keys that the portable path attends over at a time.
+    pub const TILE_TOKENS: usize = 512;
+
+    pub(crate) fn new(shape: &DecoderShape, host: &Scratch) -> Self {
+        let (mut inner, mut scores, mut active) = (1, 1, 1);
+        for layer in &shape.layers {
+            match *layer {
+                FeedForward::Dense { width } => inner = inner.max(width),
+                FeedForward::Routed { width, experts, active: taken, .. } => {
+                    (inner, scores, active) = (inner.max(taken * width), scores.max(experts), active.max(taken));
+                }
+            }
+        }
+        let (few, queries, keys) = (Self::FEW_TOKENS, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim);
+        let mut scratch = Self {
+            rows: host.rows,
+            inner: few * inner,
+            partials: few * shape.heads * Self::SPLITS * (shape.head_dim + 2),
+            scores: few * scores,
+            choices: few * 2 * active,
+            logits: few * shape.vocab,
+            ..Self::default()
+        };
+        let bytes = |a_row: usize, once: usize| {
+            (host.rows as u64).saturating_mul(a_row as u64).saturating_add(once as u64).saturating_mul(4)
+        };
+        let a_row = shape.hidden + 2 * queries + 2 * keys + shape.head_dim + 1;
+        let once = scratch.inner + scratch.partials + scratch.scores + scratch.choices + scratch.logits + host.vectors;
+        scratch.buffer_bytes = bytes(a_row, once);
+        // Each operation's result is a new tensor, and a few of the widest are alive at once.
+        let widest = (5 * shape.heads * Self::TILE_TOKENS + 8 * queries).max(5 * inner + 4 * active * shape.hidden);
+        let passing = bytes(widest + 4 * shape.hidden, 4 * keys * Self::TILE_TOKENS + 2 * host.logits);
+        scratch.passing_bytes = passing.saturating_add(WORKSPACE_BYTES);
+        scratch
+    }
+}
+
+/// Weights + cache + scratch + driver, on the GPU.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GpuPlan {
+    pub offload: Offload,
+    pub layers: usize,
+    pub weights_bytes: u64,
+    /// Its layers' part of every slot's cache.
+    pub kv_bytes: u64,
+    pub scratch: GpuScratch,
+    /// Of `weights_bytes`, what main memory is spared.
+    pub(crate) moved_bytes: u64,
+}
+
+impl GpuPlan {
+    pub fn scratch_bytes(&self) -> u64 {
+        self.scratch.buffer_bytes.saturating_add(self.scratch.passing_bytes)
+    }
+
+    fn allocated_bytes(&self) -> u64 {
+        (self.weights_bytes + self.kv_bytes).saturating_add(self.scratch_bytes())
+    }
+
+    /// The driver's and cuBLAS's share. Always an estimate.
+    pub fn driver_bytes(&self) -> u64 {
+        DRIVER_BYTES + self.allocated_bytes() / SLACK_DIVISOR
+    }
+
+    pub fn total_bytes(&self) -> u64 {
+        self.allocated_bytes().saturating_add(self.driver_bytes())
+    }
+}

@@ -1,0 +1,3 @@
+// Every tuned kernel, as one module.
+#include "attention.cuh"
+#include "products.cuh"

@@ -1,0 +1,235 @@
+use candle_core::{Device, Tensor};
+use tare_cuda::{FEW_TOKENS, Fresh, HEAD_SIZES, Queue, Run, SPLITS, Side, Tiers};
+use tare_quant::BlockType::{BF16, F16, F32, Q4_0, Q5_0, Q8_0};
+use tare_quant::RowFormat::{self, Blocks, Levels};
+use tare_quant::hadamard;
+use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, WINDOW_TOKENS};
+
+use crate::{EPS, Random, assert_holds, blank, dot, normed, queue, tensor};
+
+const KV_HEADS: usize = 2;
+const BLOCK_FORMATS: [RowFormat; 6] =
+    [Blocks(F32), Blocks(F16), Blocks(BF16), Blocks(Q8_0), Blocks(Q5_0), Blocks(Q4_0)];
+
+/// One side of a cache, filled at random by the scalar encoders.
+struct Cache {
+    format: RowFormat,
+    head_dim: usize,
+    retired: usize,
+    rows: Tensor,
+    /// The window, the means and the balance.
+    tiers: Option<[Tensor; 3]>,
+}
+
+fn is_rotated(format: RowFormat) -> bool {
+    !matches!(format, Blocks(F32 | F16 | BF16))
+}
+
+fn encoded(format: RowFormat, values: &[f32]) -> Vec<u8> {
+    let mut row = vec![0; format.bytes(values.len())];
+    format.encode(values, &mut row);
+    row
+}
+
+fn row_of(tensor: &Tensor, head: usize, row: usize) -> Tensor {
+    tensor.get(0).unwrap().get(head).unwrap().get(row).unwrap()
+}
+
+impl Cache {
+    fn new(random: &mut Random, format: RowFormat, head_dim: usize, length: usize, retired: usize, keys: bool) -> Self {
+        let mut rows = |format: RowFormat, count: usize| {
+            let bytes = (0..KV_HEADS * count).flat_map(|_| encoded(format, &random.values(head_dim))).collect();
+            Tensor::from_vec(bytes, (1, KV_HEADS, count, format.bytes(head_dim)), &Device::Cpu).unwrap()
+        };
+        let Levels(_) = format else {
+            return Self { format, head_dim, retired, rows: rows(format, length), tiers: None };
+        };
+        let (window, means) = (rows(Blocks(F16), WINDOW_TOKENS), rows(MEAN, retired / BLOCK_TOKENS));
+        let (rows, count) = (rows(format, retired), if keys { 2 } else { 0 });
+        let balance = random.values(KV_HEADS * count * head_dim).iter().map(|value| 1.5 + value).collect();
+        let balance = Tensor::from_vec(balance, (1, KV_HEADS, count, head_dim), &Device::Cpu).unwrap();
+        Self { format, head_dim, retired, rows, tiers: Some([window, means, balance]) }
+    }
+
+    fn side(&self) -> Side<'_> {
+        let tiers = self.tiers.as_ref().map(|[window, means, balance]| Tiers { window, means, balance });
+        Side { format: self.format, rows: &self.rows, tiers }
+    }
+
+    /// What the cache now holds, by the scalar decoders.
+    fn held(&self, head: usize, position: usize) -> Vec<f32> {
+        let decoded = |format: RowFormat, tensor: &Tensor, row: usize| {
+            let mut values = vec![0.0; self.head_dim];
+            format.decode(&row_of(tensor, head, row).to_vec1().unwrap(), &mut values);
+            values
+        };
+        let Some([window, means, balance]) = &self.tiers else {
+            let mut values = decoded(self.format, &self.rows, position);
+            if is_rotated(self.format) {
+                hadamard(&mut values);
+            }
+            return values;
+        };
+        let Some(row) = position.checked_sub(FIRST_TOKENS).filter(|&row| row < self.retired) else {
+            return decoded(
+                Blocks(F16),
+                window,
+                if position < FIRST_TOKENS { position } else { position - self.retired },
+            );
+        };
+        let mut values = decoded(self.format, &self.rows, row);
+        values.iter_mut().zip(decoded(MEAN, means, row / BLOCK_TOKENS)).for_each(|(value, mean)| *value += mean);
+        hadamard(&mut values);
+        if balance.elem_count() > 0 {
+            let divisors = row_of(balance, head, 1).to_vec1::<f32>().unwrap();
+            values.iter_mut().zip(divisors).for_each(|(value, divisor)| *value *= divisor);
+        }
+        values
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    formats: [RowFormat; 2],
+    head_dim: usize,
+    group: usize,
+    position: usize,
+    tokens: usize,
+    retired: usize,
+    interleaved: bool,
+}
+
+const PLAIN: Case =
+    Case { formats: [Blocks(F32); 2], head_dim: 64, group: 2, position: 70, tokens: 2, retired: 0, interleaved: false };
+
+/// A step that has run. Its inputs start with a row of another sequence, which the run must leave alone.
+struct Stepped {
+    caches: [Cache; 2],
+    /// The run's own queries, keys and values, as the scalar code turns them: `[token][head]`.
+    turned: [Vec<Vec<f32>>; 3],
+}
+
+fn turn(head: &[f32], norm: &[f32], angles: &[f32], interleaved: bool) -> Vec<f32> {
+    let (mut head, pairs) = (normed(head, norm), head.len() / 2);
+    for pair in 0..pairs {
+        let (a, b) = if interleaved { (2 * pair, 2 * pair + 1) } else { (pair, pair + pairs) };
+        let (cos, sin) = (angles[pair], angles[pairs + pair]);
+        (head[a], head[b]) = (head[a] * cos - head[b] * sin, head[b] * cos + head[a] * sin);
+    }
+    head
+}
+
+/// Stores and attends, and checks the result against plain attention over what the cache then holds.
+fn step(queue: &mut Queue, case: Case) -> Stepped {
+    let Case { head_dim, group, position, tokens, retired, interleaved, .. } = case;
+    let (mut random, heads, rows) = (Random::new(), KV_HEADS * group, tokens + 1);
+    let caches =
+        [0, 1].map(|side| Cache::new(&mut random, case.formats[side], head_dim, position + tokens, retired, side == 0));
+    let fresh = [heads, KV_HEADS, KV_HEADS].map(|heads| random.values(rows * heads * head_dim));
+    let norms = [3.0, 1.0].map(|size| random.values(head_dim).iter().map(|value| size * value).collect::<Vec<_>>());
+    let angles = random.values(rows * head_dim);
+    let turned = [0, 1, 2].map(|which| {
+        let count = fresh[which].len() / rows / head_dim;
+        let own = fresh[which].chunks(head_dim).enumerate().skip(count).map(|(at, head)| match which {
+            2 => head.to_vec(),
+            _ => turn(head, &norms[which], &angles[at / count * head_dim..], interleaved),
+        });
+        own.collect::<Vec<_>>()
+    });
+
+    let ([queries, keys, values], norms) = (fresh.each_ref().map(|own| tensor(own)), norms.map(|own| tensor(&own)));
+    let positions = Tensor::from_iter([0].into_iter().chain((position as u32..).take(tokens)), &Device::Cpu).unwrap();
+    let (out, sides) = (tensor(&vec![1.0; rows * heads * head_dim]), caches.each_ref().map(Cache::side));
+    let run = Run { sides, retired, rows: 1..rows, queries: &queries, positions: &positions, heads, head_dim };
+    let (norms, angles) = (Some(norms.each_ref()), &tensor(&angles));
+    let fresh = Fresh { keys: &keys, values: &values, norms, eps: EPS, angles, interleaved };
+    queue.attend(&run, fresh, &blank(FEW_TOKENS * heads * SPLITS * (head_dim + 2)), &out).unwrap();
+    queue.flush().unwrap();
+
+    let all = |side: usize| {
+        [0, 1].map(|head| (0..position + tokens).map(|at| caches[side].held(head, at)).collect::<Vec<_>>())
+    };
+    let (keys, values, mut expected) = (all(0), all(1), vec![1.0; heads * head_dim]);
+    for (at, query) in turned[0].iter().enumerate() {
+        let (head, length) = (at % heads / group, position + at / heads + 1);
+        let weights: Vec<f32> =
+            keys[head][..length].iter().map(|key| (dot(query, key) / (head_dim as f32).sqrt()).exp()).collect();
+        let column = |channel: usize| values[head].iter().map(|value| value[channel]).collect::<Vec<_>>();
+        let total = weights.iter().map(|&weight| f64::from(weight)).sum::<f64>() as f32;
+        expected.extend((0..head_dim).map(|channel| dot(&weights, &column(channel)) / total));
+    }
+    assert_holds(queue, &out, &expected, &format!("{case:?}"));
+    Stepped { caches, turned }
+}
+
+#[test]
+fn values_are_stored_byte_for_byte_as_the_scalar_encoders_store_them() {
+    let mut queue = queue();
+    for (format, head_dim) in BLOCK_FORMATS.into_iter().flat_map(|format| HEAD_SIZES.map(|size| (format, size))) {
+        let Stepped { caches, turned } = step(&mut queue, Case { formats: [format; 2], head_dim, ..PLAIN });
+        for (at, mut values) in turned[2].iter().cloned().enumerate() {
+            if is_rotated(format) {
+                hadamard(&mut values);
+            }
+            let stored =
+                row_of(&caches[1].rows, at % KV_HEADS, PLAIN.position + at / KV_HEADS).to_vec1::<u8>().unwrap();
+            assert_eq!(stored, encoded(format, &values), "{format:?}, heads of {head_dim}");
+        }
+    }
+}
+
+#[test]
+fn keys_are_normed_and_turned_in_either_pairing() {
+    let mut queue = queue();
+    for (head_dim, interleaved) in HEAD_SIZES.into_iter().flat_map(|size| [(size, false), (size, true)]) {
+        let Stepped { caches, turned } = step(&mut queue, Case { head_dim, interleaved, ..PLAIN });
+        let stored = (0..turned[1].len()).flat_map(|at| caches[0].held(at % KV_HEADS, PLAIN.position + at / KV_HEADS));
+        assert_holds(
+            &mut queue,
+            &tensor(&stored.collect::<Vec<_>>()),
+            &turned[1].concat(),
+            &format!("heads of {head_dim}"),
+        );
+    }
+}
+
+#[test]
+fn attention_holds_at_every_edge_of_a_split_and_for_any_group() {
+    let mut queue = queue();
+    for (position, tokens) in [(0, 1), (30, 4), (63, 2), (2047, 2), (0, 37), (100, 5)] {
+        step(&mut queue, Case { position, tokens, head_dim: 128, formats: [Blocks(F16); 2], ..PLAIN });
+    }
+    for group in [1, 4, 7, 8] {
+        step(&mut queue, Case { group, ..PLAIN });
+    }
+}
+
+#[test]
+fn tiered_rows_are_read_in_place_beside_any_other_type() {
+    let mut queue = queue();
+    let alike = [8, 4, 3, 2].map(|bits| [Levels(bits); 2]);
+    for formats in
+        alike.into_iter().chain([[Levels(4), Blocks(Q8_0)], [Blocks(Q4_0), Levels(3)], [Blocks(F16), Levels(2)]])
+    {
+        for (retired, position, tokens) in [(0, 14, 4), (128, 250, 1), (64, 80, 6)] {
+            let Stepped { caches, turned } = step(&mut queue, Case { formats, retired, position, tokens, ..PLAIN });
+            let newest = caches[1].held(1, position + tokens - 1);
+            let error = newest.iter().zip(turned[2].last().unwrap()).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
+            assert!(error < 0.02, "{formats:?} at {position}: the newest value is off by {error}");
+        }
+    }
+}
+
+#[test]
+fn query_power_is_summed_from_the_second_token_on() {
+    let mut queue = queue();
+    let Stepped { caches, turned } =
+        step(&mut queue, Case { formats: [Levels(4); 2], position: 0, tokens: 5, ..PLAIN });
+    let (balance, heads) = (&caches[0].tiers.as_ref().unwrap()[2], KV_HEADS * PLAIN.group);
+    for head in 0..KV_HEADS {
+        let own = || turned[0].iter().enumerate().skip(heads).filter(|(at, _)| at % heads / PLAIN.group == head);
+        let expected: Vec<f32> =
+            (0..PLAIN.head_dim).map(|channel| own().map(|(_, query)| query[channel].powi(2)).sum()).collect();
+        assert_holds(&mut queue, &row_of(balance, head, 0), &expected, "powers");
+    }
+}

@@ -1,0 +1,72 @@
+use tare_engine::{Feed, Kernel};
+use tare_shim::Shim;
+use tare_tests::{BLOCKS_MODEL, FLOAT_MODELS, expected_logits, relative_error, tokens, worst_error};
+
+use crate::{PATHS, all_logits, load, on_shim, options};
+
+/// cuBLAS and Candle's quantised products round activations to 16 or 8 bits.
+const ROUNDED: f32 = 0.03;
+
+fn models(kernel: Kernel) -> impl Iterator<Item = &'static str> {
+    // The Llama's sizes are too odd for the tuned kernels.
+    let models = FLOAT_MODELS.into_iter().chain([BLOCKS_MODEL]);
+    models.filter(move |model| kernel != Kernel::Tuned || !model.starts_with("llama"))
+}
+
+#[test]
+fn tuned_decode_is_within_1e_4_of_transformers() {
+    for (model, chunk_tokens) in models(Kernel::Tuned).zip([1, 4, 3].into_iter().cycle()) {
+        let found = all_logits(&mut load(model, &options(Kernel::Tuned, "f32", chunk_tokens)), &tokens(model));
+        let error = worst_error(&found, &expected_logits(model));
+        assert!(error < 1e-4, "{model}, chunks of {chunk_tokens}: {error}");
+    }
+}
+
+#[test]
+fn the_portable_path_and_tuned_prefill_cost_only_their_rounding() {
+    for (kernel, chunk_tokens) in [(Kernel::Portable, 1), (Kernel::Portable, 64), (Kernel::Tuned, 18)] {
+        for model in models(kernel) {
+            let found = all_logits(&mut load(model, &options(kernel, "f32", chunk_tokens)), &tokens(model));
+            let error = relative_error(&found, &expected_logits(model));
+            // The Llama is stored in f32, so nothing of it is rounded.
+            let most = if model.starts_with("llama") { 1e-5 } else { ROUNDED };
+            assert!(error < most, "{model}, {kernel}, chunks of {chunk_tokens}: {error}");
+        }
+    }
+}
+
+#[test]
+fn sequences_in_one_step_each_match_transformers() {
+    let (tokens, expected) = (tokens("moe"), expected_logits("moe"));
+    let row = |count: usize| expected.chunks(expected.len() / tokens.len()).nth(count - 1).unwrap();
+    for (kernel, fresh) in PATHS.into_iter().flat_map(|kernel| [(kernel, 1), (kernel, 3), (kernel, 9)]) {
+        let mut engine = load("moe", &options(kernel, "f32", 32));
+        let [mut new, mut ahead] = [(); 2].map(|()| engine.sequence().unwrap());
+        engine.feed(&mut ahead, &tokens[..20]).unwrap();
+        let mut feeds = [
+            Feed { sequence: &mut new, tokens: &tokens[..fresh] },
+            Feed { sequence: &mut ahead, tokens: &tokens[20..21] },
+        ];
+        let error = relative_error(engine.step(&mut feeds).unwrap(), &[row(fresh), row(21)].concat());
+        assert!(error < 0.005, "{kernel}, {fresh} new tokens: {error}");
+    }
+}
+
+#[test]
+fn a_decode_step_is_one_graph_at_every_position() {
+    for model in ["dense", "moe"] {
+        let (shim, tokens) = (Shim::default(), tokens(model));
+        let mut engine = on_shim(model, &options(Kernel::Auto, "q8_0", 64), &shim);
+        let mut sequence = engine.sequence().unwrap();
+        engine.feed(&mut sequence, &tokens[..20]).unwrap();
+        engine.feed(&mut sequence, &tokens[20..21]).unwrap();
+        let before = shim.state().clone();
+        for token in tokens[21..].chunks(1) {
+            engine.feed(&mut sequence, token).unwrap();
+        }
+        let after = shim.state().clone();
+        let counts =
+            (after.launches - before.launches, after.recordings - before.recordings, after.replays - before.replays);
+        assert_eq!(counts, (0, 1, 20), "{model}");
+    }
+}

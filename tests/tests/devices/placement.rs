@@ -1,0 +1,70 @@
+use tare_engine::{CacheCheck, Error, Kernel};
+use tare_plan::Offload;
+use tare_tests::{BLOCKS_MODEL, expected_logits, relative_error, tokens};
+
+use crate::{PATHS, all_logits, load, options};
+
+const fn offload(layers: Option<usize>, cpu_moe: bool) -> Option<Offload> {
+    Some(Offload { layers, cpu_moe })
+}
+
+#[test]
+fn every_split_matches_transformers_and_puts_on_each_device_what_the_plan_says() {
+    // `moe` is in f16: a layer's attention, a dense feed-forward, four experts with their router, and the head.
+    let (attention, dense) = (2 * 64 * (128 + 64 + 64 + 128), 2 * 3 * 64 * 96);
+    let (experts, head) = (2 * 4 * (3 * 64 * 32 + 64), 2 * 320 * 64);
+    let splits = [
+        (None, 3 * attention + dense + 2 * experts + head, [true, true, true]),
+        (offload(None, true), 3 * attention + dense + head, [true, true, true]),
+        (offload(Some(1), false), attention + experts + head, [false, false, true]),
+        (offload(Some(2), true), 2 * attention + dense + head, [false, true, true]),
+        (offload(Some(99), false), 3 * attention + dense + 2 * experts + head, [true, true, true]),
+    ];
+    let (tokens, expected) = (tokens("moe"), expected_logits("moe"));
+    for (kernel, (split, weights_bytes, caches)) in
+        PATHS.into_iter().flat_map(|kernel| splits.map(|split| (kernel, split)))
+    {
+        let mut options = options(kernel, "f32", 16);
+        options.settings.gpu = split;
+        let mut engine = load("moe", &options);
+        let mut sequence = engine.sequence().unwrap();
+        let mut fed = 0;
+        for count in [30, 1, 1, 1, 8] {
+            let found = engine.feed(&mut sequence, &tokens[fed..fed + count]).unwrap();
+            fed += count;
+            let error = relative_error(found, &expected[(fed - 1) * 320..fed * 320]);
+            assert!(error < 0.005, "{kernel}, {split:?}, after {fed} tokens: {error}");
+        }
+
+        let (plan, check) = (engine.plan(), CacheCheck::new(engine.plan(), &sequence));
+        let gpu = plan.gpu.as_ref().unwrap();
+        assert_eq!((gpu.weights_bytes, engine.gpu_weights_bytes()), (weights_bytes, weights_bytes), "{split:?}");
+        assert_eq!(check.layers.iter().map(|layer| layer.on_gpu).collect::<Vec<_>>(), caches);
+        let live =
+            |side| check.layers.iter().filter(|layer| layer.on_gpu == side).map(|layer| layer.allocated_bytes).sum();
+        assert_eq!((plan.kv_bytes(), gpu.kv_bytes), (live(false), live(true)), "{split:?}");
+    }
+}
+
+#[test]
+fn quantised_experts_and_a_tied_head_are_held_in_their_stored_size() {
+    for model in [BLOCKS_MODEL, "moe-tied", "moe-tied/model.gguf", "qwen2"] {
+        for split in [None, offload(None, true)] {
+            let mut options = options(Kernel::Portable, "f32", 64);
+            options.settings.gpu = split;
+            let mut engine = load(model, &options);
+            assert_eq!(engine.gpu_weights_bytes(), engine.plan().gpu.as_ref().unwrap().weights_bytes, "{model}");
+            let error = relative_error(&all_logits(&mut engine, &tokens(model)), &expected_logits(model));
+            assert!(error < 0.03, "{model}, {split:?}: {error}");
+        }
+    }
+}
+
+#[test]
+fn a_cache_on_the_wrong_device_is_refused() {
+    let mut engines = [Kernel::Reference, Kernel::Portable].map(|kernel| load("dense", &options(kernel, "f16", 8)));
+    for own in [0, 1] {
+        let mut foreign = engines[1 - own].sequence().unwrap();
+        assert!(matches!(engines[own].feed(&mut foreign, &[1]), Err(Error::ForeignSequence)));
+    }
+}
