@@ -279,7 +279,7 @@ impl<S: Simd, F: Format> Positioned<S> for Multiplier<'_, S, F> {
 }
 
 /// How far fetching runs ahead of the end of the next vector of rows, whose last row is needed as soon as its first.
-const LEAD_BYTES: usize = 6144;
+const LEAD_BYTES: usize = 4096;
 
 /// Each vector of rows is a contiguous run of the file, so fetching the next run while this one is multiplied
 /// reads memory front to back.

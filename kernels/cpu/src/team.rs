@@ -7,6 +7,7 @@
 use crate::Isa;
 use crate::parts::Parts;
 use std::cell::UnsafeCell;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -49,7 +50,7 @@ unsafe impl Send for Crew {}
 /// Spins briefly, and after that offers the core to a thread that has work.
 fn pause(rounds: &mut u32) {
     *rounds += 1;
-    if *rounds > 400 { std::thread::yield_now() } else { std::hint::spin_loop() }
+    if *rounds > 1000 { std::thread::yield_now() } else { std::hint::spin_loop() }
 }
 
 impl Crew {
@@ -101,12 +102,16 @@ impl Crew {
         self.alarm.notify_all();
     }
 
-    /// Takes the first part of a run, or the last.
-    fn claim(&self, run: usize, front: bool) -> Option<usize> {
+    /// Takes parts from the front of a run, or one from its back. An atomic exchange stalls the core until its
+    /// stores are out, so the owner takes a third of what is left at a time.
+    fn claim(&self, run: usize, front: bool) -> Option<Range<usize>> {
+        let taken = |left: u64| {
+            let (first, end) = (left as u32 as usize, (left >> 32) as usize);
+            (first < end).then(|| if front { first..first + ((end - first) / 3).max(1) } else { end - 1..end })
+        };
         let shorten =
-            |left: u64| ((left as u32 as u64) < left >> 32).then(|| if front { left + 1 } else { left - (1 << 32) });
-        let left = self.runs[run].0.fetch_update(Relaxed, Relaxed, shorten).ok()?;
-        Some(if front { left as u32 as usize } else { (left >> 32) as usize - 1 })
+            |left: u64| taken(left).map(|parts| if front { left + parts.len() as u64 } else { left - (1 << 32) });
+        taken(self.runs[run].0.fetch_update(Relaxed, Relaxed, shorten).ok()?)
     }
 }
 
@@ -171,7 +176,7 @@ impl Team {
             // SAFETY: members have different numbers, all under `members`, and each enters a job once.
             let scratch = unsafe { std::slice::from_raw_parts_mut(scratches.0.add(member * share), share) };
             for run in (member..members).chain(0..member) {
-                while let Some(index) = crew.claim(run, run == member) {
+                for index in std::iter::from_fn(|| crew.claim(run, run == member)).flatten() {
                     // SAFETY: the runs partition `0..count`, and a claim removes its index atomically.
                     work(unsafe { parts.take(index) }, scratch);
                 }
