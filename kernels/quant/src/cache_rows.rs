@@ -150,7 +150,7 @@ pub mod tiers {
     use super::RowFormat;
 
     /// The first tokens, which draw attention whatever they say and never leave the window.
-    pub const FIRST_TOKENS: usize = 16;
+    pub const FIRST_TOKENS: usize = 12;
     pub const BLOCK_TOKENS: usize = 64;
     pub const WINDOW_TOKENS: usize = FIRST_TOKENS + 2 * BLOCK_TOKENS;
     /// The format of a block's mean.
