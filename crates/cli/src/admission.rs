@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::Serialize;
 use tare_engine::Options;
 use tare_formats::{Format, Mix, Source, Spec};
-use tare_plan::{Advice, Budget, FreeMemory, Parameters, Plan};
+use tare_plan::{Advice, Budget, CacheType, FreeMemory, Parameters, Plan, Side};
 
 use crate::memory;
 use crate::output::note;
@@ -108,8 +108,12 @@ pub struct Remedy {
 
 impl From<Advice> for Remedy {
     fn from(Advice { context_tokens, cache_type, slots, total_bytes }: Advice) -> Self {
+        let smaller = |kind: CacheType| match kind.harm(Side::Key) {
+            Some(_) => "a cache type that costs quality",
+            None => "a smaller cache type",
+        };
         let changes = [
-            cache_type.map(|kind| ("a smaller cache type", format!("--kv {kind}"))),
+            cache_type.map(|kind| (smaller(kind), format!("--kv {kind}"))),
             context_tokens.map(|tokens| ("a shorter context", format!("--ctx {tokens}"))),
             slots.map(|slots| ("fewer slots", format!("--slots {slots}"))),
         ];

@@ -5,6 +5,8 @@ use std::num::NonZeroUsize;
 use tare_engine::{Device, Kernel, Options};
 use tare_plan::{CacheType, Offload};
 
+use crate::cache_choice::{Choice, Choices};
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Options for every command", next_display_order = 100)]
 pub struct Flags {
@@ -27,9 +29,10 @@ pub struct Flags {
     /// Cache capacity in tokens; 32k is 32768 [default: 4096]
     #[arg(short, long, visible_alias = "ctx-size", global = true, value_name = "N", value_parser = positive_tokens)]
     pub ctx: Option<usize>,
-    /// Cache type: f32, f16, bf16 or q8_0 [default: f16]
+    /// Cache type: f32, f16, bf16; t8, t4, t3, t2; or llama.cpp's q8_0, q5_0, q4_0. KEYS/VALUES gives two, and `auto`
+    /// takes the best that fits. `eval` takes a list [default: f16]
     #[arg(long, global = true, value_name = "TYPE")]
-    pub kv: Option<CacheType>,
+    pub kv: Option<Choices>,
     /// Cache type of the keys alone
     #[arg(long, global = true, value_name = "TYPE")]
     pub cache_type_k: Option<CacheType>,
@@ -45,12 +48,28 @@ pub struct Flags {
 }
 
 impl Flags {
+    /// The keys' type and the values'. `auto` stands as the default until [`crate::cache_choice`] decides it.
+    pub fn cache_types(&self) -> [CacheType; 2] {
+        match self.kv.as_ref().and_then(|choices| choices.0.first()) {
+            Some(&Choice::Types(pair)) => self.sides_over(pair),
+            _ => self.sides_over(Default::default()),
+        }
+    }
+
+    /// `pair`, but for a side that has a flag of its own.
+    pub fn sides_over(&self, [keys, values]: [CacheType; 2]) -> [CacheType; 2] {
+        [self.cache_type_k.unwrap_or(keys), self.cache_type_v.unwrap_or(values)]
+    }
+
+    pub fn kv_is_auto(&self) -> bool {
+        self.kv.as_ref().is_some_and(|choices| choices.0.contains(&Choice::Auto))
+    }
+
     pub fn options(&self) -> Options {
         let mut options = Options { device: self.device, kernel: self.kernel, ..Options::default() };
         let settings = &mut options.settings;
         settings.context_tokens = self.ctx.unwrap_or(settings.context_tokens);
-        settings.key_type = self.cache_type_k.or(self.kv).unwrap_or(settings.key_type);
-        settings.value_type = self.cache_type_v.or(self.kv).unwrap_or(settings.value_type);
+        [settings.key_type, settings.value_type] = self.cache_types();
         settings.chunk_tokens = self.chunk.unwrap_or(settings.chunk_tokens);
         settings.threads = self.threads.map_or(settings.threads, NonZeroUsize::get);
         let offload = Offload { layers: self.gpu_layers, cpu_moe: self.cpu_moe };

@@ -1,6 +1,7 @@
 //! The `tare` command.
 
 mod admission;
+mod cache_choice;
 mod commands;
 mod flags;
 mod interrupt;
@@ -29,6 +30,7 @@ Examples:
   tare run Qwen/Qwen3-0.6B \"Why is the sky blue?\"
   tare fit Qwen/Qwen3-8B -c 32k --memory 24GB
   tare kv Qwen/Qwen3-0.6B \"The KV cache stores one key and one value per token.\"
+  tare eval Qwen/Qwen3-0.6B --text book.txt --kv f16,q8_0,t4
   tare bench dense.gguf moe.gguf
 
 Results go to stdout; progress and warnings go to stderr.

@@ -16,6 +16,13 @@ pub struct PromptArgs {
     pub file: Option<PathBuf>,
 }
 
+/// A text as its author meant it: without the CR or CRLF line ends and the last newline that saving adds.
+pub fn as_written(text: &str) -> String {
+    let mut text = text.replace("\r\n", "\n").replace('\r', "\n");
+    text.truncate(text.strip_suffix('\n').unwrap_or(&text).len());
+    text
+}
+
 impl PromptArgs {
     /// Every character but a byte order mark. `None` where no text is given and stdin is a terminal.
     pub fn exact(&self) -> Result<Option<String>> {
@@ -32,12 +39,11 @@ impl PromptArgs {
         })
     }
 
-    /// The text as its author meant it: without the CR or CRLF line ends and the last newline that saving adds.
+    /// The text, [`as_written`] if it comes from a file or a pipe.
     pub fn read(&self) -> Result<Option<String>> {
         let Some(mut text) = self.exact()? else { return Ok(None) };
         if self.prompt.is_none() {
-            text = text.replace("\r\n", "\n").replace('\r', "\n");
-            text.truncate(text.strip_suffix('\n').unwrap_or(&text).len());
+            text = as_written(&text);
         }
         ensure!(!text.is_empty(), "{}: the prompt is empty", self.origin());
         Ok(Some(text))

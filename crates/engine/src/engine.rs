@@ -9,7 +9,7 @@ use tare_cuda::Driver;
 use tare_formats::{DecoderShape, Spec, Weights};
 use tare_models::Model;
 use tare_ops::{Keep, Profiled};
-use tare_plan::{Plan, Settings};
+use tare_plan::{CacheType, Plan, Settings};
 
 pub struct Engine {
     plan: Plan,
@@ -105,8 +105,14 @@ impl Engine {
 
     /// An empty sequence with the planned cache.
     pub fn sequence(&self) -> Result<Sequence> {
+        self.sequence_in(self.plan.settings.key_type, self.plan.settings.value_type)
+    }
+
+    /// An empty sequence of the planned capacity in other cache types, whose bytes the plan does not count.
+    pub fn sequence_in(&self, key_type: CacheType, value_type: CacheType) -> Result<Sequence> {
+        let settings = Settings { key_type, value_type, ..self.plan.settings.clone() };
         let devices: Vec<_> = self.cache_devices().collect();
-        Sequence::placed(&devices, self.shape.kv_heads, self.shape.head_dim, &self.plan.settings)
+        Sequence::placed(&devices, self.shape.kv_heads, self.shape.head_dim, &settings)
             .map_err(|error| explained(&self.plan, error))
     }
 

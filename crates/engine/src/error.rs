@@ -52,6 +52,12 @@ pub enum Error {
     NotFinite { model: String },
     #[error("{name} is {value}, but must be from {low} to {high}")]
     Sampling { name: &'static str, value: f32, low: f32, high: f32 },
+    #[error("a passage needs at least 2 tokens to be scored")]
+    NothingToScore,
+    #[error("{keys} pass keys need a passage of {least} tokens, and this one has {tokens}")]
+    NoRoomForKeys { keys: usize, tokens: usize, least: usize },
+    #[error("cancelled")]
+    Cancelled,
     #[error("no token is left to sample")]
     NoCandidate,
 }

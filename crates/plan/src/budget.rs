@@ -2,7 +2,7 @@
 
 use tare_formats::limits;
 
-use crate::cache_type::CacheType;
+use crate::cache_type::{CacheType, Side};
 use crate::gpu::Offload;
 use crate::plan::{MOST_SLOTS, Plan, Result, Settings};
 
@@ -123,6 +123,14 @@ impl Budget {
         [experts, of_layers(most).filter(|_| most > 0)].into_iter().flatten().filter(Self::fits).collect()
     }
 
+    /// These models in the best cache type that fits. A side that is given keeps its type.
+    pub fn best_cache(&self, keys: Option<CacheType>, values: Option<CacheType>) -> Option<Self> {
+        CacheType::BY_QUALITY.iter().find_map(|&kind| {
+            let types = (keys.unwrap_or(kind), values.unwrap_or(kind));
+            self.with(|settings| (settings.key_type, settings.value_type) = types).ok().filter(Self::fits)
+        })
+    }
+
     /// Empty if the budget fits already, or if no setting helps because the weights alone are too large.
     pub fn advice(&self) -> Vec<Advice> {
         let Some(asked) = self.plans.first().map(|plan| &plan.settings).filter(|_| !self.fits()) else {
@@ -144,13 +152,15 @@ impl Budget {
             attempt(Some(tokens), cache_type, None)
         };
         let plain = shorter(None);
-        // The list runs from the largest type down, so the first that fits loses the least.
-        let smaller = CacheType::ALL.iter().find_map(|&kind| attempt(None, Some(kind), None)).or_else(|| {
-            let both = CacheType::ALL.iter().rev().find_map(|&kind| shorter(Some(kind)));
-            both.filter(|both| both.context_tokens > plain.as_ref().and_then(|plain| plain.context_tokens))
+        let smaller = CacheType::BY_QUALITY.iter().find_map(|&kind| attempt(None, Some(kind), None));
+        // Where only a type that hurts is small enough, a sound one at a shorter context is the other way.
+        let is_sound = |advice: &Advice| advice.cache_type.is_some_and(|kind| kind.harm(Side::Key).is_none());
+        let both = shorter(Some(CacheType::T4)).filter(|both| {
+            !smaller.as_ref().is_some_and(is_sound)
+                && both.context_tokens > plain.as_ref().and_then(|plain| plain.context_tokens)
         });
         let fewer = largest(asked.slots, |slots| attempt(None, None, Some(slots)).is_some());
-        [plain, smaller, attempt(None, None, Some(fewer))].into_iter().flatten().collect()
+        [plain, both, smaller, attempt(None, None, Some(fewer))].into_iter().flatten().collect()
     }
 }
 

@@ -109,6 +109,19 @@ impl CacheFormula {
         })
     }
 
+    /// The same bytes, by what they hold.
+    pub fn parts(&self, tokens: u64) -> Result<HeadBytes, CacheTypeError> {
+        // No part can overflow once their sum is known not to.
+        self.bytes(tokens)?;
+        Self::sum(self.terms.iter().map(|term| term.bytes(tokens)))
+    }
+
+    /// All the bits of a sequence of `tokens`, over the values that it keeps; 0 if it keeps none.
+    pub fn bits_per_value(&self, tokens: u64) -> Result<f64, CacheTypeError> {
+        let halves = Self { terms: self.terms.iter().map(|&term| Term { kind: CacheType::F16, ..term }).collect() };
+        Ok(16.0 * self.bytes(tokens)? as f64 / halves.bytes(tokens)?.max(1) as f64)
+    }
+
     /// The part of a sequence that has one size at any length.
     pub fn state_bytes(&self) -> Result<u64, CacheTypeError> {
         Self { terms: self.terms.iter().copied().filter(|term| term.held == Held::State).collect() }.bytes(1)
@@ -116,17 +129,17 @@ impl CacheFormula {
 
     /// The most that a token adds: every layer counts, as it does until its window fills.
     pub fn per_token(&self) -> Result<HeadBytes, CacheTypeError> {
-        Self::sum_per_token(self.terms.iter())
+        Self::sum(self.terms.iter().map(Term::per_token))
     }
 
     /// What a token adds once every window is full.
     pub fn per_token_past_windows(&self) -> Result<HeadBytes, CacheTypeError> {
-        Self::sum_per_token(self.terms.iter().filter(|term| term.window.is_none()))
+        Self::sum(self.terms.iter().filter(|term| term.window.is_none()).map(Term::per_token))
     }
 
-    fn sum_per_token<'a>(mut terms: impl Iterator<Item = &'a Term>) -> Result<HeadBytes, CacheTypeError> {
+    fn sum(mut terms: impl Iterator<Item = Result<HeadBytes, CacheTypeError>>) -> Result<HeadBytes, CacheTypeError> {
         terms.try_fold(HeadBytes::default(), |sum, term| {
-            let term = term.per_token()?;
+            let term = term?;
             Ok(HeadBytes {
                 payload: sum.payload + term.payload,
                 scales: sum.scales + term.scales,

@@ -61,6 +61,9 @@ impl CacheType {
     pub const ALL: &[Self] =
         &[Self::F32, Self::F16, Self::BF16, Self::Q8_0, Self::T8, Self::Q5_0, Self::Q4_0, Self::T4, Self::T3, Self::T2];
 
+    /// The types worth choosing, best first. Each block type is beaten by a tiered one of fewer bits.
+    pub const BY_QUALITY: &[Self] = &[Self::F16, Self::T8, Self::T4, Self::T3, Self::T2];
+
     const fn traits(self) -> (&'static str, usize, RowFormat) {
         match self {
             Self::F32 => ("f32", 32, RowFormat::Blocks(BlockType::F32)),
@@ -96,6 +99,18 @@ impl CacheType {
 
     pub const fn is_tiered(self) -> bool {
         matches!(self.row_format(), RowFormat::Levels(_))
+    }
+
+    /// How the type is known to hurt on this side, as the rest of a sentence about it.
+    pub const fn harm(self, side: Side) -> Option<&'static str> {
+        match (self, side) {
+            (Self::Q4_0 | Self::Q5_0, Side::Key) => {
+                Some("can wreck a model whose keys have outlier channels, as small Qwen models' do, and t4 does not")
+            }
+            (Self::T3, _) => Some("changes answers noticeably"),
+            (Self::T2, _) => Some("changes answers heavily"),
+            _ => None,
+        }
     }
 
     /// What one more token adds to a head in the long run. A tiered type grows a block at a time, and a token's

@@ -11,6 +11,7 @@ use tare_formats::{Mix, Source, Weights};
 use tare_plan::{GpuPlan, Parameters};
 
 use crate::admission::{self, Backing, DoesNotFit};
+use crate::cache_choice;
 use crate::flags::{self, Flags};
 use crate::model::{self, Model, about};
 use crate::table::{count, size, table};
@@ -54,6 +55,9 @@ pub struct Args {
     /// With --random-weights: use the types of this kind of GGUF, such as Q4_K_M
     #[arg(long, value_name = "TYPE", requires = "random_weights")]
     quant: Option<Mix>,
+    /// Also show where a token's time goes, operation by operation
+    #[arg(long)]
+    profile: bool,
     /// Measure only the model at this place in the list, and print its row as JSON
     #[arg(long, hide = true)]
     only: Option<usize>,
@@ -80,9 +84,24 @@ struct Row {
     bandwidth_bytes_per_s: Option<f64>,
     /// The bytes of weights and cache that decode reads in a second, over the bandwidth.
     decode_bandwidth_share: Option<f64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    profile: Vec<Spent>,
+}
+
+/// One operation's mean time a token, over all layers.
+#[derive(Serialize, Deserialize)]
+struct Spent {
+    phase: String,
+    operation: String,
+    seconds_per_token: f64,
 }
 
 impl Args {
+    /// Whether another `bench` started this one, for one of its models.
+    pub fn is_child(&self) -> bool {
+        self.only.is_some()
+    }
+
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
         if let Some(index) = self.only {
             output::json(&self.measure(self.models.get(index).context("--only is past the last model")?, flags)?)?;
@@ -99,6 +118,10 @@ impl Args {
 
     fn measure(&self, name: &str, flags: &Flags) -> Result<Row> {
         let options = flags.options_for((self.depth + self.prompt_tokens.max(self.decode_tokens)).max(1))?;
+        let options = cache_choice::for_spec(flags, options, || {
+            let spec = Model::read(name, &Source::parse(name)?)?.spec;
+            Ok(self.quant.map(|mix| spec.with_mix(mix)).transpose()?.unwrap_or(spec))
+        })?;
         let source = if self.random_weights { Source::parse(name)? } else { model::admitted(name, &options)? };
         let mut started = Instant::now();
         let mut model = Model::read(name, &source)?;
@@ -120,7 +143,7 @@ impl Args {
         let (mut random, vocab) = (StdRng::seed_from_u64(1), engine.shape().vocab as u32);
         let warm_up = if self.depth > 0 { self.depth } else { WARM_UP_TOKENS.min(sequence.capacity()) };
         // Feeds `count` random tokens after the first `depth`, `step` a call, and returns the tokens a second.
-        let mut feed = |depth: usize, count: usize, step: usize| -> Result<f64> {
+        let mut feed = |engine: &mut Engine, depth: usize, count: usize, step: usize| -> Result<f64> {
             sequence.truncate(depth);
             let tokens: Vec<u32> = (0..count).map(|_| random.random_range(0..vocab)).collect();
             let begun = Instant::now();
@@ -129,15 +152,25 @@ impl Args {
             }
             Ok(count as f64 / begun.elapsed().as_secs_f64())
         };
-        feed(0, 1, 1)?;
+        feed(&mut engine, 0, 1, 1)?;
         let first_token_s = started.elapsed().as_secs_f64();
-        feed(0, warm_up, warm_up)?;
-        let mut median_rate = |count: usize, step: usize| -> Result<Option<f64>> {
+        feed(&mut engine, 0, warm_up, warm_up)?;
+        let mut profile = Vec::new();
+        let mut median_rate = |phase: &str, count: usize, step: usize| -> Result<Option<f64>> {
             let repeats = if count == 0 { 0 } else { self.repeats.get() };
-            Ok(median((0..repeats).map(|_| feed(self.depth, count, step)).collect::<Result<_>>()?))
+            engine.take_profile();
+            let rates = (0..repeats).map(|_| feed(&mut engine, self.depth, count, step)).collect::<Result<_>>()?;
+            profile.extend(engine.take_profile().operations().filter(|_| self.profile).map(|(operation, time)| {
+                Spent {
+                    phase: phase.into(),
+                    operation: operation.into(),
+                    seconds_per_token: time.as_secs_f64() / (repeats * count) as f64,
+                }
+            }));
+            Ok(median(rates))
         };
-        let prefill_tokens_per_s = median_rate(self.prompt_tokens, self.prompt_tokens)?;
-        let decode_tokens_per_s = median_rate(self.decode_tokens, 1)?;
+        let prefill_tokens_per_s = median_rate("prefill", self.prompt_tokens, self.prompt_tokens)?;
+        let decode_tokens_per_s = median_rate("decode", self.decode_tokens, 1)?;
 
         let parameters = Parameters::count(&model.spec);
         let mut row = Row {
@@ -160,6 +193,7 @@ impl Args {
             threads: options.settings.threads,
             bandwidth_bytes_per_s: None,
             decode_bandwidth_share: None,
+            profile,
         };
         // The probe takes the place of the weights, so the process stays within its plan.
         let probe_bytes = engine.plan().weights_bytes();
@@ -211,8 +245,24 @@ impl Args {
             "{}\n\n{prompt_tokens} prompt tokens and {decode_tokens} steps at depth {depth}, median of {repeats}; \
              {device} {kernel}, {threads} threads",
             table(&headings, cells)
-        ))
+        ))?;
+        for row in rows {
+            if let Some((planned, used)) = row.gpu_planned_bytes.zip(row.gpu_used_bytes) {
+                output::line(format!("{} on the GPU: {} planned, {} measured", row.model, size(planned), size(used)))?;
+            }
+        }
+        rows.iter().filter(|row| !row.profile.is_empty()).try_for_each(print_profile)
     }
+}
+
+fn print_profile(row: &Row) -> Result<()> {
+    let cells = row.profile.iter().map(|spent| {
+        let whole: f64 =
+            row.profile.iter().filter(|other| other.phase == spent.phase).map(|other| other.seconds_per_token).sum();
+        let (time, share) = (1e3 * spent.seconds_per_token, 100.0 * spent.seconds_per_token / whole);
+        [spent.phase.clone(), spent.operation.clone(), format!("{time:.3} ms"), format!("{share:.1}%")]
+    });
+    output::line(format!("\n{}", table(&[&row.model, "operation", ">a token\nmeasured", ">share"], cells)))
 }
 
 /// Runs this same command line again for one of its models, since a process has only one peak.

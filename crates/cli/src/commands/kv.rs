@@ -3,8 +3,10 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use serde_json::json;
 use tare_engine::{CacheCheck, Generation};
-use tare_plan::CacheFormula;
+use tare_plan::{CacheFormula, CacheType, Held, Side, Term};
+use tare_quant::tiers::{BLOCK_TOKENS, MEAN};
 
+use crate::cache_choice;
 use crate::flags::Flags;
 use crate::model::{Model, about};
 use crate::output;
@@ -32,7 +34,7 @@ pub struct Args {
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
         let text = self.prompt.read()?.context("give a PROMPT or --file")?;
-        let options = flags.options();
+        let options = cache_choice::for_model(flags, flags.options(), &self.model)?;
         let model = Model::open_to_run(&self.model, &options)?;
         let prompt = model.tokenizer()?.raw_prompt(&text)?;
         Generation::check_prompt(&prompt, options.settings.context_tokens).with_context(|| self.prompt.origin())?;
@@ -42,7 +44,7 @@ impl Args {
 
         let (formula, check) = (&engine.plan().cache, CacheCheck::new(engine.plan(), &sequence));
         if flags.json {
-            print_json(formula, &check, sequence.capacity())?;
+            print_json(formula, &check, sequence.capacity(), [options.settings.key_type, options.settings.value_type])?;
         } else {
             output::line(format!("{}\n\n{}\n", formula_table(formula, &check)?, live_table(&check)))?;
             output::line(verdict(formula, &check, sequence.capacity())?)?;
@@ -51,7 +53,7 @@ impl Args {
     }
 }
 
-fn print_json(formula: &CacheFormula, check: &CacheCheck, capacity: usize) -> Result<()> {
+fn print_json(formula: &CacheFormula, check: &CacheCheck, capacity: usize, types: [CacheType; 2]) -> Result<()> {
     let layers = check.layers.iter().map(|layer| {
         json!({
             "k_shape": layer.k_shape,
@@ -62,10 +64,13 @@ fn print_json(formula: &CacheFormula, check: &CacheCheck, capacity: usize) -> Re
         })
     });
     output::json(&json!({
+        "kv": cache_choice::name(types),
         "tokens": check.tokens,
         "capacity_tokens": capacity,
         "bytes_per_token": formula.per_token()?.total(),
         "formula_bytes": check.formula_bytes,
+        "parts": formula.parts(check.tokens as u64)?,
+        "bits_per_value": formula.bits_per_value(check.tokens as u64)?,
         "used_bytes": check.used_bytes,
         "allocated_bytes": check.allocated_bytes,
         "match": check.matches(),
@@ -73,19 +78,36 @@ fn print_json(formula: &CacheFormula, check: &CacheCheck, capacity: usize) -> Re
     }))
 }
 
+/// A term as products that are each exact: a name, values a head, bytes a value, and how many times.
+fn products(term: &Term, tokens: u64) -> Result<Vec<(&'static str, usize, f64, u64)>> {
+    let (kind, dim) = (term.kind, term.head_dim);
+    let side = if term.held == Held::Values { Side::Value } else { Side::Key };
+    let (row, head) = (kind.growth(dim)?, kind.head_bytes(side, dim, tokens)?);
+    let rows = head.payload / row.payload;
+    let mut products = vec![("", dim, row.payload as f64 / dim as f64, rows)];
+    if kind.is_quantized() {
+        products.push(("scales", row.scales as usize / 2, 2.0, rows));
+    }
+    if kind.is_tiered() {
+        products.push(("f16 window", dim, 2.0, head.windows / (2 * dim as u64)));
+        products.push(("statistics: means, by block", MEAN.bytes(dim), 1.0, rows / BLOCK_TOKENS as u64));
+        products.extend((side == Side::Key).then_some(("statistics: balance, once", 2 * dim, 4.0, 1)));
+    }
+    Ok(products)
+}
+
 fn formula_table(formula: &CacheFormula, check: &CacheCheck) -> Result<String> {
     let mut rows = Vec::new();
     for term in &formula.terms {
-        let (growth, bytes) = (term.per_token()?, term.bytes(check.tokens as u64)?);
-        let per_value = |bytes: u64| bytes as f64 / (term.layers * term.heads * term.head_dim) as f64;
-        let value_bytes = match growth.total() - growth.payload {
-            0 => per_value(growth.payload).to_string(),
-            scales => format!("({} + {} of scales)", per_value(growth.payload), per_value(scales)),
-        };
-        let mut row = vec![format!("{}, {}", term.held.name(), term.kind)];
-        row.extend([term.layers, term.heads, term.head_dim].map(|factor| factor.to_string()));
-        row.extend([value_bytes, count(check.tokens as u64), count(bytes.total())]);
-        rows.push(row);
+        for (part, values, value_bytes, times) in products(term, check.tokens as u64)? {
+            let name =
+                if part.is_empty() { format!("{}, {}", term.held.name(), term.kind) } else { format!("  {part}") };
+            let bytes = (term.layers * term.heads) as u64 * (values as f64 * value_bytes) as u64 * times;
+            let mut row = vec![name];
+            row.extend([term.layers, term.heads, values].map(|factor| factor.to_string()));
+            row.extend([value_bytes.to_string(), count(times), count(bytes)]);
+            rows.push(row);
+        }
     }
     rows.push(["total", "", "", "", "", "", &count(check.formula_bytes)].map(String::from).to_vec());
     let headings =
@@ -104,13 +126,16 @@ fn live_table(check: &CacheCheck) -> String {
 }
 
 fn verdict(formula: &CacheFormula, check: &CacheCheck, capacity: usize) -> Result<String> {
+    let rate = match formula.terms.iter().any(|term| term.kind.is_tiered()) {
+        true => format!("{:.2} bits a value", formula.bits_per_value(check.tokens as u64)?),
+        false => format!("{} bytes a token", count(formula.per_token()?.total())),
+    };
     Ok(format!(
-        "{}: {} bytes computed and {} measured, for {} of {} tokens at {} bytes a token.",
+        "{}: {} bytes computed and {} measured, for {} of {} tokens at {rate}.",
         if check.matches() { "Match" } else { "MISMATCH" },
         count(check.formula_bytes),
         count(check.used_bytes),
         count(check.tokens as u64),
         count(capacity as u64),
-        count(formula.per_token()?.total()),
     ))
 }

@@ -10,7 +10,7 @@ use tempfile::TempPath;
 
 use crate::flags::Flags;
 use crate::model::{Model, about};
-use crate::{interrupt, output};
+use crate::{cache_choice, interrupt, output};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -42,6 +42,7 @@ impl Args {
         let ids_file = || self.tokens.display().to_string();
         let tokens = parse_ids(&read_text(&self.tokens)?).with_context(ids_file)?;
         let options = flags.options_for(tokens.len()).with_context(ids_file)?;
+        let options = cache_choice::for_model(flags, options, &self.model)?;
         let mut engine = Model::open_to_run(&self.model, &options)?.engine(&options)?;
         let mut sequence = engine.sequence()?;
         let vocab = engine.shape().vocab;

@@ -2,25 +2,30 @@
 
 mod bench;
 mod chat;
+mod eval;
 mod fit;
 mod inspect;
 mod kv;
 mod logits;
 mod run;
+mod serve;
 mod tokenize;
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
+use crate::cache_choice;
 use crate::flags::Flags;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     Run(run::Args),
+    Serve(serve::Args),
     Fit(fit::Args),
     Inspect(inspect::Args),
     Kv(kv::Args),
+    Eval(eval::Args),
     Bench(bench::Args),
     Logits(logits::Args),
     Tokenize(tokenize::Args),
@@ -28,11 +33,20 @@ pub enum Command {
 
 impl Command {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+        let is_list = flags.kv.as_ref().is_some_and(|choices| choices.0.len() > 1);
+        ensure!(!is_list || matches!(self, Self::Eval(_)), "--kv takes one type here; only `tare eval` takes a list");
+        match &self {
+            Self::Eval(_) | Self::Inspect(_) | Self::Tokenize(_) => {}
+            Self::Bench(args) if args.is_child() => {}
+            _ => cache_choice::warn(flags.cache_types()),
+        }
         match self {
             Self::Run(args) => args.run(flags),
+            Self::Serve(args) => args.run(flags),
             Self::Fit(args) => args.run(flags),
             Self::Inspect(args) => args.run(flags),
             Self::Kv(args) => args.run(flags),
+            Self::Eval(args) => args.run(flags),
             Self::Bench(args) => args.run(flags),
             Self::Logits(args) => args.run(flags),
             Self::Tokenize(args) => args.run(flags),

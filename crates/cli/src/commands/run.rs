@@ -11,7 +11,7 @@ use crate::flags::{self, Flags};
 use crate::model::{self, Model, about};
 use crate::prompt::PromptArgs;
 use crate::table::{count, size};
-use crate::{interrupt, output};
+use crate::{cache_choice, interrupt, output};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -99,7 +99,7 @@ impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
         let text = self.prompt.read()?;
         ensure!(text.is_some() || !(self.raw || flags.json), "--raw and --json need a PROMPT, --file or a pipe");
-        let options = flags.options();
+        let options = cache_choice::for_model(flags, flags.options(), &self.model)?;
         let source = model::admitted(&self.model, &options)?;
         let started = Instant::now();
         let model = Model::read(&self.model, &source)?;

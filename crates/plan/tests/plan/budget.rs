@@ -50,7 +50,7 @@ fn advice_is_the_nearest_that_fits() {
     assert_eq!(advice(Settings::default(), 0), []);
     assert_eq!(
         advice(Settings { slots: 2, ..Settings::default() }, -1),
-        [(Some(4095), None, None), (None, Some(CacheType::Q8_0), None), (None, None, Some(1))]
+        [(Some(4095), None, None), (None, Some(CacheType::T8), None), (None, None, Some(1))]
     );
     let tight = advice(Settings::default(), -3996 * 32_768);
     assert!(

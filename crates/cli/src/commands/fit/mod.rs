@@ -17,7 +17,7 @@ use self::job::{Job, Rates, Throughput};
 use self::measure::Measurement;
 use crate::admission::{self, Remedy};
 use crate::flags::Flags;
-use crate::{memory, output};
+use crate::{cache_choice, memory, output};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -109,6 +109,8 @@ impl Args {
             Ok(Plan::new(&spec, &options.settings)?)
         };
         let budget = Budget { plans: sources.iter().map(plan).collect::<Result<_>>()?, memory_bytes, gpu_memory_bytes };
+        cache_choice::choose(flags, &mut options, &budget)?;
+        let budget = budget.with(|settings| settings.clone_from(&options.settings))?;
         let ladder = budget.ladder();
         if let Some(path) = &self.plot {
             plot::write(path, &budget, &ladder)?;
@@ -141,6 +143,9 @@ impl Findings {
                 "runtime_bytes": runtime.0,
                 "total_bytes": plan.total_bytes(),
                 "gpu": gpu::json(plan),
+                "kv": cache_choice::name([plan.settings.key_type, plan.settings.value_type]),
+                "slot_parts": plan.cache.parts(plan.settings.context_tokens as u64).ok(),
+                "kv_bits_per_value": plan.cache.bits_per_value(plan.settings.context_tokens as u64).ok(),
                 "slot_bytes": plan.sequence_bytes(),
                 "spare_slots": budget.spare_slots_of(plan),
                 "runs": plan.scratch_basis == Basis::Computed,

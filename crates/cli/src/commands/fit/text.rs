@@ -11,8 +11,12 @@ const FILLS: [char; 4] = ['█', '▓', '▒', '░'];
 
 pub(super) fn report(findings: &Findings) -> String {
     let budget = &findings.budget;
-    let mut sections: Vec<String> =
-        budget.plans.iter().flat_map(|plan| [Some(model(plan)), gpu::text(plan)]).flatten().collect();
+    let mut sections: Vec<String> = budget
+        .plans
+        .iter()
+        .flat_map(|plan| [Some(model(plan)), gpu::text(plan), cache_parts(plan)])
+        .flatten()
+        .collect();
     sections.extend(findings.gpu_origin.is_none().then(|| bar(budget)));
     sections.extend([verdict(findings), ladder(findings)]);
     sections.extend(findings.measurement.as_ref().map(ToString::to_string));
@@ -42,6 +46,17 @@ fn model(plan: &Plan) -> String {
     let total = ["  total".into(), count(plan.total_bytes()), size(plan.total_bytes()), String::new(), String::new()];
     let place = if plan.gpu.is_some() { " on the host" } else { "" };
     format!("{}{place}\n{}", plan.spec().name, table(&["", ">bytes", ">", "", ""], rows.chain([total])))
+}
+
+/// What a quantised cache's bytes hold.
+fn cache_parts(plan: &Plan) -> Option<String> {
+    let tokens = plan.settings.context_tokens as u64;
+    let bytes = plan.cache.parts(tokens).ok().filter(|bytes| bytes.total() > bytes.payload)?;
+    let parts = [bytes.payload, bytes.scales, bytes.windows, bytes.statistics].into_iter();
+    let parts = parts.zip(["payload", "scales", "f16 windows", "statistics"]).filter(|(bytes, _)| *bytes > 0);
+    let parts: Vec<_> = parts.map(|(bytes, name)| format!("{} {name}", count(bytes))).collect();
+    let bits = plan.cache.bits_per_value(tokens).ok()?;
+    Some(format!("One cache: {} = {} bytes, {bits:.2} bits a value.", parts.join(" + "), count(bytes.total())))
 }
 
 /// The parts end to end, with `|` where memory ends.

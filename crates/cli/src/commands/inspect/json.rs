@@ -89,6 +89,7 @@ fn cache_json(formula: &CacheFormula) -> Result<Value> {
         "bytes_per_token": per_token.total(),
         "payload_bytes_per_token": per_token.payload,
         "scale_bytes_per_token": per_token.scales,
+        "statistic_bytes_per_token": per_token.statistics,
         "bytes_per_token_past_windows": formula.per_token_past_windows()?.total(),
         "state_bytes": formula.state_bytes()?,
         "terms": terms.collect::<Result<Vec<_>>>()?,

@@ -6,11 +6,11 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use tare_formats::{Family, Format, Mix, Source, Spec};
-use tare_plan::{Audit, Basis, CacheFormula, CacheType, Parameters};
+use tare_plan::{Audit, Basis, Budget, CacheFormula, CacheType, Parameters, Plan, Settings};
 
 use crate::flags::Flags;
 use crate::model::about;
-use crate::{memory, output};
+use crate::{cache_choice, memory, output};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -33,7 +33,7 @@ pub struct Args {
     /// Describe the model as a GGUF of this type would hold it, such as Q4_K_M
     #[arg(long, value_name = "TYPE")]
     quant: Option<Mix>,
-    /// For a repository's table: the memory to plan against, such as 8GB [default: what is free]
+    /// For a repository's table and --kv auto: the memory to plan against, such as 8GB [default: what is free]
     #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
     memory: Option<u64>,
 }
@@ -74,7 +74,12 @@ impl Args {
             Some(mix) => spec?.with_mix(mix)?,
             None => spec?,
         };
-        let findings = Findings::of(spec, flags);
+        let mut options = flags.options();
+        if flags.kv_is_auto() {
+            let plans = vec![Plan::new(&spec, &Settings { gpu: None, ..options.settings.clone() })?];
+            cache_choice::choose(flags, &mut options, &Budget::new(plans, memory::to_plan_against(self.memory)?.0))?;
+        }
+        let findings = Findings::of(spec, &options.settings);
         let report = if flags.json {
             json::report(&findings, self.tensors).map(|report| output::json(&report))
         } else {
@@ -86,8 +91,7 @@ impl Args {
 }
 
 impl Findings {
-    fn of(spec: Spec, flags: &Flags) -> Self {
-        let settings = flags.options().settings;
+    fn of(spec: Spec, settings: &Settings) -> Self {
         let model = spec.blueprint.as_ref();
         let is_known = model.is_some_and(|model| model.family != Family::Unknown);
         let parameters = Some(Parameters::count(&spec)).filter(|parameters| parameters.total > 0);

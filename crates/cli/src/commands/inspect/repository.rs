@@ -31,6 +31,7 @@ pub(super) fn show(
     memory: Option<u64>,
     flags: &Flags,
 ) -> Result<ExitCode> {
+    anyhow::ensure!(!flags.kv_is_auto(), "{name} holds several models, and --kv auto chooses for one; name a file");
     let (memory_bytes, origin) = memory::to_plan_against(memory)?;
     let settings = Settings { gpu: None, ..flags.options().settings };
     let specs = admission::read_all(models);

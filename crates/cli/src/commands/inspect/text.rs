@@ -80,13 +80,14 @@ fn cache(findings: &Findings, formula: &CacheFormula) -> Result<String> {
     let has_windows = formula.terms.iter().any(|term| term.window.is_some());
     let types = findings.every_cache().map(|(kind, formula)| {
         let token = formula.per_token()?;
-        let mut row = vec![format!("  {kind}"), count(token.payload), count(token.scales), count(token.total())];
+        let mut row = vec![format!("  {kind}")];
+        row.extend([token.payload, token.scales, token.statistics, token.total()].map(count));
         row.extend(has_windows.then_some(count(formula.per_token_past_windows()?.total())));
         row.push(size(formula.bytes(window)?));
         Ok(row)
     });
     let at_window = format!(">{} tokens", count(window));
-    let mut headings = vec!["Cache type", ">payload", ">scales", ">bytes a token"];
+    let mut headings = vec!["Cache type", ">payload", ">scales", ">statistics", ">bytes a token"];
     headings.extend(has_windows.then_some(">once windows fill").into_iter().chain([at_window.as_str()]));
     Ok(format!("{terms}\n\n{}", table(&headings, types.collect::<Result<Vec<_>>>()?)))
 }

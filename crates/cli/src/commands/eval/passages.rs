@@ -1,0 +1,57 @@
+//! From `--text` to passages of tokens, reading no more of the file than they need.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use tare_formats::decode_text;
+use tare_formats::limits::TEXT_BYTES;
+use tare_text::Tokenizer;
+
+use crate::prompt::as_written;
+
+/// Far more than a token of any real text spans, on average.
+const TOKEN_BYTES: u64 = 32;
+/// Text is encoded this much at a time, since the tokenizer's records of it are a hundred times its size.
+const PIECE_BYTES: usize = 16 << 10;
+
+/// The start of a file, enough for `tokens`.
+pub(super) fn read(path: &Path, tokens: usize) -> Result<String> {
+    let (limit, mut bytes) = ((tokens as u64).saturating_mul(TOKEN_BYTES).clamp(4096, TEXT_BYTES), Vec::new());
+    let read = File::open(path).and_then(|file| file.take(limit).read_to_end(&mut bytes));
+    // The limit may fall inside a character.
+    if read.with_context(|| format!("cannot read {}", path.display()))? as u64 == limit
+        && let Some(cut) = std::str::from_utf8(&bytes).err().filter(|cause| cause.error_len().is_none())
+    {
+        bytes.truncate(cut.valid_up_to());
+    }
+    let text = as_written(&decode_text(bytes, path.display())?);
+    ensure!(!text.is_empty(), "{}: the text is empty", path.display());
+    Ok(text)
+}
+
+/// At most `count` passages, each of `length` tokens to feed and one more to predict. Only a text that is shorter than
+/// one passage gives a short one.
+pub(super) fn split(tokenizer: &Tokenizer, mut text: &str, length: usize, count: usize) -> Result<Vec<Vec<u32>>> {
+    let start = tokenizer.raw_prompt("")?.tokens;
+    let (stride, mut tokens) = (length.saturating_sub(start.len()).max(1), Vec::new());
+    while !text.is_empty() && tokens.len() <= stride.saturating_mul(count) {
+        let (piece, rest) = text.split_at(piece_end(text));
+        tokens.extend(tokenizer.encode(piece)?);
+        text = rest;
+    }
+    ensure!(tokens.len() >= 2, "the text has too few tokens to score; it takes at least 2");
+    let passages = tokens.windows(tokens.len().min(stride + 1)).step_by(stride).take(count);
+    Ok(passages.map(|passage| [&start, passage].concat()).collect())
+}
+
+/// Every splitting rule starts a new token at a space that follows a word, so a cut there changes nothing.
+fn piece_end(text: &str) -> usize {
+    if text.len() <= PIECE_BYTES {
+        return text.len();
+    }
+    let piece = &text[..text.floor_char_boundary(PIECE_BYTES)];
+    let mut spaces = piece.rmatch_indices(' ').map(|(at, _)| at);
+    spaces.find(|&at| piece[..at].ends_with(|last: char| !last.is_whitespace())).unwrap_or(piece.len())
+}

@@ -1,0 +1,152 @@
+//! Scores cache types against a baseline on the same tokens.
+//!
+//! The caches advance side by side, a few tokens at a time, so only that many rows of logits are ever held.
+
+use std::ops::ControlFlow;
+use std::time::Instant;
+
+use crate::{Engine, Error, Feed, Pace, Result, Sequence};
+
+/// The most bytes of the baseline's logits that are held, unless one row is more.
+const HELD_BYTES: usize = 16 << 20;
+/// A passage's last tokens go singly and are timed. A tiered type retires one block in as many.
+const TIMED_TOKENS: usize = 64;
+
+/// How one cache did, over the second half of every passage. Divergences are in nats.
+#[derive(Clone, Debug)]
+pub struct Score {
+    pub tokens: usize,
+    pub perplexity: f64,
+    pub kl_mean: f64,
+    pub kl_p99: f64,
+    /// The share of positions whose likeliest token is the baseline's.
+    pub top1_agreement: f64,
+    pub decode: Pace,
+}
+
+#[derive(Default)]
+struct Tally {
+    surprise: f64,
+    divergences: Vec<f64>,
+    agreements: usize,
+    decode: Pace,
+}
+
+impl Tally {
+    fn add(&mut self, baseline: &[f32], logits: &[f32], next: u32) {
+        let (tops, mut sums, mut gap) = ([likeliest(baseline), likeliest(logits)], [0f64; 2], 0.0);
+        let peaks = [baseline[tops[0]], logits[tops[1]]];
+        for (wanted, found) in baseline.iter().zip(logits) {
+            let (wanted, found) = (wanted - peaks[0], found - peaks[1]);
+            let weight = f64::from(wanted.exp());
+            sums = [sums[0] + weight, sums[1] + f64::from(found.exp())];
+            gap += weight * (f64::from(wanted) - f64::from(found));
+        }
+        self.divergences.push((gap / sums[0] + (sums[1] / sums[0]).ln()).max(0.0));
+        self.surprise += sums[1].ln() - f64::from(logits[next as usize] - peaks[1]);
+        self.agreements += usize::from(tops[0] == tops[1]);
+    }
+
+    fn score(mut self) -> Score {
+        self.divergences.sort_by(f64::total_cmp);
+        let tokens = self.divergences.len();
+        Score {
+            tokens,
+            perplexity: (self.surprise / tokens as f64).exp(),
+            kl_mean: self.divergences.iter().sum::<f64>() / tokens as f64,
+            kl_p99: self.divergences[(tokens * 99).div_ceil(100) - 1],
+            top1_agreement: self.agreements as f64 / tokens as f64,
+            decode: self.decode,
+        }
+    }
+}
+
+/// The first of the largest logits.
+pub(crate) fn likeliest(logits: &[f32]) -> usize {
+    let peak = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    logits.iter().position(|&logit| logit == peak).unwrap_or(0)
+}
+
+fn held_rows(vocab: usize) -> usize {
+    (HELD_BYTES / (4 * vocab)).max(1)
+}
+
+/// The bytes that [`Engine::compare`] holds beside the plan and the caches, apart from 8 a score.
+pub fn comparison_bytes(vocab: usize) -> u64 {
+    (4 * vocab * held_rows(vocab)) as u64
+}
+
+/// Told of each run of tokens that a cache has read. A break ends the work with [`Error::Cancelled`].
+pub type Progress<'a> = &'a mut dyn FnMut(usize) -> ControlFlow<()>;
+
+pub(crate) fn advance(progress: Progress, tokens: usize) -> Result<()> {
+    progress(tokens).continue_value().ok_or(Error::Cancelled)
+}
+
+impl Engine {
+    /// Reads each passage afresh into every cache, and scores what its second half predicts. The first cache is the
+    /// baseline. A passage's last token is only predicted, so it may be one longer than the caches.
+    ///
+    /// A token attends only to what its cache has stored, whatever the chunk. With a chunk of 1 every token takes the
+    /// decode path, and the caches share each pass over the weights if the plan has a slot for each.
+    pub fn compare(
+        &mut self,
+        caches: &mut [Sequence],
+        passages: &[Vec<u32>],
+        progress: Progress,
+    ) -> Result<Vec<Score>> {
+        let (vocab, chunk) = (self.shape().vocab, self.plan().settings.chunk_tokens);
+        if passages.is_empty() || passages.iter().any(|passage| passage.len() < 2) {
+            return Err(Error::NothingToScore);
+        } else if let Some(&id) = passages.iter().flatten().find(|&&id| id as usize >= vocab) {
+            return Err(Error::Token { id, vocab });
+        }
+        let batched = chunk == 1 && caches.len() <= self.plan().scratch.logit_rows;
+        let mut tallies: Vec<Tally> = caches.iter().map(|_| Tally::default()).collect();
+        let mut held = Vec::with_capacity(held_rows(vocab) * vocab);
+        for passage in passages {
+            caches.iter_mut().for_each(|cache| cache.truncate(0));
+            let end = passage.len() - 1;
+            let (first_scored, mut at) = (end / 2, 0);
+            let first_timed = end.saturating_sub(TIMED_TOKENS).max(first_scored);
+            while at < end {
+                let (scored, timed) = (at >= first_scored, at >= first_timed);
+                let stop = match (scored, timed) {
+                    (false, _) => first_scored.min(at + chunk),
+                    (true, false) => first_timed.min(at + chunk.min(held_rows(vocab))),
+                    (true, true) => at + 1,
+                };
+                let (tokens, nexts) = (&passage[at..stop], &passage[at + 1..=stop]);
+                at = stop;
+                if batched && !timed {
+                    let mut feeds: Vec<_> = caches.iter_mut().map(|sequence| Feed { sequence, tokens }).collect();
+                    let rows = self.step(&mut feeds)?;
+                    for (tally, logits) in tallies.iter_mut().zip(rows.chunks_exact(vocab)).filter(|_| scored) {
+                        tally.add(&rows[..vocab], logits, nexts[0]);
+                    }
+                    advance(progress, caches.len())?;
+                    continue;
+                }
+                held.clear();
+                for (index, (cache, tally)) in caches.iter_mut().zip(&mut tallies).enumerate() {
+                    let (started, mut row) = (Instant::now(), 0);
+                    let mut score = |logits: &[f32]| {
+                        if timed {
+                            tally.decode.time += started.elapsed();
+                            tally.decode.tokens += 1;
+                        }
+                        if index == 0 {
+                            held.extend_from_slice(logits);
+                        }
+                        tally.add(&held[row * vocab..][..vocab], logits, nexts[row]);
+                        row += 1;
+                        Ok(())
+                    };
+                    if scored { self.feed_all(cache, tokens, &mut score) } else { self.feed(cache, tokens).map(drop) }?;
+                    advance(progress, tokens.len())?;
+                }
+            }
+        }
+        Ok(tallies.into_iter().map(Tally::score).collect())
+    }
+}
