@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 const CONTEXTS: &str = "1024,8192,32768";
-const CACHE_TYPES: [&str; 2] = ["f16", "q8_0"];
+const CACHE_TYPES: [&str; 3] = ["f16", "q8_0", "t4"];
 /// A dense model's plan may be above its peak by this share, or by [`SLACK_BYTES`] if that is more.
 const SLACK_SHARE: f64 = 0.03;
 const SLACK_BYTES: f64 = 32e6;
