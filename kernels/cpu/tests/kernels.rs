@@ -62,8 +62,11 @@ fn runnable() -> impl Iterator<Item = BlockType> {
 fn products_match_the_scalar_decoders_at_odd_sizes() {
     let rng = &mut StdRng::seed_from_u64(1);
     for kind in runnable() {
-        for (rows, blocks, tokens) in [(64, 1, 1), (1, 3, 2), (37, 9, 7), (64, 17, 5), (19, 5, 1), (48, 2, 3)] {
-            let columns = if kind.block_values() == 1 { 23 * blocks } else { kind.block_values() * blocks };
+        for (rows, blocks, tokens) in
+            [(64, 1, 1), (1, 3, 2), (37, 9, 7), (64, 17, 5), (19, 5, 1), (48, 2, 3), (35, 64, 2)]
+        {
+            // Rows of floats end inside a group, except for the last size, whose rows are whole vectors of groups.
+            let columns = blocks * if kind.block_values() > 1 { kind.block_values() } else { 23 + blocks / 64 };
             let bytes = random_blocks(rng, kind, rows * columns);
             let (weights, matrix) = (decoded(kind, &bytes), Matrix { kind, columns, bytes: &bytes });
             let form = Form::of(kind, false).expect("every type that decodes has a kernel");

@@ -1,5 +1,7 @@
 //! Products of stored weights and prepared inputs, a tile of rows at a time.
 
+mod along_row;
+
 use crate::formats::{Format, Sink, with_format};
 use crate::input::{CELL_WORDS, Form, Inputs, NEGATED_SUMS, SCALES, TOTALS};
 use crate::simd::{Lanes, MAX_LANES, Scalar, Simd, prefetch};
@@ -66,6 +68,8 @@ pub struct Panel {
     words: [TileRow; CELL_WORDS],
     scales: [TileRow; 16],
     shifts: [TileRow; 16],
+    /// For one token, in place of the above.
+    along_row: along_row::Tables,
 }
 
 /// Words of scratch that [`carve`] needs.
@@ -103,6 +107,23 @@ struct Job<'a> {
     tokens: Tokens<'a>,
 }
 
+impl Job<'_> {
+    /// The input from a token's first cell on.
+    #[inline(always)]
+    fn cells<F: Format>(&self, token: usize) -> &[f32] {
+        &self.inputs.cells(F::FORM, self.tile.columns)[self.tokens.row(token) * self.inputs.layout.row_words()..]
+    }
+
+    /// The address of a byte of the tile, or past its end, of what is read next.
+    #[inline(always)]
+    fn address(&self, offset: usize) -> *const u8 {
+        match offset.checked_sub(self.tile.bytes.len()) {
+            Some(past) if !self.next.is_empty() => self.next.as_ptr().wrapping_add(past),
+            _ => self.tile.bytes.as_ptr().wrapping_add(offset),
+        }
+    }
+}
+
 fn select<S: Simd>(s: S, job: Job, panel: &mut Panel, out: &mut [TileRow]) {
     let kind = job.tile.kind;
     with_format!(kind, S::BF16, |F| run::<S, F>(s, job, panel, out), unreachable!("{kind} has no kernel"));
@@ -113,7 +134,11 @@ fn run<S: Simd, F: Format>(s: S, job: Job, panel: &mut Panel, out: &mut [TileRow
     let rows = job.tile.bytes.len() / stride;
     let whole = rows - rows % S::LANES;
     if let [out] = out {
-        compiled!(s, one_token::<S, F>(s, job, 0, 0..whole, out));
+        if const { !F::FORM.is_integer() } && along_row::suits::<S, F>(stride) {
+            compiled!(s, along_row::multiply::<S, F>(s, job, whole, &mut panel.along_row, out));
+        } else {
+            compiled!(s, one_token::<S, F>(s, job, 0, 0..whole, out));
+        }
     } else {
         out.as_flattened_mut().fill(0.0);
         compiled!(s, many_tokens::<S, F>(s, job, whole, panel, out));
@@ -165,6 +190,15 @@ trait Positioned<S: Simd>: Sink<S> {
     fn start_at(&mut self, group: usize);
 }
 
+/// Adds a word's products to a sum of floats, which travels as its bits.
+#[inline(always)]
+fn float_step<S: Simd, F: Format>(s: S, sum: S::I, weight: S::I, input: S::F) -> S::I {
+    s.bits(match F::FORM {
+        Form::Bf16 => s.dot_bf16(s.float_from_bits(sum), weight, s.bits(input)),
+        _ => s.mul_add(s.float_from_bits(weight), input, s.float_from_bits(sum)),
+    })
+}
+
 /// Adds one group's products to the totals of `V` vectors of rows for `T` tokens.
 #[inline(always)]
 fn add_group<S: Simd, F: Format, const V: usize, const T: usize>(
@@ -200,8 +234,7 @@ fn add_group<S: Simd, F: Format, const V: usize, const T: usize>(
             for v in 0..V {
                 let (run, weight) = (runs[t][v], weights[v][0]);
                 runs[t][v] = match F::FORM {
-                    Form::F32 => s.bits(s.mul_add(s.float_from_bits(weight), input, s.float_from_bits(run))),
-                    Form::Bf16 => s.bits(s.dot_bf16(s.float_from_bits(run), weight, s.bits(input))),
+                    Form::F32 | Form::Bf16 => float_step::<S, F>(s, run, weight, input),
                     _ if twice => s.dot_twice(F::BITS, run, weights[v], [s.bits(input), s.bits(second)]),
                     _ => s.dot(F::BITS, run, weight, s.bits(input)),
                 };
@@ -286,15 +319,11 @@ const LEAD_BYTES: usize = 4096;
 #[inline(always)]
 fn one_token<S: Simd, F: Format>(s: S, job: Job, token: usize, rows: std::ops::Range<usize>, out: &mut TileRow) {
     let stride = job.tile.row_bytes();
-    let cells = &job.inputs.cells(F::FORM, job.tile.columns)[job.tokens.row(token) * job.inputs.layout.row_words()..];
+    let cells = job.cells::<F>(token);
     for row in rows.step_by(S::LANES) {
         let (bytes, mut sum) = (&job.tile.bytes[row * stride..], s.zero());
         for (at, cell) in (0..stride).step_by(cell_bytes::<F>()).zip(cells.chunks_exact(F::FORM.cell_stride())) {
-            let ahead = (row + S::LANES) * stride + S::LANES * at + LEAD_BYTES;
-            let ahead = match ahead.checked_sub(job.tile.bytes.len()) {
-                Some(past) if !job.next.is_empty() => job.next.as_ptr().wrapping_add(past),
-                _ => job.tile.bytes.as_ptr().wrapping_add(ahead),
-            };
+            let ahead = job.address((row + S::LANES) * stride + S::LANES * at + LEAD_BYTES);
             let mut sink = Multiplier::<S, F> { s, cell, first: 0, total: [[s.zero()]], ahead, format: PhantomData };
             unpack_cell::<S, F, _>(s, bytes, stride, at, &mut sink);
             sum = add_cell::<S, F>(s, sum, sink.total[0][0], cell);
