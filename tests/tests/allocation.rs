@@ -1,0 +1,50 @@
+//! A decode step allocates nothing. The count covers every thread, so this test has a process to itself.
+
+use std::alloc::System;
+
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
+use tare_engine::{Engine, Kernel, Options};
+use tare_formats::Spec;
+use tare_plan::{CacheType, Plan};
+use tare_tests::{BLOCKS_MODEL, fixtures};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+/// Enough to pass the 16-bit windows of the tiered caches, and for attention to split the cache among threads.
+const STEPS: usize = 600;
+
+#[test]
+fn a_decode_step_allocates_nothing() {
+    let fastest = CacheType::ALL.iter().map(|&cache| (Kernel::Auto, cache));
+    let others =
+        Kernel::available().filter(|&kernel| kernel != Kernel::Reference).map(|kernel| (kernel, CacheType::F16));
+    for (kernel, cache) in fastest.chain(others) {
+        for model in ["dense", "moe", BLOCKS_MODEL] {
+            let spec = Spec::open(fixtures().join(model)).unwrap();
+            let mut options = Options { kernel, device: "cpu".parse().unwrap(), ..Options::default() };
+            let settings = &mut options.settings;
+            (settings.key_type, settings.value_type) = (cache, cache);
+            (settings.context_tokens, settings.threads) = (STEPS + 2, 2);
+            if Plan::new(&spec, settings).is_err() {
+                assert_ne!(model, BLOCKS_MODEL, "its head size should suit every cache type");
+                continue;
+            }
+            let loading = Region::new(ALLOCATOR);
+            let mut engine = Engine::load(&spec, &options).unwrap();
+            assert!(loading.change().allocations > 0, "the allocator does not count");
+
+            // Threads allocate as they start and end, at times of their own. What steps allocate shows in every pass.
+            let mut pass = || {
+                let mut sequence = engine.sequence().unwrap();
+                engine.feed(&mut sequence, &[1, 2]).unwrap();
+                let decoding = Region::new(ALLOCATOR);
+                for step in 0..STEPS {
+                    engine.feed(&mut sequence, &[step as u32 % 200]).unwrap();
+                }
+                decoding.change().allocations + decoding.change().reallocations
+            };
+            assert!((0..10).any(|_| pass() == 0), "{model}, {kernel}, {cache}: {} allocations", pass());
+        }
+    }
+}
