@@ -16,12 +16,25 @@ pub fn peak_rss_bytes() -> u64 {
     reported_peak().unwrap_or(0)
 }
 
+/// The memory that this process has resident now, and how much of that is mapped files. Only Linux says.
+pub fn resident_bytes() -> Option<(u64, u64)> {
+    #[cfg(target_os = "linux")]
+    return procfs::process::Process::myself()
+        .and_then(|it| it.status())
+        .ok()
+        .and_then(|status| Some((status.vmrss? * 1024, (status.rssfile? + status.rssshmem?) * 1024)));
+    #[cfg(not(target_os = "linux"))]
+    None
+}
+
 fn reported_peak() -> Option<u64> {
     // `getrusage` carries the parent's peak across `exec` on Linux; this figure starts afresh.
     #[cfg(target_os = "linux")]
     return procfs::process::Process::myself().ok()?.status().ok()?.vmhwm.map(|kib| kib * 1024);
     #[cfg(target_os = "macos")]
-    return nix::sys::resource::getrusage(nix::sys::resource::UsageWho::RUSAGE_SELF).ok().map(|usage| usage.max_rss() as u64);
+    return nix::sys::resource::getrusage(nix::sys::resource::UsageWho::RUSAGE_SELF)
+        .ok()
+        .map(|usage| usage.max_rss() as u64);
     #[cfg(not(any(target_os = "linux", target_os = "macos")))]
     None
 }
