@@ -3,6 +3,7 @@
 use crate::Store;
 use candle_core::{Device, Error, Result};
 use tare_plan::{Settings, Side};
+use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS};
 
 pub struct Layer {
     pub keys: Store,
@@ -65,7 +66,21 @@ impl Sequence {
     /// never kept, since feeding it is what yields logits.
     pub fn keep_prefix_of(&mut self, prompt: &[u32]) -> usize {
         let shared = self.tokens.iter().zip(prompt).take_while(|(held, wanted)| held == wanted).count();
-        self.truncate(shared.min(prompt.len().saturating_sub(1)));
+        self.truncate(self.reusable(shared.min(prompt.len().saturating_sub(1))));
         self.tokens.len()
+    }
+
+    /// How many of the first `length` tokens to keep for another request. A tiered type keeps only whole blocks of
+    /// what it has rounded, since part of one would be rounded again at every reuse.
+    pub fn reusable(&self, length: usize) -> usize {
+        let stores = self.layers.iter().flat_map(|layer| [&layer.keys, &layer.values]);
+        let is_rounded =
+            stores.map(Store::retired_tokens).any(|retired| retired > 0 && length < FIRST_TOKENS + retired);
+        match length.saturating_sub(FIRST_TOKENS) / BLOCK_TOKENS {
+            _ if !is_rounded => length,
+            // With no block left, the balance starts anew too.
+            0 => 0,
+            blocks => FIRST_TOKENS + blocks * BLOCK_TOKENS,
+        }
     }
 }
