@@ -31,7 +31,7 @@ fn the_parts_make_the_total_and_one_byte_less_does_not_fit() {
     let short = does_not_fit(&[&models[..], &[&*(total - 1).to_string()]].concat());
     assert_eq!(
         json!([short["fits"], short["advice"][0]["context"], short["advice"][1]["kv"]]),
-        json!([false, 4095, "q8_0"])
+        json!([false, 4095, "t8"])
     );
 }
 

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod bench;
+mod eval;
 mod fit;
 mod gpu;
 mod inspect;
