@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
-use tare_text::{Delta, Prompt, ReplyStream, Tokenizer};
+use tare_text::{Delta, Prompt, ReplyStream, Thinking, Tokenizer};
 
 use crate::{Engine, Error, Result, Sampler, Sampling, Sequence};
 
@@ -101,6 +101,21 @@ impl Generation {
     /// The token to feed next, or `None` once the reply has ended.
     pub fn next_token(&self) -> Option<u32> {
         self.tokens.last().copied().filter(|_| self.stop.is_none())
+    }
+
+    /// Every token drawn so far.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// Why the reply ended, once it has.
+    pub fn stop(&self) -> Option<Stop> {
+        self.stop
+    }
+
+    /// Where the reply so far leaves the think block.
+    pub fn thinking(&self) -> Thinking {
+        self.stream.thinking()
     }
 
     /// The reply so far. One that has not ended counts as cancelled.

@@ -41,19 +41,27 @@ impl Chat {
         if !body.trim_start().starts_with('{') {
             return Err(Error::Chat("expected a JSON object with `messages`".into()));
         }
-        let mut body: Body = serde_json::from_str(body).map_err(|cause| Error::Chat(cause.to_string()))?;
-        if body.messages.is_empty() {
+        let body: Body = serde_json::from_str(body).map_err(|cause| Error::Chat(cause.to_string()))?;
+        Self::new(body.messages, body.tools.unwrap_or_default(), body.chat_template_kwargs.unwrap_or_default())
+    }
+
+    /// Checks the parts of a request, and joins content that comes as a list.
+    pub fn new(
+        mut messages: Vec<Map<String, Value>>,
+        tools: Vec<Value>,
+        variables: Map<String, Value>,
+    ) -> Result<Self> {
+        if messages.is_empty() {
             return Err(Error::Chat("`messages` is empty".into()));
         }
-        for (index, message) in body.messages.iter_mut().enumerate() {
+        for (index, message) in messages.iter_mut().enumerate() {
             normalize(message).map_err(|cause| Error::Chat(format!("messages[{index}] {cause}")))?;
         }
-        let variables = body.chat_template_kwargs.unwrap_or_default();
         // Templates test `enable_thinking is false`, so the string "false" would quietly leave it on.
         if variables.get("enable_thinking").is_some_and(|value| !value.is_boolean() && !value.is_null()) {
             return Err(Error::Chat("`enable_thinking` must be true or false".into()));
         }
-        Ok(Self { messages: body.messages, tools: body.tools.unwrap_or_default(), variables })
+        Ok(Self { messages, tools, variables })
     }
 }
 

@@ -92,6 +92,15 @@ impl ReplyStream {
         self.release(true)
     }
 
+    /// Where the output so far leaves the think block.
+    pub fn thinking(&self) -> Thinking {
+        match self.place {
+            Place::Start => Thinking::Possible,
+            Place::BeforeReasoning | Place::Reasoning => Thinking::Open,
+            Place::BeforeContent | Place::Content | Place::Stopped => Thinking::Off,
+        }
+    }
+
     /// A stop string has appeared.
     pub fn stopped(&self) -> bool {
         self.place == Place::Stopped
@@ -145,7 +154,7 @@ impl ReplyStream {
 }
 
 /// Where the longest tail of `text` that could grow into `marker` begins.
-fn undecided_from(text: &str, marker: &str) -> usize {
+pub(crate) fn undecided_from(text: &str, marker: &str) -> usize {
     let tails = text.len().saturating_sub(marker.len())..text.len();
     tails.into_iter().find(|&at| text.get(at..).is_some_and(|tail| marker.starts_with(tail))).unwrap_or(text.len())
 }

@@ -37,6 +37,17 @@ impl ChatTemplate {
         Self { environment, source: source.replace("\r\n", "\n"), bos_token, eos_token }
     }
 
+    /// Whether the template shows a chat's tools to the model. One that does not would drop them silently.
+    pub fn shows_tools(&self) -> bool {
+        self.source.contains("tools")
+    }
+
+    /// Whether the template asks for calls in the form that [`crate::CallStream`] reads. Qwen3-Coder's has the same
+    /// tags round XML.
+    pub fn asks_for_json_calls(&self) -> bool {
+        self.source.contains(crate::CALL_OPEN) && !self.source.contains("<function=")
+    }
+
     /// The text of `chat`, ending where the assistant's reply begins.
     pub fn render(&self, chat: &Chat) -> Result<String> {
         let mut context = Map::new();

@@ -8,6 +8,9 @@ use crate::{Chat, ChatTemplate, Error, Result, Thinking, vocabulary};
 /// Tokens that end a reply whether or not the model lists them. A Qwen3 GGUF names only one of its two.
 const END_MARKERS: [&str; 5] = ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"];
 
+/// The most text that [`Tokenizer::encode_in_pieces`] encodes at once.
+pub const LONGEST_RUN_BYTES: usize = 32 << 10;
+
 /// What the model is to continue.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Prompt {
@@ -67,6 +70,28 @@ impl Tokenizer {
         Ok(encoding.get_ids().to_vec())
     }
 
+    /// As [`Self::encode`], which takes some hundred times the text's size, but in bounded memory. The ids are the
+    /// same, unless a run of [`LONGEST_RUN_BYTES`] has no word's end in it and has to be cut elsewhere.
+    pub fn encode_in_pieces(&self, mut text: &str) -> Result<Vec<u32>> {
+        let mut tokens = Vec::new();
+        while !text.is_empty() {
+            let piece;
+            (piece, text) = text.split_at(first_piece(text));
+            tokens.extend(self.encode(piece)?);
+        }
+        Ok(tokens)
+    }
+
+    /// The token that opens a think block, in a model that has one.
+    pub fn think_token(&self) -> Option<u32> {
+        self.inner.token_to_id(THINK_OPEN)
+    }
+
+    /// The bytes of any token, special or not.
+    pub fn token_bytes(&self, token: u32) -> Vec<u8> {
+        self.spell(token, true)
+    }
+
     /// The text of `tokens`, special ones included.
     pub fn decode(&self, tokens: &[u32]) -> String {
         let bytes: Vec<u8> = tokens.iter().flat_map(|&token| self.spell(token, true)).collect();
@@ -102,11 +127,15 @@ impl Tokenizer {
 
     /// `text` as it stands, after the start token if the model wants one.
     pub fn raw_prompt(&self, text: &str) -> Result<Prompt> {
-        let mut tokens = self.encode(text)?;
+        Ok(self.with_start(self.encode(text)?))
+    }
+
+    /// `tokens`, after the start token if the model wants one.
+    pub fn with_start(&self, mut tokens: Vec<u32>) -> Prompt {
         if let Some(start) = self.start_token.filter(|start| tokens.first() != Some(start)) {
             tokens.insert(0, start);
         }
-        Ok(tokens.into())
+        tokens.into()
     }
 
     /// `chat` through the model's template, ready for the reply.
@@ -114,6 +143,18 @@ impl Tokenizer {
         let text = self.template()?.render(chat)?;
         Ok(Prompt { tokens: self.encode(&text)?, thinking: Thinking::after(&text) })
     }
+}
+
+/// The length of the first piece to encode. Every splitting rule cuts between a letter and one of these marks.
+fn first_piece(text: &str) -> usize {
+    if text.len() <= LONGEST_RUN_BYTES {
+        return text.len();
+    }
+    let head = &text[..text.floor_char_boundary(LONGEST_RUN_BYTES)];
+    let mut marks = head.rmatch_indices([' ', '\n', '，', '。']).map(|(at, _)| at);
+    let word_end = marks.find(|&at| head[..at].ends_with(char::is_alphabetic));
+    // Failing that, a special token is at least not cut in two.
+    word_end.or(head.rfind('<').filter(|&at| at > 0)).unwrap_or(head.len())
 }
 
 /// Undoes GPT-2's alphabet: printable Latin-1 stands for itself, and the other 68 bytes count up from U+0100.

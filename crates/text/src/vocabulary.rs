@@ -201,7 +201,9 @@ impl Parts {
         }
         let merges: Merges = merges.into_iter().map(|Merge(left, right)| (left, right)).collect();
         let damaged = |cause: tokenizers::Error| Error::Vocabulary(cause.to_string());
-        let model = BPE::builder().vocab_and_merges(vocab, merges).ignore_merges(ignore_merges).build();
+        // The cache of words would grow with what a server is sent, outside any plan.
+        let model =
+            BPE::builder().vocab_and_merges(vocab, merges).ignore_merges(ignore_merges).cache_capacity(0).build();
         let mut tokenizer = tokenizers::Tokenizer::new(model.map_err(damaged)?);
         tokenizer.with_normalizer(self.normalizer).map_err(damaged)?;
         tokenizer.with_pre_tokenizer(self.pre_tokenizer).with_post_processor(self.post_processor);

@@ -66,6 +66,8 @@ fn check(model: &Path, vectors: &Path) {
         assert_eq!(tokenizer.encode(text).unwrap(), ids, "{text:?}");
         assert_eq!(tokenizer.decode(&ids), text);
     }
+    let long = texts.repeat(100) + &"<|im_end|>1".repeat(9000);
+    assert!(tokenizer.encode_in_pieces(&long).unwrap() == tokenizer.encode(&long).unwrap());
     assert_eq!(tokenizer.raw_prompt("The KV cache stores one key and one value per token.").unwrap().tokens.len(), 12);
     assert_eq!(tokenizer.end_tokens(), [151_643, 151_645]);
     assert!(tokenizer.end_tokens().iter().all(|&token| tokenizer.reply_bytes(token).is_empty()));
