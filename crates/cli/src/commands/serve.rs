@@ -1,0 +1,197 @@
+//! `tare serve`: sizes the plan, loads the models and hands them to the server.
+
+use std::net::TcpListener;
+use std::num::NonZeroUsize;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use tare_engine::Options;
+use tare_formats::{Source, Spec};
+use tare_plan::{Advice, FreeMemory};
+use tare_server::{Access, Config, Loaded, Server, ServerPlan, Wishes};
+
+use crate::admission::{self, DoesNotFit, Remedy};
+use crate::flags::Flags;
+use crate::model::{Model, about};
+use crate::table::{count, size};
+use crate::{cache_choice, memory, output};
+
+/// Running replies wait while a chunk of someone's prompt is read, so on the CPU it is shorter than elsewhere.
+const CPU_CHUNK_TOKENS: usize = 128;
+
+const EXAMPLES: &str = "\
+Without --memory, each model gets up to 4 slots of up to 8,192 tokens, as far as free memory allows. With it, the
+context grows towards the model's window, and then the slots towards 16. --slots and --ctx fix either.
+
+Examples:
+  tare serve Qwen/Qwen3-0.6B
+  tare serve chat.gguf code.gguf --alias chat --alias code --memory 12GB --kv q8_0
+  TARE_API_KEY=secret tare serve m.gguf --host 0.0.0.0 --allow-host llm.example.com";
+
+/// Serve models over the OpenAI API, within a memory plan
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// GGUF files, checkpoint folders or hub names
+    #[arg(required = true, value_name = "MODEL")]
+    models: Vec<String>,
+    /// A model's name in the API, once for each in order [default: its file's or hub name]
+    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    alias: Vec<String>,
+    /// The address to listen on
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// 0 takes any free port
+    #[arg(long, default_value_t = 8080)]
+    port: u16,
+    /// Main memory for everything, such as 8GB or 8GiB. The plan turns it into context and slots
+    #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
+    memory: Option<u64>,
+    /// Replies that each model writes at once, each with a cache of its own
+    #[arg(long, value_name = "N")]
+    slots: Option<NonZeroUsize>,
+    /// Requests that may wait for each model's slots. More get 429
+    #[arg(long, value_name = "N", default_value_t = 32)]
+    queue: u16,
+    /// The largest request body [default: 1MiB, or 16 bytes for each token of context if that is more]
+    #[arg(long, value_name = "SIZE", value_parser = body_size)]
+    max_body: Option<usize>,
+    /// Required of every request but /health. The variable keeps it out of the process list
+    #[arg(long, value_name = "K", env = "TARE_API_KEY", hide_env_values = true)]
+    api_key: Option<String>,
+    /// A name that clients reach the server by, or * for any. May be repeated
+    #[arg(long, value_name = "NAME")]
+    allow_host: Vec<String>,
+    /// A site whose pages may call the server, such as https://chat.example.com, or * for any. May be repeated
+    #[arg(long, value_name = "ORIGIN")]
+    allow_origin: Vec<String>,
+    /// Seconds that requests have to finish after SIGTERM or Ctrl-C
+    #[arg(long, value_name = "S", default_value_t = 300)]
+    drain_timeout: u32,
+}
+
+fn body_size(text: &str) -> Result<usize, String> {
+    let bytes = memory::parse_size(text)?;
+    if bytes <= 1 << 30 { Ok(bytes as usize) } else { Err("must be at most 1GiB".into()) }
+}
+
+impl Args {
+    pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+        let (models, aliases) = (self.models.len(), self.alias.len());
+        ensure!(aliases == 0 || aliases == models, "there are {models} models, and --alias names {aliases}");
+        let access = self.access();
+        access.check()?;
+        let mut options = flags.options().resolved()?;
+        if flags.chunk.is_none() && options.settings.gpu.is_none() {
+            options.settings.chunk_tokens = CPU_CHUNK_TOKENS;
+        }
+        let plan = self.plan(flags, &mut options)?;
+        // Before the download, so that a port in use is known at once. Connections wait until the models are loaded.
+        let listener = TcpListener::bind((self.host.trim_matches(['[', ']']), self.port))
+            .with_context(|| format!("cannot listen on {}:{}", self.host, self.port))?;
+        let address = listener.local_addr()?;
+        let loaded = self.load(&plan, &options)?;
+
+        let mut rows = Vec::new();
+        for (Loaded { id, engine, .. }, plan) in loaded.iter().zip(&plan.models) {
+            let (slots, context) = (plan.settings.slots, plan.settings.context_tokens);
+            let (tokens, each, device) = (count(context as u64), size(plan.sequence_bytes()), engine.device());
+            output::note(format!("{id}: {slots} × {tokens} tokens of cache at {each} each (computed), on {device}"));
+            rows.push(json!({"id": id, "slots": slots, "context": context}));
+        }
+        if !address.ip().is_loopback() && access.api_key.is_none() {
+            output::note("warning: anyone who can reach this address can use the server; see --api-key");
+        }
+        let (url, planned_bytes) = (format!("http://{address}"), plan.total_bytes());
+        let drain_time = Duration::from_secs(self.drain_timeout.into());
+        let server =
+            Server::new(listener, loaded, plan, Config { access, drain_time, log: |line| output::note(line) })?;
+        output::note(format!("listening on {url} within {} of main memory (estimated)", size(planned_bytes)));
+        if flags.json {
+            output::json(&json!({"url": url, "planned_bytes": planned_bytes, "models": rows}))?;
+        }
+        server.run()?;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn access(&self) -> Access {
+        let own_name = Some(self.host.clone()).filter(|host| !host.contains(':'));
+        Access {
+            api_key: self.api_key.clone(),
+            hosts: self.allow_host.iter().cloned().chain(own_name).collect(),
+            origins: self.allow_origin.iter().map(|origin| origin.trim_end_matches('/').into()).collect(),
+        }
+    }
+
+    /// From headers alone, so that what cannot run or fit is not downloaded.
+    fn plan(&self, flags: &Flags, options: &mut Options) -> Result<ServerPlan> {
+        let sources = self.models.iter().map(|name| Source::parse(name)).collect::<Result<Vec<_>, _>>()?;
+        let runnable = |(name, spec): (&String, tare_formats::Result<Spec>)| {
+            about(name, spec.and_then(|spec| spec.decoder().and(Ok(spec))))
+        };
+        let specs = self.models.iter().zip(admission::read_all(&sources)).map(runnable).collect::<Result<Vec<_>>>()?;
+        let free_bytes = FreeMemory::now().map_or(u64::MAX, |free| free.bytes);
+        let (gpu_memory_bytes, gpu_origin) = memory::on_gpu(options)?;
+        let wishes = Wishes {
+            memory_bytes: self.memory.unwrap_or(free_bytes),
+            gpu_memory_bytes,
+            fill_memory: self.memory.is_some(),
+            slots: self.slots.map(NonZeroUsize::get),
+            context_tokens: flags.ctx,
+            queue: self.queue.into(),
+            body_bytes: self.max_body,
+        };
+        if flags.kv_is_auto() {
+            cache_choice::choose(
+                flags,
+                options,
+                &ServerPlan::usual(&specs, &options.settings, wishes.clone())?.budget(),
+            )?;
+        }
+        let plan = ServerPlan::choose(&specs, &options.settings, wishes)?;
+        if !plan.fits() {
+            return Err(misfit(&plan, &sources, &gpu_origin).into());
+        } else if plan.total_bytes() > free_bytes {
+            let (total, free) = (size(plan.total_bytes()), size(free_bytes));
+            output::note(format!("warning: the plan takes {total}, and only {free} is free now"));
+        }
+        Ok(plan)
+    }
+
+    fn load(&self, plan: &ServerPlan, options: &Options) -> Result<Vec<Loaded>> {
+        let models = self.models.iter().map(|name| Model::open(name)).collect::<Result<Vec<_>>>()?;
+        let tokenizers = models.iter().map(Model::tokenizer).collect::<Result<Vec<_>>>()?;
+        let mut aliases = self.alias.iter().cloned();
+        let mut loaded = Vec::new();
+        for ((model, tokenizer), plan) in models.into_iter().zip(tokenizers).zip(&plan.models) {
+            let engine = model.engine(&Options { settings: plan.settings.clone(), ..options.clone() })?;
+            let id = aliases.next().unwrap_or_else(|| plan.spec().name.clone());
+            loaded.push(Loaded { id, source: model.name, engine, tokenizer });
+        }
+        Ok(loaded)
+    }
+}
+
+fn misfit(plan: &ServerPlan, sources: &[Source], gpu_origin: &str) -> DoesNotFit {
+    let budget = plan.budget();
+    let need = if budget.gpu_bytes() > budget.gpu_memory_bytes {
+        format!("{} on the GPU, and {} is {gpu_origin}", size(budget.gpu_bytes()), size(budget.gpu_memory_bytes))
+    } else {
+        let [total, own, memory] = [plan.total_bytes(), plan.server_bytes(), plan.wishes.memory_bytes].map(size);
+        let origin = if plan.wishes.fill_memory { "given" } else { "free" };
+        format!("{total}, of which {own} is for requests, and {memory} is {origin}")
+    };
+    // The server's own buffers shrink with the context and the slots, which the models' advice cannot know.
+    let smaller = plan.nearest().into_iter().flatten().map(|near| Advice {
+        context_tokens: Some(near.longest_context()).filter(|&tokens| tokens != plan.longest_context()),
+        cache_type: None,
+        slots: Some(near.slots()).filter(|&slots| slots != plan.slots()),
+        total_bytes: near.total_bytes() + near.budget().gpu_bytes(),
+    });
+    let others = admission::remedies(sources, &budget).into_iter().filter(|it| it.context.or(it.slots).is_none());
+    let others = others.map(|remedy| Remedy { total_bytes: remedy.total_bytes + plan.server_bytes(), ..remedy });
+    let remedies: Vec<_> = smaller.map(Remedy::from).chain(others).collect();
+    DoesNotFit(format!("the server does not fit: it needs {need}\n{}", admission::describe(&remedies)))
+}

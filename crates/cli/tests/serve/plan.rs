@@ -1,0 +1,83 @@
+//! What `--memory` buys, and the plan beside the ledger.
+
+use serde_json::{Value, json};
+
+use crate::server::{Server, TEXT, ids, tare};
+
+/// `dense` has 2 layers of 2 heads of 32 keys and as many values, in f16.
+const TOKEN_BYTES: u64 = 2 * 2 * 2 * 32 * 2;
+
+fn memory(arguments: &[&str]) -> Value {
+    Server::start(&[arguments, &["--device", "cpu"]].concat()).get("/v1/memory").json()
+}
+
+fn sizes(memory: &Value, model: usize) -> [u64; 2] {
+    ["slots", "context_tokens"].map(|key| memory["models"][model]["plan"][key].as_u64().unwrap())
+}
+
+fn total(memory: &Value) -> u64 {
+    memory["plan"]["total_bytes"].as_u64().unwrap()
+}
+
+#[test]
+fn memory_sets_the_context_and_then_the_slots() {
+    assert_eq!(sizes(&memory(&["dense"]), 0), [4, 8192]);
+    let roomy = memory(&["dense", "scripted", "--memory", "4GB"]);
+    assert_eq!([sizes(&roomy, 0), sizes(&roomy, 1)], [[16, 40_960], [16, 4096]]);
+    for (slots, context) in [(4, 10_240), (2, 4096), (1, 1024)] {
+        let fixed = memory(&["dense", "dense/model.gguf", "--slots", &slots.to_string(), "-c", &context.to_string()]);
+        let chosen = memory(&["dense", "dense/model.gguf", "--memory", &total(&fixed).to_string()]);
+        assert_eq!((sizes(&chosen, 0), total(&chosen)), ([slots, context], total(&fixed)));
+        let less = memory(&["dense", "dense/model.gguf", "--memory", &(total(&fixed) - 1).to_string()]);
+        assert!(total(&less) < total(&fixed));
+    }
+    assert_eq!(sizes(&memory(&["dense", "--memory", "4GB", "--slots", "3", "-c", "100"]), 0), [3, 100]);
+}
+
+#[test]
+fn kv_auto_shrinks_the_cache_before_the_context() {
+    let in_f16 = memory(&["dense"]);
+    let auto = memory(&["dense", "--kv", "auto", "--memory", &(total(&in_f16) - 1).to_string()]);
+    assert!(sizes(&auto, 0)[0] == 4 && sizes(&auto, 0)[1] > sizes(&in_f16, 0)[1], "{auto}");
+}
+
+#[test]
+fn what_cannot_be_served_is_refused_before_listening() {
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port().to_string();
+    for (arguments, status, words) in [
+        (&["dense", "--memory", "10MB"][..], 1, "does not fit"),
+        (
+            &["dense", "--memory", "300MB", "--slots", "4", "-c", "256k", "--device", "cpu"],
+            1,
+            "a shorter context: --ctx",
+        ),
+        (&["dense", "dense"], 2, "--alias"),
+        (&["dense", "--api-key", ""], 2, "API key"),
+        (&["dense", "--allow-origin", "app.test"], 2, "not an origin"),
+        (&["dense", "--port", &port], 2, "cannot listen"),
+        (&["./missing.gguf"], 2, "missing.gguf"),
+    ] {
+        let ran = tare(&[&["serve", "--port", "0"], arguments].concat()).output().unwrap();
+        assert_eq!(ran.status.code(), Some(status), "{ran:?}");
+        assert!(ran.stdout.is_empty() && String::from_utf8_lossy(&ran.stderr).contains(words), "{ran:?}");
+    }
+}
+
+#[test]
+fn the_ledger_follows_each_models_cache() {
+    let server =
+        Server::start(&["scripted", "dense", "--alias", "a/\"b\"", "--alias", "d", "--slots", "2", "-c", "300"]);
+    assert_eq!(server.get("/v1/models").json()["data"][1]["id"], "d");
+    assert_eq!(server.get("/v1/models/a/%22b%22").json()["id"], "a/\"b\"");
+    assert_eq!(server.post(TEXT, &json!({"prompt": "a"})).error(400)["param"], "model");
+    server.ask(TEXT, &json!({"model": "d", "prompt": ids(1, 100), "max_tokens": 11, "ignore_eos": true}));
+    let models =
+        server.await_memory(|memory| memory["models"][1]["ledger"]["slots"][0]["tokens"] == 110)["models"].take();
+    let (plan, ledger) = (&models[1]["plan"], &models[1]["ledger"]);
+    assert_eq!([&plan["kv_used_bytes"], &ledger["kv_used_bytes"]], [110 * TOKEN_BYTES; 2]);
+    assert_eq!(ledger["kv_allocated_bytes"], 600 * TOKEN_BYTES);
+    assert_eq!(models[0]["ledger"]["kv_used_bytes"], 0);
+    assert_eq!(server.metric("tare_completion_tokens_total{model=\"d\"}"), 11.0);
+    assert_eq!(server.metric(r#"tare_slots{model="a/\"b\""}"#), 2.0);
+}

@@ -1,0 +1,111 @@
+//! The routes, and the state that they share.
+
+mod body;
+mod fields;
+mod format;
+mod refusal;
+mod request;
+mod respond;
+mod status;
+mod tools;
+mod wire;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use axum::http::{HeaderValue, Method, StatusCode, Uri};
+use axum::middleware::{from_fn_with_state, map_response_with_state};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use serde_json::Value;
+use tokio::sync::watch;
+
+pub use self::refusal::Refusal;
+use self::request::{Endpoint, Work};
+use crate::buffers::Pool;
+use crate::guard::{self, Guard};
+use crate::job::Job;
+use crate::metrics::Metrics;
+use crate::model::Model;
+use crate::{ServerPlan, page};
+
+type Result<T, E = Refusal> = std::result::Result<T, E>;
+
+pub struct App {
+    pub models: Vec<Arc<Model>>,
+    pub plan: ServerPlan,
+    pub pool: Pool,
+    pub metrics: Metrics,
+    pub jobs: mpsc::Sender<Job>,
+    /// In seconds since 1970.
+    pub started: u64,
+    pub draining: AtomicBool,
+    /// Each request for a completion holds a receiver.
+    pub in_flight: watch::Sender<()>,
+}
+
+impl App {
+    /// A request need not name the only model.
+    fn find(&self, name: Option<&str>) -> Result<usize> {
+        let named = |name_of: fn(&Model) -> &str| self.models.iter().position(|model| Some(name_of(model)) == name);
+        let only = (name.is_none() && self.models.len() == 1).then_some(0);
+        named(|model| &model.id).or(named(|model| &model.source)).or(only).ok_or_else(|| {
+            let ids = self.models.iter().map(|model| model.id.as_str()).collect::<Vec<_>>().join(", ");
+            let Some(name) = name else { return Refusal::invalid("model", format!("is required; choose from {ids}")) };
+            let message = format!("the model {name:?} is not served here; choose from {ids}");
+            Refusal::new(StatusCode::NOT_FOUND, "model_not_found", message).about("model")
+        })
+    }
+
+    fn is_draining(&self) -> bool {
+        self.draining.load(Ordering::Relaxed)
+    }
+}
+
+pub fn router(app: Arc<App>, guard: Arc<Guard>) -> Router {
+    Router::new()
+        .route("/v1/chat/completions", post(|app, request| complete(app, Endpoint::Chat, request)))
+        .route("/v1/completions", post(|app, request| complete(app, Endpoint::Text, request)))
+        .route("/v1/models", get(status::models))
+        .route("/v1/models/{*id}", get(status::model))
+        .route("/v1/memory", get(status::memory))
+        .route("/health", get(status::health))
+        .route("/metrics", get(status::metrics))
+        .merge(page::routes())
+        .fallback(async |uri: Uri| {
+            Refusal::new(StatusCode::NOT_FOUND, "unknown_url", format!("there is no {}", uri.path()))
+        })
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
+            let message = format!("{} does not take {method}", uri.path());
+            Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message)
+        })
+        // The last layer sees a request first. A browser's preflight carries no key.
+        .layer(from_fn_with_state(guard.clone(), guard::check_key))
+        .layer(guard.clone().cors())
+        .layer(from_fn_with_state(guard, guard::check_site))
+        .layer(map_response_with_state(app.clone(), finish))
+        .with_state(app)
+}
+
+async fn finish(State(app): State<Arc<App>>, mut response: Response) -> Response {
+    app.metrics.count_response(response.status());
+    response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response
+}
+
+async fn complete(State(app): State<Arc<App>>, endpoint: Endpoint, request: Request) -> Result<Response> {
+    let in_flight = (!app.is_draining()).then(|| app.in_flight.subscribe());
+    let body = body::read(request, &app).await?;
+    let in_flight = in_flight.ok_or_else(Refusal::draining)?;
+    let reader = app.clone();
+    let read = tokio::task::spawn_blocking(move || Work::read(&reader, endpoint, body.as_ref()));
+    let work = read.await.map_err(|_| Refusal::internal("the request could not be read"))??;
+    respond::respond(app, work, in_flight).await
+}
+
+fn json(value: &Value) -> Response {
+    ([(CONTENT_TYPE, "application/json")], value.to_string()).into_response()
+}

@@ -1,0 +1,102 @@
+//! What the server says of itself: models, memory, health and metrics.
+
+use std::sync::Arc;
+
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+use tare_plan::Plan;
+
+use super::{App, Refusal, Result, json};
+use crate::metrics;
+use crate::model::Model;
+
+fn card(app: &App, model: &Model) -> Value {
+    json!({
+        "id": model.id,
+        "object": "model",
+        "created": app.started,
+        "owned_by": "tare",
+        "max_model_len": model.context_tokens,
+    })
+}
+
+pub async fn models(State(app): State<Arc<App>>) -> Response {
+    json(&json!({"object": "list", "data": app.models.iter().map(|model| card(&app, model)).collect::<Value>()}))
+}
+
+pub async fn model(State(app): State<Arc<App>>, id: Result<Path<String>, PathRejection>) -> Result<Response> {
+    let Path(id) = id.map_err(|cause| Refusal::invalid("model", cause))?;
+    Ok(json(&card(&app, &app.models[app.find(Some(&id))?])))
+}
+
+pub async fn health(State(app): State<Arc<App>>) -> Result<Response> {
+    if app.is_draining() { Err(Refusal::draining()) } else { Ok(json(&json!({"status": "ok"}))) }
+}
+
+pub async fn metrics(State(app): State<Arc<App>>) -> Result<Response> {
+    let text = app.metrics.render(&app.models, app.pool.used_bytes()).map_err(Refusal::internal)?;
+    Ok(([(CONTENT_TYPE, metrics::CONTENT_TYPE)], text).into_response())
+}
+
+pub async fn memory(State(app): State<Arc<App>>) -> Response {
+    let (plan, resident) = (&app.plan, tare_engine::resident_bytes());
+    let parts: Value = plan.server_parts().into_iter().map(|(name, bytes)| (format!("{name}_bytes"), bytes)).collect();
+    json(&json!({
+        "plan": {
+            "memory_bytes": plan.wishes.memory_bytes,
+            "total_bytes": plan.total_bytes(),
+            "server_bytes": plan.server_bytes(),
+            "server": parts,
+            "server_basis": "estimated",
+            "max_body_bytes": plan.body_bytes(),
+            "queue": plan.wishes.queue,
+        },
+        "ledger": {
+            "basis": "measured",
+            "rss_bytes": resident.map(|(all, _)| all),
+            "mapped_rss_bytes": resident.map(|(_, mapped)| mapped),
+            "peak_rss_bytes": tare_engine::peak_rss_bytes(),
+            "request_buffers_bytes": app.pool.used_bytes(),
+        },
+        "models": app.models.iter().zip(&plan.models).map(|(model, plan)| model_memory(model, plan)).collect::<Value>(),
+    }))
+}
+
+fn model_memory(model: &Model, plan: &Plan) -> Value {
+    let ledger = model.ledger();
+    let formula_bytes = ledger.sum(|slot| plan.cache.bytes(slot.tokens as u64).unwrap_or(0));
+    json!({
+        "id": model.id,
+        "plan": {
+            "slots": plan.settings.slots,
+            "context_tokens": plan.settings.context_tokens,
+            "weights_bytes": plan.weights_bytes(),
+            "kv_bytes": plan.kv_bytes(),
+            "kv_used_bytes": formula_bytes,
+            "scratch_bytes": plan.scratch_bytes(),
+            "runtime_bytes": plan.runtime_bytes(),
+            "gpu": plan.gpu.as_ref().map(|gpu| json!({
+                "weights_bytes": gpu.weights_bytes,
+                "kv_bytes": gpu.kv_bytes,
+                "total_bytes": gpu.total_bytes(),
+            })),
+            "basis": {
+                "weights": plan.weights_basis,
+                "kv": plan.kv_basis,
+                "scratch": plan.scratch_basis,
+                "runtime": "estimated",
+            },
+        },
+        "ledger": {
+            "basis": "read",
+            "kv_allocated_bytes": ledger.sum(|slot| slot.allocated_bytes),
+            "kv_used_bytes": ledger.sum(|slot| slot.used_bytes),
+            "running": ledger.sum(|slot| slot.busy.into()),
+            "waiting": ledger.waiting,
+            "slots": ledger.slots,
+        },
+    })
+}

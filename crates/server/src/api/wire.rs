@@ -1,0 +1,222 @@
+//! The API's response objects, whole and in chunks.
+
+use rand::Rng;
+use rand::distr::Alphanumeric;
+use serde::ser::SerializeMap;
+use serde::{Serialize, Serializer};
+use serde_json::{Map, Value, json};
+use tare_text::{Piece, Tokenizer};
+
+use super::request::Endpoint;
+use crate::job::{Ending, Progress, Scored};
+
+pub fn random_id(prefix: &str) -> String {
+    prefix.chars().chain(rand::rng().sample_iter(Alphanumeric).take(24).map(char::from)).collect()
+}
+
+#[derive(Serialize)]
+pub struct Envelope<'a> {
+    pub id: &'a str,
+    pub object: &'static str,
+    pub created: u64,
+    pub model: &'a str,
+    pub choices: Vec<Choice<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Value>,
+}
+
+#[derive(Serialize)]
+pub struct Choice<'a> {
+    pub index: usize,
+    #[serde(flatten)]
+    pub said: Value,
+    pub logprobs: Option<Logprobs<'a>>,
+    pub finish_reason: Option<&'static str>,
+}
+
+#[derive(Default)]
+pub struct Usage {
+    prompt_tokens: usize,
+    cached_tokens: usize,
+    completion_tokens: usize,
+    reasoning_tokens: usize,
+}
+
+impl Usage {
+    /// `prompt_tokens` comes with the first reply to each prompt, so that a prompt counts once.
+    pub fn add(&mut self, ending: &Ending, prompt_tokens: Option<usize>) {
+        self.prompt_tokens += prompt_tokens.unwrap_or(0);
+        self.cached_tokens += prompt_tokens.map_or(0, |_| ending.cached_tokens);
+        self.completion_tokens += ending.completion_tokens;
+        self.reasoning_tokens += ending.reasoning_tokens;
+    }
+
+    pub fn json(&self) -> Value {
+        json!({
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.prompt_tokens + self.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
+        })
+    }
+}
+
+/// A stretch of one choice: all of it, or what one chunk carries.
+#[derive(Default)]
+pub struct Stretch {
+    pub content: String,
+    reasoning: String,
+    calls: Vec<Call>,
+    /// Calls begun so far, in this stretch or before it.
+    calls_begun: usize,
+    pub scored: Vec<Scored>,
+    /// Characters of the tokens before this stretch.
+    pub offset: usize,
+    pub finish_reason: Option<&'static str>,
+}
+
+struct Call {
+    index: usize,
+    /// `None` where the call began in an earlier stretch.
+    name: Option<String>,
+    arguments: String,
+}
+
+impl Stretch {
+    /// Returns a bound on the bytes that this adds, growth and the copy for the response included.
+    pub fn add(&mut self, progress: Progress) -> usize {
+        let mut bytes = progress.reasoning.len();
+        self.reasoning += &progress.reasoning;
+        for piece in progress.pieces {
+            let (Piece::Text(text) | Piece::Call(text) | Piece::Arguments(text)) = &piece;
+            bytes += text.len();
+            match (piece, self.calls.last_mut()) {
+                (Piece::Text(text), _) => self.content += &text,
+                (Piece::Arguments(more), Some(call)) => call.arguments += &more,
+                (Piece::Arguments(arguments), None) => {
+                    self.calls.push(Call { index: self.calls_begun.saturating_sub(1), name: None, arguments });
+                }
+                (Piece::Call(name), _) => {
+                    self.calls.push(Call { index: self.calls_begun, name: Some(name), arguments: String::new() });
+                    self.calls_begun += 1;
+                    bytes += 512;
+                }
+            }
+        }
+        bytes += progress.scored.as_ref().map_or(0, |scored| size_of::<Scored>() + size_of_val(&*scored.likeliest) / 2);
+        self.scored.extend(progress.scored);
+        self.finish_reason = progress.ending.map(|ending| ending.reason);
+        3 * bytes
+    }
+
+    pub fn says_nothing(&self) -> bool {
+        self.content.is_empty() && self.reasoning.is_empty() && self.calls.is_empty() && self.scored.is_empty()
+    }
+
+    /// The empty stretch that follows this one.
+    pub fn following(&self, tokenizer: &Tokenizer) -> Self {
+        let characters = self.scored.iter().map(|scored| characters(tokenizer, scored.drawn.0));
+        Self { calls_begun: self.calls_begun, offset: self.offset + characters.sum::<usize>(), ..Self::default() }
+    }
+
+    /// The keys of a choice that hold the text.
+    pub fn said(&self, endpoint: Endpoint, in_chunks: bool) -> Value {
+        if endpoint == Endpoint::Text {
+            return json!({"text": self.content});
+        }
+        let mut message = json!({});
+        if !in_chunks {
+            let content = if self.calls.is_empty() { json!("") } else { Value::Null };
+            message = json!({"role": "assistant", "content": content, "refusal": null});
+        }
+        for (key, text) in [("content", &self.content), ("reasoning_content", &self.reasoning)] {
+            if !text.is_empty() {
+                message[key] = json!(text);
+            }
+        }
+        if !self.calls.is_empty() {
+            message["tool_calls"] = self.calls.iter().map(|call| call.json(in_chunks)).collect();
+        }
+        Map::from_iter([(if in_chunks { "delta" } else { "message" }.into(), message)]).into()
+    }
+}
+
+impl Call {
+    fn json(&self, in_chunks: bool) -> Value {
+        let mut call = json!({"function": {"arguments": self.arguments}});
+        if let Some(name) = &self.name {
+            (call["id"], call["type"]) = (random_id("call_").into(), "function".into());
+            call["function"]["name"] = json!(name);
+        }
+        if in_chunks {
+            call["index"] = self.index.into();
+        }
+        call
+    }
+}
+
+/// The characters that begin in a token.
+fn characters(tokenizer: &Tokenizer, token: u32) -> usize {
+    tokenizer.reply_bytes(token).iter().filter(|&&byte| byte & 0xC0 != 0x80).count()
+}
+
+/// Spelled out a token at a time while it is written, since it is a hundred times the size of the text.
+pub struct Logprobs<'a> {
+    pub endpoint: Endpoint,
+    pub tokenizer: &'a Tokenizer,
+    pub stretch: &'a Stretch,
+}
+
+struct Each<F>(F);
+
+impl<F: Fn() -> I, I: Iterator<Item: Serialize>> Serialize for Each<F> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0())
+    }
+}
+
+impl Logprobs<'_> {
+    fn chat_entry(&self, (token, logprob): (u32, f32)) -> Value {
+        let bytes = self.tokenizer.token_bytes(token);
+        json!({"token": String::from_utf8_lossy(&bytes), "logprob": logprob, "bytes": bytes})
+    }
+
+    /// Tokens are keys here, so one that is part of a character is spelled `bytes:\xf0\x9f` to keep it distinct.
+    fn spelling(&self, token: u32) -> String {
+        String::from_utf8(self.tokenizer.token_bytes(token)).unwrap_or_else(|broken| {
+            broken.as_bytes().iter().fold("bytes:".into(), |text, byte| format!("{text}\\x{byte:02x}"))
+        })
+    }
+}
+
+impl Serialize for Logprobs<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (mut map, scored) = (serializer.serialize_map(None)?, &self.stretch.scored);
+        if self.endpoint == Endpoint::Chat {
+            let entry = |scored: &Scored| {
+                let mut entry = self.chat_entry(scored.drawn);
+                entry["top_logprobs"] = scored.likeliest.iter().map(|&likely| self.chat_entry(likely)).collect();
+                entry
+            };
+            map.serialize_entry("content", &Each(|| scored.iter().map(entry)))?;
+            map.serialize_entry("refusal", &Value::Null)?;
+        } else {
+            let likeliest = |scored: &Scored| {
+                let mut listed = Map::new();
+                for &(token, logprob) in scored.likeliest.iter().chain([&scored.drawn]) {
+                    listed.entry(self.spelling(token)).or_insert(logprob.into());
+                }
+                listed
+            };
+            let advance = |offset: &mut usize, scored: &Scored| {
+                Some(std::mem::replace(offset, *offset + characters(self.tokenizer, scored.drawn.0)))
+            };
+            map.serialize_entry("tokens", &Each(|| scored.iter().map(|it| self.spelling(it.drawn.0))))?;
+            map.serialize_entry("token_logprobs", &Each(|| scored.iter().map(|it| f64::from(it.drawn.1))))?;
+            map.serialize_entry("top_logprobs", &Each(|| scored.iter().map(likeliest)))?;
+            map.serialize_entry("text_offset", &Each(|| scored.iter().scan(self.stretch.offset, advance)))?;
+        }
+        map.end()
+    }
+}

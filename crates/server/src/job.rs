@@ -1,0 +1,88 @@
+//! What passes between a request and the scheduler.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use tare_engine::Request;
+use tare_text::{Piece, Prompt};
+use tokio::sync::mpsc;
+
+/// One reply to write. Dropping the other end of `events` cancels it.
+pub struct Job {
+    pub model: usize,
+    pub input: Arc<Input>,
+    pub request: Request,
+    pub rules: Arc<Rules>,
+    pub events: mpsc::Sender<Event>,
+    pub submitted: Instant,
+}
+
+pub struct Input {
+    pub prompt: Prompt,
+    /// The part that the conversation's next prompt will start with. Templates drop the think block that ends this one.
+    pub lasting_tokens: usize,
+}
+
+/// What a request asks for beyond the engine's sampling.
+#[derive(Default)]
+pub struct Rules {
+    pub bias: Vec<(u32, f32)>,
+    /// The end tokens are never drawn.
+    pub endless: bool,
+    /// Report each token's log probability, with this many of the likeliest.
+    pub top_logprobs: Option<usize>,
+    /// In llguidance's dialect of Lark.
+    pub grammar: Option<String>,
+    pub calls: Calls,
+    /// Reuse nothing that a slot holds.
+    pub afresh: bool,
+}
+
+/// The tool calls to look for in the content.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Calls {
+    #[default]
+    None,
+    One,
+    Many,
+}
+
+/// What one token settled, or why the reply cannot go on.
+pub type Event = Result<Progress, Failure>;
+
+#[derive(Default)]
+pub struct Progress {
+    pub reasoning: String,
+    pub pieces: Vec<Piece>,
+    pub scored: Option<Scored>,
+    pub ending: Option<Ending>,
+}
+
+/// Tokens with their log probabilities.
+pub struct Scored {
+    pub drawn: (u32, f32),
+    pub likeliest: Box<[(u32, f32)]>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Ending {
+    /// As the API spells it.
+    pub reason: &'static str,
+    pub cached_tokens: usize,
+    pub completion_tokens: usize,
+    pub reasoning_tokens: usize,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("{0}")]
+    Engine(String),
+    #[error("the schema cannot be enforced: {0}")]
+    Grammar(String),
+}
+
+impl From<tare_engine::Error> for Failure {
+    fn from(cause: tare_engine::Error) -> Self {
+        Self::Engine(cause.to_string())
+    }
+}

@@ -1,0 +1,39 @@
+//! The fixed limits on what a client can ask for. `docs/serving.md` lists them.
+
+use std::time::Duration;
+
+/// Further connections wait in the system's backlog.
+pub const CONNECTIONS: usize = 512;
+/// A request's line and headers, and also the most that waits to be written to a connection.
+pub const HEAD_BYTES: usize = 16 << 10;
+/// For the headers to arrive, and so for a connection to stay idle.
+pub const HEAD_TIME: Duration = Duration::from_secs(30);
+pub const BODY_TIME: Duration = Duration::from_secs(60);
+/// For a connection to take any byte of a response.
+pub const WRITE_TIME: Duration = Duration::from_secs(60);
+
+/// Tokens that a reply may run ahead of its connection, before it pauses.
+pub const UNSENT_TOKENS: usize = 64;
+/// For a paused reply to keep its slot when another request wants it.
+pub const PAUSE_TIME: Duration = Duration::from_secs(3);
+
+/// JSON values in a body. Numbers may exceed this by a context's worth, since a prompt can be token ids.
+pub const JSON_VALUES: usize = 16_384;
+/// Prompts times `n`.
+pub const CHOICES: usize = 128;
+pub const STOPS: usize = 16;
+pub const STOP_BYTES: usize = 256;
+pub const TOP_LOGPROBS: usize = 20;
+pub const TOOLS: usize = 128;
+
+/// Levels of objects and arrays in a schema's JSON.
+pub const SCHEMA_DEPTH: usize = 32;
+/// The depths of everything that a schema's `$ref`s point to, added up.
+pub const REFERENCED_LEVELS: usize = 1024;
+/// All the schemas that one request has enforced.
+pub const SCHEMA_BYTES: usize = 128 << 10;
+/// In those schemas. Compiling takes time that grows with their square.
+pub const PROPERTIES: usize = 1000;
+pub const GRAMMAR_SYMBOLS: usize = 50_000;
+/// Each takes about a kilobyte.
+pub const LEXER_STATES: usize = 10_000;

@@ -1,0 +1,116 @@
+//! The figures that Prometheus scrapes.
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::{Metric, Registry};
+
+use crate::model::Model;
+
+pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+type ByModel<M> = Family<[(&'static str, String); 1], M>;
+
+pub struct Metrics {
+    registry: Registry,
+    responses: Family<[(&'static str, u16); 1], Counter>,
+    resident_bytes: Gauge,
+    buffer_bytes: Gauge,
+}
+
+pub struct ModelMetrics {
+    pub prompt_tokens: Counter,
+    pub cached_tokens: Counter,
+    pub completion_tokens: Counter,
+    pub decode_steps: Counter,
+    pub abandoned: Counter,
+    pub failed: Counter,
+    pub first_token: Histogram,
+    slots: Gauge,
+    running: Gauge,
+    waiting: Gauge,
+    used_bytes: Gauge,
+    allocated_bytes: Gauge,
+}
+
+fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+    let metric = M::default();
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+impl Metrics {
+    pub fn new(planned_bytes: u64) -> Self {
+        let mut registry = Registry::with_prefix("tare");
+        add::<Gauge>(&mut registry, "planned_bytes", "The memory plan's total").set(planned_bytes as i64);
+        Self {
+            responses: add(&mut registry, "responses", "HTTP responses, by status"),
+            resident_bytes: add(&mut registry, "resident_bytes", "Resident memory, mapped weights included"),
+            buffer_bytes: add(&mut registry, "request_buffer_bytes", "Request buffers in use"),
+            registry,
+        }
+    }
+
+    /// Each model's share of the metrics, in the order of `ids`.
+    pub fn add_models(&mut self, ids: &[&str]) -> Vec<ModelMetrics> {
+        let registry = &mut self.registry;
+        let mut counter = |name, help| add::<ByModel<Counter>>(registry, name, help);
+        let prompt_tokens = counter("prompt_tokens", "Tokens in the prompts that reached a slot");
+        let cached_tokens = counter("cached_tokens", "Prompt tokens that a slot already held");
+        let completion_tokens = counter("completion_tokens", "Tokens drawn");
+        let decode_steps = counter("decode_steps", "Passes over the weights for running replies");
+        let abandoned = counter("replies_abandoned", "Replies whose client left or stopped reading");
+        let failed = counter("replies_failed", "Replies that ended in an error");
+        let mut gauge = |name, help| add::<ByModel<Gauge>>(registry, name, help);
+        let slots = gauge("slots", "Replies that can run at once");
+        let running = gauge("requests_running", "Slots in use");
+        let waiting = gauge("requests_waiting", "Requests in the queue");
+        let used_bytes = gauge("cache_used_bytes", "Cache that holds tokens");
+        let allocated_bytes = gauge("cache_allocated_bytes", "Cache reserved");
+        let first_token =
+            ByModel::<Histogram>::new_with_constructor(|| Histogram::new(exponential_buckets(1.0 / 64.0, 2.0, 15)));
+        registry.register("first_token_seconds", "From joining the queue to the first token", first_token.clone());
+        let share = |id: &&str| {
+            let label = [("model", id.to_string())];
+            ModelMetrics {
+                prompt_tokens: prompt_tokens.get_or_create_owned(&label),
+                cached_tokens: cached_tokens.get_or_create_owned(&label),
+                completion_tokens: completion_tokens.get_or_create_owned(&label),
+                decode_steps: decode_steps.get_or_create_owned(&label),
+                abandoned: abandoned.get_or_create_owned(&label),
+                failed: failed.get_or_create_owned(&label),
+                first_token: first_token.get_or_create_owned(&label),
+                slots: slots.get_or_create_owned(&label),
+                running: running.get_or_create_owned(&label),
+                waiting: waiting.get_or_create_owned(&label),
+                used_bytes: used_bytes.get_or_create_owned(&label),
+                allocated_bytes: allocated_bytes.get_or_create_owned(&label),
+            }
+        };
+        ids.iter().map(share).collect()
+    }
+
+    pub fn count_response(&self, status: StatusCode) {
+        self.responses.get_or_create(&[("status", status.as_u16())]).inc();
+    }
+
+    pub fn render(&self, models: &[Arc<Model>], buffer_bytes: usize) -> Result<String, std::fmt::Error> {
+        self.resident_bytes.set(tare_engine::resident_bytes().map_or(0, |(all, _)| all as i64));
+        self.buffer_bytes.set(buffer_bytes as i64);
+        for model in models {
+            let (metrics, ledger) = (&model.metrics, model.ledger());
+            metrics.slots.set(ledger.slots.len() as i64);
+            metrics.running.set(ledger.sum(|slot| slot.busy.into()) as i64);
+            metrics.waiting.set(ledger.waiting as i64);
+            metrics.used_bytes.set(ledger.sum(|slot| slot.used_bytes) as i64);
+            metrics.allocated_bytes.set(ledger.sum(|slot| slot.allocated_bytes) as i64);
+        }
+        let mut text = String::new();
+        encode(&mut text, &self.registry).map(|()| text)
+    }
+}

@@ -1,0 +1,63 @@
+//! What every thread knows of a served model.
+
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use serde::Serialize;
+use tare_text::Tokenizer;
+use tokio::sync::Semaphore;
+
+use crate::grammar::{Constraint, Grammars};
+use crate::job::Failure;
+use crate::metrics::ModelMetrics;
+
+pub struct Model {
+    pub id: String,
+    /// The name that it was loaded by, which requests may use too.
+    pub source: String,
+    pub tokenizer: Tokenizer,
+    pub vocab: usize,
+    pub context_tokens: usize,
+    /// A permit for each request that may run or wait.
+    pub places: Arc<Semaphore>,
+    pub metrics: ModelMetrics,
+    /// Built for the first request that needs them.
+    pub grammars: OnceLock<Result<Grammars, Failure>>,
+    pub ledger: Mutex<Ledger>,
+}
+
+/// The scheduler's latest reading.
+#[derive(Clone, Default)]
+pub struct Ledger {
+    pub slots: Vec<SlotLedger>,
+    pub waiting: usize,
+}
+
+/// Read from a slot's live tensors.
+#[derive(Clone, Serialize)]
+pub struct SlotLedger {
+    pub busy: bool,
+    pub tokens: usize,
+    pub used_bytes: u64,
+    pub allocated_bytes: u64,
+}
+
+impl Ledger {
+    pub fn sum(&self, figure: impl Fn(&SlotLedger) -> u64) -> u64 {
+        self.slots.iter().map(figure).sum()
+    }
+}
+
+impl Model {
+    pub fn constraint(&self, grammar: &str) -> Result<Constraint, Failure> {
+        let grammars = self.grammars.get_or_init(|| Grammars::new(&self.tokenizer, self.vocab));
+        grammars.as_ref().map_err(Failure::clone)?.constraint(grammar)
+    }
+
+    pub fn ledger(&self) -> Ledger {
+        self.ledger.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn publish(&self, ledger: Ledger) {
+        *self.ledger.lock().unwrap_or_else(PoisonError::into_inner) = ledger;
+    }
+}

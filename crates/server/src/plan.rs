@@ -1,0 +1,165 @@
+//! The server's memory plan: the models' own, and the buffers that requests pass through.
+
+use tare_formats::Spec;
+use tare_plan::{Budget, Plan, Settings};
+
+use crate::{Result, limits};
+
+const USUAL_SLOTS: usize = 4;
+const MOST_SLOTS: usize = 16;
+/// Slots are given up before the context falls below this.
+const USEFUL_CONTEXT: usize = 4096;
+/// Without a stated amount of memory, the server takes no more than this needs.
+const MODEST_CONTEXT: usize = 8192;
+/// A chosen context is a multiple of this.
+const CONTEXT_STEP: usize = 256;
+
+const CONNECTION_BYTES: u64 = 2 * limits::HEAD_BYTES as u64 + (8 << 10);
+/// A reply's unsent tokens, each with its text and log probabilities.
+const UNSENT_BYTES: u64 = 512 * limits::UNSENT_TOKENS as u64;
+/// Reading one request: its JSON values and their copies in the template, the tokenizer's work, a trial grammar.
+const READING_BYTES: u64 = 32_000_000;
+const READING_BYTES_PER_BODY_BYTE: u64 = 16;
+const GRAMMAR_BYTES: u64 = 1200 * limits::LEXER_STATES as u64;
+/// The tries that grammars are matched against, at the peak of building them.
+const TRIE_BYTES_PER_TOKEN: u64 = 320;
+/// A slot's row of logits, and its sampler's candidates.
+const SLOT_BYTES_PER_TOKEN: u64 = 4 + 16;
+/// A running reply's tokens, text, penalties and parser rows.
+const REPLY_BYTES_PER_TOKEN: u64 = 128;
+
+/// What the user has fixed. The plan chooses the rest.
+#[derive(Clone, Debug)]
+pub struct Wishes {
+    pub memory_bytes: u64,
+    pub gpu_memory_bytes: u64,
+    /// The memory was set aside for this server, so the plan may use all of it.
+    pub fill_memory: bool,
+    pub slots: Option<usize>,
+    pub context_tokens: Option<usize>,
+    /// Requests that may wait for a slot, for each model.
+    pub queue: usize,
+    pub body_bytes: Option<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ServerPlan {
+    pub models: Vec<Plan>,
+    pub wishes: Wishes,
+}
+
+impl ServerPlan {
+    /// Every model gets the same slots, and the same context as far as its window allows. Where nothing fits, this
+    /// is the smallest plan that the wishes allow.
+    pub fn choose(specs: &[Spec], settings: &Settings, wishes: Wishes) -> Result<Self> {
+        let models = specs.iter().map(|spec| Plan::new(spec, settings)).collect::<Result<_, _>>()?;
+        let base = Self { models, wishes: wishes.clone() };
+        let fits = |slots, context| base.with(slots, context).is_ok_and(|plan| plan.fits());
+        let most_slots = |most: usize, context| {
+            wishes.slots.or_else(|| (1..=most).rev().find(|&slots| fits(slots, context))).unwrap_or(1)
+        };
+        let window = base.models.iter().map(window_tokens).max().unwrap_or(USEFUL_CONTEXT);
+        let longest = if wishes.fill_memory { window } else { window.min(MODEST_CONTEXT) };
+        let context = wishes.context_tokens.unwrap_or_else(|| {
+            let slots = most_slots(USUAL_SLOTS, longest.min(USEFUL_CONTEXT));
+            let steps: Vec<_> = (1..=longest.div_ceil(CONTEXT_STEP)).map(|step| step * CONTEXT_STEP).collect();
+            CONTEXT_STEP * steps.partition_point(|&context| fits(slots, context)).max(1)
+        });
+        base.with(most_slots(if wishes.fill_memory { MOST_SLOTS } else { USUAL_SLOTS }, context), context)
+    }
+
+    /// The plan for the wishes where memory is no object, whether or not it fits.
+    pub fn usual(specs: &[Spec], settings: &Settings, wishes: Wishes) -> Result<Self> {
+        let ample = Wishes { memory_bytes: u64::MAX, gpu_memory_bytes: u64::MAX, fill_memory: false, ..wishes };
+        Ok(Self { wishes, ..Self::choose(specs, settings, ample)? })
+    }
+
+    fn with(&self, slots: usize, context: usize) -> Result<Self> {
+        let sized = |plan: &Plan| {
+            let context_tokens = self.wishes.context_tokens.unwrap_or(context.min(window_tokens(plan)));
+            plan.with(&Settings { slots, context_tokens, ..plan.settings.clone() })
+        };
+        Ok(Self { models: self.models.iter().map(sized).collect::<Result<_, _>>()?, wishes: self.wishes.clone() })
+    }
+
+    /// The largest plans that fit with a shorter context, and with fewer slots.
+    pub fn nearest(&self) -> [Option<Self>; 2] {
+        let (slots, context) = (self.slots(), self.longest_context());
+        let fitting = |(slots, context)| {
+            let wishes = Wishes { context_tokens: Some(context), ..self.wishes.clone() };
+            Self { wishes, ..self.clone() }.with(slots, context).ok().filter(Self::fits)
+        };
+        let largest = |steps: Vec<(usize, usize)>| {
+            steps[..steps.partition_point(|&step| fitting(step).is_some())].last().copied().and_then(fitting)
+        };
+        [
+            largest((CONTEXT_STEP..context).step_by(CONTEXT_STEP).map(|context| (slots, context)).collect()),
+            largest((1..slots).map(|slots| (slots, context)).collect()),
+        ]
+    }
+
+    /// Of each model.
+    pub fn slots(&self) -> usize {
+        self.models.first().map_or(0, |plan| plan.settings.slots)
+    }
+
+    pub fn fits(&self) -> bool {
+        self.budget().fits()
+    }
+
+    /// The models against the memory that the server's own buffers leave them.
+    pub fn budget(&self) -> Budget {
+        let memory_bytes = self.wishes.memory_bytes.saturating_sub(self.server_bytes());
+        Budget { plans: self.models.clone(), memory_bytes, gpu_memory_bytes: self.wishes.gpu_memory_bytes }
+    }
+
+    /// In main memory.
+    pub fn total_bytes(&self) -> u64 {
+        self.models.iter().map(Plan::total_bytes).fold(self.server_bytes(), u64::saturating_add)
+    }
+
+    pub fn server_bytes(&self) -> u64 {
+        self.server_parts().iter().fold(0, |total, (_, bytes)| total.saturating_add(*bytes))
+    }
+
+    /// The pool of request buffers is a cap that is enforced. The others are estimates, from the limits.
+    pub fn server_parts(&self) -> [(&'static str, u64); 4] {
+        let replies = self.models.iter().map(|plan| {
+            let vocab = plan.spec().blueprint.as_ref().map_or(0, |model| model.vocab as u64);
+            let reply = REPLY_BYTES_PER_TOKEN * plan.settings.context_tokens as u64;
+            let slot = GRAMMAR_BYTES + SLOT_BYTES_PER_TOKEN * vocab + reply;
+            TRIE_BYTES_PER_TOKEN * vocab + slot.saturating_mul(plan.settings.slots as u64)
+        });
+        let places: u64 = self.models.iter().map(|plan| self.places(plan) as u64).sum();
+        [
+            ("connections", CONNECTION_BYTES * limits::CONNECTIONS as u64 + UNSENT_BYTES * places),
+            ("request_buffers", self.pool_bytes() as u64),
+            ("reading", READING_BYTES + READING_BYTES_PER_BODY_BYTE * self.body_bytes() as u64),
+            ("sampling", replies.fold(0, u64::saturating_add)),
+        ]
+    }
+
+    /// The largest request body.
+    pub fn body_bytes(&self) -> usize {
+        self.wishes.body_bytes.unwrap_or((1 << 20).max(16 * self.longest_context()))
+    }
+
+    pub fn longest_context(&self) -> usize {
+        self.models.iter().map(|plan| plan.settings.context_tokens).max().unwrap_or(0)
+    }
+
+    /// Requests that a model holds at once, running or waiting.
+    pub(crate) fn places(&self, plan: &Plan) -> usize {
+        plan.settings.slots + self.wishes.queue
+    }
+
+    /// Room for every place to hold a full context as ids and as text, and for several of the largest bodies.
+    pub(crate) fn pool_bytes(&self) -> usize {
+        let held = |plan: &Plan| self.places(plan).saturating_mul(32 * plan.settings.context_tokens);
+        self.models.iter().map(held).fold((16 << 20).max(4 * self.body_bytes()), usize::saturating_add)
+    }
+}
+
+fn window_tokens(plan: &Plan) -> usize {
+    plan.spec().blueprint.as_ref().and_then(|model| model.window_tokens).unwrap_or(USEFUL_CONTEXT)
+}

@@ -1,0 +1,208 @@
+//! Starts the threads, accepts connections, and drains them at a signal.
+
+use std::net::TcpListener;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, SystemTime};
+use std::{io, thread};
+
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::GracefulShutdown;
+use hyper_util::service::TowerToHyperService;
+use tare_engine::Engine;
+use tare_text::Tokenizer;
+use tokio::runtime::{self, Runtime};
+use tokio::sync::{Semaphore, watch};
+use tokio_io_timeout::TimeoutStream;
+
+use crate::api::{self, App};
+use crate::buffers::Pool;
+use crate::guard::{Access, Guard};
+use crate::metrics::Metrics;
+use crate::model::Model;
+use crate::scheduler::{Lane, Scheduler};
+use crate::{Error, Result, ServerPlan, limits};
+
+/// Schemas and templates are walked recursively.
+const STACK_BYTES: usize = 16 << 20;
+
+/// A model, loaded with the settings of its place in the [`ServerPlan`].
+pub struct Loaded {
+    /// Its name in the API.
+    pub id: String,
+    /// The name that it was loaded by, which requests may use too.
+    pub source: String,
+    pub engine: Engine,
+    pub tokenizer: Tokenizer,
+}
+
+pub struct Config {
+    pub access: Access,
+    /// How long requests have to finish after SIGTERM.
+    pub drain_time: Duration,
+    /// Takes a line for the operator. No line holds a prompt or a reply.
+    pub log: fn(&str),
+}
+
+pub struct Server {
+    scheduler: Scheduler,
+    runtime: Runtime,
+    front: Front,
+}
+
+/// The HTTP side.
+struct Front {
+    listener: tokio::net::TcpListener,
+    signals: Signals,
+    app: Arc<App>,
+    guard: Arc<Guard>,
+    config: Config,
+}
+
+impl Server {
+    /// Allocates every slot's cache, and takes over SIGTERM and Ctrl-C.
+    pub fn new(listener: TcpListener, loaded: Vec<Loaded>, plan: ServerPlan, config: Config) -> Result<Self> {
+        config.access.check()?;
+        let ids: Vec<&str> = loaded.iter().map(|model| model.id.as_str()).collect();
+        if let Some(index) = (1..ids.len()).find(|&index| ids[..index].contains(&ids[index])) {
+            return Err(Error::SameName(ids[index].into()));
+        }
+        let mut metrics = Metrics::new(plan.total_bytes());
+        let shares = metrics.add_models(&ids);
+        let (mut models, mut lanes) = (Vec::new(), Vec::new());
+        for (Loaded { id, source, engine, tokenizer }, metrics) in loaded.into_iter().zip(shares) {
+            let model = Arc::new(Model {
+                id,
+                source,
+                tokenizer,
+                vocab: engine.shape().vocab,
+                context_tokens: engine.plan().settings.context_tokens,
+                places: Arc::new(Semaphore::new(plan.places(engine.plan()))),
+                metrics,
+                grammars: Default::default(),
+                ledger: Default::default(),
+            });
+            lanes.push(Lane::new(model.clone(), engine, config.log)?);
+            models.push(model);
+        }
+        let (jobs, inbox) = mpsc::channel();
+        let (pool, started) = (Pool::new(plan.pool_bytes()), unix_seconds());
+        let (draining, in_flight) = (AtomicBool::new(false), watch::Sender::new(()));
+        let app = Arc::new(App { models, plan, pool, metrics, jobs, started, draining, in_flight });
+        let on_loopback = listener.local_addr()?.ip().is_loopback();
+        let guard = Arc::new(Guard { access: config.access.clone(), on_loopback });
+
+        // The plan has room to read one request at a time.
+        let mut builder = runtime::Builder::new_current_thread();
+        builder.max_blocking_threads(1).thread_keep_alive(Duration::MAX).thread_stack_size(STACK_BYTES);
+        let runtime = builder.thread_name("tare-read").enable_all().build()?;
+        listener.set_nonblocking(true)?;
+        let (listener, signals) = runtime
+            .block_on(async { io::Result::Ok((tokio::net::TcpListener::from_std(listener)?, Signals::new()?)) })?;
+        Ok(Self {
+            scheduler: Scheduler { lanes, inbox },
+            runtime,
+            front: Front { listener, signals, app, guard, config },
+        })
+    }
+
+    /// Serves until a signal comes and the requests in flight are done.
+    pub fn run(self) -> Result<()> {
+        let Self { scheduler, runtime, front } = self;
+        let http = thread::Builder::new().name("tare-http".into()).spawn(move || runtime.block_on(front.serve()))?;
+        // It ends when the HTTP side has dropped its end of the inbox.
+        scheduler.run();
+        http.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        Ok(())
+    }
+}
+
+impl Front {
+    async fn serve(self) {
+        let Self { listener, mut signals, app, guard, config } = self;
+        let connections = GracefulShutdown::new();
+        let mut accepting = Box::pin(accept(listener, api::router(app.clone(), guard), &connections));
+        tokio::select! {
+            () = &mut accepting => {}
+            () = signals.next() => {}
+        }
+        app.draining.store(true, Ordering::Relaxed);
+        (config.log)(&format!("draining: {} requests in flight", app.in_flight.receiver_count()));
+        let mut patience = std::pin::pin!(async {
+            let _ = tokio::time::timeout(config.drain_time, signals.next()).await;
+            (config.log)("warning: stopped before every request had finished");
+        });
+        // Meanwhile, new requests learn from a 503 that they should go elsewhere.
+        tokio::select! {
+            biased;
+            () = app.in_flight.closed() => {}
+            () = &mut accepting => {}
+            () = &mut patience => return,
+        }
+        drop(accepting);
+        tokio::select! {
+            biased;
+            () = connections.shutdown() => {}
+            () = patience => {}
+        }
+    }
+}
+
+/// Never returns.
+async fn accept(listener: tokio::net::TcpListener, router: axum::Router, connections: &GracefulShutdown) {
+    let room = Arc::new(Semaphore::new(limits::CONNECTIONS));
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(limits::HEAD_TIME).max_buf_size(limits::HEAD_BYTES);
+    while let Ok(permit) = room.clone().acquire_owned().await {
+        let Ok((stream, _)) = listener.accept().await else {
+            // Out of file descriptors, most likely, until a connection ends.
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            continue;
+        };
+        // Without it, tokens only arrive less evenly.
+        let _ = stream.set_nodelay(true);
+        let mut stream = TimeoutStream::new(stream);
+        stream.set_write_timeout(Some(limits::WRITE_TIME));
+        let service = TowerToHyperService::new(router.clone());
+        let connection = connections.watch(http.serve_connection(TokioIo::new(Box::pin(stream)), service));
+        tokio::spawn(async move { drop((connection.await, permit)) });
+    }
+}
+
+/// SIGTERM and Ctrl-C.
+struct Signals {
+    #[cfg(unix)]
+    kinds: [tokio::signal::unix::Signal; 2],
+}
+
+#[cfg(unix)]
+impl Signals {
+    fn new() -> io::Result<Self> {
+        use tokio::signal::unix::{SignalKind, signal};
+        Ok(Self { kinds: [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?] })
+    }
+
+    async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.kinds;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}
+
+#[cfg(not(unix))]
+impl Signals {
+    fn new() -> io::Result<Self> {
+        Ok(Self {})
+    }
+
+    async fn next(&mut self) {
+        let _ = tokio::signal::ctrl_c().await;
+    }
+}
+
+pub(crate) fn unix_seconds() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
+}
