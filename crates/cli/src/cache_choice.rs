@@ -66,7 +66,8 @@ pub fn choose(flags: &Flags, options: &mut Options, budget: &Budget) -> Result<(
     };
     if let Some(settings) = best.plans.first().map(|plan| &plan.settings) {
         (options.settings.key_type, options.settings.value_type) = (settings.key_type, settings.value_type);
-        let (types, bytes) = ([settings.key_type, settings.value_type], best.plans.iter().map(Plan::kv_bytes).sum());
+        let all_slots = |plan: &Plan| plan.sequence_bytes() * plan.settings.slots as u64;
+        let (types, bytes) = ([settings.key_type, settings.value_type], best.plans.iter().map(all_slots).sum());
         let tokens = count(settings.context_tokens as u64);
         note(format!("--kv auto: {}, the best that fits ({} for {tokens} tokens)", name(types), size(bytes)));
         warn(types);

@@ -66,6 +66,8 @@ pub struct GpuScratch {
     pub partials: usize,
     pub scores: usize,
     pub choices: usize,
+    /// Each chosen expert's result, in prefill.
+    pub results: usize,
     pub logits: usize,
     /// With the norms and biases. Computed.
     pub buffer_bytes: u64,
@@ -78,26 +80,31 @@ impl GpuScratch {
     pub const FEW_TOKENS: usize = 4;
     /// The parts that those kernels cut a cache into.
     pub const SPLITS: usize = 64;
+    /// Tokens that prefill groups by expert at a time.
+    pub const GROUPED_TOKENS: usize = 512;
     /// Keys that the portable path attends over at a time.
     pub const TILE_TOKENS: usize = 512;
 
     pub(crate) fn new(shape: &DecoderShape, host: &Scratch) -> Self {
-        let (mut inner, mut scores, mut active) = (1, 1, 1);
+        let (mut inner, mut routed_inner, mut scores, mut active) = (0, 0, 0, 0);
         for layer in &shape.layers {
             match *layer {
                 FeedForward::Dense { width } => inner = inner.max(width),
                 FeedForward::Routed { width, experts, active: taken, .. } => {
-                    (inner, scores, active) = (inner.max(taken * width), scores.max(experts), active.max(taken));
+                    routed_inner = routed_inner.max(taken * width);
+                    (scores, active) = (scores.max(experts), active.max(taken));
                 }
             }
         }
+        let grouped = host.rows.clamp(Self::FEW_TOKENS, Self::GROUPED_TOKENS);
         let (few, queries, keys) = (Self::FEW_TOKENS, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim);
         let mut scratch = Self {
             rows: host.rows,
-            inner: few * inner,
+            inner: (few * inner).max(grouped * routed_inner),
             partials: few * shape.heads * Self::SPLITS * (shape.head_dim + 2),
-            scores: few * scores,
-            choices: few * 2 * active,
+            scores: grouped * scores,
+            choices: grouped * 2 * active,
+            results: grouped * active * shape.hidden,
             logits: few * shape.vocab,
             ..Self::default()
         };
@@ -105,10 +112,12 @@ impl GpuScratch {
             (host.rows as u64).saturating_mul(a_row as u64).saturating_add(once as u64).saturating_mul(4)
         };
         let a_row = shape.hidden + 2 * queries + 2 * keys + shape.head_dim + 1;
-        let once = scratch.inner + scratch.partials + scratch.scores + scratch.choices + scratch.logits + host.vectors;
+        let routing = scratch.scores + scratch.choices + scratch.results;
+        let once = scratch.inner + scratch.partials + routing + scratch.logits + host.vectors;
         scratch.buffer_bytes = bytes(a_row, once);
         // Each operation's result is a new tensor, and a few of the widest are alive at once.
-        let widest = (5 * shape.heads * Self::TILE_TOKENS + 8 * queries).max(5 * inner + 4 * active * shape.hidden);
+        let widest = (5 * shape.heads * Self::TILE_TOKENS + 8 * queries)
+            .max(5 * inner.max(routed_inner) + 4 * active * shape.hidden);
         let passing = bytes(widest + 4 * shape.hidden, 4 * keys * Self::TILE_TOKENS + 2 * host.logits);
         scratch.passing_bytes = passing.saturating_add(WORKSPACE_BYTES);
         scratch

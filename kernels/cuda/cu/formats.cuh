@@ -11,6 +11,8 @@ enum Kind : u32 {
     LEVELS_2 = 102, LEVELS_3 = 103, LEVELS_4 = 104, LEVELS_8 = 108,
 };
 
+#define EACH_WEIGHT_KIND(DO) DO(F32) DO(F16) DO(BF16) DO(Q4_0) DO(Q5_0) DO(Q8_0) DO(Q4_K) DO(Q5_K) DO(Q6_K)
+
 DEVICE float scale_at(const u8* at) { return from_f16(load<u16>(at)); }
 
 DEVICE uint2 eight_bytes(const u8* at) {

@@ -37,7 +37,8 @@ struct Expert {
 template <u32 KIND, bool NORMED>
 DEVICE float3 lane_dots(const u8* first, const u8* second, const float* values, const float* norm, u32 units) {
     float3 sums = make_float3(0, 0, 0);
-#pragma unroll 4
+    // As many rounds of loads in flight as there are registers for.
+#pragma unroll (KIND == F16 || KIND == BF16 ? 4 : 2)
     for (u32 unit = threadIdx.x % WARP; unit < units; unit += WARP) {
         float a[UNIT], b[UNIT], x[UNIT], gain[UNIT];
         decode<KIND>(first, unit, a);
@@ -59,7 +60,7 @@ template <bool NORMED> DEVICE float2 dots(u32 kind, const u8* first, const u8* s
     float3 sums = make_float3(NAN, NAN, NAN);
     switch (kind) {
 #define CASE(KIND) case KIND: sums = lane_dots<KIND, NORMED>(first, second, values, in.norm, in.columns / UNIT); break;
-        CASE(F32) CASE(F16) CASE(BF16) CASE(Q4_0) CASE(Q5_0) CASE(Q8_0) CASE(Q4_K) CASE(Q5_K) CASE(Q6_K)
+        EACH_WEIGHT_KIND(CASE)
 #undef CASE
     }
     const float scale = NORMED ? 1 / sqrtf(sum_over(sums.z, WARP) / float(in.columns) + in.eps) : 1;

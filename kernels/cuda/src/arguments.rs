@@ -18,6 +18,8 @@ structs! {
     Route { input: Input; router: Matrix; scores, choices, counters: u64; active, normalize: u32; }
     Gate { input: Input; gate, up: Matrix; experts, choices, inner: u64; expert_count, unused: u32; }
     Mix { input: Input; experts, choices, stream: u64; expert_count, active, hidden, unused: u32; }
+    Grouped { input, experts, choices, out: u64; columns, tokens, active, down: u32; }
+    Gather { results, stream: u64; active, hidden: u32; }
     Side {
         rows, window, means, balance: u64;
         kind, row_bytes, row_count, window_count, mean_count, rotated: u32;

@@ -15,14 +15,37 @@ pub enum Kernel {
     Store,
     Observe,
     Attend,
+    Grouped,
+    Gather,
 }
 
 impl Kernel {
-    pub const ALL: [Self; 8] =
-        [Self::Project, Self::Accumulate, Self::Route, Self::Gate, Self::Mix, Self::Store, Self::Observe, Self::Attend];
+    pub const ALL: [Self; 10] = [
+        Self::Project,
+        Self::Accumulate,
+        Self::Route,
+        Self::Gate,
+        Self::Mix,
+        Self::Store,
+        Self::Observe,
+        Self::Attend,
+        Self::Grouped,
+        Self::Gather,
+    ];
 
     pub fn name(self) -> &'static CStr {
-        [c"project", c"accumulate", c"route", c"gate", c"mix", c"store", c"observe", c"attend"][self as usize]
+        match self {
+            Self::Project => c"project",
+            Self::Accumulate => c"accumulate",
+            Self::Route => c"route",
+            Self::Gate => c"gate",
+            Self::Mix => c"mix",
+            Self::Store => c"store",
+            Self::Observe => c"observe",
+            Self::Attend => c"attend",
+            Self::Grouped => c"grouped",
+            Self::Gather => c"gather",
+        }
     }
 
     /// Threads in a block.

@@ -5,15 +5,10 @@ use candle_core::cuda_backend::cudarc::driver::{CudaContext, CudaStream, DeviceP
 use candle_core::cuda_backend::{CudaStorageSlice, WrapErr};
 use candle_core::quantized::QTensor;
 use candle_core::{Device, Result, Storage, Tensor, bail};
-use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, PoisonError};
 
-const PTX: &CStr =
-    match CStr::from_bytes_with_nul(concat!(include_str!(concat!(env!("OUT_DIR"), "/kernels.ptx")), "\0").as_bytes()) {
-        Ok(text) => text,
-        Err(_) => panic!("PTX is text"),
-    };
+const PTX: &str = concat!(include_str!(concat!(env!("OUT_DIR"), "/kernels.ptx")), "\0");
 const OLDEST_CAPABILITY: u32 = match u32::from_str_radix(env!("TARE_OLDEST_CAPABILITY"), 10) {
     Ok(capability) => capability,
     Err(_) => panic!("the build script writes a number"),

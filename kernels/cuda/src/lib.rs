@@ -8,6 +8,7 @@
 mod arguments;
 mod attention;
 mod driver;
+mod experts;
 #[cfg_attr(not(feature = "cuda"), path = "no_gpu.rs")]
 pub mod gpu;
 mod matrix;
@@ -16,10 +17,11 @@ mod queue;
 
 pub use attention::{Fresh, HEAD_SIZES, Run, SPLITS, Side, Tiers};
 pub use driver::{Card, Driver, Graph, Kernel, Launch, Unavailable};
+pub use experts::{Experts, MOST_EXPERTS, MOST_GROUPED_TOKENS, Routing};
 pub use matrix::{Matrix, candle_type};
-pub use products::{Choices, Experts, Input, MOST_EXPERTS, Product, UNIT};
+pub use products::{Input, Product, UNIT};
 pub use queue::Queue;
 
-/// The most tokens in a step whose products go through these kernels. Each token decodes the weights again, so
+/// The most tokens in a step whose products go through the decode kernels. Each token decodes the weights again, so
 /// cuBLAS is faster for more.
 pub const FEW_TOKENS: usize = 4;

@@ -43,10 +43,22 @@ impl Queue {
     /// run on memory that has since been freed.
     pub fn flush(&mut self) -> Result<()> {
         let result = self.start();
+        self.clear();
+        result
+    }
+
+    /// As [`Self::flush`], for work that is too long to gain from a graph.
+    pub fn flush_once(&mut self) -> Result<()> {
+        // SAFETY: each launch's tensors were checked and are held.
+        let result = unsafe { self.driver.launch(&self.waiting) };
+        self.clear();
+        result
+    }
+
+    fn clear(&mut self) {
         self.waiting.clear();
         self.held.clear();
         self.held_tables.clear();
-        result
     }
 
     fn start(&mut self) -> Result<()> {

@@ -12,6 +12,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <vector>
 
 extern "C" float tare_shim_from_f16(uint16_t);
@@ -130,6 +131,7 @@ using shim::blockIdx, shim::gridDim, shim::threadIdx, std::max, std::min;
 #define __grid_constant__
 #define __launch_bounds__(threads, blocks)
 #define __shared__ static
+#define __align__(bytes) __attribute__((aligned(bytes)))
 #define __expf expf
 #define rsqrtf(x) (1 / sqrtf(x))
 #define __ushort_as_half
@@ -177,6 +179,54 @@ template <class T> static T __shfl_xor_sync(uint32_t, T value, uint32_t distance
     return value;
 }
 
+static uint32_t atomicAdd(uint32_t* at, uint32_t more) { return (*at += more) - more; }
+
+typedef uint16_t __nv_bfloat16;
+
+// A warp's fragment is held whole by its first lane, row by row.
+namespace nvcuda::wmma {
+
+struct matrix_a;
+struct matrix_b;
+struct accumulator;
+struct row_major;
+struct col_major;
+enum layout_t { mem_row_major };
+
+template <class Use, int M, int N, int K, class T, class Layout = void> struct fragment { float at[16][16]; };
+
+static bool holds(const void* memory, size_t stride_bytes) {
+    if (reinterpret_cast<uintptr_t>(memory) % 32 || stride_bytes % 16) shim::fault = "a fragment is misaligned";
+    return threadIdx.x % 32 == 0;
+}
+
+template <class F> static void fill_fragment(F& f, float value) { std::fill_n(&f.at[0][0], 256, value); }
+
+template <class Use, class Layout>
+static void load_matrix_sync(fragment<Use, 16, 16, 16, __nv_bfloat16, Layout>& f, const uint16_t* from, uint32_t stride) {
+    if (!holds(from, 2 * stride)) return;
+    for (uint32_t i = 0; i < 256; i++) {
+        float& value = std::is_same_v<Layout, row_major> ? f.at[i / 16][i % 16] : f.at[i % 16][i / 16];
+        value = __uint_as_float(uint32_t(from[i / 16 * stride + i % 16]) << 16);
+    }
+}
+
+template <class C, class A, class B> static void mma_sync(C& d, const A& a, const B& b, const C& c) {
+    for (uint32_t i = 0; i < 256 && threadIdx.x % 32 == 0; i++) {
+        float sum = c.at[i / 16][i % 16];
+        for (uint32_t k = 0; k < 16; k++) sum += a.at[i / 16][k] * b.at[k][i % 16];
+        d.at[i / 16][i % 16] = sum;
+    }
+}
+
+template <class C> static void store_matrix_sync(float* to, const C& c, uint32_t stride, layout_t) {
+    __syncwarp();
+    if (!holds(to, 4 * stride)) return;
+    for (uint32_t i = 0; i < 256; i++) to[i / 16 * stride + i % 16] = c.at[i / 16][i % 16];
+}
+
+}  // namespace nvcuda::wmma
+
 #include "kernels.cu"
 
 // Returns null, or what went wrong.
@@ -190,6 +240,8 @@ extern "C" const char* tare_shim_launch(const char* name, const u32* grid, u32 t
     FIND(route, THREADS, Route)
     FIND(gate, THREADS, Gate)
     FIND(mix, MIX_THREADS, Mix)
+    FIND(grouped, THREADS, Grouped)
+    FIND(gather, THREADS, Gather)
     FIND(store, THREADS, Store)
     FIND(observe, THREADS, Run)
     FIND(attend, THREADS, Attend)

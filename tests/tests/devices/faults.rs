@@ -1,4 +1,4 @@
-use tare_cuda::Kernel::{Accumulate, Attend, Gate, Mix, Observe, Project, Route, Store};
+use tare_cuda::Kernel::{Accumulate, Attend, Gate, Gather, Grouped, Mix, Observe, Project, Route, Store};
 use tare_engine::{Error, Kernel};
 use tare_shim::{Shim, State};
 use tare_tests::{expected_logits, relative_error, tokens};
@@ -16,6 +16,8 @@ fn a_broken_kernel_or_graph_is_caught_at_load_and_the_portable_path_answers() {
         (broken(Gate), "feed-forward"),
         (broken(Route), "experts"),
         (broken(Mix), "experts"),
+        (broken(Grouped), "experts"),
+        (broken(Gather), "experts"),
         (State { broken_graphs: true, ..State::default() }, "attention"),
         (State { failure: Some("no image"), ..State::default() }, "no image"),
     ] {

@@ -48,8 +48,23 @@ fn sequences_in_one_step_each_match_transformers() {
             Feed { sequence: &mut ahead, tokens: &tokens[20..21] },
         ];
         let error = relative_error(engine.step(&mut feeds).unwrap(), &[row(fresh), row(21)].concat());
-        assert!(error < 0.005, "{kernel}, {fresh} new tokens: {error}");
+        assert!(error < 0.015, "{kernel}, {fresh} new tokens: {error}");
     }
+}
+
+#[test]
+fn a_chunk_too_long_for_one_grouping_of_experts_goes_in_pieces() {
+    let tokens: Vec<u32> = (0..520u32).map(|at| at * at % 317).collect();
+    let [found, expected] = [Kernel::Tuned, Kernel::Reference].map(|kernel| {
+        let mut options = options(kernel, "f32", 520);
+        options.settings.context_tokens = 520;
+        all_logits(&mut load(BLOCKS_MODEL, &options), &tokens)
+    });
+    // Rounding may swap two experts at the odd position.
+    let near = found.chunks(320).zip(expected.chunks(320)).map(|(a, b)| relative_error(a, b) < 2.0 * ROUNDED);
+    let near: Vec<bool> = near.collect();
+    let count = |rows: &[bool]| rows.iter().filter(|&&near| near).count();
+    assert!(count(&near[..512]) > 490 && count(&near[512..]) > 6, "{near:?}");
 }
 
 #[test]

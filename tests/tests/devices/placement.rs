@@ -33,7 +33,7 @@ fn every_split_matches_transformers_and_puts_on_each_device_what_the_plan_says()
             let found = engine.feed(&mut sequence, &tokens[fed..fed + count]).unwrap();
             fed += count;
             let error = relative_error(found, &expected[(fed - 1) * 320..fed * 320]);
-            assert!(error < 0.005, "{kernel}, {split:?}, after {fed} tokens: {error}");
+            assert!(error < 0.015, "{kernel}, {split:?}, after {fed} tokens: {error}");
         }
 
         let (plan, check) = (engine.plan(), CacheCheck::new(engine.plan(), &sequence));

@@ -8,7 +8,8 @@ use tare_kv::Sequence;
 use tare_plan::Settings;
 use tare_quant::tiers::WINDOW_TOKENS;
 
-/// Both sides work in f32 and agree far more closely, unless a value falls on either side of one of a cache's steps.
+/// The two sides agree far more closely, but for grouped experts, which round to bf16, and for a value that falls on
+/// either side of one of a cache's steps.
 const TOLERANCE: f32 = 0.02;
 /// Enough for attention to split the cache and merge the parts.
 const ATTENDED_TOKENS: usize = 40;
@@ -132,7 +133,9 @@ impl Tuned {
         for &(norm, routed) in &parts.routed {
             let Gated { gate, up, down } = &routed.experts[0];
             if is_new("experts", &[&routed.router, gate, up, down]) {
-                pair.compare("experts", step, |ops, _| change(ops, |ops| ops.add_routed(norm, routed)))?;
+                for count in [step, longest.min(2 * FEW_TOKENS)] {
+                    pair.compare("experts", count, |ops, _| change(ops, |ops| ops.add_routed(norm, routed)))?;
+                }
             }
         }
         let (norm, head) = parts.head;

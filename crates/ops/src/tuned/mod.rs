@@ -1,7 +1,7 @@
 //! The back end on tare's CUDA kernels.
 //!
 //! A step of a few tokens only queues launches on buffers that never move, so the queue can replay it as one graph.
-//! A longer step multiplies with Candle's products, and uses the kernels for the cache and attention.
+//! A longer step multiplies dense weights with Candle's products, and uses the kernels for the rest.
 
 mod check;
 
@@ -13,12 +13,13 @@ use candle_core::{DType, Error, Result, Tensor};
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
-use tare_cuda::{Choices, Driver, Experts, FEW_TOKENS, Fresh, Input, Matrix, Product, Queue, Run, Side, Tiers};
+use tare_cuda::{Driver, Experts, FEW_TOKENS, Fresh, Input, Matrix, Product, Queue, Routing, Run, Side, Tiers};
 use tare_formats::{DecoderShape, FeedForward};
 use tare_kv::Store;
 use tare_plan::GpuScratch;
 
 const _: () = assert!(FEW_TOKENS == GpuScratch::FEW_TOKENS && tare_cuda::SPLITS == GpuScratch::SPLITS);
+const _: () = assert!(tare_cuda::MOST_GROUPED_TOKENS == GpuScratch::GROUPED_TOKENS);
 
 pub struct Tuned {
     queue: Queue,
@@ -31,11 +32,12 @@ pub struct Tuned {
     attended: Tensor,
     angles: Tensor,
     positions: Tensor,
-    /// These serve steps of a few tokens.
+    /// These are as long as the plan says.
     inner: Tensor,
     partials: Tensor,
     scores: Tensor,
     chosen: Tensor,
+    results: Tensor,
     logits: Tensor,
     /// Left by `project` for the kernel that rotates and stores, with their epsilon.
     head_norms: Option<([Tensor; 2], f32)>,
@@ -80,7 +82,8 @@ impl Tuned {
     pub fn new(driver: Box<dyn Driver>, shape: &DecoderShape, scratch: &GpuScratch) -> Result<Self> {
         let device = driver.device().clone();
         let rows = |width: usize| Tensor::zeros((scratch.rows, width), DType::F32, &device);
-        let words = |count: usize| Tensor::zeros(count, DType::F32, &device);
+        // CUDA refuses an allocation of no bytes.
+        let words = |count: usize| Tensor::zeros(count.max(1), DType::F32, &device);
         let (queries, keys) = (shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim);
         Ok(Self {
             queue: Queue::new(driver)?,
@@ -95,6 +98,7 @@ impl Tuned {
             partials: words(scratch.partials)?,
             scores: words(scratch.scores)?,
             chosen: words(scratch.choices)?,
+            results: words(scratch.results)?,
             logits: words(scratch.logits)?,
             head_norms: None,
             experts: HashMap::new(),
@@ -199,9 +203,6 @@ impl Backend for Tuned {
     }
 
     fn add_routed(&mut self, norm: &Norm, routed: &Routed) -> Result<()> {
-        if self.rows > FEW_TOKENS {
-            return self.add_by_candle(|stream| Products::Stored.routed(&normed(stream, norm)?, routed));
-        }
         let experts = match self.experts.entry(routed.experts[0].gate.matrix().bytes.as_ptr().addr()) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => {
@@ -210,15 +211,26 @@ impl Backend for Tuned {
                 place.insert(self.queue.experts(all.collect::<Result<_>>()?)?)
             }
         };
-        let (scores, chosen) = (&self.scores, &self.chosen);
-        let choices = Choices { scores, chosen, active: routed.active, normalize: routed.normalize };
-        self.queue.add_routed(
-            input(&self.stream, self.rows, norm),
-            resident(&routed.router)?,
+        let routing = Routing {
+            router: resident(&routed.router)?,
             experts,
-            choices,
-            &self.inner,
-        )
+            scores: &self.scores,
+            chosen: &self.chosen,
+            inner: &self.inner,
+            active: routed.active,
+            normalize: routed.normalize,
+        };
+        if self.rows <= FEW_TOKENS {
+            return self.queue.add_routed(input(&self.stream, self.rows, norm), routing);
+        }
+        self.queue.flush()?;
+        for first in (0..self.rows).step_by(GpuScratch::GROUPED_TOKENS) {
+            let tokens = GpuScratch::GROUPED_TOKENS.min(self.rows - first);
+            let rows = self.stream.narrow(0, first, tokens)?;
+            self.queue.add_grouped(input(&rows, tokens, norm), routing, &normed(&rows, norm)?, &self.results)?;
+            self.queue.flush_once()?;
+        }
+        Ok(())
     }
 
     fn logits(&mut self, norm: &Norm, head: &Weight, first: usize, out: &mut [f32]) -> Result<()> {

@@ -1,7 +1,7 @@
-use tare_cuda::{Choices, Input, Product, candle_type};
+use tare_cuda::{Input, Product, Routing, candle_type};
 use tare_quant::BlockType::{self, BF16, F32, Q4_0, Q4_K, Q6_K, Q8_0};
 
-use crate::{EPS, Random, Weights, assert_holds, blank, normed, queue, tensor};
+use crate::{EPS, Random, Weights, assert_holds, blank, dot, normed, queue, tensor};
 
 /// Each type that a GPU takes, with a row of under one round of a warp and one of several with some over.
 fn types_and_widths() -> impl Iterator<Item = (BlockType, usize)> {
@@ -11,6 +11,31 @@ fn types_and_widths() -> impl Iterator<Item = (BlockType, usize)> {
 
 fn gated(gate: &Weights, up: &Weights, x: &[f32]) -> Vec<f32> {
     gate.times(x).iter().zip(up.times(x)).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect()
+}
+
+/// The rows of `x` with their experts' results added.
+fn routed(
+    x: &[f32],
+    norm: &[f32],
+    router: &Weights,
+    experts: &[[Weights; 3]],
+    active: usize,
+    normalize: bool,
+) -> Vec<f32> {
+    let mut sums = x.to_vec();
+    for row in sums.chunks_mut(norm.len()) {
+        let x = normed(row, norm);
+        let shares: Vec<f32> = router.times(&x).iter().map(|score| score.exp()).collect();
+        let mut order: Vec<usize> = (0..experts.len()).collect();
+        order.sort_by(|&a, &b| shares[b].total_cmp(&shares[a]));
+        let total: f32 = order[..if normalize { active } else { experts.len() }].iter().map(|&e| shares[e]).sum();
+        for &chosen in &order[..active] {
+            let [gate, up, down] = &experts[chosen];
+            let result = down.times(&gated(gate, up, &x));
+            row.iter_mut().zip(result).for_each(|(sum, more)| *sum += shares[chosen] / total * more);
+        }
+    }
+    sums
 }
 
 #[test]
@@ -79,26 +104,46 @@ fn experts_are_chosen_weighed_and_added_on_the_device() {
             router.matrix = tare_cuda::Matrix::Floats(tensor(&router.rows.concat()).reshape((count, HIDDEN)).unwrap());
         }
 
-        let mut expected = x.clone();
-        for row in expected.chunks_mut(HIDDEN) {
-            let x = normed(row, &norm);
-            let shares: Vec<f32> = router.times(&x).iter().map(|score| score.exp()).collect();
-            let mut order: Vec<usize> = (0..count).collect();
-            order.sort_by(|&a, &b| shares[b].total_cmp(&shares[a]));
-            let total: f32 = order[..if normalize { active } else { count }].iter().map(|&e| shares[e]).sum();
-            for &chosen in &order[..active] {
-                let [gate, up, down] = &experts[chosen];
-                let result = down.times(&gated(gate, up, &x));
-                row.iter_mut().zip(result).for_each(|(sum, more)| *sum += shares[chosen] / total * more);
-            }
-        }
-
+        let expected = routed(&x, &norm, &router, &experts, active, normalize);
         let table =
             queue.experts(experts.iter().map(|own| own.each_ref().map(|w| w.matrix.clone())).collect()).unwrap();
         let (stream, inner) = (tensor(&x), blank(2 * active * 32));
-        let choices = Choices { scores: &blank(2 * count), chosen: &blank(4 * active), active, normalize };
-        let input = Input { values: &stream, tokens: 2, norm: &tensor(&norm), eps: EPS };
-        queue.add_routed(input, &router.matrix, &table, choices, &inner).unwrap();
+        let (scores, chosen) = (&blank(2 * count), &blank(4 * active));
+        let routing =
+            Routing { router: &router.matrix, experts: &table, scores, chosen, inner: &inner, active, normalize };
+        queue.add_routed(Input { values: &stream, tokens: 2, norm: &tensor(&norm), eps: EPS }, routing).unwrap();
         assert_holds(&mut queue, &stream, &expected, &format!("{active} of {count}"));
+    }
+}
+
+#[test]
+fn grouped_experts_cost_only_their_rounding_to_bf16() {
+    let (mut random, mut queue) = (Random::new(), queue());
+    // Every type; then sizes that end inside a tile, with experts that take several tiles of tokens, or none.
+    let each_type = types_and_widths().step_by(2).map(|(kind, _)| ([kind; 3], 256, 256, 2, 5));
+    for (kinds, hidden, width, count, tokens) in
+        each_type.chain([([BF16, F32, Q8_0], 200, 96, 3, 70), ([F32; 3], 8, 72, 30, 5)])
+    {
+        let shapes = [(kinds[0], width, hidden), (kinds[1], width, hidden), (kinds[2], hidden, width)];
+        let experts: Vec<_> =
+            (0..count).map(|_| shapes.map(|(kind, rows, columns)| random.weights(kind, rows, columns))).collect();
+        let (x, norm, router) =
+            (random.values(tokens * hidden), random.values(hidden), random.weights(F32, count, hidden));
+        let table =
+            queue.experts(experts.iter().map(|own| own.each_ref().map(|w| w.matrix.clone())).collect()).unwrap();
+        let [scores, chosen, inner, results] = &[count, 4, 2 * width, 2 * hidden].map(|words| blank(tokens * words));
+        let routing =
+            Routing { router: &router.matrix, experts: &table, scores, chosen, inner, active: 2, normalize: true };
+        let (stream, inputs) = (tensor(&x), x.chunks(hidden).flat_map(|x| normed(x, &norm)).collect::<Vec<_>>());
+        let input = Input { values: &stream, tokens, norm: &tensor(&norm), eps: EPS };
+        queue.add_grouped(input, routing, &tensor(&inputs), results).unwrap();
+
+        let (mut found, expected) = (vec![0.0; x.len()], routed(&x, &norm, &router, &experts, 2, true));
+        queue.read(&stream, &mut found).unwrap();
+        for (found, expected) in found.chunks(hidden).zip(expected.chunks(hidden)) {
+            let difference: Vec<f32> = found.iter().zip(expected).map(|(a, b)| a - b).collect();
+            let error = (dot(&difference, &difference) / dot(expected, expected)).sqrt();
+            assert!(error < 0.015, "{kinds:?}, {hidden} × {width}: {error}");
+        }
     }
 }

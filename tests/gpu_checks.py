@@ -1,0 +1,302 @@
+#!/usr/bin/env python3
+"""Everything about the CUDA back end that only a GPU can show. Exits 1 if a check fails or cannot be made.
+
+It needs one prebuilt binary and the fixtures, compute-sanitizer on the PATH, and torch and transformers for the
+baseline. With --cpu it makes the same calls on the CPU, with tiny shapes and no speed targets, to test itself.
+"""
+
+import argparse
+import json
+import math
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from array import array
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
+TIERED = ["t8", "t4", "t3", "t2"]
+CACHE_TYPES = ["f32", "f16", "bf16", "q8_0", "q5_0", "q4_0", *TIERED]
+# The relative error in logits that cuBLAS and Candle's quantised products may add, by rounding activations.
+ROUNDING = 0.04
+PROMPT_TOKENS, STEPS = 512, 128
+BASELINE_SECONDS = 150
+REFERENCE = ["--device", "cpu", "--kernel", "reference"]
+
+QWEN3 = {"vocab_size": 151936, "head_dim": 128, "num_attention_heads": 32, "max_position_embeddings": 40960}
+QWEN3 |= {"rope_theta": 1000000}
+SHARED = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "tie_word_embeddings": False, "torch_dtype": "bfloat16"}
+DENSE = {"model_type": "qwen3", "hidden_size": 4096, "intermediate_size": 12288}
+DENSE |= {"num_hidden_layers": 36, "num_key_value_heads": 8}
+MOE = {"model_type": "qwen3_moe", "hidden_size": 2048, "intermediate_size": 6144, "moe_intermediate_size": 768}
+MOE |= {"num_hidden_layers": 48, "num_key_value_heads": 4}
+MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
+TINY = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+TINY |= {"num_attention_heads": 8, "head_dim": 32, "moe_intermediate_size": 32}
+# The name, the shape, a GGUF type or none, and the decode target on an H100 in tokens a second.
+BENCHES = [("Qwen3-8B", DENSE, None, 185), ("Qwen3-8B", DENSE, "Q4_K_M", None), ("Qwen3-30B-A3B", MOE, None, 300)]
+
+Check = tuple[str, Callable[[], str]]
+
+
+class Failure(Exception):
+    pass
+
+
+def require(holds: bool, finding: str) -> str:
+    if not holds:
+        raise Failure(finding)
+    return finding
+
+
+def floats(path: Path) -> list[float]:
+    return array("f", path.read_bytes()).tolist()
+
+
+def error(found: list[float], expected: list[float], tokens: int) -> float:
+    """The relative error that three positions in four are within: at the odd one, rounding swaps two experts."""
+    require(len(found) == len(expected) and all(map(math.isfinite, found)), "the logits are short or not finite")
+    size = len(expected) // tokens
+    rows = [(found[at : at + size], expected[at : at + size]) for at in range(0, len(expected), size)]
+    return sorted(math.dist(row, truth) / math.hypot(*truth) for row, truth in rows)[tokens * 3 // 4]
+
+
+@dataclass
+class Checks:
+    binary: Path
+    work: Path
+    cpu: bool
+    ordinal: int
+
+    def path(self, name: str) -> list[str]:
+        """The flags for the tuned or the portable path. On the CPU, the scalar kernels stand in for the first."""
+        if self.cpu:
+            return ["--device", "cpu", "--kernel", "scalar" if name == "tuned" else name]
+        return ["--device", f"cuda:{self.ordinal}", "--kernel", name]
+
+    def tare(self, *arguments: object, under: tuple[str, ...] = ()) -> str:
+        ran = subprocess.run([*under, self.binary, *map(str, arguments)], capture_output=True, text=True, check=False)
+        require(ran.returncode == 0, f"exit {ran.returncode}: {ran.stderr.strip()} {ran.stdout[-1000:]}")
+        require("using the portable path" not in ran.stderr, ran.stderr.strip())
+        return ran.stdout
+
+    def logits(self, model: str, tokens: Path, *flags: object, under: tuple[str, ...] = ()) -> list[float]:
+        with tempfile.TemporaryDirectory(dir=self.work) as folder:
+            out = Path(folder, "logits")
+            self.tare("logits", FIXTURES / model, "--tokens", tokens, "--out", out, *flags, under=under)
+            return floats(out)
+
+    def long_tokens(self, count: int) -> Path:
+        path = Path(tempfile.mkdtemp(dir=self.work), "tokens.txt")
+        path.write_text(" ".join(str(at * at % 317) for at in range(count)))
+        return path
+
+    def config(self, name: str, shape: dict[str, Any]) -> Path:
+        path = self.work / name / "config.json"
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(QWEN3 | SHARED | shape | (TINY if self.cpu else {})))
+        return path
+
+    def compare(self, model: str, tokens: Path, truth: list[float], path: str, kv: str, chunk: int, *split: str) -> str:
+        """A cache type may cost what it costs on the CPU. Tuned decode is all f32, so it must also be near the CPU."""
+        count = len(tokens.read_text().split())
+        on_cpu = self.logits(model, tokens, *REFERENCE, "--kv", kv)
+        found = self.logits(model, tokens, *self.path(path), "--kv", kv, "--chunk", chunk, *split)
+        off, cost, apart = error(found, truth, count), error(on_cpu, truth, count), error(found, on_cpu, count)
+        exact = path == "tuned" and chunk == 1 and not split and not (self.cpu and model.startswith("blocks"))
+        holds = apart <= 1e-4 + 0.25 * cost if exact else off <= ROUNDING + 1.25 * cost
+        return require(holds, f"off by {off:.1e}, the CPU by {cost:.1e}; they are {apart:.1e} apart")
+
+    def fixture(self, model: str, path: str, kv: str, chunk: int, *split: str) -> str:
+        """Against transformers' stored logits."""
+        folder = FIXTURES / model.removesuffix("/model.gguf")
+        return self.compare(model, folder / "tokens.txt", floats(folder / "logits.f32"), path, kv, chunk, *split)
+
+    def retired(self, path: str, kv: str, chunk: int) -> str:
+        """The stored logits end before a tiered cache quantises anything, so here the CPU's in f32 stand in."""
+        tokens = self.long_tokens(300)
+        return self.compare("dense", tokens, self.logits("dense", tokens, *REFERENCE, "--kv", "f32"), path, kv, chunk)
+
+    def answers(self) -> Iterator[Check]:
+        paths = [("tuned", 1), ("portable", 64)]
+        cases = [(m, path, kv, chunk) for m in ("dense", "moe") for path, chunk in paths for kv in CACHE_TYPES]
+        others = ["dense/model.gguf", "moe-step", "moe-tied/model.gguf", "blocks/model.gguf", "qwen2", "yarn"]
+        cases += [(model, path, "f32", chunk) for model in others for path, chunk in [*paths, ("tuned", 64)]]
+        for case in cases:
+            yield "logits of {}, {}, {}, chunks of {}".format(*case), partial(self.fixture, *case)
+        for split in (["--cpu-moe"], ["--gpu-layers", "1"]):
+            path = "portable" if self.cpu else "tuned"
+            yield f"logits of moe, {' '.join(split)}", partial(self.fixture, "moe", path, "f32", 1, *split)
+        for kv in TIERED:
+            for path, chunk in paths:
+                yield f"300 tokens, {path}, {kv}", partial(self.retired, path, kv, chunk)
+
+    def sanitized(self, tool: str, model: str, kv: str, count: int, chunk: int) -> str:
+        require(self.cpu or bool(shutil.which("compute-sanitizer")), "compute-sanitizer is not on the PATH")
+        under = () if self.cpu else ("compute-sanitizer", "--tool", tool, "--error-exitcode", "9")
+        self.logits(model, self.long_tokens(count), *self.path("tuned"), "--kv", kv, "--chunk", chunk, under=under)
+        return "ran without the sanitizer" if self.cpu else "clean"
+
+    def sanitizers(self) -> Iterator[Check]:
+        # Between them: every kernel, every weight type, split attention, retired blocks, prefill and graph replay.
+        cases = [("blocks/model.gguf", "q4_0", 36, 1), ("moe", "f16", 20, 9), ("dense", "t3", 150, 49)]
+        for tool in ("memcheck", "racecheck"):
+            for case in cases:
+                yield f"{tool} of {case[0]}, {case[1]}", partial(self.sanitized, tool, *case)
+
+    def ledger(self, kv: str) -> str:
+        flags = self.path("portable" if self.cpu else "tuned")
+        live = json.loads(self.tare("kv", FIXTURES / "moe", "Bytes, 1 2 3. " * 30, "--kv", kv, "--json", *flags))
+        holds = live["match"] and all(layer["on_gpu"] for layer in live["layers"])
+        return require(holds, f"{live['formula_bytes']} bytes computed, {live['used_bytes']} on the device")
+
+    def ledgers(self) -> Iterator[Check]:
+        return ((f"kv, {kv}", partial(self.ledger, kv)) for kv in ("f16", "q8_0", "t4"))
+
+    def peak(self, path: str) -> str:
+        flags = ["--quant", "Q4_K_M", "-c", 600 if self.cpu else 8192, *self.path(path)]
+        measured = json.loads(self.tare("fit", self.config("Qwen3-8B", DENSE), "--measure", "--json", *flags))[
+            "measured"
+        ]
+        require(measured and (self.cpu or measured["gpu_used_bytes"]), "nothing was measured")
+        return require(measured["within_plan"], json.dumps(measured))
+
+    def beside(self, *arguments: str) -> dict[str, Any]:
+        """What this script's torch half prints, in a process of its own so that its memory is given back."""
+        command = [sys.executable, __file__, "--torch", "cpu" if self.cpu else f"cuda:{self.ordinal}", *arguments]
+        try:
+            ran = subprocess.run(command, capture_output=True, timeout=BASELINE_SECONDS * (1 + self.cpu), check=False)
+            output, complaint = ran.stdout, ran.stderr.decode()[-300:]
+        except subprocess.TimeoutExpired as late:
+            output, complaint = late.stdout or b"", "it took too long"
+        lines = [json.loads(line) for line in output.splitlines() if line.startswith(b"{")]
+        require(bool(lines), f"torch gave no figure: {complaint}")
+        return lines[-1]
+
+    def bench(self, name: str, shape: dict[str, Any], quant: str | None, target: int | None) -> str:
+        config, card = self.config(name, shape), self.beside()
+        flags = [*self.path("tuned"), *(["--quant", quant] if quant else [])]
+        [row] = json.loads(
+            self.tare("bench", config, "--random-weights", "-p", PROMPT_TOKENS, "-n", STEPS, "--json", *flags)
+        )
+        prefill, decode = row["prefill_tokens_per_s"], row["decode_tokens_per_s"]
+        share = decode * row["read_bytes_per_token"] / card["copy"]
+        found = f"prefill {prefill:.0f} and decode {decode:.1f} tokens a second, {share:.0%} of the "
+        found += f"{card['copy'] / 1e9:.0f} GB/s that a copy moves on the {card['name']}"
+        holds = True
+        if not self.cpu:
+            found += f"; {row['gpu_used_bytes']} bytes in use of {row['gpu_planned_bytes']} planned"
+            holds = row["gpu_used_bytes"] <= row["gpu_planned_bytes"]
+        if target and "H100" in card["name"]:
+            found, holds = f"{found}; the target is {target}", holds and decode >= target
+        if not quant:
+            try:
+                other = self.beside(str(config.parent))
+            except Failure as failure:
+                raise Failure(f"{found}; {failure}") from None
+            compiled = f"{other['decode']:.1f}" if "decode" in other else "not measured"
+            found += f"; transformers: prefill {other['prefill']:.0f}, compiled decode {compiled}"
+            holds = holds and ("decode" in other if self.cpu else prefill >= other["prefill"])
+        return require(holds, found)
+
+    def full_size(self) -> Iterator[Check]:
+        """These read the whole card's memory, or time it."""
+        for path in ("tuned", "portable"):
+            yield f"the plan against the driver, {path}", partial(self.peak, path)
+        for bench in BENCHES:
+            yield f"bench of {bench[0]}, {bench[2] or 'BF16'}", partial(self.bench, *bench)
+
+
+def torch_half(device: str, folder: str | None = None) -> None:
+    """Prints a copy's speed or, given a config, transformers'. Prefill comes first, in case compiling is too slow."""
+    import torch
+
+    on_gpu = device != "cpu"
+    if on_gpu:
+        torch.cuda.set_device(device)
+
+    def seconds(work: Callable[[], object]) -> float:
+        times = []
+        for _ in range(5):
+            started = time.perf_counter()
+            work()
+            if on_gpu:
+                torch.cuda.synchronize()
+            times.append(time.perf_counter() - started)
+        return statistics.median(times[2:])
+
+    if folder is None:
+        source, copy = (torch.ones(1 << (31 if on_gpu else 26), dtype=torch.uint8, device=device) for _ in range(2))
+        moved = 2 * len(source) / seconds(lambda: copy.copy_(source))
+        print(json.dumps({"name": torch.cuda.get_device_name() if on_gpu else "CPU", "copy": moved}))
+        return
+
+    from transformers import AutoConfig, AutoModelForCausalLM, StaticCache
+
+    config = AutoConfig.from_pretrained(folder)
+    with torch.device(device), torch.no_grad():
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        tokens = torch.randint(config.vocab_size, (1, PROMPT_TOKENS))
+    with torch.no_grad():
+        found = {"prefill": PROMPT_TOKENS / seconds(lambda: model(tokens, logits_to_keep=1))}
+        print(json.dumps(found), flush=True)
+        cache = StaticCache(config=config, max_cache_len=STEPS + 1)
+        step = torch.compile(model, mode="reduce-overhead") if on_gpu else torch.compile(model, backend="eager")
+        positions = torch.arange(STEPS + 1, device=device)[None]
+        steps = STEPS if on_gpu else 4
+
+        def decode() -> None:
+            cache.reset()
+            for at in range(steps + 1):
+                token, position = tokens[:, at : at + 1].clone(), positions[:, at : at + 1].clone()
+                (step if at else model)(token, position_ids=position, past_key_values=cache).logits.cpu()
+
+        print(json.dumps(found | {"decode": (steps + 1) / seconds(decode)}))
+
+
+def passes(check: Check) -> bool:
+    try:
+        passed, finding = True, check[1]()
+    except Failure as failure:
+        passed, finding = False, str(failure)
+    print(f"{'ok  ' if passed else 'FAIL'} {check[0]}: {finding}", flush=True)
+    return passed
+
+
+def main() -> int:
+    if sys.argv[1:2] == ["--torch"]:
+        torch_half(*sys.argv[2:])
+        return 0
+    parts = ["answers", "sanitizers", "ledgers", "full_size"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binary", type=Path, help="tare, built with --features cuda unless --cpu is given")
+    parser.add_argument("--cpu", action="store_true")
+    parser.add_argument("--gpu", type=int, default=0, metavar="N", help="which GPU; nothing else should be using it")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="full_size is memory and speed")
+    arguments = parser.parse_args()
+    if not arguments.binary.is_file():
+        parser.error(f"there is no {arguments.binary}")
+    started, results = time.monotonic(), list[bool]()
+    with tempfile.TemporaryDirectory() as work:
+        checks = Checks(arguments.binary.resolve(), Path(work), arguments.cpu, arguments.gpu)
+        # This also has the driver compile the kernels once, before several processes want them.
+        if not passes(("the device opens", partial(checks.fixture, "blocks/model.gguf", "portable", "f32", 64))):
+            return 1
+        for part in arguments.only:
+            with ThreadPoolExecutor(1 if part == "full_size" or arguments.cpu else 6) as pool:
+                results += pool.map(passes, getattr(checks, part)())
+    where = "on the CPU, which says nothing of a GPU" if arguments.cpu else f"on GPU {arguments.gpu}"
+    print(f"{sum(results)} of {len(results)} checks passed {where}, in {time.monotonic() - started:.0f} s")
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
