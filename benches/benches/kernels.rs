@@ -41,7 +41,7 @@ fn report(label: &str, unit: &str, mut limit: &dyn Fn() -> usize, mut run: impl 
 
 /// Multiplies all the whole tiles in `bytes` by `tokens` inputs, and returns how many bytes that was.
 fn product(isa: Isa, kind: BlockType, columns: usize, bytes: &[u8], tokens: usize) -> impl FnMut() -> usize {
-    let (layout, matrix) = (Layout::new(columns, [kind], isa.has_bf16()), Matrix { kind, columns, bytes });
+    let (layout, matrix) = (Layout::new(columns, [kind], isa.has_bf16()), Matrix::new(kind, columns, bytes));
     let values: Vec<f32> = (0..columns).map(|i| (i as f32).sin()).collect();
     let (mut rows, mut scratch) = (vec![0.0; tokens * layout.row_words()], vec![0.0; matmul::SCRATCH_WORDS]);
     rows.chunks_mut(layout.row_words()).for_each(|row| layout.prepare(isa, &values, row));

@@ -23,6 +23,9 @@ pub const FLOAT_MODELS: [&str; 12] = [
     "llama/model.gguf",
 ];
 pub const BLOCKS_MODEL: &str = "blocks/model.gguf";
+/// Like those two, in types that only the CPU runs.
+pub const FP8_MODEL: &str = "fp8";
+pub const RARE_BLOCKS_MODEL: &str = "rare-blocks/model.gguf";
 
 pub fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("fixtures")

@@ -44,6 +44,7 @@ pub fn admit(source: &Source, spec: &Spec, options: &Options, backing: Backing) 
     spec.decoder()?;
     let options = options.resolved()?;
     let plan = Plan::new(spec, &options.settings)?;
+    tare_engine::check_gpu_types(&plan)?;
     let free_bytes = FreeMemory::now().map_or(u64::MAX, |free| free.bytes);
     let (gpu_memory_bytes, gpu_origin) = memory::on_gpu(&options)?;
     let advice = || {

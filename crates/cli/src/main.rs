@@ -1,6 +1,7 @@
 //! The `tare` command.
 
 mod admission;
+mod allocator;
 mod cache_choice;
 mod commands;
 mod flags;
@@ -9,6 +10,7 @@ mod memory;
 mod model;
 mod output;
 mod prompt;
+mod saving;
 mod table;
 
 use std::io::ErrorKind;
@@ -32,6 +34,8 @@ Examples:
   tare kv Qwen/Qwen3-0.6B \"The KV cache stores one key and one value per token.\"
   tare eval Qwen/Qwen3-0.6B --text book.txt --kv f16,q8_0,t4
   tare bench dense.gguf moe.gguf
+  tare quantize Qwen/Qwen3-0.6B small.gguf --type Q4_K_M
+  tare serve Qwen/Qwen3-0.6B --memory 4GB
 
 Results go to stdout; progress and warnings go to stderr.
 Exit status: 0 is success, 1 is \"the answer is no\", 2 is bad usage or bad input.";

@@ -1,7 +1,7 @@
 //! A loaded model with its back end, and the steps that it takes.
 
 use crate::load::{self, Loaded, explained};
-use crate::{Device, Error, Feed, Kernel, Options, Profile, Result, Sequence};
+use crate::{Device, Error, Feed, Kernel, Options, Profile, Result, Sequence, check_gpu_types};
 
 use tare_cpu::Isa;
 use tare_cpu::elementwise::all_finite;
@@ -54,6 +54,7 @@ impl Engine {
 
     fn build(spec: &Spec, weights: &Weights, options: &Options, driver: Option<Box<dyn Driver>>) -> Result<Self> {
         let (shape, plan) = (spec.decoder()?, Plan::new(spec, &options.settings)?);
+        check_gpu_types(&plan)?;
         let loaded = match &plan.gpu {
             Some(gpu) => load::on_gpu(&shape, (&plan, gpu), weights, options.kernel, driver),
             None => load::on_host(&shape, &plan, weights, options.kernel),

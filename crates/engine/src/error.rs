@@ -36,6 +36,10 @@ pub enum Error {
         .0.total_bytes(), .0.weights_bytes, .0.kv_bytes, .0.scratch_bytes(), .0.driver_bytes()
     )]
     GpuFull(Box<tare_plan::GpuPlan>),
+    #[error(
+        "tensor `{tensor}` is {kind}, which runs only on the CPU; use --device cpu, or a Q4_K_M, Q8_0 or BF16 file"
+    )]
+    NotOnGpu { tensor: String, kind: tare_formats::TensorType },
     #[error("the prompt is empty")]
     EmptyPrompt,
     #[error("the prompt has {tokens} tokens, but the context holds {capacity_tokens}; raise it with --ctx")]

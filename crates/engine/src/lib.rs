@@ -26,4 +26,4 @@ pub use sample::{Sampler, Sampling};
 pub use tare_cuda::Card;
 pub use tare_kv::{LayerLedger, Sequence};
 pub use tare_ops::{Feed, Profile};
-pub use target::card;
+pub use target::{card, check_gpu_types};

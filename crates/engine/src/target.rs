@@ -1,8 +1,9 @@
 //! From what was asked for to where a model will run.
 
 use crate::{Device, Error, Kernel, Options, Result};
-use tare_cuda::{Card, gpu};
-use tare_plan::{Offload, Settings};
+use tare_cuda::{Card, candle_type, gpu};
+use tare_formats::{Blueprint, Slot, printable};
+use tare_plan::{Offload, Plan, Settings};
 
 /// A GPU's name and memory as of now. The first call makes this process's context on it.
 pub fn card(ordinal: usize) -> Result<Card> {
@@ -35,6 +36,19 @@ impl Options {
             _ if asked.is_some() => Err(Error::SplitWithoutGpu),
             _ => on(Device::Cpu, None),
         }
+    }
+}
+
+/// Refuses a plan that puts a type on the GPU which only the CPU has kernels for.
+pub fn check_gpu_types(plan: &Plan) -> Result<()> {
+    let (Some(gpu), spec) = (&plan.gpu, plan.spec()) else { return Ok(()) };
+    let (shape, expected) = (spec.decoder()?, spec.blueprint.as_ref().and_then(Blueprint::expected));
+    let slots = expected.into_iter().flatten().filter(|tensor| tensor.shape.len() > 1).filter_map(|tensor| tensor.slot);
+    let placed = slots.filter(|&slot| gpu.offload.holds(&shape, slot) || slot == Slot::Embedding && shape.tied);
+    match placed.filter_map(|slot| spec.holder(slot)).find(|tensor| tensor.kind.block().and_then(candle_type).is_none())
+    {
+        Some(tensor) => Err(Error::NotOnGpu { tensor: printable(&tensor.name), kind: tensor.kind }),
+        None => Ok(()),
     }
 }
 

@@ -126,15 +126,3 @@ pub(crate) fn routed(file: &str, width: usize, experts: usize, active: usize, no
     }
     Ok(FeedForward::Routed { width, experts, active, normalize })
 }
-
-impl Rope {
-    /// The window that this scaling gives a model which declares `declared` positions.
-    pub(crate) fn window_tokens(&self, declared: usize) -> usize {
-        match self.scaling {
-            crate::RopeScaling::Yarn { factor, original_tokens, .. } => {
-                declared.max((factor * original_tokens as f64) as usize).min(limits::TOKENS)
-            }
-            _ => declared,
-        }
-    }
-}

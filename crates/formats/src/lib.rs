@@ -4,6 +4,7 @@
 
 mod blueprint;
 mod checkpoint;
+mod conversion;
 mod decoder;
 mod error;
 mod expected;
@@ -17,6 +18,7 @@ mod mix;
 mod names;
 mod ollama;
 mod random;
+mod rope;
 mod runnable;
 mod sniff;
 mod source;
@@ -26,6 +28,7 @@ mod text;
 mod weights;
 
 pub use blueprint::{Blueprint, Family, Layer, Mixer};
+pub use conversion::Conversion;
 pub use decoder::{DecoderShape, FeedForward, Part, Rope, RopeScaling, Slot};
 pub use error::{Error, Result, printable};
 pub use expected::Expected;

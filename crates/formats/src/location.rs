@@ -52,7 +52,7 @@ impl Location {
         })
     }
 
-    pub(crate) fn local(&self) -> Result<&Path> {
+    pub fn local(&self) -> Result<&Path> {
         match self {
             Self::Path(path) => Ok(path),
             Self::Url(_) => Err(Error::unsupported(self, "only headers are read from a URL; download the file")),

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use tare_quant::BlockType;
+use tare_quant::{BlockScales, BlockType};
 
 use crate::blueprint::{Blueprint, Mixer};
 use crate::decoder::{DecoderShape, Part, Slot};
@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::expected::Expected;
 use crate::names;
 use crate::spec::{Format, Spec};
-use crate::tensor::{Role, Tensor};
+use crate::tensor::{Role, Tensor, TensorType};
 
 /// A slot's share of a tensor: the `index`th of `of` equal runs of rows.
 pub(crate) struct Share<'a> {
@@ -29,9 +29,8 @@ impl Spec {
                 _ => format!("architecture `{}` is not one of qwen3, qwen3_moe, qwen2 and llama", self.architecture),
             }));
         };
-        if let Some(method) = &self.quantization {
-            let advice = "use the model's GGUF or its unquantised checkpoint";
-            return Err(refuse(&format!("its weights are quantised as {method}; {advice}")));
+        if let Some(method) = self.quantization.as_ref().filter(|&method| method != "FP8") {
+            return Err(refuse(&format!("its weights are quantised as {method}; {}", self.working_file())));
         }
         let shape = shape_of(model).map_err(|cause| refuse(&cause))?;
         let mut used = HashSet::new();
@@ -44,7 +43,9 @@ impl Spec {
                 None => return Err(refuse(&format!("the decoder has no use for `{}`", expected.name))),
             };
             for slot in slots {
-                used.insert(self.check(slot, &expected)?.name.as_str());
+                let tensor = self.check(slot, &expected)?;
+                used.insert(tensor.name.as_str());
+                used.extend(self.scales(tensor)?.map(|scales| scales.name.as_str()));
             }
         }
         // A weight that would be left out means another computation than the model's.
@@ -57,9 +58,39 @@ impl Spec {
         }
     }
 
+    /// Where to find a model whose packing does not run. Qwen names each release after the plain model.
+    fn working_file(&self) -> String {
+        let packing = ["-AWQ", "-GPTQ", "-MLX"].iter().find_map(|word| self.name.to_ascii_uppercase().find(word));
+        let plain = packing.and_then(|end| self.name[..end].rsplit('/').next());
+        let plain = plain.filter(|name| name.starts_with("Qwen3-")).unwrap_or("Qwen3-8B");
+        format!("use the model's GGUF or its unquantised checkpoint, as in Qwen/{plain}-GGUF:Q4_K_M or Qwen/{plain}")
+    }
+
+    /// The block scales of an FP8 tensor in a checkpoint. A config's tensors stand for both together.
+    pub(crate) fn scales(&self, tensor: &Tensor) -> Result<Option<&Tensor>> {
+        if tensor.kind != TensorType::Block(BlockType::F8_E4M3) || self.format == Format::Config {
+            return Ok(None);
+        }
+        let name = format!("{}_scale_inv", tensor.name);
+        let squares: Vec<u64> = tensor.shape.iter().map(|side| side.div_ceil(BlockScales::SIDE as u64)).collect();
+        let is_float = |scales: &Tensor| scales.kind.block().is_some_and(|kind| BlockScales::TYPES.contains(&kind));
+        let cause = match self.tensor(&name) {
+            _ if squares.len() != 2 => format!("tensor `{}` is FP8, which runs only as a single matrix", tensor.name),
+            Some(scales) if scales.shape == squares && is_float(scales) => return Ok(Some(scales)),
+            Some(Tensor { kind, shape, .. }) => format!("tensor `{name}` is {shape:?} {kind}, not {squares:?} floats"),
+            None => format!("tensor `{name}` is missing, and FP8 weights mean nothing without their scales"),
+        };
+        Err(Error::invalid(&self.origin, cause))
+    }
+
+    /// The tensor that holds a slot's weight.
+    pub fn holder(&self, slot: Slot) -> Option<&Tensor> {
+        Some(self.share(slot)?.tensor)
+    }
+
     /// The stored type of a slot's weight, if the model has that weight in a ggml type.
     pub fn block_type(&self, slot: Slot) -> Option<BlockType> {
-        self.share(slot)?.tensor.kind.block()
+        self.holder(slot)?.kind.block()
     }
 
     pub(crate) fn slot_name(&self, slot: Slot) -> String {

@@ -31,7 +31,7 @@ impl Tensor {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum TensorType {
     Block(BlockType),
-    /// A safetensors type that ggml lacks, such as FP8.
+    /// A safetensors type that has no [`BlockType`], such as the unsigned bytes of packed weights.
     Plain(Dtype),
     /// A GGUF type id that mainline ggml lacks.
     Unknown(u32),
@@ -52,6 +52,7 @@ impl From<Dtype> for TensorType {
             Dtype::F32 => Self::Block(BlockType::F32),
             Dtype::F16 => Self::Block(BlockType::F16),
             Dtype::BF16 => Self::Block(BlockType::BF16),
+            Dtype::F8_E4M3 => Self::Block(BlockType::F8_E4M3),
             other => Self::Plain(other),
         }
     }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use memmap2::{Mmap, MmapMut};
-use tare_quant::BlockType;
+use tare_quant::{BlockScales, BlockType};
 
 use crate::decoder::Slot;
 use crate::error::{Error, Result};
@@ -31,6 +31,7 @@ pub struct Stored {
     map: Arc<Mmap>,
     range: Range<usize>,
     from_file: bool,
+    scales: Option<Arc<Stored>>,
 }
 
 impl Stored {
@@ -38,6 +39,25 @@ impl Stored {
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         &self.map[self.range.clone()]
+    }
+
+    /// What an FP8 matrix's values are multiplied by.
+    #[inline]
+    pub fn scales(&self) -> Option<BlockScales<'_>> {
+        let scales = self.scales.as_deref()?;
+        Some(BlockScales { kind: scales.kind, bytes: scales.bytes(), across: scales.columns, first_row: 0 })
+    }
+
+    pub fn row(&self, row: usize) -> &[u8] {
+        let row_bytes = self.kind.bytes(self.columns);
+        &self.bytes()[row * row_bytes..][..row_bytes]
+    }
+
+    pub fn decode_row(&self, row: usize, values: &mut [f32]) {
+        self.kind.decoder().expect("`Weights` hands out only types that decode")(self.row(row), values);
+        if let Some(scales) = self.scales() {
+            scales.apply(row, values);
+        }
     }
 
     /// Makes its pages resident now, rather than at the first token that reads each.
@@ -95,18 +115,23 @@ impl Weights {
     }
 
     pub fn get(&self, slot: Slot) -> Result<Stored> {
+        let absent = || Error::invalid(&self.spec.origin, format!("tensor `{}` is missing", self.spec.slot_name(slot)));
+        let share = self.spec.share(slot).ok_or_else(absent)?;
+        let scales = self.spec.scales(share.tensor)?.map(|tensor| self.stored(Share { tensor, index: 0, of: 1 }));
+        Ok(Stored { scales: scales.transpose()?.map(Arc::new), ..self.stored(share)? })
+    }
+
+    fn stored(&self, Share { tensor, index, of }: Share) -> Result<Stored> {
         let origin = &self.spec.origin;
-        let absent = || Error::invalid(origin, format!("tensor `{}` is missing", self.spec.slot_name(slot)));
-        let Share { tensor, index, of } = self.spec.share(slot).ok_or_else(absent)?;
         let unusable = || Error::unsupported(origin, format!("tensor `{}` is {}", tensor.name, tensor.kind));
-        let kind = tensor.kind.block().ok_or_else(unusable)?;
+        let kind = tensor.kind.block().filter(|kind| kind.decoder().is_some()).ok_or_else(unusable)?;
         let columns = tensor.shape.last().copied().unwrap_or(1);
         let rows = tensor.values().checked_div(columns).unwrap_or(0) / of;
         let bytes = kind.checked_bytes(rows * columns).ok_or_else(unusable)?;
-        let (start, map) = (tensor.offset + index * bytes, self.maps.get(tensor.file).ok_or_else(absent)?);
-        if start + bytes > map.len() as u64 {
+        let start = tensor.offset + index * bytes;
+        let Some(map) = self.maps.get(tensor.file).filter(|map| start + bytes <= map.len() as u64) else {
             return Err(Error::invalid(origin, format!("tensor `{}` lies outside its file", tensor.name)));
-        }
+        };
         let range = start as usize..(start + bytes) as usize;
         Ok(Stored {
             kind,
@@ -115,6 +140,7 @@ impl Weights {
             map: map.clone(),
             range,
             from_file: self.from_files,
+            scales: None,
         })
     }
 

@@ -7,22 +7,18 @@ use std::ops::Range;
 use tare_cpu::matmul::Matrix;
 use tare_cuda::candle_type;
 use tare_formats::Stored;
-use tare_quant::{BlockType, Decode};
+use tare_quant::BlockType;
 
 pub struct Weight {
     tensor: QTensor,
     stored: Stored,
-    decode: Decode,
     resident: Option<tare_cuda::Matrix>,
 }
 
 impl Weight {
     pub fn new(stored: Stored) -> Result<Self> {
-        let (Some(decode), Some(dtype)) = (stored.kind.decoder(), candle_type(stored.kind)) else {
-            bail!("{} weights cannot be run", stored.kind)
-        };
-        let storage = QStorage::Cpu(Box::new(Mapped { stored: stored.clone(), dtype, decode }));
-        Ok(Self { tensor: QTensor::new(storage, (stored.rows, stored.columns))?, stored, decode, resident: None })
+        let storage = QStorage::Cpu(Box::new(Mapped(stored.clone())));
+        Ok(Self { tensor: QTensor::new(storage, (stored.rows, stored.columns))?, stored, resident: None })
     }
 
     /// Copies the matrix to a device, in its stored type.
@@ -63,42 +59,36 @@ impl Weight {
     }
 
     pub(crate) fn matrix(&self) -> Matrix<'_> {
-        Matrix { kind: self.kind(), columns: self.columns(), bytes: self.stored.bytes() }
+        Matrix { kind: self.kind(), columns: self.columns(), bytes: self.stored.bytes(), scales: self.stored.scales() }
     }
 
     pub(crate) fn decode_row(&self, row: usize, out: &mut [f32]) {
-        (self.decode)(self.matrix().rows(row, 1).bytes, out);
+        self.stored.decode_row(row, out);
     }
 }
 
 /// Read-only storage for a [`QTensor`]. It decodes bytes rather than casting them, so any alignment will do.
-struct Mapped {
-    stored: Stored,
-    dtype: GgmlDType,
-    decode: Decode,
-}
+struct Mapped(Stored);
 
 impl QuantizedType for Mapped {
+    /// A type that Candle has no name for goes by what it decodes to.
     fn dtype(&self) -> GgmlDType {
-        self.dtype
+        candle_type(self.0.kind).unwrap_or(GgmlDType::F32)
     }
 
     fn embedding(&self, ids: &[u32], rows: usize, columns: usize) -> Result<CpuStorage> {
-        let row_bytes = self.stored.kind.bytes(columns);
         let mut values = vec![0.0; ids.len() * columns];
         for (&id, values) in ids.iter().zip(values.chunks_exact_mut(columns)) {
-            let Some(row) = self.stored.bytes().chunks_exact(row_bytes).nth(id as usize) else {
-                bail!("there is no row {id} among {rows}")
-            };
-            (self.decode)(row, values);
+            if id as usize >= rows {
+                bail!("there is no row {id} among {rows}");
+            }
+            self.0.decode_row(id as usize, values);
         }
         Ok(CpuStorage::F32(values))
     }
 
-    fn dequantize(&self, count: usize) -> Result<CpuStorage> {
-        let mut values = vec![0.0; count];
-        (self.decode)(self.stored.bytes(), &mut values);
-        Ok(CpuStorage::F32(values))
+    fn dequantize(&self, _: usize) -> Result<CpuStorage> {
+        self.embedding(&Vec::from_iter(0..self.0.rows as u32), self.0.rows, self.0.columns)
     }
 
     fn matmul_t(&self, _: (usize, usize, usize), _: &[f32], _: &mut [f32]) -> Result<()> {
@@ -110,7 +100,7 @@ impl QuantizedType for Mapped {
     }
 
     fn storage_size_in_bytes(&self) -> usize {
-        self.stored.bytes().len()
+        self.0.bytes().len()
     }
 
     fn size(&self) -> usize {
@@ -118,11 +108,11 @@ impl QuantizedType for Mapped {
     }
 
     fn as_ptr(&self) -> *const u8 {
-        self.stored.bytes().as_ptr()
+        self.0.bytes().as_ptr()
     }
 
     fn block_size(&self) -> usize {
-        self.stored.kind.block_values()
+        self.0.kind.block_values()
     }
 
     fn from_float(&mut self, _: &[f32]) {

@@ -18,6 +18,8 @@ pub enum Error {
     UnsupportedTokenizer(String),
     #[error("{key} is {found}, which names no known rule for splitting text (known: {known})")]
     UnknownSplitting { key: &'static str, found: String, known: String },
+    #[error("the tokenizer splits text by a rule that a GGUF has no name for")]
+    UnnamedSplitting,
     #[error("cannot tokenize the text: {0}")]
     Encode(String),
     #[error("the model has no chat template; give it a raw prompt")]

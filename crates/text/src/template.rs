@@ -5,6 +5,7 @@ use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Map, Value};
 
+use crate::allowance::Allowance;
 use crate::{Chat, Error, Result, python};
 
 /// The most instructions that one rendering may run. Qwen3's template takes about a hundred a message.
@@ -61,6 +62,8 @@ impl ChatTemplate {
         let messages = chat.messages.iter().map(|message| self.adapt(message.clone()));
         context.insert("messages".into(), messages.collect::<Result<_>>()?);
 
+        let context = Value::Object(context);
+        let _allowance = Allowance::open(&context, chat.messages.len());
         self.environment.render_named_str("template", &self.source, Serde(&context)).map_err(|cause| {
             if cause.kind() == ErrorKind::OutOfFuel { Error::TemplateFuel } else { Error::Template(cause.to_string()) }
         })

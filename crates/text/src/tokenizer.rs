@@ -64,6 +64,14 @@ impl Tokenizer {
         Ok(Self { inner, template, start_token, end_tokens, sampling })
     }
 
+    /// `assets` as a GGUF would carry them, for a model with `vocab` rows in its embedding.
+    pub fn export(assets: TextAssets, vocab: usize) -> Result<TextAssets> {
+        let Self { start_token, mut end_tokens, .. } = Self::new(assets.clone())?;
+        end_tokens.retain(|&id| (id as usize) < vocab);
+        let tokenizer = vocabulary::for_gguf(assets.tokenizer, vocab)?;
+        Ok(TextAssets { tokenizer, add_bos: start_token.is_some(), end_tokens, ..assets })
+    }
+
     /// The ids of `text`, with none added. A special token spelled in the text becomes its id.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         let encoding = self.inner.encode_fast(text, false).map_err(|cause| Error::Encode(cause.to_string()))?;

@@ -19,6 +19,7 @@ use tokenizers::{
 use crate::{Error, Result};
 
 // Values of `tokenizer.ggml.token_type`.
+const NORMAL: i32 = 1;
 const CONTROL: i32 = 3;
 const USER_DEFINED: i32 = 4;
 const UNUSED: i32 = 5;
@@ -186,6 +187,42 @@ impl Parts {
         Ok(Self::with_rule(rule, vocab, merges.collect::<Result<_>>()?, added))
     }
 
+    /// The name in a GGUF of the rule that cuts text as these parts do.
+    fn rule_name(&self) -> Option<&'static str> {
+        fn steps(pre_tokenizer: &PreTokenizerWrapper) -> Vec<PreTokenizerWrapper> {
+            match pre_tokenizer {
+                PreTokenizerWrapper::Sequence(sequence) => sequence.as_ref().iter().flat_map(steps).collect(),
+                PreTokenizerWrapper::ByteLevel(bytes) => vec![bytes.trim_offsets(false).into()],
+                other => vec![other.clone()],
+            }
+        }
+        let is_same = |rule: Splitting| {
+            self.pre_tokenizer.as_ref().map(steps) == Some(steps(&rule.pre_tokenizer()))
+                && self.model.ignore_merges == (rule == Splitting::Llama3)
+                && matches!((&self.normalizer, rule), (None, _) | (Some(NormalizerWrapper::NFC(_)), Splitting::Qwen2))
+        };
+        GGUF_RULES.iter().find(|(_, rule)| is_same(*rule)).map(|(name, _)| *name)
+    }
+
+    /// With a token for each of the model's `rows`.
+    fn into_gguf(self, rows: usize) -> Result<TokenizerSource> {
+        let pre = self.rule_name().ok_or(Error::UnnamedSplitting)?;
+        let (mut tokens, mut kinds) = (Vec::from_iter((0..rows).map(|id| format!("[PAD{id}]"))), vec![UNUSED; rows]);
+        let plain = self.model.vocab.into_iter().map(|(text, id)| (id, text, NORMAL));
+        let added = self
+            .added_tokens
+            .into_iter()
+            .map(|Added { id, token }| (id, token.content, if token.special { CONTROL } else { USER_DEFINED }));
+        for (id, text, kind) in plain.chain(added) {
+            if id as usize >= rows {
+                return Err(Error::Vocabulary(format!("token {id} is outside the model's vocabulary of {rows}")));
+            }
+            (tokens[id as usize], kinds[id as usize]) = (text, kind);
+        }
+        let merges = self.model.merges.into_iter().map(|Merge(left, right)| format!("{left} {right}")).collect();
+        Ok(TokenizerSource::Gguf { model: "gpt2".into(), pre: Some(pre.into()), tokens, kinds, merges })
+    }
+
     fn assemble(self) -> Result<tokenizers::Tokenizer> {
         let Bpe { mut vocab, merges, ignore_merges, continuing_subword_prefix, end_of_word_suffix } = self.model;
         let marks_words = [continuing_subword_prefix, end_of_word_suffix].iter().flatten().any(|mark| !mark.is_empty());
@@ -230,5 +267,16 @@ pub(crate) fn build(source: TokenizerSource) -> Result<tokenizers::Tokenizer> {
             let rule = Splitting::named("tokenizer.ggml.pre", pre.as_deref(), GGUF_RULES)?;
             Parts::from_gguf(rule, tokens, &kinds, merges)?.assemble()
         }
+    }
+}
+
+/// The same tokenizer as a GGUF stores it, for a model with `rows` in its embedding.
+pub(crate) fn for_gguf(source: TokenizerSource, rows: usize) -> Result<TokenizerSource> {
+    match source {
+        TokenizerSource::Json(path) => read_json::<Parts>(&path)?.into_gguf(rows),
+        TokenizerSource::VocabAndMerges { vocab, merges, config } => {
+            Parts::from_vocab_and_merges(&vocab, &merges, &config)?.into_gguf(rows)
+        }
+        gguf @ TokenizerSource::Gguf { .. } => Ok(gguf),
     }
 }

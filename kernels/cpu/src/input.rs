@@ -4,51 +4,32 @@
 //! and scales that the weight formats need. The last cell of a row is padded with zeros.
 
 use crate::Isa;
-use crate::formats::{Format, with_format};
 use crate::simd::{MAX_LANES, Simd};
 use bytemuck::cast_slice_mut;
 use tare_quant::BlockType;
+pub use tare_quant::Form;
 
 pub(crate) const CELL_WORDS: usize = 64;
 /// Negated sums of the bytes: of each 16 in [`Form::Int8By256`], of each 32 in [`Form::Int8By32`].
 pub(crate) const NEGATED_SUMS: usize = 64;
-/// Sums of each 32 bytes, as floats.
+/// Sums of each 32 bytes, as floats; in [`Form::Int8By32`], times their scale.
 pub(crate) const TOTALS: usize = 80;
 /// The scale of each 32 bytes.
 pub(crate) const SCALES: usize = 88;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Form {
-    Int8By256,
-    Int8By32,
-    Bf16,
-    F32,
+const FORMS: [Form; 4] = [Form::Int8By256, Form::Int8By32, Form::Bf16, Form::F32];
+
+pub(crate) const fn cell_values(form: Form) -> usize {
+    match form {
+        Form::Int8By256 | Form::Int8By32 => 256,
+        Form::Bf16 => 128,
+        Form::F32 => 64,
+    }
 }
 
-impl Form {
-    const ALL: [Self; 4] = [Self::Int8By256, Self::Int8By32, Self::Bf16, Self::F32];
-
-    /// The form that weights of a type multiply, given [`Isa::has_bf16`]; `None` when no kernel reads the type.
-    pub fn of(kind: BlockType, bf16: bool) -> Option<Self> {
-        with_format!(kind, bf16, |F| Some(F::FORM), None)
-    }
-
-    pub(crate) const fn is_integer(self) -> bool {
-        matches!(self, Self::Int8By256 | Self::Int8By32)
-    }
-
-    pub(crate) const fn cell_values(self) -> usize {
-        match self {
-            Self::Int8By256 | Self::Int8By32 => 256,
-            Self::Bf16 => 128,
-            Self::F32 => 64,
-        }
-    }
-
-    /// Words from one cell to the next.
-    pub(crate) const fn cell_stride(self) -> usize {
-        if self.is_integer() { 96 } else { CELL_WORDS }
-    }
+/// Words from one cell to the next.
+pub(crate) const fn cell_stride(form: Form) -> usize {
+    if form.is_integer() { 96 } else { CELL_WORDS }
 }
 
 /// Where each form that some matrix needs sits in a token's row.
@@ -66,7 +47,7 @@ impl Layout {
         for form in kinds.into_iter().filter_map(|kind| Form::of(kind, bf16)) {
             if layout.starts[form as usize].is_none() {
                 layout.starts[form as usize] = Some(layout.row_words);
-                layout.row_words += columns.div_ceil(form.cell_values()) * form.cell_stride();
+                layout.row_words += columns.div_ceil(cell_values(form)) * cell_stride(form);
             }
         }
         layout
@@ -79,7 +60,7 @@ impl Layout {
     /// Writes one token's row.
     pub fn prepare(&self, isa: Isa, values: &[f32], row: &mut [f32]) {
         assert_eq!((values.len(), row.len()), (self.columns, self.row_words));
-        for (form, start) in Form::ALL.into_iter().zip(self.starts) {
+        for (form, start) in FORMS.into_iter().zip(self.starts) {
             if let Some(start) = start {
                 vectorized!(isa, |s| write_cells(s, form, values, &mut row[start..]));
             }
@@ -104,7 +85,7 @@ impl<'a> Inputs<'a> {
 
 #[inline(always)]
 fn write_cells<S: Simd>(s: S, form: Form, values: &[f32], cells: &mut [f32]) {
-    for (values, cell) in values.chunks(form.cell_values()).zip(cells.chunks_exact_mut(form.cell_stride())) {
+    for (values, cell) in values.chunks(cell_values(form)).zip(cells.chunks_exact_mut(cell_stride(form))) {
         match form {
             Form::F32 => {
                 cell[..values.len()].copy_from_slice(values);
@@ -167,7 +148,10 @@ fn quantize<S: Simd, const SPAN: usize>(s: S, values: &[f32; 256], cell: &mut [f
         rest[TOTALS - CELL_WORDS + i] = sums[2 * i] + sums[2 * i + 1];
     }
     if SPAN == 32 {
-        sums[..8].copy_from_slice(&rest[TOTALS - CELL_WORDS..][..8]);
+        for i in 0..8 {
+            sums[i] = rest[TOTALS - CELL_WORDS + i];
+            rest[TOTALS - CELL_WORDS + i] *= rest[SCALES - CELL_WORDS + i];
+        }
     }
     for at in (0..16).step_by(S::LANES) {
         let negated = s.round(s.sub(s.zero(), s.load(&sums[at..])));

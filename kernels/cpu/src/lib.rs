@@ -16,7 +16,6 @@ mod isa;
 
 pub mod attention;
 pub mod elementwise;
-mod formats;
 pub mod input;
 pub mod limits;
 pub mod matmul;

@@ -5,7 +5,7 @@ use rand::{Rng, SeedableRng};
 use tare_cpu::input::{Form, Inputs, Layout};
 use tare_cpu::matmul::{self, Matrix, Tokens};
 use tare_cpu::{Isa, elementwise};
-use tare_quant::BlockType;
+use tare_quant::{BlockScales, BlockType};
 
 fn noise(rng: &mut StdRng, count: usize) -> Vec<f32> {
     (0..count).map(|_| rng.random_range(-1.0..1.0)).collect()
@@ -22,7 +22,7 @@ fn random_blocks(rng: &mut StdRng, kind: BlockType, values: usize) -> Vec<u8> {
     let mut bytes = vec![0; kind.bytes(values)];
     for block in bytes.chunks_exact_mut(kind.block_bytes()) {
         rng.fill(block);
-        while !decoded(kind, block).iter().all(|value| value.abs() < 4.0) {
+        while !decoded(kind, block).iter().all(|value| value.abs() < 4.0 && !value.is_subnormal()) {
             rng.fill(block);
         }
     }
@@ -68,7 +68,7 @@ fn products_match_the_scalar_decoders_at_odd_sizes() {
             // Rows of floats end inside a group, except for the last size, whose rows are whole vectors of groups.
             let columns = blocks * if kind.block_values() > 1 { kind.block_values() } else { 23 + blocks / 64 };
             let bytes = random_blocks(rng, kind, rows * columns);
-            let (weights, matrix) = (decoded(kind, &bytes), Matrix { kind, columns, bytes: &bytes });
+            let (weights, matrix) = (decoded(kind, &bytes), Matrix::new(kind, columns, &bytes));
             let form = Form::of(kind, false).expect("every type that decodes has a kernel");
             let values: Vec<f32> = (0..tokens).flat_map(|_| exact_inputs(rng, form, columns)).collect();
             let backwards: Vec<u32> = (0..tokens as u32).rev().collect();
@@ -93,6 +93,24 @@ fn products_match_the_scalar_decoders_at_odd_sizes() {
 }
 
 #[test]
+fn fp8_products_take_the_scale_of_each_square() {
+    let rng = &mut StdRng::seed_from_u64(3);
+    let (kind, columns) = (BlockType::F8_E4M3, 300);
+    let (bytes, values) = (random_blocks(rng, kind, 165 * columns), noise(rng, 2 * columns));
+    let squares = [0.5f32, 3.0, 0.25, 7.0, 0.125, 2.0];
+    let scales = BlockScales { kind: BlockType::F32, bytes: bytemuck::cast_slice(&squares), across: 3, first_row: 0 };
+    let matrix = Matrix { scales: Some(scales), ..Matrix::new(kind, columns, &bytes) };
+    for (isa, first, count) in Isa::available().flat_map(|isa| [(isa, 64, 1), (isa, 128, 1), (isa, 128, 2)]) {
+        let tile = matrix.rows(first, 64);
+        let got = product(isa, tile, &values, Tokens::Run { first: 0, count }, count);
+        for (got, row) in got[0].iter().zip(decoded(kind, tile.bytes).chunks(columns)) {
+            let want: f32 = (0..columns).map(|at| row[at] * values[at] * squares[first / 128 * 3 + at / 128]).sum();
+            assert!((got - want).abs() < 1e-3, "{isa:?}: {got} for {want}");
+        }
+    }
+}
+
+#[test]
 fn the_largest_products_do_not_saturate() {
     for (kind, scale_at) in [(BlockType::Q4_K, 0), (BlockType::Q5_K, 0), (BlockType::Q6_K, 208), (BlockType::Q8_0, 0)] {
         for (fill, sign) in [(0xff, 1.0), (0xff, -1.0), (0x80, 1.0), (0x80, -1.0)] {
@@ -103,7 +121,7 @@ fn the_largest_products_do_not_saturate() {
             }
             let want = sign * decoded(kind, &bytes)[..256].iter().sum::<f32>();
             for isa in Isa::available() {
-                let matrix = Matrix { kind, columns: 256, bytes: &bytes };
+                let matrix = Matrix::new(kind, 256, &bytes);
                 let got = product(isa, matrix, &[sign; 256], Tokens::Run { first: 0, count: 1 }, 1)[0][0];
                 assert!((got - want).abs() <= 1e-5 * want.abs(), "{kind} {isa:?}: {got} for {want}");
             }
@@ -118,8 +136,7 @@ fn zero_inputs_give_zero_and_nan_inputs_give_nan() {
         let bytes = random_blocks(rng, kind, 16 * 256);
         let mut values = vec![0.0; 512];
         values[300] = f32::NAN;
-        let out =
-            product(isa, Matrix { kind, columns: 256, bytes: &bytes }, &values, Tokens::Run { first: 0, count: 2 }, 2);
+        let out = product(isa, Matrix::new(kind, 256, &bytes), &values, Tokens::Run { first: 0, count: 2 }, 2);
         assert!(out[0][0] == 0.0 && out[1][0].is_nan(), "{kind} {isa:?}");
     }
 }

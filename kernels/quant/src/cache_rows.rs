@@ -1,7 +1,7 @@
 //! The rows of a cache: one head's key or value for one token.
 
 use crate::BlockType;
-use crate::float::half;
+use crate::types::float::half;
 use half::f16;
 
 /// How a row is stored.

@@ -3,7 +3,8 @@ use candle_nn::VarBuilder;
 use candle_transformers::models::qwen3;
 use tare_engine::{Feed, Kernel, Options};
 use tare_tests::{
-    BLOCKS_MODEL, FLOAT_MODELS, expected_logits, fixtures, read_f32, relative_error, tokens, worst_error,
+    BLOCKS_MODEL, FLOAT_MODELS, FP8_MODEL, RARE_BLOCKS_MODEL, expected_logits, fixtures, read_f32, relative_error,
+    tokens, worst_error,
 };
 
 use crate::{exact_kernel, load, options, rounds_activations};
@@ -39,7 +40,7 @@ fn dense_and_moe_on_every_kernel() -> impl Iterator<Item = (&'static str, Kernel
 
 #[test]
 fn the_reference_is_within_1e_4_of_transformers() {
-    for model in FLOAT_MODELS.into_iter().chain([BLOCKS_MODEL]) {
+    for model in FLOAT_MODELS.into_iter().chain([BLOCKS_MODEL, RARE_BLOCKS_MODEL, FP8_MODEL]) {
         let error = worst_error(
             &all_logits(model, &options(Kernel::Reference, "f32"), &tokens(model)),
             &expected_logits(model),
@@ -54,14 +55,15 @@ fn every_kernel_matches_transformers_at_any_chunk_and_thread_count() {
         for (chunk_tokens, threads) in [(64, 2), (1, 1), (7, 3)] {
             let mut options = options(kernel, "f32");
             (options.settings.chunk_tokens, options.settings.threads) = (chunk_tokens, threads);
-            for model in FLOAT_MODELS {
+            for model in FLOAT_MODELS.into_iter().chain([FP8_MODEL]) {
                 let (found, expected) = (all_logits(model, &options, &tokens(model)), expected_logits(model));
                 let error = worst_error(&found, &expected);
                 assert!(close(kernel, &found, &expected, 1e-4), "{model}, {kernel}, chunks of {chunk_tokens}: {error}");
             }
-            let logits = all_logits(BLOCKS_MODEL, &options, &tokens(BLOCKS_MODEL));
-            let error = relative_error(&logits, &expected_logits(BLOCKS_MODEL));
-            assert!(error < 0.025, "blocks, {kernel}, chunks of {chunk_tokens}: {error}");
+            for model in [BLOCKS_MODEL, RARE_BLOCKS_MODEL] {
+                let error = relative_error(&all_logits(model, &options, &tokens(model)), &expected_logits(model));
+                assert!(error < 0.025, "{model}, {kernel}, chunks of {chunk_tokens}: {error}");
+            }
         }
     }
 }

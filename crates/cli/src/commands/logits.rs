@@ -1,15 +1,14 @@
-use std::fs::File;
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use tare_formats::read_text;
-use tempfile::TempPath;
 
 use crate::flags::Flags;
 use crate::model::{Model, about};
+use crate::saving::Saving;
 use crate::{cache_choice, interrupt, output};
 
 const EXAMPLES: &str = "\
@@ -51,21 +50,17 @@ impl Args {
         }
 
         interrupt::catch()?;
-        let cannot_write = || format!("cannot write {}", self.out.display());
-        let (mut file, temporary) = create(&self.out).with_context(cannot_write)?;
-        let mut bytes = Vec::new();
+        let (mut file, mut bytes) = (Saving::new(&self.out)?, Vec::new());
         let fed = engine.feed_all(&mut sequence, &tokens, &mut |logits| {
             bytes.clear();
             bytes.extend(logits.iter().flat_map(|logit| logit.to_le_bytes()));
-            if interrupt::raised() { Err(io::Error::other("interrupted")) } else { file.write_all(&bytes) }
+            file.write_all(&bytes)
         });
         match fed {
-            Err(tare_engine::Error::Io(cause)) => Err(cause).with_context(cannot_write)?,
+            Err(tare_engine::Error::Io(cause)) => return Err(cause).context(file.failure),
             other => about(&self.model, other)?,
         }
-        if let Some((temporary, path)) = temporary {
-            temporary.persist(path).map_err(|failure| failure.error).with_context(cannot_write)?;
-        }
+        file.finish(&[])?;
 
         if flags.json {
             output::json(&json!({"tokens": tokens.len(), "vocab": vocab, "out": self.out.display().to_string()}))?;
@@ -87,16 +82,4 @@ fn parse_ids(text: &str) -> Result<Vec<u32>> {
     }
     ensure!(!ids.is_empty(), "there are no token ids");
     Ok(ids)
-}
-
-/// Opens a temporary file, with the path to rename it to. A device or a pipe cannot be replaced, so is opened itself.
-fn create(path: &Path) -> Result<(File, Option<(TempPath, PathBuf)>)> {
-    if path.metadata().is_ok_and(|existing| !existing.is_file()) {
-        return Ok((File::create(path)?, None));
-    }
-    let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-    let folder = path.parent().context("it has no folder")?;
-    let temporary = tempfile::Builder::new().prefix(".tare-").make_in(folder, |name| File::create_new(name))?;
-    let (file, temporary) = temporary.into_parts();
-    Ok((file, Some((temporary, path))))
 }

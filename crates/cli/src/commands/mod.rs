@@ -2,11 +2,13 @@
 
 mod bench;
 mod chat;
+mod completions;
 mod eval;
 mod fit;
 mod inspect;
 mod kv;
 mod logits;
+mod quantize;
 mod run;
 mod serve;
 mod tokenize;
@@ -29,6 +31,8 @@ pub enum Command {
     Bench(bench::Args),
     Logits(logits::Args),
     Tokenize(tokenize::Args),
+    Quantize(quantize::Args),
+    Completions(completions::Args),
 }
 
 impl Command {
@@ -36,7 +40,7 @@ impl Command {
         let is_list = flags.kv.as_ref().is_some_and(|choices| choices.0.len() > 1);
         ensure!(!is_list || matches!(self, Self::Eval(_)), "--kv takes one type here; only `tare eval` takes a list");
         match &self {
-            Self::Eval(_) | Self::Inspect(_) | Self::Tokenize(_) => {}
+            Self::Eval(_) | Self::Inspect(_) | Self::Tokenize(_) | Self::Quantize(_) => {}
             Self::Bench(args) if args.is_child() => {}
             _ => cache_choice::warn(flags.cache_types()),
         }
@@ -50,6 +54,8 @@ impl Command {
             Self::Bench(args) => args.run(flags),
             Self::Logits(args) => args.run(flags),
             Self::Tokenize(args) => args.run(flags),
+            Self::Quantize(args) => args.run(flags),
+            Self::Completions(args) => args.run(),
         }
     }
 }

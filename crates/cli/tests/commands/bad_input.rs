@@ -76,3 +76,25 @@ fn a_bad_setting_is_named() {
         refuses(&[&["run", "dense", "Hi"], &flags[..]].concat(), &[cause]);
     }
 }
+
+#[test]
+fn a_template_that_takes_all_the_memory_or_all_the_time_is_stopped() {
+    let doubling = "{% set n = namespace(s='ab') %}{% for i in range(60) %}{% set n.s = n.s ~ n.s %}{% endfor %}";
+    let endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
+    for (template, cause) in
+        [(doubling, "memory"), ("{{ 'a\nb' | indent(99999999999) }}", "template"), (endless, "steps")]
+    {
+        let model = copy_of("scripted");
+        fs::write(model.path().join("chat_template.jinja"), template).unwrap();
+        refuses(&["run", name(&model), "Hi"], &["template", cause]);
+    }
+}
+
+#[test]
+fn completions_name_the_commands_and_their_flags() {
+    for shell in ["bash", "zsh", "fish"] {
+        let script = succeeds(&["completions", shell]).stdout;
+        assert!(["quantize", "random-weights", "ctx-size"].iter().all(|word| script.contains(word)), "{shell}");
+    }
+    refuses(&["completions", "csh"], &["csh", "bash"]);
+}

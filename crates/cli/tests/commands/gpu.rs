@@ -65,6 +65,13 @@ fn a_split_model_answers_as_the_whole_one_does_and_kv_shows_the_split() {
 }
 
 #[test]
+fn a_type_with_no_gpu_kernel_is_refused_by_tensor() {
+    let portable = ["Hi", "--device", "cpu", "--kernel", "portable", "--gpu-layers", "1"];
+    refuses(&[&["run", "fp8"], &portable[..]].concat(), &["q_proj", "F8_E4M3", "--device cpu"]);
+    refuses(&[&["run", "rare-blocks/model.gguf"], &portable[..]].concat(), &["token_embd", "IQ4_XS"]);
+}
+
+#[test]
 fn what_needs_a_gpu_says_so() {
     let how = if cfg!(feature = "cuda") { "nvidia-smi" } else { "--features cuda" };
     for subject in [&["run", "dense", "Hi"][..], &["kv", "dense", "Hi"], &["fit", "dense"], &["bench", "dense"]] {

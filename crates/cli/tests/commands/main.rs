@@ -8,6 +8,7 @@ mod gpu;
 mod inspect;
 mod kv;
 mod logits;
+mod quantize;
 mod run;
 mod tokenize;
 

@@ -1,6 +1,7 @@
 //! A `config.json`, in the layout of transformers 4 or 5, read into a [`Blueprint`].
 
 use serde_json::Value;
+use tare_quant::BlockScales;
 
 use super::{rope, vision};
 use crate::blueprint::{Blueprint, Family, Layer, Mixer, derived_head_dim, routed};
@@ -45,6 +46,12 @@ pub(super) fn blueprint(family: Family, outer: Fields, lacks_head: bool) -> Resu
     }
     if keys.get("dual_chunk_attention_config").is_some() {
         obstacles.push("dual chunk attention is not supported".into());
+    }
+    if let Some(packing) = outer.section("quantization_config")?
+        && quantization(outer)?.as_deref() == Some("FP8")
+        && packing.counts("weight_block_size", 1 << 20)? != Some(vec![BlockScales::SIDE; 2])
+    {
+        obstacles.push("its FP8 `weight_block_size` is not Qwen's, [128, 128]; use the model's GGUF".into());
     }
     let declared = keys.size("max_position_embeddings", TOKENS)?;
     let rope = rope::read(keys, declared, &mut obstacles)?;

@@ -72,7 +72,7 @@ fn packed(expected: &Expected, packing: Packing) -> Option<(TensorType, u64)> {
     match packing {
         Packing::Fp8 { rows: tall, columns: wide } => {
             let scales = values / (rows * columns) * rows.div_ceil(tall) * columns.div_ceil(wide);
-            Some((TensorType::Plain(Dtype::F8_E4M3), values + 4 * scales))
+            Some((TensorType::Block(BlockType::F8_E4M3), values + 4 * scales))
         }
         Packing::Mxfp4 if expected.role == Role::Experts => {
             Some((TensorType::Block(BlockType::MXFP4), BlockType::MXFP4.checked_bytes(values)?))

@@ -1,6 +1,7 @@
 //! The binary layout of a GGUF's header: metadata, then the tensor table.
 
 use std::io::{self, BufRead, Read};
+use std::ops::Range;
 
 use serde_json::{Map, Value, json};
 
@@ -9,15 +10,17 @@ use crate::limits;
 use crate::location::Stream;
 
 pub(super) const TOKENS: &str = "tokenizer.ggml.tokens";
-const KINDS: &str = "tokenizer.ggml.token_type";
+pub(super) const KINDS: &str = "tokenizer.ggml.token_type";
 pub(super) const MERGES: &str = "tokenizer.ggml.merges";
-const STRING: u32 = 8;
-const ARRAY: u32 = 9;
+pub(super) const STRING: u32 = 8;
+pub(super) const ARRAY: u32 = 9;
 /// Array items kept for a whole header; enough for every per-layer list. Other arrays leave `{"length": n}`.
 const KEPT_ITEMS: u64 = 1 << 15;
 
 pub(super) struct Header {
     pub metadata: Map<String, Value>,
+    /// Where each pair of `metadata` lies in the file.
+    pub spans: Vec<Range<usize>>,
     pub entries: Vec<Entry>,
     /// Without the padding that follows it.
     pub bytes: u64,
@@ -52,8 +55,9 @@ pub(super) fn parse(stream: &mut Stream, mut vocabulary: Option<&mut Vocabulary>
     }
     let tensors = reader.length("the tensor count", limits::TENSORS)?;
     let pairs = reader.length("the metadata count", limits::METADATA_ENTRIES)?;
-    let mut metadata = Map::new();
+    let (mut metadata, mut spans) = (Map::new(), Vec::new());
     for _ in 0..pairs {
+        let start = reader.position as usize;
         let key = reader.string(limits::NAME_BYTES)?;
         let kind = reader.u32()?;
         let value = match (vocabulary.as_deref_mut(), key.as_str(), kind) {
@@ -68,9 +72,10 @@ pub(super) fn parse(stream: &mut Stream, mut vocabulary: Option<&mut Vocabulary>
             return Err(reader.invalid(format!("metadata key `{key}` appears twice")));
         }
         metadata.insert(key, value);
+        spans.push(start..reader.position as usize);
     }
     let entries = (0..tensors).map(|_| reader.entry()).collect::<Result<_>>()?;
-    Ok(Header { metadata, entries, bytes: reader.position })
+    Ok(Header { metadata, spans, entries, bytes: reader.position })
 }
 
 fn into_string(value: Value) -> Option<String> {

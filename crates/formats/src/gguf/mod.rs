@@ -1,13 +1,17 @@
 //! A GGUF, whole or in shards, read into a [`Spec`].
 
+mod export;
 mod header;
 mod metadata;
 mod tokenizer;
+mod writer;
 
 use serde_json::{Map, Value};
 use tare_quant::BlockType;
 
+pub(crate) use self::export::header_for;
 pub(crate) use self::tokenizer::text_assets;
+pub(crate) use self::writer::ALIGNMENT;
 use crate::blueprint::Family;
 use crate::error::{Error, Result, optional, printable};
 use crate::fields::Fields;

@@ -72,7 +72,8 @@ fn what_would_run_wrongly_is_refused_by_name() {
             "sliding",
         ),
         (json!({ "quantization_config": { "quant_method": "fp8" } }), "FP8"),
-        (json!({ "quantization_config": { "quant_method": "awq" } }), "AWQ"),
+        (json!({ "quantization_config": { "quant_method": "awq" } }), "AWQ; use the model's GGUF"),
+        (json!({ "quantization_config": { "quant_method": "fp8", "weight_block_size": [64, 128] } }), "[128, 128]"),
         (json!({ "quantization_config": { "quant_method": "gptq" } }), "GPTQ"),
         (json!({ "model_type": "gemma2" }), "gemma2"),
         (json!({ "head_dim": 33 }), "even"),
@@ -89,6 +90,25 @@ fn what_would_run_wrongly_is_refused_by_name() {
     assert!(
         changed("qwen2", json!({ "use_sliding_window": false, "sliding_window": 8, "max_window_layers": 0 })).is_ok()
     );
+}
+
+#[test]
+fn an_fp8_block_of_2_under_a_scale_of_a_quarter_is_a_half_and_needs_that_scale() {
+    let (copy, name) = (copy_of("fp8"), "model.layers.0.mlp.experts.0.up_proj.weight");
+    let (file, spec) = (copy.path().join("model.safetensors"), Spec::open(&copy).unwrap());
+    let mut bytes = fs::read(&file).unwrap();
+    let [values, scales] = [name, &format!("{name}_scale_inv")].map(|name| spec.tensor(name).unwrap().offset as usize);
+    bytes[values..][..160].fill(0x40);
+    bytes[scales..][..8].copy_from_slice([0.25f32, 3.0].map(f32::to_le_bytes).as_flattened());
+    fs::write(&file, &bytes).unwrap();
+    let (slot, mut row) = (Slot::Expert { layer: 0, expert: 0, part: Part::Up }, [0.0; 160]);
+    Weights::map(&spec).unwrap().get(slot).unwrap().decode_row(0, &mut row);
+    assert_eq!((&row[..128], &row[128..]), (&[0.5; 128][..], &[6.0; 32][..]));
+
+    let suffix = bytes.windows(10).position(|window| window == b"_scale_inv").unwrap();
+    bytes[suffix + 1] = b'S';
+    fs::write(&file, &bytes).unwrap();
+    says(Spec::open(&copy).unwrap().decoder(), &["_scale_inv` is missing"]);
 }
 
 #[test]

@@ -5,9 +5,9 @@
 //! order. The groups' sums are then added as the other paths add them, and the result is the same to the bit.
 
 use super::{Job, LEAD_BYTES, TileRow, float_step};
-use crate::formats::{F32, Format, Sink};
 use crate::simd::{Lanes, MAX_LANES, Simd, prefetch};
 use bytemuck::{Pod, Zeroable, cast_slice};
+use tare_quant::{Block, F32, Format, Sink};
 
 const GROUP_WORDS: usize = 16;
 /// The longest row that takes this path.
@@ -63,7 +63,7 @@ pub(super) fn multiply<S: Simd, F: Format>(s: S, job: Job, rows: usize, tables: 
                 F::unpack(s, Lanes::new(s, &job.tile.bytes[at..], F::BYTES, F::BYTES), &mut words);
                 let mut sum = s.splat_i(0);
                 for i in 0..GROUP_WORDS {
-                    if i * run_bytes / GROUP_WORDS % 64 == 0 {
+                    if (i * run_bytes / GROUP_WORDS).is_multiple_of(64) {
                         prefetch(ahead.wrapping_add(i * run_bytes / GROUP_WORDS));
                     }
                     sum = s.pin(float_step::<S, F>(s, sum, words.0[i], s.load(&inputs[i * S::LANES..])));

@@ -2,13 +2,12 @@
 
 mod along_row;
 
-use crate::formats::{Format, Sink, with_format};
-use crate::input::{CELL_WORDS, Form, Inputs, NEGATED_SUMS, SCALES, TOTALS};
+use crate::input::{CELL_WORDS, Form, Inputs, NEGATED_SUMS, SCALES, TOTALS, cell_stride, cell_values};
 use crate::simd::{Lanes, MAX_LANES, Scalar, Simd, prefetch};
 use crate::{ALIGNMENT_WORDS, Isa, aligned};
 use bytemuck::{Pod, Zeroable};
 use std::marker::PhantomData;
-use tare_quant::BlockType;
+use tare_quant::{BlockScales, BlockType, Format, Sink, Visitor};
 
 /// Rows in a tile: the unit of work that threads share out.
 pub const TILE_ROWS: usize = 64;
@@ -24,9 +23,15 @@ pub struct Matrix<'a> {
     pub kind: BlockType,
     pub columns: usize,
     pub bytes: &'a [u8],
+    /// For FP8. A tile must not reach across two of their squares.
+    pub scales: Option<BlockScales<'a>>,
 }
 
-impl Matrix<'_> {
+impl<'a> Matrix<'a> {
+    pub fn new(kind: BlockType, columns: usize, bytes: &'a [u8]) -> Self {
+        Self { kind, columns, bytes, scales: None }
+    }
+
     fn row_bytes(&self) -> usize {
         self.kind.bytes(self.columns)
     }
@@ -34,7 +39,8 @@ impl Matrix<'_> {
     /// Up to `count` rows from `first` on: fewer at the end of the matrix, and none past it.
     pub fn rows(self, first: usize, count: usize) -> Self {
         let rest = self.bytes.get(first * self.row_bytes()..).unwrap_or(&[]);
-        Self { bytes: &rest[..rest.len().min(count * self.row_bytes())], ..self }
+        let scales = self.scales.map(|scales| BlockScales { first_row: scales.first_row + first, ..scales });
+        Self { bytes: &rest[..rest.len().min(count * self.row_bytes())], scales, ..self }
     }
 }
 
@@ -96,7 +102,15 @@ pub fn multiply(
     let out = &mut out[..tokens.count()];
     assert!(out.len() <= TILE_TOKENS && tile.bytes.len() <= TILE_ROWS * tile.row_bytes());
     let job = Job { tile, next, inputs, tokens };
-    with_simd!(isa, |s| select(s, job, panel, out));
+    if let Some(scales) = tile.scales {
+        assert!(scales.first_row % BlockScales::SIDE + tile.bytes.len() / tile.row_bytes() <= BlockScales::SIDE);
+    }
+    #[cfg(target_arch = "x86_64")]
+    if let (crate::isa::Proof::Avx512Bf16(s), BlockType::BF16) = (isa.0, tile.kind) {
+        return Run { s, job, panel, out }.visit::<tare_quant::Bf16Pairs>();
+    }
+    let done = with_simd!(isa, |s| tile.kind.visit(Run { s: s.without_bf16(), job, panel, out }));
+    assert!(done.is_some(), "{} has no kernel", tile.kind);
 }
 
 #[derive(Clone, Copy)]
@@ -114,6 +128,15 @@ impl Job<'_> {
         &self.inputs.cells(F::FORM, self.tile.columns)[self.tokens.row(token) * self.inputs.layout.row_words()..]
     }
 
+    /// The tile's scale at a cell, for a format that keeps its scales apart.
+    #[inline(always)]
+    fn factor<F: Format>(&self, cell: usize) -> f32 {
+        match self.tile.scales {
+            Some(scales) if F::SCALED_APART => scales.at(0, cell * cell_values(F::FORM)),
+            _ => 1.0,
+        }
+    }
+
     /// The address of a byte of the tile, or past its end, of what is read next.
     #[inline(always)]
     fn address(&self, offset: usize) -> *const u8 {
@@ -124,9 +147,19 @@ impl Job<'_> {
     }
 }
 
-fn select<S: Simd>(s: S, job: Job, panel: &mut Panel, out: &mut [TileRow]) {
-    let kind = job.tile.kind;
-    with_format!(kind, S::BF16, |F| run::<S, F>(s, job, panel, out), unreachable!("{kind} has no kernel"));
+struct Run<'a, S> {
+    s: S,
+    job: Job<'a>,
+    panel: &'a mut Panel,
+    out: &'a mut [TileRow],
+}
+
+impl<S: Simd> Visitor for Run<'_, S> {
+    type Output = ();
+
+    fn visit<F: Format>(self) {
+        run::<S, F>(self.s, self.job, self.panel, self.out);
+    }
 }
 
 fn run<S: Simd, F: Format>(s: S, job: Job, panel: &mut Panel, out: &mut [TileRow]) {
@@ -134,7 +167,7 @@ fn run<S: Simd, F: Format>(s: S, job: Job, panel: &mut Panel, out: &mut [TileRow
     let rows = job.tile.bytes.len() / stride;
     let whole = rows - rows % S::LANES;
     if let [out] = out {
-        if const { !F::FORM.is_integer() } && along_row::suits::<S, F>(stride) {
+        if const { !F::FORM.is_integer() && !F::SCALED_APART } && along_row::suits::<S, F>(stride) {
             compiled!(s, along_row::multiply::<S, F>(s, job, whole, &mut panel.along_row, out));
         } else {
             compiled!(s, one_token::<S, F>(s, job, 0, 0..whole, out));
@@ -199,6 +232,16 @@ fn float_step<S: Simd, F: Format>(s: S, sum: S::I, weight: S::I, input: S::F) ->
     })
 }
 
+/// Minus the sum of the input bytes that a group multiplies.
+#[inline(always)]
+fn negated_sum<S: Simd, F: Format>(s: S, cell: &[f32], group: usize) -> S::I {
+    if matches!(F::FORM, Form::Int8By256) && F::WORDS == 8 {
+        s.add_i(s.bits(s.splat(cell[NEGATED_SUMS + 2 * group])), s.bits(s.splat(cell[NEGATED_SUMS + 2 * group + 1])))
+    } else {
+        s.bits(s.splat(cell[NEGATED_SUMS + group]))
+    }
+}
+
 /// Adds one group's products to the totals of `V` vectors of rows for `T` tokens.
 #[inline(always)]
 fn add_group<S: Simd, F: Format, const V: usize, const T: usize>(
@@ -216,7 +259,7 @@ fn add_group<S: Simd, F: Format, const V: usize, const T: usize>(
     if F::FORM.is_integer() {
         for t in 0..T {
             if zero != 0 {
-                starts[t] = s.shl(s.bits(s.splat(cells[t][NEGATED_SUMS + group])), zero.ilog2() as usize);
+                starts[t] = s.shl(negated_sum::<S, F>(s, cells[t], group), zero.ilog2() as usize);
             }
             runs[t] = [s.dot_open(F::BITS, starts[t]); V];
         }
@@ -255,17 +298,23 @@ fn add_group<S: Simd, F: Format, const V: usize, const T: usize>(
             let narrow = matches!(F::FORM, Form::Int8By32);
             let scale = if narrow { s.mul(scale, s.splat(cells[t][SCALES + group])) } else { scale };
             *total = s.mul_add(s.to_float(s.dot_close(F::BITS, runs[t][v], starts[t])), scale, *total);
-            if F::SHIFTED {
+            if F::SHIFTED && F::WORDS == 4 {
+                *total = s.sub(*total, s.mul(shift, s.to_float(negated_sum::<S, F>(s, cells[t], group))));
+            } else if F::SHIFTED {
                 *total = s.mul_add(shift, s.splat(cells[t][TOTALS + group]), *total);
             }
         }
     }
 }
 
-/// `out` plus a cell's total.
+/// `out` plus a cell's total. `factor` is from [`Job::factor`].
 #[inline(always)]
-fn add_cell<S: Simd, F: Format>(s: S, out: S::F, total: S::F, cell: &[f32]) -> S::F {
-    if matches!(F::FORM, Form::Int8By256) { s.mul_add(total, s.splat(cell[SCALES]), out) } else { s.add(out, total) }
+fn add_cell<S: Simd, F: Format>(s: S, out: S::F, total: S::F, cell: &[f32], factor: f32) -> S::F {
+    match F::FORM {
+        Form::Int8By256 => s.mul_add(total, s.splat(cell[SCALES]), out),
+        _ if F::SCALED_APART => s.mul_add(total, s.splat(factor), out),
+        _ => s.add(out, total),
+    }
 }
 
 /// Multiplies groups as they are unpacked.
@@ -322,11 +371,11 @@ fn one_token<S: Simd, F: Format>(s: S, job: Job, token: usize, rows: std::ops::R
     let cells = job.cells::<F>(token);
     for row in rows.step_by(S::LANES) {
         let (bytes, mut sum) = (&job.tile.bytes[row * stride..], s.zero());
-        for (at, cell) in (0..stride).step_by(cell_bytes::<F>()).zip(cells.chunks_exact(F::FORM.cell_stride())) {
+        for (at, cell) in (0..stride).step_by(cell_bytes::<F>()).zip(cells.chunks_exact(cell_stride(F::FORM))) {
             let ahead = job.address((row + S::LANES) * stride + S::LANES * at + LEAD_BYTES);
             let mut sink = Multiplier::<S, F> { s, cell, first: 0, total: [[s.zero()]], ahead, format: PhantomData };
             unpack_cell::<S, F, _>(s, bytes, stride, at, &mut sink);
-            sum = add_cell::<S, F>(s, sum, sink.total[0][0], cell);
+            sum = add_cell::<S, F>(s, sum, sink.total[0][0], cell, job.factor::<F>(at / cell_bytes::<F>()));
         }
         s.store(sum, &mut out[row..]);
     }
@@ -385,25 +434,22 @@ fn many_tokens<S: Simd, F: Format>(s: S, job: Job, rows: usize, panel: &mut Pane
             let mut sink = Parker::<S, F> { s, panel, row, first: 0, format: PhantomData };
             groups = unpack_cell::<S, F, _>(s, &job.tile.bytes[row * stride..], stride, at, &mut sink);
         }
-        let cells = &cells[cell * F::FORM.cell_stride()..];
+        let cells = &cells[cell * cell_stride(F::FORM)..];
         for (step, out) in out.chunks_mut(SIDE_BY_SIDE).enumerate() {
             let starts = &starts[step * SIDE_BY_SIDE..][..2 * SIDE_BY_SIDE];
             for start in &starts[SIDE_BY_SIDE..] {
-                for word in (0..F::FORM.cell_stride()).step_by(16) {
+                for word in (0..cell_stride(F::FORM)).step_by(16) {
                     prefetch(cells.as_ptr().wrapping_add(start + word).cast());
                 }
             }
             for line in ahead.next().unwrap_or(&[]).chunks(64) {
                 prefetch(line.as_ptr());
             }
-            let step = Step { panel, groups, rows, cells, starts };
-            match (S::TILE_VECTORS, out.len()) {
-                (4, 3) => step.run::<S, F, 4, 3>(s, out),
-                (4, 2) => step.run::<S, F, 4, 2>(s, out),
-                (4, _) => step.run::<S, F, 4, 1>(s, out),
-                (_, 3) => step.run::<S, F, 2, 3>(s, out),
-                (_, 2) => step.run::<S, F, 2, 2>(s, out),
-                (_, _) => step.run::<S, F, 2, 1>(s, out),
+            let step = Step { panel, groups, rows, cells, starts, factor: job.factor::<F>(cell) };
+            if const { S::TILE_VECTORS == 4 } {
+                step.for_tokens::<S, F, 4>(s, out)
+            } else {
+                step.for_tokens::<S, F, 2>(s, out)
             }
         }
     }
@@ -416,16 +462,26 @@ struct Step<'a> {
     rows: usize,
     cells: &'a [f32],
     starts: &'a [usize],
+    factor: f32,
 }
 
 impl Step<'_> {
+    #[inline(always)]
+    fn for_tokens<S: Simd, F: Format, const V: usize>(&self, s: S, out: &mut [TileRow]) {
+        match out.len() {
+            3 => self.run::<S, F, V, 3>(s, out),
+            2 => self.run::<S, F, V, 2>(s, out),
+            _ => self.run::<S, F, V, 1>(s, out),
+        }
+    }
+
     /// Columns of the panel past `rows` hold leftovers; so, afterwards, do those of `out`.
     #[inline(always)]
     fn run<S: Simd, F: Format, const V: usize, const T: usize>(&self, s: S, out: &mut [TileRow]) {
         let panel = self.panel;
         let mut cells = [self.cells; T];
         for t in 0..T {
-            cells[t] = &self.cells[self.starts[t]..][..F::FORM.cell_stride()];
+            cells[t] = &self.cells[self.starts[t]..][..cell_stride(F::FORM)];
         }
         for block in 0..(TILE_ROWS / (V * S::LANES)).min(self.rows.div_ceil(V * S::LANES)) {
             let row = block * V * S::LANES;
@@ -448,7 +504,7 @@ impl Step<'_> {
             for t in 0..T {
                 for v in 0..V {
                     let out = &mut out[t][row + v * S::LANES..];
-                    s.store(add_cell::<S, F>(s, s.load(out), totals[t][v], cells[t]), out);
+                    s.store(add_cell::<S, F>(s, s.load(out), totals[t][v], cells[t], self.factor), out);
                 }
             }
         }

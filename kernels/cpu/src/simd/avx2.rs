@@ -2,6 +2,7 @@
 
 use super::{MAX_LANES, Simd, Strided, intrinsics};
 use std::arch::x86_64::*;
+use tare_quant::Vector;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2<const VNNI: bool>(());
@@ -17,6 +18,38 @@ impl<const VNNI: bool> Avx2<VNNI> {
     }
 }
 
+impl<const VNNI: bool> Vector for Avx2<VNNI> {
+    type F = __m256;
+    type I = __m256i;
+
+    intrinsics! {
+        fn splat(self, value: f32) -> __m256 = _mm256_set1_ps(value);
+        fn splat_i(self, value: u32) -> __m256i = _mm256_set1_epi32(value as i32);
+        fn add(self, a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
+        fn sub(self, a: __m256, b: __m256) -> __m256 = _mm256_sub_ps(a, b);
+        fn mul(self, a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
+        fn and(self, a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
+        fn or(self, a: __m256i, b: __m256i) -> __m256i = _mm256_or_si256(a, b);
+        fn add_i(self, a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
+        fn mul_i(self, a: __m256i, b: __m256i) -> __m256i = _mm256_mullo_epi32(a, b);
+        fn shl(self, a: __m256i, bits: usize) -> __m256i = _mm256_sllv_epi32(a, self.splat_i(bits as u32));
+        fn shr(self, a: __m256i, bits: usize) -> __m256i = _mm256_srlv_epi32(a, self.splat_i(bits as u32));
+        fn shr_signed(self, a: __m256i, bits: usize) -> __m256i = _mm256_srav_epi32(a, self.splat_i(bits as u32));
+        fn to_float(self, a: __m256i) -> __m256 = _mm256_cvtepi32_ps(a);
+        fn float_from_bits(self, a: __m256i) -> __m256 = _mm256_castsi256_ps(a);
+        fn bits(self, a: __m256) -> __m256i = _mm256_castps_si256(a);
+        fn low_f16(self, a: __m256i) -> __m256 = {
+            let low = self.masked(a, 0xffff);
+            _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low)))
+        };
+        fn signed_bytes(self, weights: __m256i) -> __m256i =
+            _mm256_xor_si256(weights, _mm256_set1_epi8(Self::SIGNED_BIAS as i8));
+        fn xor(self, a: __m256i, b: __m256i) -> __m256i = _mm256_xor_si256(a, b);
+        fn lookup_bytes(self, table: &[u8; 16], index: __m256i) -> __m256i =
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), index);
+    }
+}
+
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const NAME: &str = if VNNI { "avx2-vnni" } else { "avx2" };
     const LANES: usize = 8;
@@ -24,8 +57,6 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const SIGNED_BIAS: i32 = if VNNI { 128 } else { 0 };
     const FAST_I16: bool = true;
     const NARROW_DOT: bool = !VNNI;
-    type F = __m256;
-    type I = __m256i;
 
     #[inline(always)]
     fn enter<R>(self, f: impl FnOnce() -> R) -> R {
@@ -91,10 +122,6 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             self.add_i(run, self.widen_pairs(_mm256_add_epi16(a, b)))
         };
         fn pin(self, value: __m256i) -> __m256i = pinned(value);
-        fn signed_bytes(self, weights: __m256i) -> __m256i =
-            _mm256_xor_si256(weights, _mm256_set1_epi8(Self::SIGNED_BIAS as i8));
-        fn splat(self, value: f32) -> __m256 = _mm256_set1_ps(value);
-        fn splat_i(self, value: u32) -> __m256i = _mm256_set1_epi32(value as i32);
         fn splat_f16(self, value: [u8; 2]) -> __m256 = _mm256_cvtph_ps(_mm_set1_epi16(i16::from_le_bytes(value)));
         fn load(self, from: &[f32]) -> __m256 = _mm256_loadu_ps(from[..8].as_ptr());
         fn store(self, value: __m256, to: &mut [f32]) = _mm256_storeu_ps(to[..8].as_mut_ptr(), value);
@@ -108,9 +135,6 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         };
         fn store_f16(self, value: __m256, to: &mut [u8]) =
             _mm_storeu_si128(to[..16].as_mut_ptr().cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value));
-        fn add(self, a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
-        fn sub(self, a: __m256, b: __m256) -> __m256 = _mm256_sub_ps(a, b);
-        fn mul(self, a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
         fn div(self, a: __m256, b: __m256) -> __m256 = _mm256_div_ps(a, b);
         fn mul_add(self, a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
         fn max(self, a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
@@ -130,13 +154,6 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let high = _mm256_hadd_ps(_mm256_hadd_ps(v[4], v[5]), _mm256_hadd_ps(v[6], v[7]));
             _mm256_add_ps(_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high))
         };
-        fn and(self, a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
-        fn or(self, a: __m256i, b: __m256i) -> __m256i = _mm256_or_si256(a, b);
-        fn add_i(self, a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
-        fn mul_i(self, a: __m256i, b: __m256i) -> __m256i = _mm256_mullo_epi32(a, b);
-        fn shl(self, a: __m256i, bits: usize) -> __m256i = _mm256_sllv_epi32(a, self.splat_i(bits as u32));
-        fn shr(self, a: __m256i, bits: usize) -> __m256i = _mm256_srlv_epi32(a, self.splat_i(bits as u32));
-        fn shr_signed(self, a: __m256i, bits: usize) -> __m256i = _mm256_srav_epi32(a, self.splat_i(bits as u32));
         fn spread(self, word: u32, step: usize) -> __m256i = {
             let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
             _mm256_srlv_epi32(self.splat_i(word), self.mul_i(lanes, self.splat_i(step as u32)))
@@ -146,14 +163,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let high = _mm256_permutevar8x32_ps(self.load(&table[8..]), index);
             if bits < 4 { low } else { _mm256_blendv_ps(low, high, self.float_from_bits(self.shl(index, 28))) }
         };
-        fn to_float(self, a: __m256i) -> __m256 = _mm256_cvtepi32_ps(a);
         fn round(self, a: __m256) -> __m256i = _mm256_cvtps_epi32(a);
-        fn float_from_bits(self, a: __m256i) -> __m256 = _mm256_castsi256_ps(a);
-        fn bits(self, a: __m256) -> __m256i = _mm256_castps_si256(a);
-        fn low_f16(self, a: __m256i) -> __m256 = {
-            let low = self.masked(a, 0xffff);
-            _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low)))
-        };
     }
 }
 

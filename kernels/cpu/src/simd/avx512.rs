@@ -3,6 +3,7 @@
 use super::{MAX_LANES, Simd, Strided, intrinsics};
 use std::arch::x86_64::*;
 use std::mem::transmute;
+use tare_quant::{Grid, Vector};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512<const VNNI: bool, const BF16: bool>(());
@@ -43,6 +44,56 @@ impl<const VNNI: bool, const BF16: bool> Avx512<VNNI, BF16> {
     }
 }
 
+impl<const VNNI: bool, const BF16: bool> Vector for Avx512<VNNI, BF16> {
+    type F = __m512;
+    type I = __m512i;
+
+    intrinsics! {
+        fn splat(self, value: f32) -> __m512 = _mm512_set1_ps(value);
+        fn splat_i(self, value: u32) -> __m512i = _mm512_set1_epi32(value as i32);
+        fn add(self, a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
+        fn sub(self, a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
+        fn mul(self, a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
+        fn and(self, a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
+        fn or(self, a: __m512i, b: __m512i) -> __m512i = _mm512_or_si512(a, b);
+        fn add_i(self, a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
+        fn mul_i(self, a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi32(a, b);
+        fn shl(self, a: __m512i, bits: usize) -> __m512i = _mm512_sllv_epi32(a, self.splat_i(bits as u32));
+        fn shr(self, a: __m512i, bits: usize) -> __m512i = _mm512_srlv_epi32(a, self.splat_i(bits as u32));
+        fn shr_signed(self, a: __m512i, bits: usize) -> __m512i = _mm512_srav_epi32(a, self.splat_i(bits as u32));
+        fn to_float(self, a: __m512i) -> __m512 = _mm512_cvtepi32_ps(a);
+        fn float_from_bits(self, a: __m512i) -> __m512 = _mm512_castsi512_ps(a);
+        fn bits(self, a: __m512) -> __m512i = _mm512_castps_si512(a);
+        fn low_f16(self, a: __m512i) -> __m512 = _mm512_cvtph_ps(_mm512_cvtepi32_epi16(a));
+        fn signed_bytes(self, weights: __m512i) -> __m512i =
+            _mm512_xor_si512(weights, _mm512_set1_epi8(Self::SIGNED_BIAS as i8));
+        fn xor(self, a: __m512i, b: __m512i) -> __m512i = _mm512_xor_si512(a, b);
+        fn lookup_bytes(self, table: &[u8; 16], index: __m512i) -> __m512i =
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), index);
+    }
+
+    /// A permute picks from 64 entries, and the index's higher bits choose among the permutes.
+    #[inline(always)]
+    fn lookup_halves<const N: usize>(self, grid: &Grid<N>, index: __m512i) -> __m512i {
+        // SAFETY: `self` proves the instructions present, and each load is of half a part.
+        unsafe {
+            let mut picked = [index; 32];
+            for (picked, part) in picked.iter_mut().zip(grid.entries.as_chunks::<64>().0) {
+                let [low, high] = [part.as_ptr(), part[32..].as_ptr()];
+                *picked =
+                    _mm512_permutex2var_epi16(_mm512_loadu_si512(low.cast()), index, _mm512_loadu_si512(high.cast()));
+            }
+            unrolled!(level in [0, 1, 2, 3, 4] {
+                let upper = _mm512_test_epi16_mask(index, _mm512_set1_epi16(64 << level));
+                for i in 0..N >> (7 + level) {
+                    picked[i] = _mm512_mask_blend_epi16(upper, picked[2 * i], picked[2 * i + 1]);
+                }
+            });
+            picked[0]
+        }
+    }
+}
+
 impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
     const NAME: &str = match (VNNI, BF16) {
         (_, true) => "avx512-bf16",
@@ -55,8 +106,10 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
     const BF16: bool = BF16;
     const FAST_I16: bool = VNNI;
     const NARROW_DOT: bool = !VNNI;
-    type F = __m512;
-    type I = __m512i;
+
+    fn without_bf16(self) -> impl Simd {
+        Avx512::<VNNI, false>(())
+    }
 
     #[inline(always)]
     fn enter<R>(self, f: impl FnOnce() -> R) -> R {
@@ -153,10 +206,6 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
             self.add_i(run, self.widen_pairs(_mm512_add_epi16(a, b)))
         };
         fn pin(self, value: __m512i) -> __m512i = pinned(value);
-        fn signed_bytes(self, weights: __m512i) -> __m512i =
-            _mm512_xor_si512(weights, _mm512_set1_epi8(Self::SIGNED_BIAS as i8));
-        fn splat(self, value: f32) -> __m512 = _mm512_set1_ps(value);
-        fn splat_i(self, value: u32) -> __m512i = _mm512_set1_epi32(value as i32);
         fn splat_f16(self, value: [u8; 2]) -> __m512 = _mm512_cvtph_ps(_mm256_set1_epi16(i16::from_le_bytes(value)));
         fn load(self, from: &[f32]) -> __m512 = _mm512_loadu_ps(from[..16].as_ptr());
         fn store(self, value: __m512, to: &mut [f32]) = _mm512_storeu_ps(to[..16].as_mut_ptr(), value);
@@ -168,9 +217,6 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
             _mm_storeu_si128(to[..16].as_mut_ptr().cast(), _mm512_cvtepi32_epi8(value));
         fn store_f16(self, value: __m512, to: &mut [u8]) =
             _mm256_storeu_si256(to[..32].as_mut_ptr().cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value));
-        fn add(self, a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
-        fn sub(self, a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
-        fn mul(self, a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
         fn div(self, a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
         fn mul_add(self, a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
         fn max(self, a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
@@ -181,24 +227,13 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
             self.fold_quarters(self.quarter_sums(&v[..4]), self.quarter_sums(&v[4..8])),
             self.fold_quarters(self.quarter_sums(&v[8..12]), self.quarter_sums(&v[12..])),
         );
-        fn and(self, a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
-        fn or(self, a: __m512i, b: __m512i) -> __m512i = _mm512_or_si512(a, b);
-        fn add_i(self, a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
-        fn mul_i(self, a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi32(a, b);
-        fn shl(self, a: __m512i, bits: usize) -> __m512i = _mm512_sllv_epi32(a, self.splat_i(bits as u32));
-        fn shr(self, a: __m512i, bits: usize) -> __m512i = _mm512_srlv_epi32(a, self.splat_i(bits as u32));
-        fn shr_signed(self, a: __m512i, bits: usize) -> __m512i = _mm512_srav_epi32(a, self.splat_i(bits as u32));
         fn spread(self, word: u32, step: usize) -> __m512i = {
             let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
             _mm512_srlv_epi32(self.splat_i(word), self.mul_i(lanes, self.splat_i(step as u32)))
         };
         fn lookup(self, _bits: usize, table: &[f32; 16], index: __m512i) -> __m512 =
             _mm512_permutexvar_ps(index, self.load(table));
-        fn to_float(self, a: __m512i) -> __m512 = _mm512_cvtepi32_ps(a);
         fn round(self, a: __m512) -> __m512i = _mm512_cvtps_epi32(a);
-        fn float_from_bits(self, a: __m512i) -> __m512 = _mm512_castsi512_ps(a);
-        fn bits(self, a: __m512) -> __m512i = _mm512_castps_si512(a);
-        fn low_f16(self, a: __m512i) -> __m512 = _mm512_cvtph_ps(_mm512_cvtepi32_epi16(a));
     }
 }
 

@@ -2,6 +2,7 @@
 
 use super::Simd;
 use std::marker::PhantomData;
+use tare_quant::Block;
 
 /// A place in each of up to sixteen evenly spaced rows.
 #[derive(Clone, Copy)]
@@ -65,15 +66,17 @@ impl<'a, S: Simd> Lanes<'a, S> {
         }
         Strided { fourths, stride: self.stride, offset }
     }
+}
 
+impl<S: Simd> Block<S> for Lanes<'_, S> {
     #[inline(always)]
-    pub fn words4(self, offset: usize) -> [S::I; 4] {
+    fn words4(self, offset: usize) -> [S::I; 4] {
         // SAFETY: `new`, `part` and `place` checked these 16 bytes of every row.
         unsafe { self.s.transpose4(self.place(offset, 16)) }
     }
 
     #[inline(always)]
-    pub fn words8(self, offset: usize) -> [S::I; 8] {
+    fn words8(self, offset: usize) -> [S::I; 8] {
         // SAFETY: `new`, `part` and `place` checked these 32 bytes of every row.
         unsafe { self.s.transpose8(self.place(offset, 32)) }
     }

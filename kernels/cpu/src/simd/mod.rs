@@ -16,17 +16,18 @@ pub(crate) use scalar::Scalar;
 pub(crate) use {avx2::Avx2, avx512::Avx512};
 
 pub(crate) use lanes::{Lanes, Strided};
+use tare_quant::Vector;
 
 /// The most lanes that any instruction set has.
 pub(crate) const MAX_LANES: usize = 16;
 
-/// Vectors of 32-bit lanes. Loads and stores use the start of their slice and panic when it is short.
-pub(crate) trait Simd: Copy {
+/// What kernels need of vectors beyond unpacking. Loads and stores use the start of their slice and panic when it is short.
+pub(crate) trait Simd: Vector {
     const NAME: &str;
     const LANES: usize;
     /// Vectors side by side in a tile of accumulators: 4 with 32 registers, 2 with 16.
     const TILE_VECTORS: usize;
-    /// What [`Self::signed_bytes`] adds to each byte.
+    /// What [`Vector::signed_bytes`] adds to each byte.
     const SIGNED_BIAS: i32 = 0;
     /// Whether [`Self::dot_bf16`] is one instruction.
     const BF16: bool = false;
@@ -37,14 +38,14 @@ pub(crate) trait Simd: Copy {
     /// Whether byte products come out in 16 bits, so that widening them is worth sharing.
     const NARROW_DOT: bool = false;
 
-    type F: Copy;
-    type I: Copy;
+    /// The same instructions less those for bf16, so that kernels which use none need no second copy.
+    fn without_bf16(self) -> impl Simd {
+        self
+    }
 
     /// Runs `f` in a function compiled for this instruction set; `f` must inline into it.
     fn enter<R>(self, f: impl FnOnce() -> R) -> R;
 
-    fn splat(self, value: f32) -> Self::F;
-    fn splat_i(self, value: u32) -> Self::I;
     fn splat_f16(self, value: [u8; 2]) -> Self::F;
     fn load(self, from: &[f32]) -> Self::F;
     fn store(self, value: Self::F, to: &mut [f32]);
@@ -76,9 +77,6 @@ pub(crate) trait Simd: Copy {
         [a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]]
     }
 
-    fn add(self, a: Self::F, b: Self::F) -> Self::F;
-    fn sub(self, a: Self::F, b: Self::F) -> Self::F;
-    fn mul(self, a: Self::F, b: Self::F) -> Self::F;
     fn div(self, a: Self::F, b: Self::F) -> Self::F;
     /// `a × b + c`.
     fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
@@ -91,32 +89,13 @@ pub(crate) trait Simd: Copy {
     /// Lane `i` is the sum of `vectors[i]`.
     fn sums(self, vectors: &[Self::F; MAX_LANES]) -> Self::F;
 
-    fn and(self, a: Self::I, b: Self::I) -> Self::I;
-    fn or(self, a: Self::I, b: Self::I) -> Self::I;
-    fn add_i(self, a: Self::I, b: Self::I) -> Self::I;
-    fn mul_i(self, a: Self::I, b: Self::I) -> Self::I;
-    fn shl(self, a: Self::I, bits: usize) -> Self::I;
-    fn shr(self, a: Self::I, bits: usize) -> Self::I;
-    fn shr_signed(self, a: Self::I, bits: usize) -> Self::I;
-
     /// Lane `i` is `word >> (i × step)`; the last lane's shift is under 32.
     fn spread(self, word: u32, step: usize) -> Self::I;
     /// The entry that the low four bits of each lane pick from a table that repeats every `2^bits` entries.
     fn lookup(self, bits: usize, table: &[f32; 16], index: Self::I) -> Self::F;
 
-    fn to_float(self, a: Self::I) -> Self::F;
     /// The nearest integer, ties to even.
     fn round(self, a: Self::F) -> Self::I;
-    fn float_from_bits(self, a: Self::I) -> Self::F;
-    fn bits(self, a: Self::F) -> Self::I;
-    /// The f16 in the low half of each lane.
-    fn low_f16(self, a: Self::I) -> Self::F;
-
-    /// Readies signed bytes to be the weights of an 8-bit [`Self::dot`].
-    #[inline(always)]
-    fn signed_bytes(self, weights: Self::I) -> Self::I {
-        weights
-    }
 
     /// Opens a run of at most eight [`Self::dot`] steps whose total is to start at `start`.
     #[inline(always)]
@@ -125,7 +104,7 @@ pub(crate) trait Simd: Copy {
     }
 
     /// Adds each lane's four products of a weight byte and a signed input byte within ±127.
-    /// Weights are unsigned and under `2^bits`, or from [`Self::signed_bytes`] when `bits` is 8.
+    /// Weights are unsigned and under `2^bits`, or from [`Vector::signed_bytes`] when `bits` is 8.
     fn dot(self, bits: u32, run: Self::I, weights: Self::I, inputs: Self::I) -> Self::I;
 
     /// Two steps of [`Self::dot`], for 5- and 6-bit weights where [`Self::NARROW_DOT`] holds.
@@ -154,27 +133,12 @@ pub(crate) trait Simd: Copy {
         self.mul_add(a_low, b_low, self.mul_add(a_high, b_high, total))
     }
 
-    #[inline(always)]
-    fn bf16_pair(self, a: Self::I) -> [Self::F; 2] {
-        [self.float_from_bits(self.shl(a, 16)), self.float_from_bits(self.masked(a, 0xffff_0000))]
-    }
-
     /// The same value, but the compiler keeps it in its place. Left free, it gathers a block's prefetches into one
     /// burst, which stalls the core and then leaves memory idle; and it regroups chains of integer sums until they
     /// no longer fit in registers.
     #[inline(always)]
     fn pin(self, value: Self::I) -> Self::I {
         value
-    }
-
-    #[inline(always)]
-    fn zero(self) -> Self::F {
-        self.splat(0.0)
-    }
-
-    #[inline(always)]
-    fn masked(self, a: Self::I, mask: u32) -> Self::I {
-        self.and(a, self.splat_i(mask))
     }
 
     #[inline(always)]

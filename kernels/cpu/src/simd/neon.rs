@@ -5,6 +5,7 @@
 use super::{MAX_LANES, Simd, Strided, intrinsics};
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
+use tare_quant::Vector;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Neon<const DOT: bool>(());
@@ -36,12 +37,38 @@ fn signed_dot(mut total: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
     total
 }
 
+impl<const DOT: bool> Vector for Neon<DOT> {
+    type F = float32x4_t;
+    type I = int32x4_t;
+
+    intrinsics! {
+        fn splat(self, value: f32) -> float32x4_t = vdupq_n_f32(value);
+        fn splat_i(self, value: u32) -> int32x4_t = vdupq_n_s32(value as i32);
+        fn add(self, a: float32x4_t, b: float32x4_t) -> float32x4_t = vaddq_f32(a, b);
+        fn sub(self, a: float32x4_t, b: float32x4_t) -> float32x4_t = vsubq_f32(a, b);
+        fn mul(self, a: float32x4_t, b: float32x4_t) -> float32x4_t = vmulq_f32(a, b);
+        fn and(self, a: int32x4_t, b: int32x4_t) -> int32x4_t = vandq_s32(a, b);
+        fn or(self, a: int32x4_t, b: int32x4_t) -> int32x4_t = vorrq_s32(a, b);
+        fn add_i(self, a: int32x4_t, b: int32x4_t) -> int32x4_t = vaddq_s32(a, b);
+        fn mul_i(self, a: int32x4_t, b: int32x4_t) -> int32x4_t = vmulq_s32(a, b);
+        fn shl(self, a: int32x4_t, bits: usize) -> int32x4_t = vshlq_s32(a, vdupq_n_s32(bits as i32));
+        fn shr(self, a: int32x4_t, bits: usize) -> int32x4_t =
+            vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(a), vdupq_n_s32(-(bits as i32))));
+        fn shr_signed(self, a: int32x4_t, bits: usize) -> int32x4_t = vshlq_s32(a, vdupq_n_s32(-(bits as i32)));
+        fn to_float(self, a: int32x4_t) -> float32x4_t = vcvtq_f32_s32(a);
+        fn float_from_bits(self, a: int32x4_t) -> float32x4_t = vreinterpretq_f32_s32(a);
+        fn bits(self, a: float32x4_t) -> int32x4_t = vreinterpretq_s32_f32(a);
+        fn low_f16(self, a: int32x4_t) -> float32x4_t = self.widen_f16(vmovn_u32(vreinterpretq_u32_s32(a)));
+        fn xor(self, a: int32x4_t, b: int32x4_t) -> int32x4_t = veorq_s32(a, b);
+        fn lookup_bytes(self, table: &[u8; 16], index: int32x4_t) -> int32x4_t =
+            vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), vreinterpretq_u8_s32(index)));
+    }
+}
+
 impl<const DOT: bool> Simd for Neon<DOT> {
     const NAME: &str = if DOT { "neon-dot" } else { "neon" };
     const LANES: usize = 4;
     const TILE_VECTORS: usize = 4;
-    type F = float32x4_t;
-    type I = int32x4_t;
 
     #[inline(always)]
     fn enter<R>(self, f: impl FnOnce() -> R) -> R {
@@ -82,8 +109,6 @@ impl<const DOT: bool> Simd for Neon<DOT> {
                 vpadalq_s16(run, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)))
             }
         };
-        fn splat(self, value: f32) -> float32x4_t = vdupq_n_f32(value);
-        fn splat_i(self, value: u32) -> int32x4_t = vdupq_n_s32(value as i32);
         fn splat_f16(self, value: [u8; 2]) -> float32x4_t = self.widen_f16(vdup_n_u16(u16::from_le_bytes(value)));
         fn load(self, from: &[f32]) -> float32x4_t = vld1q_f32(from[..4].as_ptr());
         fn store(self, value: float32x4_t, to: &mut [f32]) = vst1q_f32(to[..4].as_mut_ptr(), value);
@@ -105,9 +130,6 @@ impl<const DOT: bool> Simd for Neon<DOT> {
             asm!("fcvtn {0:v}.4h, {1:v}.4s", lateout(vreg) halves, in(vreg) value, options(pure, nomem, nostack));
             vst1_u8(to[..8].as_mut_ptr(), halves)
         };
-        fn add(self, a: float32x4_t, b: float32x4_t) -> float32x4_t = vaddq_f32(a, b);
-        fn sub(self, a: float32x4_t, b: float32x4_t) -> float32x4_t = vsubq_f32(a, b);
-        fn mul(self, a: float32x4_t, b: float32x4_t) -> float32x4_t = vmulq_f32(a, b);
         fn div(self, a: float32x4_t, b: float32x4_t) -> float32x4_t = vdivq_f32(a, b);
         fn mul_add(self, a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t = vfmaq_f32(c, a, b);
         fn max(self, a: float32x4_t, b: float32x4_t) -> float32x4_t = vmaxq_f32(a, b);
@@ -116,14 +138,6 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         fn largest(self, a: float32x4_t) -> f32 = vmaxvq_f32(a);
         fn sums(self, v: &[float32x4_t; MAX_LANES]) -> float32x4_t =
             vpaddq_f32(vpaddq_f32(v[0], v[1]), vpaddq_f32(v[2], v[3]));
-        fn and(self, a: int32x4_t, b: int32x4_t) -> int32x4_t = vandq_s32(a, b);
-        fn or(self, a: int32x4_t, b: int32x4_t) -> int32x4_t = vorrq_s32(a, b);
-        fn add_i(self, a: int32x4_t, b: int32x4_t) -> int32x4_t = vaddq_s32(a, b);
-        fn mul_i(self, a: int32x4_t, b: int32x4_t) -> int32x4_t = vmulq_s32(a, b);
-        fn shl(self, a: int32x4_t, bits: usize) -> int32x4_t = vshlq_s32(a, vdupq_n_s32(bits as i32));
-        fn shr(self, a: int32x4_t, bits: usize) -> int32x4_t =
-            vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(a), vdupq_n_s32(-(bits as i32))));
-        fn shr_signed(self, a: int32x4_t, bits: usize) -> int32x4_t = vshlq_s32(a, vdupq_n_s32(-(bits as i32)));
         fn spread(self, word: u32, step: usize) -> int32x4_t = {
             let shifts = vmulq_n_s32(vld1q_s32([0, -1, -2, -3].as_ptr()), step as i32);
             vreinterpretq_s32_u32(vshlq_u32(vdupq_n_u32(word), shifts))
@@ -132,10 +146,6 @@ impl<const DOT: bool> Simd for Neon<DOT> {
             let bytes = vmlaq_n_s32(self.splat_i(0x0302_0100), self.masked(index, 15), 0x0404_0404);
             vreinterpretq_f32_u8(vqtbl4q_u8(vld1q_u8_x4(table.as_ptr().cast()), vreinterpretq_u8_s32(bytes)))
         };
-        fn to_float(self, a: int32x4_t) -> float32x4_t = vcvtq_f32_s32(a);
         fn round(self, a: float32x4_t) -> int32x4_t = vcvtnq_s32_f32(a);
-        fn float_from_bits(self, a: int32x4_t) -> float32x4_t = vreinterpretq_f32_s32(a);
-        fn bits(self, a: float32x4_t) -> int32x4_t = vreinterpretq_s32_f32(a);
-        fn low_f16(self, a: int32x4_t) -> float32x4_t = self.widen_f16(vmovn_u32(vreinterpretq_u32_s32(a)));
     }
 }

@@ -1,13 +1,12 @@
 mod passages;
 mod plot;
 
-use std::io::Write;
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 use tare_engine::{Device, Engine, Kernel, Options, PassKeyTest, comparison_bytes, peak_rss_bytes};
@@ -18,6 +17,7 @@ use crate::cache_choice::{self, Choice};
 use crate::flags::Flags;
 use crate::model::{Model, about};
 use crate::output::{self, note};
+use crate::saving::Saving;
 use crate::table::{count, size, table};
 
 const PASSAGE_TOKENS: usize = 1024;
@@ -92,7 +92,7 @@ struct Run {
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
-        let plot = self.plot.as_deref().map(|path| check_plot(path).map(|folder| (path, folder))).transpose()?;
+        let plot = self.plot.as_deref().map(Saving::svg).transpose()?;
         let length = flags.ctx.unwrap_or(PASSAGE_TOKENS);
         let text = passages::read(&self.text, length.saturating_mul(self.passages.get()))?;
         let mut options = flags.options();
@@ -162,9 +162,9 @@ impl Args {
         rows.iter_mut().for_each(|row| row.run.peak_rss_bytes = peak_rss_bytes());
 
         if flags.json { output::json(&rows) } else { output::line(report(&rows, passages.len())) }?;
-        if let Some((path, folder)) = plot {
+        if let Some(file) = plot {
             let svg = plot::draw(&format!("{}, {} tokens", model.spec.name, count(context as u64)), &rows)?;
-            write_whole(path, &folder, &svg).with_context(|| format!("cannot write {}", path.display()))?;
+            file.finish(svg.as_bytes())?;
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -232,20 +232,6 @@ fn plan(model: &Model, options: &Options, types: &[[CacheType; 2]]) -> Result<(V
         )));
     }
     Ok((plans, planned))
-}
-
-/// The plot's folder. A bad name is refused before minutes of scoring.
-fn check_plot(path: &Path) -> Result<PathBuf> {
-    let is_svg = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg"));
-    ensure!(is_svg, "{}: --plot writes SVG, so the name must end in .svg", path.display());
-    let folder = std::path::absolute(path)?.parent().filter(|folder| folder.is_dir()).map(Path::to_path_buf);
-    folder.with_context(|| format!("cannot write {}: its folder does not exist", path.display()))
-}
-
-fn write_whole(path: &Path, folder: &Path, text: &str) -> std::io::Result<()> {
-    let mut file = tempfile::Builder::new().prefix(".tare-").make_in(folder, |name| std::fs::File::create_new(name))?;
-    file.write_all(text.as_bytes())?;
-    file.persist(path).map(drop).map_err(|failure| failure.error)
 }
 
 fn report(rows: &[Row], passages: usize) -> String {

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use plotters::prelude::*;
 use tare_plan::Budget;
 
 use super::{PARTS, context_of, summed_parts};
+use crate::saving::Saving;
 use crate::table::{count, size};
 
 const STEPS: usize = 128;
@@ -17,10 +18,7 @@ const COLOURS: [RGBColor; 4] =
     [RGBColor(0, 114, 178), RGBColor(230, 159, 0), RGBColor(0, 158, 115), RGBColor(204, 121, 167)];
 
 pub(super) fn write(path: &Path, budget: &Budget, ladder: &[Budget]) -> Result<()> {
-    let is_svg = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg"));
-    ensure!(is_svg, "{}: --plot writes SVG, so the name must end in .svg", path.display());
-    let svg = draw(budget, context_of(ladder.last().unwrap_or(budget)))?;
-    std::fs::write(path, svg).with_context(|| format!("cannot write {}", path.display()))
+    Saving::svg(path)?.finish(draw(budget, context_of(ladder.last().unwrap_or(budget)))?.as_bytes())
 }
 
 fn draw(budget: &Budget, longest: usize) -> Result<String> {

@@ -1,0 +1,79 @@
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::json;
+use tare_formats::{Conversion, Format, Mix, Source, Spec};
+use tare_text::Tokenizer;
+
+use crate::flags::Flags;
+use crate::interrupt;
+use crate::model::{Model, about};
+use crate::output::{self, note};
+use crate::saving::Saving;
+use crate::table::{count, size};
+
+const EXAMPLES: &str = "\
+Examples:
+  tare quantize Qwen/Qwen3-0.6B qwen3-0.6b-q4_k_m.gguf --type Q4_K_M
+  tare quantize model-bf16.gguf model-q8_0.gguf --type q8_0
+  tare fit Qwen/Qwen3-8B --quant Q4_K_M        what the result would cost, without a download";
+
+/// Write a model as one GGUF in another type, which llama.cpp also loads
+///
+/// The tokenizer, the chat template and the sampling defaults go with it. Each tensor gets the type that llama.cpp's
+/// quantiser would give it. Memory use does not grow with the model.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// A GGUF file, a checkpoint folder or a hub name
+    model: String,
+    /// The file to write. An old one is replaced only once the new one is whole
+    #[arg(value_name = "OUT.gguf")]
+    out: PathBuf,
+    /// F32, F16, BF16, Q8_0, Q6_K, Q5_K_M, Q5_0, Q4_K_M or Q4_0
+    #[arg(long = "type", value_name = "T")]
+    mix: Mix,
+}
+
+impl Args {
+    pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+        // The headers and the new file come first, so that nothing is downloaded in vain.
+        let headers = Spec::read(&Source::parse(&self.model)?)?;
+        let vocab = headers.decoder()?.vocab;
+        let mut file = Saving::new(&self.out)?;
+        let Model { spec, .. } = Model::open(&self.model)?;
+        if let Ok(out) = self.out.canonicalize() {
+            let mut sources = spec.files.iter().filter_map(|file| file.location.local().ok()?.canonicalize().ok());
+            ensure!(sources.all(|source| source != out), "{} is the model itself; name a new file", self.out.display());
+        }
+        let text = if spec.format == Format::Gguf { None } else { spec.text()? };
+        let text = about(&self.model, text.map(|text| Tokenizer::export(text, vocab)).transpose())?;
+        if text.is_none() && spec.format != Format::Gguf {
+            note(format!("warning: {} has no tokenizer, so the file will take token ids only", self.model));
+        }
+        let conversion = Conversion::new(&spec, self.mix, text.as_ref())?;
+        drop(text);
+        if conversion.rounds_again() {
+            note("warning: the weights are already quantised; a 16-bit source would give a better file");
+        }
+
+        let (bytes, out) = (conversion.bytes(), self.out.display());
+        note(format!("writing {out} as {}: {} ({} bytes)", self.mix, size(bytes), count(bytes)));
+        interrupt::catch()?;
+        let style = ProgressStyle::with_template("{wide_bar} {decimal_bytes}/{decimal_total_bytes} {eta}")?;
+        let bar = ProgressBar::new(bytes).with_style(style);
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(flags.options().settings.threads).build()?;
+        pool.install(|| conversion.write(&mut bar.wrap_write(&mut file), self.out.display()))?;
+        file.finish(&[])?;
+        bar.finish_and_clear();
+
+        if flags.json {
+            output::json(&json!({"out": out.to_string(), "type": self.mix.to_string(), "bytes": bytes}))?;
+        } else {
+            note(format!("wrote {out}"));
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}

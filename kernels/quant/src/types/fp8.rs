@@ -1,0 +1,80 @@
+//! Qwen's FP8: a byte a value, and in a tensor of its own a scale for each square of 128 × 128.
+
+use super::float::half;
+use crate::{Block, BlockType, Form, Format, Sink, Vector};
+use half::bf16;
+
+/// A sign, four bits of exponent with a bias of 7, and three of fraction. All ones is NaN; there is no infinity.
+pub struct E4M3;
+
+impl Format for E4M3 {
+    const FORM: Form = Form::F32;
+    const BYTES: usize = 16;
+    const GROUPS: usize = 1;
+    const WORDS: usize = 16;
+    const SCALED_APART: bool = true;
+
+    fn decode(bytes: &[u8], values: &mut [f32]) {
+        for (value, byte) in values.iter_mut().zip(bytes) {
+            let size = match (byte >> 3 & 15, byte & 7) {
+                (15, 7) => f32::NAN,
+                (0, fraction) => f32::from(fraction) / 512.0,
+                (exponent, fraction) => (u32::from(8 + fraction) << exponent) as f32 / 1024.0,
+            };
+            *value = if byte >> 7 == 1 { -size } else { size };
+        }
+    }
+
+    /// Under a sign and one more bit of exponent, set only for NaN, the other seven bits are an f16 of 1/256 the value.
+    #[inline(always)]
+    fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
+        let packed = block.words4(0);
+        let mut words = [packed[0]; 16];
+        for i in 0..4 {
+            let nans = s.field(s.add_i(s.masked(packed[i], 0x7f7f_7f7f), s.splat_i(0x0101_0101)), 7, 1, 6);
+            let tops = s.or(s.masked(packed[i], 0x8080_8080), nans);
+            let even = s.or(s.masked(s.shl(packed[i], 7), 0x3f80_3f80), s.masked(s.shl(tops, 8), 0xc000_c000));
+            let odd = s.or(s.masked(s.shr(packed[i], 1), 0x3f80_3f80), s.masked(tops, 0xc000_c000));
+            let halves = [even, odd, s.shr(even, 16), s.shr(odd, 16)];
+            for k in 0..4 {
+                words[4 * i + k] = s.bits(s.mul(s.low_f16(halves[k]), s.splat(256.0)));
+            }
+        }
+        sink.group(0, &words, s.zero(), s.zero());
+    }
+}
+
+/// A matrix's `weight_scale_inv`, as stored. Despite that name, a value is multiplied by its scale.
+#[derive(Clone, Copy)]
+pub struct BlockScales<'a> {
+    /// One of [`Self::TYPES`].
+    pub kind: BlockType,
+    pub bytes: &'a [u8],
+    /// Squares along a row.
+    pub across: usize,
+    /// The row of the matrix that counts as row 0.
+    pub first_row: usize,
+}
+
+impl BlockScales<'_> {
+    pub const SIDE: usize = 128;
+    pub const TYPES: [BlockType; 3] = [BlockType::F32, BlockType::F16, BlockType::BF16];
+
+    #[inline(always)]
+    pub fn at(&self, row: usize, column: usize) -> f32 {
+        let square = (self.first_row + row) / Self::SIDE * self.across + column / Self::SIDE;
+        match self.kind {
+            BlockType::F32 => f32::from_le_bytes(self.bytes.as_chunks().0[square]),
+            BlockType::BF16 => bf16::from_le_bytes(self.bytes.as_chunks().0[square]).to_f32(),
+            _ => half(&self.bytes[2 * square..]),
+        }
+    }
+
+    /// Scales one decoded row.
+    pub fn apply(&self, row: usize, values: &mut [f32]) {
+        for (square, values) in values.chunks_mut(Self::SIDE).enumerate() {
+            let scale = self.at(row, square * Self::SIDE);
+            values.iter_mut().for_each(|value| *value *= scale);
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! IQ2_XXS, IQ2_XS and IQ2_S: runs of eight values from a grid. A value is `scale × (½ + a 4-bit scale) ÷ 4 × level`.
+
+use super::codebook::*;
+use super::float::half;
+use crate::{Block, Form, Format, Grid, Sink, Vector};
+
+static XXS: Grid<256> = Grid::new(include_bytes!("grids/iq2_xxs.u16"));
+static XS: Grid<512> = Grid::new(include_bytes!("grids/iq2_xs.u16"));
+static SMALL: Grid<1024> = Grid::new(include_bytes!("grids/iq2_s.u16"));
+const LEVELS: [i8; 16] = mirrored(&[8, 25, 43]);
+const ZERO: i32 = 64;
+const LEVEL_BYTES: [u8; 16] = bytes(LEVELS, ZERO);
+
+fn decode_run(block: &[u8], entry: u16, signs: usize, small: usize, values: &mut [f32]) {
+    decode_entry(entry, signs, &LEVELS, half(block) * (0.5 + small as f32) * 0.25, values);
+}
+
+#[inline(always)]
+fn eighth_of_scale<S: Vector>(s: S, block: impl Block<S>) -> S::F {
+    s.mul(s.low_f16(block.words4(0)[0]), s.splat(0.125))
+}
+
+/// Gives the sink the 32 values from `32 × at` on, as two groups whose scales are the low nibbles of `smalls`.
+#[inline(always)]
+fn two_groups<S: Vector>(s: S, sink: &mut impl Sink<S>, at: usize, words: &[S::I; 8], scale: S::F, smalls: S::I) {
+    sink.group(2 * at, &words[..4], odd_multiple(s, scale, s.number(smalls, 0, 4)), s.zero());
+    sink.group(2 * at + 1, &words[4..], odd_multiple(s, scale, s.number(smalls, 4, 4)), s.zero());
+}
+
+/// `scale: f16`, then for each 32 values `indices: [u8; 4]` and a word of four times seven signs under their scale.
+pub struct Iq2Xxs;
+
+impl Format for Iq2Xxs {
+    const FORM: Form = Form::Int8By256;
+    const BYTES: usize = 66;
+    const GROUPS: usize = 8;
+    const WORDS: usize = 8;
+    const BITS: u32 = 7;
+    const ZERO: i32 = ZERO;
+
+    fn decode(block: &[u8], values: &mut [f32]) {
+        for (run, values) in values.chunks_exact_mut(8).enumerate() {
+            let group = &block[2 + run / 4 * 8..];
+            let signs = eight_signs(bits(group, 32 + run % 4 * 7, 7));
+            decode_run(block, XXS.entries[usize::from(group[run % 4])], signs, bits(group, 60, 4), values);
+        }
+    }
+
+    #[inline(always)]
+    fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
+        let (scale, packed) = (eighth_of_scale(s, block), [block.words8(2), block.words8(34)]);
+        for (group, &[indices, rest]) in packed.as_flattened().as_chunks().0.iter().enumerate() {
+            let codes = codes_of_eights(s, four_entries(s, &XXS, indices, indices, 0));
+            let words = with_signs(s, codes, packed_signs(s, rest), &LEVEL_BYTES);
+            sink.group(group, &words, odd_multiple(s, scale, s.shr(rest, 28)), s.zero());
+        }
+    }
+}
+
+/// `scale: f16`, `runs: [u16; 32]` of a 9-bit index under seven signs, then a nibble of scale for each 16 values.
+pub struct Iq2Xs;
+
+impl Format for Iq2Xs {
+    const FORM: Form = Form::Int8By256;
+    const BYTES: usize = 74;
+    const GROUPS: usize = 16;
+    const WORDS: usize = 4;
+    const BITS: u32 = 7;
+    const ZERO: i32 = ZERO;
+
+    fn decode(block: &[u8], values: &mut [f32]) {
+        for (run, values) in values.chunks_exact_mut(8).enumerate() {
+            let (index, signs) = (bits(&block[2..], 16 * run, 9), eight_signs(bits(&block[2..], 16 * run + 9, 7)));
+            decode_run(block, XS.entries[index], signs, bits(&block[66..], run / 2 * 4, 4), values);
+        }
+    }
+
+    #[inline(always)]
+    fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
+        let (scale, packed) = (eighth_of_scale(s, block), [block.words8(2), block.words8(34)]);
+        let tail = block.words4(58);
+        for (at, &[a, b]) in packed.as_flattened().as_chunks().0.iter().enumerate() {
+            let (front, back) = (two_entries(s, &XS, a), two_entries(s, &XS, b));
+            let codes = codes_of_eights(s, [front[0], front[1], back[0], back[1]]);
+            let low = s.or(s.number(a, 9, 7), s.masked(s.shr(a, 17), 0x7f00));
+            let high = s.or(s.masked(s.shl(b, 7), 0x007f_0000), s.masked(s.shr(b, 1), 0x7f00_0000));
+            let words = with_signs(s, codes, with_parity(s, s.or(low, high)), &LEVEL_BYTES);
+            two_groups(s, sink, at, &words, scale, s.shr(tail[2 + at / 4], at % 4 * 8));
+        }
+    }
+}
+
+/// `scale: f16`, `indices: [u8; 32]`, `signs: [u8; 32]`, `index top pairs: [u8; 8]`, then a nibble of scale for each
+/// 16 values.
+pub struct Iq2S;
+
+impl Format for Iq2S {
+    const FORM: Form = Form::Int8By256;
+    const BYTES: usize = 82;
+    const GROUPS: usize = 16;
+    const WORDS: usize = 4;
+    const BITS: u32 = 7;
+    const ZERO: i32 = ZERO;
+
+    fn decode(block: &[u8], values: &mut [f32]) {
+        for (run, values) in values.chunks_exact_mut(8).enumerate() {
+            let index = usize::from(block[2 + run]) | bits(&block[66..], 2 * run, 2) << 8;
+            decode_run(block, SMALL.entries[index], block[34 + run].into(), bits(&block[74..], run / 2 * 4, 4), values);
+        }
+    }
+
+    #[inline(always)]
+    fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
+        let (indices, signs, tail) = (block.words8(2), block.words8(34), block.words4(66));
+        let scale = eighth_of_scale(s, block);
+        for at in 0..8 {
+            let codes = codes_of_eights(s, four_entries(s, &SMALL, indices[at], s.shr(tail[at / 4], at % 4 * 8), 2));
+            let words = with_signs(s, codes, signs[at], &LEVEL_BYTES);
+            two_groups(s, sink, at, &words, scale, s.shr(tail[2 + at / 4], at % 4 * 8));
+        }
+    }
+}

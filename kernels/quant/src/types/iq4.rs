@@ -1,0 +1,102 @@
+//! IQ4_NL, IQ4_XS and MXFP4: nibbles, packed as in Q4_0, that pick from sixteen unevenly spaced levels.
+
+use super::codebook::bytes;
+use super::float::half;
+use super::small_blocks::{nibble, nibbles};
+use crate::{Block, Form, Format, Sink, Vector};
+
+const LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+/// Twice the values of a 4-bit float.
+const DOUBLED_FP4: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+
+fn decode_group(packed: &[u8], levels: &[i8; 16], scale: f32, values: &mut [f32]) {
+    for (i, value) in values.iter_mut().enumerate() {
+        *value = scale * f32::from(levels[usize::from(nibble(packed, i))]);
+    }
+}
+
+#[inline(always)]
+fn signed_levels<S: Vector>(s: S, block: impl Block<S>, offset: usize) -> [S::I; 8] {
+    let mut words = nibbles(s, block, offset);
+    for i in 0..8 {
+        words[i] = s.signed_bytes(s.lookup_bytes(&const { bytes(LEVELS, 0) }, words[i]));
+    }
+    words
+}
+
+/// `scale: f16`, `nibbles: [u8; 16]`; a value is `scale × level`.
+pub struct Iq4Nl;
+
+impl Format for Iq4Nl {
+    const FORM: Form = Form::Int8By32;
+    const BYTES: usize = 18;
+    const GROUPS: usize = 1;
+    const WORDS: usize = 8;
+    const BITS: u32 = 8;
+
+    fn decode(block: &[u8], values: &mut [f32]) {
+        decode_group(&block[2..], &LEVELS, half(block), values);
+    }
+
+    #[inline(always)]
+    fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
+        sink.group(0, &signed_levels(s, block, 2), s.low_f16(block.words4(0)[0]), s.zero());
+    }
+}
+
+/// `scale: f16`, `scale top pairs: u16`, `scale nibbles: u32`, then 16 bytes of nibbles for each of eight groups;
+/// a value is `scale × (its group's six bits − 32) × level`.
+pub struct Iq4Xs;
+
+impl Format for Iq4Xs {
+    const FORM: Form = Form::Int8By256;
+    const BYTES: usize = 136;
+    const GROUPS: usize = 8;
+    const WORDS: usize = 8;
+    const BITS: u32 = 8;
+
+    fn decode(block: &[u8], values: &mut [f32]) {
+        for (g, values) in values.chunks_exact_mut(32).enumerate() {
+            let small = block[4 + g / 2] >> (g % 2 * 4) & 15 | (block[2 + g / 4] >> (g % 4 * 2) & 3) << 4;
+            decode_group(&block[8 + 16 * g..], &LEVELS, half(block) * (f32::from(small) - 32.0), values);
+        }
+    }
+
+    #[inline(always)]
+    fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
+        let head = block.words4(0);
+        let scale = s.low_f16(head[0]);
+        unrolled!(group in [0, 1, 2, 3, 4, 5, 6, 7] {
+            let small = s.or(s.number(head[1], 4 * group, 4), s.masked(s.shr(head[0], 12 + 2 * group), 0x30));
+            let scale = s.mul(scale, s.sub(s.to_float(small), s.splat(32.0)));
+            sink.group(group, &signed_levels(s, block, 8 + 16 * group), scale, s.zero());
+        });
+    }
+}
+
+/// `exponent: u8`, `nibbles: [u8; 16]`; a value is `2^(exponent − 127)` times a 4-bit float.
+pub struct Mxfp4;
+
+impl Format for Mxfp4 {
+    const FORM: Form = Form::Int8By32;
+    const BYTES: usize = 17;
+    const GROUPS: usize = 1;
+    const WORDS: usize = 8;
+    const BITS: u32 = 5;
+    const ZERO: i32 = 16;
+
+    fn decode(block: &[u8], values: &mut [f32]) {
+        decode_group(&block[1..], &DOUBLED_FP4, 2f64.powi(i32::from(block[0]) - 128) as f32, values);
+    }
+
+    /// An exponent of 0, which is 2⁻¹²⁷, counts as zero.
+    #[inline(always)]
+    fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
+        let mut words = nibbles(s, block, 1);
+        for i in 0..8 {
+            words[i] = s.lookup_bytes(&const { bytes(DOUBLED_FP4, Self::ZERO) }, words[i]);
+        }
+        let power = s.float_from_bits(s.masked(s.shl(block.words4(0)[0], 23), 0x7f80_0000));
+        sink.group(0, &words, s.mul(power, s.splat(0.5)), s.zero());
+    }
+}

@@ -1,0 +1,123 @@
+//! Blocks of 32 evenly spaced levels behind one f16 scale.
+
+use super::float::{half, put_half};
+use crate::rounding::{inverse, peak};
+use crate::{Block, Encode, Form, Format, Sink, Vector};
+
+/// Byte `i` of sixteen holds value `i` in its low nibble and value `i + 16` in its high one.
+pub(super) fn nibble(packed: &[u8], i: usize) -> u8 {
+    packed[i % 16] >> (i / 16 * 4) & 15
+}
+
+/// The same 32 nibbles, a byte each, in the order of their values.
+#[inline(always)]
+pub(super) fn nibbles<S: Vector>(s: S, block: impl Block<S>, offset: usize) -> [S::I; 8] {
+    let packed = block.words4(offset);
+    let mut words = [packed[0]; 8];
+    for i in 0..8 {
+        words[i] = s.field(packed[i % 4], i / 4 * 4, 4, 0);
+    }
+    words
+}
+
+/// `scale: f16`, `minimum: f16` with `MINIMUM`, `fifth bits: u32` with `FIFTH`, `nibbles: [u8; 16]`.
+/// A value is `scale × level + minimum`, or without a minimum, `scale × (level − the middle level)`.
+pub struct Nibbles<const FIFTH: bool, const MINIMUM: bool>;
+pub type Q4_0 = Nibbles<false, false>;
+pub type Q4_1 = Nibbles<false, true>;
+pub type Q5_0 = Nibbles<true, false>;
+pub type Q5_1 = Nibbles<true, true>;
+
+impl<const FIFTH: bool, const MINIMUM: bool> Nibbles<FIFTH, MINIMUM> {
+    const FIFTHS: usize = if MINIMUM { 4 } else { 2 };
+    const NIBBLES: usize = Self::FIFTHS + if FIFTH { 4 } else { 0 };
+
+    fn encode(values: &[f32], block: &mut [u8]) {
+        let top = (1 << Self::BITS) - 1u8;
+        let (scale, low) = if MINIMUM {
+            let (low, high) = values.iter().fold((f32::MAX, f32::MIN), |(low, high), &x| (low.min(x), high.max(x)));
+            put_half(&mut block[2..], low);
+            ((high - low) / f32::from(top), low)
+        } else {
+            // The value furthest from zero takes level 0, the longer end of the lopsided range.
+            (peak(values) / -(Self::ZERO as f32), 0.0)
+        };
+        put_half(block, scale);
+        let levels: [u8; 32] =
+            std::array::from_fn(|i| (((values[i] - low) * inverse(scale) + (Self::ZERO as f32 + 0.5)) as u8).min(top));
+        for (i, byte) in block[Self::NIBBLES..].iter_mut().enumerate() {
+            *byte = levels[i] & 15 | levels[i + 16] << 4;
+        }
+        if FIFTH {
+            let fifths = levels.iter().rev().fold(0u32, |bits, level| bits << 1 | u32::from(level >> 4));
+            block[Self::FIFTHS..][..4].copy_from_slice(&fifths.to_le_bytes());
+        }
+    }
+}
+
+impl<const FIFTH: bool, const MINIMUM: bool> Format for Nibbles<FIFTH, MINIMUM> {
+    const FORM: Form = Form::Int8By32;
+    const BYTES: usize = Self::NIBBLES + 16;
+    const GROUPS: usize = 1;
+    const WORDS: usize = 8;
+    const BITS: u32 = if FIFTH { 5 } else { 4 };
+    const ZERO: i32 = if MINIMUM { 0 } else { 1 << (Self::BITS - 1) };
+    const SHIFTED: bool = MINIMUM;
+    const ENCODE: Option<Encode> = Some(Self::encode);
+
+    fn decode(block: &[u8], values: &mut [f32]) {
+        let (scale, minimum) = (half(block), half(&block[2..]));
+        for (i, value) in values.iter_mut().enumerate() {
+            let fifth = if FIFTH { block[Self::FIFTHS + i / 8] >> (i % 8) & 1 } else { 0 };
+            let level = f32::from(nibble(&block[Self::NIBBLES..], i) | fifth << 4);
+            *value = if MINIMUM { scale * level + minimum } else { scale * (level - Self::ZERO as f32) };
+        }
+    }
+
+    #[inline(always)]
+    fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
+        let (head, mut words) = (block.words4(0), nibbles(s, block, Self::NIBBLES));
+        if FIFTH {
+            let fifths = if MINIMUM { head[1] } else { s.or(s.shr(head[0], 16), s.shl(head[1], 16)) };
+            for i in 0..8 {
+                words[i] = s.or(words[i], s.bit_to_each_byte(fifths, 4 * i, 4));
+            }
+        }
+        let minimum = if MINIMUM { s.low_f16(s.shr(head[0], 16)) } else { s.zero() };
+        sink.group(0, &words, s.low_f16(head[0]), minimum);
+    }
+}
+
+/// `scale: f16`, `steps: [i8; 32]`; a value is `scale × step`.
+pub struct Q8_0;
+
+impl Format for Q8_0 {
+    const FORM: Form = Form::Int8By32;
+    const BYTES: usize = 34;
+    const GROUPS: usize = 1;
+    const WORDS: usize = 8;
+    const BITS: u32 = 8;
+    const ENCODE: Option<Encode> = Some(|values, block| {
+        let scale = peak(values).abs() / 127.0;
+        put_half(block, scale);
+        for (step, value) in block[2..].iter_mut().zip(values) {
+            *step = (value * inverse(scale)).round() as i8 as u8;
+        }
+    });
+
+    fn decode(block: &[u8], values: &mut [f32]) {
+        let scale = half(block);
+        for (value, &step) in values.iter_mut().zip(&block[2..]) {
+            *value = scale * f32::from(step as i8);
+        }
+    }
+
+    #[inline(always)]
+    fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
+        let mut words = block.words8(2);
+        for i in 0..8 {
+            words[i] = s.signed_bytes(words[i]);
+        }
+        sink.group(0, &words, s.low_f16(block.words4(0)[0]), s.zero());
+    }
+}
