@@ -1,7 +1,6 @@
 //! The `tare` command.
 
 mod admission;
-mod allocator;
 mod cache_choice;
 mod commands;
 mod flags;

@@ -1,6 +1,5 @@
 //! Text on its way into and out of a model: the tokenizer, the chat template and the streamed reply.
 
-mod allowance;
 mod calls;
 mod chat;
 mod error;
@@ -10,7 +9,6 @@ mod template;
 mod tokenizer;
 mod vocabulary;
 
-pub use allowance::{TEMPLATE_BYTES, template_overdraws};
 pub use calls::{CALL_CLOSE, CALL_OPEN, CallStream, Piece};
 pub use chat::Chat;
 pub use error::{Error, Result};

@@ -5,10 +5,10 @@ use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Map, Value};
 
-use crate::allowance::Allowance;
 use crate::{Chat, Error, Result, python};
 
-/// The most instructions that one rendering may run. Qwen3's template takes about a hundred a message.
+/// The most steps that one rendering may take. A step is an instruction or 64 bytes of new data, so this bounds memory
+/// too. Qwen3's template takes about a hundred a message.
 pub const TEMPLATE_FUEL: u64 = 10_000_000;
 
 pub struct ChatTemplate {
@@ -62,8 +62,6 @@ impl ChatTemplate {
         let messages = chat.messages.iter().map(|message| self.adapt(message.clone()));
         context.insert("messages".into(), messages.collect::<Result<_>>()?);
 
-        let context = Value::Object(context);
-        let _allowance = Allowance::open(&context, chat.messages.len());
         self.environment.render_named_str("template", &self.source, Serde(&context)).map_err(|cause| {
             if cause.kind() == ErrorKind::OutOfFuel { Error::TemplateFuel } else { Error::Template(cause.to_string()) }
         })

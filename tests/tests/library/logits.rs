@@ -60,9 +60,10 @@ fn every_kernel_matches_transformers_at_any_chunk_and_thread_count() {
                 let error = worst_error(&found, &expected);
                 assert!(close(kernel, &found, &expected, 1e-4), "{model}, {kernel}, chunks of {chunk_tokens}: {error}");
             }
-            for model in [BLOCKS_MODEL, RARE_BLOCKS_MODEL] {
+            // Each layer rounds its activations; the first of these has one, and the second two.
+            for (model, most) in [(BLOCKS_MODEL, 0.025), (RARE_BLOCKS_MODEL, 0.05)] {
                 let error = relative_error(&all_logits(model, &options, &tokens(model)), &expected_logits(model));
-                assert!(error < 0.025, "{model}, {kernel}, chunks of {chunk_tokens}: {error}");
+                assert!(error < most, "{model}, {kernel}, chunks of {chunk_tokens}: {error}");
             }
         }
     }

@@ -79,11 +79,18 @@ fn a_bad_setting_is_named() {
 
 #[test]
 fn a_template_that_takes_all_the_memory_or_all_the_time_is_stopped() {
-    let doubling = "{% set n = namespace(s='ab') %}{% for i in range(60) %}{% set n.s = n.s ~ n.s %}{% endfor %}";
-    let endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
-    for (template, cause) in
-        [(doubling, "memory"), ("{{ 'a\nb' | indent(99999999999) }}", "template"), (endless, "steps")]
-    {
+    let grown = |step: &str, rounds: u32, end: &str| {
+        format!(
+            "{{% set n = namespace(s='ab') %}}{{% for i in range({rounds}) %}}{{% set n.s = {step} %}}{{% endfor %}}{end}"
+        )
+    };
+    for (template, cause) in [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}".into(), "steps"),
+        (grown("n.s ~ n.s", 60, ""), "steps"),
+        (grown("n.s ~ n.s", 20, "{{ n.s.replace('a', n.s) }}"), "template"),
+        (grown("[n.s, n.s]", 60, "{{ n.s | tojson }}"), "steps"),
+        (grown("[n.s]", 200, "{{ n.s | tojson }}"), "nested"),
+    ] {
         let model = copy_of("scripted");
         fs::write(model.path().join("chat_template.jinja"), template).unwrap();
         refuses(&["run", name(&model), "Hi"], &["template", cause]);

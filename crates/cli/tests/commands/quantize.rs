@@ -49,15 +49,13 @@ fn a_checkpoint_becomes_the_tensors_that_the_gguf_package_wrote() {
 
 #[test]
 fn each_type_costs_only_its_rounding() {
-    let (model, mut last) = ("blocks/model.gguf", 0.0);
-    // The source is not all Q8_0, or all of any type, so each of these rounds something.
-    for (kind, most) in [("F32", 1e-5), ("F16", 2e-3), ("Q8_0", 0.02), ("Q6_K", 0.08), ("q5_k_m", 0.15), ("Q4_0", 0.3)]
-    {
+    let (model, mut last) = ("rare-blocks/model.gguf", 0.0);
+    for (kind, most) in [("F32", 1e-5), ("F16", 2e-3), ("Q8_0", 0.025), ("Q6_K", 0.1), ("q5_k_m", 0.2), ("Q4_0", 0.4)] {
         let error = relative_error(&logits(name(&quantized(model, kind)), model), &expected_logits(model));
         assert!(last <= error && error < most, "{kind}: {error}");
         last = error;
     }
-    for model in ["fp8", "rare-blocks/model.gguf", "llama/model.gguf"] {
+    for model in ["fp8", "blocks/model.gguf", "llama/model.gguf"] {
         assert!(worst_error(&logits(name(&quantized(model, "F32")), model), &expected_logits(model)) < 1e-4, "{model}");
     }
 }

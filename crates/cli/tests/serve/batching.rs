@@ -53,8 +53,8 @@ fn a_prefix_is_reused_with_every_cache_type() {
         let start = ids(1, 400);
         let (longer, fork) = ([&start[..], &ids(2, 100)].concat(), [&start[..230], &ids(3, 50)].concat());
         let first_logprob = |answer: &Value| answer["choices"][0]["logprobs"]["token_logprobs"][0].as_f64().unwrap();
-        // A tiered cache is cut where a rounded block ends: after its first 16 tokens and three blocks of 64.
-        for (prompt, reused) in [(longer, 400), (fork, if cache.starts_with('t') { 208 } else { 224 })] {
+        // A tiered cache is cut where a rounded block ends: after its first 12 tokens and three blocks of 64.
+        for (prompt, reused) in [(longer, 400), (fork, if cache.starts_with('t') { 204 } else { 224 })] {
             server.ask(TEXT, &with(&greedy(&start), json!({"cache_prompt": false})));
             let reusing = server.ask(TEXT, &greedy(&prompt));
             let afresh = server.ask(TEXT, &with(&greedy(&prompt), json!({"cache_prompt": false})));

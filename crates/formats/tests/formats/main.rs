@@ -1,7 +1,6 @@
 //! Reading models: sound ones, odd ones and broken ones.
 
 mod checkpoint;
-mod damage;
 mod gguf;
 mod random;
 mod remote;

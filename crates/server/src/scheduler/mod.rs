@@ -72,7 +72,6 @@ impl Lane {
         self.admit();
         self.publish();
         let decoded = self.step(Phase::Decode);
-        self.model.metrics.decode_steps.inc_by(decoded.into());
         let prefilled = self.step(Phase::Prefill);
         if self.is_idle() {
             self.published = None;
@@ -124,6 +123,7 @@ impl Lane {
         if feeds.is_empty() {
             return false;
         }
+        self.model.metrics.decode_steps.inc_by((phase == Phase::Decode).into());
         match self.engine.step(&mut feeds) {
             Ok(logits) => {
                 let rows = logits.chunks_exact_mut(self.model.vocab);

@@ -1,0 +1,92 @@
+#!/usr/bin/env python3
+"""Each block type beside llama.cpp, on Qwen3-0.6B's shape with every matrix in that type: logits, then speed.
+
+    benches/block_types.py [--kernel NAME] [TYPE...]
+
+Exits 1 if logits differ by 2.5% of their spread, or decode is under 0.9 of llama.cpp's. Needs numpy and gguf, and the
+`llama` harness that benches/peers.py uses.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from peers import BANDWIDTH, ROOT, TARE, output
+
+SHARED = ROOT.parent / "shared"
+TYPES = "Q4_1 Q5_1 Q2_K Q3_K IQ4_NL IQ4_XS MXFP4 IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_S IQ1_M"
+LLAMA = BANDWIDTH.with_name("llama")
+ROUNDS = 3
+rng = np.random.default_rng(0)
+
+
+def sifted(kind: Type, spread: float) -> np.ndarray:
+    """Random blocks whose values are centred, and of about the given spread."""
+    values, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(0, 256, ((1 << 24) // values, size), np.uint8)
+    with np.errstate(all="ignore"):
+        decoded = gguf.dequantize(blocks, kind)
+        sizes = decoded.std(axis=1)
+        return blocks[(spread / 2 < sizes) & (sizes < 2 * spread) & (abs(decoded.mean(axis=1)) < sizes / 4)]
+
+
+def write_model(path: Path, kind: Type) -> None:
+    sys.path.append(str(SHARED / "tools"))
+    import synth
+
+    config = json.loads((SHARED / "data/configs/Qwen3-0.6B.json").read_text())
+    writer, pools = gguf.GGUFWriter(path, "qwen3"), {}
+    synth.add_model(writer, config)
+    synth.add_tokenizer(writer, config["vocab_size"])
+    for name, shape, _, spread in synth.tensors(config, "Q8_0"):
+        if len(shape) == 1:
+            writer.add_tensor(name, np.ones(shape, np.float32))
+            continue
+        if spread not in pools:
+            pools[spread] = sifted(kind, spread)
+        picks = rng.integers(len(pools[spread]), size=(shape[0], shape[1] // gguf.GGML_QUANT_SIZES[kind][0]))
+        writer.add_tensor(name, pools[spread][picks].reshape(shape[0], -1), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def measure(name: str, kernel: str, folder: Path) -> bool:
+    model, tokens, ours, theirs = (folder / file for file in ("m.gguf", "tokens.txt", "ours.f32", "theirs.f32"))
+    write_model(model, Type[name])
+    tokens.write_text(" ".join(map(str, rng.integers(150_000, size=16))))
+    output(TARE, "logits", model, "--tokens", tokens, "--out", ours, "--kernel", kernel, "--json")
+    output(LLAMA, model, "--tokens", tokens, "--logits", theirs)
+    expected = np.fromfile(theirs, "<f4")
+    difference = (np.fromfile(ours, "<f4") - expected).std() / expected.std()
+
+    work = (model, "-p", "128", "-n", "32", "-r", "1", "-t", "2")
+    rounds = [
+        (json.loads(output(TARE, "bench", *work, "--kernel", kernel, "--json"))[0], json.loads(output(LLAMA, *work)))
+        for _ in range(ROUNDS)
+    ]
+    cells, ratio = [name, f"{difference:.1%}"], 0.0
+    for key in ("prefill_tokens_per_s", "decode_tokens_per_s"):
+        tare, llama = (statistics.median(run[key] for run in runs) for runs in zip(*rounds, strict=True))
+        ratio = tare / llama
+        cells += [f"{tare:.0f} / {llama:.0f}", f"{ratio:.2f}"]
+    print(f"| {' | '.join(cells)} |", flush=True)
+    return difference < 0.025 and ratio >= 0.9
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--kernel", default="auto")
+    parser.add_argument("types", nargs="*", default=TYPES.split())
+    args = parser.parse_args()
+    print("| Type | Logits differ by | Prefill | Ratio | Decode | Ratio |\n|---|---:|---:|---:|---:|---:|")
+    with tempfile.TemporaryDirectory() as scratch:
+        met = [measure(name, args.kernel, Path(scratch)) for name in args.types]
+    sys.exit(not all(met))
