@@ -3,6 +3,7 @@
 mod calls;
 mod chat;
 mod error;
+mod fuel;
 mod python;
 mod reply;
 mod template;

@@ -1,14 +1,13 @@
 //! Filters that spell values as Python does. Models were trained on those very characters.
 
 use minijinja::State;
-use minijinja::value::{Kwargs, ValueKind};
+use minijinja::value::Kwargs;
 use serde_json::Value;
 
+use crate::fuel;
 use crate::template::refusal;
 
 const MAX_INDENT: usize = 64;
-/// As deep as a request's JSON may be.
-const MAX_DEPTH: usize = 128;
 
 struct Style {
     indent: Option<String>,
@@ -21,6 +20,7 @@ pub(crate) fn string(state: &State, value: &minijinja::Value) -> Result<minijinj
     if value.is_number() && !value.is_integer() {
         return Ok(float(value.clone().try_into()?).into());
     }
+    fuel::pay_to_spell(state, value, 0, 0)?;
     minijinja::filters::string(state, value)
 }
 
@@ -33,38 +33,13 @@ pub(crate) fn tojson(state: &State, value: &minijinja::Value, options: Kwargs) -
         None => (if indent.is_some() { "," } else { ", " }.into(), ": ".into()),
     };
     let ascii = options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
-    let marks = after_item.len() + after_key.len();
-    pay_for(state, value, 0, marks, indent.as_ref().map_or(0, String::len))?;
+    fuel::pay_to_spell(state, value, after_item.len() + after_key.len(), indent.as_ref().map_or(0, String::len))?;
     let mut value = serde_json::to_value(value).map_err(refusal)?;
     if options.get::<Option<bool>>("sort_keys")?.unwrap_or(false) {
         value.sort_all_objects();
     }
     options.assert_all_used()?;
     Ok(Style { indent, after_item, after_key, ascii }.spell(&value, 0))
-}
-
-/// Takes the fuel for spelling a value out, before any of it is. A few steps can make a list that holds another twice
-/// over, again and again, which is small until then.
-fn pay_for(
-    state: &State,
-    value: &minijinja::Value,
-    depth: usize,
-    marks: usize,
-    indent: usize,
-) -> Result<(), minijinja::Error> {
-    if depth > MAX_DEPTH {
-        return Err(refusal(format!("`tojson` of a value nested past the limit of {MAX_DEPTH}")));
-    }
-    state.consume_fuel(4 + (value.as_str().map_or(0, str::len) + marks + depth * indent) as u64 / 4)?;
-    if matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable | ValueKind::Map) {
-        for item in value.try_iter()? {
-            pay_for(state, &item, depth + 1, marks, indent)?;
-            if value.kind() == ValueKind::Map {
-                pay_for(state, &value.get_item(&item)?, depth + 1, marks, indent)?;
-            }
-        }
-    }
-    Ok(())
 }
 
 impl Style {

@@ -2,14 +2,16 @@
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{Environment, ErrorKind};
+use minijinja::{Environment, ErrorKind, State};
 use serde_json::{Map, Value};
 
-use crate::{Chat, Error, Result, python};
+use crate::{Chat, Error, Result, fuel, python};
 
 /// The most steps that one rendering may take. A step is an instruction or 64 bytes of new data, so this bounds memory
 /// too. Qwen3's template takes about a hundred a message.
 pub const TEMPLATE_FUEL: u64 = 10_000_000;
+/// What a template may write beyond what the conversation accounts for.
+const OWN_BYTES: usize = 1 << 20;
 
 pub struct ChatTemplate {
     environment: Environment<'static>,
@@ -25,13 +27,16 @@ impl ChatTemplate {
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
         environment.set_syntax(syntax.expect("the delimiters are the default ones"));
         environment.set_fuel(Some(TEMPLATE_FUEL));
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.set_unknown_method_callback(fuel::call_method);
+        environment.set_formatter(fuel::print);
         environment.add_filter("tojson", python::tojson);
         environment.add_filter("string", python::string);
         // Python's `None` is not iterable, and templates rely on that to tell whether there are tools.
         environment.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_function("raise_exception", |message: String| Err::<String, _>(refusal(message)));
-        environment.add_function("strftime_now", |format: &str| {
+        environment.add_function("strftime_now", |state: &State, format: &str| {
+            // One directive can ask for 255 characters.
+            state.consume_fuel(format.len() as u64)?;
             jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(refusal)
         });
         // Jinja reads every line ending in a template as `\n`.
@@ -62,9 +67,13 @@ impl ChatTemplate {
         let messages = chat.messages.iter().map(|message| self.adapt(message.clone()));
         context.insert("messages".into(), messages.collect::<Result<_>>()?);
 
-        self.environment.render_named_str("template", &self.source, Serde(&context)).map_err(|cause| {
+        let text = self.environment.render_named_str("template", &self.source, Serde(&context)).map_err(|cause| {
             if cause.kind() == ErrorKind::OutOfFuel { Error::TemplateFuel } else { Error::Template(cause.to_string()) }
-        })
+        })?;
+        if text.len() > OWN_BYTES && text.len() - OWN_BYTES > 16 * Value::from(context).to_string().len() {
+            return Err(Error::Template("it wrote past the limit of 1 MiB and 16 times the conversation".into()));
+        }
+        Ok(text)
     }
 
     /// Puts a message in the terms that this template knows. Most skip a role they have not heard of, silently.

@@ -11,6 +11,9 @@ const END_MARKERS: [&str; 5] = ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|
 /// The most text that [`Tokenizer::encode_in_pieces`] encodes at once.
 pub const LONGEST_RUN_BYTES: usize = 32 << 10;
 
+/// A longer text is always encoded in pieces.
+const WHOLE_TEXT_BYTES: usize = 1 << 20;
+
 /// What the model is to continue.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Prompt {
@@ -74,6 +77,9 @@ impl Tokenizer {
 
     /// The ids of `text`, with none added. A special token spelled in the text becomes its id.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        if text.len() > WHOLE_TEXT_BYTES {
+            return self.encode_in_pieces(text);
+        }
         let encoding = self.inner.encode_fast(text, false).map_err(|cause| Error::Encode(cause.to_string()))?;
         Ok(encoding.get_ids().to_vec())
     }

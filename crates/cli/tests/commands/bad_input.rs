@@ -89,6 +89,10 @@ fn a_template_that_takes_all_the_memory_or_all_the_time_is_stopped() {
         (grown("n.s ~ n.s", 60, ""), "steps"),
         (grown("n.s ~ n.s", 20, "{{ n.s.replace('a', n.s) }}"), "template"),
         (grown("[n.s, n.s]", 60, "{{ n.s | tojson }}"), "steps"),
+        (grown("[n.s, n.s]", 60, "{{ n.s }}"), "steps"),
+        (grown("n.s ~ n.s", 26, "{{ n.s.split('a') | length }}"), "steps"),
+        (grown("n.s ~ n.s", 21, "{{ n.s }}"), "1 MiB"),
+        ("{{ '{:99999999999}'.format(1) }}".into(), "digits"),
         (grown("[n.s]", 200, "{{ n.s | tojson }}"), "nested"),
     ] {
         let model = copy_of("scripted");
