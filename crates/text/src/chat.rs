@@ -74,6 +74,9 @@ fn normalize(message: &mut Map<String, Value>) -> std::result::Result<(), String
             return Err("has `tool_calls` that are not a list of calls, each with a `function.name`".into());
         }
     }
+    if let Some(Value::String(role)) = message.get_mut("role") {
+        *role = role.trim().to_ascii_lowercase();
+    }
     let role = message.get("role").and_then(Value::as_str).ok_or("has no `role`")?;
     let content = match message.get("content") {
         None if role == "assistant" => String::new(),

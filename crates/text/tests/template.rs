@@ -27,6 +27,12 @@ fn render_body(source: &str, body: Value) -> Result<String, Error> {
 }
 
 #[test]
+fn a_role_may_be_in_any_letter_case() {
+    let body = json!({"messages": [{"role": "User ", "content": "Hi"}]});
+    assert_eq!(render_body("{{ messages[0].role }}", body).unwrap(), "user");
+}
+
+#[test]
 fn our_template_renders_as_in_transformers() {
     for (name, text) in expected()["own"].as_object().unwrap() {
         assert_eq!(render(OWN, &chat(name)).unwrap(), *text, "{name}");
