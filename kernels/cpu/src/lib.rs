@@ -20,6 +20,7 @@ pub mod input;
 pub mod limits;
 pub mod matmul;
 pub mod parts;
+mod prefetch;
 mod simd;
 pub mod team;
 

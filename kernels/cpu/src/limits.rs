@@ -1,7 +1,7 @@
 //! Loops that do nothing but read memory or multiply: the limits that the real kernels are measured against.
 
-use crate::Isa;
-use crate::simd::{Simd, prefetch};
+use crate::simd::Simd;
+use crate::{Isa, prefetch};
 use std::hint::black_box;
 
 /// Reads every cache line of `words` as `streams` interleaved runs, and returns a value that depends on them.
@@ -12,7 +12,7 @@ pub fn read_lines(words: &[u64], streams: usize) -> u64 {
     for at in 0..length {
         for stream in 0..streams {
             let line = &lines[stream * length + at];
-            prefetch(line.as_ptr().wrapping_add(1024 / streams).cast());
+            prefetch::near(line.as_ptr().wrapping_add(1024 / streams).cast());
             total = total.wrapping_add(line[0]);
         }
     }

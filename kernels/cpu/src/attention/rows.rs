@@ -1,6 +1,7 @@
 //! Reading the rows of a cache.
 
-use crate::simd::{Simd, prefetch};
+use crate::prefetch::{self, FAR_BYTES};
+use crate::simd::Simd;
 use tare_quant::{BlockType, RowFormat, levels, tiers};
 
 /// One head's rows, a token each.
@@ -145,6 +146,8 @@ pub(super) fn decode_row<S: Simd, R: Stored, const UNIT: usize>(s: S, row: &[u8]
 #[inline(always)]
 pub(super) fn fetch(start: *const u8, index: usize, bytes: usize) {
     for line in 0..bytes.div_ceil(64) {
-        prefetch(start.wrapping_add(index * bytes + 64 * line));
+        let address = start.wrapping_add(index * bytes + 64 * line);
+        prefetch::far(address.wrapping_add(FAR_BYTES));
+        prefetch::near(address);
     }
 }

@@ -108,7 +108,7 @@ impl<'a> Tile<'a> {
     /// Where to fetch from: far enough on that memory has time to answer.
     #[inline(always)]
     fn ahead(&self) -> *const u8 {
-        self.bytes.as_ptr().wrapping_add((TOKENS * self.stride).max(6144))
+        self.bytes.as_ptr().wrapping_add((TOKENS * self.stride).max(4096))
     }
 }
 

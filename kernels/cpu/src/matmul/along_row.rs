@@ -4,8 +4,9 @@
 //! from further out defeats the processor's own prefetcher. Here lanes are consecutive groups, so memory is read in
 //! order. The groups' sums are then added as the other paths add them, and the result is the same to the bit.
 
-use super::{Job, LEAD_BYTES, TileRow, float_step};
-use crate::simd::{Lanes, MAX_LANES, Simd, prefetch};
+use super::{Job, TileRow, float_step};
+use crate::prefetch::{self, FAR_BYTES};
+use crate::simd::{Lanes, MAX_LANES, Simd};
 use bytemuck::{Pod, Zeroable, cast_slice};
 use tare_quant::{Block, F32, Format, Sink};
 
@@ -22,9 +23,10 @@ pub(super) struct Tables {
     sums: [f32; MAX_LANES * MOST_GROUPS],
 }
 
-/// Whether rows of this many bytes are whole vectors of groups, and whole cells.
+/// Whether rows of this many bytes are whole vectors of groups, and whole cells. With fewer lanes the transposes cost more
+/// than the order saves.
 pub(super) fn suits<S: Simd, F: Format>(row_bytes: usize) -> bool {
-    S::LANES >= 4 && row_bytes.is_multiple_of(S::LANES * F::BYTES) && row_bytes / F::BYTES <= MOST_GROUPS
+    S::LANES == 16 && row_bytes.is_multiple_of(S::LANES * F::BYTES) && row_bytes / F::BYTES <= MOST_GROUPS
 }
 
 struct Keeper<'a, S>(S, &'a mut [f32]);
@@ -59,12 +61,14 @@ pub(super) fn multiply<S: Simd, F: Format>(s: S, job: Job, rows: usize, tables: 
         for (row, sums) in tables.sums.chunks_exact_mut(groups).take(S::LANES).enumerate() {
             let mut at = (first + row) * stride;
             for (inputs, sums) in inputs.chunks_exact(run_words).zip(sums.chunks_exact_mut(S::LANES)) {
-                let (mut words, ahead) = (Collector([s.splat_i(0); GROUP_WORDS]), job.address(at + 2 * LEAD_BYTES));
+                let mut words = Collector([s.splat_i(0); GROUP_WORDS]);
+                let (near, far) = (job.address(at + 4096), job.address(at + 4096 + FAR_BYTES));
                 F::unpack(s, Lanes::new(s, &job.tile.bytes[at..], F::BYTES, F::BYTES), &mut words);
                 let mut sum = s.splat_i(0);
                 for i in 0..GROUP_WORDS {
                     if (i * run_bytes / GROUP_WORDS).is_multiple_of(64) {
-                        prefetch(ahead.wrapping_add(i * run_bytes / GROUP_WORDS));
+                        prefetch::far(far.wrapping_add(i * run_bytes / GROUP_WORDS));
+                        prefetch::near(near.wrapping_add(i * run_bytes / GROUP_WORDS));
                     }
                     sum = s.pin(float_step::<S, F>(s, sum, words.0[i], s.load(&inputs[i * S::LANES..])));
                 }

@@ -3,7 +3,8 @@
 mod along_row;
 
 use crate::input::{CELL_WORDS, Form, Inputs, NEGATED_SUMS, SCALES, TOTALS, cell_stride, cell_values};
-use crate::simd::{Lanes, MAX_LANES, Scalar, Simd, prefetch};
+use crate::prefetch::{self, FAR_BYTES};
+use crate::simd::{Lanes, MAX_LANES, Scalar, Simd};
 use crate::{ALIGNMENT_WORDS, Isa, aligned};
 use bytemuck::{Pod, Zeroable};
 use std::marker::PhantomData;
@@ -324,7 +325,8 @@ struct Multiplier<'a, S: Simd, F> {
     first: usize,
     total: [[S::F; 1]; 1],
     /// The next bytes to fetch: each group asks for as many as it uses up.
-    ahead: *const u8,
+    near: *const u8,
+    far: *const u8,
     format: PhantomData<F>,
 }
 
@@ -333,10 +335,14 @@ impl<S: Simd, F: Format> Sink<S> for Multiplier<'_, S, F> {
     fn group(&mut self, index: usize, words: &[S::I], scale: S::F, shift: S::F) {
         let lines = (S::LANES * F::BYTES).div_ceil(64);
         for line in index * lines / F::GROUPS..(index + 1) * lines / F::GROUPS {
-            prefetch(self.ahead.wrapping_add(64 * line));
+            prefetch::far(self.far.wrapping_add(64 * line));
+            // A vector of float rows is too large for the first level.
+            if F::FORM.is_integer() {
+                prefetch::near(self.near.wrapping_add(64 * line));
+            }
         }
         if index + 1 == F::GROUPS {
-            self.ahead = self.ahead.wrapping_add(S::LANES * F::BYTES);
+            [self.near, self.far] = [self.near, self.far].map(|ahead| ahead.wrapping_add(S::LANES * F::BYTES));
         }
         add_group::<S, F, 1, 1>(
             self.s,
@@ -361,7 +367,7 @@ impl<S: Simd, F: Format> Positioned<S> for Multiplier<'_, S, F> {
 }
 
 /// How far fetching runs ahead of the end of the next vector of rows, whose last row is needed as soon as its first.
-const LEAD_BYTES: usize = 4096;
+const LEAD_BYTES: usize = 1024;
 
 /// Each vector of rows is a contiguous run of the file, so fetching the next run while this one is multiplied
 /// reads memory front to back.
@@ -372,8 +378,10 @@ fn one_token<S: Simd, F: Format>(s: S, job: Job, token: usize, rows: std::ops::R
     for row in rows.step_by(S::LANES) {
         let (bytes, mut sum) = (&job.tile.bytes[row * stride..], s.zero());
         for (at, cell) in (0..stride).step_by(cell_bytes::<F>()).zip(cells.chunks_exact(cell_stride(F::FORM))) {
-            let ahead = job.address((row + S::LANES) * stride + S::LANES * at + LEAD_BYTES);
-            let mut sink = Multiplier::<S, F> { s, cell, first: 0, total: [[s.zero()]], ahead, format: PhantomData };
+            let ahead = (row + S::LANES) * stride + S::LANES * at + LEAD_BYTES;
+            let (near, far) = (job.address(ahead), job.address(ahead + FAR_BYTES));
+            let mut sink =
+                Multiplier::<S, F> { s, cell, first: 0, total: [[s.zero()]], near, far, format: PhantomData };
             unpack_cell::<S, F, _>(s, bytes, stride, at, &mut sink);
             sum = add_cell::<S, F>(s, sum, sink.total[0][0], cell, job.factor::<F>(at / cell_bytes::<F>()));
         }
@@ -439,11 +447,11 @@ fn many_tokens<S: Simd, F: Format>(s: S, job: Job, rows: usize, panel: &mut Pane
             let starts = &starts[step * SIDE_BY_SIDE..][..2 * SIDE_BY_SIDE];
             for start in &starts[SIDE_BY_SIDE..] {
                 for word in (0..cell_stride(F::FORM)).step_by(16) {
-                    prefetch(cells.as_ptr().wrapping_add(start + word).cast());
+                    prefetch::near(cells.as_ptr().wrapping_add(start + word).cast());
                 }
             }
             for line in ahead.next().unwrap_or(&[]).chunks(64) {
-                prefetch(line.as_ptr());
+                prefetch::far(line.as_ptr());
             }
             let step = Step { panel, groups, rows, cells, starts, factor: job.factor::<F>(cell) };
             if const { S::TILE_VECTORS == 4 } {
