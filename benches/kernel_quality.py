@@ -35,10 +35,10 @@ def compare(text: str, model: str, folder: Path) -> dict[str, float]:
 
     ours: list[str | Path] = [TARE, "logits", model, "--tokens", tokens, "--out", out]
     reference = run(*ours, "--kernel", "reference", "--kv", "f32")
-    engines = {"tare": ours, "llama.cpp": [BANDWIDTH.with_name("llama"), model, "--tokens", tokens, "--logits", out]}
+    theirs: list[str | Path] = [BANDWIDTH.with_name("llama"), model, "--tokens", tokens, "--logits", out]
     return {
         name: float((np.exp(reference) * (reference - run(*command))).sum(axis=1).mean())
-        for name, command in engines.items()
+        for name, command in (("tare", ours), ("llama.cpp", theirs))
     }
 
 

@@ -72,7 +72,9 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     opening, plain = Path(sys.argv[1]).read_text(encoding="utf-8-sig")[: 10 * PASSAGES * TOKENS], Path(sys.argv[2])
     with tempfile.TemporaryDirectory() as scratch:
-        both = [compare(opening, each, sys.argv[3], Path(scratch)) for each in (plain, pad(plain, Path(scratch, "wide")))]
+        both = [
+            compare(opening, each, sys.argv[3], Path(scratch)) for each in (plain, pad(plain, Path(scratch, "wide")))
+        ]
     for mix, *pairs in zip(MIXES, *both, strict=True):
         print(f"| {mix} | {' | '.join(f'{ours:.3g} / {theirs:.3g} | {ours / theirs:.2f}' for ours, theirs in pairs)} |")
     sys.exit(any(ours > 1.1 * theirs for pairs in both for ours, theirs in pairs))
