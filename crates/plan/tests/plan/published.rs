@@ -4,7 +4,7 @@ use std::io::Write;
 
 use serde_json::{Map, Value, json};
 use tare_formats::{Role, Spec, TensorType};
-use tare_plan::CacheType::{F16, Q8_0};
+use tare_plan::CacheType::{F16, Q4_0, Q8_0};
 use tare_plan::{Audit, Budget, Parameters, Plan, Settings};
 use tare_quant::BlockType;
 use tare_tests::published;
@@ -86,6 +86,7 @@ fn cache_bytes_a_token() {
         assert_eq!(per_token(&config!(name), F16), bytes, "{name}");
     }
     assert_eq!(per_token(&config!("Qwen3-0.6B"), Q8_0), 60_928);
+    assert_eq!(per_token(&config!("Qwen3-0.6B"), Q4_0), 32_256);
     assert_eq!(cache(&config!("Qwen3-0.6B"), F16).bytes(12), Ok(1_376_256));
     let eight_bits = cache(&config!("Qwen3-8B"), Q8_0).per_token().unwrap();
     assert_eq!((eight_bits.payload, eight_bits.total()), (73_728, 78_336));
