@@ -70,9 +70,13 @@ impl Stored {
     pub fn release(&self) {
         #[cfg(unix)]
         if self.from_file {
+            // Reading a page also maps its neighbours, as far as a huge page away, even those already given back.
+            const NEIGHBOURS_BYTES: usize = 2 << 20;
+            let start = self.range.start.saturating_sub(NEIGHBOURS_BYTES);
+            let end = self.map.len().min(self.range.end + NEIGHBOURS_BYTES);
             let advice = memmap2::UncheckedAdvice::DontNeed;
             // SAFETY: the map is a read-only view of a file, so a dropped page comes back with the same bytes.
-            let _ = unsafe { self.map.unchecked_advise_range(advice, self.range.start, self.range.len()) };
+            let _ = unsafe { self.map.unchecked_advise_range(advice, start, end - start) };
         }
     }
 }
