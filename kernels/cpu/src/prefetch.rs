@@ -1,11 +1,40 @@
 //! Asking for memory before it is needed. An address need not be valid.
 //!
 //! A request for the first-level cache holds one of that cache's few miss buffers until memory answers, which on Zen 4
-//! caps a core at under half of what it can read. So a stream is fetched twice: from far ahead into the second level,
+//! caps a core at under half of what it can read. So bytes are fetched twice: from far ahead into the second level,
 //! which has many more, and from there into the first.
+//!
+//! The far requests take turns among several pages. A Xeon's own prefetcher follows each page apart, and reads half as
+//! fast again from eight streams as from one.
 
-/// How much further ahead [`far`] should run than [`near`].
-pub(crate) const FAR_BYTES: usize = 8192;
+/// How far [`near`] runs ahead of a steady read.
+pub(crate) const NEAR_BYTES: usize = 2048;
+const LINE_BYTES: usize = 64;
+const PAGE_BYTES: usize = 4096;
+
+/// Runs of bytes at equal distances.
+#[derive(Clone, Copy)]
+pub(crate) struct Streams {
+    pub first: *const u8,
+    pub stride: usize,
+}
+
+impl Streams {
+    /// The lines of `bytes` bytes, from `offset` in one stream.
+    #[inline(always)]
+    pub fn lines(self, stream: usize, offset: usize, bytes: usize) -> impl Iterator<Item = *const u8> {
+        let start = self.first.wrapping_add(stream * self.stride + offset);
+        (0..bytes.div_ceil(LINE_BYTES)).map(move |line| start.wrapping_add(LINE_BYTES * line))
+    }
+}
+
+/// What to fetch on reaching `position` in a steady read: the next eight pages, `turn_bytes` of each in turn.
+#[inline(always)]
+pub(crate) fn in_turns(position: usize, turn_bytes: usize) -> usize {
+    const PAGES: usize = 8;
+    let (window, turn) = (position / (PAGES * PAGE_BYTES), position % (PAGES * PAGE_BYTES) / turn_bytes);
+    ((window + 1) * PAGES + turn % PAGES) * PAGE_BYTES + turn / PAGES * turn_bytes
+}
 
 /// Into the first-level cache.
 #[inline(always)]

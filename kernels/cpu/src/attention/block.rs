@@ -7,10 +7,11 @@
 //! keys are scaled to a length of 2¹⁵, and weights and values to a peak of 2¹³, so no sum can overflow and the
 //! rounding is about that of f16. An f32 cache always takes the f32 path.
 
-use super::rows::{Rows, Stored, decode_row, fetch, with_stored};
+use super::rows::{Rows, Stored, decode_row, with_stored};
 use super::{MASKED, NO_SCORE, Segment, TOKENS};
 use crate::elementwise::butterflies;
 use crate::parts::Tile;
+use crate::prefetch::{self, Streams};
 use crate::simd::{MAX_LANES, Scalar, Simd};
 use crate::{Isa, aligned};
 use std::ops::Range;
@@ -202,7 +203,7 @@ impl Pass<'_> {
         let (filled, rest) = self.decoded.split_at_mut(range.len() * channels);
         for (row, out) in rows.bytes[range.start * stride..].chunks_exact(stride).zip(filled.chunks_exact_mut(channels))
         {
-            fetch(row.as_ptr(), TOKENS, stride);
+            Streams { first: row.as_ptr(), stride }.lines(TOKENS, 0, stride).for_each(prefetch::near);
             decode_row::<S, R, UNIT>(s, row, &mut out[..self.head_dim]);
             for (out, mean) in out.chunks_exact_mut(S::LANES).zip(mean.unwrap_or(&[]).chunks_exact(S::LANES)) {
                 s.store(s.add(s.load(out), s.load(mean)), out);

@@ -1,6 +1,5 @@
 //! Reading the rows of a cache.
 
-use crate::prefetch::{self, FAR_BYTES};
 use crate::simd::Simd;
 use tare_quant::{BlockType, RowFormat, levels, tiers};
 
@@ -139,15 +138,5 @@ pub(super) fn decode_row<S: Simd, R: Stored, const UNIT: usize>(s: S, row: &[u8]
             let value = R::load(s, unit, v * S::LANES);
             s.store(if R::PREFIX > 0 { s.mul(value, scale) } else { value }, &mut out[v * S::LANES..]);
         }
-    }
-}
-
-/// Fetches the `index`th run of `bytes` after `start`.
-#[inline(always)]
-pub(super) fn fetch(start: *const u8, index: usize, bytes: usize) {
-    for line in 0..bytes.div_ceil(64) {
-        let address = start.wrapping_add(index * bytes + 64 * line);
-        prefetch::far(address.wrapping_add(FAR_BYTES));
-        prefetch::near(address);
     }
 }

@@ -3,9 +3,10 @@
 //! A *partial* is the result over part of a cache: each query's weighted sum of values, then each one's top
 //! score, then each one's total weight.
 
-use super::rows::{Rows, Stored, fetch, with_stored};
+use super::rows::{Rows, Stored, with_stored};
 use super::{MASKED, NO_SCORE, Segment, TOKENS};
 use crate::elementwise::hadamard_with;
+use crate::prefetch::{self, NEAR_BYTES, Streams};
 use crate::simd::{MAX_LANES, Scalar, Simd};
 use crate::{Isa, aligned};
 use std::ops::Range;
@@ -105,10 +106,14 @@ impl<'a> Tile<'a> {
         Self { bytes: &rows.bytes[range.start * stride..], stride, count: range.len() }
     }
 
-    /// Where to fetch from: far enough on that memory has time to answer.
+    /// Fetches the `turn`th `bytes` of the tile after next, whose quarters are streams, and as much from just ahead.
     #[inline(always)]
-    fn ahead(&self) -> *const u8 {
-        self.bytes.as_ptr().wrapping_add((TOKENS * self.stride).max(4096))
+    fn fetch(&self, turn: usize, bytes: usize) {
+        let (start, tile_bytes) = (self.bytes.as_ptr(), TOKENS * self.stride);
+        let far = Streams { first: start.wrapping_add(2 * tile_bytes), stride: tile_bytes / 4 };
+        far.lines(turn % 4, turn / 4 * bytes, bytes).for_each(prefetch::far);
+        let near = Streams { first: start.wrapping_add(NEAR_BYTES), stride: bytes };
+        near.lines(turn, 0, bytes).for_each(prefetch::near);
     }
 }
 
@@ -169,9 +174,8 @@ impl Pass<'_> {
                     rows[r] = &keys.bytes[at..][..units * unit_bytes];
                 }
                 let mut totals = [[s.zero(); R]; Q];
-                let ahead = keys.ahead().wrapping_add((start + lane) * keys.stride);
                 for unit in 0..units {
-                    fetch(ahead, unit, R * (unit_bytes + K::PREFIX));
+                    keys.fetch((start + lane) / R * units + unit, R * (unit_bytes + K::PREFIX));
                     for r in 0..R.min(S::LANES) {
                         let stored = &rows[r][unit * unit_bytes..][..unit_bytes];
                         for v in 0..UNIT / S::LANES {
@@ -267,13 +271,12 @@ impl Pass<'_> {
             weights[q] = &self.scores[last.min(first + q)];
         }
         for start in (0..units).step_by(side_by_side) {
-            let ahead = values.ahead().wrapping_add(start * TOKENS * (unit_bytes + V::PREFIX));
             for pass in 0..in_unit.div_ceil(W) {
                 let place = |w: usize| (start + w / in_unit, (pass * W + w % in_unit) * S::LANES);
                 let mut totals = [[s.zero(); W]; Q];
                 for (token, row) in (0..values.count.min(TOKENS)).zip(values.bytes.chunks_exact(values.stride)) {
                     if pass == 0 {
-                        fetch(ahead, token, side_by_side * (unit_bytes + V::PREFIX));
+                        values.fetch(start / side_by_side * TOKENS + token, side_by_side * (unit_bytes + V::PREFIX));
                     }
                     for w in 0..W {
                         let (unit, at) = place(w);

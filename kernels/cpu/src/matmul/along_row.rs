@@ -5,7 +5,7 @@
 //! order. The groups' sums are then added as the other paths add them, and the result is the same to the bit.
 
 use super::{Job, TileRow, float_step};
-use crate::prefetch::{self, FAR_BYTES};
+use crate::prefetch::{self, NEAR_BYTES};
 use crate::simd::{Lanes, MAX_LANES, Simd};
 use bytemuck::{Pod, Zeroable, cast_slice};
 use tare_quant::{Block, F32, Format, Sink};
@@ -62,7 +62,7 @@ pub(super) fn multiply<S: Simd, F: Format>(s: S, job: Job, rows: usize, tables: 
             let mut at = (first + row) * stride;
             for (inputs, sums) in inputs.chunks_exact(run_words).zip(sums.chunks_exact_mut(S::LANES)) {
                 let mut words = Collector([s.splat_i(0); GROUP_WORDS]);
-                let (near, far) = (job.address(at + 4096), job.address(at + 4096 + FAR_BYTES));
+                let (near, far) = (job.address(at + NEAR_BYTES), job.address(prefetch::in_turns(at, run_bytes)));
                 F::unpack(s, Lanes::new(s, &job.tile.bytes[at..], F::BYTES, F::BYTES), &mut words);
                 let mut sum = s.splat_i(0);
                 for i in 0..GROUP_WORDS {

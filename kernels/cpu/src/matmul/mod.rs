@@ -3,7 +3,7 @@
 mod along_row;
 
 use crate::input::{CELL_WORDS, Form, Inputs, NEGATED_SUMS, SCALES, TOTALS, cell_stride, cell_values};
-use crate::prefetch::{self, FAR_BYTES};
+use crate::prefetch::{self, Streams};
 use crate::simd::{Lanes, MAX_LANES, Scalar, Simd};
 use crate::{ALIGNMENT_WORDS, Isa, aligned};
 use bytemuck::{Pod, Zeroable};
@@ -324,25 +324,23 @@ struct Multiplier<'a, S: Simd, F> {
     cell: &'a [f32],
     first: usize,
     total: [[S::F; 1]; 1],
-    /// The next bytes to fetch: each group asks for as many as it uses up.
-    near: *const u8,
-    far: *const u8,
+    /// The next cell of each row, and this cell's share of the next window. Each group asks for as much as it uses up.
+    near: Streams,
+    far: Streams,
     format: PhantomData<F>,
 }
 
 impl<S: Simd, F: Format> Sink<S> for Multiplier<'_, S, F> {
     #[inline(always)]
     fn group(&mut self, index: usize, words: &[S::I], scale: S::F, shift: S::F) {
-        let lines = (S::LANES * F::BYTES).div_ceil(64);
-        for line in index * lines / F::GROUPS..(index + 1) * lines / F::GROUPS {
-            prefetch::far(self.far.wrapping_add(64 * line));
-            // A vector of float rows is too large for the first level.
-            if F::FORM.is_integer() {
-                prefetch::near(self.near.wrapping_add(64 * line));
+        let (groups, streams) = (CELL_WORDS / F::WORDS, far_streams::<F>());
+        let (group, bytes) = ((self.first + index) % groups, S::LANES * cell_bytes::<F>() / groups);
+        self.far.lines(group % streams, group / streams * bytes, bytes).for_each(prefetch::far);
+        for turn in 0..S::LANES.div_ceil(groups) {
+            let lane = group * S::LANES.div_ceil(groups) + turn;
+            if lane < S::LANES {
+                self.near.lines(lane, 0, cell_bytes::<F>()).for_each(prefetch::near);
             }
-        }
-        if index + 1 == F::GROUPS {
-            [self.near, self.far] = [self.near, self.far].map(|ahead| ahead.wrapping_add(S::LANES * F::BYTES));
         }
         add_group::<S, F, 1, 1>(
             self.s,
@@ -366,20 +364,30 @@ impl<S: Simd, F: Format> Positioned<S> for Multiplier<'_, S, F> {
     }
 }
 
-/// How far fetching runs ahead of the end of the next vector of rows, whose last row is needed as soon as its first.
-const LEAD_BYTES: usize = 1024;
+/// Streams that a window is fetched in: no more than the groups of a cell, which each ask for one.
+const fn far_streams<F: Format>() -> usize {
+    if CELL_WORDS / F::WORDS < 8 { CELL_WORDS / F::WORDS } else { 8 }
+}
 
-/// Each vector of rows is a contiguous run of the file, so fetching the next run while this one is multiplied
-/// reads memory front to back.
+/// A window is the fewest rows, a power of two, that hold this much, or else the tile.
+const WINDOW_BYTES: usize = 64 << 10;
+
+/// While one window of rows is multiplied, the next is fetched.
 #[inline(always)]
 fn one_token<S: Simd, F: Format>(s: S, job: Job, token: usize, rows: std::ops::Range<usize>, out: &mut TileRow) {
-    let stride = job.tile.row_bytes();
+    let (stride, streams) = (job.tile.row_bytes(), far_streams::<F>());
     let cells = job.cells::<F>(token);
-    for row in rows.step_by(S::LANES) {
+    let window_rows = WINDOW_BYTES.div_ceil(stride).next_power_of_two().max(S::LANES);
+    for row in rows.clone().step_by(S::LANES) {
         let (bytes, mut sum) = (&job.tile.bytes[row * stride..], s.zero());
+        let first_row = row & !(window_rows - 1);
+        let end_row = rows.end.min(first_row + window_rows);
+        let (window, stream_bytes) = (job.address(end_row * stride), (end_row - first_row) * stride / streams);
         for (at, cell) in (0..stride).step_by(cell_bytes::<F>()).zip(cells.chunks_exact(cell_stride(F::FORM))) {
-            let ahead = (row + S::LANES) * stride + S::LANES * at + LEAD_BYTES;
-            let (near, far) = (job.address(ahead), job.address(ahead + FAR_BYTES));
+            let (done, next) = ((row - first_row) * stride + S::LANES * at, at + cell_bytes::<F>());
+            let far = Streams { first: window.wrapping_add(done / streams), stride: stream_bytes };
+            let next = if next < stride { row * stride + next } else { (row + S::LANES) * stride };
+            let near = Streams { first: job.address(next), stride };
             let mut sink =
                 Multiplier::<S, F> { s, cell, first: 0, total: [[s.zero()]], near, far, format: PhantomData };
             unpack_cell::<S, F, _>(s, bytes, stride, at, &mut sink);
