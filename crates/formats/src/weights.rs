@@ -149,12 +149,32 @@ impl Weights {
     }
 
     /// Makes the tensors that the decoder uses resident now, rather than at the first token that reads each page.
+    ///
+    /// What is not cached yet comes in huge pages, which scattered experts are read faster from. The advice is then
+    /// withdrawn, since a model that has to page should not read two megabytes at every miss.
     pub fn populate(&self) {
-        for tensor in self.spec.tensors.iter().filter(|tensor| tensor.role.is_resident()) {
-            let range = tensor.offset as usize..(tensor.offset + tensor.bytes) as usize;
-            if let Some(map) = self.maps.get(tensor.file).filter(|map| range.end <= map.len()) {
-                populate(map, range);
+        // The read-ahead that the header started would run on through the file in small pages, so its reach goes last.
+        const READ_AHEAD_BYTES: usize = 64 << 20;
+        #[cfg(target_os = "linux")]
+        self.advise(memmap2::Advice::HugePage);
+        for part in [READ_AHEAD_BYTES..usize::MAX, 0..READ_AHEAD_BYTES] {
+            for tensor in self.spec.tensors.iter().filter(|tensor| tensor.role.is_resident()) {
+                let range =
+                    part.start.max(tensor.offset as usize)..part.end.min((tensor.offset + tensor.bytes) as usize);
+                if let Some(map) = self.maps.get(tensor.file).filter(|map| !range.is_empty() && range.end <= map.len())
+                {
+                    populate(map, range);
+                }
             }
+        }
+        #[cfg(target_os = "linux")]
+        self.advise(memmap2::Advice::NoHugePage);
+    }
+
+    #[cfg(target_os = "linux")]
+    fn advise(&self, advice: memmap2::Advice) {
+        for map in &self.maps {
+            let _ = map.advise(advice);
         }
     }
 }
