@@ -3,8 +3,9 @@
 
     benches/block_types.py [--kernel NAME] [TYPE...]
 
-Exits 1 if logits differ by 2.5% of their spread, or decode is under 0.9 of llama.cpp's. Needs numpy and gguf, and the
-`llama` harness that benches/peers.py uses.
+Both engines round activations to 8 bits, so each is held against tare's f32 reference: the spread of the difference,
+over that of the logits. Exits 1 if llama.cpp is 5% away, if tare is 1.2 times as far, or if decode is under 0.9 of
+llama.cpp's. Needs numpy and gguf, and the `llama` harness that benches/peers.py uses.
 """
 
 import argparse
@@ -58,27 +59,38 @@ def write_model(path: Path, kind: Type) -> None:
     writer.close()
 
 
-def measure(name: str, kernel: str, folder: Path) -> bool:
-    model, tokens, ours, theirs = (folder / file for file in ("m.gguf", "tokens.txt", "ours.f32", "theirs.f32"))
-    write_model(model, Type[name])
+def distances(model: Path, kernel: str) -> tuple[float, float]:
+    """Of tare's logits, then llama.cpp's, from the reference."""
+    tokens, out = model.with_name("tokens.txt"), model.with_name("logits.f32")
     tokens.write_text(" ".join(map(str, rng.integers(150_000, size=16))))
-    output(TARE, "logits", model, "--tokens", tokens, "--out", ours, "--kernel", kernel, "--json")
-    output(LLAMA, model, "--tokens", tokens, "--logits", theirs)
-    expected = np.fromfile(theirs, "<f4")
-    difference = (np.fromfile(ours, "<f4") - expected).std() / expected.std()
 
+    def logits(*command: str | Path) -> np.ndarray:
+        output(*command, out, "--tokens", tokens)
+        return np.fromfile(out, "<f4")
+
+    exact = logits(TARE, "logits", model, "--json", "--kernel", "reference", "--kv", "f32", "--out")
+    ours, theirs = (
+        logits(TARE, "logits", model, "--json", "--kernel", kernel, "--out"),
+        logits(LLAMA, model, "--logits"),
+    )
+    return (ours - exact).std() / exact.std(), (theirs - exact).std() / exact.std()
+
+
+def measure(name: str, kernel: str, model: Path) -> bool:
+    write_model(model, Type[name])
+    ours, theirs = distances(model, kernel)
     work = (model, "-p", "128", "-n", "32", "-r", "1", "-t", "2")
     rounds = [
         (json.loads(output(TARE, "bench", *work, "--kernel", kernel, "--json"))[0], json.loads(output(LLAMA, *work)))
         for _ in range(ROUNDS)
     ]
-    cells, ratio = [name, f"{difference:.1%}"], 0.0
+    cells, ratio = [name, f"{ours:.1%} / {theirs:.1%}"], 0.0
     for key in ("prefill_tokens_per_s", "decode_tokens_per_s"):
         tare, llama = (statistics.median(run[key] for run in runs) for runs in zip(*rounds, strict=True))
         ratio = tare / llama
         cells += [f"{tare:.0f} / {llama:.0f}", f"{ratio:.2f}"]
     print(f"| {' | '.join(cells)} |", flush=True)
-    return difference < 0.025 and ratio >= 0.9
+    return theirs < 0.05 and ours < 1.2 * theirs and ratio >= 0.9
 
 
 if __name__ == "__main__":
@@ -86,7 +98,7 @@ if __name__ == "__main__":
     parser.add_argument("--kernel", default="auto")
     parser.add_argument("types", nargs="*", default=TYPES.split())
     args = parser.parse_args()
-    print("| Type | Logits differ by | Prefill | Ratio | Decode | Ratio |\n|---|---:|---:|---:|---:|---:|")
+    print("| Type | Logits from f32 | Prefill | Ratio | Decode | Ratio |\n|---|---:|---:|---:|---:|---:|")
     with tempfile.TemporaryDirectory() as scratch:
-        met = [measure(name, args.kernel, Path(scratch)) for name in args.types]
+        met = [measure(name, args.kernel, Path(scratch, "m.gguf")) for name in args.types]
     sys.exit(not all(met))
