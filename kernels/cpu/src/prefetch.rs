@@ -7,6 +7,8 @@
 //! The far requests take turns among several pages. A Xeon's own prefetcher follows each page apart, and reads half as
 //! fast again from eight streams as from one.
 
+use std::ops::Range;
+
 /// How far [`near`] runs ahead of a steady read.
 pub(crate) const NEAR_BYTES: usize = 2048;
 const LINE_BYTES: usize = 64;
@@ -25,6 +27,33 @@ impl Streams {
     pub fn lines(self, stream: usize, offset: usize, bytes: usize) -> impl Iterator<Item = *const u8> {
         let start = self.first.wrapping_add(stream * self.stride + offset);
         (0..bytes.div_ceil(LINE_BYTES)).map(move |line| start.wrapping_add(LINE_BYTES * line))
+    }
+}
+
+/// Fetches some bytes from afar, as eight streams, in a given number of equal steps.
+pub(crate) struct Fetcher {
+    streams: Streams,
+    turns: Range<usize>,
+    turns_a_step: usize,
+}
+
+impl Fetcher {
+    const STREAMS: usize = 8;
+    const TURN_BYTES: usize = 2 * LINE_BYTES;
+
+    #[inline(always)]
+    pub fn new(bytes: &[u8], steps: usize) -> Self {
+        let streams = Streams { first: bytes.as_ptr(), stride: bytes.len() / Self::STREAMS };
+        let turns = Self::STREAMS * streams.stride.div_ceil(Self::TURN_BYTES);
+        Self { streams, turns: 0..turns, turns_a_step: turns.div_ceil(steps.max(1)) }
+    }
+
+    #[inline(always)]
+    pub fn step(&mut self) {
+        for turn in self.turns.by_ref().take(self.turns_a_step) {
+            let offset = turn / Self::STREAMS * Self::TURN_BYTES;
+            self.streams.lines(turn % Self::STREAMS, offset, Self::TURN_BYTES).for_each(far);
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 mod along_row;
 
 use crate::input::{CELL_WORDS, Form, Inputs, NEGATED_SUMS, SCALES, TOTALS, cell_stride, cell_values};
-use crate::prefetch::{self, Streams};
+use crate::prefetch::{self, Fetcher, Streams};
 use crate::simd::{Lanes, MAX_LANES, Scalar, Simd};
 use crate::{ALIGNMENT_WORDS, Isa, aligned};
 use bytemuck::{Pod, Zeroable};
@@ -442,11 +442,12 @@ fn many_tokens<S: Simd, F: Format>(s: S, job: Job, rows: usize, panel: &mut Pane
         starts[token] = job.tokens.row(token) * row_words;
     }
     // The next tile is fetched a little at every step, so that memory and arithmetic overlap.
-    let steps = stride.div_ceil(cell_bytes::<F>()) * out.len().div_ceil(SIDE_BY_SIDE);
-    let mut ahead = job.next.chunks((job.next.len() / 64 / steps.max(1) + 1) * 64);
+    let steps = stride.div_ceil(cell_bytes::<F>()) * (rows / S::LANES + out.len().div_ceil(SIDE_BY_SIDE));
+    let mut ahead = Fetcher::new(job.next, steps);
     for (cell, at) in (0..stride).step_by(cell_bytes::<F>()).enumerate() {
         let mut groups = 0;
         for row in (0..rows).step_by(S::LANES) {
+            ahead.step();
             let mut sink = Parker::<S, F> { s, panel, row, first: 0, format: PhantomData };
             groups = unpack_cell::<S, F, _>(s, &job.tile.bytes[row * stride..], stride, at, &mut sink);
         }
@@ -458,9 +459,7 @@ fn many_tokens<S: Simd, F: Format>(s: S, job: Job, rows: usize, panel: &mut Pane
                     prefetch::near(cells.as_ptr().wrapping_add(start + word).cast());
                 }
             }
-            for line in ahead.next().unwrap_or(&[]).chunks(64) {
-                prefetch::far(line.as_ptr());
-            }
+            ahead.step();
             let step = Step { panel, groups, rows, cells, starts, factor: job.factor::<F>(cell) };
             if const { S::TILE_VECTORS == 4 } {
                 step.for_tokens::<S, F, 4>(s, out)
