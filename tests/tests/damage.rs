@@ -137,6 +137,21 @@ fn a_damaged_config_or_index() {
 }
 
 #[test]
+fn a_config_that_claims_many_experts_is_planned_without_visiting_each() {
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let copy = copy_of("moe");
+    let path = copy.path().join("config.json");
+    let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    (config["num_hidden_layers"], config["num_experts"]) = (64.into(), 8192.into());
+    fs::write(&path, config.to_string()).unwrap();
+    for entry in [copy.path(), &path] {
+        let region = Region::new(ALLOCATOR);
+        Plan::new(&Spec::open(entry).unwrap(), &Settings::default()).unwrap();
+        assert!(region.change().allocations < 64 * 8192, "{:?}", region.change());
+    }
+}
+
+#[test]
 fn a_damaged_tokenizer() {
     damage_json(&["tokenizer.json", "tokenizer_config.json", "generation_config.json"].map(|name| ("dense", name)));
 }

@@ -134,7 +134,7 @@ impl Plan {
         settings.check()?;
         Self {
             settings: settings.clone(),
-            scratch: Scratch::new(&shape, settings, |slot| spec.block_type(slot)),
+            scratch: Scratch::new(&shape, settings, spec),
             gpu: None,
             cache: CacheFormula::default(),
             weights_basis: weights_basis(spec),
@@ -165,7 +165,7 @@ impl Plan {
             |s: &Settings| (s.chunk_tokens.min(s.context_tokens), s.threads, s.slots, s.key_type, s.value_type);
         let scratch = match scratch_key(settings) == scratch_key(&self.settings) {
             true => self.scratch.clone(),
-            false => Scratch::new(&self.shape, settings, |slot| self.spec.block_type(slot)),
+            false => Scratch::new(&self.shape, settings, &self.spec),
         };
         let unplannable = |cause| Error::Cache { model: self.spec.name.clone(), cause };
         let sequence_bytes = sequence_bytes.map_err(unplannable)?;

@@ -3,7 +3,7 @@
 use crate::Settings;
 use tare_cpu::input::Layout;
 use tare_cpu::{attention, matmul};
-use tare_formats::{DecoderShape, FeedForward, Part, Slot};
+use tare_formats::{DecoderShape, FeedForward, Part, Slot, Spec};
 use tare_quant::BlockType;
 
 /// Rows of logits that one pass over the head yields, unless there are more slots than this.
@@ -37,13 +37,13 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    pub fn new(shape: &DecoderShape, settings: &Settings, block_type: impl Fn(Slot) -> Option<BlockType>) -> Self {
+    pub fn new(shape: &DecoderShape, settings: &Settings, spec: &Spec) -> Self {
         let rows = settings.chunk_tokens.min(settings.context_tokens).max(settings.slots).max(1);
         let logit_rows = LOGIT_ROWS.max(settings.slots).min(rows);
         let (queries, keys) = (shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim);
         // Either form of bf16 input may be the one in use, so the plan holds on every processor.
         let input = |columns, slots: &mut dyn Iterator<Item = Slot>| {
-            let kinds: Vec<_> = slots.map(|slot| block_type(slot).unwrap_or(BlockType::F32)).collect();
+            let kinds: Vec<_> = slots.map(|slot| spec.block_type(slot).unwrap_or(BlockType::F32)).collect();
             let words = |bf16| Layout::new(columns, kinds.iter().copied(), bf16).row_words();
             words(false).max(words(true))
         };
@@ -62,7 +62,13 @@ impl Scratch {
                     inputs = inputs.max(input(width, &mut own(&[Part::Down])));
                 }
                 FeedForward::Routed { width, experts, active, .. } => {
-                    let all = |part| (0..experts).map(move |expert| Slot::Expert { layer, expert, part });
+                    // The first stands for all unless the last has a tensor of its own. A config can claim millions.
+                    let all = |part| {
+                        let slot = move |expert| Slot::Expert { layer, expert, part };
+                        let [first, last] = [0, experts.saturating_sub(1)].map(|expert| spec.holder(slot(expert)));
+                        let apart = first.zip(last).is_some_and(|(first, last)| first.name != last.name);
+                        (0..if apart { experts } else { 1 }).map(slot)
+                    };
                     let mut first = own(&[Part::Router]).chain(all(Part::Gate)).chain(all(Part::Up));
                     inner = inner.max(active * width);
                     inputs = inputs.max(input(shape.hidden, &mut first));
