@@ -6,11 +6,6 @@
 // Index loops with constant bounds are what the compiler unrolls into registers.
 #![allow(clippy::needless_range_loop)]
 
-/// Repeats a block for each listed value, so that everything derived from it is a constant.
-macro_rules! unrolled {
-    ($name:ident in [$($value:literal),*] $body:block) => { $({ let $name: usize = $value; $body })* };
-}
-
 #[macro_use]
 mod isa;
 

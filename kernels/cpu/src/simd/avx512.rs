@@ -5,6 +5,11 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 use tare_quant::{Grid, Vector};
 
+/// Repeats a block for each listed value, so that everything derived from it is a constant.
+macro_rules! unrolled {
+    ($name:ident in [$($value:literal),*] $body:block) => { $({ let $name: usize = $value; $body })* };
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512<const VNNI: bool, const BF16: bool>(());
 
