@@ -1,10 +1,12 @@
 //! A hub on the loopback interface, with one repository and a choice of faults.
 
-use std::collections::BTreeMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 
 pub const REPOSITORY: &str = "owner/model";
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
@@ -21,6 +23,15 @@ pub struct State {
     pub cut_at: Option<usize>,
     /// Hangs up after this many bytes of any file's body.
     pub cut_after: Option<usize>,
+    /// What the next requests get instead of their answers: a status with any headers, `""` for a connection that is
+    /// dropped, or `None` for the usual answer.
+    pub faults: VecDeque<Option<String>>,
+    /// So many more bodies of files come with a wrong last byte.
+    pub corrupt_bodies: usize,
+    /// Between the pieces of a body.
+    pub pause: Duration,
+    /// Each file's, once it has been asked for.
+    etags: BTreeMap<String, String>,
     pub requests: Vec<Request>,
     /// Bytes of bodies that the sockets took.
     pub sent_bytes: u64,
@@ -82,25 +93,45 @@ fn answer(mut stream: TcpStream, shared: &Mutex<State>) -> io::Result<()> {
     let mut words = lines.first().into_iter().flat_map(|line| line.split(' ')).map(String::from);
     let (method, path) = (words.next().unwrap_or_default(), words.next().unwrap_or_default().replace("%20", " "));
     let request = Request { method, path, range: header("range"), authorization: header("authorization") };
-    let (head, body, span, limit) = {
+    // It is its own proxy too: the request that comes through the tunnel is answered here.
+    if request.method == "CONNECT" {
+        shared.lock().unwrap().requests.push(request);
+        stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
+        return answer(stream, shared);
+    }
+    let (head, body, span, limit, pause) = {
         let mut state = shared.lock().unwrap();
         state.requests.push(request.clone());
-        let (head, body, span) = state.reply(&request);
+        let (head, body, span) = match state.faults.pop_front().flatten() {
+            Some(head) if head.is_empty() => return Ok(()),
+            Some(head) => (head, Arc::default(), 0..0),
+            None => state.reply(&request),
+        };
         let cuts = [state.cut_at, state.cut_after.map(|bytes| span.start + bytes)].into_iter().flatten();
         let limit = cuts.filter(|_| !request.path.starts_with("/api/")).fold(span.end, usize::min);
-        (head, body, span, limit)
+        (head, body, span, limit, state.pause)
     };
     write!(stream, "HTTP/1.1 {head}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", span.len())?;
     for piece in body[span.start..limit.max(span.start)].chunks(1 << 16).filter(|_| request.method == "GET") {
         shared.lock().unwrap().sent_bytes += piece.len() as u64;
         stream.write_all(piece)?;
+        std::thread::sleep(pause);
     }
     Ok(())
 }
 
+/// The hub's name for a file's content: SHA-256 for weights, and Git's own hash for the rest.
+pub fn etag(name: &str, bytes: &[u8]) -> String {
+    let hash = match name.ends_with(".gguf") || name.ends_with(".safetensors") {
+        true => digest(&SHA256, bytes),
+        false => digest(&SHA1_FOR_LEGACY_USE_ONLY, &[format!("blob {}\0", bytes.len()).as_bytes(), bytes].concat()),
+    };
+    hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 impl State {
     /// The status with any headers, a body, and the part of it to send.
-    fn reply(&self, request: &Request) -> (String, Arc<Vec<u8>>, std::ops::Range<usize>) {
+    fn reply(&mut self, request: &Request) -> (String, Arc<Vec<u8>>, std::ops::Range<usize>) {
         let bare = |head: &str| (head.to_owned(), Arc::default(), 0..0);
         if self.token.as_ref().is_some_and(|token| request.authorization != Some(format!("Bearer {token}"))) {
             return bare("401 Unauthorized");
@@ -116,11 +147,15 @@ impl State {
         let Some((name, file)) = name.and_then(|name| self.files.get_key_value(name)) else {
             return bare("404 Not Found");
         };
-        let mut hasher = DefaultHasher::new();
-        (file.len(), &file[..file.len().min(4096)]).hash(&mut hasher);
-        let etag = format!("\"{:040x}\"", hasher.finish());
+        let etag = self.etags.entry(name.clone()).or_insert_with(|| etag(name, file));
+        let etag = format!("\"{etag}\"\r\nX-Repo-Commit: {COMMIT}");
         if let (Some(target), Some(_)) = (&self.redirect, resolved) {
             return bare(&format!("302 Found\r\nX-Linked-ETag: {etag}\r\nLocation: {target}/files/{name}"));
+        }
+        let mut file = file.clone();
+        if request.method == "GET" && self.corrupt_bodies > 0 {
+            self.corrupt_bodies -= 1;
+            *Arc::make_mut(&mut file).last_mut().unwrap() ^= 1;
         }
         let range = request.range.as_ref().filter(|_| !self.ignores_ranges);
         let Some((start, last)) = range.and_then(|range| range.strip_prefix("bytes=")?.split_once('-')) else {

@@ -2,6 +2,7 @@
 
 pub mod gguf;
 pub mod hub;
+pub mod planted;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -31,12 +32,9 @@ pub fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("fixtures")
 }
 
-/// Published files that are not ours to keep. Where they are absent, says that the test is skipped.
+/// Published files that are not ours to keep. The tests that read them are in `tests/published`.
 pub fn published(name: &str) -> Option<PathBuf> {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/data").join(name);
-    if !path.exists() {
-        eprintln!("skipped: there is no {}", path.display());
-    }
     path.exists().then_some(path)
 }
 
@@ -70,6 +68,13 @@ pub fn copy_of(model: &str) -> tempfile::TempDir {
         fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
     }
     copy
+}
+
+/// Changes a JSON file in place.
+pub fn edit_json(path: &Path, change: impl FnOnce(&mut serde_json::Value)) {
+    let mut value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+    change(&mut value);
+    fs::write(path, value.to_string()).unwrap();
 }
 
 /// The largest difference; NaN if either side has one.

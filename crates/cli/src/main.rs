@@ -11,11 +11,18 @@ mod output;
 mod prompt;
 mod saving;
 mod table;
+mod template;
+mod text_file;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use clap::Parser;
+use tare_confine::{Handler, Render};
+use tare_server::TryGrammar;
+
+#[global_allocator]
+static ALLOCATOR: tare_heap::Metered = tare_heap::Metered;
 
 const HELP: &str = "\
 MODEL is any of:
@@ -50,10 +57,13 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
+    tare_confine::serve_if_helper(&[Handler::of::<Render>(), Handler::of::<TryGrammar>()]);
     let Cli { command, flags } = Cli::parse();
+    output::show_library_warnings();
+    tare_formats::exit_on_lost_file();
     command.run(&flags).unwrap_or_else(|error| {
         let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<std::io::Error>());
-        // The reader has all that it wants, as with `| head`.
+        // An output file is a pipe whose reader has all that it wants.
         if causes.any(|cause| cause.kind() == ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;
         }

@@ -30,6 +30,16 @@ pub fn used_on_gpu(device: Device) -> Result<Option<u64>> {
     Ok(card(ordinal).map(|card| Some(card.total_bytes - card.free_bytes))?)
 }
 
+/// An amount of memory. No model runs in a bare number this small, so its unit has been forgotten.
+pub fn parse_memory(text: &str) -> Result<u64, String> {
+    match text.trim() {
+        bare if bare.parse().is_ok_and(|number: f64| (0.0..1e6).contains(&number)) => {
+            Err(format!("give a unit, such as {bare}GB or {bare}MB; a bare number is bytes"))
+        }
+        _ => parse_size(text),
+    }
+}
+
 /// `8GB` is 8×10⁹ and `8GiB` is 8×2³⁰, in any letter case. A bare number is bytes.
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let wrong = || "expected a size, such as 8GB, 7.5GiB or 512MB".to_owned();

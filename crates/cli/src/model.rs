@@ -1,9 +1,9 @@
 //! From the MODEL argument to its description, its tokenizer and an engine.
 
 use anyhow::Result;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use tare_engine::{Engine, Options};
-use tare_formats::{Source, Spec};
+use tare_formats::{HubSettings, Source, Spec};
 use tare_text::Tokenizer;
 
 use crate::admission::{self, Backing};
@@ -81,6 +81,9 @@ fn download(source: &Source) -> Result<Source> {
         current.take_if(|(shown, _)| shown != file);
         let (_, bar) = current.get_or_insert_with(|| {
             let bar = ProgressBar::new(total).with_style(style.clone()).with_finish(ProgressFinish::Abandon);
+            if HubSettings::hides_progress() {
+                bar.set_draw_target(ProgressDrawTarget::hidden());
+            }
             if bar.is_hidden() {
                 note(format!("downloading {file} ({} bytes)", count(total)));
             }

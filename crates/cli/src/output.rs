@@ -1,10 +1,15 @@
 //! Everything that reaches stdout or stderr. A model's files and its replies are not trusted with the terminal.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, ErrorKind, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
+
+static READER_LEFT: AtomicBool = AtomicBool::new(false);
 
 /// `text` with control characters spelled out, except for newline and tab.
 pub fn printable(text: &str) -> String {
@@ -23,10 +28,20 @@ fn escape_controls(text: &str, escape: impl Fn(char) -> String) -> String {
     safe
 }
 
-/// Writes to stdout at once, with no newline.
+/// Writes to stdout at once, with no newline. A reader that has left, as `head` does, is no failure: the command still
+/// has files to write and a status to give.
 pub fn print(text: &str) -> Result<()> {
     let mut stdout = io::stdout().lock();
-    stdout.write_all(printable(text).as_bytes()).and_then(|()| stdout.flush()).context("cannot write to stdout")
+    match stdout.write_all(printable(text).as_bytes()).and_then(|()| stdout.flush()) {
+        Err(cause) if cause.kind() == ErrorKind::BrokenPipe => READER_LEFT.store(true, Ordering::Relaxed),
+        written => written.context("cannot write to stdout")?,
+    }
+    Ok(())
+}
+
+/// Whether no one reads stdout any more.
+pub fn reader_left() -> bool {
+    READER_LEFT.load(Ordering::Relaxed)
 }
 
 pub fn line(text: impl Display) -> Result<()> {
@@ -47,5 +62,32 @@ pub fn note(text: impl Display) {
 pub fn aside(text: &str) {
     if !text.is_empty() {
         let _ = write!(io::stderr(), "{}", console::style(printable(text)).for_stderr().dim());
+    }
+}
+
+/// Shows what tare's crates log. A model's headers are read several times, so each warning is shown once.
+pub fn show_library_warnings() {
+    struct Warnings(Mutex<BTreeSet<String>>);
+
+    impl log::Log for Warnings {
+        fn enabled(&self, metadata: &log::Metadata) -> bool {
+            metadata.target().starts_with("tare")
+        }
+
+        fn log(&self, record: &log::Record) {
+            let line = format!("warning: {}", record.args());
+            if self.enabled(record.metadata())
+                && self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(line.clone())
+            {
+                note(line);
+            }
+        }
+
+        fn flush(&self) {}
+    }
+
+    static WARNINGS: Warnings = Warnings(Mutex::new(BTreeSet::new()));
+    if log::set_logger(&WARNINGS).is_ok() {
+        log::set_max_level(log::LevelFilter::Warn);
     }
 }

@@ -1,11 +1,17 @@
 //! A text from the command line, a file or a pipe.
 
-use std::io::{self, IsTerminal, Read};
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
-use tare_formats::limits::TEXT_BYTES;
-use tare_formats::{decode_text, read_text};
+use anyhow::{Context, Result, bail, ensure};
+use tare_engine::Generation;
+use tare_text::{Chat, Prompt, Tokenizer};
+
+use crate::template;
+use crate::text_file::TextFile;
+
+/// Read before the model is fetched, so that a faulty text is refused first.
+const FIRST_BYTES: usize = 256 << 10;
 
 #[derive(clap::Args)]
 pub struct PromptArgs {
@@ -16,45 +22,91 @@ pub struct PromptArgs {
     pub file: Option<PathBuf>,
 }
 
-/// A text as its author meant it: without the CR or CRLF line ends and the last newline that saving adds.
-pub fn as_written(text: &str) -> String {
-    let mut text = text.replace("\r\n", "\n").replace('\r', "\n");
-    text.truncate(text.strip_suffix('\n').unwrap_or(&text).len());
-    text
+/// A prompt of which at least the start is known to be sound.
+pub struct PromptText {
+    text: String,
+    /// Where the rest is, if it comes from a file or a pipe.
+    file: Option<TextFile>,
 }
 
 impl PromptArgs {
+    fn file(&self) -> Result<Option<TextFile>> {
+        match &self.file {
+            Some(path) => TextFile::open(path).map(Some),
+            None => Ok((self.prompt.is_none() && !io::stdin().is_terminal()).then(TextFile::stdin)),
+        }
+    }
+
     /// Every character but a byte order mark. `None` where no text is given and stdin is a terminal.
     pub fn exact(&self) -> Result<Option<String>> {
-        Ok(match (&self.prompt, &self.file) {
-            (Some(text), _) => Some(text.clone()),
-            (_, Some(file)) => Some(read_text(file)?),
-            _ if io::stdin().is_terminal() => None,
-            _ => {
-                let mut bytes = Vec::new();
-                io::stdin().take(TEXT_BYTES + 1).read_to_end(&mut bytes).context("cannot read stdin")?;
-                ensure!(bytes.len() as u64 <= TEXT_BYTES, "stdin: more than the limit of {TEXT_BYTES} bytes");
-                Some(decode_text(bytes, "stdin")?)
+        Ok(self.file()?.map(|mut file| file.start(usize::MAX)).transpose()?.or(self.prompt.clone()))
+    }
+
+    /// `None` where no text is given and stdin is a terminal.
+    pub fn open(&self) -> Result<Option<PromptText>> {
+        let mut file = self.file()?;
+        let text = file.as_mut().map(|file| file.prose(FIRST_BYTES)).transpose()?.or(self.prompt.clone());
+        let Some(prompt) = text.map(|text| PromptText { text, file }) else { return Ok(None) };
+        ensure!(!prompt.text.is_empty(), "{}: the prompt is empty", prompt.origin());
+        Ok(Some(prompt))
+    }
+}
+
+impl PromptText {
+    fn origin(&self) -> String {
+        self.file.as_ref().map_or("PROMPT".into(), |file| file.name.clone())
+    }
+
+    /// The whole text. Reading stops with an error once there is more than a cache of `capacity_tokens` holds.
+    fn finish(self, tokenizer: &Tokenizer, capacity_tokens: usize) -> Result<String> {
+        let (mut text, mut bytes) = (self.text, FIRST_BYTES);
+        let Some(mut file) = self.file else { return Ok(text) };
+        while !file.has_ended() {
+            if let Err(overflow) = tokenizer.encode_within(&text, capacity_tokens)? {
+                bail!("{}: {}", file.name, over(overflow.tokens, capacity_tokens));
             }
-        })
+            bytes += bytes / 2;
+            text = file.prose(bytes)?;
+        }
+        Ok(text)
     }
 
-    /// The text, [`as_written`] if it comes from a file or a pipe.
-    pub fn read(&self) -> Result<Option<String>> {
-        let Some(mut text) = self.exact()? else { return Ok(None) };
-        if self.prompt.is_none() {
-            text = as_written(&text);
-        }
-        ensure!(!text.is_empty(), "{}: the prompt is empty", self.origin());
-        Ok(Some(text))
+    /// The text as it stands, after the start token if the model wants one.
+    pub fn raw(self, tokenizer: &Tokenizer, capacity_tokens: usize) -> Result<Prompt> {
+        let origin = self.origin();
+        let text = self.finish(tokenizer, capacity_tokens)?;
+        encode(tokenizer, &text, capacity_tokens, |tokens| tokenizer.with_start(tokens)).context(origin)
     }
 
-    /// Where the text comes from, for messages.
-    pub fn origin(&self) -> String {
-        match (&self.prompt, &self.file) {
-            (Some(_), _) => "PROMPT".into(),
-            (_, Some(file)) => file.display().to_string(),
-            _ => "stdin".into(),
-        }
+    /// The text as the user's message after `opening`.
+    pub fn in_chat(self, tokenizer: &Tokenizer, opening: &Chat, capacity_tokens: usize) -> Result<Prompt> {
+        let (origin, mut chat) = (self.origin(), opening.clone());
+        chat.push("user", &self.finish(tokenizer, capacity_tokens)?);
+        of_chat(tokenizer, chat, capacity_tokens).context(origin)
     }
+}
+
+pub fn of_chat(tokenizer: &Tokenizer, chat: Chat, capacity_tokens: usize) -> Result<Prompt> {
+    let rendered = template::render(tokenizer, &chat.into())?;
+    encode(tokenizer, &rendered.text, capacity_tokens, |tokens| Prompt { tokens, thinking: rendered.thinking })
+}
+
+/// Fails on a prompt that does not fit the cache, without tokenizing all of one that is far too long.
+fn encode(
+    tokenizer: &Tokenizer,
+    text: &str,
+    capacity_tokens: usize,
+    to_prompt: impl FnOnce(Vec<u32>) -> Prompt,
+) -> Result<Prompt> {
+    let prompt = match tokenizer.encode_within(text, capacity_tokens)? {
+        Ok(tokens) => to_prompt(tokens),
+        Err(overflow) if overflow.uncounted_bytes > 0 => bail!(over(overflow.tokens, capacity_tokens)),
+        Err(overflow) => bail!(tare_engine::Error::PromptTooLong { tokens: overflow.tokens, capacity_tokens }),
+    };
+    Generation::check_prompt(&prompt, capacity_tokens)?;
+    Ok(prompt)
+}
+
+fn over(tokens: usize, capacity_tokens: usize) -> String {
+    format!("the prompt has at least {tokens} tokens, but the context holds {capacity_tokens}; raise it with --ctx")
 }

@@ -1,5 +1,7 @@
 //! A loaded model with its back end, and the steps that it takes.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use crate::load::{self, Loaded, explained};
 use crate::{Device, Error, Feed, Kernel, Options, Profile, Result, Sequence, check_gpu_types};
 
@@ -11,7 +13,11 @@ use tare_models::Model;
 use tare_ops::{Keep, Profiled};
 use tare_plan::{CacheType, Plan, Settings};
 
+static ENGINES_LOADED: AtomicU64 = AtomicU64::new(0);
+
 pub struct Engine {
+    /// Marks its sequences. No other engine of the process has it.
+    id: u64,
     plan: Plan,
     shape: DecoderShape,
     kernel: Kernel,
@@ -61,7 +67,8 @@ impl Engine {
         };
         let Loaded { model, backend, kernel, gpu, fallback } = loaded.map_err(|error| explained(&plan, error))?;
         let (logits, backend) = (vec![0.0; plan.scratch.logits], Profiled::new(backend));
-        Ok(Self { plan, shape, kernel, device: options.device, gpu, fallback, model, backend, logits })
+        let id = ENGINES_LOADED.fetch_add(1, Ordering::Relaxed);
+        Ok(Self { id, plan, shape, kernel, device: options.device, gpu, fallback, model, backend, logits })
     }
 
     pub fn plan(&self) -> &Plan {
@@ -113,8 +120,9 @@ impl Engine {
     pub fn sequence_in(&self, key_type: CacheType, value_type: CacheType) -> Result<Sequence> {
         let settings = Settings { key_type, value_type, ..self.plan.settings.clone() };
         let devices: Vec<_> = self.cache_devices().collect();
-        Sequence::placed(&devices, self.shape.kv_heads, self.shape.head_dim, &settings)
-            .map_err(|error| explained(&self.plan, error))
+        let sequence = Sequence::placed(&devices, self.shape.kv_heads, self.shape.head_dim, &settings);
+        let mut sequence = sequence.map_err(|error| explained(&self.plan, error))?;
+        self.claim(&mut sequence).and(Ok(sequence))
     }
 
     /// Appends `tokens` a chunk at a time, and returns the last one's logits.
@@ -147,38 +155,53 @@ impl Engine {
     /// Advances several sequences in one pass over the weights, and returns a row of logits for each.
     /// The plan's scratch limits a step to `rows` tokens in `logit_rows` feeds.
     pub fn step(&mut self, feeds: &mut [Feed]) -> Result<&mut [f32]> {
+        self.advance(feeds)?;
+        self.logits(0, feeds.len())
+    }
+
+    /// As [`Self::step`], but a row that is not finite fails its own feed and no other.
+    pub fn step_apart(&mut self, feeds: &mut [Feed]) -> Result<impl Iterator<Item = Result<&mut [f32]>> + use<'_>> {
+        self.advance(feeds)?;
+        let values = self.project(0, feeds.len())?;
+        Ok(self.logits[..values].chunks_exact_mut(self.shape.vocab).map(|row| finite(&self.plan, row)))
+    }
+
+    fn advance(&mut self, feeds: &mut [Feed]) -> Result<()> {
         let tokens = feeds.iter().map(|feed| feed.tokens.len()).sum();
         let (most_tokens, most_feeds) = (self.plan.scratch.rows, self.plan.scratch.logit_rows);
-        feeds.iter().try_for_each(|feed| self.check(feed.sequence, feed.tokens))?;
+        feeds.iter_mut().try_for_each(|feed| self.check(feed.sequence, feed.tokens))?;
         if feeds.is_empty() {
-            return Ok(&mut []);
+            return Ok(());
         } else if tokens > most_tokens || feeds.len() > most_feeds {
             return Err(Error::StepTooLarge { tokens, feeds: feeds.len(), most_tokens, most_feeds });
         }
-        self.forward(feeds, Keep::Last)?;
-        self.logits(0, feeds.len())
+        self.forward(feeds, Keep::Last)
     }
 
     fn forward(&mut self, feeds: &mut [Feed], keep: Keep) -> Result<()> {
         self.model.forward(&mut self.backend, feeds, keep).map_err(|error| explained(&self.plan, error))
     }
 
-    /// Refuses a feed before any of it reaches the cache.
-    fn check(&self, sequence: &Sequence, tokens: &[u32]) -> Result<()> {
-        let (vocab, total) = (self.shape.vocab, sequence.tokens().len() + tokens.len());
+    /// Refuses another engine's sequence, even of the same shape. One that no engine made becomes this one's.
+    pub(crate) fn claim(&self, sequence: &mut Sequence) -> Result<()> {
         let keys = sequence.layers().first().map(|layer| (layer.keys.heads, layer.keys.head_dim));
-        let capacity_tokens = sequence.capacity().min(self.plan.settings.context_tokens);
         let misplaced =
             sequence.layers().iter().zip(self.cache_devices()).any(|(layer, own)| match (&layer.device, own) {
                 (Some(device), Some(own)) => !device.same_device(own),
                 (device, own) => device.is_some() != own.is_some(),
             });
-        if misplaced
-            || sequence.layers().len() != self.shape.layers.len()
-            || keys != Some((self.shape.kv_heads, self.shape.head_dim))
-        {
-            Err(Error::ForeignSequence)
-        } else if tokens.is_empty() {
+        let fits = !misplaced
+            && sequence.layers().len() == self.shape.layers.len()
+            && keys == Some((self.shape.kv_heads, self.shape.head_dim));
+        if fits && sequence.claim(self.id) { Ok(()) } else { Err(Error::ForeignSequence) }
+    }
+
+    /// Refuses a feed before any of it reaches the cache.
+    fn check(&self, sequence: &mut Sequence, tokens: &[u32]) -> Result<()> {
+        self.claim(sequence)?;
+        let (vocab, total) = (self.shape.vocab, sequence.tokens().len() + tokens.len());
+        let capacity_tokens = sequence.capacity().min(self.plan.settings.context_tokens);
+        if tokens.is_empty() {
             Err(Error::EmptyPrompt)
         } else if total > capacity_tokens {
             Err(Error::PromptTooLong { tokens: total, capacity_tokens })
@@ -188,12 +211,20 @@ impl Engine {
     }
 
     fn logits(&mut self, first: usize, rows: usize) -> Result<&mut [f32]> {
-        let logits = &mut self.logits[..rows * self.shape.vocab];
-        self.model.logits(&mut self.backend, first, logits).map_err(|error| explained(&self.plan, error))?;
-        if all_finite(Isa::best(), logits) {
-            Ok(logits)
-        } else {
-            Err(Error::NotFinite { model: self.plan.spec().name.clone() })
-        }
+        let values = self.project(first, rows)?;
+        finite(&self.plan, &mut self.logits[..values])
     }
+
+    /// Puts the logits of some rows of the last step at the start of the buffer, and returns their length.
+    fn project(&mut self, first: usize, rows: usize) -> Result<usize> {
+        let logits = &mut self.logits[..rows * self.shape.vocab];
+        if rows > 0 {
+            self.model.logits(&mut self.backend, first, logits).map_err(|error| explained(&self.plan, error))?;
+        }
+        Ok(logits.len())
+    }
+}
+
+fn finite<'a>(plan: &Plan, logits: &'a mut [f32]) -> Result<&'a mut [f32]> {
+    if all_finite(Isa::best(), logits) { Ok(logits) } else { Err(Error::NotFinite { model: plan.spec().name.clone() }) }
 }

@@ -101,6 +101,7 @@ impl Engine {
         } else if let Some(&id) = passages.iter().flatten().find(|&&id| id as usize >= vocab) {
             return Err(Error::Token { id, vocab });
         }
+        caches.iter_mut().try_for_each(|cache| self.claim(cache))?;
         let batched = chunk == 1 && caches.len() <= self.plan().scratch.logit_rows;
         let mut tallies: Vec<Tally> = caches.iter().map(|_| Tally::default()).collect();
         let mut held = Vec::with_capacity(held_rows(vocab) * vocab);

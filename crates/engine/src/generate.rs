@@ -46,6 +46,8 @@ pub struct Generation {
     /// How many tokens may be drawn, and what sets that limit.
     limit: (usize, Stop),
     stop: Option<Stop>,
+    stop_tokens: Vec<u32>,
+    shows_special_tokens: bool,
 }
 
 impl Generation {
@@ -65,7 +67,24 @@ impl Generation {
             tokens: Vec::new(),
             limit,
             stop: (limit.0 == 0).then_some(Stop::MaxTokens),
+            stop_tokens: Vec::new(),
+            shows_special_tokens: false,
         })
+    }
+
+    /// Makes these tokens end the reply, as the model's own end tokens do.
+    pub fn stop_at_tokens(&mut self, tokens: &[u32]) {
+        self.stop_tokens = tokens.into();
+    }
+
+    /// Makes the stop string that ends the reply a part of it.
+    pub fn keep_stop_string(&mut self) {
+        self.stream.keep_stop_string();
+    }
+
+    /// Spells out special tokens, other than one that ends the reply.
+    pub fn show_special_tokens(&mut self) {
+        self.shows_special_tokens = true;
     }
 
     /// Lets a caller refuse a prompt before it loads a model or queues a request.
@@ -84,8 +103,13 @@ impl Generation {
         }
         let token = self.sampler.sample(logits)?;
         self.tokens.push(token);
-        let ends = tokenizer.end_tokens().contains(&token);
-        let mut delta = if ends { Delta::default() } else { self.stream.push(&tokenizer.reply_bytes(token)) };
+        let ends = tokenizer.end_tokens().contains(&token) || self.stop_tokens.contains(&token);
+        let bytes = tokenizer.reply_bytes(token);
+        let mut delta = match tokenizer.added_text(token) {
+            _ if ends => Delta::default(),
+            Some(text) => self.stream.push_added(text, self.shows_special_tokens || !bytes.is_empty()),
+            None => self.stream.push(&bytes),
+        };
         self.stop = match self.limit {
             _ if ends => Some(Stop::EndToken),
             _ if self.stream.stopped() => Some(Stop::StopString),
@@ -161,6 +185,7 @@ impl Engine {
         mut on_text: impl FnMut(&Delta) -> ControlFlow<()>,
     ) -> Result<Completion> {
         let mut generation = Generation::new(prompt, request, sequence.capacity())?;
+        self.claim(sequence)?;
         let cached_tokens = sequence.keep_prefix_of(&prompt.tokens);
         let (mut prefill, mut decode) = (Pace::default(), Pace::default());
         let mut advance = |tokens: &[u32], pace: &mut Pace| -> Result<Option<u32>> {

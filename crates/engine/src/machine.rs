@@ -7,7 +7,8 @@ const PROBE_BYTES: usize = 1 << 30;
 
 /// The physical cores that this process may use.
 pub(crate) fn physical_cores() -> usize {
-    num_cpus::get().min(num_cpus::get_physical())
+    let quota = tare_plan::cpu_quota(std::path::Path::new("/")).unwrap_or(usize::MAX);
+    num_cpus::get().min(num_cpus::get_physical()).min(quota)
 }
 
 /// The most memory that this process has had resident, mapped files included. Zero on systems other than Linux

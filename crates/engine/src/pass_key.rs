@@ -54,6 +54,7 @@ impl PassKeyTest {
 impl Engine {
     /// For each key, whether greedy decoding from `cache` gives its every digit. Progress counts the prompt's tokens.
     pub fn recall(&mut self, cache: &mut Sequence, test: &PassKeyTest, progress: Progress) -> Result<Vec<bool>> {
+        self.claim(cache)?;
         cache.truncate(0);
         for tokens in test.prompt.chunks(self.plan().settings.chunk_tokens) {
             self.feed(cache, tokens)?;

@@ -27,7 +27,7 @@ impl Location {
             return Ok(Self::Path(path.into()));
         }
         let names = names_in(path)?;
-        Ok(Self::Path(path.join(crate::source::entry_file(&path.display().to_string(), &names, None)?)))
+        Ok(Self::Path(path.join(crate::choice::entry_file(&path.display().to_string(), &names, None)?)))
     }
 
     pub fn file_name(&self) -> String {

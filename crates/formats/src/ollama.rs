@@ -8,8 +8,13 @@ use crate::location::{Location, Opener, stays_inside};
 
 const MODEL_LAYER: &str = "application/vnd.ollama.image.model";
 
+pub(crate) struct Files {
+    pub manifest: PathBuf,
+    pub model: PathBuf,
+}
+
 /// `name` is `[[host/]namespace/]model[:tag]`.
-pub(crate) fn model_file(name: &str) -> Result<PathBuf> {
+pub(crate) fn find(name: &str) -> Result<Files> {
     let shown = format!("ollama:{name}");
     let (model, tag) = name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, "latest"));
     let defaults = ["registry.ollama.ai/library/", "registry.ollama.ai/", ""][model.matches('/').count().min(2)];
@@ -32,7 +37,7 @@ pub(crate) fn model_file(name: &str) -> Result<PathBuf> {
         let layer = layers.into_iter().flatten().find(|layer| layer["mediaType"] == MODEL_LAYER);
         let blob = layer.and_then(|layer| layer["digest"].as_str()).map(|digest| digest.replace(':', "-"));
         return match blob.filter(|blob| blob.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')) {
-            Some(blob) => Ok(store.join("blobs").join(blob)),
+            Some(blob) => Ok(Files { manifest: manifest.local()?.into(), model: store.join("blobs").join(blob) }),
             None => Err(Error::invalid(manifest, "the manifest has no model layer with a valid digest")),
         };
     }

@@ -98,7 +98,9 @@ impl Spec {
     }
 
     pub(crate) fn share(&self, slot: Slot) -> Option<Share<'_>> {
-        let named = self.tensor(&self.slot_name(slot));
+        let name = self.slot_name(slot);
+        // transformers finds a decoder's tensors with or without the prefix.
+        let named = self.tensor(&name).or_else(|| self.tensor(name.strip_prefix("model.")?));
         let (tensor, index, of) = match (slot, named, self.format) {
             (Slot::Expert { expert, .. }, Some(stack), Format::Gguf | Format::Config) => {
                 (stack, expert as u64, *stack.shape.first()?)

@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::checkpoint::{INDEX, SIDECARS, SPLIT_TOKENIZER, TOKENIZER};
+use crate::choice::gguf_models;
 use crate::error::{Error, Result};
-use crate::gguf::Shard;
 use crate::hub::{HubModel, HubSettings};
 use crate::location::{Location, names_in};
 use crate::ollama;
@@ -66,10 +67,30 @@ impl Source {
                 _ => path.clone(),
             },
             Self::Hub(model) => model.fetch(progress)?,
-            Self::Ollama(name) => ollama::model_file(name)?,
+            Self::Ollama(name) => ollama::find(name)?.model,
             Self::Url(url) => Location::Url(url.clone()).local()?.into(),
         };
         Ok(Self::Local { path, name: Some(self.name()) })
+    }
+
+    /// The files on this machine that opening the model reads, so that a caller can keep from writing over them.
+    /// Some of the paths may not exist.
+    pub fn files_at_hand(&self) -> Result<Vec<PathBuf>> {
+        let mut paths = match self {
+            Self::Url(_) => return Ok(Vec::new()),
+            Self::Hub(model) => return Ok(model.files_at_hand()),
+            Self::Ollama(name) => vec![ollama::find(name)?.manifest],
+            Self::Local { .. } => Vec::new(),
+        };
+        let spec = Spec::read(self)?;
+        let origin = PathBuf::from(&spec.origin);
+        if spec.format == Format::Safetensors {
+            let names = SIDECARS.iter().chain(&SPLIT_TOKENIZER).chain(&[TOKENIZER, INDEX]);
+            paths.extend(names.map(|name| origin.with_file_name(name)));
+        }
+        paths.extend(spec.files.iter().filter_map(|file| file.location.local().ok().map(PathBuf::from)));
+        paths.push(origin);
+        Ok(paths)
     }
 
     /// The GGUF models of the hub repository or the folder that this source names or lies in.
@@ -88,62 +109,4 @@ impl Source {
 
 pub(crate) fn no_weights(config: &str) -> Error {
     Error::unsupported(config, "a config has no weights: it serves `inspect`, `fit` and `bench --random-weights`")
-}
-
-/// The first file of each GGUF model among `names`, leaving out image projectors and importance matrices.
-pub(crate) fn gguf_models(names: &[String]) -> Vec<&str> {
-    let is_model = |name: &&str| {
-        let file = name.rsplit('/').next().unwrap_or(name).to_ascii_lowercase();
-        file.ends_with(".gguf")
-            && !["mmproj", "imatrix", "._"].iter().any(|other| file.starts_with(other))
-            && Shard::of(name).is_none_or(|shard| shard.number == 1)
-    };
-    let mut models: Vec<&str> = names.iter().map(String::as_str).filter(is_model).collect();
-    models.sort_unstable();
-    models
-}
-
-/// Of the files in a folder or a repository, the one that leads to its model. `tag` picks among GGUFs.
-pub(crate) fn entry_file<'a>(place: &str, names: &'a [String], tag: Option<&str>) -> Result<&'a str> {
-    let named = |wanted: &str| names.iter().map(String::as_str).find(|name| *name == wanted);
-    let models = gguf_models(names);
-    let choices = |models: &[&str]| models.join(", ");
-    if let Some(tag) = tag {
-        return match tagged(&models, tag)[..] {
-            [one] => Ok(one),
-            [] if models.is_empty() => Err(Error::missing(place, format!("`{tag}` names a GGUF, and it has none"))),
-            [] => Err(Error::missing(place, format!("no GGUF matches `{tag}`; it has {}", choices(&models)))),
-            ref several => Err(Error::invalid(place, format!("`{tag}` matches {}; name one", choices(several)))),
-        };
-    }
-    let mut loose = names.iter().map(String::as_str).filter(|name| name.to_ascii_lowercase().ends_with(".safetensors"));
-    let checkpoint = named("model.safetensors.index.json").or(named("model.safetensors"));
-    match (checkpoint, loose.next(), loose.next(), &models[..]) {
-        (Some(entry), ..) | (None, Some(entry), None, []) | (None, _, _, &[entry]) => Ok(entry),
-        (None, Some(_), _, []) => Err(Error::missing(place, "it has shards but no model.safetensors.index.json")),
-        (None, _, _, []) => {
-            named("config.json").ok_or_else(|| Error::missing(place, "no safetensors, GGUF or config.json here"))
-        }
-        _ => Err(Error::invalid(place, format!("it holds several GGUFs; name one of {}", choices(&models)))),
-    }
-}
-
-/// The models that a tag such as `q4_k_m` or a file name picks. `Q4_K` does not pick `Q4_K_M`, nor `F16` `BF16`.
-fn tagged<'a>(models: &[&'a str], tag: &str) -> Vec<&'a str> {
-    let stem = |name: &str| {
-        let name = name.to_ascii_lowercase();
-        Shard::of(&name).map_or(name.trim_end_matches(".gguf"), |shard| shard.stem).to_owned()
-    };
-    let tag = stem(tag);
-    let ends_in_tag = |name: &&str| {
-        stem(name).strip_suffix(&tag).is_some_and(|rest| rest.is_empty() || rest.ends_with(['-', '.', '_', '/']))
-    };
-    let mut found: Vec<&str> = models.iter().copied().filter(ends_in_tag).collect();
-    // `Q4_K_M` means the plain file where there is also a `UD-Q4_K_M`.
-    let shortest = found.iter().map(|name| stem(name)).min_by_key(String::len).unwrap_or_default();
-    let base = shortest.strip_suffix(&tag).unwrap_or_default();
-    if found.iter().all(|name| stem(name).starts_with(base)) {
-        found.retain(|name| stem(name) == shortest);
-    }
-    found
 }

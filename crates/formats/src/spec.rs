@@ -68,7 +68,7 @@ impl Spec {
         };
         let mut spec = match source {
             Source::Local { path, .. } => Self::at(&opener, &Location::of_model(path)?),
-            Source::Ollama(name) => Self::at(&opener, &Location::Path(ollama::model_file(name)?)),
+            Source::Ollama(name) => Self::at(&opener, &Location::Path(ollama::find(name)?.model)),
             Source::Url(url) => Self::at(&opener, &Location::Url(url.clone())),
             Source::Hub(model) => model.read(&opener),
         }?;

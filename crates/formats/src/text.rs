@@ -94,6 +94,10 @@ pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
 
 /// The same for bytes from elsewhere, such as a pipe; `name` is for the error.
 pub fn decode_text(bytes: Vec<u8>, name: impl Display) -> Result<String> {
+    // Latin letters in UTF-16 are valid UTF-8, with a NUL beside each.
+    if bytes.iter().filter(|&&byte| byte == 0).count() > 1 + bytes.len() / 4 {
+        return Err(Error::invalid(name, "the text is full of NUL bytes, so it is probably UTF-16; save it as UTF-8"));
+    }
     let mut text = String::from_utf8(bytes).map_err(|cause| {
         let valid = &cause.as_bytes()[..cause.utf8_error().valid_up_to()];
         let line = 1 + valid.iter().filter(|&&byte| byte == b'\n').count();

@@ -93,7 +93,7 @@ impl Weights {
         if spec.format == Format::Config {
             return Err(no_weights(&spec.origin));
         }
-        let maps = spec.files.iter().map(|file| map_file(file).map(Arc::new)).collect::<Result<_>>()?;
+        let maps = spec.files.iter().map(map_file).collect::<Result<_>>()?;
         Ok(Self { spec: spec.clone(), maps, from_files: true })
     }
 
@@ -188,14 +188,15 @@ fn populate(map: &Mmap, range: Range<usize>) {
 }
 
 #[allow(unsafe_code)]
-fn map_file(file: &ModelFile) -> Result<Mmap> {
+fn map_file(file: &ModelFile) -> Result<Arc<Mmap>> {
     let failed = |cause| Error::io(&file.location, cause);
     let handle = File::open(file.location.local()?).map_err(failed)?;
     // SAFETY: the map is read-only, and its bytes are only ever read as plain numbers, so no content is invalid.
-    // What no mapping can rule out is another process rewriting or shortening the file; the manual says not to.
-    let map = unsafe { Mmap::map(&handle) }.map_err(failed)?;
+    // What no mapping can rule out is another process rewriting or shortening the file; see `lost_file`.
+    let map = Arc::new(unsafe { Mmap::map(&handle) }.map_err(failed)?);
     if file.bytes != Some(map.len() as u64) {
         return Err(Error::invalid(&file.location, "the file changed size after its header was read"));
     }
+    crate::lost_file::watch(&map, &file.location.to_string());
     Ok(map)
 }

@@ -16,6 +16,8 @@ pub struct Sequence {
     layers: Vec<Layer>,
     tokens: Vec<u32>,
     capacity: usize,
+    /// The loaded model whose keys and values these are.
+    owner: Option<u64>,
 }
 
 impl Sequence {
@@ -31,7 +33,13 @@ impl Sequence {
         let layers = devices.iter().map(layer).collect::<Result<_>>()?;
         let mut tokens = Vec::new();
         tokens.try_reserve_exact(capacity).map_err(Error::msg)?;
-        Ok(Self { layers, tokens, capacity })
+        Ok(Self { layers, tokens, capacity, owner: None })
+    }
+
+    /// Whether the sequence is `owner`'s. One that was no one's becomes so.
+    #[doc(hidden)]
+    pub fn claim(&mut self, owner: u64) -> bool {
+        *self.owner.get_or_insert(owner) == owner
     }
 
     pub fn tokens(&self) -> &[u32] {

@@ -78,11 +78,11 @@ impl Loader<'_> {
         } else if self.placement.is_some() && slot != Slot::Embedding {
             stored.populate();
         }
-        Ok(Weight::new(stored)?)
+        Ok(Weight::new(stored))
     }
 
     fn vector(&self, slot: Slot) -> Result<Tensor> {
-        let values = Weight::new(self.weights.get(slot)?)?.widen(0..1)?.flatten_all()?;
+        let values = Weight::new(self.weights.get(slot)?).widen(0..1)?.flatten_all()?;
         Ok(values.to_device(self.device(slot).unwrap_or(&Device::Cpu))?)
     }
 

@@ -107,6 +107,9 @@ impl CacheType {
             (Self::Q4_0 | Self::Q5_0, Side::Key) => {
                 Some("can wreck a model whose keys have outlier channels, as small Qwen models' do, and t4 does not")
             }
+            (Self::Q8_0, Side::Key) => {
+                Some("can wreck a model whose keys have outlier channels, as small Qwen models' do, and t8 does not")
+            }
             (Self::T3, _) => Some("changes answers noticeably"),
             (Self::T2, _) => Some("changes answers heavily"),
             _ => None,

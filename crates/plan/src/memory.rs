@@ -3,9 +3,12 @@
 use std::fs;
 use std::path::Path;
 
+use crate::cgroup::{groups, number};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FreeMemory {
-    /// File cache counts as free: the kernel gives it up on demand.
+    /// File cache counts as free, since the kernel gives it up on demand, unless a process has it mapped: that may be
+    /// a running model's weights.
     pub bytes: u64,
     /// A control group's limit, not the machine's memory, sets the figure.
     pub by_cgroup: bool,
@@ -17,6 +20,7 @@ struct Hierarchy {
     limits: &'static [&'static str],
     usage: &'static str,
     file_cache: [&'static str; 2],
+    mapped: &'static str,
 }
 
 const HIERARCHIES: [Hierarchy; 2] = [
@@ -25,12 +29,14 @@ const HIERARCHIES: [Hierarchy; 2] = [
         limits: &["memory.max", "memory.high"],
         usage: "memory.current",
         file_cache: ["inactive_file", "active_file"],
+        mapped: "file_mapped",
     },
     Hierarchy {
         controller: "memory",
         limits: &["memory.limit_in_bytes"],
         usage: "memory.usage_in_bytes",
         file_cache: ["total_inactive_file", "total_active_file"],
+        mapped: "total_mapped_file",
     },
 ];
 
@@ -42,31 +48,31 @@ impl FreeMemory {
 
     /// Reads `proc` and `sys/fs/cgroup` under `root`.
     pub fn under(root: &Path) -> Option<Self> {
-        let host = figure(&fs::read_to_string(root.join("proc/meminfo")).ok()?, "MemAvailable:")?.saturating_mul(1024);
-        let groups = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
-        let tightest = HIERARCHIES.iter().filter_map(|hierarchy| hierarchy.room(root, &groups)).min();
+        let meminfo = fs::read_to_string(root.join("proc/meminfo")).ok()?;
+        let bytes = |key| figure(&meminfo, key).map(|kib| kib.saturating_mul(1024));
+        // The mapped pages include shared memory, which is not available in the first place.
+        let file_cache =
+            bytes("Active(file):").zip(bytes("Inactive(file):")).map(|(hot, cold)| hot.saturating_add(cold));
+        let mapped = bytes("Mapped:").unwrap_or(0).min(file_cache.unwrap_or(u64::MAX));
+        let host = bytes("MemAvailable:")?.saturating_sub(mapped);
+        let tightest = HIERARCHIES.iter().filter_map(|hierarchy| hierarchy.room(root)).min();
         let tightest = tightest.filter(|&room| room < host);
         Some(Self { bytes: tightest.unwrap_or(host), by_cgroup: tightest.is_some() })
     }
 }
 
 impl Hierarchy {
-    /// The least room in this process's group and those above it. In a container, only the top one may be visible.
-    fn room(&self, root: &Path, groups: &str) -> Option<u64> {
-        let own = groups.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            controllers.split(',').any(|name| name == self.controller).then_some(path.trim_start_matches('/'))
-        });
-        let mount = root.join("sys/fs/cgroup").join(self.controller);
-        Path::new(own.unwrap_or("")).ancestors().filter_map(|group| self.room_in(&mount.join(group))).min()
+    /// The least room in this process's group and those above it.
+    fn room(&self, root: &Path) -> Option<u64> {
+        groups(root, self.controller).iter().filter_map(|group| self.room_in(group)).min()
     }
 
     fn room_in(&self, group: &Path) -> Option<u64> {
-        let number = |name: &str| fs::read_to_string(group.join(name)).ok()?.trim().parse::<u64>().ok();
-        let limit = self.limits.iter().filter_map(|name| number(name)).min()?;
+        let limit = self.limits.iter().filter_map(|name| number(&group.join(name))).min()?;
         let statistics = fs::read_to_string(group.join("memory.stat")).unwrap_or_default();
-        let cache = self.file_cache.iter().filter_map(|key| figure(&statistics, key));
-        Some(limit.saturating_sub(cache.fold(number(self.usage).unwrap_or(0), u64::saturating_sub)))
+        let cache = self.file_cache.iter().filter_map(|key| figure(&statistics, key)).fold(0, u64::saturating_add);
+        let unmapped = cache.saturating_sub(figure(&statistics, self.mapped).unwrap_or(0));
+        Some(limit.saturating_sub(number(&group.join(self.usage)).unwrap_or(0).saturating_sub(unmapped)))
     }
 }
 

@@ -123,8 +123,12 @@ impl Plan {
         let unknown = |cause: String| Error::Unknown { model: spec.name.clone(), cause };
         let model = spec.blueprint.as_ref().ok_or_else(|| unknown(spec.incomplete.clone().unwrap_or_default()))?;
         if spec.format == Format::Config && spec.tensors.is_empty() {
-            let cause = format!("the weights of architecture `{}` are not known from a config", spec.architecture);
-            return Err(unknown(cause));
+            return Err(unknown(match spec.quantization.as_ref().filter(|_| model.family != Family::Unknown) {
+                Some(method) => {
+                    format!("the size of weights packed by {method} is unknown; give the weights, not the config")
+                }
+                None => format!("the weights of architecture `{}` are not known from a config", spec.architecture),
+            }));
         }
         let (shape, scratch_basis) = match spec.decoder() {
             Ok(shape) => (shape, Basis::Computed),

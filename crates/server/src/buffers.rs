@@ -1,13 +1,19 @@
 //! The pool that bodies, waiting prompts and unsent replies are counted against.
 
-use std::io;
 use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 #[derive(Debug, thiserror::Error)]
-#[error("the server's request buffers are full; try again, or stream the reply")]
-pub struct Full;
+pub enum Full {
+    #[error("the server's request buffers are full; try again, or stream the reply")]
+    ForNow,
+    #[error(
+        "the reply is too large for the server's request buffers of {0} bytes; stream it, or ask for fewer choices, \
+         tokens or log probabilities"
+    )]
+    ForGood(usize),
+}
 
 pub struct Pool {
     free: Arc<Semaphore>,
@@ -24,34 +30,46 @@ impl Pool {
         self.bytes - self.free.available_permits()
     }
 
-    pub fn lease(&self, bytes: usize) -> Result<Lease, Full> {
-        take(&self.free, bytes).map(Lease)
+    /// Fails if even an idle pool could not give so much.
+    pub fn could_hold(&self, bytes: usize) -> Result<(), Full> {
+        if bytes <= self.bytes { Ok(()) } else { Err(Full::ForGood(self.bytes)) }
     }
 
     pub fn buffer(&self) -> Result<Buffer, Full> {
         Ok(Buffer { bytes: Vec::new(), lease: self.lease(0)? })
     }
-}
 
-fn take(free: &Arc<Semaphore>, bytes: usize) -> Result<OwnedSemaphorePermit, Full> {
-    free.clone().try_acquire_many_owned(bytes.try_into().or(Err(Full))?).or(Err(Full))
+    pub fn lease(&self, bytes: usize) -> Result<Lease, Full> {
+        let permit = self.free.clone().try_acquire_many_owned(0).or(Err(Full::ForNow))?;
+        let mut lease = Lease { permit, pool_bytes: self.bytes };
+        lease.grow(bytes).and(Ok(lease))
+    }
 }
 
 /// Bytes of the pool, given back when this is dropped.
-pub struct Lease(OwnedSemaphorePermit);
+pub struct Lease {
+    permit: OwnedSemaphorePermit,
+    pool_bytes: usize,
+}
 
 impl Lease {
+    pub fn bytes(&self) -> usize {
+        self.permit.num_permits()
+    }
+
     pub fn grow(&mut self, bytes: usize) -> Result<(), Full> {
-        let more = take(self.0.semaphore(), bytes)?;
-        self.0.merge(more);
+        let permits = u32::try_from(bytes).ok().filter(|_| self.bytes() + bytes <= self.pool_bytes);
+        let permits = permits.ok_or(Full::ForGood(self.pool_bytes))?;
+        let more = self.permit.semaphore().clone().try_acquire_many_owned(permits).or(Err(Full::ForNow))?;
+        self.permit.merge(more);
         Ok(())
     }
 }
 
 /// Bytes whose whole capacity is leased.
 pub struct Buffer {
-    bytes: Vec<u8>,
-    lease: Lease,
+    pub bytes: Vec<u8>,
+    pub lease: Lease,
 }
 
 impl Buffer {
@@ -73,12 +91,8 @@ impl AsRef<[u8]> for Buffer {
     }
 }
 
-impl io::Write for Buffer {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.extend(bytes).map(|()| bytes.len()).map_err(io::Error::other)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        &mut self.bytes
     }
 }

@@ -1,15 +1,38 @@
 //! Holds a reply's content to a grammar while it is sampled, through llguidance. Thinking stays free.
+//!
+//! llguidance bounds the work of each step of matching, but not that of compiling, nor what the steps add up to. So a
+//! grammar is first compiled in the helper process, under a cap, and what its matcher then allocates is counted.
 
 use std::fmt::Display;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
+use serde::{Deserialize, Serialize};
+use tare_confine::Task;
 use tare_text::{Thinking, Tokenizer};
 
 use crate::job::Failure;
 use crate::limits;
+
+/// An object's optional properties can all come next at once, and each is four of the parser's items.
+const ITEMS_IN_A_ROW: usize = 8 * limits::PROPERTIES;
+
+/// Compiles a grammar for a vocabulary of single bytes, to learn whether it is sound and what it costs.
+#[derive(Serialize, Deserialize)]
+pub struct TryGrammar(pub(crate) String);
+
+impl Task for TryGrammar {
+    const NAME: &'static str = "grammar";
+    type Output = Result<(), Failure>;
+
+    fn run(self) -> Self::Output {
+        static BYTES: LazyLock<Result<Grammars, Failure>> =
+            LazyLock::new(|| Grammars::over(&ApproximateTokEnv::single_byte_env(), None));
+        BYTES.as_ref().map_err(Failure::clone)?.constraint(&self.0).map(drop)
+    }
+}
 
 /// A model's vocabulary, in the form that grammars are matched against.
 pub struct Grammars {
@@ -31,24 +54,32 @@ impl Grammars {
         drop(words);
         let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&ends)));
         drop(trie);
-        let mut factory = ParserFactory::new_simple(&environment).map_err(failure)?;
-        let bounds = factory.quiet().limits_mut();
-        (bounds.max_lexer_states, bounds.max_grammar_size) = (limits::LEXER_STATES, limits::GRAMMAR_SYMBOLS);
-        bounds.verbose_errors = false;
-        Ok(Self { factory, think: tokenizer.think_token() })
+        Self::over(&environment, tokenizer.think_token())
     }
 
-    /// Fails on a grammar that is faulty, too large, or that nothing matches.
+    fn over(vocabulary: &TokEnv, think: Option<u32>) -> Result<Self, Failure> {
+        let mut factory = ParserFactory::new_simple(vocabulary).map_err(failure)?;
+        let bounds = factory.quiet().limits_mut();
+        bounds.max_items_in_row = ITEMS_IN_A_ROW;
+        bounds.verbose_errors = false;
+        Ok(Self { factory, think })
+    }
+
+    /// Fails on a grammar that is faulty, too large, or that nothing matches. Outside the helper process, give it only
+    /// a grammar that has passed [`TryGrammar`].
     pub fn constraint(&self, grammar: &str) -> Result<Constraint, Failure> {
-        let mut matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(grammar.into())));
-        matcher.compute_mask().map_err(failure)?;
+        let compile = || Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(grammar.into())));
+        let (matcher, held_bytes) = tare_heap::growth(compile);
         let vocabulary = self.factory.tok_env().clone();
-        Ok(Constraint { matcher, vocabulary, aside: None, think: self.think })
+        let mut constraint = Constraint { matcher, held_bytes, vocabulary, aside: None, think: self.think };
+        constraint.step(|matcher| matcher.compute_mask().map(drop)).and(Ok(constraint))
     }
 }
 
 pub struct Constraint {
     matcher: Matcher,
+    /// What the matcher has allocated.
+    held_bytes: isize,
     vocabulary: TokEnv,
     /// Opens a think block, if it comes first.
     think: Option<u32>,
@@ -57,6 +88,17 @@ pub struct Constraint {
 }
 
 impl Constraint {
+    /// Runs a step of the matcher, and fails if that takes it past its share of the plan.
+    fn step<E: Display>(&mut self, step: impl FnOnce(&mut Matcher) -> Result<(), E>) -> Result<(), Failure> {
+        let (outcome, grown_bytes) = tare_heap::growth(|| step(&mut self.matcher));
+        self.held_bytes += grown_bytes;
+        if self.held_bytes > limits::GRAMMAR_BYTES as isize {
+            let most = limits::GRAMMAR_BYTES / 1_000_000;
+            return Err(Failure::Costly(format!("it needs more than the limit of {most} MB of memory for a reply")));
+        }
+        outcome.map_err(failure)
+    }
+
     /// Rules out the tokens that may not come next.
     pub fn mask(&mut self, logits: &mut [f32], thinking: Thinking) -> Result<(), Failure> {
         if thinking == Thinking::Open {
@@ -64,14 +106,16 @@ impl Constraint {
             ends.iter().for_each(|&end| logits[end as usize] = f32::NEG_INFINITY);
             return Ok(());
         }
-        let allowed = self.matcher.compute_mask_or_eos().map_err(failure)?;
         let also = if thinking == Thinking::Possible { self.think } else { self.aside };
-        for (token, logit) in (0..).zip(logits) {
-            if !allowed.is_allowed(token) && Some(token) != also {
-                *logit = f32::NEG_INFINITY;
-            }
-        }
-        Ok(())
+        self.step(|matcher| {
+            matcher.compute_mask_or_eos().map(|allowed| {
+                for (token, logit) in (0..).zip(logits) {
+                    if !allowed.is_allowed(token) && Some(token) != also {
+                        *logit = f32::NEG_INFINITY;
+                    }
+                }
+            })
+        })
     }
 
     /// Follows a token that took the reply from `before` to `after`, and settled `content`.
@@ -89,14 +133,18 @@ impl Constraint {
             _ if aside == Some(token) => return Ok(()),
             _ => vec![token],
         };
-        self.matcher.consume_tokens(&tokens).map_err(failure)
+        self.step(|matcher| matcher.consume_tokens(&tokens))
     }
 }
 
-/// llguidance goes on to quote the grammar, which is ours and not the client's.
+/// llguidance goes on to quote the grammar, which is ours and not the client's, and speaks of its limits in its own terms.
 fn failure(cause: impl Display) -> Failure {
+    const LIMITS: [&str; 5] = ["Current row has", "Too many items", "too many expressions", "too many states", "fuel"];
     Failure::Grammar(match cause.to_string().lines().next().unwrap_or_default() {
         "NoExtensionBias" => "no text can go on to match it".into(),
+        line if LIMITS.iter().any(|words| line.contains(words)) => {
+            "it allows too many ways to go on at one point; use fewer alternatives, or simpler patterns".into()
+        }
         line => line.into(),
     })
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use serde::{Deserialize, Serialize};
 use tare_engine::Request;
 use tare_text::{Piece, Prompt};
 use tokio::sync::mpsc;
@@ -27,8 +28,17 @@ pub struct Input {
 #[derive(Default)]
 pub struct Rules {
     pub bias: Vec<(u32, f32)>,
-    /// The end tokens are never drawn.
-    pub endless: bool,
+    /// The end tokens are not drawn before the reply has this many.
+    pub min_tokens: usize,
+    /// Tokens that end the reply, beside the model's own.
+    pub stop_tokens: Vec<u32>,
+    pub keeps_stop_string: bool,
+    pub shows_special_tokens: bool,
+    pub hides_reasoning: bool,
+    /// The think block is closed after this many tokens.
+    pub thinking_tokens: Option<usize>,
+    /// Takes the place of the sampler's own penalties.
+    pub recent_penalties: Option<RecentPenalties>,
     /// Report each token's log probability, with this many of the likeliest.
     pub top_logprobs: Option<usize>,
     /// In llguidance's dialect of Lark.
@@ -36,6 +46,16 @@ pub struct Rules {
     pub calls: Calls,
     /// Reuse nothing that a slot holds.
     pub afresh: bool,
+    /// Reuse only what a request with the same salt left.
+    pub cache_salt: Option<String>,
+}
+
+/// llama.cpp's penalties, which count the last `tokens` of prompt and reply together.
+pub struct RecentPenalties {
+    pub tokens: usize,
+    pub repetition: f32,
+    pub presence: f32,
+    pub frequency: f32,
 }
 
 /// The tool calls to look for in the content.
@@ -73,12 +93,15 @@ pub struct Ending {
     pub reasoning_tokens: usize,
 }
 
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
 pub enum Failure {
     #[error("{0}")]
     Engine(String),
     #[error("the schema cannot be enforced: {0}")]
     Grammar(String),
+    /// The grammar went past a limit of memory or time.
+    #[error("the schema cannot be enforced: {0}")]
+    Costly(String),
 }
 
 impl From<tare_engine::Error> for Failure {

@@ -1,7 +1,8 @@
 //! An OpenAI-compatible HTTP server that admits only what its memory plan holds.
 //!
-//! Three threads share the work. One speaks HTTP; one parses, renders and tokenizes a request at a time; and the
-//! caller's runs the scheduler, which alone touches the engines.
+//! Three threads share the work. One speaks HTTP; one parses and tokenizes a request at a time; and one runs
+//! the scheduler, which alone touches the engines. Templates are rendered and schemas are tried in the helper process
+//! of `tare-confine`, so the program's `main` must serve [`TryGrammar`] and `Render` there.
 
 mod api;
 mod buffers;
@@ -9,6 +10,7 @@ mod error;
 mod grammar;
 mod guard;
 mod job;
+mod journal;
 mod limits;
 mod metrics;
 mod model;
@@ -18,6 +20,7 @@ mod scheduler;
 mod server;
 
 pub use error::{Error, Result};
+pub use grammar::TryGrammar;
 pub use guard::Access;
 pub use plan::{ServerPlan, Wishes};
 pub use server::{Config, Loaded, Server};

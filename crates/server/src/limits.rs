@@ -17,11 +17,11 @@ pub const UNSENT_TOKENS: usize = 64;
 /// For a paused reply to keep its slot when another request wants it.
 pub const PAUSE_TIME: Duration = Duration::from_secs(3);
 
-/// JSON values in a body. Numbers may exceed this by a context's worth, since a prompt can be token ids.
+/// JSON values in a body, and as many whole numbers again. A prompt's token ids are limited by the context instead.
 pub const JSON_VALUES: usize = 16_384;
 /// Prompts times `n`.
 pub const CHOICES: usize = 128;
-pub const STOPS: usize = 16;
+pub const STOPS: usize = 64;
 pub const STOP_BYTES: usize = 256;
 pub const TOP_LOGPROBS: usize = 20;
 pub const TOOLS: usize = 128;
@@ -34,6 +34,8 @@ pub const REFERENCED_LEVELS: usize = 1024;
 pub const SCHEMA_BYTES: usize = 128 << 10;
 /// In those schemas. Compiling takes time that grows with their square.
 pub const PROPERTIES: usize = 1000;
-pub const GRAMMAR_SYMBOLS: usize = 50_000;
-/// Each takes about a kilobyte.
-pub const LEXER_STATES: usize = 10_000;
+/// The most that compiling one request's grammar may hold at any moment, and the time that it may take.
+pub const COMPILE_BYTES: usize = 32_000_000;
+pub const COMPILE_TIME: Duration = Duration::from_secs(2);
+/// What a compiled grammar may keep while its reply is written. It grows as the reply reaches new parts of it.
+pub const GRAMMAR_BYTES: usize = 12_000_000;

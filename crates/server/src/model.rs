@@ -6,7 +6,7 @@ use serde::Serialize;
 use tare_text::Tokenizer;
 use tokio::sync::Semaphore;
 
-use crate::grammar::{Constraint, Grammars};
+use crate::grammar::Grammars;
 use crate::job::Failure;
 use crate::metrics::ModelMetrics;
 
@@ -48,9 +48,8 @@ impl Ledger {
 }
 
 impl Model {
-    pub fn constraint(&self, grammar: &str) -> Result<Constraint, Failure> {
-        let grammars = self.grammars.get_or_init(|| Grammars::new(&self.tokenizer, self.vocab));
-        grammars.as_ref().map_err(Failure::clone)?.constraint(grammar)
+    pub fn grammars(&self) -> Result<&Grammars, Failure> {
+        self.grammars.get_or_init(|| Grammars::new(&self.tokenizer, self.vocab)).as_ref().map_err(Failure::clone)
     }
 
     pub fn ledger(&self) -> Ledger {

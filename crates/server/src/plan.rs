@@ -17,10 +17,11 @@ const CONTEXT_STEP: usize = 256;
 const CONNECTION_BYTES: u64 = 2 * limits::HEAD_BYTES as u64 + (8 << 10);
 /// A reply's unsent tokens, each with its text and log probabilities.
 const UNSENT_BYTES: u64 = 512 * limits::UNSENT_TOKENS as u64;
-/// Reading one request: its JSON values and their copies in the template, the tokenizer's work, a trial grammar.
-const READING_BYTES: u64 = 32_000_000;
-const READING_BYTES_PER_BODY_BYTE: u64 = 16;
-const GRAMMAR_BYTES: u64 = 1200 * limits::LEXER_STATES as u64;
+/// Reading one request: its JSON values, the copies of its text, and the tokenizer's work.
+const READING_BYTES: u64 = 16_000_000;
+const READING_BYTES_PER_BODY_BYTE: u64 = 10;
+/// The helper process's own data and stack. Its code is the same pages as the server's.
+const HELPER_BYTES: usize = 2_000_000 + tare_confine::STACK_BYTES;
 /// The tries that grammars are matched against, at the peak of building them.
 const TRIE_BYTES_PER_TOKEN: u64 = 320;
 /// A slot's row of logits, and its sampler's candidates.
@@ -122,12 +123,12 @@ impl ServerPlan {
         self.server_parts().iter().fold(0, |total, (_, bytes)| total.saturating_add(*bytes))
     }
 
-    /// The pool of request buffers is a cap that is enforced. The others are estimates, from the limits.
-    pub fn server_parts(&self) -> [(&'static str, u64); 4] {
+    /// The request buffers and the helper's heap are caps that are enforced. The others are estimates, from the limits.
+    pub fn server_parts(&self) -> [(&'static str, u64); 5] {
         let replies = self.models.iter().map(|plan| {
             let vocab = plan.spec().blueprint.as_ref().map_or(0, |model| model.vocab as u64);
             let reply = REPLY_BYTES_PER_TOKEN * plan.settings.context_tokens as u64;
-            let slot = GRAMMAR_BYTES + SLOT_BYTES_PER_TOKEN * vocab + reply;
+            let slot = limits::GRAMMAR_BYTES as u64 + SLOT_BYTES_PER_TOKEN * vocab + reply;
             TRIE_BYTES_PER_TOKEN * vocab + slot.saturating_mul(plan.settings.slots as u64)
         });
         let places: u64 = self.models.iter().map(|plan| self.places(plan) as u64).sum();
@@ -135,13 +136,20 @@ impl ServerPlan {
             ("connections", CONNECTION_BYTES * limits::CONNECTIONS as u64 + UNSENT_BYTES * places),
             ("request_buffers", self.pool_bytes() as u64),
             ("reading", READING_BYTES + READING_BYTES_PER_BODY_BYTE * self.body_bytes() as u64),
-            ("sampling", replies.fold(0, u64::saturating_add)),
+            // One grammar at a time may be past its slot's share: while it is compiled, or in the step that ends it.
+            ("sampling", replies.fold((limits::COMPILE_BYTES - limits::GRAMMAR_BYTES) as u64, u64::saturating_add)),
+            ("helper", (HELPER_BYTES + self.render_bytes().max(limits::COMPILE_BYTES) + self.body_bytes()) as u64),
         ]
     }
 
     /// The largest request body.
     pub fn body_bytes(&self) -> usize {
         self.wishes.body_bytes.unwrap_or((1 << 20).max(16 * self.longest_context()))
+    }
+
+    /// The heap in which the largest body is rendered.
+    pub(crate) fn render_bytes(&self) -> usize {
+        tare_confine::render_bytes(self.body_bytes(), limits::JSON_VALUES)
     }
 
     pub fn longest_context(&self) -> usize {

@@ -10,22 +10,26 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
+use tare_confine::Helper;
 use tare_engine::Engine;
 use tare_text::Tokenizer;
 use tokio::runtime::{self, Runtime};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Notify, Semaphore, watch};
 use tokio_io_timeout::TimeoutStream;
 
 use crate::api::{self, App};
 use crate::buffers::Pool;
 use crate::guard::{Access, Guard};
+use crate::journal::{Journal, Writer};
 use crate::metrics::Metrics;
 use crate::model::Model;
 use crate::scheduler::{Lane, Scheduler};
 use crate::{Error, Result, ServerPlan, limits};
 
-/// Schemas and templates are walked recursively.
-const STACK_BYTES: usize = 16 << 20;
+/// Schemas are walked recursively. This is well over the stack on which each has been tried.
+const STACK_BYTES: usize = 4 * tare_confine::STACK_BYTES;
+/// From the end of a request until its memory goes back to the system, so that a burst of them pays for that once.
+const TIDY_TIME: Duration = Duration::from_millis(200);
 
 /// A model, loaded with the settings of its place in the [`ServerPlan`].
 pub struct Loaded {
@@ -49,6 +53,7 @@ pub struct Server {
     scheduler: Scheduler,
     runtime: Runtime,
     front: Front,
+    writer: Writer,
 }
 
 /// The HTTP side.
@@ -57,7 +62,7 @@ struct Front {
     signals: Signals,
     app: Arc<App>,
     guard: Arc<Guard>,
-    config: Config,
+    drain_time: Duration,
 }
 
 impl Server {
@@ -68,10 +73,16 @@ impl Server {
         if let Some(index) = (1..ids.len()).find(|&index| ids[..index].contains(&ids[index])) {
             return Err(Error::SameName(ids[index].into()));
         }
+        tare_heap::hold_little_in_reserve();
+        let (journal, writer) = Journal::start(config.log)?;
+        let helper = Helper::default();
         let mut metrics = Metrics::new(plan.total_bytes());
         let shares = metrics.add_models(&ids);
         let (mut models, mut lanes) = (Vec::new(), Vec::new());
         for (Loaded { id, source, engine, tokenizer }, metrics) in loaded.into_iter().zip(shares) {
+            if let Ok(Err(fault)) = tokenizer.template().map(|template| helper.check_template(template)) {
+                (config.log)(&format!("warning: {id} can serve only /v1/completions, since {fault}"));
+            }
             let model = Arc::new(Model {
                 id,
                 source,
@@ -83,13 +94,25 @@ impl Server {
                 grammars: Default::default(),
                 ledger: Default::default(),
             });
-            lanes.push(Lane::new(model.clone(), engine, config.log)?);
+            lanes.push(Lane::new(model.clone(), engine, journal.clone())?);
             models.push(model);
         }
         let (jobs, inbox) = mpsc::channel();
         let (pool, started) = (Pool::new(plan.pool_bytes()), unix_seconds());
         let (draining, in_flight) = (AtomicBool::new(false), watch::Sender::new(()));
-        let app = Arc::new(App { models, plan, pool, metrics, jobs, started, draining, in_flight });
+        let app = Arc::new(App {
+            models,
+            plan,
+            pool,
+            metrics,
+            jobs,
+            started,
+            draining,
+            in_flight,
+            journal,
+            helper,
+            ended: Notify::new(),
+        });
         let on_loopback = listener.local_addr()?.ip().is_loopback();
         let guard = Arc::new(Guard { access: config.access.clone(), on_loopback });
 
@@ -103,24 +126,30 @@ impl Server {
         Ok(Self {
             scheduler: Scheduler { lanes, inbox },
             runtime,
-            front: Front { listener, signals, app, guard, config },
+            front: Front { listener, signals, app, guard, drain_time: config.drain_time },
+            writer,
         })
     }
 
     /// Serves until a signal comes and the requests in flight are done.
     pub fn run(self) -> Result<()> {
-        let Self { scheduler, runtime, front } = self;
+        let Self { scheduler, runtime, front, writer } = self;
         let http = thread::Builder::new().name("tare-http".into()).spawn(move || runtime.block_on(front.serve()))?;
         // It ends when the HTTP side has dropped its end of the inbox.
-        scheduler.run();
-        http.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        let steps =
+            thread::Builder::new().name("tare-steps".into()).stack_size(STACK_BYTES).spawn(|| scheduler.run())?;
+        for thread in [steps, http] {
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        }
+        writer.finish();
         Ok(())
     }
 }
 
 impl Front {
     async fn serve(self) {
-        let Self { listener, mut signals, app, guard, config } = self;
+        let Self { listener, mut signals, app, guard, drain_time } = self;
+        tokio::spawn(tidy(app.clone()));
         let connections = GracefulShutdown::new();
         let mut accepting = Box::pin(accept(listener, api::router(app.clone(), guard), &connections));
         tokio::select! {
@@ -128,10 +157,10 @@ impl Front {
             () = signals.next() => {}
         }
         app.draining.store(true, Ordering::Relaxed);
-        (config.log)(&format!("draining: {} requests in flight", app.in_flight.receiver_count()));
+        app.journal.line(format!("draining: {} requests in flight", app.in_flight.receiver_count()));
         let mut patience = std::pin::pin!(async {
-            let _ = tokio::time::timeout(config.drain_time, signals.next()).await;
-            (config.log)("warning: stopped before every request had finished");
+            let _ = tokio::time::timeout(drain_time, signals.next()).await;
+            app.journal.line("warning: stopped before every request had finished".into());
         });
         // Meanwhile, new requests learn from a 503 that they should go elsewhere.
         tokio::select! {
@@ -146,6 +175,15 @@ impl Front {
             () = connections.shutdown() => {}
             () = patience => {}
         }
+    }
+}
+
+/// Gives the system back what requests have freed.
+async fn tidy(app: Arc<App>) {
+    loop {
+        app.ended.notified().await;
+        tokio::time::sleep(TIDY_TIME).await;
+        tare_heap::give_back();
     }
 }
 

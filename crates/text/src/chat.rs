@@ -1,11 +1,12 @@
 //! A conversation, as an OpenAI chat request gives it.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::message::normalize;
 use crate::{Error, Result};
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Chat {
     /// Each has a string `role` and a string `content`. Other keys, such as `tool_calls`, pass to the template.
     pub messages: Vec<Map<String, Value>>,
@@ -45,7 +46,7 @@ impl Chat {
         Self::new(body.messages, body.tools.unwrap_or_default(), body.chat_template_kwargs.unwrap_or_default())
     }
 
-    /// Checks the parts of a request, and joins content that comes as a list.
+    /// Checks the parts of a request, and brings the many spellings of a message to one.
     pub fn new(
         mut messages: Vec<Map<String, Value>>,
         tools: Vec<Value>,
@@ -63,34 +64,4 @@ impl Chat {
         }
         Ok(Self { messages, tools, variables })
     }
-}
-
-/// Templates print a null as `None` and drop content that is not a string, so neither may reach them.
-fn normalize(message: &mut Map<String, Value>) -> std::result::Result<(), String> {
-    message.retain(|_, value| !value.is_null());
-    if let Some(calls) = message.get("tool_calls") {
-        let named = |call: &Value| call.get("function").unwrap_or(call)["name"].is_string();
-        if !calls.as_array().is_some_and(|calls| calls.iter().all(named)) {
-            return Err("has `tool_calls` that are not a list of calls, each with a `function.name`".into());
-        }
-    }
-    if let Some(Value::String(role)) = message.get_mut("role") {
-        *role = role.trim().to_ascii_lowercase();
-    }
-    let role = message.get("role").and_then(Value::as_str).ok_or("has no `role`")?;
-    let content = match message.get("content") {
-        None if role == "assistant" => String::new(),
-        None => return Err("has no `content`".into()),
-        Some(Value::String(_)) => return Ok(()),
-        Some(Value::Array(parts)) => {
-            let texts = parts.iter().map(|part| {
-                let text = part["text"].as_str().filter(|_| part["type"] == "text");
-                text.ok_or_else(|| format!("has a part of type {}, and only text is supported", part["type"]))
-            });
-            texts.collect::<std::result::Result<Vec<_>, _>>()?.join("\n")
-        }
-        Some(_) => return Err("has `content` that is neither a string nor a list of parts".into()),
-    };
-    message.insert("content".into(), content.into());
-    Ok(())
 }

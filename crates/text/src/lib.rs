@@ -2,10 +2,15 @@
 
 mod calls;
 mod chat;
+mod dialect;
 mod error;
 mod fuel;
+mod merges;
+mod message;
 mod python;
 mod reply;
+mod request;
+mod stops;
 mod template;
 mod tokenizer;
 mod vocabulary;
@@ -14,5 +19,6 @@ pub use calls::{CALL_CLOSE, CALL_OPEN, CallStream, Piece};
 pub use chat::Chat;
 pub use error::{Error, Result};
 pub use reply::{Delta, ReplyStream, Thinking};
-pub use template::{ChatTemplate, TEMPLATE_FUEL};
-pub use tokenizer::{LONGEST_RUN_BYTES, Prompt, Tokenizer};
+pub use request::{ChatRequest, FieldError};
+pub use template::{ChatTemplate, Rendered, TEMPLATE_FUEL, TemplateSource};
+pub use tokenizer::{LONGEST_RUN_BYTES, Overflow, Prompt, Tokenizer};

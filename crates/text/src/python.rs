@@ -42,6 +42,11 @@ pub(crate) fn tojson(state: &State, value: &minijinja::Value, options: Kwargs) -
     Ok(Style { indent, after_item, after_key, ascii }.spell(&value, 0))
 }
 
+/// `json.dumps(value, ensure_ascii=False)`.
+pub(crate) fn dumps(value: &Value) -> String {
+    Style { indent: None, after_item: ", ".into(), after_key: ": ".into(), ascii: false }.spell(value, 0)
+}
+
 impl Style {
     fn spell(&self, value: &Value, depth: usize) -> String {
         match value {

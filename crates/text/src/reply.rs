@@ -2,11 +2,15 @@
 
 use std::mem;
 
+use serde::{Deserialize, Serialize};
+
+use crate::stops::Stops;
+
 pub(crate) const THINK_OPEN: &str = "<think>";
 pub(crate) const THINK_CLOSE: &str = "</think>";
 
 /// Where a prompt leaves the model's think block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Thinking {
     /// All output is content.
     Off,
@@ -58,7 +62,7 @@ enum Place {
 /// Holds back whatever the next token could still change. The result does not depend on how the bytes are cut.
 pub struct ReplyStream {
     place: Place,
-    stops: Vec<String>,
+    stops: Stops,
     partial_character: Vec<u8>,
     held: String,
 }
@@ -71,8 +75,45 @@ impl ReplyStream {
             Thinking::Possible => Place::Start,
             Thinking::Open => Place::BeforeReasoning,
         };
-        let stops = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
-        Self { place, stops, partial_character: Vec::new(), held: String::new() }
+        Self { place, stops: Stops::new(stops), partial_character: Vec::new(), held: String::new() }
+    }
+
+    /// Makes the stop string that ends the content a part of it.
+    pub fn keep_stop_string(&mut self) {
+        self.stops.keeps_match = true;
+    }
+
+    /// Takes one of the tokenizer's added tokens, such as `<|im_start|>` or `</think>`. One that is a whole stop string
+    /// ends the reply even in the reasoning, as an end token does. One that is not shown still counts towards a stop
+    /// string that holds it.
+    pub fn push_added(&mut self, token: &str, is_shown: bool) -> Delta {
+        let in_content = self.thinking() != Thinking::Open && !self.stopped();
+        let stops = self.stops.strings();
+        if stops.iter().any(|stop| stop == token) && !(is_shown && self.place == Place::Content) {
+            let mut delta = self.finish();
+            delta.content += if self.stops.keeps_match && is_shown { token } else { "" };
+            self.place = Place::Stopped;
+            delta
+        } else if is_shown {
+            self.push(token.as_bytes())
+        } else if in_content && stops.iter().any(|stop| stop.contains(token)) {
+            self.place = Place::Content;
+            let mut delta = self.release(false);
+            if !self.stopped() {
+                delta.content += &self.search(token, false, false);
+            }
+            delta
+        } else {
+            Delta::default()
+        }
+    }
+
+    fn search(&mut self, content: &str, is_shown: bool, ended: bool) -> String {
+        let certain = self.stops.push(content, is_shown, ended);
+        if self.stops.matched {
+            self.place = Place::Stopped;
+        }
+        certain
     }
 
     pub fn push(&mut self, bytes: &[u8]) -> Delta {
@@ -134,16 +175,8 @@ impl ReplyStream {
                     }
                 }
                 Place::Content => {
-                    // The stop string that is complete first wins, as it would if the bytes came one at a time.
-                    let found = self.stops.iter().filter_map(|stop| rest.find(stop).map(|at| (at + stop.len(), at)));
-                    if let Some((_, at)) = found.min() {
-                        delta.content += &rest[..at];
-                        (Place::Stopped, "")
-                    } else {
-                        let end = self.stops.iter().map(|stop| certain(rest, stop)).min().unwrap_or(rest.len());
-                        delta.content += &rest[..end];
-                        break &rest[end..];
-                    }
+                    delta.content += &self.search(rest, true, ended);
+                    break "";
                 }
                 Place::Stopped => break "",
             };

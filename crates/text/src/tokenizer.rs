@@ -14,6 +14,19 @@ pub const LONGEST_RUN_BYTES: usize = 32 << 10;
 /// A longer text is always encoded in pieces.
 const WHOLE_TEXT_BYTES: usize = 1 << 20;
 
+/// What is left of a text that does not fit is still counted if it is no longer than this, so that the writer of a
+/// prompt that nearly fits learns how much to cut.
+const COUNTED_EXCESS_BYTES: usize = 128 << 10;
+
+/// A text with more tokens than were allowed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Overflow {
+    /// Counted before tokenizing stopped.
+    pub tokens: usize,
+    pub uncounted_bytes: usize,
+}
+
 /// What the model is to continue.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Prompt {
@@ -86,14 +99,40 @@ impl Tokenizer {
 
     /// As [`Self::encode`], which takes some hundred times the text's size, but in bounded memory. The ids are the
     /// same, unless a run of [`LONGEST_RUN_BYTES`] has no word's end in it and has to be cut elsewhere.
-    pub fn encode_in_pieces(&self, mut text: &str) -> Result<Vec<u32>> {
+    pub fn encode_in_pieces(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.encode_until(text, |_, _| false)?.0)
+    }
+
+    /// As [`Self::encode_in_pieces`], but it gives up soon after passing `most_tokens`.
+    pub fn encode_within(&self, text: &str, most_tokens: usize) -> Result<std::result::Result<Vec<u32>, Overflow>> {
+        let is_hopeless = |tokens: usize, left_bytes: usize| tokens > most_tokens && left_bytes > COUNTED_EXCESS_BYTES;
+        let (tokens, uncounted_bytes) = self.encode_until(text, is_hopeless)?;
+        Ok(if tokens.len() > most_tokens {
+            Err(Overflow { tokens: tokens.len(), uncounted_bytes })
+        } else {
+            Ok(tokens)
+        })
+    }
+
+    /// The ids, and the bytes that were left when `stops` said so of the tokens so far and those bytes.
+    fn encode_until(&self, mut text: &str, stops: impl Fn(usize, usize) -> bool) -> Result<(Vec<u32>, usize)> {
         let mut tokens = Vec::new();
-        while !text.is_empty() {
+        while !text.is_empty() && !stops(tokens.len(), text.len()) {
             let piece;
             (piece, text) = text.split_at(first_piece(text));
             tokens.extend(self.encode(piece)?);
         }
-        Ok(tokens)
+        Ok((tokens, text.len()))
+    }
+
+    /// The text of a token that was added to the vocabulary whole, such as `<|im_start|>` or `<think>`.
+    pub fn added_text(&self, token: u32) -> Option<&str> {
+        Some(&self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&token)?.content)
+    }
+
+    /// The token that closes a think block, in a model that has one.
+    pub fn think_end_token(&self) -> Option<u32> {
+        self.inner.token_to_id(THINK_CLOSE)
     }
 
     /// The token that opens a think block, in a model that has one.

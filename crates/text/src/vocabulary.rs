@@ -16,6 +16,7 @@ use tokenizers::{
     AddedToken, DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, SplitDelimiterBehavior,
 };
 
+use crate::merges::{self, Stored};
 use crate::{Error, Result};
 
 // Values of `tokenizer.ggml.token_type`.
@@ -166,7 +167,9 @@ impl Parts {
             .filter(|line| !line.is_empty() && !line.starts_with("#version"))
             .map(|line| Merge::parse(line).map_err(|cause| Error::File { path: merges.into(), cause }))
             .collect::<Result<_>>()?;
-        Ok(Self::with_rule(rule, read_json(vocab)?, pairs, added))
+        let parts = Self::with_rule(rule, read_json(vocab)?, pairs, added);
+        parts.check_merges(Stored::AsLines).map_err(|cause| Error::File { path: merges.into(), cause })?;
+        Ok(parts)
     }
 
     fn from_gguf(rule: Splitting, tokens: Vec<String>, kinds: &[i32], merges: Vec<String>) -> Result<Self> {
@@ -185,6 +188,13 @@ impl Parts {
         }
         let merges = merges.into_iter().map(|line| Merge::parse(&line).map_err(Error::Vocabulary));
         Ok(Self::with_rule(rule, vocab, merges.collect::<Result<_>>()?, added))
+    }
+
+    fn check_merges(&self, stored: Stored) -> std::result::Result<(), String> {
+        let added = self.added_tokens.iter().map(|added| added.token.content.as_str()).collect();
+        let pairs = self.model.merges.iter().map(|Merge(left, right)| (left.as_str(), right.as_str()));
+        // Under `ignore_merges` a word that is a token needs no merge.
+        if self.model.ignore_merges { Ok(()) } else { merges::check(&self.model.vocab, pairs, &added, stored) }
     }
 
     /// The name in a GGUF of the rule that cuts text as these parts do.
@@ -224,6 +234,7 @@ impl Parts {
     }
 
     fn assemble(self) -> Result<tokenizers::Tokenizer> {
+        self.check_merges(Stored::InJsonOrGguf).map_err(Error::Vocabulary)?;
         let Bpe { mut vocab, merges, ignore_merges, continuing_subword_prefix, end_of_word_suffix } = self.model;
         let marks_words = [continuing_subword_prefix, end_of_word_suffix].iter().flatten().any(|mark| !mark.is_empty());
         if marks_words || !matches!(self.decoder, Some(DecoderWrapper::ByteLevel(_))) {

@@ -73,3 +73,26 @@ fn the_prompt_says_where_the_reply_starts() {
     assert_eq!(Thinking::after("assistant\n<think>\n"), Thinking::Open);
     assert_eq!(Thinking::after("assistant\n<think>\n\n</think>\n\n"), Thinking::Off);
 }
+
+#[test]
+fn a_special_token_counts_towards_a_stop_string_and_is_never_shown() {
+    for (stop, pieces, content, stops) in [
+        ("<|s|>", ["a", "<|s|>", "b"], "a", true),
+        ("\n<|s|>user", ["a\n", "<|s|>", "user!"], "a", true),
+        ("\n<|s|>user", ["a\n", "<|s|>", "us!"], "a\nus!", false),
+        ("<|s|>user", ["", "<|s|>", "user"], "", true),
+        ("s", ["a", "<|s|>", "b"], "ab", false),
+        ("ab", ["a", "<|s|>", "b"], "", true),
+    ] {
+        let (mut stream, mut whole) = (stream(Thinking::Possible, &[stop]), Delta::default());
+        for piece in pieces {
+            whole.append(&if piece == "<|s|>" {
+                stream.push_added(piece, false)
+            } else {
+                stream.push(piece.as_bytes())
+            });
+        }
+        whole.append(&stream.finish());
+        assert_eq!((whole.content.as_str(), stream.stopped()), (content, stops), "{stop:?} in {pieces:?}");
+    }
+}

@@ -1,9 +1,9 @@
 //! The engine as a program would use it, held against transformers and Candle.
 
+mod apart;
 mod generate;
 mod ledger;
 mod logits;
-mod qwen_tokenizer;
 
 use tare_engine::{Engine, Kernel, Options};
 use tare_formats::Spec;

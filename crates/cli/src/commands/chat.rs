@@ -3,11 +3,10 @@
 use anyhow::Result;
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
-use tare_engine::Generation;
 use tare_text::Chat;
 
 use super::run::Speaker;
-use crate::{interrupt, output};
+use crate::{interrupt, output, prompt};
 
 const HELP: &str = "/clear starts over, /think and /no_think switch thinking, /exit or Ctrl-D leaves. \
                     Ctrl-C stops a reply.\n";
@@ -19,7 +18,7 @@ pub fn converse(speaker: &mut Speaker, opening: &Chat) -> Result<()> {
     let mut chat = opening.clone();
     interrupt::catch()?;
     output::aside(HELP);
-    loop {
+    while !output::reader_left() {
         let line = match editor.readline("> ") {
             Ok(line) => line,
             Err(ReadlineError::Interrupted) => {
@@ -39,16 +38,16 @@ pub fn converse(speaker: &mut Speaker, opening: &Chat) -> Result<()> {
         }
         interrupt::lower();
     }
+    Ok(())
 }
 
 fn take_turn(speaker: &mut Speaker, chat: &mut Chat, message: &str) -> Result<()> {
     chat.push("user", message);
-    let prompt = speaker.tokenizer.chat_prompt(chat)?;
-    match Generation::check_prompt(&prompt, speaker.sequence.capacity()) {
-        Ok(()) => chat.push("assistant", &speaker.speak(&prompt)?.reply.content),
+    match prompt::of_chat(&speaker.tokenizer, chat.clone(), speaker.sequence.capacity()) {
+        Ok(prompt) => chat.push("assistant", &speaker.speak(&prompt)?.reply.content),
         Err(error) => {
             chat.messages.pop();
-            output::note(format!("error: {error}. The message was not sent; /clear starts over"));
+            output::note(format!("error: {error:#}. The message was not sent; /clear starts over"));
         }
     }
     Ok(())

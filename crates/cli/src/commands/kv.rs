@@ -2,7 +2,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use serde_json::json;
-use tare_engine::{CacheCheck, Generation};
+use tare_engine::CacheCheck;
 use tare_plan::{CacheFormula, CacheType, Held, Side, Term};
 use tare_quant::tiers::{BLOCK_TOKENS, MEAN};
 
@@ -33,11 +33,10 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
-        let text = self.prompt.read()?.context("give a PROMPT or --file")?;
+        let text = self.prompt.open()?.context("give a PROMPT or --file")?;
         let options = cache_choice::for_model(flags, flags.options(), &self.model)?;
         let model = Model::open_to_run(&self.model, &options)?;
-        let prompt = model.tokenizer()?.raw_prompt(&text)?;
-        Generation::check_prompt(&prompt, options.settings.context_tokens).with_context(|| self.prompt.origin())?;
+        let prompt = text.raw(&model.tokenizer()?, options.settings.context_tokens)?;
         let mut engine = model.engine(&options)?;
         let mut sequence = engine.sequence()?;
         about(&self.model, engine.feed(&mut sequence, &prompt.tokens))?;

@@ -1,14 +1,14 @@
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use tare_formats::read_text;
 
 use crate::flags::Flags;
 use crate::model::{Model, about};
-use crate::saving::Saving;
+use crate::saving::{Inputs, Saving};
+use crate::text_file::TextFile;
 use crate::{cache_choice, interrupt, output};
 
 const EXAMPLES: &str = "\
@@ -39,8 +39,9 @@ pub struct Args {
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
         let ids_file = || self.tokens.display().to_string();
-        let tokens = parse_ids(&read_text(&self.tokens)?).with_context(ids_file)?;
+        let tokens = read_ids(&self.tokens, flags.ctx)?;
         let options = flags.options_for(tokens.len()).with_context(ids_file)?;
+        let mut file = Saving::new(&self.out, &Inputs { models: &[&self.model], files: &[&self.tokens] })?;
         let options = cache_choice::for_model(flags, options, &self.model)?;
         let mut engine = Model::open_to_run(&self.model, &options)?.engine(&options)?;
         let mut sequence = engine.sequence()?;
@@ -50,7 +51,7 @@ impl Args {
         }
 
         interrupt::catch()?;
-        let (mut file, mut bytes) = (Saving::new(&self.out)?, Vec::new());
+        let mut bytes = Vec::new();
         let fed = engine.feed_all(&mut sequence, &tokens, &mut |logits| {
             bytes.clear();
             bytes.extend(logits.iter().flat_map(|logit| logit.to_le_bytes()));
@@ -68,6 +69,21 @@ impl Args {
             output::note(format!("wrote [{}, {vocab}] f32 to {}", tokens.len(), self.out.display()));
         }
         Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// With a `context`, reading stops once there are more ids than that.
+fn read_ids(path: &Path, context: Option<usize>) -> Result<Vec<u32>> {
+    let (mut file, mut bytes) = (TextFile::open(path)?, 64 << 10);
+    loop {
+        let text = file.start(bytes)?;
+        if file.has_ended() {
+            return parse_ids(&text).context(file.name);
+        } else if let Some(context) = context {
+            let (name, words) = (&file.name, text.split_whitespace().count());
+            ensure!(words <= context, "{name}: at least {words} tokens do not fit a context of {context}; raise --ctx");
+        }
+        bytes *= 2;
     }
 }
 

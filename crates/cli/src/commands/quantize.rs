@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 use tare_formats::{Conversion, Format, Mix, Source, Spec};
@@ -11,7 +11,7 @@ use crate::flags::Flags;
 use crate::interrupt;
 use crate::model::{Model, about};
 use crate::output::{self, note};
-use crate::saving::Saving;
+use crate::saving::{Inputs, Saving};
 use crate::table::{count, size};
 
 const EXAMPLES: &str = "\
@@ -42,12 +42,8 @@ impl Args {
         // The headers and the new file come first, so that nothing is downloaded in vain.
         let headers = Spec::read(&Source::parse(&self.model)?)?;
         let vocab = headers.decoder()?.vocab;
-        let mut file = Saving::new(&self.out)?;
+        let mut file = Saving::new(&self.out, &Inputs { models: &[&self.model], files: &[] })?;
         let Model { spec, .. } = Model::open(&self.model)?;
-        if let Ok(out) = self.out.canonicalize() {
-            let mut sources = spec.files.iter().filter_map(|file| file.location.local().ok()?.canonicalize().ok());
-            ensure!(sources.all(|source| source != out), "{} is the model itself; name a new file", self.out.display());
-        }
         let text = if spec.format == Format::Gguf { None } else { spec.text()? };
         let text = about(&self.model, text.map(|text| Tokenizer::export(text, vocab)).transpose())?;
         if text.is_none() && spec.format != Format::Gguf {

@@ -4,14 +4,14 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use tare_engine::{Completion, Engine, Generation, Request, Sampling, Sequence, Stop, peak_rss_bytes};
+use tare_engine::{Completion, Engine, Request, Sampling, Sequence, Stop, peak_rss_bytes};
 use tare_text::{Chat, Delta, Prompt, Tokenizer};
 
 use crate::flags::{self, Flags};
 use crate::model::{self, Model, about};
 use crate::prompt::PromptArgs;
 use crate::table::{count, size};
-use crate::{cache_choice, interrupt, output};
+use crate::{cache_choice, interrupt, output, template};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -97,7 +97,7 @@ impl SamplingArgs {
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
-        let text = self.prompt.read()?;
+        let text = self.prompt.open()?;
         ensure!(text.is_some() || !(self.raw || flags.json), "--raw and --json need a PROMPT, --file or a pipe");
         let options = cache_choice::for_model(flags, flags.options(), &self.model)?;
         let source = model::admitted(&self.model, &options)?;
@@ -105,7 +105,7 @@ impl Args {
         let model = Model::read(&self.model, &source)?;
         let tokenizer = model.tokenizer()?;
         if !self.raw {
-            tokenizer.template().with_context(|| format!("{} needs --raw", self.model))?;
+            template::check(&tokenizer).with_context(|| format!("{} needs --raw", self.model))?;
         }
         let sampling = self.sampling.over(tokenizer.sampling_defaults().into());
         sampling.check()?;
@@ -121,10 +121,12 @@ impl Args {
         if self.no_think {
             opening.set_thinking(false);
         }
-        let prompt = text.map(|text| self.encode(&tokenizer, &opening, &text)).transpose()?;
-        if let Some(prompt) = &prompt {
-            Generation::check_prompt(prompt, options.settings.context_tokens).with_context(|| self.prompt.origin())?;
-        }
+        let capacity = options.settings.context_tokens;
+        let prompt = match text {
+            Some(text) if self.raw => Some(text.raw(&tokenizer, capacity)?),
+            Some(text) => Some(about(&self.model, text.in_chat(&tokenizer, &opening, capacity))?),
+            None => None,
+        };
 
         let engine = model.engine(&options)?;
         let request = Request { sampling, max_tokens: self.max_tokens, stop: self.stop };
@@ -136,13 +138,6 @@ impl Args {
             None => super::chat::converse(&mut speaker, &opening)?,
         }
         Ok(ExitCode::SUCCESS)
-    }
-
-    fn encode(&self, tokenizer: &Tokenizer, opening: &Chat, text: &str) -> Result<Prompt> {
-        let mut chat = opening.clone();
-        chat.push("user", text);
-        let prompt = if self.raw { tokenizer.raw_prompt(text) } else { tokenizer.chat_prompt(&chat) };
-        about(&self.model, prompt)
     }
 }
 
@@ -193,7 +188,11 @@ impl Speaker {
                 mid_line = !delta.content.ends_with('\n');
                 written = output::print(&delta.content);
             }
-            if written.is_err() || interrupt::raised() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            if written.is_err() || output::reader_left() || interrupt::raised() {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
         });
         written?;
         if thinking {
@@ -202,7 +201,9 @@ impl Speaker {
             output::line("")?;
         }
         let completion = completion?;
-        output::aside(&self.summary(&completion));
+        if !output::reader_left() {
+            output::aside(&self.summary(&completion));
+        }
         Ok(completion)
     }
 

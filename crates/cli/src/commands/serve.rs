@@ -47,7 +47,7 @@ pub struct Args {
     #[arg(long, default_value_t = 8080)]
     port: u16,
     /// Main memory for everything, such as 8GB or 8GiB. The plan turns it into context and slots
-    #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = memory::parse_memory)]
     memory: Option<u64>,
     /// Replies that each model writes at once, each with a cache of its own
     #[arg(long, value_name = "N")]

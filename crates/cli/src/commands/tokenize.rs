@@ -4,12 +4,12 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use serde_json::json;
 use tare_formats::read_text;
-use tare_text::Chat;
+use tare_text::{ChatRequest, Tokenizer};
 
 use crate::flags::Flags;
 use crate::model::{Model, about};
-use crate::output;
 use crate::prompt::PromptArgs;
+use crate::{output, template};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -28,7 +28,7 @@ pub struct Args {
     model: String,
     #[command(flatten)]
     text: PromptArgs,
-    /// Render an OpenAI chat request body (messages, tools, chat_template_kwargs), ready for the reply
+    /// Render an OpenAI chat request body as the server does, ready for the reply
     #[arg(long, value_name = "F", conflicts_with_all = ["prompt", "file"])]
     chat: Option<PathBuf>,
 }
@@ -38,9 +38,8 @@ impl Args {
         let tokenizer = Model::open(&self.model)?.tokenizer()?;
         let text = match &self.chat {
             Some(file) => {
-                let template = about(&self.model, tokenizer.template())?;
-                let text = Chat::from_request(&read_text(file)?).and_then(|chat| template.render(&chat));
-                text.with_context(|| file.display().to_string())?
+                about(&self.model, template::check(&tokenizer))?;
+                render(&tokenizer, &read_text(file)?).with_context(|| file.display().to_string())?
             }
             None => self.text.exact()?.context("give a TEXT, --file or --chat")?,
         };
@@ -52,4 +51,10 @@ impl Args {
         }
         Ok(ExitCode::SUCCESS)
     }
+}
+
+fn render(tokenizer: &Tokenizer, body: &str) -> Result<String> {
+    let mut fields =
+        serde_json::from_str(body).context("not a chat request, which is a JSON object with `messages`")?;
+    Ok(template::render(tokenizer, &ChatRequest::take_from(&mut fields)?)?.text)
 }

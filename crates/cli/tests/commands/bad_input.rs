@@ -1,6 +1,7 @@
 use std::fs;
 
-use tare_tests::{copy_of, fixtures};
+use serde_json::json;
+use tare_tests::{copy_of, edit_json, fixtures};
 
 use crate::{file, name, refuses, succeeds};
 
@@ -57,6 +58,13 @@ fn a_bad_prompt_names_its_source() {
     refuses(&["run", "dense", "--file", "absent.txt"], &["absent.txt"]);
     refuses(&["run", "dense"], &["stdin", "empty"]);
     refuses(&["kv", "dense", ""], &["empty"]);
+    for text in ["Hello there", "Привет, мир"] {
+        for order in [u16::to_le_bytes, u16::to_be_bytes] {
+            let utf16 = file(text.encode_utf16().flat_map(order).collect::<Vec<_>>());
+            refuses(&["run", "dense", "--file", name(&utf16)], &[name(&utf16), "NUL", "UTF-16"]);
+            refuses(&["eval", "dense", "--text", name(&utf16)], &[name(&utf16), "NUL", "UTF-16"]);
+        }
+    }
 }
 
 #[test]
@@ -94,6 +102,10 @@ fn a_template_that_takes_all_the_memory_or_all_the_time_is_stopped() {
         (grown("n.s ~ n.s", 21, "{{ n.s }}"), "1 MiB"),
         ("{{ '{:99999999999}'.format(1) }}".into(), "digits"),
         (grown("[n.s]", 200, "{{ n.s | tojson }}"), "nested"),
+        (grown("[n.s]", 99_999, "{{ n.s ~ '' }}"), "nested"),
+        (grown("[n.s, n.s]", 60, "{{ n.s | join }}"), "memory"),
+        ("{% set n = namespace() %}{% set n.n = [n] %}{{ n ~ '' }}".into(), "template"),
+        (format!("{{{{ x{} }}}}", " + x".repeat(200_000)), "template"),
     ] {
         let model = copy_of("scripted");
         fs::write(model.path().join("chat_template.jinja"), template).unwrap();
@@ -108,4 +120,54 @@ fn completions_name_the_commands_and_their_flags() {
         assert!(["quantize", "random-weights", "ctx-size"].iter().all(|word| script.contains(word)), "{shell}");
     }
     refuses(&["completions", "csh"], &["csh", "bash"]);
+}
+
+#[test]
+fn a_template_that_compares_lists_without_end_is_stopped() {
+    let model = copy_of("scripted");
+    let grow = "{% for i in range(60) %}{% set n.a = [n.a, n.a] %}{% set n.b = [n.b, n.b] %}{% endfor %}";
+    let template = format!("{{% set n = namespace(a=1, b=1) %}}{grow}{{{{ n.a == n.b }}}}");
+    fs::write(model.path().join("chat_template.jinja"), template).unwrap();
+    refuses(&["run", name(&model), "Hi"], &["template", "limit of 10 s"]);
+}
+
+#[test]
+fn merges_that_do_not_make_the_vocabulary_are_refused() {
+    let model = copy_of("dense");
+    edit_json(&model.path().join("tokenizer.json"), |file| {
+        file["model"]["merges"].as_array_mut().unwrap().truncate(10)
+    });
+    refuses(&["tokenize", name(&model), "Hi"], &["tokenizer.json", "no merge makes"]);
+}
+
+#[test]
+fn a_setting_that_is_not_applied_is_named_once() {
+    let model = copy_of("yarn");
+    assert!(!succeeds(&["run", name(&model), "Hi", "-n", "1"]).stderr.contains("warning"));
+    edit_json(&model.path().join("config.json"), |config| {
+        config["rope_parameters"]["attn_factor"] = json!(0.878);
+        (config["final_logit_softcapping"], config["rope_interleaved"]) = (json!(30), json!(false));
+    });
+    edit_json(&model.path().join("generation_config.json"), |config| config["no_repeat_ngram_size"] = json!(3));
+    let said = succeeds(&["run", name(&model), "Hi", "-n", "1"]).stderr;
+    let keys = ["attn_factor", "final_logit_softcapping", "no_repeat_ngram_size", "rope_interleaved"];
+    assert_eq!(keys.map(|key| said.matches(key).count()), [1, 1, 1, 0], "{said}");
+}
+
+#[test]
+fn q8_0_keys_get_the_warning_about_outliers() {
+    let said = |cache| succeeds(&["run", "dense", "Hi", "-n", "1", "--kv", cache]).stderr.contains("outlier channels");
+    assert_eq!(["q4_0", "q8_0", "f16/q8_0", "t8"].map(said), [true, true, false, false]);
+}
+
+#[test]
+#[cfg(unix)]
+fn a_model_that_is_shortened_while_it_runs_is_named() {
+    let model = copy_of("scripted");
+    let mut child = crate::command(&["run", name(&model), "--raw", "#", "-c", "1024k"]).spawn().unwrap();
+    std::io::Read::read_exact(child.stdout.as_mut().unwrap(), &mut [0]).unwrap();
+    fs::File::create(model.path().join("model.safetensors")).unwrap();
+    let ended = child.wait_with_output().unwrap();
+    let said = String::from_utf8_lossy(&ended.stderr);
+    assert!(ended.status.code() == Some(2) && said.contains("model.safetensors: the file was shortened"), "{said}");
 }

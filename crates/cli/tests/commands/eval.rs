@@ -99,7 +99,7 @@ fn auto_takes_the_best_type_that_fits_and_says_which() {
 
 #[test]
 fn a_type_that_hurts_warns_once() {
-    for (kind, warnings) in [("q4_0", 1), ("t2/t3", 1), ("q8_0/q4_0", 0), ("t4", 0)] {
+    for (kind, warnings) in [("q4_0", 1), ("t2/t3", 1), ("q8_0", 1), ("f16/q4_0", 0), ("t4", 0)] {
         let ran = succeeds(&["bench", "dense", "moe", "-p", "2", "-n", "1", "-r", "1", "--kv", kind]);
         assert_eq!(ran.stderr.matches("warning").count(), warnings, "{kind}: {ran:?}");
     }

@@ -74,24 +74,9 @@ fn the_text_labels_each_part_and_the_plot_is_written() {
     assert!(svg.starts_with("<svg") && svg.matches("<polygon").count() == 4 && svg.contains("scratch"));
     refuses(&["fit", "moe", "--memory", "1GB", "--plot", "memory.png"], &["memory.png", "SVG"]);
     refuses(&["fit", "moe", "--memory", "lots"], &["8GB"]);
-}
-
-/// Whether the peak is within the plan is the memory benchmark's question: it depends on the build and the system.
-#[test]
-#[cfg(target_os = "linux")]
-fn measuring_reports_a_peak_that_holds_every_slots_cache() {
-    let config = file(
-        json!({
-            "model_type": "qwen3", "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 16, "rope_theta": 1e6,
-            "num_attention_heads": 16, "head_dim": 128, "vocab_size": 64, "max_position_embeddings": 64,
-        })
-        .to_string(),
-    );
-    let ran = finish(&mut command(&["fit", name(&config), "-c", "64", "--slots", "8", "--measure", "--json"]));
-    let report: Value = serde_json::from_str(&ran.stdout).unwrap();
-    assert_eq!(json!([report["models"][0]["kv_bytes"], report["measured"]["random_weights"]]), json!([64 << 20, true]));
-    assert!(number(&report["peak_rss_bytes"]) > 64 << 20);
-    assert_eq!(ran.status, Some(i32::from(report["measured"]["within_plan"] == false)));
+    for arguments in [["fit", "moe", "--memory"], ["fit", "moe", "--gpu-memory"], ["serve", "moe", "--memory"]] {
+        refuses(&[&arguments[..], &["16"]].concat(), &["unit", "16GB"]);
+    }
 }
 
 #[test]

@@ -2,12 +2,15 @@
 
 mod bad_input;
 mod bench;
+mod bound;
 mod eval;
 mod fit;
 mod gpu;
+mod hub;
 mod inspect;
 mod kv;
 mod logits;
+mod outputs;
 mod quantize;
 mod run;
 mod tokenize;

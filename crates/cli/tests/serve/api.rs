@@ -52,11 +52,8 @@ fn a_prompt_past_the_context_is_refused_with_both_numbers_before_any_stream() {
         [(json!(ids(1, 65)), "65"), (json!("#".repeat(100_000)), "100000"), (json!(ids(1, 50_000)), "50000")]
     {
         let error = server.post(TEXT, &json!({"prompt": prompt, "stream": true})).error(400);
-        let words: Vec<_> = error["message"].as_str().unwrap().split(' ').collect();
-        assert!(
-            error["code"] == "context_length_exceeded" && words.contains(&tokens) && words.contains(&"64"),
-            "{error}"
-        );
+        let message = format!("prompt is too long: {tokens} tokens > 64 maximum");
+        assert_eq!([&error["code"], &error["message"]], ["context_length_exceeded", &message]);
     }
 }
 
@@ -116,10 +113,11 @@ fn what_cannot_be_honoured_is_refused_by_name() {
     let server = Server::start(&["scripted"]);
     let image = json!([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "picture.png"}}]}]);
     let faults = json!({
-        "messages": image, "temperature": 2.5, "top_p": "high", "n": 0, "max_tokens": -1, "seed": 0.5, "stop": [1],
-        "logit_bias": {"320": 1}, "top_logprobs": 3, "presence_penalty": 3, "store": true, "modalities": ["audio"],
-        "prediction": {}, "functions": [], "web_search_options": {}, "reasoning_effort": "high", "mirostat": 2,
-        "tool_choice": "required", "stream": "yes", "response_format": "json",
+        "messages": image, "temperature": "warm", "top_p": "high", "n": 0, "max_tokens": 1.5, "seed": 0.5, "stop": [1],
+        "logit_bias": {"320": 1}, "top_logprobs": 3, "presence_penalty": 300, "modalities": ["audio"],
+        "functions": [{"name": "f"}], "web_search_options": {}, "reasoning_effort": "furious", "mirostat": 2,
+        "tool_choice": "required", "stream": "yes", "response_format": "json", "grammar": "root ::= \"a\"",
+        "typical_p": 0.9, "use_beam_search": true, "documents": [{"text": "a"}], "enable_thinking": "no",
     });
     for (name, value) in faults.as_object().unwrap() {
         assert_eq!(server.post(CHAT, &chat(json!({name: value}))).error(400)["param"], **name);

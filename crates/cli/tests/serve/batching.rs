@@ -33,6 +33,22 @@ fn an_answer_is_the_same_alone_and_in_a_batch() {
 }
 
 #[test]
+fn a_row_that_is_not_finite_fails_only_its_own_request() {
+    let model = tare_tests::planted::Planted::with_poisoned_token("moe", 299);
+    let server = Server::start(&[model.path.to_str().unwrap(), "--slots", "2", "--device", "cpu"]);
+    let sound = with(&greedy(&[1, 2, 3]), json!({"max_tokens": 3000, "logit_bias": {"299": -100}}));
+    let poisoned = with(&greedy(&[1, 2, 3]), json!({"logit_bias": {"299": 100}}));
+    let alone = server.ask(TEXT, &sound)["choices"].take();
+    std::thread::scope(|scope| {
+        let asking = scope.spawn(|| server.ask(TEXT, &sound)["choices"].take());
+        while !asking.is_finished() {
+            assert!(server.post(TEXT, &poisoned).error(500)["message"].as_str().unwrap().contains("not finite"));
+        }
+        assert!(asking.join().unwrap() == alone);
+    });
+}
+
+#[test]
 fn a_a_b_a_and_a_prefix_of_a_each_match_a_fresh_process() {
     for cache in ["f16", "q8_0"] {
         let start = || Server::start(&["dense", "--slots", "1", "--kv", cache, "--device", "cpu"]);

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::server::{Server, TEXT};
+use crate::server::{CHAT, Server, TEXT, chat, with};
 
 #[test]
 fn the_key_guards_everything_but_health() {
@@ -71,9 +71,16 @@ fn a_body_is_limited_in_bytes_and_in_values() {
 }
 
 #[test]
-fn a_reply_that_outgrows_the_buffers_is_refused_and_gives_them_back() {
+fn a_reply_that_can_never_fit_the_buffers_is_refused_and_gives_them_back() {
     let server = Server::start(&["scripted", "--slots", "1", "--queue", "0", "-c", "512"]);
-    let request = json!({"prompt": "#", "temperature": 0, "max_tokens": 500, "n": 64, "logprobs": 20});
-    assert!(server.post(TEXT, &request).error(429)["message"].as_str().unwrap().contains("buffers"));
+    let stated = json!({"prompt": "#", "temperature": 0, "max_tokens": 500, "n": 64, "logprobs": 20});
+    let in_chat = chat(json!({"max_tokens": 400, "n": 128, "logprobs": true, "top_logprobs": 20}));
+    for (path, request) in [(TEXT, &stated), (CHAT, &in_chat)] {
+        assert_eq!(server.post(path, request).error(400)["code"], "reply_too_large");
+    }
+    assert_eq!(server.metric("tare_completion_tokens_total"), 0.0);
+    // With no limit the replies may be short, so this is known only later. Trying again would not help.
+    assert_eq!(server.post(TEXT, &with(&stated, json!({"max_tokens": -1}))).error(400)["code"], "reply_too_large");
+    server.ask(CHAT, &with(&in_chat, json!({"max_tokens": 32_000})));
     server.await_memory(|memory| memory["ledger"]["request_buffers_bytes"] == 0);
 }

@@ -2,8 +2,11 @@
 
 mod api;
 mod batching;
+mod bound;
+mod clients;
 mod guards;
 mod load;
+mod log;
 mod plan;
 mod server;
 mod structured;

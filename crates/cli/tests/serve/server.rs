@@ -133,8 +133,18 @@ impl Server {
         text.lines().find(|line| line.starts_with(name)).unwrap().rsplit(' ').next().unwrap().parse().unwrap()
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.as_ref().unwrap().id()
+    }
+
+    /// Stops the server, and gives what it wrote to stderr.
+    pub fn log(self) -> String {
+        self.terminate();
+        String::from_utf8(self.wait().stderr).unwrap()
+    }
+
     pub fn terminate(&self) {
-        let command = format!("kill -TERM {}", self.child.as_ref().unwrap().id());
+        let command = format!("kill -TERM {}", self.id());
         assert!(Command::new("sh").args(["-c", &command]).status().unwrap().success());
     }
 
@@ -170,6 +180,11 @@ pub fn chat(more: Value) -> Value {
 /// The same, for which `scripted` says `ok END!`.
 pub fn unthinking(more: Value) -> Value {
     with(&chat(json!({"chat_template_kwargs": {"enable_thinking": false}})), more)
+}
+
+/// The fields that hold a reply to `schema`.
+pub fn format(schema: Value) -> Value {
+    json!({"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}})
 }
 
 /// A request that `scripted` answers with `#` until the context is full.

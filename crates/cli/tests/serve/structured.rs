@@ -1,14 +1,9 @@
 //! Schemas and tool calls. Random weights write JSON only where it is enforced.
 
-use std::fs;
-
 use serde_json::{Value, json};
+use tare_tests::edit_json;
 
-use crate::server::{CHAT, Server, chat, joined, unthinking, with};
-
-fn format(schema: Value) -> Value {
-    json!({"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}})
-}
+use crate::server::{CHAT, Server, chat, format, joined, unthinking, with};
 
 fn one_digit() -> Value {
     let digit = json!({"type": "integer", "minimum": 1, "maximum": 6});
@@ -29,18 +24,13 @@ fn tools(strict: bool) -> Value {
 /// `scripted`, with a template that asks for calls, and with the letters of its `END` spelling `pieces` instead.
 fn caller(pieces: [&str; 3]) -> (Server, tempfile::TempDir) {
     let copy = tare_tests::copy_of("scripted");
-    let edit = |file: &str, change: &dyn Fn(&mut Value)| {
-        let mut value = serde_json::from_slice(&fs::read(copy.path().join(file)).unwrap()).unwrap();
-        change(&mut value);
-        fs::write(copy.path().join(file), value.to_string()).unwrap();
-    };
-    edit("tokenizer.json", &|file| {
+    edit_json(&copy.path().join("tokenizer.json"), |file| {
         for (letter, piece) in ["E", "N", "D"].into_iter().zip(pieces) {
             let token = with(&file["added_tokens"][3], json!({"id": file["model"]["vocab"][letter], "content": piece}));
             file["added_tokens"].as_array_mut().unwrap().push(token);
         }
     });
-    edit("tokenizer_config.json", &|file| {
+    edit_json(&copy.path().join("tokenizer_config.json"), |file| {
         file["chat_template"] = format!("{{# <tool_call> #}}{}", file["chat_template"].as_str().unwrap()).into();
     });
     (Server::start(&[copy.path().to_str().unwrap()]), copy)

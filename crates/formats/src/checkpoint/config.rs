@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tare_quant::BlockScales;
 
-use super::{rope, vision};
+use super::{packing, rope, vision};
 use crate::blueprint::{Blueprint, Family, Layer, Mixer, derived_head_dim, routed};
 use crate::decoder::FeedForward;
 use crate::error::{Result, printable};
@@ -23,9 +23,9 @@ pub(super) fn model_type<'a>(config: Fields<'a>) -> Result<Option<&'a str>> {
 
 /// The name of the method that packed the weights, in capitals.
 pub(super) fn quantization(config: Fields) -> Result<Option<String>> {
-    let Some(section) = config.section("quantization_config")? else { return Ok(None) };
-    let unnamed = if config.get("quantization").is_some() { "MLX" } else { "an unnamed method" };
-    Ok(Some(section.text("quant_method")?.map_or(unnamed.into(), |method| printable(&method.to_uppercase()))))
+    let Some(section) = packing::section(config)? else { return Ok(None) };
+    let method = packing::method(config, section)?;
+    Ok(Some(method.map_or("an unnamed method".into(), |method| printable(&method.to_uppercase()))))
 }
 
 /// `lacks_head` says that the weights are at hand and hold no head.
@@ -44,10 +44,13 @@ pub(super) fn blueprint(family: Family, outer: Fields, lacks_head: bool) -> Resu
     if let Some(activation) = keys.text("hidden_act")?.filter(|name| !matches!(*name, "silu" | "swish")) {
         obstacles.push(format!("activation `{activation}` is not supported"));
     }
+    if keys.flag("is_causal")? == Some(false) {
+        obstacles.push("attention that looks ahead (`is_causal` false) is not supported".into());
+    }
     if keys.get("dual_chunk_attention_config").is_some() {
         obstacles.push("dual chunk attention is not supported".into());
     }
-    if let Some(packing) = outer.section("quantization_config")?
+    if let Some(packing) = packing::section(outer)?
         && quantization(outer)?.as_deref() == Some("FP8")
         && packing.counts("weight_block_size", 1 << 20)? != Some(vec![BlockScales::SIDE; 2])
     {
@@ -61,7 +64,9 @@ pub(super) fn blueprint(family: Family, outer: Fields, lacks_head: bool) -> Resu
     };
     let class = outer.list("architectures")?.and_then(|classes| classes.first()?.as_str()).unwrap_or_default();
     // A class without a head, such as `Qwen3Model`, yields hidden states.
-    let embeds = family == Family::Bert || class.ends_with("Model") && !class.ends_with("LMHeadModel");
+    let embeds = family == Family::Bert
+        || class.ends_with("Model") && !class.ends_with("LMHeadModel")
+        || class.ends_with("Classification");
     let tied = outer.flag("tie_word_embeddings")?.or(keys.flag("tie_word_embeddings")?);
     Ok(Blueprint {
         family,

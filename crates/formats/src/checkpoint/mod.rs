@@ -2,6 +2,8 @@
 
 mod config;
 mod implied;
+mod packing;
+mod passed_over;
 mod rope;
 mod tokenizer;
 mod vision;
@@ -24,6 +26,16 @@ use crate::{limits, names};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const TOKENIZER: &str = "tokenizer.json";
+pub(crate) const SPLIT_TOKENIZER: [&str; 2] = ["vocab.json", "merges.txt"];
+pub(crate) const SIDECARS: [&str; 6] = [
+    CONFIG,
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+];
 
 /// Reads the checkpoint that a safetensors file belongs to.
 pub(crate) fn read_around(opener: &Opener, stream: Stream) -> Result<Spec> {
@@ -119,6 +131,13 @@ fn describe(spec: &mut Spec, config: &Map<String, Value>) -> Result<()> {
     let lacks_head = spec.format != Format::Config && spec.tensors.iter().all(|tensor| tensor.role != Role::Head);
     match config::blueprint(family, fields, lacks_head) {
         Ok(mut blueprint) => {
+            // A bare decoder, saved without a head. Qwen3-Embedding's config calls it a language model all the same.
+            if lacks_head && spec.tensor("embed_tokens.weight").is_some() {
+                (blueprint.embeds, blueprint.tied) = (true, true);
+            }
+            if family.runs() {
+                passed_over::in_config(fields);
+            }
             let layers = blueprint.layers.len();
             if spec.tensors.iter().any(|tensor| tensor.role.is_resident() && tensor.layer >= Some(layers)) {
                 blueprint.obstacles.push(format!("it has tensors beyond the {layers} layers of its config"));

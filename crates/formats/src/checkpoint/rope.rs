@@ -47,7 +47,11 @@ fn scaling(keys: Fields, declared: Option<usize>, obstacles: &mut Vec<String>) -
             }
         }
         Some("yarn") => {
-            let factor = required("factor")?;
+            // Without a factor, transformers takes the ratio of the two windows.
+            let factor = match (declared, keys.size("original_max_position_embeddings", TOKENS)?) {
+                (Some(window), Some(original)) if keys.get("factor").is_none() => window as f64 / original as f64,
+                _ => required("factor")?,
+            };
             let derived = match (keys.number("mscale")?, keys.number("mscale_all_dim")?) {
                 (Some(over), Some(under)) if over > 0.0 && under > 0.0 => {
                     yarn_scale(factor, over) / yarn_scale(factor, under)

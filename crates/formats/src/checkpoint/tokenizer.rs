@@ -49,6 +49,7 @@ pub(crate) fn text_assets(beside: &Path) -> Result<Option<TextAssets>> {
     let special = Sidecar::read(beside, "special_tokens_map.json")?;
     let generation = Sidecar::read(beside, "generation_config.json")?;
     let model = Sidecar::read(beside, super::CONFIG)?;
+    super::passed_over::in_generation_config(generation.keys());
     let token = |key| settings.token(key).or_else(|| special.token(key));
     let (bos_token, eos_token) = (token("bos_token"), token("eos_token"));
 

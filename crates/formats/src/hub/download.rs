@@ -1,41 +1,55 @@
 //! Downloads one file into the hub's standard cache: `blobs/<etag>`, linked from `snapshots/<commit>/<file>`.
 
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
+use super::checksum::Etag;
 use crate::error::{Error, Result, printable};
-use crate::http::{Ask, Client, Extent, TRIES, header, network};
+use crate::http::{Ask, Client, Extent, TRIES, network, pause_after};
 use crate::source::Progress;
 
+/// A first wrong checksum may be the fault of what an earlier run left.
+const CHECKSUM_TRIES: u32 = 2;
+
+/// `repository` is the repository's folder in the cache.
 pub(super) fn into_cache(
     client: &Client,
     url: &str,
-    snapshot: &Path,
+    repository: &Path,
+    commit: &str,
     file: &str,
     progress: &mut Progress,
 ) -> Result<()> {
-    let pointer = snapshot.join(file);
+    let pointer = repository.join("snapshots").join(commit).join(file);
     if pointer.exists() {
         return Ok(());
     }
-    // `snapshot` ends in `snapshots/<commit>`.
-    let blobs = snapshot.ancestors().nth(2).unwrap_or(snapshot).join("blobs");
-    for folder in [&blobs, pointer.parent().unwrap_or(snapshot)] {
+    // The hub names a blob by its content, so a file that two commits share is fetched once.
+    let etag = Etag::of(&client.request(url, Ask::Head)?);
+    let name = etag.as_ref().map_or_else(|| format!("{commit}--{}", file.replace('/', "--")), |etag| etag.text.clone());
+    let blob = repository.join("blobs").join(&name);
+    let locks = repository.with_file_name(".locks").join(repository.file_name().unwrap_or_default());
+    let lock_path = locks.join(format!("{name}.lock"));
+    for folder in [&blob, &pointer, &lock_path].into_iter().filter_map(|path| path.parent()) {
         fs::create_dir_all(folder).map_err(|cause| Error::io(folder.display(), cause))?;
     }
-    let name = blob_name(client, url, snapshot, file)?;
-    let (blob, partial) = (blobs.join(&name), blobs.join(format!("{name}.incomplete")));
-    if !blob.exists() {
-        let failed = |cause| Error::io(partial.display(), cause);
-        let mut output = File::options().create(true).append(true).open(&partial).map_err(failed)?;
-        // Waits for another process that is fetching the same file. Some network file systems have no locks.
-        let _ = output.lock();
-        if !blob.exists() {
-            let shown = printable(file);
-            transfer(client, url, &mut output, &partial, &mut |done, total| progress(&shown, done, total))?;
-            output.sync_all().and_then(|()| fs::rename(&partial, &blob)).map_err(failed)?;
+    let shown = printable(file);
+    let lock = lock(&lock_path, &shown);
+    if pointer.exists() {
+        return Ok(());
+    }
+    let is_sound = |blob: File| etag.as_ref().is_none_or(|etag| matches!(etag.mismatch(&blob), Ok(None)));
+    if !File::open(&blob).is_ok_and(is_sound) {
+        // Without a lock, a download can share nothing with another, and so cannot be resumed.
+        let own = if lock.is_some() { String::new() } else { format!(".{:08x}", rand::random::<u32>()) };
+        let partial = blob.with_file_name(format!("{name}{own}.incomplete"));
+        let fetched = fetch(client, url, etag.as_ref(), &partial, &mut |done, total| progress(&shown, done, total));
+        if fetched.is_err() && lock.is_none() {
+            let _ = fs::remove_file(&partial);
         }
+        fetched?;
+        fs::rename(&partial, &blob).map_err(|cause| Error::io(partial.display(), cause))?;
     }
     match link(&blob, &name, &pointer, file) {
         Err(cause) if !pointer.exists() => Err(Error::io(pointer.display(), cause)),
@@ -43,14 +57,47 @@ pub(super) fn into_cache(
     }
 }
 
-/// The hub names a blob by its content, so a file that two commits share is fetched once.
-fn blob_name(client: &Client, url: &str, snapshot: &Path, file: &str) -> Result<String> {
-    let response = client.request(url, Ask::Head)?;
-    let own = header(&response, "ETag").filter(|_| response.status().is_success());
-    let etag = header(&response, "X-Linked-ETag").or(own).map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
-    let is_hash = |etag: &&str| (32..=128).contains(&etag.len()) && etag.chars().all(|c| c.is_ascii_hexdigit());
-    let commit = snapshot.file_name().unwrap_or_default().display();
-    Ok(etag.filter(is_hash).map_or_else(|| format!("{commit}--{}", file.replace('/', "--")), String::from))
+/// Takes the lock that `huggingface_hub` takes. `None` on a file system that has no locks.
+fn lock(path: &Path, shown: &str) -> Option<same_file::Handle> {
+    loop {
+        let file = File::options().create(true).write(true).truncate(false).open(path).ok()?;
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                log::warn!("waiting for another process, which is downloading {shown}");
+                file.lock().ok()?;
+            }
+            other => other.ok()?,
+        }
+        // Its last holder may have deleted the file, and a lock on that keeps no one out.
+        let held = same_file::Handle::from_file(file).ok()?;
+        if same_file::Handle::from_path(path).is_ok_and(|current| current == held) {
+            return Some(held);
+        }
+    }
+}
+
+/// Leaves the whole file at `partial`, checked and on disk. Bytes that fail the check are deleted.
+fn fetch(
+    client: &Client,
+    url: &str,
+    etag: Option<&Etag>,
+    partial: &Path,
+    report: &mut dyn FnMut(u64, u64),
+) -> Result<()> {
+    let failed = |cause| Error::io(partial.display(), cause);
+    let mut fault = String::new();
+    for _ in 0..CHECKSUM_TRIES {
+        let output = File::options().create(true).read(true).write(true).truncate(false).open(partial);
+        let mut output = output.map_err(failed)?;
+        transfer(client, url, &mut output, partial, report)?;
+        match etag.map_or(Ok(None), |etag| etag.mismatch(&output)).map_err(failed)? {
+            None => return output.sync_all().map_err(failed),
+            Some(mismatch) => fault = mismatch,
+        }
+        drop(output);
+        fs::remove_file(partial).map_err(failed)?;
+    }
+    Err(network(url, format!("the download is corrupt, and was not kept: {fault}")))
 }
 
 /// Appends what `output` lacks, picking up after each cut for as long as the tries bring new bytes.
@@ -62,16 +109,16 @@ fn transfer(
     report: &mut dyn FnMut(u64, u64),
 ) -> Result<()> {
     let failed = |cause| Error::io(path.display(), cause);
-    let mut done = output.metadata().map_err(failed)?.len();
+    let mut done = output.seek(SeekFrom::End(0)).map_err(failed)?;
     let (mut furthest, mut fruitless, mut resumable) = (done, 0, true);
     let mut buffer = vec![0; 1 << 18];
     loop {
-        let ask = if resumable { Ask::Range { start: done, last: None } } else { Ask::Whole { patient: true } };
+        let ask = if resumable { Ask::Range { start: done, last: None } } else { Ask::Whole };
         let response = client.request(url, ask)?;
         let Extent { ranged, file_bytes } = Extent::of(url, &response, done)?;
         let has_body = response.status() != 416;
         if !ranged || file_bytes.is_some_and(|bytes| done > bytes) {
-            output.set_len(0).map_err(failed)?;
+            output.set_len(0).and_then(|()| output.rewind()).map_err(failed)?;
             (done, resumable) = (0, ranged);
         }
         let mut body = response.into_body().into_reader().take(if has_body { u64::MAX } else { 0 });
@@ -95,6 +142,7 @@ fn transfer(
             let cause = cut.map_or("the wrong number of bytes came".into(), |cause| cause.to_string());
             return Err(network(url, format!("the download was cut at byte {done} ({cause}); run again to resume")));
         }
+        pause_after(fruitless);
     }
 }
 
@@ -103,6 +151,9 @@ fn link(blob: &Path, name: &str, pointer: &Path, file: &str) -> io::Result<()> {
     // A link whose blob was deleted is still in the way.
     if pointer.is_symlink() && !pointer.exists() {
         fs::remove_file(pointer)?;
+    }
+    if super::settings::is_set("HF_HUB_DISABLE_SYMLINKS") {
+        return fs::rename(blob, pointer);
     }
     let up = "../".repeat(2 + file.matches('/').count());
     std::os::unix::fs::symlink(format!("{up}blobs/{name}"), pointer).or_else(|cause| match cause.kind() {

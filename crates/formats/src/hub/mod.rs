@@ -1,36 +1,27 @@
 //! Models on the Hugging Face hub: which files make one, and whether the cache already has them.
 
+mod checksum;
 mod download;
 mod settings;
 
 use std::fmt;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use atomic_write_file::AtomicWriteFile;
 use hf_hub::{Cache, CacheRepo, Repo, RepoType};
 use serde_json::Value;
 
 pub use self::settings::HubSettings;
-use crate::checkpoint::{self, CONFIG, INDEX};
-use crate::error::{Error, Result};
+pub(crate) use self::settings::variable;
+use crate::checkpoint::{self, CONFIG, INDEX, SIDECARS, SPLIT_TOKENIZER, TOKENIZER};
+use crate::choice::{self, DEFAULT_TAG, entry_file, gguf_models};
+use crate::error::{Error, Result, printable};
 use crate::gguf::Shard;
-use crate::http::{Ask, Client, network};
-use crate::limits;
-use crate::location::{Location, Opener, read_limited, stays_inside};
-use crate::source::{Progress, entry_file, gguf_models, no_weights};
+use crate::http::{Client, Patience, network};
+use crate::location::{Location, Opener, stays_inside};
+use crate::source::{Progress, no_weights};
 use crate::spec::{Format, Spec};
-
-/// What a repository of several GGUFs means when no tag is given, as in llama.cpp and Ollama.
-const DEFAULT_TAG: &str = "Q4_K_M";
-const TOKENIZER: &str = "tokenizer.json";
-const SPLIT_TOKENIZER: [&str; 2] = ["vocab.json", "merges.txt"];
-const SIDECARS: [&str; 6] = [
-    CONFIG,
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-];
 
 /// `owner/model[@revision][:tag]`, where the tag picks a GGUF by its type or its file name.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,6 +36,19 @@ pub struct HubModel {
 struct Listing {
     commit: String,
     files: Vec<String>,
+}
+
+/// A model whose files are in the cache.
+struct Cached {
+    /// As the repository names the file that leads to the model.
+    entry: String,
+    path: PathBuf,
+    spec: Spec,
+}
+
+enum Place {
+    Cache(Box<Cached>),
+    Hub { listing: Listing, entry: String },
 }
 
 impl HubModel {
@@ -70,7 +74,8 @@ impl HubModel {
 
     /// Each GGUF model of the repository; none for a checkpoint.
     pub fn ggufs(&self) -> Result<Vec<Self>> {
-        let listed = self.list(&Client::new(self.settings.clone()));
+        let patience = if self.snapshot().is_some() { Patience::OneTry } else { Patience::Retries };
+        let listed = self.list(&Client::new(self.settings.clone()), patience);
         let files = match (listed, self.snapshot()) {
             (Ok(listing), _) => listing.files,
             (Err(_), Some(snapshot)) => files_under(&snapshot, 0),
@@ -83,29 +88,22 @@ impl HubModel {
 
     /// Reads the headers from the cache if the model is there, else by ranges.
     pub(crate) fn read(&self, opener: &Opener) -> Result<Spec> {
-        if let Some((_, spec)) = self.cached() {
-            return Ok(spec);
+        match self.locate(&opener.client, |_| true)? {
+            Place::Cache(cached) => Ok(cached.spec),
+            Place::Hub { listing, entry } => Spec::at(opener, &Location::Url(self.url(&listing.commit, &entry))),
         }
-        let listing = self.list(&opener.client)?;
-        let entry = self.entry(&listing.files)?;
-        Spec::at(opener, &Location::Url(self.url(&listing.commit, entry)))
     }
 
     /// The cached model's first file, after downloading whatever is not there.
     pub(crate) fn fetch(&self, progress: &mut Progress<'_>) -> Result<PathBuf> {
-        let cached = self.cached();
-        if let Some((entry, spec)) = &cached
-            && (spec.format == Format::Gguf || checkpoint::tokenizer_files(entry).is_some() || self.settings.offline)
-        {
-            return Ok(entry.clone());
-        }
         let client = Client::new(self.settings.clone());
-        let listing = match (self.list(&client), cached) {
-            (Ok(listing), _) => listing,
-            (Err(_), Some((entry, _))) => return Ok(entry),
-            (Err(error), None) => return Err(error),
+        let has_text =
+            |cached: &Cached| cached.spec.format == Format::Gguf || checkpoint::tokenizer_files(&cached.path).is_some();
+        let (listing, entry) = match self.locate(&client, has_text)? {
+            Place::Cache(cached) => return Ok(cached.path),
+            Place::Hub { listing, entry } => (listing, entry),
         };
-        let entry = self.entry(&listing.files)?;
+        let entry = entry.as_str();
         if entry == CONFIG {
             return Err(no_weights(&format!("{self} (no safetensors or GGUF)")));
         }
@@ -114,7 +112,14 @@ impl HubModel {
             if !stays_inside(file) {
                 return Err(Error::invalid(self, format!("the file name `{file}` leaves the model's folder")));
             }
-            download::into_cache(&client, &self.url(&listing.commit, file), &snapshot, file, progress)
+            download::into_cache(
+                &client,
+                &self.url(&listing.commit, file),
+                &self.folder(),
+                &listing.commit,
+                file,
+                progress,
+            )
         };
         // Weights come last, so that a model whose weights are whole is whole.
         if entry.to_ascii_lowercase().ends_with(".gguf") {
@@ -131,30 +136,87 @@ impl HubModel {
                 checkpoint::shard_names(index)?.iter().try_for_each(|name| get(name))?;
             }
         }
-        self.cache().create_ref(&listing.commit).map_err(|cause| Error::io(self.settings.cache.display(), cause))?;
+        self.point_revision_at(&listing.commit).map_err(|cause| Error::io(self.folder().display(), cause))?;
         Ok(snapshot.join(entry))
     }
 
+    /// Every file that the cache holds of the repository, and the stored token.
+    pub(crate) fn files_at_hand(&self) -> Vec<PathBuf> {
+        let folder = self.folder();
+        files_under(&folder, 0).into_iter().map(|file| folder.join(file)).chain([settings::token_file()]).collect()
+    }
+
+    fn point_revision_at(&self, commit: &str) -> std::io::Result<()> {
+        let path = self.folder().join("refs").join(&self.revision);
+        path.parent().map(std::fs::create_dir_all).transpose()?;
+        let mut file = AtomicWriteFile::open(path)?;
+        file.write_all(commit.as_bytes())?;
+        file.commit()
+    }
+
+    /// Asks the hub only where the cache cannot tell what the name means, or has less than `suffices` wants. Whatever
+    /// is cached serves if the hub cannot be reached.
+    fn locate(&self, client: &Client, suffices: impl Fn(&Cached) -> bool) -> Result<Place> {
+        let cached = self.cached();
+        let place = match cached {
+            Some(cached) if self.settings.offline || self.is_certain(&cached) && suffices(&cached) => {
+                Place::Cache(cached)
+            }
+            Some(cached) if cached.spec.format != Format::Config => match self.list(client, Patience::OneTry) {
+                Ok(listing) => self.among(listing)?,
+                Err(_) => Place::Cache(cached),
+            },
+            _ => self.among(self.list(client, Patience::Retries)?)?,
+        };
+        let (entry, choices) = match &place {
+            Place::Cache(cached) => (&cached.entry, "the cache"),
+            Place::Hub { entry, .. } => (entry, "the repository"),
+        };
+        if self.tag.is_none() && choice::is_other_than_default(entry) {
+            log::warn!("{self}: {choices} has no {DEFAULT_TAG}, so this is the nearest: {}", printable(entry));
+        }
+        Ok(match place {
+            // As for any cached model, a newer commit is no reason to download it again.
+            Place::Hub { ref entry, .. } if choice::is_gguf(entry) => self.cached_at(entry).map_or(place, Place::Cache),
+            other => other,
+        })
+    }
+
+    fn among(&self, listing: Listing) -> Result<Place> {
+        let entry = self.entry(&listing.files)?.into();
+        Ok(Place::Hub { listing, entry })
+    }
+
+    /// Whether the repository can hold nothing that the name would mean instead.
+    fn is_certain(&self, cached: &Cached) -> bool {
+        match cached.spec.format {
+            Format::Safetensors => cached.path.with_file_name(CONFIG).exists(),
+            Format::Gguf => choice::is_named_by(&cached.entry, self.tag.as_deref().unwrap_or(DEFAULT_TAG)),
+            Format::Config => false,
+        }
+    }
+
     fn entry<'a>(&self, files: &'a [String]) -> Result<&'a str> {
-        entry_file(&self.repository, files, self.tag.as_deref()).or_else(|error| match self.tag {
-            None => entry_file(&self.repository, files, Some(DEFAULT_TAG)).map_err(|_| error),
+        // Ollama calls the default `latest`.
+        let tag = self.tag.as_deref().filter(|tag| !tag.eq_ignore_ascii_case("latest"));
+        entry_file(&self.repository, files, tag).or_else(|error| match tag {
+            None => choice::nearest_to_default(files).ok_or(error),
             Some(_) => Err(error),
         })
     }
 
-    fn cached(&self) -> Option<(PathBuf, Spec)> {
-        let snapshot = self.snapshot()?;
-        let files = files_under(&snapshot, 0);
-        let entry = self.entry(&files).ok()?;
-        let path = snapshot.join(entry);
+    fn cached(&self) -> Option<Box<Cached>> {
+        self.cached_at(self.entry(&files_under(&self.snapshot()?, 0)).ok()?)
+    }
+
+    fn cached_at(&self, entry: &str) -> Option<Box<Cached>> {
+        let path = self.snapshot().filter(|_| stays_inside(entry))?.join(entry);
         let spec = Spec::at(&Opener::default(), &Location::Path(path.clone())).ok()?;
-        let is_the_model = match spec.format {
-            Format::Safetensors => snapshot.join(CONFIG).exists(),
-            // The cache's only GGUF need not be the one that the bare name means.
-            Format::Gguf => self.tag.is_some() || entry_file("", &files, Some(DEFAULT_TAG)).is_ok(),
-            Format::Config => false,
-        };
-        (is_the_model || self.settings.offline).then_some((path, spec))
+        Some(Box::new(Cached { entry: entry.into(), path, spec }))
+    }
+
+    fn folder(&self) -> PathBuf {
+        self.settings.cache.join(self.repo().folder_name())
     }
 
     fn repo(&self) -> Repo {
@@ -170,13 +232,14 @@ impl HubModel {
     }
 
     fn url(&self, commit: &str, file: &str) -> String {
+        let file = file.replace('%', "%25").replace('#', "%23").replace('?', "%3F");
         format!("{}/{}/resolve/{commit}/{file}", self.settings.endpoint, self.repository)
     }
 
-    fn list(&self, client: &Client) -> Result<Listing> {
+    fn list(&self, client: &Client, patience: Patience) -> Result<Listing> {
         let revision = self.revision.replace('/', "%2F");
         let url = format!("{}/api/models/{}/revision/{revision}", self.settings.endpoint, self.repository);
-        let response = client.request(&url, Ask::Whole { patient: false }).map_err(|error| match error {
+        let body = client.body(&url, patience).map_err(|error| match error {
             Error::Missing { cause, .. } => {
                 Error::missing(self, format!("no such path, nor model on the hub: {cause}"))
             }
@@ -185,8 +248,6 @@ impl HubModel {
             }
             other => other,
         })?;
-        let body = read_limited(response.into_body().into_reader(), &url, limits::JSON_BYTES)?;
-        client.count(body.len());
         let info: Value = serde_json::from_slice(&body).unwrap_or_default();
         let commit =
             info["sha"].as_str().filter(|sha| !sha.is_empty() && sha.chars().all(|c| c.is_ascii_alphanumeric()));
@@ -215,7 +276,7 @@ fn files_under(folder: &Path, depth: usize) -> Vec<String> {
         let (path, name) = (entry.path(), entry.file_name().to_string_lossy().into_owned());
         if path.is_file() {
             files.push(name);
-        } else if depth < 4 {
+        } else if depth < 6 {
             files.extend(files_under(&path, depth + 1).into_iter().map(|file| format!("{name}/{file}")));
         }
     }

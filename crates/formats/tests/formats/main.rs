@@ -1,9 +1,11 @@
 //! Reading models: sound ones, odd ones and broken ones.
 
 mod checkpoint;
+mod downloads;
 mod gguf;
 mod random;
 mod remote;
+mod repositories;
 
 use std::fmt::Debug;
 

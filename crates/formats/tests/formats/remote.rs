@@ -9,20 +9,20 @@ use tempfile::{TempDir, tempdir};
 
 use crate::says;
 
-fn settings(hub: &Hub, cache: &TempDir) -> HubSettings {
+pub fn settings(hub: &Hub, cache: &TempDir) -> HubSettings {
     HubSettings { endpoint: hub.url.clone(), cache: cache.path().into(), token: None, offline: false }
 }
 
-fn source(tag: &str, settings: HubSettings) -> Source {
+pub fn source(tag: &str, settings: HubSettings) -> Source {
     Source::Hub(HubModel::parse(&format!("{REPOSITORY}{tag}"), settings).unwrap())
 }
 
-fn fetch(source: &Source) -> Result<std::path::PathBuf> {
+pub fn fetch(source: &Source) -> Result<std::path::PathBuf> {
     let Source::Local { path, .. } = source.fetch(&mut |_, _, _| {})? else { panic!("not local") };
     Ok(path)
 }
 
-fn names(folder: &Path) -> Vec<String> {
+pub fn names(folder: &Path) -> Vec<String> {
     let mut names: Vec<_> =
         folder.read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
     names.sort();
@@ -36,7 +36,7 @@ fn large() -> Gguf {
 }
 
 /// A model of about 160 kB whose data is not all zeros.
-fn patterned() -> Vec<u8> {
+pub fn patterned() -> Vec<u8> {
     let (mut bytes, start) = (Gguf::qwen3(1).bytes(), Gguf::qwen3(1).header().len());
     (start..bytes.len()).for_each(|at| bytes[at] = (at % 251) as u8);
     bytes

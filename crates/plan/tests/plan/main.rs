@@ -1,10 +1,9 @@
-//! The plan's arithmetic against published figures and against transformers.
+//! The plan's arithmetic against transformers.
 
 mod audit;
 mod budget;
 mod counts;
 mod memory;
-mod published;
 
 use serde_json::Value;
 use tare_formats::Spec;

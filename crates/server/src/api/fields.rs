@@ -1,12 +1,12 @@
-//! Takes a JSON object apart key by key, so that every fault has a name and no key is dropped unseen.
+//! Takes a JSON object apart key by key, so that every fault has a name and no key is dropped unsaid.
 
-use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::{Refusal, Result};
+use crate::journal::{Journal, quoted};
 
 pub struct Fields {
     /// What stands before a key in its full name: empty, or ending in a dot.
@@ -33,13 +33,25 @@ impl Fields {
         format!("{}{key}", self.prefix)
     }
 
+    /// For a reader that removes what it knows.
+    pub fn left(&mut self) -> &mut Map<String, Value> {
+        &mut self.left
+    }
+
+    /// The first of several spellings that is present, or else the first. The others are dropped.
+    pub fn spelling<'a>(&mut self, keys: &[&'a str]) -> &'a str {
+        let found = keys.iter().copied().find(|key| self.left.contains_key(*key)).unwrap_or(keys[0]);
+        self.left.retain(|key, _| key == found || !keys.contains(&key.as_str()));
+        found
+    }
+
     pub fn value(&mut self, key: &str) -> Option<Value> {
         self.left.shift_remove(key)
     }
 
     pub fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>> {
         let read = self.value(key).map(serde_json::from_value).transpose();
-        read.map_err(|cause| Refusal::invalid(&self.name(key), format!("is malformed: {cause}")))
+        read.map_err(|cause| Refusal::invalid(&self.name(key), "is malformed").quoting(cause))
     }
 
     pub fn need<T: DeserializeOwned>(&mut self, key: &str) -> Result<T> {
@@ -54,11 +66,17 @@ impl Fields {
         Self::of(&self.name(key), self.value(key).unwrap_or_else(|| Map::new().into()))
     }
 
-    pub fn within<T>(&mut self, key: &str, range: RangeInclusive<T>) -> Result<Option<T>>
-    where
-        T: DeserializeOwned + Display + PartialOrd,
-    {
-        match self.take(key)? {
+    /// A form's fields arrive as text, which vLLM takes.
+    pub fn number(&mut self, key: &str) -> Result<Option<f64>> {
+        let read =
+            |value: Value| value.as_f64().or_else(|| value.as_str()?.trim().parse().ok()).filter(|it| it.is_finite());
+        self.value(key)
+            .map(|value| read(value).ok_or_else(|| Refusal::invalid(&self.name(key), "must be a number")))
+            .transpose()
+    }
+
+    pub fn within(&mut self, key: &str, range: RangeInclusive<f64>) -> Result<Option<f64>> {
+        match self.number(key)? {
             Some(value) if !range.contains(&value) => {
                 let fault = format!("is {value}, but must be from {} to {}", range.start(), range.end());
                 Err(Refusal::invalid(&self.name(key), fault))
@@ -67,17 +85,37 @@ impl Fields {
         }
     }
 
-    /// For a parameter that is honoured only at the values that ask for nothing new.
-    pub fn only(&mut self, key: &str, allowed: &[Value]) -> Result<()> {
-        if self.value(key).is_none_or(|value| allowed.contains(&value)) {
-            return Ok(());
-        }
-        let allowed = allowed.iter().map(Value::to_string).collect::<Vec<_>>().join(" or ");
-        Err(Refusal::unsupported(&self.name(key), format!(", except as {allowed}")))
+    pub fn count(&mut self, key: &str, range: RangeInclusive<usize>) -> Result<Option<usize>> {
+        let number = self.within(key, *range.start() as f64..=*range.end() as f64)?;
+        number.map(|number| self.whole(key, number)).transpose()
     }
 
-    /// Refuses whatever was not taken.
-    pub fn finish(self) -> Result<()> {
-        self.left.keys().next().map_or(Ok(()), |key| Err(Refusal::unsupported(&self.name(key), "")))
+    /// A count for which any number below 0 means no limit, and gives `usize::MAX`.
+    pub fn limit(&mut self, key: &str) -> Result<Option<usize>> {
+        self.number(key)?.map(|number| if number < 0.0 { Ok(usize::MAX) } else { self.whole(key, number) }).transpose()
+    }
+
+    /// Some languages write 100 as `100.0`.
+    fn whole(&self, key: &str, number: f64) -> Result<usize> {
+        let fault = || Refusal::invalid(&self.name(key), "must be a whole number");
+        (number.fract() == 0.0).then_some(number as usize).ok_or_else(fault)
+    }
+
+    /// For a parameter that is honoured only at the values that ask for nothing new.
+    pub fn only(&mut self, key: &str, allowed: &[Value]) -> Result<()> {
+        let is_same = |a: &Value, b: &Value| a == b || a.is_number() && a.as_f64() == b.as_f64();
+        if self.value(key).is_none_or(|value| allowed.iter().any(|allowed| is_same(&value, allowed))) {
+            return Ok(());
+        }
+        let listed = allowed.iter().map(Value::to_string).collect::<Vec<_>>().join(" or ");
+        let exception = if listed.is_empty() { listed } else { format!(", except as {listed}") };
+        Err(Refusal::unsupported(&self.name(key), exception))
+    }
+
+    /// Names in the log, once, each field that was not taken.
+    pub fn finish(self, journal: &Journal) {
+        for key in self.left.keys() {
+            journal.once(format!("the request field `{}` is ignored", quoted(&self.name(key))));
+        }
     }
 }

@@ -1,109 +1,163 @@
-//! Reads `response_format`, and writes the grammar that it and the tools hold a reply to.
+//! Reads what a reply's content must be, and writes the grammar that this and the tools hold it to.
 
-use std::collections::HashSet;
-
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
+use tare_confine::{Limits, Overrun};
 use tare_text::{CALL_CLOSE, CALL_OPEN};
 
 use super::fields::Fields;
 use super::tools::Tools;
-use super::{Refusal, Result};
+use super::{App, Refusal, Result, schema};
+use crate::grammar::TryGrammar;
+use crate::job::Failure;
+use crate::journal::Journal;
 use crate::limits;
 use crate::model::Model;
 
-/// The schema of the content, if it is to be JSON.
-pub fn schema(fields: &mut Fields) -> Result<Option<Value>> {
-    let Some(format) = fields.value("response_format") else { return Ok(None) };
-    let mut format = Fields::of("response_format", format)?;
-    let schema = match format.need::<String>("type")?.as_str() {
-        "text" => None,
-        "json_object" => Some(any_object()),
-        "json_schema" => {
-            let mut given = Fields::of(&format.name("json_schema"), format.need("json_schema")?)?;
-            // A schema is enforced whether or not it is strict.
-            given.flag("strict")?;
-            given.take::<String>("name")?;
-            given.take::<String>("description")?;
-            let schema = given.value("schema").unwrap_or_else(any_object);
-            check_schema(&given.name("schema"), &schema)?;
-            given.finish().and(Ok(Some(schema)))?
+/// What the content must be.
+pub struct Answer {
+    /// The field that says so.
+    param: String,
+    /// In llguidance's dialect of Lark.
+    rule: String,
+    properties: usize,
+}
+
+impl Answer {
+    fn json(param: String, schema: Value) -> Result<Self> {
+        // vLLM takes a schema as text too.
+        let text = schema.as_str().filter(|text| text.len() <= limits::SCHEMA_BYTES);
+        let schema = text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or(schema);
+        let schema = if schema == true { json!({}) } else { schema };
+        schema::check_depth(&param, &schema)?;
+        Ok(Self { param, properties: schema::properties(&schema), rule: json_rule(schema) })
+    }
+}
+
+/// From OpenAI's `response_format`, or any other server's field for the same.
+pub fn answer(fields: &mut Fields, journal: &Journal) -> Result<Option<Answer>> {
+    let mut asked = Vec::from_iter(response_format(fields, journal)?);
+    let mut nested = fields.object("structured_outputs")?;
+    for key in ["grammar", "structural_tag"] {
+        nested.only(key, &[json!("")])?;
+    }
+    if nested.flag("json_object")? {
+        asked.push(Answer::json(nested.name("json_object"), any_object())?);
+    }
+    for key in ["json_schema", "format"] {
+        match fields.value(key) {
+            None => {}
+            Some(word) if word == "" => {}
+            Some(word) if word == "json" || word == json!({}) => asked.push(Answer::json(key.into(), any_object())?),
+            Some(schema) => asked.push(Answer::json(key.into(), schema)?),
         }
+    }
+    for (fields, prefix) in [(&mut nested, ""), (fields, "guided_")] {
+        let [json, regex, choice] = ["json", "regex", "choice"].map(|kind| format!("{prefix}{kind}"));
+        if let Some(schema) = fields.value(&json) {
+            asked.push(Answer::json(fields.name(&json), schema)?);
+        }
+        if let Some(pattern) = fields.take::<String>(&regex)? {
+            let rule = format!("/{}/", llguidance::regex_to_lark(&pattern, ""));
+            asked.push(Answer { param: fields.name(&regex), rule, properties: 0 });
+        }
+        if let Some(texts) = fields.take::<Vec<String>>(&choice)?.filter(|texts| !texts.is_empty()) {
+            let rule = texts.iter().map(|text| literal(text)).collect::<Vec<_>>().join(" | ");
+            asked.push(Answer { param: fields.name(&choice), rule: format!("CHOICE\nCHOICE: {rule}"), properties: 0 });
+        }
+    }
+    nested.finish(journal);
+    // A client that serves several kinds of server may send the same schema twice, or `json_object` beside it.
+    let is_loose = |answer: &Answer| answer.rule == json_rule(any_object());
+    asked.sort_by_key(is_loose);
+    match asked.iter().find(|other| other.rule != asked[0].rule && !is_loose(other)) {
+        Some(other) => Err(Refusal::invalid(&other.param, format!("disagrees with `{}`", asked[0].param))),
+        None => Ok(asked.into_iter().next()),
+    }
+}
+
+fn response_format(fields: &mut Fields, journal: &Journal) -> Result<Option<Answer>> {
+    let mut format = fields.object("response_format")?;
+    let kind = format.take::<String>("type")?.unwrap_or_default().trim().to_ascii_lowercase();
+    let mut wrapper = format.object("json_schema")?;
+    // A schema is enforced whether or not it is strict.
+    for label in ["strict", "name", "description"] {
+        wrapper.value(label);
+        format.value(label);
+    }
+    let wrapped = wrapper.value("schema").map(|schema| (wrapper.name("schema"), schema));
+    let given = wrapped.or(format.value("schema").map(|schema| (format.name("schema"), schema)));
+    let answer = match (kind.as_str(), given) {
+        ("" | "text", None) | ("text", _) => None,
+        ("" | "json_object" | "json_schema", Some((param, schema))) => Some(Answer::json(param, schema)?),
+        ("json_object" | "json_schema", None) if wrapper.left().is_empty() => {
+            Some(Answer::json("response_format".into(), any_object())?)
+        }
+        ("json_object" | "json_schema", None) => return Err(Refusal::invalid(&wrapper.name("schema"), "is required")),
         _ => return Err(Refusal::invalid(&format.name("type"), "must be text, json_object or json_schema")),
     };
-    format.finish().and(Ok(schema))
+    wrapper.finish(journal);
+    format.finish(journal);
+    Ok(answer)
 }
 
 fn any_object() -> Value {
     json!({"type": "object"})
 }
 
-/// llguidance walks a schema recursively, references included, so its depth is bounded here.
-pub fn check_schema(param: &str, schema: &Value) -> Result<()> {
-    if !schema.is_object() {
-        return Err(Refusal::invalid(param, "must be a JSON Schema object"));
+/// Why a grammar cannot be used.
+enum Unfit {
+    /// A looser one may do.
+    Form(Refusal),
+    Cost(Refusal),
+}
+
+impl From<Unfit> for Refusal {
+    fn from((Unfit::Form(refusal) | Unfit::Cost(refusal)): Unfit) -> Self {
+        refusal
     }
-    let mut references = HashSet::new();
-    let levels = depth(schema, &mut references);
-    if levels > limits::SCHEMA_DEPTH {
-        return Err(Refusal::invalid(
+}
+
+fn tried(app: &App, grammar: String, properties: usize, param: &str) -> Result<String, Unfit> {
+    let sizes = [(grammar.len(), limits::SCHEMA_BYTES, "bytes"), (properties, limits::PROPERTIES, "properties")];
+    if let Some((size, most, unit)) = sizes.into_iter().find(|(size, most, _)| size > most) {
+        return Err(Unfit::Form(Refusal::invalid(
             param,
-            format!("is {levels} levels deep, and the limit is {}", limits::SCHEMA_DEPTH),
-        ));
+            format!("has {size} {unit} to enforce, and the limit is {most}"),
+        )));
     }
-    // No chain of references is deeper than all their targets together. llguidance reads no escapes in a pointer.
-    let mut left = limits::REFERENCED_LEVELS;
-    for reference in references {
-        let target =
-            reference.strip_prefix('#').filter(|pointer| !pointer.contains('~')).and_then(|it| schema.pointer(it));
-        let levels = target.map_or(limits::SCHEMA_DEPTH, |target| depth(target, &mut HashSet::new()).max(1));
-        left = left.checked_sub(levels).ok_or_else(|| {
-            Refusal::invalid(param, format!("refers to over {} levels of schema in all", limits::REFERENCED_LEVELS))
-        })?;
-    }
-    Ok(())
-}
-
-/// The levels of objects and arrays in `value`. Gathers each `$ref` on the way.
-fn depth<'a>(value: &'a Value, references: &mut HashSet<&'a str>) -> usize {
-    references.extend(value["$ref"].as_str());
-    match value {
-        Value::Array(items) => 1 + items.iter().map(|item| depth(item, references)).max().unwrap_or(0),
-        Value::Object(entries) => 1 + entries.values().map(|entry| depth(entry, references)).max().unwrap_or(0),
-        _ => 0,
+    let trial = TryGrammar(grammar);
+    let refusal = |failure| Refusal::from(failure).about(param);
+    match app.helper.run(&trial, Limits { heap_bytes: limits::COMPILE_BYTES, time: limits::COMPILE_TIME }) {
+        Ok(Ok(())) => Ok(trial.0),
+        Ok(Err(failure @ Failure::Costly(_))) => Err(Unfit::Cost(refusal(failure))),
+        Ok(Err(failure)) => Err(Unfit::Form(refusal(failure))),
+        Err(fault @ Overrun::Process(_)) => Err(Unfit::Cost(Refusal::internal(format!("the schema {fault}")))),
+        Err(overrun) => Err(Unfit::Cost(refusal(Failure::Costly(format!("it {overrun}"))))),
     }
 }
 
-/// The properties that a schema names, at any depth.
-fn properties(value: &Value) -> usize {
-    let listed = value["properties"].as_object().map_or(0, Map::len);
-    let inner = value.as_array().into_iter().flatten().chain(value.as_object().into_iter().flat_map(Map::values));
-    listed.max(value["required"].as_array().map_or(0, Vec::len)) + inner.map(properties).sum::<usize>()
+/// A grammar that is known to compile within the limits, or `None` where the reply is free.
+pub fn grammar(app: &App, model: &Model, tools: &Tools, answer: Option<Answer>) -> Result<Option<String>> {
+    let grammar = write(app, tools, answer)?;
+    // The vocabulary's tries are built now, so that no running reply waits for them.
+    grammar.as_ref().map(|_| model.grammars()).transpose()?;
+    Ok(grammar)
 }
 
-/// A grammar that is known to compile, or `None` where the reply is free.
-pub fn grammar(model: &Model, tools: &Tools, schema: Option<Value>) -> Result<Option<String>> {
-    let checked = |grammar: String, properties: usize, param: &str| {
-        let sizes = [(grammar.len(), limits::SCHEMA_BYTES, "bytes"), (properties, limits::PROPERTIES, "properties")];
-        if let Some((size, most, unit)) = sizes.into_iter().find(|(size, most, _)| size > most) {
-            return Err(Refusal::invalid(param, format!("has {size} {unit} to enforce, and the limit is {most}")));
-        }
-        let compiled = model.constraint(&grammar).map(drop);
-        compiled.map_err(|cause| Refusal::bad("invalid_schema", format!("`{param}`: {cause}")).about(param))?;
-        Ok(Some(grammar))
-    };
-    let in_answer = schema.as_ref().map_or(0, properties);
-    let answer = schema.map(|schema| format!("answer: {}\n", json_rule(schema)));
-    if let Some(answer) = &answer {
-        let alone = checked(format!("start: answer\n{answer}"), in_answer, "response_format")?;
+fn write(app: &App, tools: &Tools, answer: Option<Answer>) -> Result<Option<String>> {
+    if let Some(Answer { param, rule, properties }) = &answer {
+        // The top-level field is the one that a client can act on.
+        let field = param.split('.').next().unwrap_or(param);
+        let alone = tried(app, format!("start: answer\nanswer: {rule}\n"), *properties, field)?;
         if tools.callable.is_empty() {
-            return Ok(alone);
+            return Ok(Some(alone));
         }
     }
     let (open, close) = (literal(CALL_OPEN), literal(&format!("}}\n{CALL_CLOSE}")));
     let calls = format!("{open} call ({} call)*", literal(&format!("\n{CALL_OPEN}")));
-    let start = match answer {
+    let start = match &answer {
         _ if tools.required => format!("start: {calls}\n"),
-        Some(answer) => format!("start: answer | {calls}\n{answer}"),
+        Some(Answer { rule, .. }) => format!("start: answer | {calls}\nanswer: {rule}\n"),
         None if tools.narrowed || tools.callable.iter().any(|function| function.strict) => {
             format!("start: (opening call)* TEXT\nopening[lazy]: TEXT {open}\nTEXT: /(?s:.*)/\n")
         }
@@ -112,17 +166,21 @@ pub fn grammar(model: &Model, tools: &Tools, schema: Option<Value>) -> Result<Op
     let with_calls = |every_schema: bool| {
         let names: Vec<_> = (0..tools.callable.len()).map(|index| format!("call_{index}")).collect();
         let mut grammar = format!("{start}call: ({}) {close}\n", names.join(" | "));
-        let mut in_all = in_answer;
+        let mut properties = answer.as_ref().map_or(0, |answer| answer.properties);
         for (name, function) in names.iter().zip(&tools.callable) {
             let head = literal(&format!("\n{{\"name\": {}, \"arguments\": ", literal(&function.name)));
             let schema = if every_schema || function.strict { function.parameters.clone() } else { any_object() };
-            in_all += properties(&schema);
+            schema::check_depth(&function.param, &schema).map_err(Unfit::Form)?;
+            properties += schema::properties(&schema);
             grammar += &format!("{name}: {head} {name}_arguments\n{name}_arguments: {}\n", json_rule(schema));
         }
-        checked(grammar, in_all, "tools")
+        tried(app, grammar, properties, "tools")
     };
     // A tool that is not strict may use keywords that cannot be enforced. Its arguments are then any object.
-    with_calls(true).or_else(|_| with_calls(false))
+    match with_calls(true) {
+        Err(Unfit::Form(_)) => Ok(Some(with_calls(false)?)),
+        outcome => Ok(Some(outcome?)),
+    }
 }
 
 /// Lark's strings are JSON's.

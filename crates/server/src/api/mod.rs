@@ -1,11 +1,18 @@
 //! The routes, and the state that they share.
 
 mod body;
+mod chat;
 mod fields;
+mod foreign;
 mod format;
+mod json_text;
+mod prompts;
+mod record;
 mod refusal;
 mod request;
 mod respond;
+mod sampling;
+mod schema;
 mod status;
 mod tools;
 mod wire;
@@ -13,21 +20,24 @@ mod wire;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 
-use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use axum::http::{HeaderValue, Method, StatusCode, Uri};
 use axum::middleware::{from_fn_with_state, map_response_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
+use axum::{Extension, Router};
 use serde_json::Value;
-use tokio::sync::watch;
+use tare_confine::Helper;
+use tokio::sync::{Notify, watch};
 
+use self::record::Record;
 pub use self::refusal::Refusal;
 use self::request::{Endpoint, Work};
 use crate::buffers::Pool;
 use crate::guard::{self, Guard};
 use crate::job::Job;
+use crate::journal::{Journal, quoted};
 use crate::metrics::Metrics;
 use crate::model::Model;
 use crate::{ServerPlan, page};
@@ -45,6 +55,10 @@ pub struct App {
     pub draining: AtomicBool,
     /// Each request for a completion holds a receiver.
     pub in_flight: watch::Sender<()>,
+    pub journal: Journal,
+    pub helper: Helper,
+    /// Told when a request for a completion is over.
+    pub ended: Notify,
 }
 
 impl App {
@@ -55,7 +69,7 @@ impl App {
         named(|model| &model.id).or(named(|model| &model.source)).or(only).ok_or_else(|| {
             let ids = self.models.iter().map(|model| model.id.as_str()).collect::<Vec<_>>().join(", ");
             let Some(name) = name else { return Refusal::invalid("model", format!("is required; choose from {ids}")) };
-            let message = format!("the model {name:?} is not served here; choose from {ids}");
+            let message = format!("the model \"{}\" is not served here; choose from {ids}", quoted(name));
             Refusal::new(StatusCode::NOT_FOUND, "model_not_found", message).about("model")
         })
     }
@@ -67,8 +81,8 @@ impl App {
 
 pub fn router(app: Arc<App>, guard: Arc<Guard>) -> Router {
     Router::new()
-        .route("/v1/chat/completions", post(|app, request| complete(app, Endpoint::Chat, request)))
-        .route("/v1/completions", post(|app, request| complete(app, Endpoint::Text, request)))
+        .route("/v1/chat/completions", post(|app, record, request| complete(app, record, Endpoint::Chat, request)))
+        .route("/v1/completions", post(|app, record, request| complete(app, record, Endpoint::Text, request)))
         .route("/v1/models", get(status::models))
         .route("/v1/models/{*id}", get(status::model))
         .route("/v1/memory", get(status::memory))
@@ -87,6 +101,7 @@ pub fn router(app: Arc<App>, guard: Arc<Guard>) -> Router {
         .layer(guard.clone().cors())
         .layer(from_fn_with_state(guard, guard::check_site))
         .layer(map_response_with_state(app.clone(), finish))
+        .layer(from_fn_with_state(app.clone(), record::keep))
         .with_state(app)
 }
 
@@ -96,14 +111,19 @@ async fn finish(State(app): State<Arc<App>>, mut response: Response) -> Response
     response
 }
 
-async fn complete(State(app): State<Arc<App>>, endpoint: Endpoint, request: Request) -> Result<Response> {
+async fn complete(
+    State(app): State<Arc<App>>,
+    Extension(record): Extension<Arc<Record>>,
+    endpoint: Endpoint,
+    request: Request,
+) -> Result<Response> {
     let in_flight = (!app.is_draining()).then(|| app.in_flight.subscribe());
-    let body = body::read(request, &app).await?;
+    let mut body = body::read(request, &app).await?;
     let in_flight = in_flight.ok_or_else(Refusal::draining)?;
     let reader = app.clone();
-    let read = tokio::task::spawn_blocking(move || Work::read(&reader, endpoint, body.as_ref()));
+    let read = tokio::task::spawn_blocking(move || Work::read(&reader, endpoint, body.as_mut()));
     let work = read.await.map_err(|_| Refusal::internal("the request could not be read"))??;
-    respond::respond(app, work, in_flight).await
+    respond::respond(app, work, record, in_flight).await
 }
 
 fn json(value: &Value) -> Response {

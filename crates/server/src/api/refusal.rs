@@ -2,10 +2,12 @@
 
 use std::fmt::Display;
 
+use axum::Extension;
 use axum::http::StatusCode;
 use axum::http::header::{CONNECTION, RETRY_AFTER};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
+use tare_text::FieldError;
 
 use crate::buffers::Full;
 use crate::job::Failure;
@@ -13,11 +15,14 @@ use crate::job::Failure;
 /// A message may quote the request, but not at length.
 const MESSAGE_BYTES: usize = 600;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Refusal {
     status: StatusCode,
     code: &'static str,
+    /// Holds none of the request's text, so that it can be logged.
     message: String,
+    /// Goes on from the message, for the client alone.
+    quotation: String,
     param: Option<String>,
 }
 
@@ -27,11 +32,25 @@ fn shortened(text: &str) -> String {
 
 impl Refusal {
     pub fn new(status: StatusCode, code: &'static str, message: impl Display) -> Self {
-        Self { status, code, message: shortened(&message.to_string()), param: None }
+        Self { status, code, message: shortened(&message.to_string()), quotation: String::new(), param: None }
     }
 
     pub fn about(self, param: &str) -> Self {
         Self { param: Some(shortened(param)), ..self }
+    }
+
+    /// Adds a cause that may quote the request.
+    pub fn quoting(self, cause: impl Display) -> Self {
+        Self { quotation: shortened(&format!(": {cause}")), ..self }
+    }
+
+    /// For the log.
+    pub fn reason(&self) -> String {
+        format!(
+            "{}: {}",
+            self.code,
+            self.message.chars().map(|it| if it.is_control() { ' ' } else { it }).collect::<String>()
+        )
     }
 
     pub fn bad(code: &'static str, message: impl Display) -> Self {
@@ -48,8 +67,12 @@ impl Refusal {
         Self::bad("unsupported_parameter", format!("`{param}` is not supported{detail}")).about(param)
     }
 
-    pub fn too_long(tokens: usize, context_tokens: usize) -> Self {
-        let message = format!("the prompt has {tokens} tokens, but the maximum context length is {context_tokens}");
+    /// In the words that clients look for, to learn that they should shorten the conversation.
+    pub fn too_long(tokens: usize, uncounted_bytes: usize, context_tokens: usize) -> Self {
+        let mut message = format!("prompt is too long: {tokens} tokens > {context_tokens} maximum");
+        if uncounted_bytes > 0 {
+            message += &format!(", with {uncounted_bytes} more bytes not counted");
+        }
         Self::bad("context_length_exceeded", message)
     }
 
@@ -71,13 +94,22 @@ impl Refusal {
             status if status.is_server_error() => "server_error",
             _ => "invalid_request_error",
         };
-        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+        json!({"error": {"message": format!("{}{}", self.message, self.quotation), "type": kind, "param": self.param, "code": self.code}})
     }
 }
 
 impl From<Full> for Refusal {
     fn from(full: Full) -> Self {
-        Self::busy(full)
+        match full {
+            Full::ForNow => Self::busy(full),
+            Full::ForGood(_) => Self::bad("reply_too_large", full),
+        }
+    }
+}
+
+impl From<FieldError> for Refusal {
+    fn from(fault: FieldError) -> Self {
+        Self::invalid(fault.key, "is not valid").quoting(fault.cause)
     }
 }
 
@@ -85,7 +117,8 @@ impl From<Failure> for Refusal {
     fn from(failure: Failure) -> Self {
         match failure {
             Failure::Engine(_) => Self::internal(failure),
-            Failure::Grammar(_) => Self::bad("invalid_schema", failure),
+            Failure::Grammar(cause) => Self::bad("invalid_schema", "the schema cannot be enforced").quoting(cause),
+            Failure::Costly(_) => Self::bad("invalid_schema", failure),
         }
     }
 }
@@ -94,6 +127,7 @@ impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
         let passing = [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE].contains(&self.status);
         let headers = passing.then_some([(RETRY_AFTER, "1"), (CONNECTION, "close")]);
-        (self.status, headers, super::json(&self.body())).into_response()
+        let body = super::json(&self.body());
+        (self.status, headers, Extension(self), body).into_response()
     }
 }

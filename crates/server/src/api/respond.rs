@@ -1,6 +1,7 @@
 //! Hands a request's choices to the scheduler one after another, and sends back what comes of them.
 
 use std::convert::Infallible;
+use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -14,10 +15,11 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, watch};
 
+use super::record::{Record, ReplyFacts};
 use super::request::{Endpoint, Work};
 use super::wire::{Choice, Envelope, Logprobs, Stretch, Usage, random_id};
 use super::{App, Refusal, Result};
-use crate::buffers::Full;
+use crate::buffers::Buffer;
 use crate::job::{Event, Job, Progress};
 use crate::limits;
 use crate::model::Model;
@@ -33,13 +35,21 @@ struct Run {
     index: usize,
     events: mpsc::Receiver<Event>,
     usage: Usage,
+    record: Arc<Record>,
     _in_flight: watch::Receiver<()>,
 }
 
-pub async fn respond(app: Arc<App>, work: Work, _in_flight: watch::Receiver<()>) -> Result<Response> {
+pub async fn respond(
+    app: Arc<App>,
+    work: Work,
+    record: Arc<Record>,
+    _in_flight: watch::Receiver<()>,
+) -> Result<Response> {
     let id = random_id(if work.endpoint == Endpoint::Chat { "chatcmpl-" } else { "cmpl-" });
     let (events, created) = (submit(&app, &work, 0)?, unix_seconds());
-    let run = Run { app, work, id, created, index: 0, events, usage: Usage::default(), _in_flight };
+    let prompt_tokens = work.inputs.iter().map(|input| input.prompt.tokens.len()).sum();
+    record.facts().reply = Some(ReplyFacts { model: work.model, prompt_tokens, ..ReplyFacts::default() });
+    let run = Run { app, work, id, created, index: 0, events, usage: Usage::default(), record, _in_flight };
     if run.work.stream { Ok(run.in_chunks()) } else { run.whole().await }
 }
 
@@ -74,6 +84,14 @@ impl Run {
             if !self.is_done() {
                 self.events = submit(&self.app, &self.work, self.index)?;
             }
+        }
+        if let Some(facts) = &mut self.record.facts().reply {
+            facts.first_token.get_or_insert_with(|| self.record.elapsed());
+            facts.cached_tokens = self.usage.cached_tokens;
+            // A choice's tokens are counted as they come, in case it is never finished.
+            facts.completion_tokens =
+                if progress.ending.is_some() { self.usage.completion_tokens } else { facts.completion_tokens + 1 };
+            facts.finish_reason = progress.ending.filter(|_| self.is_done()).map(|ending| ending.reason);
         }
         Ok(progress)
     }
@@ -117,8 +135,13 @@ impl Run {
             stretches.push(stretch);
         }
         let choices = stretches.iter().enumerate().map(|(index, stretch)| self.choice(index, stretch)).collect();
-        let mut body = self.app.pool.buffer()?;
-        serde_json::to_writer(&mut body, &self.envelope(choices, Some(self.usage.json()))).or(Err(Full))?;
+        let envelope = self.envelope(choices, Some(self.usage.json()));
+        // Measured first, to tell a reply that can never fit from one that came at a busy moment.
+        let mut length = Length(0);
+        serde_json::to_writer(&mut length, &envelope).map_err(Refusal::internal)?;
+        self.app.pool.could_hold(self.work.lease.bytes() + length.0)?;
+        let mut body = Buffer { lease: self.app.pool.lease(length.0)?, bytes: Vec::with_capacity(length.0) };
+        serde_json::to_writer(&mut body.bytes, &envelope).map_err(Refusal::internal)?;
         Ok(([(CONTENT_TYPE, "application/json")], Bytes::from_owner(body)).into_response())
     }
 
@@ -127,7 +150,11 @@ impl Run {
             let (mut run, mut stretch) = state?;
             let advanced = run.advance(&mut stretch).await;
             let goes_on = advanced.is_ok() && !run.is_done();
-            let mut frames = advanced.unwrap_or_else(|refusal| vec![frame(&refusal.body())]);
+            let mut frames = advanced.unwrap_or_else(|refusal| {
+                let last = frame(&refusal.body());
+                run.record.facts().refusal = Some(refusal);
+                vec![last]
+            });
             if run.is_done() && run.work.stream_usage {
                 frames.push(frame(&run.envelope(Vec::new(), Some(run.usage.json()))));
             }
@@ -157,6 +184,20 @@ impl Run {
         }
         let usage = self.work.stream_usage.then_some(Value::Null);
         Ok(choices.into_iter().map(|choice| frame(&self.envelope(vec![choice], usage.clone()))).collect())
+    }
+}
+
+/// Counts the bytes written to it.
+struct Length(usize);
+
+impl io::Write for Length {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0 += bytes.len();
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

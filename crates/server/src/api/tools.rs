@@ -4,7 +4,6 @@ use serde_json::{Value, json};
 use tare_text::ChatTemplate;
 
 use super::fields::Fields;
-use super::format::check_schema;
 use super::{Refusal, Result};
 use crate::job::Calls;
 use crate::limits;
@@ -26,12 +25,13 @@ pub struct Tools {
 pub struct Function {
     pub name: String,
     pub parameters: Value,
+    /// The request's name for `parameters`.
+    pub param: String,
     pub strict: bool,
 }
 
 impl Tools {
-    pub fn read(fields: &mut Fields, template: &ChatTemplate) -> Result<Self> {
-        let shown: Vec<Value> = fields.take("tools")?.unwrap_or_default();
+    pub fn read(shown: Vec<Value>, fields: &mut Fields, template: &ChatTemplate) -> Result<Self> {
         if shown.len() > limits::TOOLS {
             return Err(Refusal::invalid("tools", format!("has {}, and the limit is {}", shown.len(), limits::TOOLS)));
         }
@@ -46,16 +46,16 @@ impl Tools {
             (kind, allowed) if kind == "allowed_tools" => {
                 (allowed["mode"].as_str(), Some(allowed["tools"].as_array().map_or(&[][..], Vec::as_slice)))
             }
-            _ => (choice.as_str(), None),
+            (kind, _) => (choice.as_str().or(kind.as_str()), None),
         };
         if let Some(chosen) = chosen {
-            let names: Vec<&Value> = chosen.iter().map(|tool| &tool["function"]["name"]).collect();
+            let names: Vec<&Value> = chosen.iter().map(|tool| &tool.get("function").unwrap_or(tool)["name"]).collect();
             if let Some(name) = names.iter().find(|name| !callable.iter().any(|function| ***name == function.name)) {
-                return Err(Refusal::invalid("tool_choice", format!("names {name}, which is not in `tools`")));
+                return Err(Refusal::invalid("tool_choice", "names a function that is not in `tools`").quoting(name));
             }
             callable.retain(|function| names.iter().any(|name| **name == function.name));
         }
-        let required = match mode {
+        let required = match mode.map(|mode| if mode == "any" { "required" } else { mode }) {
             Some("none") => return Ok(Self::default()),
             Some("auto") if callable.is_empty() => return Ok(Self::default()),
             Some("required") if callable.is_empty() => return Err(Refusal::invalid("tool_choice", "needs `tools`")),
@@ -90,12 +90,13 @@ impl Function {
             return Err(Refusal::invalid(&function.name("name"), format!("must be from 1 to {NAME_BYTES} bytes")));
         }
         let mut parameters = function.value("parameters").unwrap_or(json!({"additionalProperties": false}));
-        check_schema(&function.name("parameters"), &parameters)?;
-        if parameters["type"].is_null() {
+        if !parameters.is_object() {
+            return Err(Refusal::invalid(&function.name("parameters"), "must be a JSON Schema object"));
+        } else if parameters["type"].is_null() || parameters["type"] == "" {
             parameters["type"] = "object".into();
         } else if parameters["type"] != "object" {
             return Err(Refusal::invalid(&function.name("parameters"), "must describe an object"));
         }
-        Ok(Self { name, parameters, strict: function.flag("strict")? })
+        Ok(Self { name, parameters, param: function.name("parameters"), strict: function.flag("strict")? })
     }
 }

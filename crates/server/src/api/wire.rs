@@ -8,10 +8,25 @@ use serde_json::{Map, Value, json};
 use tare_text::{Piece, Tokenizer};
 
 use super::request::Endpoint;
-use crate::job::{Ending, Progress, Scored};
+use crate::job::{Ending, Progress, Rules, Scored};
 
 pub fn random_id(prefix: &str) -> String {
     prefix.chars().chain(rand::rng().sample_iter(Alphanumeric).take(24).map(char::from)).collect()
+}
+
+/// The least that a token of a reply which is not streamed takes of the request buffers: its log probabilities, once
+/// as they are held and once spelled out.
+pub fn least_bytes_per_token(endpoint: Endpoint, rules: &Rules) -> usize {
+    let entry = match endpoint {
+        Endpoint::Chat => r#"{"token":"a","logprob":-1.2345678,"bytes":[97]}"#,
+        Endpoint::Text => r#""a":-1.23456789012345"#,
+    };
+    rules.top_logprobs.map_or(0, |likeliest| 3 * scored_bytes(likeliest) + (likeliest + 1) * entry.len())
+}
+
+/// The list of the likeliest is never copied and never grows, so it counts for less.
+fn scored_bytes(likeliest: usize) -> usize {
+    size_of::<Scored>() + likeliest * size_of::<(u32, f32)>() / 2
 }
 
 #[derive(Serialize)]
@@ -37,8 +52,8 @@ pub struct Choice<'a> {
 #[derive(Default)]
 pub struct Usage {
     prompt_tokens: usize,
-    cached_tokens: usize,
-    completion_tokens: usize,
+    pub cached_tokens: usize,
+    pub completion_tokens: usize,
     reasoning_tokens: usize,
 }
 
@@ -104,7 +119,7 @@ impl Stretch {
                 }
             }
         }
-        bytes += progress.scored.as_ref().map_or(0, |scored| size_of::<Scored>() + size_of_val(&*scored.likeliest) / 2);
+        bytes += progress.scored.as_ref().map_or(0, |scored| scored_bytes(scored.likeliest.len()));
         self.scored.extend(progress.scored);
         self.finish_reason = progress.ending.map(|ending| ending.reason);
         3 * bytes

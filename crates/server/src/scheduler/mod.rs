@@ -13,6 +13,7 @@ use tare_engine::Engine;
 
 use self::slot::{Phase, Slot};
 use crate::job::{Failure, Job};
+use crate::journal::Journal;
 use crate::limits;
 use crate::model::{Ledger, Model};
 
@@ -51,14 +52,14 @@ pub struct Lane {
     waiting: VecDeque<Job>,
     /// When the ledger was published, and the requests then running and waiting.
     published: Option<(Instant, [usize; 2])>,
-    log: fn(&str),
+    journal: Journal,
 }
 
 impl Lane {
-    pub fn new(model: Arc<Model>, engine: Engine, log: fn(&str)) -> tare_engine::Result<Self> {
+    pub fn new(model: Arc<Model>, engine: Engine, journal: Journal) -> tare_engine::Result<Self> {
         let slots = (0..engine.plan().settings.slots).map(|_| engine.sequence().map(Slot::new));
         let slots = slots.collect::<Result<_, _>>()?;
-        let mut lane = Self { model, engine, slots, waiting: VecDeque::new(), published: None, log };
+        let mut lane = Self { model, engine, slots, waiting: VecDeque::new(), published: None, journal };
         lane.publish();
         Ok(lane)
     }
@@ -124,16 +125,16 @@ impl Lane {
             return false;
         }
         self.model.metrics.decode_steps.inc_by((phase == Phase::Decode).into());
-        match self.engine.step(&mut feeds) {
-            Ok(logits) => {
-                let rows = logits.chunks_exact_mut(self.model.vocab);
-                chosen.iter_mut().zip(rows).for_each(|(slot, row)| slot.fed(&self.model, row));
+        let rows: Vec<_> = match self.engine.step_apart(&mut feeds) {
+            Ok(rows) => rows.map(|row| row.map_err(Failure::from)).collect(),
+            Err(cause) => std::iter::repeat_n(Failure::from(cause), feeds.len()).map(Err).collect(),
+        };
+        for (slot, row) in chosen.into_iter().zip(rows) {
+            match row {
+                Ok(logits) => slot.fed(&self.model, logits),
+                Err(failure) => slot.spoil(&self.model, failure),
             }
-            Err(cause) => {
-                (self.log)(&format!("error: {cause}"));
-                let failure = Failure::from(cause);
-                chosen.iter_mut().for_each(|slot| slot.spoil(&self.model, failure.clone()));
-            }
+            slot.log_progress(&self.model, &self.journal);
         }
         true
     }

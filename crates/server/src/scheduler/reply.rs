@@ -1,10 +1,12 @@
 //! From a row of logits to what the client is told: bias, grammar, sampling, log probabilities and tool calls.
 
+use std::collections::HashMap;
+
 use tare_engine::{Generation, Stop};
 use tare_text::{CallStream, Piece, Thinking};
 
 use crate::grammar::Constraint;
-use crate::job::{Calls, Ending, Event, Failure, Job, Progress, Rules, Scored};
+use crate::job::{Calls, Ending, Event, Failure, Job, Progress, RecentPenalties, Rules, Scored};
 use crate::model::Model;
 
 pub struct Reply {
@@ -12,18 +14,30 @@ pub struct Reply {
     constraint: Option<Constraint>,
     calls: Option<CallStream>,
     cached_tokens: usize,
+    /// Those of the think block, with its tags.
     reasoning_tokens: usize,
+    /// Those drawn while it was open.
+    thought_tokens: usize,
 }
 
 impl Reply {
     pub fn new(model: &Model, job: &Job, cached_tokens: usize) -> Result<Self, Failure> {
         let Rules { grammar, calls, .. } = &*job.rules;
+        let mut generation = Generation::new(&job.input.prompt, &job.request, model.context_tokens)?;
+        generation.stop_at_tokens(&job.rules.stop_tokens);
+        if job.rules.keeps_stop_string {
+            generation.keep_stop_string();
+        }
+        if job.rules.shows_special_tokens {
+            generation.show_special_tokens();
+        }
         Ok(Self {
-            generation: Generation::new(&job.input.prompt, &job.request, model.context_tokens)?,
-            constraint: grammar.as_deref().map(|grammar| model.constraint(grammar)).transpose()?,
+            generation,
+            constraint: grammar.as_deref().map(|grammar| model.grammars()?.constraint(grammar)).transpose()?,
             calls: (*calls != Calls::None).then(|| CallStream::new(*calls == Calls::One)),
             cached_tokens,
             reasoning_tokens: 0,
+            thought_tokens: 0,
         })
     }
 
@@ -31,18 +45,36 @@ impl Reply {
         self.generation.tokens().last()
     }
 
-    pub fn draw(&mut self, model: &Model, rules: &Rules, logits: &mut [f32]) -> Event {
-        let (ends, before) = (model.tokenizer.end_tokens(), self.generation.thinking());
-        let untouched = rules.top_logprobs.map(|count| (logits.to_vec(), count));
-        let banned = ends.iter().filter(|_| rules.endless).map(|&end| (end, f32::NEG_INFINITY));
+    /// Applies to `logits` what the request asks for beyond the engine's sampling.
+    fn steer(&mut self, model: &Model, job: &Job, logits: &mut [f32]) -> Result<(), Failure> {
+        let (rules, thinking) = (&job.rules, self.generation.thinking());
+        let is_early = self.generation.tokens().len() < rules.min_tokens;
+        let ends = model.tokenizer.end_tokens().iter().chain(&rules.stop_tokens);
+        let banned = ends.filter(|_| is_early).map(|&end| (end, f32::NEG_INFINITY));
         for (token, bias) in rules.bias.iter().copied().chain(banned) {
             if let Some(logit) = logits.get_mut(token as usize) {
                 *logit += bias;
             }
         }
-        if let Some(constraint) = &mut self.constraint {
-            constraint.mask(logits, before)?;
+        if let Some(penalties) = &rules.recent_penalties {
+            penalise(logits, penalties, job.input.prompt.tokens.iter().chain(self.generation.tokens()));
         }
+        let is_spent =
+            thinking == Thinking::Open && rules.thinking_tokens.is_some_and(|most| self.thought_tokens >= most);
+        if is_spent && let Some(close) = model.tokenizer.think_end_token() {
+            (0..)
+                .zip(&mut *logits)
+                .for_each(|(token, logit)| *logit = if token == close { 0.0 } else { f32::NEG_INFINITY });
+        }
+        self.thought_tokens += usize::from(thinking == Thinking::Open);
+        self.constraint.as_mut().map_or(Ok(()), |constraint| constraint.mask(logits, thinking))
+    }
+
+    pub fn draw(&mut self, model: &Model, job: &Job, logits: &mut [f32]) -> Event {
+        let rules = &job.rules;
+        let (ends, before) = (model.tokenizer.end_tokens(), self.generation.thinking());
+        let untouched = rules.top_logprobs.map(|count| (logits.to_vec(), count));
+        self.steer(model, job, logits)?;
         let delta = self.generation.accept(&model.tokenizer, logits)?;
         let (token, after, stop) = (self.last_token().copied(), self.generation.thinking(), self.generation.stop());
         model.metrics.completion_tokens.inc_by(token.is_some().into());
@@ -67,11 +99,21 @@ impl Reply {
         let completion_tokens = self.generation.tokens().len();
         let shown = token.filter(|token| !ends.contains(token));
         Ok(Progress {
-            reasoning: delta.reasoning,
+            reasoning: if rules.hides_reasoning { String::new() } else { delta.reasoning },
             pieces,
             scored: untouched.zip(shown).map(|((logits, count), token)| score(&logits, token, count)),
             ending: reason.map(|reason| Ending { reason, cached_tokens, completion_tokens, reasoning_tokens }),
         })
+    }
+}
+
+fn penalise<'a>(logits: &mut [f32], penalties: &RecentPenalties, tokens: impl DoubleEndedIterator<Item = &'a u32>) {
+    let mut uses = HashMap::<u32, f32>::new();
+    tokens.rev().take(penalties.tokens).for_each(|&token| *uses.entry(token).or_default() += 1.0);
+    for (token, uses) in uses {
+        let logit = &mut logits[token as usize];
+        let scaled = if *logit < 0.0 { *logit * penalties.repetition } else { *logit / penalties.repetition };
+        *logit = scaled - penalties.presence - penalties.frequency * uses;
     }
 }
 

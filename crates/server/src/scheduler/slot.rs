@@ -9,12 +9,16 @@ use tare_engine::{Feed, Sequence};
 
 use super::reply::Reply;
 use crate::job::{Event, Failure, Job};
+use crate::journal::Journal;
 use crate::model::{Model, SlotLedger};
 
 /// Attention works in tiles of this many tokens, so a cut between tiles changes nothing.
 const TILE_TOKENS: usize = 32;
 /// Fewer tokens than this would be attended singly, as they are not in a fresh run.
 const TAIL_TOKENS: usize = 8;
+/// Reading a prompt is logged this often, and also after each quarter of one that has [`LONG_PROMPT_TOKENS`].
+const PROGRESS_TIME: Duration = Duration::from_secs(5);
+const LONG_PROMPT_TOKENS: usize = 2048;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
@@ -29,6 +33,7 @@ pub struct Slot {
     lasting_tokens: usize,
     /// What that prompt ended in; empty if it was not read to its end.
     prompt_logits: Vec<f32>,
+    cache_salt: Option<String>,
     /// `None`, which sorts first, for a slot that was never used or a request that has had no step.
     pub last_fed: Option<Instant>,
     running: Option<Running>,
@@ -38,6 +43,8 @@ struct Running {
     job: Job,
     reply: Reply,
     last_sent: Instant,
+    /// When the prompt's progress was last logged, and the tokens then held.
+    logged: (Instant, usize),
 }
 
 /// The free slot that holds most of the job's prompt, unless taking it would throw away much more than it saves.
@@ -51,7 +58,15 @@ pub fn choose(slots: &[Slot], job: &Job) -> Option<usize> {
 
 impl Slot {
     pub fn new(sequence: Sequence) -> Self {
-        Self { sequence, prompt_tokens: 0, lasting_tokens: 0, prompt_logits: Vec::new(), last_fed: None, running: None }
+        Self {
+            sequence,
+            prompt_tokens: 0,
+            lasting_tokens: 0,
+            prompt_logits: Vec::new(),
+            cache_salt: None,
+            last_fed: None,
+            running: None,
+        }
     }
 
     pub fn is_free(&self) -> bool {
@@ -78,7 +93,7 @@ impl Slot {
     fn reusable(&self, job: &Job) -> usize {
         let prompt = &job.input.prompt.tokens;
         let shared = self.sequence.tokens().iter().zip(prompt).take_while(|(held, wanted)| held == wanted).count();
-        if job.rules.afresh {
+        if job.rules.afresh || job.rules.cache_salt != self.cache_salt {
             0
         } else if shared == prompt.len() && shared == self.prompt_tokens && !self.prompt_logits.is_empty() {
             // The same prompt again.
@@ -105,7 +120,8 @@ impl Slot {
         model.metrics.cached_tokens.inc_by(cached as u64);
         self.sequence.truncate(cached);
         self.last_fed = None;
-        self.running = Some(Running { job, reply, last_sent: Instant::now() });
+        self.cache_salt.clone_from(&job.rules.cache_salt);
+        self.running = Some(Running { job, reply, last_sent: Instant::now(), logged: (Instant::now(), cached) });
         if cached == self.prompt_tokens {
             self.fed(model, &mut self.prompt_logits.clone());
         } else {
@@ -132,8 +148,19 @@ impl Slot {
             logits.clone_into(&mut self.prompt_logits);
             model.metrics.first_token.observe(running.job.submitted.elapsed().as_secs_f64());
         }
-        let event = running.reply.draw(model, &running.job.rules, logits);
+        let event = running.reply.draw(model, &running.job, logits);
         self.send(model, event);
+    }
+
+    pub fn log_progress(&mut self, model: &Model, journal: &Journal) {
+        let (held, whole) = (self.sequence.tokens().len(), self.prompt_tokens);
+        let Some(running) = self.running.as_mut().filter(|_| held < whole) else { return };
+        let (since, read) = (running.logged.0.elapsed(), held - running.logged.1);
+        if since >= PROGRESS_TIME || whole >= LONG_PROMPT_TOKENS && 4 * read >= whole {
+            let (percent, rate) = (100 * held / whole, read as f64 / since.as_secs_f64());
+            journal.line(format!("{}: prompt progress {percent}%, {held} of {whole} tokens at {rate:.0}/s", model.id));
+            running.logged = (Instant::now(), held);
+        }
     }
 
     fn send(&mut self, model: &Model, event: Event) {

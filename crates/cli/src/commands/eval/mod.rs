@@ -17,7 +17,7 @@ use crate::cache_choice::{self, Choice};
 use crate::flags::Flags;
 use crate::model::{Model, about};
 use crate::output::{self, note};
-use crate::saving::Saving;
+use crate::saving::{Inputs, Saving};
 use crate::table::{count, size, table};
 
 const PASSAGE_TOKENS: usize = 1024;
@@ -92,7 +92,11 @@ struct Run {
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
-        let plot = self.plot.as_deref().map(Saving::svg).transpose()?;
+        let plot = self
+            .plot
+            .as_deref()
+            .map(|path| Saving::svg(path, &Inputs { models: &[&self.model], files: &[&self.text] }))
+            .transpose()?;
         let length = flags.ctx.unwrap_or(PASSAGE_TOKENS);
         let text = passages::read(&self.text, length.saturating_mul(self.passages.get()))?;
         let mut options = flags.options();
@@ -109,6 +113,9 @@ impl Args {
         let pass_keys = (self.pass_keys > 0)
             .then(|| PassKeyTest::new(&tokenizer, &passages[0][..context], self.pass_keys.into()))
             .and_then(|test| test.inspect_err(|cause| note(format!("no pass-key test: {cause}"))).ok());
+        // For each token: its text in three forms, then its id and a score for each type, with room to grow.
+        let text_bytes =
+            (passages.len() * context) as u64 * (3 * passages::TOKEN_BYTES + 16 * (asked.len() as u64 + 3));
         drop((tokenizer, text));
         if context <= tare_quant::tiers::WINDOW_TOKENS && asked.iter().flatten().any(|kind| kind.is_tiered()) {
             note(format!("warning: {context} tokens all stay in a tiered type's f16 window, so it is not tested"));
@@ -120,7 +127,7 @@ impl Args {
             types.extend((!types.contains(&pair)).then_some(pair));
         }
         (options.settings.context_tokens, options.settings.slots) = (context, types.len());
-        let (plans, planned_bytes) = plan(&model, &options, &types)?;
+        let (plans, planned_bytes) = plan(&model, &options, &types, text_bytes)?;
         let mut engine = model.engine(&options)?;
         let cache = |&[keys, values]: &[CacheType; 2]| engine.sequence_in(keys, values);
         let mut caches = about(&self.model, types.iter().map(cache).collect::<Result<Vec<_>, _>>())?;
@@ -161,12 +168,13 @@ impl Args {
         bar.finish_and_clear();
         rows.iter_mut().for_each(|row| row.run.peak_rss_bytes = peak_rss_bytes());
 
-        if flags.json { output::json(&rows) } else { output::line(report(&rows, passages.len())) }?;
+        // If either output fails, the other still holds the result.
+        let printed = if flags.json { output::json(&rows) } else { output::line(report(&rows, passages.len())) };
         if let Some(file) = plot {
             let svg = plot::draw(&format!("{}, {} tokens", model.spec.name, count(context as u64)), &rows)?;
             file.finish(svg.as_bytes())?;
         }
-        Ok(ExitCode::SUCCESS)
+        printed.and(Ok(ExitCode::SUCCESS))
     }
 
     /// The key and value types of each row, in the order given and without repeats.
@@ -217,12 +225,13 @@ fn avoid_rounding(options: &mut Options, model: &Model) -> Result<bool> {
 }
 
 /// A plan for each cache alone, and the main memory that the run takes with all of them.
-fn plan(model: &Model, options: &Options, types: &[[CacheType; 2]]) -> Result<(Vec<Plan>, u64)> {
+fn plan(model: &Model, options: &Options, types: &[[CacheType; 2]], text_bytes: u64) -> Result<(Vec<Plan>, u64)> {
     let whole = Plan::new(&model.spec, &options.resolved()?.settings)?;
     let alone = |&pair| whole.with(&Settings { slots: 1, ..typed(&whole.settings, pair) });
     let plans = types.iter().map(alone).collect::<Result<Vec<_>, _>>()?;
     let caches: u64 = plans.iter().map(Plan::kv_bytes).sum();
-    let planned = whole.total_bytes() - whole.kv_bytes() + caches + comparison_bytes(model.spec.decoder()?.vocab);
+    let own_bytes = text_bytes + comparison_bytes(model.spec.decoder()?.vocab);
+    let planned = whole.total_bytes() - whole.kv_bytes() + caches + own_bytes;
     if let Some(free) = FreeMemory::now().filter(|free| planned - whole.weights_bytes() > free.bytes) {
         let ([planned, caches, free], name) = ([planned, caches, free.bytes].map(size), &model.spec.name);
         bail!(DoesNotFit(format!(

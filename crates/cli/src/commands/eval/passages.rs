@@ -1,32 +1,22 @@
 //! From `--text` to passages of tokens, reading no more of the file than they need.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use tare_formats::decode_text;
+use anyhow::{Result, ensure};
 use tare_formats::limits::TEXT_BYTES;
 use tare_text::Tokenizer;
 
-use crate::prompt::as_written;
+use crate::text_file::TextFile;
 
 /// Far more than a token of any real text spans, on average.
-const TOKEN_BYTES: u64 = 32;
+pub(super) const TOKEN_BYTES: u64 = 32;
 /// Text is encoded this much at a time, since the tokenizer's records of it are a hundred times its size.
 const PIECE_BYTES: usize = 16 << 10;
 
 /// The start of a file, enough for `tokens`.
 pub(super) fn read(path: &Path, tokens: usize) -> Result<String> {
-    let (limit, mut bytes) = ((tokens as u64).saturating_mul(TOKEN_BYTES).clamp(4096, TEXT_BYTES), Vec::new());
-    let read = File::open(path).and_then(|file| file.take(limit).read_to_end(&mut bytes));
-    // The limit may fall inside a character.
-    if read.with_context(|| format!("cannot read {}", path.display()))? as u64 == limit
-        && let Some(cut) = std::str::from_utf8(&bytes).err().filter(|cause| cause.error_len().is_none())
-    {
-        bytes.truncate(cut.valid_up_to());
-    }
-    let text = as_written(&decode_text(bytes, path.display())?);
+    let bytes = (tokens as u64).saturating_mul(TOKEN_BYTES).clamp(4096, TEXT_BYTES);
+    let text = TextFile::open(path)?.prose(bytes as usize)?;
     ensure!(!text.is_empty(), "{}: the text is empty", path.display());
     Ok(text)
 }

@@ -17,6 +17,7 @@ use self::job::{Job, Rates, Throughput};
 use self::measure::Measurement;
 use crate::admission::{self, Remedy};
 use crate::flags::Flags;
+use crate::saving::{Inputs, Saving};
 use crate::{cache_choice, memory, output};
 
 const EXAMPLES: &str = "\
@@ -37,10 +38,10 @@ pub struct Args {
     #[arg(required = true, value_name = "MODEL")]
     models: Vec<String>,
     /// 8GB is 8×10⁹ bytes and 8GiB is 8×2³⁰ [default: what is free, within any cgroup limit]
-    #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = memory::parse_memory)]
     memory: Option<u64>,
     /// Plan for a GPU of this size, whether or not there is one here [default: what is free on the device]
-    #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = memory::parse_memory)]
     gpu_memory: Option<u64>,
     /// Conversations that each model holds at once
     #[arg(long, value_name = "N", default_value = "1")]
@@ -113,7 +114,8 @@ impl Args {
         let budget = budget.with(|settings| settings.clone_from(&options.settings))?;
         let ladder = budget.ladder();
         if let Some(path) = &self.plot {
-            plot::write(path, &budget, &ladder)?;
+            let models: Vec<_> = self.models.iter().map(String::as_str).collect();
+            plot::write(Saving::svg(path, &Inputs { models: &models, files: &[] })?, &budget, &ladder)?;
         }
         let measurement = if self.measure { measure::peak(&budget, &options)? } else { None };
         let generating = sources.iter().zip(&budget.plans).filter(|(_, plan)| plan.sequence_bytes() > 0);

@@ -1,7 +1,5 @@
 //! Memory against context, as an SVG.
 
-use std::path::Path;
-
 use anyhow::Result;
 use plotters::prelude::*;
 use tare_plan::Budget;
@@ -17,8 +15,8 @@ const STACK: [usize; 4] = [0, 3, 2, 1];
 const COLOURS: [RGBColor; 4] =
     [RGBColor(0, 114, 178), RGBColor(230, 159, 0), RGBColor(0, 158, 115), RGBColor(204, 121, 167)];
 
-pub(super) fn write(path: &Path, budget: &Budget, ladder: &[Budget]) -> Result<()> {
-    Saving::svg(path)?.finish(draw(budget, context_of(ladder.last().unwrap_or(budget)))?.as_bytes())
+pub(super) fn write(file: Saving, budget: &Budget, ladder: &[Budget]) -> Result<()> {
+    file.finish(draw(budget, context_of(ladder.last().unwrap_or(budget)))?.as_bytes())
 }
 
 fn draw(budget: &Budget, longest: usize) -> Result<String> {

@@ -26,6 +26,7 @@ pub(super) fn report(findings: &Findings, with_tensors: bool) -> Result<Value> {
         .by_role
         .iter()
         .map(|(role, tally)| (role.name().into(), tally_json(tally, "resident", role.is_resident().into())));
+    let is_sized = spec.format != Format::Config || spec.quantization.is_none() || !spec.tensors.is_empty();
     let mut report = json!({
         "model": spec.name,
         "architecture": spec.architecture,
@@ -44,8 +45,8 @@ pub(super) fn report(findings: &Findings, with_tensors: bool) -> Result<Value> {
         "kv": cache.as_ref().map(cache_json).transpose()?,
         "kv_by_type": caches.collect::<Result<Map<_, _>>>()?,
         "tensor_count": (spec.format != Format::Config).then_some(audit.all.tensors),
-        "tensor_bytes": audit.all.bytes,
-        "resident_bytes": audit.resident_bytes,
+        "tensor_bytes": is_sized.then_some(audit.all.bytes),
+        "resident_bytes": is_sized.then_some(audit.resident_bytes),
         "bits_per_weight": audit.bits_per_weight,
         "expert_bits_per_weight": audit.expert_bits_per_weight,
         "claims": audit.claims,

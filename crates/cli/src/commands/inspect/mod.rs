@@ -34,7 +34,7 @@ pub struct Args {
     #[arg(long, value_name = "TYPE")]
     quant: Option<Mix>,
     /// For a repository's table and --kv auto: the memory to plan against, such as 8GB [default: what is free]
-    #[arg(long, value_name = "SIZE", value_parser = memory::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = memory::parse_memory)]
     memory: Option<u64>,
 }
 
@@ -116,6 +116,9 @@ impl Findings {
         if parameters.as_ref().is_some_and(|parameters| !parameters.active_is_known) {
             unknowns
                 .push("The headers do not say how many experts a token takes, so the active count is unknown.".into());
+        }
+        if let Some(method) = spec.quantization.as_ref().filter(|_| spec.tensors.is_empty()) {
+            unknowns.push(format!("The size of weights packed by {method} is unknown; inspect the weights instead."));
         }
         if audit.by_type.keys().any(|kind| matches!(kind, tare_formats::TensorType::Unknown(_))) {
             unknowns.push("Bytes of a type that ggml lacks are estimated from the gap to the next tensor.".into());

@@ -7,7 +7,7 @@ use std::path::Path;
 use candle_core::quantized::gguf_file::{self, Value as Gguf};
 use serde_json::{Value, json};
 use tare_formats::Spec;
-use tare_tests::{copy_of, published};
+use tare_tests::copy_of;
 use tare_text::{Chat, Tokenizer};
 
 fn read_json(path: &Path) -> Value {
@@ -77,9 +77,8 @@ fn check(model: &Path, vectors: &Path) {
     assert!(tokenizer.chat_prompt(&chat).unwrap().tokens.ends_with(&[151_667, 271, 151_668, 271]));
 }
 
-#[test]
-fn all_46_vectors_pass_from_tokenizer_json_from_a_gguf_and_from_vocab_and_merges() {
-    let Some((qwen, vectors)) = published("qwen3-tokenizer").zip(published("tokenizer-vectors")) else { return };
+pub fn all_46_vectors_pass_from_tokenizer_json_from_a_gguf_and_from_vocab_and_merges() {
+    let (qwen, vectors) = (crate::data("qwen3-tokenizer"), crate::data("tokenizer-vectors"));
     let copy = copy_of("dense");
     let folder = copy.path();
     for file in ["vocab.json", "merges.txt", "tokenizer_config.json", "generation_config.json"] {
@@ -98,4 +97,18 @@ fn all_46_vectors_pass_from_tokenizer_json_from_a_gguf_and_from_vocab_and_merges
     check(folder, &vectors);
     write_gguf(&folder.join("model.gguf"), &vocab, &merges, &config);
     check(&folder.join("model.gguf"), &vectors);
+}
+
+pub fn merges_that_were_cut_short_are_refused() {
+    let (qwen, copy) = (crate::data("qwen3-tokenizer"), copy_of("dense"));
+    fs::remove_file(copy.path().join("tokenizer.json")).unwrap();
+    for file in ["vocab.json", "tokenizer_config.json"] {
+        fs::write(copy.path().join(file), fs::read(qwen.join(file)).unwrap()).unwrap();
+    }
+    let merges = fs::read_to_string(qwen.join("merges.txt")).unwrap();
+    for lines in [1000, merges.lines().count() - 1] {
+        fs::write(copy.path().join("merges.txt"), merges.lines().take(lines).collect::<Vec<_>>().join("\n")).unwrap();
+        let error = Tokenizer::load(&Spec::open(&copy).unwrap()).err().unwrap().to_string();
+        assert!(error.contains("merges.txt") && error.contains("no merge makes"), "{error}");
+    }
 }

@@ -1,0 +1,91 @@
+//! The process stays under its plan, by the operating system's count.
+#![cfg(target_os = "linux")]
+
+use std::fs;
+use std::io::Write;
+use std::process::{Child, Stdio};
+
+use serde_json::{Value, json};
+
+use crate::{Ran, command, file, json, name};
+
+/// The manual's promise of how far a dense model's plan may be above its peak.
+const SLACK_BYTES: u64 = 32_000_000;
+
+/// Waits for a process, and gives the highest `VmHWM` that was seen in its status while it ran.
+fn watched(mut child: Child) -> (Ran, u64) {
+    let mut peak_bytes = 0;
+    while child.try_wait().unwrap().is_none() {
+        let status = fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap_or_default();
+        let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse().ok());
+        peak_bytes = peak_bytes.max(1024 * kib.unwrap_or(0));
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    let output = child.wait_with_output().unwrap();
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    (Ran { status: output.status.code(), stdout, stderr }, peak_bytes)
+}
+
+/// In each shape one part outweighs the plan's slack, so a plan that left it out, or a run that held it twice, fails.
+#[test]
+fn with_every_cache_full_the_peak_is_under_the_plan_and_near_it() {
+    let small = json!({
+        "model_type": "qwen3", "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "rope_theta": 1e6,
+        "num_attention_heads": 1, "head_dim": 128, "vocab_size": 64, "max_position_embeddings": 1024,
+    });
+    let heads = json!({"num_hidden_layers": 16, "num_attention_heads": 16});
+    let experts = json!({
+        "model_type": "qwen3_moe", "hidden_size": 256, "moe_intermediate_size": 512, "num_experts": 64,
+        "num_experts_per_tok": 4,
+    });
+    for (part, shape, flags) in [
+        ("kv", &heads, "-c 64 --slots 8"),
+        ("kv", &heads, "-c 96 --slots 8 --kv q8_0"),
+        ("kv", &heads, "-c 256 --slots 2 --kv t4"),
+        ("weights", &json!({"hidden_size": 1024, "intermediate_size": 8192}), "-c 8"),
+        ("weights", &experts, "-c 64"),
+        ("scratch", &json!({"intermediate_size": 32_768}), "-c 513 --chunk 512"),
+    ] {
+        let mut config = small.clone();
+        config.as_object_mut().unwrap().extend(shape.as_object().unwrap().clone());
+        let config = file(config.to_string());
+        let mut fit = command(&["fit", name(&config), "--measure", "--json", "--device", "cpu", "--threads", "2"]);
+        let (ran, seen_bytes) = watched(fit.args(flags.split(' ')).spawn().unwrap());
+        let report: Value = serde_json::from_str(&ran.stdout).unwrap();
+        let number = |value: &Value| value.as_u64().unwrap();
+        let (planned, peak) = (number(&report["total_bytes"]), number(&report["peak_rss_bytes"]).max(seen_bytes));
+        assert!(peak <= planned && planned - peak <= SLACK_BYTES, "{shape} {flags}: {peak} of {planned}");
+        assert!(number(&report["models"][0][format!("{part}_bytes")]) > planned - peak, "{part} is too small to tell");
+        assert_eq!((ran.status, &report["measured"]["within_plan"]), (Some(0), &true.into()));
+    }
+}
+
+#[test]
+fn a_long_prompt_is_tokenized_within_the_plan() {
+    // Just too long, so that all of it is tokenized and none of it is run.
+    let text = file(" one value per token".repeat(30_000));
+    let planned = json(&["fit", "scripted", "--memory", "1GB"])["models"][0].take();
+    let mut run = command(&["run", "scripted", "--file", name(&text), "-c", "100000"]);
+    let (ran, peak) = watched(run.spawn().unwrap());
+    assert!(ran.stderr.contains("the context holds 100000"), "{ran:?}");
+    assert!(peak <= planned["runtime_bytes"].as_u64().unwrap(), "{peak}");
+}
+
+#[test]
+fn reading_stops_once_the_text_cannot_fit() {
+    let planned = json(&["fit", "dense", "--memory", "1GB"])["total_bytes"].as_u64().unwrap();
+    let out = file("");
+    let logits = ["logits", "dense", "--tokens", "/dev/stdin", "--out", name(&out), "-c", "4096"];
+    for arguments in
+        [&["run", "dense"][..], &["run", "dense", "--raw", "--file", "/dev/stdin"], &["kv", "dense"], &logits]
+    {
+        let mut child = command(arguments).stdin(Stdio::piped()).spawn().unwrap();
+        let mut stdin = child.stdin.take().unwrap();
+        let block = "1\n".repeat(1 << 15);
+        let writer =
+            std::thread::spawn(move || (0..1000).take_while(|_| stdin.write_all(block.as_bytes()).is_ok()).count());
+        let (ran, peak) = watched(child);
+        assert!(ran.status == Some(2) && ran.stderr.contains("at least") && ran.stderr.contains("4096"), "{ran:?}");
+        assert!(writer.join().unwrap() < 16 && peak <= planned, "{arguments:?}: {peak} of {planned}");
+    }
+}

@@ -1,0 +1,44 @@
+//! Runs work whose cost a stranger controls in a helper process, where going past a limit is an error rather than the
+//! program's end. Internal to tare.
+//!
+//! The helper is this same program. Its `main` must use [`tare_heap::Metered`] and call [`serve_if_helper`] first. Each
+//! task goes to it as a line of JSON, and each result comes back as one.
+
+mod child;
+mod helper;
+mod template;
+
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub use self::child::{Handler, serve_if_helper};
+pub use self::helper::{Helper, Overrun};
+pub use self::template::{Render, RenderFailure, render_bytes};
+
+/// The argument that makes the program a helper.
+const ARGUMENT: &str = "--confined-helper";
+const OUT_OF_TIME_STATUS: i32 = 72;
+/// A task's stack. Whoever repeats a task's work outside the helper needs more than this.
+pub const STACK_BYTES: usize = 4 << 20;
+
+pub trait Task: Serialize + DeserializeOwned {
+    const NAME: &str;
+    type Output: Serialize + DeserializeOwned;
+
+    fn run(self) -> Self::Output;
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Limits {
+    pub heap_bytes: usize,
+    pub time: Duration,
+}
+
+/// The line that comes before each task's.
+#[derive(Serialize, Deserialize)]
+struct Heading {
+    task: String,
+    limits: Limits,
+}

@@ -1,0 +1,128 @@
+//! Which of the files in a folder or a repository is the model, going by their names.
+
+use crate::error::{Error, Result};
+use crate::gguf::Shard;
+
+/// What a repository of several GGUFs means when no tag is given, as in llama.cpp and Ollama.
+pub(crate) const DEFAULT_TAG: &str = "Q4_K_M";
+const SEPARATORS: [char; 5] = ['-', '.', '_', '/', ' '];
+
+/// The names of GGUF types, nearest to [`DEFAULT_TAG`] first. Losing a bit counts as further than gaining one.
+#[rustfmt::skip]
+const TYPES_BY_NEARNESS: [&str; 48] = [
+    "q4_k_m", "q4_k", "q4_k_xl", "q4_k_l", "q4_k_s", "q4_1", "iq4_nl", "q4_0", "iq4_xs", "mxfp4_moe", "mxfp4", "q4",
+    "q5_k_s", "q5_0", "q5_k_m", "q5_k", "q5_k_xl", "q5_k_l", "q5_1", "q3_k_xl", "q3_k_l", "q3_k_m", "q3_k", "q6_k",
+    "q6_k_l", "q6_k_xl", "iq3_m", "iq3_s", "q3_k_s", "iq3_xs", "iq3_xxs", "q8_0", "q8_k_xl", "q8", "q2_k_xl", "q2_k_l",
+    "q2_k", "iq2_m", "bf16", "f16", "fp16", "f32", "fp32", "iq2_s", "iq2_xs", "iq2_xxs", "iq1_m", "iq1_s",
+];
+
+pub(crate) fn is_gguf(name: &str) -> bool {
+    name.to_ascii_lowercase().ends_with(".gguf")
+}
+
+/// A name in lower case, without its extension or its shard's number.
+fn stem(name: &str) -> String {
+    let name = name.to_ascii_lowercase();
+    Shard::of(&name).map_or(name.trim_end_matches(".gguf"), |shard| shard.stem).to_owned()
+}
+
+/// Whether `word` stands apart somewhere in `stem`. `q4_k` is not a word of `q4_k_m`, nor `f16` of `bf16`.
+fn has_word(stem: &str, word: &str) -> bool {
+    stem.match_indices(word).any(|(at, _)| {
+        let (before, after) = (&stem[..at], &stem[at + word.len()..]);
+        let next_part = after.strip_prefix('_').and_then(|rest| rest.split(SEPARATORS).next());
+        let goes_on =
+            matches!(next_part, Some("0" | "1" | "4" | "8" | "k" | "s" | "m" | "l" | "xl" | "xs" | "xxs" | "r4"));
+        (before.is_empty() || before.ends_with(SEPARATORS))
+            && (after.is_empty() || after.starts_with(SEPARATORS))
+            && !goes_on
+    })
+}
+
+/// Whether a name says which type its weights have, as `Q2_K`, `iq1_s` and `F16` do.
+fn names_a_type(stem: &str) -> bool {
+    stem.split(SEPARATORS).any(|word| {
+        let bits = ["q", "iq", "tq", "f", "bf", "fp", "mxfp"].iter().filter_map(|kind| word.strip_prefix(kind));
+        bits.into_iter().any(|bits| bits.parse::<u8>().is_ok())
+    })
+}
+
+/// Image projectors, importance matrices and prediction layers are GGUFs too. `M-Q4_0-imatrix` is a model made with
+/// an importance matrix, and `M-imatrix` is the matrix.
+fn is_companion(name: &str) -> bool {
+    let path = stem(name);
+    let file = path.rsplit('/').next().unwrap_or(&path);
+    path.contains("mmproj")
+        || ["imatrix", "mtp-", "._"].iter().any(|start| file.starts_with(start))
+        || file.contains("imatrix") && !names_a_type(file)
+}
+
+/// The first file of each GGUF model among `names`.
+pub(crate) fn gguf_models(names: &[String]) -> Vec<&str> {
+    let is_first = |name: &&str| is_gguf(name) && Shard::of(name).is_none_or(|shard| shard.number == 1);
+    let mut models: Vec<&str> = names.iter().map(String::as_str).filter(is_first).collect();
+    models.retain(|name| !is_companion(name));
+    models.sort_unstable();
+    models
+}
+
+/// Of the files in a folder or a repository, the one that leads to its model. `tag` picks among GGUFs.
+pub(crate) fn entry_file<'a>(place: &str, names: &'a [String], tag: Option<&str>) -> Result<&'a str> {
+    let named = |wanted: &str| names.iter().map(String::as_str).find(|name| *name == wanted);
+    let models = gguf_models(names);
+    let choices = |models: &[&str]| models.join(", ");
+    if let Some(tag) = tag {
+        return match (named(tag).filter(|name| is_gguf(name)), &tagged(&models, tag)[..]) {
+            (Some(one), _) | (_, &[one]) => Ok(one),
+            _ if models.is_empty() => Err(Error::missing(place, format!("`{tag}` names a GGUF, and it has none"))),
+            (_, []) => Err(Error::missing(place, format!("no GGUF matches `{tag}`; it has {}", choices(&models)))),
+            (_, several) => Err(Error::invalid(place, format!("`{tag}` matches {}; name one", choices(several)))),
+        };
+    }
+    let mut loose = names.iter().map(String::as_str).filter(|name| name.to_ascii_lowercase().ends_with(".safetensors"));
+    // In transformers' order: an index beside a whole file is left over from an earlier upload.
+    let checkpoint = named("model.safetensors").or(named("model.safetensors.index.json"));
+    match (checkpoint, loose.next(), loose.next(), &models[..]) {
+        (Some(entry), ..) | (None, Some(entry), None, []) | (None, _, _, &[entry]) => Ok(entry),
+        (None, Some(_), _, []) => Err(Error::missing(place, "it has shards but no model.safetensors.index.json")),
+        (None, _, _, []) => {
+            named("config.json").ok_or_else(|| Error::missing(place, "no safetensors, GGUF or config.json here"))
+        }
+        _ => Err(Error::invalid(place, format!("it holds several GGUFs; name one of {}", choices(&models)))),
+    }
+}
+
+/// The model that a repository of several GGUFs means without a tag. `None` where the names leave that open.
+pub(crate) fn nearest_to_default(names: &[String]) -> Option<&str> {
+    let models = gguf_models(names);
+    let of_each_type = TYPES_BY_NEARNESS.iter().map(|kind| tagged(&models, kind));
+    match of_each_type.into_iter().find(|found| !found.is_empty()).as_deref() {
+        Some(&[one]) => Some(one),
+        _ => None,
+    }
+}
+
+pub(crate) fn is_named_by(name: &str, tag: &str) -> bool {
+    has_word(&stem(name), &stem(tag))
+}
+
+pub(crate) fn is_other_than_default(name: &str) -> bool {
+    is_gguf(name) && names_a_type(&stem(name)) && !is_named_by(name, DEFAULT_TAG)
+}
+
+/// The models that a tag such as `q4_k_m` or a file name picks. Names that end in it come before those that have it
+/// in a folder or before a version.
+fn tagged<'a>(models: &[&'a str], tag: &str) -> Vec<&'a str> {
+    let tag = stem(tag);
+    let mut found: Vec<&str> = models.iter().copied().filter(|name| has_word(&stem(name), &tag)).collect();
+    if found.iter().any(|name| stem(name).ends_with(&tag)) {
+        found.retain(|name| stem(name).ends_with(&tag));
+    }
+    // `Q4_K_M` means the plain file where there is also a `UD-Q4_K_M`.
+    let shortest = found.iter().map(|name| stem(name)).min_by_key(String::len).unwrap_or_default();
+    let base = shortest.strip_suffix(&tag).unwrap_or(&shortest);
+    if found.iter().all(|name| stem(name).starts_with(base)) {
+        found.retain(|name| stem(name) == shortest);
+    }
+    found
+}

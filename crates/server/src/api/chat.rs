@@ -1,0 +1,60 @@
+//! Reads what only `/v1/chat/completions` has, and renders its prompt.
+
+use serde_json::json;
+use tare_confine::RenderFailure;
+use tare_text::{ChatRequest, Prompt, Thinking};
+
+use super::fields::Fields;
+use super::tools::Tools;
+use super::{App, Refusal, Result, format, prompts};
+use crate::job::{Input, Rules};
+use crate::limits;
+use crate::model::Model;
+
+/// The most tokens that an empty think block takes.
+const THINK_BLOCK_TOKENS: usize = 6;
+
+pub fn read(fields: &mut Fields, app: &App, model: &Model, rules: &mut Rules) -> Result<Input> {
+    let template = model.tokenizer.template().map_err(|_| {
+        let message = format!("{} has no chat template; use /v1/completions", model.id);
+        Refusal::bad("no_chat_template", message).about("model")
+    })?;
+    rules.top_logprobs = top_logprobs(fields)?;
+    let budget = fields.spelling(&["reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"]);
+    rules.thinking_tokens = fields.limit(budget)?;
+    rules.hides_reasoning = fields.take("include_reasoning")? == Some(false);
+    let leaves_thinking_in_content = fields.take::<String>("reasoning_format")?.is_some_and(|format| format == "none");
+    fields.only("echo", &[json!(false)])?;
+    if !template.shows_documents() {
+        fields.only("documents", &[json!([])])?;
+    }
+
+    let mut request = ChatRequest::take_from(fields.left())?;
+    let mut tools = Tools::read(std::mem::take(&mut request.chat.tools), fields, template)?;
+    request.chat.tools = std::mem::take(&mut tools.shown);
+    rules.calls = tools.calls;
+    rules.grammar = format::grammar(app, model, &tools, format::answer(fields, &app.journal)?)?;
+    let rendered = app.helper.render(template, &request, app.plan.render_bytes()).map_err(|failure| match failure {
+        RenderFailure::Refused(cause) => Refusal::invalid("messages", "cannot be made into a prompt").quoting(cause),
+        RenderFailure::Stopped(_) => Refusal::bad("invalid_value", failure).about("messages"),
+    })?;
+    drop(request);
+    if rendered.drops_reasoning {
+        app.journal.once(format!("{}'s chat template has no place for past reasoning, so that is left out", model.id));
+    }
+    let tokens = prompts::encode(model, &rendered.text, 0, "messages")?;
+
+    let think = tokens.iter().rev().take(THINK_BLOCK_TOKENS).position(|&it| Some(it) == model.tokenizer.think_token());
+    let thinking =
+        if leaves_thinking_in_content && rules.grammar.is_none() { Thinking::Off } else { rendered.thinking };
+    prompts::input(model, Prompt { tokens, thinking }, think.map_or(0, |back| back + 1), "messages")
+}
+
+fn top_logprobs(fields: &mut Fields) -> Result<Option<usize>> {
+    let llama_cpps = fields.count("n_probs", 0..=limits::TOP_LOGPROBS)?.filter(|&count| count > 0);
+    match (fields.flag("logprobs")?, fields.count("top_logprobs", 0..=limits::TOP_LOGPROBS)?) {
+        (false, Some(1..)) => Err(Refusal::invalid("top_logprobs", "needs `logprobs` to be true")),
+        (false, _) => Ok(llama_cpps),
+        (true, count) => Ok(count.or(llama_cpps).or(Some(0))),
+    }
+}

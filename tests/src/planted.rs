@@ -1,0 +1,67 @@
+//! Copies of the fixtures with a fault planted in them, to show that a check would catch it.
+
+use std::fs;
+use std::path::PathBuf;
+
+use tare_formats::{Role, Spec, Tensor};
+use tempfile::TempDir;
+
+pub struct Planted {
+    pub path: PathBuf,
+    /// The tensor that was changed.
+    pub tensor: String,
+    _folder: TempDir,
+}
+
+impl Planted {
+    /// A copy of `model` in which `change` has been at the bytes of `tensor`.
+    pub fn new(model: &str, tensor: &str, change: impl FnOnce(&mut [u8], &Tensor)) -> Self {
+        let (fixture, file) = model.split_once('/').unwrap_or((model, ""));
+        let folder = crate::copy_of(fixture);
+        let path = folder.path().join(file);
+        let spec = Spec::open(&path).unwrap();
+        let found = spec.tensor(tensor).unwrap();
+        let holder = spec.files[found.file].location.local().unwrap();
+        let mut bytes = fs::read(holder).unwrap();
+        change(&mut bytes[found.offset as usize..][..found.bytes as usize], found);
+        fs::write(holder, bytes).unwrap();
+        Self { path, tensor: tensor.into(), _folder: folder }
+    }
+
+    /// A copy of the checkpoint `model` in which every logit that follows `token` is NaN. Its head must be untied.
+    pub fn with_poisoned_token(model: &str, token: usize) -> Self {
+        Self::new(model, "model.embed_tokens.weight", |bytes, tensor| {
+            bytes.chunks_mut(bytes.len() / tensor.shape[0] as usize).nth(token).unwrap().fill(0xFF);
+        })
+    }
+}
+
+/// For each tensor of each layer, a copy of `model` in which that tensor is read one row too far on. A checkpoint's
+/// single experts are left out, since a short text need not reach each.
+pub fn slipped_tensors(model: &str) -> impl Iterator<Item = Planted> {
+    let spec = Spec::open(crate::fixtures().join(model)).unwrap();
+    let of_layers = spec.tensors.iter().filter(|tensor| tensor.layer.is_some() && !tensor.name.contains(".experts."));
+    let names: Vec<_> =
+        of_layers.map(|tensor| tensor.name.clone()).filter(|name| !name.contains("scale_inv")).collect();
+    names.into_iter().map(move |name| {
+        Planted::new(model, &name, |bytes, tensor| {
+            let columns = if tensor.shape.len() > 1 { *tensor.shape.last().unwrap() } else { 1 };
+            bytes.rotate_left(bytes.len() / (tensor.values() / columns) as usize);
+        })
+    })
+}
+
+/// For each attention and each feed-forward block, a copy of `model` in which its input is `factor` times too large.
+pub fn strengthened_blocks(model: &str, factor: f32) -> impl Iterator<Item = Planted> {
+    let spec = Spec::open(crate::fixtures().join(model)).unwrap();
+    let norms = spec.tensors.iter().filter(|tensor| tensor.layer.is_some() && tensor.role == Role::Norms);
+    let names: Vec<_> = norms.map(|tensor| tensor.name.clone()).collect();
+    names.into_iter().map(move |name| {
+        Planted::new(model, &name, |bytes, tensor| {
+            let (kind, mut values) = (tensor.kind.block().unwrap(), vec![0.0; tensor.values() as usize]);
+            kind.decoder().unwrap()(bytes, &mut values);
+            values.iter_mut().for_each(|value| *value *= factor);
+            kind.encoder().unwrap()(&values, bytes);
+        })
+    })
+}

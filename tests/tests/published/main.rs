@@ -1,0 +1,51 @@
+//! Tests on published configs, templates and a tokenizer, which are read from `../shared/data`.
+//!
+//! The standard harness can skip a test only at compile time, so this one reports them as ignored where that folder is
+//! absent. A test that is missing from the list is dead code, which the lints refuse.
+
+mod configs;
+mod templates;
+mod tokenizer;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Trial};
+use tare_tests::published;
+
+macro_rules! named {
+    ($($module:ident::$test:ident,)*) => {
+        [$((concat!(stringify!($module), "::", stringify!($test)), $module::$test as fn())),*]
+    };
+}
+
+fn data(name: &str) -> PathBuf {
+    published(name).unwrap_or_else(|| panic!("../shared/data has no {name}"))
+}
+
+fn main() -> ExitCode {
+    let tests = named![
+        configs::totals_equal_transformers,
+        configs::qwen3_counts_by_part_and_under_both_conventions,
+        configs::cache_bytes_a_token,
+        configs::windows_and_states_stop_growing,
+        configs::a_config_predicts_the_published_ggufs,
+        configs::the_small_checkpoint_stores_its_tied_head_twice,
+        configs::two_models_in_eight_gigabytes,
+        configs::a_packing_is_sized_or_called_unknown,
+        templates::published_templates_render_as_in_transformers,
+        templates::no_history_fails_or_loses_a_part_in_any_published_template,
+        templates::an_effort_reaches_a_template_in_a_value_that_it_takes,
+        tokenizer::all_46_vectors_pass_from_tokenizer_json_from_a_gguf_and_from_vocab_and_merges,
+        tokenizer::merges_that_were_cut_short_are_refused,
+    ];
+    let is_absent = published("").is_none();
+    let trial = |(name, test): (&str, fn())| {
+        let run = move || {
+            test();
+            Ok(())
+        };
+        Trial::test(name, run).with_ignored_flag(is_absent)
+    };
+    libtest_mimic::run(&Arguments::from_args(), tests.map(trial).into()).exit_code()
+}
