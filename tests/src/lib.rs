@@ -3,6 +3,7 @@
 pub mod gguf;
 pub mod hub;
 pub mod planted;
+pub mod tolerance;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,11 +1,9 @@
 use tare_engine::{Feed, Kernel};
 use tare_shim::Shim;
-use tare_tests::{BLOCKS_MODEL, FLOAT_MODELS, expected_logits, relative_error, tokens, worst_error};
+use tare_tests::tolerance::{self, Tolerance};
+use tare_tests::{BLOCKS_MODEL, FLOAT_MODELS, expected_logits, tokens};
 
 use crate::{PATHS, all_logits, load, on_shim, options};
-
-/// cuBLAS and Candle's quantised products round activations to 16 or 8 bits.
-const ROUNDED: f32 = 0.03;
 
 fn models(kernel: Kernel) -> impl Iterator<Item = &'static str> {
     // The Llama's sizes are too odd for the tuned kernels.
@@ -17,20 +15,20 @@ fn models(kernel: Kernel) -> impl Iterator<Item = &'static str> {
 fn tuned_decode_is_within_1e_4_of_transformers() {
     for (model, chunk_tokens) in models(Kernel::Tuned).zip([1, 4, 3].into_iter().cycle()) {
         let found = all_logits(&mut load(model, &options(Kernel::Tuned, "f32", chunk_tokens)), &tokens(model));
-        let error = worst_error(&found, &expected_logits(model));
-        assert!(error < 1e-4, "{model}, chunks of {chunk_tokens}: {error}");
+        tolerance::F32.assert(&found, &expected_logits(model), &format!("{model}, chunks of {chunk_tokens}"));
     }
 }
 
+/// cuBLAS and Candle's quantised products round activations to 16 or 8 bits.
 #[test]
 fn the_portable_path_and_tuned_prefill_cost_only_their_rounding() {
     for (kernel, chunk_tokens) in [(Kernel::Portable, 1), (Kernel::Portable, 64), (Kernel::Tuned, 18)] {
         for model in models(kernel) {
             let found = all_logits(&mut load(model, &options(kernel, "f32", chunk_tokens)), &tokens(model));
-            let error = relative_error(&found, &expected_logits(model));
             // The Llama is stored in f32, so nothing of it is rounded.
-            let most = if model.starts_with("llama") { 1e-5 } else { ROUNDED };
-            assert!(error < most, "{model}, {kernel}, chunks of {chunk_tokens}: {error}");
+            let tolerance =
+                if model.starts_with("llama") { tolerance::F32_PORTABLE } else { Tolerance::rounded(model) };
+            tolerance.assert(&found, &expected_logits(model), &format!("{model}, {kernel}, chunks of {chunk_tokens}"));
         }
     }
 }
@@ -47,8 +45,8 @@ fn sequences_in_one_step_each_match_transformers() {
             Feed { sequence: &mut new, tokens: &tokens[..fresh] },
             Feed { sequence: &mut ahead, tokens: &tokens[20..21] },
         ];
-        let error = relative_error(engine.step(&mut feeds).unwrap(), &[row(fresh), row(21)].concat());
-        assert!(error < 0.015, "{kernel}, {fresh} new tokens: {error}");
+        let found = engine.step(&mut feeds).unwrap();
+        tolerance::HALF.assert(found, &[row(fresh), row(21)].concat(), &format!("{kernel}, {fresh} new tokens"));
     }
 }
 
@@ -61,8 +59,8 @@ fn a_chunk_too_long_for_one_grouping_of_experts_goes_in_pieces() {
         all_logits(&mut load(BLOCKS_MODEL, &options), &tokens)
     });
     // Rounding may swap two experts at the odd position.
-    let near = found.chunks(320).zip(expected.chunks(320)).map(|(a, b)| relative_error(a, b) < 2.0 * ROUNDED);
-    let near: Vec<bool> = near.collect();
+    let rows = found.chunks(320).zip(expected.chunks(320));
+    let near: Vec<bool> = rows.map(|(a, b)| tolerance::BLOCKS_ONE_ROW.exceeded(a, b).is_none()).collect();
     let count = |rows: &[bool]| rows.iter().filter(|&&near| near).count();
     assert!(count(&near[..512]) > 490 && count(&near[512..]) > 6, "{near:?}");
 }

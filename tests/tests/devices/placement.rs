@@ -1,6 +1,7 @@
 use tare_engine::{CacheCheck, Error, Kernel};
 use tare_plan::Offload;
-use tare_tests::{BLOCKS_MODEL, expected_logits, relative_error, tokens};
+use tare_tests::tolerance::{self, Tolerance};
+use tare_tests::{BLOCKS_MODEL, expected_logits, tokens};
 
 use crate::{PATHS, all_logits, load, options};
 
@@ -32,8 +33,8 @@ fn every_split_matches_transformers_and_puts_on_each_device_what_the_plan_says()
         for count in [30, 1, 1, 1, 8] {
             let found = engine.feed(&mut sequence, &tokens[fed..fed + count]).unwrap();
             fed += count;
-            let error = relative_error(found, &expected[(fed - 1) * 320..fed * 320]);
-            assert!(error < 0.015, "{kernel}, {split:?}, after {fed} tokens: {error}");
+            let case = format!("{kernel}, {split:?}, after {fed} tokens");
+            tolerance::HALF.assert(found, &expected[(fed - 1) * 320..fed * 320], &case);
         }
 
         let (plan, check) = (engine.plan(), CacheCheck::new(engine.plan(), &sequence));
@@ -54,8 +55,8 @@ fn quantised_experts_and_a_tied_head_are_held_in_their_stored_size() {
             options.settings.gpu = split;
             let mut engine = load(model, &options);
             assert_eq!(engine.gpu_weights_bytes(), engine.plan().gpu.as_ref().unwrap().weights_bytes, "{model}");
-            let error = relative_error(&all_logits(&mut engine, &tokens(model)), &expected_logits(model));
-            assert!(error < 0.03, "{model}, {split:?}: {error}");
+            let found = all_logits(&mut engine, &tokens(model));
+            Tolerance::rounded(model).assert(&found, &expected_logits(model), &format!("{model}, {split:?}"));
         }
     }
 }

@@ -5,6 +5,7 @@ use std::fs;
 use tare_engine::{Engine, Error, Feed, Kernel};
 use tare_formats::Spec;
 use tare_tests::planted::{Planted, slipped_tensors};
+use tare_tests::tolerance;
 use tare_tests::{copy_of, fixtures, tokens};
 
 use crate::{exact_kernel, load, options};
@@ -47,7 +48,9 @@ fn a_row_that_is_not_finite_fails_alone_and_leaves_nothing_behind() {
             ];
             let rows: Vec<_> = engine.step_apart(&mut feeds).unwrap().collect();
             assert!(matches!(rows[0], Err(Error::NotFinite { .. })), "{kernel}, {cache}");
-            assert!(tare_tests::worst_error(rows[1].as_ref().unwrap(), &alone) < 1e-4, "{kernel}, {cache}");
+            // Candle's 16-bit products round differently in a batch of another size.
+            let tolerance = if kernel == Kernel::Portable { tolerance::HALF_ONE_ROW } else { tolerance::F32 };
+            tolerance.assert(rows[1].as_ref().unwrap(), &alone, &format!("{kernel}, {cache}"));
             for length in [1, 21, 200] {
                 first.truncate(0);
                 engine.feed(&mut first, &sound[..length]).unwrap_or_else(|_| panic!("{kernel}, {cache}, {length}"));

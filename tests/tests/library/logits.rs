@@ -1,24 +1,14 @@
 use candle_core::{DType, Device, Tensor};
 use candle_nn::VarBuilder;
 use candle_transformers::models::qwen3;
-use tare_engine::{Feed, Kernel, Options};
+use tare_engine::{Feed, Kernel};
+use tare_tests::tolerance::{self, Tolerance};
 use tare_tests::{
     BLOCKS_MODEL, FLOAT_MODELS, FP8_MODEL, RARE_BLOCKS_MODEL, expected_logits, fixtures, read_f32, relative_error,
-    tokens, worst_error,
+    tokens,
 };
 
-use crate::{exact_kernel, load, options, rounds_activations};
-
-fn all_logits(model: &str, options: &Options, tokens: &[u32]) -> Vec<f32> {
-    let (mut engine, mut logits) = (load(model, options), Vec::new());
-    let mut sequence = engine.sequence().unwrap();
-    let mut keep = |rows: &[f32]| {
-        logits.extend_from_slice(rows);
-        Ok(())
-    };
-    engine.feed_all(&mut sequence, tokens, &mut keep).unwrap();
-    logits
-}
+use crate::{all_logits, exact_kernel, load, options, rounds_activations};
 
 /// Transformers' logits after the first `count` tokens.
 fn expected_row(model: &str, count: usize) -> Vec<f32> {
@@ -26,12 +16,9 @@ fn expected_row(model: &str, count: usize) -> Vec<f32> {
     all.chunks(all.len() / tokens(model).len()).nth(count - 1).unwrap().to_vec()
 }
 
-fn close(kernel: Kernel, found: &[f32], expected: &[f32], worst: f32) -> bool {
-    if rounds_activations(kernel) {
-        relative_error(found, expected) < 0.025
-    } else {
-        worst_error(found, expected) < worst
-    }
+/// The tolerance for a few positions of a float model, which is `exact` unless the kernel rounds.
+fn for_rows(kernel: Kernel, exact: Tolerance) -> Tolerance {
+    if rounds_activations(kernel) { tolerance::HALF_ONE_ROW } else { exact }
 }
 
 fn dense_and_moe_on_every_kernel() -> impl Iterator<Item = (&'static str, Kernel)> {
@@ -41,11 +28,8 @@ fn dense_and_moe_on_every_kernel() -> impl Iterator<Item = (&'static str, Kernel
 #[test]
 fn the_reference_is_within_1e_4_of_transformers() {
     for model in FLOAT_MODELS.into_iter().chain([BLOCKS_MODEL, RARE_BLOCKS_MODEL, FP8_MODEL]) {
-        let error = worst_error(
-            &all_logits(model, &options(Kernel::Reference, "f32"), &tokens(model)),
-            &expected_logits(model),
-        );
-        assert!(error < 1e-4, "{model}: {error}");
+        let found = all_logits(model, &options(Kernel::Reference, "f32"), &tokens(model));
+        tolerance::F32.assert(&found, &expected_logits(model), model);
     }
 }
 
@@ -55,15 +39,11 @@ fn every_kernel_matches_transformers_at_any_chunk_and_thread_count() {
         for (chunk_tokens, threads) in [(64, 2), (1, 1), (7, 3)] {
             let mut options = options(kernel, "f32");
             (options.settings.chunk_tokens, options.settings.threads) = (chunk_tokens, threads);
-            for model in FLOAT_MODELS.into_iter().chain([FP8_MODEL]) {
-                let (found, expected) = (all_logits(model, &options, &tokens(model)), expected_logits(model));
-                let error = worst_error(&found, &expected);
-                assert!(close(kernel, &found, &expected, 1e-4), "{model}, {kernel}, chunks of {chunk_tokens}: {error}");
-            }
-            // Each layer rounds its activations; the first of these has one, and the second two.
-            for (model, most) in [(BLOCKS_MODEL, 0.025), (RARE_BLOCKS_MODEL, 0.05)] {
-                let error = relative_error(&all_logits(model, &options, &tokens(model)), &expected_logits(model));
-                assert!(error < most, "{model}, {kernel}, chunks of {chunk_tokens}: {error}");
+            for model in FLOAT_MODELS.into_iter().chain([FP8_MODEL, BLOCKS_MODEL, RARE_BLOCKS_MODEL]) {
+                let rounds = rounds_activations(kernel) || [BLOCKS_MODEL, RARE_BLOCKS_MODEL].contains(&model);
+                let tolerance = if rounds { Tolerance::rounded(model) } else { tolerance::F32 };
+                let case = format!("{model}, {kernel}, chunks of {chunk_tokens}");
+                tolerance.assert(&all_logits(model, &options, &tokens(model)), &expected_logits(model), &case);
             }
         }
     }
@@ -73,19 +53,21 @@ fn every_kernel_matches_transformers_at_any_chunk_and_thread_count() {
 fn each_cache_type_costs_only_its_rounding() {
     // `least` shows that the cache really is of that type.
     let cases = [
-        ("f16", "f16", 1e-5, 2e-3),
-        ("bf16", "bf16", 5e-4, 1.5e-2),
-        ("q8_0", "q8_0", 1e-3, 2.5e-2),
-        ("q8_0", "f32", 1e-3, 2.5e-2),
-        ("f32", "q8_0", 1e-3, 2.5e-2),
+        ("f16", "f16", 1e-5, tolerance::F16_CACHE),
+        ("bf16", "bf16", 5e-4, tolerance::BF16_CACHE),
+        ("q8_0", "q8_0", 1e-3, tolerance::Q8_0_CACHE),
+        ("q8_0", "f32", 1e-3, tolerance::Q8_0_CACHE),
+        ("f32", "q8_0", 1e-3, tolerance::Q8_0_CACHE),
     ];
     for kernel in Kernel::available().filter(|&kernel| !rounds_activations(kernel)) {
-        for (keys, values, least, most) in cases {
+        for (keys, values, least, tolerance) in cases {
             for chunk_tokens in [1, 16] {
                 let mut options = options(kernel, keys);
                 (options.settings.value_type, options.settings.chunk_tokens) = (values.parse().unwrap(), chunk_tokens);
-                let error = relative_error(&all_logits("dense", &options, &tokens("dense")), &expected_logits("dense"));
-                assert!((least..most).contains(&error), "{kernel}, {keys} and {values}: {error}");
+                let found = all_logits("dense", &options, &tokens("dense"));
+                let case = format!("{kernel}, {keys} and {values}");
+                tolerance.assert(&found, &expected_logits("dense"), &case);
+                assert!(relative_error(&found, &expected_logits("dense")) >= least, "{case}");
             }
         }
     }
@@ -101,7 +83,8 @@ fn thirteen_tokens_at_once_in_pieces_and_singly_agree() {
             for piece in tokens(model)[..13].chunks(size) {
                 last = engine.feed(&mut sequence, piece).unwrap().to_vec();
             }
-            assert!(close(kernel, &last, &expected_row(model, 13), 1e-4), "{model}, {kernel}, pieces of {size}");
+            let case = format!("{model}, {kernel}, pieces of {size}");
+            for_rows(kernel, tolerance::F32).assert(&last, &expected_row(model, 13), &case);
         }
     }
 }
@@ -120,7 +103,8 @@ fn prompts_in_one_batch_each_match_the_single_run() {
             Feed { sequence: &mut second, tokens: &tokens[..9] },
         ];
         let expected = [9, 21, 9].map(|count| expected_row(model, count)).concat();
-        assert!(close(kernel, engine.step(&mut feeds).unwrap(), &expected, 1e-4), "{model}, {kernel}");
+        let found = engine.step(&mut feeds).unwrap();
+        for_rows(kernel, tolerance::F32).assert(found, &expected, &format!("{model}, {kernel}"));
     }
 }
 
@@ -134,7 +118,7 @@ fn a_refused_feed_leaves_the_sequence_usable() {
     for refused in [&tokens[6..11], &[1, 320], &[]] {
         assert!(engine.feed(&mut sequence, refused).is_err(), "{refused:?}");
     }
-    assert!(worst_error(engine.feed(&mut sequence, &tokens[6..10]).unwrap(), &expected_row("dense", 10)) < 1e-4);
+    tolerance::F32.assert(engine.feed(&mut sequence, &tokens[6..10]).unwrap(), &expected_row("dense", 10), "dense");
 }
 
 #[test]
@@ -145,8 +129,7 @@ fn positions_16_000_and_16_001_of_a_bf16_model_match_transformers() {
     let mut engine = load("dense", &options);
     let mut sequence = engine.sequence().unwrap();
     let found = [&tokens[..16_001], &tokens[16_001..]].map(|piece| engine.feed(&mut sequence, piece).unwrap().to_vec());
-    let error = worst_error(&found.concat(), &read_f32(&fixtures().join("dense/far.f32")));
-    assert!(error < 5e-4, "{error}");
+    tolerance::F32_FAR.assert(&found.concat(), &read_f32(&fixtures().join("dense/far.f32")), "dense");
 }
 
 /// Long enough to cross the kernels' tiles and the split of a cache between threads.
@@ -173,7 +156,7 @@ fn candles_own_qwen3_agrees_on_a_long_prompt() {
         let mut sequence = engine.sequence().unwrap();
         for (piece, expected) in pieces.iter().zip(&expected) {
             let found = engine.feed(&mut sequence, &tokens[piece.clone()]).unwrap();
-            assert!(close(kernel, found, expected, 5e-4), "{kernel}, {piece:?}: {}", worst_error(found, expected));
+            for_rows(kernel, tolerance::F32_FAR).assert(found, expected, &format!("{kernel}, {piece:?}"));
         }
     }
 }

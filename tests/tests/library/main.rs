@@ -4,6 +4,7 @@ mod apart;
 mod generate;
 mod ledger;
 mod logits;
+mod tolerances;
 
 use tare_engine::{Engine, Kernel, Options};
 use tare_formats::Spec;
@@ -33,4 +34,15 @@ fn options(kernel: Kernel, cache: &str) -> Options {
 
 fn load(model: &str, options: &Options) -> Engine {
     Engine::load(&spec(model), options).unwrap()
+}
+
+fn all_logits(model: &str, options: &Options, tokens: &[u32]) -> Vec<f32> {
+    let (mut engine, mut logits) = (load(model, options), Vec::new());
+    let mut sequence = engine.sequence().unwrap();
+    let mut keep = |rows: &[f32]| {
+        logits.extend_from_slice(rows);
+        Ok(())
+    };
+    engine.feed_all(&mut sequence, tokens, &mut keep).unwrap();
+    logits
 }

@@ -44,7 +44,8 @@ fn with_every_cache_full_the_peak_is_under_the_plan_and_near_it() {
         ("kv", &heads, "-c 256 --slots 2 --kv t4"),
         ("weights", &json!({"hidden_size": 1024, "intermediate_size": 8192}), "-c 8"),
         ("weights", &experts, "-c 64"),
-        ("scratch", &json!({"intermediate_size": 32_768}), "-c 513 --chunk 512"),
+        // The last layer's feed-forward takes only the rows that need logits.
+        ("scratch", &json!({"intermediate_size": 32_768, "num_hidden_layers": 2}), "-c 513 --chunk 512"),
     ] {
         let mut config = small.clone();
         config.as_object_mut().unwrap().extend(shape.as_object().unwrap().clone());

@@ -77,7 +77,11 @@ fn a_link_to_a_file_that_is_not_there_yet_stays_a_link() {
 
 #[test]
 fn a_reader_that_has_left_changes_neither_the_files_nor_the_status() {
-    let unread = |arguments: &[&str]| finish(command(arguments).stdout(std::io::pipe().unwrap().1)).status;
+    let unread = |arguments: &[&str]| {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        finish(command(arguments).stdout(writer)).status
+    };
     let folder = tempfile::tempdir().unwrap();
     let plot = folder.path().join("p.svg");
     assert_eq!(unread(&["eval", "dense", "--text", "dense/tokens.txt", "--plot", name(&plot)]), Some(0));
