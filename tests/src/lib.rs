@@ -28,6 +28,10 @@ pub const BLOCKS_MODEL: &str = "blocks/model.gguf";
 /// Like those two, in types that only the CPU runs.
 pub const FP8_MODEL: &str = "fp8";
 pub const RARE_BLOCKS_MODEL: &str = "rare-blocks/model.gguf";
+/// Float models with a sliding window that their 41 tokens go past.
+pub const WINDOWED_MODELS: [&str; 2] = ["mistral", "window"];
+/// A float model whose feed-forward no fusion covers.
+pub const BIASED_MODEL: &str = "biases";
 
 pub fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("fixtures")

@@ -6,7 +6,7 @@ use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 use tare_engine::{Engine, Kernel, Options};
 use tare_formats::Spec;
 use tare_plan::{CacheType, Plan};
-use tare_tests::{BLOCKS_MODEL, fixtures};
+use tare_tests::{BIASED_MODEL, BLOCKS_MODEL, fixtures};
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
@@ -20,7 +20,7 @@ fn a_decode_step_allocates_nothing() {
     let others =
         Kernel::available().filter(|&kernel| kernel != Kernel::Reference).map(|kernel| (kernel, CacheType::F16));
     for (kernel, cache) in fastest.chain(others) {
-        for model in ["dense", "moe", BLOCKS_MODEL] {
+        for model in ["dense", "moe", "window", BIASED_MODEL, BLOCKS_MODEL] {
             let spec = Spec::open(fixtures().join(model)).unwrap();
             let mut options = Options { kernel, device: "cpu".parse().unwrap(), ..Options::default() };
             let settings = &mut options.settings;

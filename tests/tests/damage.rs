@@ -44,14 +44,14 @@ fn runs(entry: &Path) -> bool {
     if let Ok(plan) = Plan::new(&spec, &Settings { threads: 2, ..Settings::default() }) {
         Budget::new(vec![plan], 1 << 30).max_context();
     }
-    let Ok(shape) = spec.decoder() else { return false };
+    let Ok(model) = spec.runnable() else { return false };
     let weights = Weights::map(&spec).unwrap();
-    for slot in spec.blueprint.as_ref().unwrap().expected().unwrap().iter().filter_map(|tensor| tensor.slot) {
-        let stored = weights.get(slot).unwrap();
+    for weight in &model.weights {
+        let stored = weights.stored(weight, 0).unwrap();
         stored.decode_row(stored.rows - 1, &mut vec![0.0; stored.columns]);
     }
     let Ok(Some(text)) = spec.text() else { return false };
-    drop(Conversion::new(&spec, Mix::ALL[7], Tokenizer::export(text.clone(), shape.vocab).ok().as_ref()));
+    drop(Conversion::new(&spec, Mix::ALL[7], Tokenizer::export(text.clone(), spec.vocab()).ok().as_ref()));
     let Ok(tokenizer) = Tokenizer::new(text) else { return false };
     tokenizer.chat_prompt(&Chat::user("Héllo 12")).map(|prompt| tokenizer.decode(&prompt.tokens)).is_ok()
 }
@@ -166,7 +166,7 @@ fn a_damaged_config_of_any_family() {
         file.rewind().and_then(|()| file.write_all(config.as_bytes())).unwrap();
         file.as_file().set_len(config.len() as u64).unwrap();
         let Ok(spec) = Spec::open(file.path()) else { return false };
-        drop((Audit::of(&spec), Parameters::count(&spec), spec.decoder(), spec.with_mix(Mix::ALL[7])));
+        drop((Audit::of(&spec), Parameters::count(&spec), spec.check_runs(), spec.with_mix(Mix::ALL[7])));
         let plan = Plan::new(&spec, &Settings { threads: 2, ..Settings::default() });
         plan.map(|plan| Budget::new(vec![plan], 1 << 30).max_context()).is_ok()
     });

@@ -54,6 +54,14 @@ pub fn warn([keys, values]: [CacheType; 2]) {
     }
 }
 
+/// Says so if a plan's sliding windows do not get the type that was asked for.
+pub fn note_rings(plan: &Plan) {
+    let asked = [plan.settings.key_type, plan.settings.value_type];
+    if plan.cache.terms.iter().any(|term| term.window.is_some() && !asked.contains(&term.kind)) {
+        note(format!("warning: {} is not for sliding windows, which stay in f16; q8_0 halves them", name(asked)));
+    }
+}
+
 /// Under `--kv auto`, gives `options` the best type in which the models of `budget` fit, and says which. Where none
 /// fits they keep f16, so that what is reported next is about the default.
 pub fn choose(flags: &Flags, options: &mut Options, budget: &Budget) -> Result<()> {

@@ -4,6 +4,7 @@ mod admission;
 mod cache_choice;
 mod commands;
 mod flags;
+mod hints;
 mod interrupt;
 mod memory;
 mod model;
@@ -67,7 +68,7 @@ fn main() -> ExitCode {
         if causes.any(|cause| cause.kind() == ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;
         }
-        output::note(format!("error: {error:#}"));
+        output::note(format!("error: {}", hints::explain(&error)));
         let status = if error.is::<admission::DoesNotFit>() { 1 } else { 2 };
         ExitCode::from(if interrupt::raised() { interrupt::STATUS } else { status })
     })

@@ -1,8 +1,8 @@
 //! The `--memory` flag, and what stands in for it.
 
 use anyhow::{Context, Result};
-use tare_engine::{Device, Options, card};
-use tare_plan::{DRIVER_BYTES, FreeMemory};
+use tare_engine::{Device, Memory, Options, card};
+use tare_plan::FreeMemory;
 
 /// The memory to plan against, and where the figure comes from.
 pub fn to_plan_against(given: Option<u64>) -> Result<(u64, &'static str)> {
@@ -15,13 +15,11 @@ pub fn to_plan_against(given: Option<u64>) -> Result<(u64, &'static str)> {
 
 /// The GPU's memory for resolved `options`, and where the figure comes from.
 pub fn on_gpu(options: &Options) -> Result<(u64, String)> {
-    let Device::Cuda(ordinal) = options.device else {
-        let stand_in = options.settings.gpu.and(FreeMemory::now()).map_or(u64::MAX, |free| free.bytes);
-        return Ok((stand_in, "in main memory, which stands in".into()));
+    let origin = match options.device {
+        Device::Cuda(ordinal) => format!("free on the {}", card(ordinal)?.name),
+        _ => "in main memory, which stands in".into(),
     };
-    // Asking has already cost this process a context, which the plan counts again.
-    let card = card(ordinal)?;
-    Ok(((card.free_bytes + DRIVER_BYTES / 2).min(card.total_bytes), format!("free on the {}", card.name)))
+    Ok((Memory::free(options)?.gpu_bytes, origin))
 }
 
 /// The driver's own count of memory in use on a GPU, by every process.

@@ -2,13 +2,13 @@
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
-use tare_engine::{Engine, Options};
+use tare_engine::{Backing, Engine, Options};
 use tare_formats::{HubSettings, Source, Spec};
 use tare_text::Tokenizer;
 
-use crate::admission::{self, Backing};
 use crate::output::{note, printable};
 use crate::table::count;
+use crate::{admission, cache_choice};
 
 pub struct Model {
     /// As the user gave it.
@@ -38,9 +38,11 @@ impl Model {
 
     pub fn engine(&self, options: &Options) -> Result<Engine> {
         let engine = loaded(&self.name, Engine::load(&self.spec, options))?;
-        let (capacity, window) = (options.settings.context_tokens, engine.shape().window_tokens);
+        cache_choice::note_rings(engine.plan());
+        let capacity = options.settings.context_tokens;
+        let window = self.spec.window_tokens().unwrap_or(capacity);
         if capacity > window.max(Options::default().settings.context_tokens) {
-            let (capacity, window) = (count(capacity as u64), count(window as u64));
+            let [capacity, window] = [capacity, window].map(|tokens| count(tokens as u64));
             note(format!("warning: the cache holds {capacity} tokens, but the model was made for {window}"));
         }
         Ok(engine)

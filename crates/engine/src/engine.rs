@@ -1,17 +1,23 @@
-//! A loaded model with its back end, and the steps that it takes.
+//! A loaded model with its back end, and the passes that it makes.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::load::{self, Loaded, explained};
-use crate::{Device, Error, Feed, Kernel, Options, Profile, Result, Sequence, check_gpu_types};
-
+use tare_backends::{Feed, Keep, Model, Profile, Runner};
 use tare_cpu::Isa;
 use tare_cpu::elementwise::all_finite;
 use tare_cuda::Driver;
-use tare_formats::{DecoderShape, Spec, Weights};
-use tare_models::Model;
-use tare_ops::{Keep, Profiled};
+#[allow(deprecated)]
+use tare_formats::DecoderShape;
+use tare_formats::Weights;
+use tare_models::Heads;
 use tare_plan::{CacheType, Plan, Settings};
+use tare_state::Sequence;
+
+use crate::device::{Device, Kernel};
+use crate::error::{Error, Result};
+use crate::load::{self, Loaded, explained};
+use crate::target::check_gpu_types;
 
 static ENGINES_LOADED: AtomicU64 = AtomicU64::new(0);
 
@@ -19,62 +25,51 @@ pub struct Engine {
     /// Marks its sequences. No other engine of the process has it.
     id: u64,
     plan: Plan,
+    #[allow(deprecated)]
     shape: DecoderShape,
     kernel: Kernel,
     device: Device,
     /// Where the plan's GPU part is.
     gpu: Option<candle_core::Device>,
     fallback: Option<String>,
-    model: Model,
-    backend: Profiled,
+    model: Arc<Model>,
+    runner: Runner,
     logits: Vec<f32>,
 }
 
 impl Engine {
-    /// Maps a local model's weights and allocates what the plan lists, except caches.
-    pub fn load(spec: &Spec, options: &Options) -> Result<Self> {
-        spec.decoder()?;
-        Self::with_weights(spec, Weights::map(spec)?, options)
-    }
-
-    pub fn with_weights(spec: &Spec, weights: Weights, options: &Options) -> Result<Self> {
-        let options = options.resolved()?;
-        let driver = match options.device {
-            device @ Device::Cuda(ordinal) => {
-                Some(tare_cuda::gpu::open(ordinal).map_err(|cause| Error::NoCuda { device, cause })?)
-            }
-            _ => None,
-        };
-        Self::build(spec, &weights, &options, driver)
-    }
-
-    /// Runs the GPU's part on a driver of the caller's own, such as the tests' shim, whatever the options' device.
-    pub fn with_driver(spec: &Spec, weights: Weights, options: &Options, driver: Box<dyn Driver>) -> Result<Self> {
-        let device = match driver.device().location() {
-            candle_core::DeviceLocation::Cuda { gpu_id } => Device::Cuda(gpu_id),
+    /// Allocates what the plan lists, except caches. `driver` runs its GPU part.
+    #[doc(hidden)]
+    #[allow(deprecated)]
+    pub fn from_plan(plan: Plan, weights: &Weights, kernel: Kernel, driver: Option<Box<dyn Driver>>) -> Result<Self> {
+        let shape = DecoderShape::of(&*plan.spec().runnable()?);
+        check_gpu_types(&plan)?;
+        let device = match driver.as_ref().map(|driver| driver.device().location()) {
+            Some(candle_core::DeviceLocation::Cuda { gpu_id }) => Device::Cuda(gpu_id),
             _ => Device::Cpu,
         };
-        let settings = Settings { gpu: Some(options.settings.gpu.unwrap_or_default()), ..options.settings.clone() };
-        Self::build(spec, &weights, &Options { settings, kernel: options.kernel, device }, Some(driver))
-    }
-
-    fn build(spec: &Spec, weights: &Weights, options: &Options, driver: Option<Box<dyn Driver>>) -> Result<Self> {
-        let (shape, plan) = (spec.decoder()?, Plan::new(spec, &options.settings)?);
-        check_gpu_types(&plan)?;
         let loaded = match &plan.gpu {
-            Some(gpu) => load::on_gpu(&shape, (&plan, gpu), weights, options.kernel, driver),
-            None => load::on_host(&shape, &plan, weights, options.kernel),
+            Some(gpu) => load::on_gpu(&plan, gpu, weights, kernel, driver),
+            None => load::on_host(&plan, weights, kernel),
         };
         let Loaded { model, backend, kernel, gpu, fallback } = loaded.map_err(|error| explained(&plan, error))?;
-        let (logits, backend) = (vec![0.0; plan.scratch.logits], Profiled::new(backend));
+        let runner = Runner::new(plan.steps().clone(), backend);
+        let logits = vec![0.0; plan.scratch.logits];
         let id = ENGINES_LOADED.fetch_add(1, Ordering::Relaxed);
-        Ok(Self { id, plan, shape, kernel, device: options.device, gpu, fallback, model, backend, logits })
+        Ok(Self { id, plan, shape, kernel, device, gpu, fallback, model, runner, logits })
     }
 
     pub fn plan(&self) -> &Plan {
         &self.plan
     }
 
+    /// The logits in a row.
+    pub fn vocab(&self) -> usize {
+        self.plan.steps().model.shape.vocab
+    }
+
+    #[deprecated = "it has one geometry for all layers; use `vocab`, and the plan's `Spec`"]
+    #[allow(deprecated)]
     pub fn shape(&self) -> &DecoderShape {
         &self.shape
     }
@@ -95,20 +90,20 @@ impl Engine {
 
     /// The bytes of the matrices on the GPU, read from their tensors.
     pub fn gpu_weights_bytes(&self) -> u64 {
-        self.model.parts().resident_bytes()
+        self.model.resident_bytes()
     }
 
-    /// The device of each layer's cache.
-    fn cache_devices(&self) -> impl Iterator<Item = Option<&candle_core::Device>> {
-        let layers = self.shape.layers.len();
-        let first = layers - self.plan.gpu.as_ref().map_or(0, |gpu| gpu.layers);
-        (0..layers).map(move |layer| self.gpu.as_ref().filter(|_| layer >= first))
+    /// The geometry and the device of each cache.
+    fn caches(&self) -> impl Iterator<Item = (Heads, Option<&candle_core::Device>)> {
+        let model = &self.plan.steps().model;
+        let first = model.shape.layers.len() - self.plan.gpu.as_ref().map_or(0, |gpu| gpu.layers);
+        model.caches().map(move |(layer, heads)| (heads, self.gpu.as_ref().filter(|_| layer >= first)))
     }
 
     /// The time spent in each operation since this was last called. A GPU works while later operations are
     /// queued, so its time falls to whichever waits for it.
     pub fn take_profile(&mut self) -> Profile {
-        self.backend.take()
+        self.runner.take_profile()
     }
 
     /// An empty sequence with the planned cache.
@@ -119,9 +114,7 @@ impl Engine {
     /// An empty sequence of the planned capacity in other cache types, whose bytes the plan does not count.
     pub fn sequence_in(&self, key_type: CacheType, value_type: CacheType) -> Result<Sequence> {
         let settings = Settings { key_type, value_type, ..self.plan.settings.clone() };
-        let devices: Vec<_> = self.cache_devices().collect();
-        let sequence = Sequence::placed(&devices, self.shape.kv_heads, self.shape.head_dim, &settings);
-        let mut sequence = sequence.map_err(|error| explained(&self.plan, error))?;
+        let mut sequence = Sequence::new(self.caches(), &settings).map_err(|error| explained(&self.plan, error))?;
         self.claim(&mut sequence).and(Ok(sequence))
     }
 
@@ -142,7 +135,8 @@ impl Engine {
         sink: &mut dyn FnMut(&[f32]) -> std::io::Result<()>,
     ) -> Result<()> {
         self.check(sequence, tokens)?;
-        let (vocab, most) = (self.shape.vocab, self.plan.scratch.logit_rows);
+        let vocab = self.vocab();
+        let most = self.plan.scratch.logit_rows;
         for tokens in tokens.chunks(self.plan.settings.chunk_tokens) {
             self.forward(&mut [Feed { sequence, tokens }], Keep::All)?;
             for first in (0..tokens.len()).step_by(most) {
@@ -163,12 +157,14 @@ impl Engine {
     pub fn step_apart(&mut self, feeds: &mut [Feed]) -> Result<impl Iterator<Item = Result<&mut [f32]>> + use<'_>> {
         self.advance(feeds)?;
         let values = self.project(0, feeds.len())?;
-        Ok(self.logits[..values].chunks_exact_mut(self.shape.vocab).map(|row| finite(&self.plan, row)))
+        let vocab = self.vocab();
+        Ok(self.logits[..values].chunks_exact_mut(vocab).map(|row| finite(&self.plan, row)))
     }
 
     fn advance(&mut self, feeds: &mut [Feed]) -> Result<()> {
         let tokens = feeds.iter().map(|feed| feed.tokens.len()).sum();
-        let (most_tokens, most_feeds) = (self.plan.scratch.rows, self.plan.scratch.logit_rows);
+        let most_tokens = self.plan.scratch.rows;
+        let most_feeds = self.plan.scratch.logit_rows;
         feeds.iter_mut().try_for_each(|feed| self.check(feed.sequence, feed.tokens))?;
         if feeds.is_empty() {
             return Ok(());
@@ -179,28 +175,52 @@ impl Engine {
     }
 
     fn forward(&mut self, feeds: &mut [Feed], keep: Keep) -> Result<()> {
-        self.model.forward(&mut self.backend, feeds, keep).map_err(|error| explained(&self.plan, error))
+        feeds.iter_mut().try_for_each(|feed| self.resume(feed.sequence))?;
+        self.runner.pass(feeds, keep).map_err(|error| explained(&self.plan, error))
+    }
+
+    /// Reads a sequence's tokens again, if a cut went further back than its state does. Every feed starts with this.
+    pub fn resume(&mut self, sequence: &mut Sequence) -> Result<()> {
+        if sequence.can_resume() {
+            return Ok(());
+        }
+        self.claim(sequence)?;
+        let tokens = sequence.tokens().to_vec();
+        sequence.truncate(0);
+        let mut chunks = tokens.chunks(self.plan.settings.chunk_tokens);
+        chunks.try_for_each(|tokens| self.forward(&mut [Feed { sequence, tokens }], Keep::Last))
     }
 
     /// Refuses another engine's sequence, even of the same shape. One that no engine made becomes this one's.
     pub(crate) fn claim(&self, sequence: &mut Sequence) -> Result<()> {
-        let keys = sequence.layers().first().map(|layer| (layer.keys.heads, layer.keys.head_dim));
-        let misplaced =
-            sequence.layers().iter().zip(self.cache_devices()).any(|(layer, own)| match (&layer.device, own) {
-                (Some(device), Some(own)) => !device.same_device(own),
-                (device, own) => device.is_some() != own.is_some(),
-            });
-        let fits = !misplaced
-            && sequence.layers().len() == self.shape.layers.len()
-            && keys == Some((self.shape.kv_heads, self.shape.head_dim));
+        let suits = |(layer, (heads, device)): (&tare_state::Layer, (Heads, Option<&candle_core::Device>))| {
+            let is_in_place = match (&layer.device, device) {
+                (Some(found), Some(wanted)) => found.same_device(wanted),
+                (found, wanted) => found.is_some() == wanted.is_some(),
+            };
+            let has_window = layer.is_ring() == heads.window.is_some_and(|window| window < sequence.capacity());
+            is_in_place && has_window && (layer.keys.heads, layer.keys.head_dim) == (heads.kv, heads.key_dim)
+        };
+        let layers = sequence.layers();
+        let fits = layers.len() == self.caches().count() && layers.iter().zip(self.caches()).all(suits);
         if fits && sequence.claim(self.id) { Ok(()) } else { Err(Error::ForeignSequence) }
     }
 
     /// Refuses a feed before any of it reaches the cache.
     fn check(&self, sequence: &mut Sequence, tokens: &[u32]) -> Result<()> {
         self.claim(sequence)?;
-        let (vocab, total) = (self.shape.vocab, sequence.tokens().len() + tokens.len());
         let capacity_tokens = sequence.capacity().min(self.plan.settings.context_tokens);
+        self.check_within(capacity_tokens, sequence.tokens().len(), tokens)
+    }
+
+    /// Whether a planned sequence that holds `held` tokens can take these.
+    pub(crate) fn check_tokens(&self, held: usize, tokens: &[u32]) -> Result<()> {
+        self.check_within(self.plan.settings.context_tokens, held, tokens)
+    }
+
+    fn check_within(&self, capacity_tokens: usize, held: usize, tokens: &[u32]) -> Result<()> {
+        let vocab = self.vocab();
+        let total = held + tokens.len();
         if tokens.is_empty() {
             Err(Error::EmptyPrompt)
         } else if total > capacity_tokens {
@@ -217,11 +237,11 @@ impl Engine {
 
     /// Puts the logits of some rows of the last step at the start of the buffer, and returns their length.
     fn project(&mut self, first: usize, rows: usize) -> Result<usize> {
-        let logits = &mut self.logits[..rows * self.shape.vocab];
+        let values = rows * self.vocab();
         if rows > 0 {
-            self.model.logits(&mut self.backend, first, logits).map_err(|error| explained(&self.plan, error))?;
+            self.runner.logits(first, &mut self.logits[..values]).map_err(|error| explained(&self.plan, error))?;
         }
-        Ok(logits.len())
+        Ok(values)
     }
 }
 

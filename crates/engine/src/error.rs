@@ -1,5 +1,7 @@
 //! What can go wrong, each with its cause.
 
+use crate::device::{Device, Kernel};
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
@@ -9,7 +11,7 @@ pub enum Error {
     #[error(transparent)]
     Plan(#[from] tare_plan::Error),
     #[error(transparent)]
-    Load(#[from] tare_models::LoadError),
+    Load(#[from] tare_backends::LoadError),
     #[error(transparent)]
     Text(#[from] tare_text::Error),
     #[error(transparent)]
@@ -22,27 +24,25 @@ pub enum Error {
     MissingKernel { name: &'static str, available: String },
     #[error("unknown device {0:?}; choose from auto, cpu, cuda and cuda:N")]
     UnknownDevice(String),
-    #[error("device {device} is not available: {cause}; or use --device cpu")]
-    NoCuda { device: crate::Device, cause: tare_cuda::Unavailable },
+    #[error("device {device} is not available: {cause}")]
+    NoCuda { device: Device, cause: tare_cuda::Unavailable },
     #[error("the {kernel} kernel does not run on device {device}")]
-    KernelElsewhere { kernel: crate::Kernel, device: crate::Device },
-    #[error("--cpu-moe and --gpu-layers share a model with a GPU, but the device or the kernel asked for is the CPU's")]
+    KernelElsewhere { kernel: Kernel, device: Device },
+    #[error("the model is to be shared with a GPU, but the device or the kernel asked for is the CPU's")]
     SplitWithoutGpu,
-    #[error("--gpu-layers 0 leaves the {0} kernel nothing to run")]
-    NothingOnGpu(crate::Kernel),
+    #[error("with no layer on the GPU, the {0} kernel has nothing to run")]
+    NothingOnGpu(Kernel),
     #[error(
         "the GPU ran out of memory. The plan for it is {} bytes: weights {}, cache {}, scratch {}, driver {}. \
-         See what else is using it with `nvidia-smi`, and what would fit with `tare fit`",
+         See what else is using it with `nvidia-smi`",
         .0.total_bytes(), .0.weights_bytes, .0.kv_bytes, .0.scratch_bytes(), .0.driver_bytes()
     )]
     GpuFull(Box<tare_plan::GpuPlan>),
-    #[error(
-        "tensor `{tensor}` is {kind}, which runs only on the CPU; use --device cpu, or a Q4_K_M, Q8_0 or BF16 file"
-    )]
+    #[error("tensor `{tensor}` is {kind}, which runs only on the CPU; a GPU takes a Q4_K_M, Q8_0 or BF16 file")]
     NotOnGpu { tensor: String, kind: tare_formats::TensorType },
     #[error("the prompt is empty")]
     EmptyPrompt,
-    #[error("the prompt has {tokens} tokens, but the context holds {capacity_tokens}; raise it with --ctx")]
+    #[error("the prompt has {tokens} tokens, but the context holds {capacity_tokens}")]
     PromptTooLong { tokens: usize, capacity_tokens: usize },
     #[error("token id {id} is outside the model's vocabulary of {vocab}")]
     Token { id: u32, vocab: usize },

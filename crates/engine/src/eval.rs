@@ -5,7 +5,12 @@
 use std::ops::ControlFlow;
 use std::time::Instant;
 
-use crate::{Engine, Error, Feed, Pace, Result, Sequence};
+use tare_backends::Feed;
+use tare_state::Sequence;
+
+use crate::engine::Engine;
+use crate::error::{Error, Result};
+use crate::generate::Pace;
 
 /// The most bytes of the baseline's logits that are held, unless one row is more.
 const HELD_BYTES: usize = 16 << 20;
@@ -95,7 +100,8 @@ impl Engine {
         passages: &[Vec<u32>],
         progress: Progress,
     ) -> Result<Vec<Score>> {
-        let (vocab, chunk) = (self.shape().vocab, self.plan().settings.chunk_tokens);
+        let vocab = self.vocab();
+        let chunk = self.plan().settings.chunk_tokens;
         if passages.is_empty() || passages.iter().any(|passage| passage.len() < 2) {
             return Err(Error::NothingToScore);
         } else if let Some(&id) = passages.iter().flatten().find(|&&id| id as usize >= vocab) {

@@ -4,9 +4,12 @@ use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
+use tare_state::Sequence;
 use tare_text::{Delta, Prompt, ReplyStream, Thinking, Tokenizer};
 
-use crate::{Engine, Error, Result, Sampler, Sampling, Sequence};
+use crate::engine::Engine;
+use crate::error::{Error, Result};
+use crate::sample::{Sampler, Sampling};
 
 /// How to write a reply. The default is greedy, and goes on until the model ends it or the cache is full.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -1,7 +1,7 @@
 //! The cache formula beside the live cache.
 
-use crate::{LayerLedger, Sequence};
 use tare_plan::Plan;
+use tare_state::{LayerLedger, Sequence};
 
 #[derive(Clone, Debug)]
 pub struct CacheCheck {

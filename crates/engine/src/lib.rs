@@ -1,7 +1,11 @@
-//! Runs Qwen3 within a memory plan: load, prefill, decode, sample, batch, and set the ledger beside the plan.
+//! Runs Qwen within a memory plan: admit, load, schedule, sample and score, and set the ledger beside the plan.
 //!
-//! `examples/answer.rs` goes from a model's name to its answer.
+//! `examples/answer.rs` goes from a model's name to its answer, and `examples/conversations.rs` serves several at once
+//! under a bound on memory. This crate exports all that the second needs.
 
+mod admission;
+mod builder;
+mod device;
 mod engine;
 mod error;
 mod eval;
@@ -11,19 +15,29 @@ mod load;
 mod machine;
 mod options;
 mod pass_key;
+mod remedies;
 mod sample;
+mod scheduler;
 mod target;
 
+pub use admission::{Admission, AdmissionError, Backing, Memory, Shortfall};
+pub use builder::Builder;
+pub use device::{Device, Kernel};
 pub use engine::Engine;
 pub use error::{Error, Result};
 pub use eval::{Progress, Score, comparison_bytes};
 pub use generate::{Completion, Generation, Pace, Reply, Request, Stop};
 pub use ledger::CacheCheck;
 pub use machine::{measure_bandwidth, peak_rss_bytes, resident_bytes};
-pub use options::{Device, Kernel, Options};
+pub use options::Options;
 pub use pass_key::{PassKey, PassKeyTest};
+pub use remedies::{Remedy, read_all, remedies};
 pub use sample::{Sampler, Sampling};
+pub use scheduler::{Answer, Pass, Reuse, Scheduler, Task};
+pub use tare_backends::{Feed, Profile};
 pub use tare_cuda::Card;
-pub use tare_kv::{LayerLedger, Sequence};
-pub use tare_ops::{Feed, Profile};
+pub use tare_formats::{Source, Spec};
+pub use tare_plan::{CacheType, Offload, Plan, Settings};
+pub use tare_state::{LayerLedger, Sequence};
+pub use tare_text::{Chat, Delta, Prompt, Tokenizer};
 pub use target::{card, check_gpu_types};

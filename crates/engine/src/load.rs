@@ -1,17 +1,19 @@
 //! Putting a model and its back end where the plan says.
 
-use crate::target::is_split;
-use crate::{Error, Kernel, Result};
+use std::sync::Arc;
+
 use candle_core::Device;
+use tare_backends::{Backend, Cpu, Cuda, Model, Products, Reference, Split};
 use tare_cpu::Isa;
 use tare_cuda::Driver;
-use tare_formats::{DecoderShape, Weights};
-use tare_models::Model;
-use tare_ops::{Backend, Cpu, Handover, Products, Split, Stock, Tuned};
+use tare_formats::Weights;
 use tare_plan::{GpuPlan, Plan};
 
+use crate::device::Kernel;
+use crate::error::{Error, Result};
+
 pub(crate) struct Loaded {
-    pub model: Model,
+    pub model: Arc<Model>,
     pub backend: Box<dyn Backend>,
     pub kernel: Kernel,
     /// The device of the plan's GPU part.
@@ -20,45 +22,51 @@ pub(crate) struct Loaded {
     pub fallback: Option<String>,
 }
 
-pub(crate) fn on_host(shape: &DecoderShape, plan: &Plan, weights: &Weights, kernel: Kernel) -> Result<Loaded> {
-    let (kernel, backend): (_, Box<dyn Backend>) = match kernel.isa()? {
-        Some(isa) => (Kernel::Cpu(isa.name()), Box::new(Cpu::new(isa, shape, &plan.scratch)?)),
-        None => (Kernel::Reference, Box::new(Stock::new(shape, &Device::Cpu, Products::Exact)?)),
-    };
+pub(crate) fn on_host(plan: &Plan, weights: &Weights, kernel: Kernel) -> Result<Loaded> {
+    let isa = kernel.isa()?;
     weights.populate();
-    Ok(Loaded { model: Model::new(shape, weights)?, backend, kernel, gpu: None, fallback: None })
+    let model = Arc::new(Model::new(plan.steps().clone(), weights)?);
+    let (kernel, backend): (_, Box<dyn Backend>) = match isa {
+        Some(isa) => (Kernel::Cpu(isa.name()), Box::new(Cpu::new(model.clone(), isa, &plan.scratch)?)),
+        None => (Kernel::Reference, Box::new(Reference::new(model.clone(), &Device::Cpu, Products::Exact))),
+    };
+    Ok(Loaded { model, backend, kernel, gpu: None, fallback: None })
 }
 
 /// Without a driver, Candle's CPU device takes the GPU's place, on the portable path.
 pub(crate) fn on_gpu(
-    shape: &DecoderShape,
-    (plan, gpu): (&Plan, &GpuPlan),
+    plan: &Plan,
+    gpu: &GpuPlan,
     weights: &Weights,
     kernel: Kernel,
     driver: Option<Box<dyn Driver>>,
 ) -> Result<Loaded> {
+    let steps = plan.steps();
     let device = driver.as_ref().map_or(Device::Cpu, |driver| driver.device().clone());
-    let model = Model::placed(shape, weights, &|slot| gpu.offload.holds(shape, slot).then_some(&device))?;
-    let (mut tuned, mut fallback) = (None, None);
-    if let Some(driver) = driver.filter(|_| kernel != Kernel::Portable) {
-        fallback = Tuned::lacks(shape).map(|need| format!("the tuned kernels need {need}"));
-        if fallback.is_none() {
-            let mut candidate = Tuned::new(driver, shape, &gpu.scratch)?;
-            match candidate.check(&model.parts(), &plan.settings) {
-                Ok(()) => tuned = Some(candidate),
-                Err(mismatch) => fallback = Some(mismatch.to_string()),
-            }
+    let model = Arc::new(Model::offloaded(steps.clone(), weights, gpu.offload, &device)?);
+    let tuned =
+        driver.filter(|_| kernel != Kernel::Portable).map(|driver| tuned(plan, gpu, &model, driver)).transpose()?;
+    let (kernel, mut backend, fallback): (_, Box<dyn Backend>, _) = match tuned {
+        Some(Ok(tuned)) => (Kernel::Tuned, Box::new(tuned), None),
+        unfit => {
+            let portable = Reference::new(model.clone(), &device, Products::Stored);
+            (Kernel::Portable, Box::new(portable), unfit.and_then(Result::err))
         }
+    };
+    if !steps.list.iter().all(|step| steps.is_offloaded(step, gpu.offload)) {
+        let host = Box::new(Cpu::new(model.clone(), Isa::best(), &plan.scratch)?);
+        backend = Box::new(Split::new(steps.clone(), gpu.offload, host, backend));
     }
-    let (kernel, backend): (_, Box<dyn Handover>) = match tuned {
-        Some(tuned) => (Kernel::Tuned, Box::new(tuned)),
-        None => (Kernel::Portable, Box::new(Stock::new(shape, &device, Products::Stored)?)),
-    };
-    let backend: Box<dyn Backend> = match is_split(gpu.offload, shape.layers.len()) {
-        true => Box::new(Split::new(Box::new(Cpu::new(Isa::best(), shape, &plan.scratch)?), backend)),
-        false => backend,
-    };
     Ok(Loaded { model, backend, kernel, gpu: Some(device), fallback })
+}
+
+/// The inner error says why the kernels cannot run this model, or ran it wrongly.
+fn tuned(plan: &Plan, gpu: &GpuPlan, model: &Arc<Model>, driver: Box<dyn Driver>) -> Result<Result<Cuda, String>> {
+    if let Some(need) = Cuda::lacks(plan.steps()) {
+        return Ok(Err(format!("the tuned kernels need {need}")));
+    }
+    let mut backend = Cuda::new(model.clone(), driver, &gpu.scratch)?;
+    Ok(backend.check(&plan.settings).map(|()| backend).map_err(|mismatch| mismatch.to_string()))
 }
 
 /// Puts the plan beside an error that says that the GPU is full. Candle passes on only the libraries' own words.

@@ -1,6 +1,6 @@
 //! What the operating system and the hardware say about this process.
 
-use crate::Result;
+use crate::error::Result;
 
 /// Far more than any cache holds, and little enough to find room beside a model.
 const PROBE_BYTES: usize = 1 << 30;
@@ -47,5 +47,5 @@ pub fn measure_bandwidth(threads: usize, most_bytes: u64) -> Result<f64> {
     // Without huge pages the figure is only a little lower.
     #[cfg(target_os = "linux")]
     let _ = memory.advise(memmap2::Advice::HugePage);
-    Ok(tare_ops::measure_bandwidth(threads.max(1), bytemuck::cast_slice_mut(&mut memory))?)
+    Ok(tare_backends::measure_bandwidth(threads.max(1), bytemuck::cast_slice_mut(&mut memory))?)
 }

@@ -1,10 +1,13 @@
-//! Where and how a model runs.
+//! Where and how a model runs, and what this machine offers.
 
-use crate::{Error, Result};
-use std::fmt;
 use std::str::FromStr;
+
 use tare_cpu::Isa;
 use tare_plan::Settings;
+
+use crate::device::{Device, Kernel};
+use crate::error::{Error, Result};
+use crate::machine::physical_cores;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -16,24 +19,9 @@ pub struct Options {
 impl Default for Options {
     /// The fastest kernel, on the physical cores that this process may use.
     fn default() -> Self {
-        let settings = Settings { threads: crate::machine::physical_cores(), ..Settings::default() };
+        let settings = Settings { threads: physical_cores(), ..Settings::default() };
         Self { settings, kernel: Kernel::Auto, device: Device::Auto }
     }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Kernel {
-    /// The fastest that this machine has.
-    #[default]
-    Auto,
-    /// Stock Candle in f32.
-    Reference,
-    /// Our kernels on one instruction set, by its name.
-    Cpu(&'static str),
-    /// Stock Candle on a GPU, with weights in their stored types. On the CPU, Candle's CPU device stands in for one.
-    Portable,
-    /// Our CUDA kernels.
-    Tuned,
 }
 
 impl Kernel {
@@ -61,18 +49,6 @@ impl Kernel {
     }
 }
 
-impl fmt::Display for Kernel {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Auto => "auto",
-            Self::Reference => "reference",
-            Self::Cpu(name) => name,
-            Self::Portable => "portable",
-            Self::Tuned => "tuned",
-        })
-    }
-}
-
 impl FromStr for Kernel {
     type Err = Error;
 
@@ -82,24 +58,6 @@ impl FromStr for Kernel {
         let found = all.find(|kernel| kernel.to_string().eq_ignore_ascii_case(text));
         let kernel = found.ok_or_else(|| Error::UnknownKernel { name: text.into(), available: Self::choices() })?;
         kernel.isa().and(Ok(kernel))
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Device {
-    #[default]
-    Auto,
-    Cpu,
-    Cuda(usize),
-}
-
-impl fmt::Display for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Auto => f.pad("auto"),
-            Self::Cpu => f.pad("cpu"),
-            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
-        }
     }
 }
 

@@ -2,10 +2,12 @@
 
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
+use tare_state::Sequence;
 use tare_text::Tokenizer;
 
+use crate::engine::Engine;
+use crate::error::{Error, Result};
 use crate::eval::{Progress, advance, likeliest};
-use crate::{Engine, Error, Result, Sequence};
 
 const NAMES: [&str; 8] = ["red", "blue", "green", "gold", "black", "white", "pink", "brown"];
 

@@ -6,7 +6,7 @@ use candle_core::Tensor;
 use candle_transformers::generation::{self, LogitsProcessor};
 use tare_formats::SamplingDefaults;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// The steps apply in the order of the fields, which is transformers' order. The default is greedy.
 #[derive(Clone, Debug, PartialEq)]

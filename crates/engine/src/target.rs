@@ -1,9 +1,12 @@
 //! From what was asked for to where a model will run.
 
-use crate::{Device, Error, Kernel, Options, Result};
 use tare_cuda::{Card, candle_type, gpu};
-use tare_formats::{Blueprint, Slot, printable};
-use tare_plan::{Offload, Plan, Settings};
+use tare_formats::printable;
+use tare_plan::{Plan, Settings};
+
+use crate::device::{Device, Kernel};
+use crate::error::{Error, Result};
+use crate::options::Options;
 
 /// A GPU's name and memory as of now. The first call makes this process's context on it.
 pub fn card(ordinal: usize) -> Result<Card> {
@@ -41,18 +44,13 @@ impl Options {
 
 /// Refuses a plan that puts a type on the GPU which only the CPU has kernels for.
 pub fn check_gpu_types(plan: &Plan) -> Result<()> {
-    let (Some(gpu), spec) = (&plan.gpu, plan.spec()) else { return Ok(()) };
-    let (shape, expected) = (spec.decoder()?, spec.blueprint.as_ref().and_then(Blueprint::expected));
-    let slots = expected.into_iter().flatten().filter(|tensor| tensor.shape.len() > 1).filter_map(|tensor| tensor.slot);
-    let placed = slots.filter(|&slot| gpu.offload.holds(&shape, slot) || slot == Slot::Embedding && shape.tied);
-    match placed.filter_map(|slot| spec.holder(slot)).find(|tensor| tensor.kind.block().and_then(candle_type).is_none())
-    {
+    let Some(gpu) = &plan.gpu else { return Ok(()) };
+    let spec = plan.spec();
+    let model = spec.runnable()?;
+    let weights = plan.steps().offloaded_weights(gpu.offload).into_iter().map(|id| model.weight(id));
+    let mut matrices = weights.filter(|weight| weight.shape.len() > 1).filter_map(|weight| spec.tensor_of(weight, 0));
+    match matrices.find(|tensor| tensor.kind.block().and_then(candle_type).is_none()) {
         Some(tensor) => Err(Error::NotOnGpu { tensor: printable(&tensor.name), kind: tensor.kind }),
         None => Ok(()),
     }
-}
-
-/// Whether any layer or expert is left for the CPU.
-pub(crate) fn is_split(offload: Offload, layers: usize) -> bool {
-    offload.cpu_moe || offload.first_layer(layers) > 0
 }

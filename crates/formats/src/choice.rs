@@ -1,7 +1,7 @@
 //! Which of the files in a folder or a repository is the model, going by their names.
 
-use crate::error::{Error, Result};
-use crate::gguf::Shard;
+use tare_files::gguf::Shard;
+use tare_files::{Error, Result};
 
 /// What a repository of several GGUFs means when no tag is given, as in llama.cpp and Ollama.
 pub(crate) const DEFAULT_TAG: &str = "Q4_K_M";

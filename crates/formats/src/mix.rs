@@ -3,13 +3,13 @@
 use std::fmt;
 use std::str::FromStr;
 
+use tare_files::{Error, Result, Role, Tensor, TensorType};
+use tare_models::{Weight, names};
 use tare_quant::BlockType::{self, BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0};
 
-use crate::decoder::{Part, Slot};
-use crate::error::{Error, Result};
-use crate::expected::Expected;
+#[allow(deprecated)]
+use crate::released::Expected;
 use crate::spec::{Format, Spec};
-use crate::tensor::{Role, Tensor, TensorType};
 
 /// A named mix of types, such as `Q4_K_M`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,7 +40,14 @@ impl Mix {
     }
 
     /// The type of one tensor in a model of `layers`.
+    #[deprecated = "`Spec::with_mix` gives every tensor's type"]
+    #[allow(deprecated)]
     pub fn block_type(self, tensor: &Expected, layers: usize, tied: bool) -> BlockType {
+        let Expected { name, shape, role, layer, .. } = tensor.clone();
+        self.type_of(&Weight { name, in_checkpoint: String::new(), shape, role, layer }, layers, tied)
+    }
+
+    pub(crate) fn type_of(self, tensor: &Weight, layers: usize, tied: bool) -> BlockType {
         if tensor.role == Role::Vision {
             return F16;
         }
@@ -48,15 +55,13 @@ impl Mix {
         let Some(&columns) = tensor.shape.last().filter(|_| is_matrix) else { return F32 };
         // The first and last eighth, and every third layer between.
         let is_sensitive = |layer| layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
-        let wanted = match tensor.slot {
-            Some(Slot::Head) => self.head,
-            Some(Slot::Embedding) if tied => self.head,
-            Some(Slot::Layer(layer, Part::Value | Part::Down) | Slot::Expert { layer, part: Part::Down, .. })
-                if is_sensitive(layer) =>
-            {
-                self.sensitive
-            }
-            _ => self.bulk,
+        let suffers = [names::VALUE, names::DOWN, names::EXPERT_DOWN].iter().any(|name| tensor.name.ends_with(name.0));
+        let wanted = if tensor.name == names::HEAD.0 || tied && tensor.name == names::EMBEDDING.0 {
+            self.head
+        } else if suffers && tensor.layer.is_some_and(is_sensitive) {
+            self.sensitive
+        } else {
+            self.bulk
         };
         let narrower = match wanted {
             Q4_K => Q5_0,
@@ -85,13 +90,13 @@ impl FromStr for Mix {
 impl Spec {
     /// The same architecture as it would be stored in `mix`. Like a config's, the result has no files.
     pub fn with_mix(&self, mix: Mix) -> Result<Self> {
-        let known = self.blueprint.as_ref().and_then(|model| Some((model, model.expected()?)));
         let unknown = || format!("the tensors of architecture `{}` are not known", self.architecture);
-        let (model, expected) = known.ok_or_else(|| Error::unsupported(&self.origin, unknown()))?;
-        let typed = expected.into_iter().map(|tensor| {
-            let kind = mix.block_type(&tensor, model.layers.len(), model.tied);
+        let known = self.description().filter(|model| model.family.is_known());
+        let model = known.ok_or_else(|| Error::unsupported(&self.origin, unknown()))?;
+        let typed = model.weights.iter().map(|tensor| {
+            let kind = mix.type_of(tensor, model.shape.layers.len(), model.shape.tied);
             let bytes = kind.checked_bytes(tensor.values()).unwrap_or(u64::MAX);
-            let Expected { name, shape, role, layer, .. } = tensor;
+            let Weight { name, shape, role, layer, .. } = tensor.clone();
             Tensor { name, shape, kind: TensorType::Block(kind), role, layer, file: 0, offset: 0, bytes }
         });
         let mut spec = self.clone();

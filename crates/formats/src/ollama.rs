@@ -3,8 +3,8 @@
 use std::env;
 use std::path::PathBuf;
 
-use crate::error::{Error, Result, optional};
-use crate::location::{Location, Opener, stays_inside};
+use tare_files::{Location, Opener};
+use tare_hub::{Error, Result, optional, stays_inside};
 
 const MODEL_LAYER: &str = "application/vnd.ollama.image.model";
 

@@ -4,9 +4,8 @@ use std::collections::HashMap;
 
 use rand::rngs::SmallRng;
 use rand::{Rng, RngCore, SeedableRng};
+use tare_files::{Role, Tensor};
 use tare_quant::BlockType;
-
-use crate::tensor::{Role, Tensor};
 
 /// Tensors are tiled with runs of this many values, which is whole blocks of every type.
 const RUN_VALUES: usize = 256;

@@ -2,16 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::checkpoint::{INDEX, SIDECARS, SPLIT_TOKENIZER, TOKENIZER};
-use crate::choice::gguf_models;
-use crate::error::{Error, Result};
-use crate::hub::{HubModel, HubSettings};
-use crate::location::{Location, names_in};
-use crate::ollama;
-use crate::spec::{Format, Spec};
+use tare_files::safetensors::INDEX;
+use tare_files::{Location, Opener};
+use tare_hub::{Client, Error, HubSettings, Progress, Result, printable};
 
-/// Told a file's name, the bytes that have arrived and the bytes that it has.
-pub type Progress<'a> = dyn FnMut(&str, u64, u64) + 'a;
+use crate::checkpoint::{SIDECARS, SPLIT_TOKENIZER, TOKENIZER};
+use crate::choice::{entry_file, gguf_models};
+use crate::hub_model::HubModel;
+use crate::spec::{Format, Spec, no_weights};
+use crate::{ollama, open};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
@@ -78,7 +77,7 @@ impl Source {
     pub fn files_at_hand(&self) -> Result<Vec<PathBuf>> {
         let mut paths = match self {
             Self::Url(_) => return Ok(Vec::new()),
-            Self::Hub(model) => return Ok(model.files_at_hand()),
+            Self::Hub(model) => return Ok(model.hub().files_at_hand()),
             Self::Ollama(name) => vec![ollama::find(name)?.manifest],
             Self::Local { .. } => Vec::new(),
         };
@@ -107,6 +106,39 @@ impl Source {
     }
 }
 
-pub(crate) fn no_weights(config: &str) -> Error {
-    Error::unsupported(config, "a config has no weights: it serves `inspect`, `fit` and `bench --random-weights`")
+impl Spec {
+    /// Reads a model's headers, and no weight.
+    pub fn read(source: &Source) -> Result<Self> {
+        let opener = match source {
+            Source::Hub(model) => Opener { client: Client::new(model.settings.clone()) },
+            _ => Opener::default(),
+        };
+        let mut spec = match source {
+            Source::Local { path, .. } => open::at(&opener, &entry_of(path)?),
+            Source::Ollama(name) => open::at(&opener, &Location::Path(ollama::find(name)?.model)),
+            Source::Url(url) => open::at(&opener, &Location::Url(url.clone())),
+            Source::Hub(model) => model.read(&opener),
+        }?;
+        spec.name = printable(&source.name());
+        spec.fetched_bytes = opener.client.fetched_bytes();
+        Ok(spec)
+    }
+
+    /// Reads the headers of a local file or folder.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::read(&Source::Local { path: path.as_ref().into(), name: None })
+    }
+}
+
+/// The file to start from, for a model given as a file or as a folder.
+fn entry_of(path: &Path) -> Result<Location> {
+    if !path.is_dir() {
+        return Ok(Location::Path(path.into()));
+    }
+    Ok(Location::Path(path.join(entry_file(&path.display().to_string(), &names_in(path)?, None)?)))
+}
+
+fn names_in(folder: &Path) -> Result<Vec<String>> {
+    let entries = folder.read_dir().map_err(|cause| Error::io(folder.display(), cause))?;
+    Ok(entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect())
 }

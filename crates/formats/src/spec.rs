@@ -1,17 +1,17 @@
 //! A model as its headers describe it, whatever the format.
 
 use std::collections::HashMap;
-use std::path::Path;
 use std::sync::Arc;
 
-use crate::blueprint::Blueprint;
-use crate::error::{Error, Result, printable};
-use crate::http::Client;
-use crate::location::{Location, Opener};
-use crate::sniff::{Content, sniff};
-use crate::source::Source;
-use crate::tensor::{Role, Tensor};
-use crate::{checkpoint, gguf, limits, ollama};
+use tare_files::{Error, ModelFile, Result, Role, Tensor, limits};
+use tare_models::Description;
+
+#[allow(deprecated)]
+use crate::released::Blueprint;
+
+/// Llama 3's tokenizer, with 280,147 merges. Other vocabularies have about one merge a token.
+const LLAMA_3_VOCAB: u64 = 128_256;
+const LLAMA_3_MERGES: u64 = 280_147;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -19,18 +19,6 @@ pub enum Format {
     Safetensors,
     /// A config alone: the tensor table is computed, and there are no files.
     Config,
-}
-
-/// One file of weights.
-#[derive(Clone, Debug, PartialEq)]
-pub struct ModelFile {
-    pub location: Location,
-    /// `None` where a server does not say.
-    pub bytes: Option<u64>,
-    /// Everything before the first tensor.
-    pub header_bytes: u64,
-    /// Tensors start at multiples of this, counted from the header's end.
-    pub alignment: u64,
 }
 
 /// The architecture and the tensor table. Cloning is cheap.
@@ -44,6 +32,8 @@ pub struct Spec {
     pub origin: String,
     pub format: Format,
     /// `None` where the headers do not describe a transformer in the usual keys; `incomplete` says what is lacking.
+    #[deprecated = "use the methods of `Spec` and `Plan`"]
+    #[allow(deprecated)]
     pub blueprint: Option<Blueprint>,
     pub incomplete: Option<String>,
     pub files: Vec<ModelFile>,
@@ -57,44 +47,12 @@ pub struct Spec {
     /// Bytes that came over the network to read this.
     pub fetched_bytes: u64,
     by_name: Arc<HashMap<String, usize>>,
+    description: Option<Arc<Description>>,
 }
 
 impl Spec {
-    /// Reads a model's headers, and no weight.
-    pub fn read(source: &Source) -> Result<Self> {
-        let opener = match source {
-            Source::Hub(model) => Opener { client: Client::new(model.settings.clone()) },
-            _ => Opener::default(),
-        };
-        let mut spec = match source {
-            Source::Local { path, .. } => Self::at(&opener, &Location::of_model(path)?),
-            Source::Ollama(name) => Self::at(&opener, &Location::Path(ollama::find(name)?.model)),
-            Source::Url(url) => Self::at(&opener, &Location::Url(url.clone())),
-            Source::Hub(model) => model.read(&opener),
-        }?;
-        spec.name = printable(&source.name());
-        spec.fetched_bytes = opener.client.fetched_bytes();
-        Ok(spec)
-    }
-
-    /// Reads the headers of a local file or folder.
-    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::read(&Source::Local { path: path.as_ref().into(), name: None })
-    }
-
-    pub(crate) fn at(opener: &Opener, location: &Location) -> Result<Self> {
-        let mut stream = opener.open(location)?;
-        match sniff(&mut stream)? {
-            Content::Gguf => gguf::read(opener, stream),
-            Content::Safetensors => checkpoint::read_around(opener, stream),
-            Content::Json if location.file_name().ends_with(".safetensors.index.json") => {
-                checkpoint::read_indexed(opener, stream)
-            }
-            Content::Json => checkpoint::read_config(stream),
-        }
-    }
-
     /// A model of unknown architecture; the readers fill in the rest.
+    #[allow(deprecated)]
     pub(crate) fn new(origin: String, format: Format, files: Vec<ModelFile>, tensors: Vec<Tensor>) -> Result<Self> {
         let mut spec = Self {
             name: String::new(),
@@ -110,6 +68,7 @@ impl Spec {
             tokenizer_size: None,
             fetched_bytes: 0,
             by_name: Arc::default(),
+            description: None,
         };
         spec.set_tensors(tensors)?;
         Ok(spec)
@@ -133,16 +92,47 @@ impl Spec {
     }
 
     /// Sets the architecture, and with it the roles that a name alone does not tell.
-    pub(crate) fn set_blueprint(&mut self, blueprint: Blueprint) {
+    #[allow(deprecated)]
+    pub(crate) fn describe(&mut self, model: Description) {
         let has_embedding = self.tensors.iter().any(|tensor| tensor.role == Role::Embedding);
         for tensor in Arc::make_mut(&mut self.tensors) {
-            if tensor.layer.is_some_and(|layer| (blueprint.layers.len()..).contains(&layer)) {
+            if tensor.layer.is_some_and(|layer| (model.shape.layers.len()..).contains(&layer)) {
                 tensor.role = Role::Prediction;
-            } else if tensor.role == Role::Head && blueprint.tied {
+            } else if tensor.role == Role::Head && model.shape.tied {
                 tensor.role = if has_embedding { Role::Duplicate } else { Role::Embedding };
             }
         }
-        self.blueprint = Some(blueprint);
+        self.blueprint = Some(Blueprint::of(&model));
+        self.description = Some(Arc::new(model));
+    }
+
+    /// `None` where the headers do not describe a transformer in the usual keys.
+    #[doc(hidden)]
+    #[allow(deprecated)]
+    pub fn description(&self) -> Option<Arc<Description>> {
+        // The field is public, and what a program does to it must still count.
+        let blueprint = self.blueprint.as_ref()?;
+        let unchanged = self.description.clone().filter(|model| Blueprint::of(model) == *blueprint);
+        Some(unchanged.unwrap_or_else(|| Arc::new(blueprint.described())))
+    }
+
+    /// The rows of logits that a token yields; 0 where the headers do not say.
+    pub fn vocab(&self) -> usize {
+        self.description().map_or(0, |model| model.shape.vocab)
+    }
+
+    /// [`Self::tokenizer_size`], or where the headers do not tell, what is usual for the vocabulary.
+    #[doc(hidden)]
+    pub fn likely_tokenizer_size(&self) -> (u64, u64) {
+        self.tokenizer_size.unwrap_or_else(|| match self.vocab() as u64 {
+            LLAMA_3_VOCAB => (LLAMA_3_VOCAB, LLAMA_3_MERGES),
+            vocab => (vocab, vocab),
+        })
+    }
+
+    /// The context that the model was made for, RoPE scaling included.
+    pub fn window_tokens(&self) -> Option<usize> {
+        self.description()?.shape.window_tokens
     }
 
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
@@ -150,8 +140,6 @@ impl Spec {
     }
 }
 
-/// The error for a file that ends before its header says that it should.
-pub(crate) fn truncated(file: &Location, bytes: u64, needed: u64) -> Error {
-    let cause = format!("the file is truncated, as by an incomplete download: it has {bytes} of {needed} bytes");
-    Error::invalid(file, cause)
+pub(crate) fn no_weights(config: &str) -> Error {
+    Error::unsupported(config, "a config has no weights: it serves `inspect`, `fit` and `bench --random-weights`")
 }

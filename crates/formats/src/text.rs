@@ -1,14 +1,8 @@
-//! What a model carries for text, and the one way that text files are read.
+//! What a model carries for text.
 
-use std::fmt::Display;
-use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use crate::error::{Error, Result};
-use crate::fields::Fields;
-use crate::location::read_limited;
-use crate::spec::{Format, Spec};
-use crate::{checkpoint, gguf, limits};
+use tare_files::{Error, Fields, Result};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TextAssets {
@@ -68,43 +62,7 @@ impl SamplingDefaults {
     }
 }
 
-impl Spec {
-    /// Reads the tokenizer, the chat template and the sampling defaults. `None` where the model has no tokenizer,
-    /// or is not on this machine.
-    pub fn text(&self) -> Result<Option<TextAssets>> {
-        match self.files.first().map(|file| &file.location).filter(|location| location.local().is_ok()) {
-            Some(first) if self.format == Format::Gguf => gguf::text_assets(first),
-            Some(_) => checkpoint::text_assets(Path::new(&self.origin)),
-            None => Ok(None),
-        }
-    }
-}
-
 pub(crate) fn distinct_ids(ids: Vec<usize>) -> Vec<u32> {
     let mut seen = std::collections::HashSet::new();
     ids.into_iter().filter(|&id| seen.insert(id)).map(|id| id as u32).collect()
-}
-
-/// Reads a UTF-8 file, without its byte order mark.
-pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
-    let name = path.as_ref().display();
-    let file = File::open(&path).map_err(|cause| Error::io(&name, cause))?;
-    decode_text(read_limited(file, &name, limits::TEXT_BYTES)?, name)
-}
-
-/// The same for bytes from elsewhere, such as a pipe; `name` is for the error.
-pub fn decode_text(bytes: Vec<u8>, name: impl Display) -> Result<String> {
-    // Latin letters in UTF-16 are valid UTF-8, with a NUL beside each.
-    if bytes.iter().filter(|&&byte| byte == 0).count() > 1 + bytes.len() / 4 {
-        return Err(Error::invalid(name, "the text is full of NUL bytes, so it is probably UTF-16; save it as UTF-8"));
-    }
-    let mut text = String::from_utf8(bytes).map_err(|cause| {
-        let valid = &cause.as_bytes()[..cause.utf8_error().valid_up_to()];
-        let line = 1 + valid.iter().filter(|&&byte| byte == b'\n').count();
-        Error::invalid(name, format!("line {line} is not UTF-8 text; save the file as UTF-8"))
-    })?;
-    if text.starts_with('\u{feff}') {
-        text.remove(0);
-    }
-    Ok(text)
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use tare_formats::{Format, Role, Spec, Tensor, TensorType};
 
+use crate::basis::Basis;
 use crate::parameters::Parameters;
-use crate::plan::Basis;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
 pub struct Tally {

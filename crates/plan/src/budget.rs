@@ -3,8 +3,9 @@
 use tare_formats::limits;
 
 use crate::cache_type::{CacheType, Side};
-use crate::gpu::Offload;
-use crate::plan::{MOST_SLOTS, Plan, Result, Settings};
+use crate::error::Result;
+use crate::plan::Plan;
+use crate::settings::{MOST_SLOTS, Offload, Settings};
 
 /// Models that are loaded at once. Each counts its own runtime, so the total also holds for separate processes.
 #[derive(Clone, Debug)]
@@ -59,7 +60,7 @@ impl Budget {
 
     /// The shortest window among the models that keep a cache, or failing those, among all.
     pub fn window_tokens(&self) -> Option<usize> {
-        let window = |plan: &Plan| plan.spec().blueprint.as_ref()?.window_tokens;
+        let window = |plan: &Plan| plan.spec().window_tokens();
         let caching = self.plans.iter().filter(|plan| plan.sequence_bytes() > 0);
         caching.filter_map(window).min().or_else(|| self.plans.iter().filter_map(window).min())
     }

@@ -1,8 +1,9 @@
 //! The cache formula: layers × heads × head size × bytes a value × tokens, a term for each kind of layer.
 
-use tare_formats::{Blueprint, Mixer};
+use tare_models::{Memory, State};
 
 use crate::cache_type::{CacheType, CacheTypeError, HeadBytes, Side};
+use crate::settings::Settings;
 
 /// What a term of the formula stores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -44,8 +45,13 @@ impl Term {
     /// The term's bytes in a sequence of `tokens`.
     pub fn bytes(&self, tokens: u64) -> Result<HeadBytes, CacheTypeError> {
         let side = if self.held == Held::Values { Side::Value } else { Side::Key };
-        let kept = if self.held == Held::State { 1 } else { tokens.min(self.window.map_or(tokens, |w| w as u64)) };
-        self.all_heads(self.kind.head_bytes(side, self.head_dim, kept)?).ok_or(CacheTypeError::TooLarge(tokens))
+        self.all_heads(self.kind.head_bytes(side, self.head_dim, self.kept(tokens))?)
+            .ok_or(CacheTypeError::TooLarge(tokens))
+    }
+
+    /// The rows that a head holds in a sequence of `tokens`.
+    pub fn kept(&self, tokens: u64) -> u64 {
+        if self.held == Held::State { 1 } else { self.window.map_or(tokens, |window| tokens.min(window as u64)) }
     }
 
     /// What a token adds while the term still grows.
@@ -74,7 +80,15 @@ pub struct CacheFormula {
 }
 
 impl CacheFormula {
-    pub fn new(model: &Blueprint, key_type: CacheType, value_type: CacheType) -> Self {
+    /// For a context longer than any window.
+    pub fn new(states: impl Into<Vec<State>>, key_type: CacheType, value_type: CacheType) -> Self {
+        Self::planned(
+            &states.into(),
+            &Settings { key_type, value_type, context_tokens: usize::MAX, ..Settings::default() },
+        )
+    }
+
+    pub(crate) fn planned(states: &[State], settings: &Settings) -> Self {
         let mut formula = Self::default();
         let mut add = |held, heads, head_dim, kind, window| {
             let term = Term { held, layers: 1, heads, head_dim, kind, window };
@@ -84,17 +98,17 @@ impl CacheFormula {
                 None => {}
             }
         };
-        for layer in model.layers.iter().filter(|_| !model.embeds) {
-            match layer.mixer {
-                Mixer::Attention { kv_heads, key_dim, value_dim, window, .. } => {
-                    add(Held::Keys, kv_heads, key_dim, key_type, window);
-                    add(Held::Values, kv_heads, value_dim, value_type, window);
+        for state in states {
+            match state.memory {
+                Memory::KeysAndValues(heads) => {
+                    let [key_type, value_type] = settings.types_within(heads.window.filter(|_| state.is_used));
+                    add(Held::Keys, heads.kv, heads.key_dim, key_type, heads.window);
+                    add(Held::Values, heads.kv, heads.value_dim, value_type, heads.window);
                 }
-                Mixer::Latent { kv_rank, rope_dim, .. } => add(Held::Latent, 1, kv_rank + rope_dim, key_type, None),
-                Mixer::Linear { key_heads, value_heads, key_dim, value_dim, kernel } => {
-                    add(Held::State, value_heads, key_dim * value_dim, CacheType::F32, None);
-                    let channels = 2 * key_heads * key_dim + value_heads * value_dim;
-                    add(Held::State, 1, channels * (kernel - 1), CacheType::F32, None);
+                Memory::Latent { width } => add(Held::Latent, 1, width, settings.key_type, None),
+                Memory::Recurrent { heads, matrix_values, convolution_values } => {
+                    add(Held::State, heads, matrix_values, CacheType::F32, None);
+                    add(Held::State, 1, convolution_values, CacheType::F32, None);
                 }
             }
         }

@@ -1,8 +1,10 @@
 //! The part of a run that lives on a GPU.
 
-use tare_formats::{DecoderShape, FeedForward, Part, Role, Slot, Spec};
+use tare_formats::{Role, Spec};
+use tare_models::Heads;
 
-use crate::scratch::Scratch;
+use crate::scratch::{Needs, Scratch};
+use crate::settings::Offload;
 
 /// The context, the kernels' code, cuBLAS's workspace and the recorded graphs.
 pub const DRIVER_BYTES: u64 = 900_000_000;
@@ -13,53 +15,23 @@ const SLACK_DIVISOR: u64 = 64;
 /// Candle's workspace for quantised products, and weights widened to f32 by the check at load.
 const WORKSPACE_BYTES: u64 = 64_000_000;
 
-/// What goes on the GPU. The default is everything but the embedding, of which a step reads only its tokens' rows.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Offload {
-    /// Only this many of the last layers, with their caches and the head.
-    pub layers: Option<usize>,
-    /// Experts stay in main memory, with their router, and run on the CPU.
-    pub cpu_moe: bool,
-}
-
-impl Offload {
-    /// The first of a model's `layers` that is on the GPU.
-    pub fn first_layer(self, layers: usize) -> usize {
-        layers.saturating_sub(self.layers.unwrap_or(layers))
-    }
-
-    /// Whether a weight is on the GPU. A tied head is a copy of the embedding, and is asked for as [`Slot::Head`].
-    pub fn holds(self, shape: &DecoderShape, slot: Slot) -> bool {
-        let (layer, routed) = match slot {
-            Slot::Embedding | Slot::RopeDivisors => return false,
-            Slot::FinalNorm | Slot::Head => return true,
-            Slot::Expert { layer, .. } | Slot::Layer(layer, Part::Router) => (layer, true),
-            Slot::Layer(layer, part) => {
-                (layer, part == Part::FeedForwardNorm && matches!(shape.layers[layer], FeedForward::Routed { .. }))
-            }
-        };
-        layer >= self.first_layer(shape.layers.len()) && !(routed && self.cpu_moe)
-    }
-
-    /// The bytes of the matrices that leave main memory, and of those on the GPU, which has its own copy of a tied head.
-    pub(crate) fn weights_bytes(self, spec: &Spec, layers: usize) -> (u64, u64) {
-        let matrices = || spec.tensors.iter().filter(|tensor| tensor.role.is_resident() && tensor.shape.len() > 1);
-        let of_role = |role| matrices().filter(|tensor| tensor.role == role).map(|tensor| tensor.bytes).sum::<u64>();
-        let in_layers = matrices().filter(|tensor| {
-            let stays = self.cpu_moe && matches!(tensor.role, Role::Experts | Role::Router);
-            !stays && tensor.layer.is_some_and(|layer| layer >= self.first_layer(layers))
-        });
-        let moved = in_layers.map(|tensor| tensor.bytes).sum::<u64>() + of_role(Role::Head);
-        (moved, moved + if of_role(Role::Head) == 0 { of_role(Role::Embedding) } else { 0 })
-    }
+/// The bytes of the matrices that leave main memory, and of those on the GPU, which has its own copy of a tied head.
+pub(crate) fn offloaded_bytes(offload: Offload, spec: &Spec, layers: usize) -> (u64, u64) {
+    let matrices = || spec.tensors.iter().filter(|tensor| tensor.role.is_resident() && tensor.shape.len() > 1);
+    let of_role = |role| matrices().filter(|tensor| tensor.role == role).map(|tensor| tensor.bytes).sum::<u64>();
+    let in_layers = matrices().filter(|tensor| {
+        let stays = offload.cpu_moe && matches!(tensor.role, Role::Experts | Role::Router);
+        !stays && tensor.layer.is_some_and(|layer| layer >= offload.first_layer(layers))
+    });
+    let moved = in_layers.map(|tensor| tensor.bytes).sum::<u64>() + of_role(Role::Head);
+    (moved, moved + if of_role(Role::Head) == 0 { of_role(Role::Embedding) } else { 0 })
 }
 
 /// The tuned path's buffers, in 4-byte words, and a bound on what Candle's operations allocate as they go.
 /// None grows with the context.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct GpuScratch {
-    /// The most tokens in one step. The stream, queries, keys, values, attention's result, the RoPE angles and the
-    /// positions each have this many rows.
+    /// The most tokens in one pass. The activations, the RoPE angles and the positions have this many rows.
     pub rows: usize,
     /// A feed-forward's inner activations.
     pub inner: usize,
@@ -76,7 +48,7 @@ pub struct GpuScratch {
 }
 
 impl GpuScratch {
-    /// The most tokens in a step that takes the decode kernels.
+    /// The most tokens in a pass that takes the decode kernels.
     pub const FEW_TOKENS: usize = 4;
     /// The parts that those kernels cut a cache into.
     pub const SPLITS: usize = 64;
@@ -85,40 +57,34 @@ impl GpuScratch {
     /// Keys that the portable path attends over at a time.
     pub const TILE_TOKENS: usize = 512;
 
-    pub(crate) fn new(shape: &DecoderShape, host: &Scratch) -> Self {
-        let (mut inner, mut routed_inner, mut scores, mut active) = (0, 0, 0, 0);
-        for layer in &shape.layers {
-            match *layer {
-                FeedForward::Dense { width } => inner = inner.max(width),
-                FeedForward::Routed { width, experts, active: taken, .. } => {
-                    routed_inner = routed_inner.max(taken * width);
-                    (scores, active) = (scores.max(experts), active.max(taken));
-                }
-            }
-        }
-        let grouped = host.rows.clamp(Self::FEW_TOKENS, Self::GROUPED_TOKENS);
-        let (few, queries, keys) = (Self::FEW_TOKENS, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim);
+    pub(crate) fn new(needs: &Needs, host: &Scratch) -> Self {
+        let experts = needs.routings.iter().map(|&(experts, _)| experts).max().unwrap_or(0);
+        let active = needs.routings.iter().map(|&(_, active)| active).max().unwrap_or(0);
+        let few = Self::FEW_TOKENS;
+        let grouped = host.rows.clamp(few, Self::GROUPED_TOKENS);
+        let queries = needs.most(Heads::query_width);
         let mut scratch = Self {
             rows: host.rows,
-            inner: (few * inner).max(grouped * routed_inner),
-            partials: few * shape.heads * Self::SPLITS * (shape.head_dim + 2),
-            scores: grouped * scores,
+            inner: (few * needs.dense_inner).max(grouped * needs.routed_inner),
+            partials: few * Self::SPLITS * needs.most(|heads| heads.queries * (heads.key_dim + 2)),
+            scores: grouped * experts,
             choices: grouped * 2 * active,
-            results: grouped * active * shape.hidden,
-            logits: few * shape.vocab,
+            results: grouped * active * needs.hidden,
+            logits: few * needs.vocab,
             ..Self::default()
         };
         let bytes = |a_row: usize, once: usize| {
             (host.rows as u64).saturating_mul(a_row as u64).saturating_add(once as u64).saturating_mul(4)
         };
-        let a_row = shape.hidden + 2 * queries + 2 * keys + shape.head_dim + 1;
+        let a_row = needs.activations_apart + needs.angles + 1;
         let routing = scratch.scores + scratch.choices + scratch.results;
         let once = scratch.inner + scratch.partials + routing + scratch.logits + host.vectors;
         scratch.buffer_bytes = bytes(a_row, once);
         // Each operation's result is a new tensor, and a few of the widest are alive at once.
-        let widest = (5 * shape.heads * Self::TILE_TOKENS + 8 * queries)
-            .max(5 * inner.max(routed_inner) + 4 * active * shape.hidden);
-        let passing = bytes(widest + 4 * shape.hidden, 4 * keys * Self::TILE_TOKENS + 2 * host.logits);
+        let widest = (5 * needs.most(|heads| heads.queries) * Self::TILE_TOKENS + 8 * queries)
+            .max(5 * needs.widest.max(needs.routed_inner) + 4 * active * needs.hidden);
+        let passing =
+            bytes(widest + 4 * needs.hidden, 4 * needs.most(Heads::key_width) * Self::TILE_TOKENS + 2 * host.logits);
         scratch.passing_bytes = passing.saturating_add(WORKSPACE_BYTES);
         scratch
     }

@@ -1,23 +1,32 @@
-//! Parameter counts, the cache formula and memory budgets: pure arithmetic on a model's headers.
+//! Fusing, parameter counts, the cache formula and memory budgets: pure arithmetic on a model's description.
+//!
+//! [`Settings`], [`CacheType`] and [`Plan`] are part of the library, through `tare-engine`. The rest is internal to tare.
 
 mod audit;
+mod basis;
 mod budget;
 mod cache;
 mod cache_type;
 mod cgroup;
+mod error;
 mod gpu;
 mod memory;
 mod parameters;
 mod plan;
 mod scratch;
+mod settings;
+pub mod steps;
 
 pub use audit::{Audit, Claim, FileSum, Tally};
+pub use basis::Basis;
 pub use budget::{Advice, Budget};
 pub use cache::{CacheFormula, Held, Term};
 pub use cache_type::{CacheType, CacheTypeError, HeadBytes, Side};
 pub use cgroup::cpu_quota;
-pub use gpu::{DRIVER_BYTES, GpuPlan, GpuScratch, Offload};
+pub use error::{Error, Result};
+pub use gpu::{DRIVER_BYTES, GpuPlan, GpuScratch};
 pub use memory::FreeMemory;
 pub use parameters::Parameters;
-pub use plan::{Basis, Error, Plan, Result, Settings};
+pub use plan::Plan;
 pub use scratch::Scratch;
+pub use settings::{Offload, Settings};

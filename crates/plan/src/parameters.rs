@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use tare_formats::{FeedForward, Format, Role, Spec};
+use tare_formats::{Format, Role, Spec};
+use tare_models::{FeedForward, Shape};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Parameters {
@@ -26,9 +27,9 @@ impl Parameters {
     pub fn count(spec: &Spec) -> Self {
         // A checkpoint's tensors may be packed or come with scales, so its config counts. A GGUF's shapes are true.
         let from_config = spec.format != Format::Gguf;
-        let expected = spec.blueprint.as_ref().filter(|_| from_config).and_then(|model| model.expected());
-        let tensors: Vec<_> = match expected {
-            Some(expected) => expected.iter().map(|tensor| (tensor.role, tensor.layer, tensor.values())).collect(),
+        let model = spec.description();
+        let tensors: Vec<_> = match model.as_ref().filter(|model| from_config && model.family.is_known()) {
+            Some(model) => model.weights.iter().map(|weight| (weight.role, weight.layer, weight.values())).collect(),
             None => spec.tensors.iter().map(|tensor| (tensor.role, tensor.layer, tensor.values())).collect(),
         };
         let stored = spec.tensors.iter().map(|tensor| tensor.values()).sum();
@@ -41,10 +42,11 @@ impl Parameters {
             count.total += values;
             count.active += match role {
                 Role::Vision | Role::Lookup => 0,
-                Role::Experts => routed_share(spec, layer, values).unwrap_or_else(|| {
-                    count.active_is_known = false;
-                    values
-                }),
+                Role::Experts => {
+                    let share = model.as_ref().and_then(|model| routed_share(&model.shape, layer, values));
+                    count.active_is_known &= share.is_some();
+                    share.unwrap_or(values)
+                }
                 _ => values,
             };
         }
@@ -57,8 +59,8 @@ impl Parameters {
 }
 
 /// The part of `amount`, spread evenly over a layer's experts, that a token's experts hold.
-pub(crate) fn routed_share(spec: &Spec, layer: Option<usize>, amount: u64) -> Option<u64> {
-    match spec.blueprint.as_ref()?.layers.get(layer?)?.feed_forward {
+pub(crate) fn routed_share(shape: &Shape, layer: Option<usize>, amount: u64) -> Option<u64> {
+    match shape.layers.get(layer?)?.feed_forward {
         FeedForward::Routed { experts, active, .. } => {
             Some((u128::from(amount) * active as u128 / experts as u128) as u64)
         }

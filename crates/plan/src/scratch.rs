@@ -1,10 +1,13 @@
-//! The buffers that a step works in. None of them grows with the context.
+//! The buffers that a pass works in. None of them grows with the context.
 
-use crate::Settings;
 use tare_cpu::input::Layout;
 use tare_cpu::{attention, matmul};
-use tare_formats::{DecoderShape, FeedForward, Part, Slot, Spec};
+use tare_formats::{Role, Spec};
+use tare_models::{Description, Heads, Op, Weight, WeightId};
 use tare_quant::BlockType;
+
+use crate::settings::Settings;
+use crate::steps::{Product, Steps};
 
 /// Rows of logits that one pass over the head yields, unless there are more slots than this.
 const LOGIT_ROWS: usize = 8;
@@ -12,13 +15,13 @@ const LOGIT_ROWS: usize = 8;
 /// The length of each working buffer, in 4-byte words. The back end allocates exactly these.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Scratch {
-    /// The most tokens in one step.
+    /// The most tokens in one pass: a chunk of one prompt, and a token of each other slot's reply.
     pub rows: usize,
     /// The most rows of logits held at once.
     pub logit_rows: usize,
     /// The residual stream.
     pub hidden: usize,
-    /// Queries, keys and values; later in the layer, the feed-forward's inner activations.
+    /// All other activations, which follow the stream in one buffer and share their places.
     pub inner: usize,
     /// A matrix product's input, in the forms that its weights multiply.
     pub inputs: usize,
@@ -36,64 +39,106 @@ pub struct Scratch {
     pub vectors: usize,
 }
 
-impl Scratch {
-    pub fn new(shape: &DecoderShape, settings: &Settings, spec: &Spec) -> Self {
-        let rows = settings.chunk_tokens.min(settings.context_tokens).max(settings.slots).max(1);
-        let logit_rows = LOGIT_ROWS.max(settings.slots).min(rows);
-        let (queries, keys) = (shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim);
-        // Either form of bf16 input may be the one in use, so the plan holds on every processor.
-        let input = |columns, slots: &mut dyn Iterator<Item = Slot>| {
-            let kinds: Vec<_> = slots.map(|slot| spec.block_type(slot).unwrap_or(BlockType::F32)).collect();
-            let words = |bf16| Layout::new(columns, kinds.iter().copied(), bf16).row_words();
-            words(false).max(words(true))
+/// The most that any of a model's steps needs of each buffer, whatever the settings. Widths are a token's.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Needs {
+    pub hidden: usize,
+    pub vocab: usize,
+    /// All activations, where they share one buffer, and where they have separate ones.
+    pub activations: usize,
+    pub activations_apart: usize,
+    /// The widest result of any operation.
+    pub widest: usize,
+    pub inputs: usize,
+    pub angles: usize,
+    /// The longest run of channels that is normed.
+    pub normed: usize,
+    /// The widest inner activations of a dense feed-forward, and of a token's experts together.
+    pub dense_inner: usize,
+    pub routed_inner: usize,
+    /// Each geometry of attention, and each count of experts with how many a token takes.
+    pub heads: Vec<Heads>,
+    pub routings: Vec<(usize, usize)>,
+    /// The values of all norms and biases.
+    pub vectors: usize,
+}
+
+impl Needs {
+    pub fn of(steps: &Steps, spec: &Spec) -> Self {
+        let (model, program) = (&*steps.model, steps.program());
+        let head = Product { weights: vec![program.head.weight], copies: 1 };
+        let vectors = model.weights.iter().filter(|weight| weight.shape.len() == 1 && weight.role != Role::Constants);
+        let norms = program.nodes.iter().filter(|node| matches!(node.op, Op::Norm(..)));
+        let norms = norms.flat_map(|node| node.op.weights()).chain([program.head.norm.weight]);
+        let mut needs = Self {
+            hidden: model.shape.hidden,
+            vocab: model.shape.vocab,
+            activations: steps.row_words,
+            activations_apart: steps.separate_buffers().iter().map(|values| program.width(values[0])).sum(),
+            widest: program.nodes.iter().map(|node| node.width).max().unwrap_or(0),
+            inputs: input_words(&head, model, spec),
+            angles: program.rotaries.iter().map(|rotary| rotary.head_dim).sum(),
+            normed: norms.map(|id| model.weight(id).columns()).max().unwrap_or(0),
+            vectors: vectors.map(Weight::columns).sum(),
+            ..Self::default()
         };
-
-        let head = if shape.tied { Slot::Embedding } else { Slot::Head };
-        let (mut inner, mut routing) = (queries + 2 * keys, 0);
-        let mut inputs = input(shape.hidden, &mut [head].into_iter());
-        for (layer, feed_forward) in shape.layers.iter().enumerate() {
-            let own = |parts: &'static [Part]| parts.iter().map(move |&part| Slot::Layer(layer, part));
-            inputs = inputs.max(input(shape.hidden, &mut own(&[Part::Query, Part::Key, Part::Value])));
-            inputs = inputs.max(input(queries, &mut own(&[Part::Output])));
-            match *feed_forward {
-                FeedForward::Dense { width } => {
-                    inner = inner.max(width);
-                    inputs = inputs.max(input(shape.hidden, &mut own(&[Part::Gate, Part::Up])));
-                    inputs = inputs.max(input(width, &mut own(&[Part::Down])));
-                }
-                FeedForward::Routed { width, experts, active, .. } => {
-                    // The first stands for all unless the last has a tensor of its own. A config can claim millions.
-                    let all = |part| {
-                        let slot = move |expert| Slot::Expert { layer, expert, part };
-                        let [first, last] = [0, experts.saturating_sub(1)].map(|expert| spec.holder(slot(expert)));
-                        let apart = first.zip(last).is_some_and(|(first, last)| first.name != last.name);
-                        (0..if apart { experts } else { 1 }).map(slot)
-                    };
-                    let mut first = own(&[Part::Router]).chain(all(Part::Gate)).chain(all(Part::Up));
-                    inner = inner.max(active * width);
-                    inputs = inputs.max(input(shape.hidden, &mut first));
-                    inputs = inputs.max(active * input(width, &mut all(Part::Down)));
-                    routing = routing.max(Self::routing_words(rows, experts, active));
-                }
-            }
+        for step in &steps.list {
+            let products = step.products(model);
+            needs.inputs = products.iter().map(|it| input_words(it, model, spec)).fold(needs.inputs, usize::max);
+            let routing = step.routing(model);
+            let inner = if routing.is_some() { &mut needs.routed_inner } else { &mut needs.dense_inner };
+            *inner = step.inner.width.max(*inner);
+            needs.routings.extend(routing.filter(|routing| !needs.routings.contains(routing)));
+            needs.heads.extend(step.attention().map(|it| it.heads).filter(|heads| !needs.heads.contains(heads)));
         }
+        needs
+    }
 
-        let head_norms = if shape.head_norms { 2 * shape.head_dim } else { 0 };
-        let biases = usize::from(shape.qkv_bias) * (queries + 2 * keys) + usize::from(shape.output_bias) * shape.hidden;
-        let group = shape.heads / shape.kv_heads;
+    /// The largest of a figure over the geometries of attention.
+    pub fn most(&self, figure: impl Fn(Heads) -> usize) -> usize {
+        self.heads.iter().copied().map(figure).max().unwrap_or(0)
+    }
+}
+
+/// A token's input to a product, in every form that its matrices multiply.
+fn input_words(product: &Product, model: &Description, spec: &Spec) -> usize {
+    let kinds: Vec<_> = product.weights.iter().flat_map(|&id| stored_types(id, model, spec)).collect();
+    let columns = model.weight(product.weights[0]).columns();
+    // Either form of bf16 input may be the one in use, so the plan holds on every processor.
+    let words = |bf16| Layout::new(columns, kinds.iter().copied(), bf16).row_words();
+    product.copies * words(false).max(words(true))
+}
+
+fn stored_types(id: WeightId, model: &Description, spec: &Spec) -> impl Iterator<Item = BlockType> {
+    let weight = model.weight(id);
+    let experts = weight.experts().unwrap_or(1);
+    // The first stands for all unless the last has a tensor of its own. A config can claim millions.
+    let [first, last] = [0, experts.saturating_sub(1)].map(|expert| spec.tensor_of(weight, expert));
+    let is_apart = first.zip(last).is_some_and(|(first, last)| first.name != last.name);
+    let kind = move |expert| spec.tensor_of(weight, expert).and_then(|it| it.kind.block()).unwrap_or(BlockType::F32);
+    (0..if is_apart { experts } else { 1 }).map(kind)
+}
+
+impl Scratch {
+    pub(crate) fn new(needs: &Needs, settings: &Settings) -> Self {
+        let rows = settings.chunk_tokens.min(settings.context_tokens) + settings.slots - 1;
+        let logit_rows = LOGIT_ROWS.max(settings.slots).min(rows);
+        let partials = |it: Heads| it.kv * attention::MAX_SPLITS * attention::partial_words(it.group(), it.key_dim);
+        let attending = needs.most(|heads| attention::scratch_words(heads.group(), heads.key_dim));
+        let routings = needs.routings.iter().map(|&(experts, active)| Self::routing_words(rows, experts, active));
         Self {
             rows,
             logit_rows,
-            hidden: rows.saturating_mul(shape.hidden),
-            inner: rows.saturating_mul(inner),
-            inputs: rows.saturating_mul(inputs),
-            angles: rows.saturating_mul(shape.head_dim),
-            partials: shape.kv_heads * attention::MAX_SPLITS * attention::partial_words(group, shape.head_dim),
-            routing,
-            logits: logit_rows.saturating_mul(shape.vocab),
-            per_thread: matmul::SCRATCH_WORDS.max(attention::scratch_words(group, shape.head_dim)).max(shape.hidden),
-            threads: settings.threads.max(1),
-            vectors: shape.layers.len() * (2 * shape.hidden + head_norms + biases) + shape.hidden,
+            hidden: rows.saturating_mul(needs.hidden),
+            inner: rows.saturating_mul(needs.activations - needs.hidden),
+            inputs: rows.saturating_mul(needs.inputs),
+            angles: rows.saturating_mul(needs.angles),
+            partials: needs.most(partials),
+            routing: routings.max().unwrap_or(0),
+            logits: logit_rows.saturating_mul(needs.vocab),
+            per_thread: matmul::SCRATCH_WORDS.max(attending).max(needs.normed),
+            threads: settings.threads,
+            vectors: needs.vectors,
         }
     }
 

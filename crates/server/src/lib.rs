@@ -22,5 +22,5 @@ mod server;
 pub use error::{Error, Result};
 pub use grammar::TryGrammar;
 pub use guard::Access;
-pub use plan::{ServerPlan, Wishes};
+pub use plan::{Requested, ServerPlan};
 pub use server::{Config, Loaded, Server};

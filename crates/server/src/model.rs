@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use serde::Serialize;
+use tare_engine::Sequence;
 use tare_text::Tokenizer;
 use tokio::sync::Semaphore;
 
@@ -39,6 +40,18 @@ pub struct SlotLedger {
     pub tokens: usize,
     pub used_bytes: u64,
     pub allocated_bytes: u64,
+}
+
+impl SlotLedger {
+    pub fn of(sequence: &Sequence, busy: bool) -> Self {
+        let layers = sequence.ledger();
+        Self {
+            busy,
+            tokens: sequence.tokens().len(),
+            used_bytes: layers.iter().map(|layer| layer.used_bytes).sum(),
+            allocated_bytes: layers.iter().map(|layer| layer.allocated_bytes).sum(),
+        }
+    }
 }
 
 impl Ledger {

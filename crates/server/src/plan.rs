@@ -31,7 +31,7 @@ const REPLY_BYTES_PER_TOKEN: u64 = 128;
 
 /// What the user has fixed. The plan chooses the rest.
 #[derive(Clone, Debug)]
-pub struct Wishes {
+pub struct Requested {
     pub memory_bytes: u64,
     pub gpu_memory_bytes: u64,
     /// The memory was set aside for this server, so the plan may use all of it.
@@ -46,49 +46,49 @@ pub struct Wishes {
 #[derive(Clone, Debug)]
 pub struct ServerPlan {
     pub models: Vec<Plan>,
-    pub wishes: Wishes,
+    pub requested: Requested,
 }
 
 impl ServerPlan {
     /// Every model gets the same slots, and the same context as far as its window allows. Where nothing fits, this
-    /// is the smallest plan that the wishes allow.
-    pub fn choose(specs: &[Spec], settings: &Settings, wishes: Wishes) -> Result<Self> {
+    /// is the smallest plan that the requested limits allow.
+    pub fn choose(specs: &[Spec], settings: &Settings, requested: Requested) -> Result<Self> {
         let models = specs.iter().map(|spec| Plan::new(spec, settings)).collect::<Result<_, _>>()?;
-        let base = Self { models, wishes: wishes.clone() };
+        let base = Self { models, requested: requested.clone() };
         let fits = |slots, context| base.with(slots, context).is_ok_and(|plan| plan.fits());
         let most_slots = |most: usize, context| {
-            wishes.slots.or_else(|| (1..=most).rev().find(|&slots| fits(slots, context))).unwrap_or(1)
+            requested.slots.or_else(|| (1..=most).rev().find(|&slots| fits(slots, context))).unwrap_or(1)
         };
         let window = base.models.iter().map(window_tokens).max().unwrap_or(USEFUL_CONTEXT);
-        let longest = if wishes.fill_memory { window } else { window.min(MODEST_CONTEXT) };
-        let context = wishes.context_tokens.unwrap_or_else(|| {
+        let longest = if requested.fill_memory { window } else { window.min(MODEST_CONTEXT) };
+        let context = requested.context_tokens.unwrap_or_else(|| {
             let slots = most_slots(USUAL_SLOTS, longest.min(USEFUL_CONTEXT));
             let steps: Vec<_> = (1..=longest.div_ceil(CONTEXT_STEP)).map(|step| step * CONTEXT_STEP).collect();
             CONTEXT_STEP * steps.partition_point(|&context| fits(slots, context)).max(1)
         });
-        base.with(most_slots(if wishes.fill_memory { MOST_SLOTS } else { USUAL_SLOTS }, context), context)
+        base.with(most_slots(if requested.fill_memory { MOST_SLOTS } else { USUAL_SLOTS }, context), context)
     }
 
-    /// The plan for the wishes where memory is no object, whether or not it fits.
-    pub fn usual(specs: &[Spec], settings: &Settings, wishes: Wishes) -> Result<Self> {
-        let ample = Wishes { memory_bytes: u64::MAX, gpu_memory_bytes: u64::MAX, fill_memory: false, ..wishes };
-        Ok(Self { wishes, ..Self::choose(specs, settings, ample)? })
+    /// The plan for the requested limits where memory is no object, whether or not it fits.
+    pub fn usual(specs: &[Spec], settings: &Settings, requested: Requested) -> Result<Self> {
+        let ample = Requested { memory_bytes: u64::MAX, gpu_memory_bytes: u64::MAX, fill_memory: false, ..requested };
+        Ok(Self { requested, ..Self::choose(specs, settings, ample)? })
     }
 
     fn with(&self, slots: usize, context: usize) -> Result<Self> {
         let sized = |plan: &Plan| {
-            let context_tokens = self.wishes.context_tokens.unwrap_or(context.min(window_tokens(plan)));
+            let context_tokens = self.requested.context_tokens.unwrap_or(context.min(window_tokens(plan)));
             plan.with(&Settings { slots, context_tokens, ..plan.settings.clone() })
         };
-        Ok(Self { models: self.models.iter().map(sized).collect::<Result<_, _>>()?, wishes: self.wishes.clone() })
+        Ok(Self { models: self.models.iter().map(sized).collect::<Result<_, _>>()?, requested: self.requested.clone() })
     }
 
     /// The largest plans that fit with a shorter context, and with fewer slots.
     pub fn nearest(&self) -> [Option<Self>; 2] {
         let (slots, context) = (self.slots(), self.longest_context());
         let fitting = |(slots, context)| {
-            let wishes = Wishes { context_tokens: Some(context), ..self.wishes.clone() };
-            Self { wishes, ..self.clone() }.with(slots, context).ok().filter(Self::fits)
+            let requested = Requested { context_tokens: Some(context), ..self.requested.clone() };
+            Self { requested, ..self.clone() }.with(slots, context).ok().filter(Self::fits)
         };
         let largest = |steps: Vec<(usize, usize)>| {
             steps[..steps.partition_point(|&step| fitting(step).is_some())].last().copied().and_then(fitting)
@@ -110,8 +110,8 @@ impl ServerPlan {
 
     /// The models against the memory that the server's own buffers leave them.
     pub fn budget(&self) -> Budget {
-        let memory_bytes = self.wishes.memory_bytes.saturating_sub(self.server_bytes());
-        Budget { plans: self.models.clone(), memory_bytes, gpu_memory_bytes: self.wishes.gpu_memory_bytes }
+        let memory_bytes = self.requested.memory_bytes.saturating_sub(self.server_bytes());
+        Budget { plans: self.models.clone(), memory_bytes, gpu_memory_bytes: self.requested.gpu_memory_bytes }
     }
 
     /// In main memory.
@@ -126,7 +126,7 @@ impl ServerPlan {
     /// The request buffers and the helper's heap are caps that are enforced. The others are estimates, from the limits.
     pub fn server_parts(&self) -> [(&'static str, u64); 5] {
         let replies = self.models.iter().map(|plan| {
-            let vocab = plan.spec().blueprint.as_ref().map_or(0, |model| model.vocab as u64);
+            let vocab = plan.spec().vocab() as u64;
             let reply = REPLY_BYTES_PER_TOKEN * plan.settings.context_tokens as u64;
             let slot = limits::GRAMMAR_BYTES as u64 + SLOT_BYTES_PER_TOKEN * vocab + reply;
             TRIE_BYTES_PER_TOKEN * vocab + slot.saturating_mul(plan.settings.slots as u64)
@@ -144,7 +144,7 @@ impl ServerPlan {
 
     /// The largest request body.
     pub fn body_bytes(&self) -> usize {
-        self.wishes.body_bytes.unwrap_or((1 << 20).max(16 * self.longest_context()))
+        self.requested.body_bytes.unwrap_or((1 << 20).max(16 * self.longest_context()))
     }
 
     /// The heap in which the largest body is rendered.
@@ -158,7 +158,7 @@ impl ServerPlan {
 
     /// Requests that a model holds at once, running or waiting.
     pub(crate) fn places(&self, plan: &Plan) -> usize {
-        plan.settings.slots + self.wishes.queue
+        plan.settings.slots + self.requested.queue
     }
 
     /// Room for every place to hold a full context as ids and as text, and for several of the largest bodies.
@@ -169,5 +169,5 @@ impl ServerPlan {
 }
 
 fn window_tokens(plan: &Plan) -> usize {
-    plan.spec().blueprint.as_ref().and_then(|model| model.window_tokens).unwrap_or(USEFUL_CONTEXT)
+    plan.spec().window_tokens().unwrap_or(USEFUL_CONTEXT)
 }

@@ -87,7 +87,7 @@ impl Server {
                 id,
                 source,
                 tokenizer,
-                vocab: engine.shape().vocab,
+                vocab: engine.vocab(),
                 context_tokens: engine.plan().settings.context_tokens,
                 places: Arc::new(Semaphore::new(plan.places(engine.plan()))),
                 metrics,

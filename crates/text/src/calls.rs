@@ -6,7 +6,7 @@ use std::mem;
 
 use serde_json::Value;
 
-use crate::reply::undecided_from;
+use crate::stops::undecided_from;
 
 pub const CALL_OPEN: &str = "<tool_call>";
 pub const CALL_CLOSE: &str = "</tool_call>";

@@ -7,8 +7,10 @@ use std::cell::LazyCell;
 
 use serde_json::{Value, json};
 
+use crate::calls::{CALL_CLOSE, CALL_OPEN};
+use crate::error::{Error, Result};
 use crate::message::Message;
-use crate::{CALL_CLOSE, CALL_OPEN, Error, Result, python};
+use crate::python;
 
 const MARK: &str = "probed_mark";
 /// Spaced as no template would write it again.

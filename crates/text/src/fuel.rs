@@ -1,9 +1,11 @@
 //! Charges for the work that the interpreter bills a template for only once it is done, which can be too late.
 
 use minijinja::value::ValueKind;
-use minijinja::{Error, Output, State, Value};
+use minijinja::{Error, ErrorKind, Output, State, Value};
 
-use crate::template::refusal;
+/// The most steps that one rendering may take. A step is an instruction or 64 bytes of new data.
+/// Qwen3's template takes about a hundred a message.
+pub const TEMPLATE_FUEL: u64 = 10_000_000;
 
 /// As deep as a request's JSON may be.
 const MAX_DEPTH: usize = 128;
@@ -53,4 +55,8 @@ pub(crate) fn call_method(state: &mut State, value: &Value, method: &str, argume
         _ => {}
     }
     minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments)
+}
+
+pub(crate) fn refusal(cause: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, cause.to_string())
 }

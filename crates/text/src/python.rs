@@ -4,8 +4,7 @@ use minijinja::State;
 use minijinja::value::Kwargs;
 use serde_json::Value;
 
-use crate::fuel;
-use crate::template::refusal;
+use crate::fuel::{self, refusal};
 
 const MAX_INDENT: usize = 64;
 

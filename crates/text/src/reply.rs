@@ -4,7 +4,7 @@ use std::mem;
 
 use serde::{Deserialize, Serialize};
 
-use crate::stops::Stops;
+use crate::stops::{Stops, undecided_from};
 
 pub(crate) const THINK_OPEN: &str = "<think>";
 pub(crate) const THINK_CLOSE: &str = "</think>";
@@ -184,10 +184,4 @@ impl ReplyStream {
         self.held = kept.into();
         delta
     }
-}
-
-/// Where the longest tail of `text` that could grow into `marker` begins.
-pub(crate) fn undecided_from(text: &str, marker: &str) -> usize {
-    let tails = text.len().saturating_sub(marker.len())..text.len();
-    tails.into_iter().find(|&at| text.get(at..).is_some_and(|tail| marker.starts_with(tail))).unwrap_or(text.len())
 }

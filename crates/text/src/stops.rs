@@ -1,7 +1,5 @@
 //! Cuts a reply's content at the first stop string, holding back whatever could still become one.
 
-use crate::reply::undecided_from;
-
 #[derive(Default)]
 pub(crate) struct Stops {
     strings: Vec<String>,
@@ -41,4 +39,10 @@ impl Stops {
         self.shown.drain(..certain);
         released
     }
+}
+
+/// Where the longest tail of `text` that could grow into `marker` begins.
+pub(crate) fn undecided_from(text: &str, marker: &str) -> usize {
+    let tails = text.len().saturating_sub(marker.len())..text.len();
+    tails.into_iter().find(|&at| text.get(at..).is_some_and(|tail| marker.starts_with(tail))).unwrap_or(text.len())
 }

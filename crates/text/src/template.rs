@@ -6,14 +6,14 @@ use minijinja::{Environment, ErrorKind, State, Template};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use crate::chat::Chat;
 use crate::dialect::Dialect;
-use crate::reply::{THINK_CLOSE, THINK_OPEN};
-use crate::request::EFFORTS;
-use crate::{Chat, ChatRequest, Error, Result, Thinking, fuel, python};
+use crate::error::{Error, Result};
+use crate::fuel::{self, TEMPLATE_FUEL, refusal};
+use crate::python;
+use crate::reply::{THINK_CLOSE, THINK_OPEN, Thinking};
+use crate::request::{ChatRequest, EFFORTS};
 
-/// The most steps that one rendering may take. A step is an instruction or 64 bytes of new data.
-/// Qwen3's template takes about a hundred a message.
-pub const TEMPLATE_FUEL: u64 = 10_000_000;
 /// What a template may write beyond what the conversation accounts for.
 const OWN_BYTES: usize = 1 << 20;
 /// Put after the text that is to go on, to find where the template leaves it. The space shows whether it trims.
@@ -208,8 +208,4 @@ fn cut(text: &mut String, key: &str, unfinished: &str) -> Result<Thinking> {
 
 fn failure(cause: minijinja::Error) -> Error {
     if cause.kind() == ErrorKind::OutOfFuel { Error::TemplateFuel } else { Error::Template(cause.to_string()) }
-}
-
-pub(crate) fn refusal(cause: impl ToString) -> minijinja::Error {
-    minijinja::Error::new(ErrorKind::InvalidOperation, cause.to_string())
 }

@@ -2,14 +2,20 @@
 
 use tare_formats::{SamplingDefaults, Spec, TextAssets};
 
-use crate::reply::{THINK_CLOSE, THINK_OPEN};
-use crate::{Chat, ChatTemplate, Error, Result, Thinking, vocabulary};
+use crate::chat::Chat;
+use crate::error::{Error, Result};
+use crate::reply::{THINK_CLOSE, THINK_OPEN, Thinking};
+use crate::template::ChatTemplate;
+use crate::vocabulary;
 
 /// Tokens that end a reply whether or not the model lists them. A Qwen3 GGUF names only one of its two.
 const END_MARKERS: [&str; 5] = ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"];
 
 /// The most text that [`Tokenizer::encode_in_pieces`] encodes at once.
 pub const LONGEST_RUN_BYTES: usize = 32 << 10;
+
+/// Where words are of the usual length, a piece is no longer than this.
+const USUAL_PIECE_BYTES: usize = 8 << 10;
 
 /// A longer text is always encoded in pieces.
 const WHOLE_TEXT_BYTES: usize = 1 << 20;
@@ -204,8 +210,12 @@ fn first_piece(text: &str) -> usize {
         return text.len();
     }
     let head = &text[..text.floor_char_boundary(LONGEST_RUN_BYTES)];
-    let mut marks = head.rmatch_indices([' ', '\n', '，', '。']).map(|(at, _)| at);
-    let word_end = marks.find(|&at| head[..at].ends_with(char::is_alphabetic));
+    let last_word_end = |bytes: usize| {
+        let mut marks =
+            head[..head.floor_char_boundary(bytes)].rmatch_indices([' ', '\n', '，', '。']).map(|(at, _)| at);
+        marks.find(|&at| head[..at].ends_with(char::is_alphabetic))
+    };
+    let word_end = last_word_end(USUAL_PIECE_BYTES).or_else(|| last_word_end(LONGEST_RUN_BYTES));
     // Failing that, a special token is at least not cut in two.
     word_end.or(head.rfind('<').filter(|&at| at > 0)).unwrap_or(head.len())
 }

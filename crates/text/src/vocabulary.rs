@@ -16,8 +16,8 @@ use tokenizers::{
     AddedToken, DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, SplitDelimiterBehavior,
 };
 
+use crate::error::{Error, Result};
 use crate::merges::{self, Stored};
-use crate::{Error, Result};
 
 // Values of `tokenizer.ggml.token_type`.
 const NORMAL: i32 = 1;

@@ -77,6 +77,25 @@ pub fn gated(isa: Isa, gate: &[f32], up: &[f32], out: &mut [f32]) {
     whole_vectors(Scalar, &gate[done..], &up[done..], &mut out[done..]);
 }
 
+/// `values = silu(values)`, as [`gated`] has it.
+pub fn silu(isa: Isa, values: &mut [f32]) {
+    const RUN: usize = 64;
+    for run in values.chunks_mut(RUN) {
+        let mut gate = [0.0; RUN];
+        gate[..run.len()].copy_from_slice(run);
+        gated(isa, &gate, &[1.0; RUN], run);
+    }
+}
+
+/// `out ×= values`.
+pub fn multiply(isa: Isa, values: &[f32], out: &mut [f32]) {
+    vectorized!(isa, |_s| {
+        for (out, value) in out.iter_mut().zip(values) {
+            *out *= value;
+        }
+    });
+}
+
 /// `out += weight × values`.
 pub fn add_scaled(isa: Isa, values: &[f32], weight: f32, out: &mut [f32]) {
     vectorized!(isa, |_s| {

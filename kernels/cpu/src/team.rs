@@ -1,6 +1,6 @@
 //! Sharing numbered parts among threads, with no allocation.
 //!
-//! Helpers are threads that the caller lends to [`Crew::help`]. Each member starts on its own run of parts, so it
+//! Helpers are threads that the caller lends to [`Pool::help`]. Each member starts on its own run of parts, so it
 //! reads memory in order, and then takes from the far end of the others' runs. A job ends when its parts are
 //! done, not when every helper has turned up, so a helper without a core holds no one up.
 
@@ -28,7 +28,7 @@ type Work = dyn Fn(usize) + Sync;
 struct OwnLine<T>(T);
 
 /// What a team's members share.
-pub struct Crew {
+pub struct Pool {
     state: OwnLine<AtomicU64>,
     work: UnsafeCell<Option<*const Work>>,
     /// Each member's parts that are left: the first in the low half, the end in the high half.
@@ -43,9 +43,9 @@ pub struct Crew {
 
 // SAFETY: the leader writes `work` only while no helper is inside a job, helpers read it only inside one, and what
 // it points to is `Sync`.
-unsafe impl Sync for Crew {}
+unsafe impl Sync for Pool {}
 // SAFETY: as for `Sync`; the pointer is not followed between jobs.
-unsafe impl Send for Crew {}
+unsafe impl Send for Pool {}
 
 /// Spins briefly, and after that offers the core to a thread that has work.
 fn pause(rounds: &mut u32) {
@@ -53,7 +53,7 @@ fn pause(rounds: &mut u32) {
     if *rounds > 1000 { std::thread::yield_now() } else { std::hint::spin_loop() }
 }
 
-impl Crew {
+impl Pool {
     /// Serves the team on this thread until it is dropped. Calls beyond the team's size return at once.
     pub fn help(&self) {
         let member = self.next_member.fetch_add(1, Relaxed);
@@ -117,7 +117,7 @@ impl Crew {
 
 /// The leader's handle. The thread that calls it works too.
 pub struct Team {
-    crew: Arc<Crew>,
+    pool: Arc<Pool>,
 }
 
 struct Scratches(*mut f32);
@@ -129,7 +129,7 @@ impl Team {
     /// A team of the caller and `members − 1` helpers.
     pub fn new(members: usize) -> Self {
         assert!((1..=INSIDE as usize).contains(&members));
-        let crew = Crew {
+        let pool = Pool {
             state: OwnLine(AtomicU64::new(0)),
             work: UnsafeCell::new(None),
             runs: (0..members).map(|_| OwnLine(AtomicU64::new(0))).collect(),
@@ -140,18 +140,18 @@ impl Team {
             failed: AtomicBool::new(false),
             dismissed: AtomicBool::new(false),
         };
-        Self { crew: Arc::new(crew) }
+        Self { pool: Arc::new(pool) }
     }
 
-    pub fn crew(&self) -> Arc<Crew> {
-        self.crew.clone()
+    pub fn pool(&self) -> Arc<Pool> {
+        self.pool.clone()
     }
 
     pub fn members(&self) -> usize {
-        self.crew.runs.len()
+        self.pool.runs.len()
     }
 
-    /// As [`Self::for_each`] on this thread alone, for work too small to be worth a meeting.
+    /// As [`Self::for_each`] on this thread alone, for work too small to be worth a barrier.
     fn alone<P: Parts>(&self, parts: P, scratch: &mut [f32], work: impl Fn(P::Part, &mut [f32])) {
         let share = scratch.len() / self.members();
         for index in 0..parts.count() {
@@ -162,21 +162,24 @@ impl Team {
 
     /// Calls `work` once for every part, with the member's equal share of `scratch`.
     pub fn for_each<P: Parts>(&mut self, parts: P, scratch: &mut [f32], work: impl Fn(P::Part, &mut [f32]) + Sync) {
-        let (count, members, crew) = (parts.count(), self.members(), &*self.crew);
+        let count = parts.count();
+        let members = self.members();
+        let pool = &*self.pool;
         if count <= 1 || members == 1 {
             return self.alone(parts, scratch, work);
         }
         assert!(u32::try_from(count).is_ok());
-        for (member, run) in crew.runs.iter().enumerate() {
+        for (member, run) in pool.runs.iter().enumerate() {
             let edge = |member: usize| (member * count).div_ceil(members) as u64;
             run.0.store(edge(member) | edge(member + 1) << 32, Relaxed);
         }
-        let (share, scratches) = (scratch.len() / members, &Scratches(scratch.as_mut_ptr()));
+        let share = scratch.len() / members;
+        let scratches = &Scratches(scratch.as_mut_ptr());
         self.lead(&|member| {
             // SAFETY: members have different numbers, all under `members`, and each enters a job once.
             let scratch = unsafe { std::slice::from_raw_parts_mut(scratches.0.add(member * share), share) };
             for run in (member..members).chain(0..member) {
-                for index in std::iter::from_fn(|| crew.claim(run, run == member)).flatten() {
+                for index in std::iter::from_fn(|| pool.claim(run, run == member)).flatten() {
                     // SAFETY: the runs partition `0..count`, and a claim removes its index atomically.
                     work(unsafe { parts.take(index) }, scratch);
                 }
@@ -185,21 +188,21 @@ impl Team {
     }
 
     fn lead(&self, work: &(dyn Fn(usize) + Sync)) {
-        let crew = &*self.crew;
+        let pool = &*self.pool;
         // SAFETY: no job is open, so no helper reads the cell. The lifetime is erased only until this function has
         // seen the last helper leave, which it waits for even when the work panics.
-        unsafe { *crew.work.get() = Some(std::mem::transmute::<&(dyn Fn(usize) + Sync), *const Work>(work)) };
-        crew.state.0.fetch_add(JOB | OPEN, SeqCst);
-        if crew.sleepers.load(SeqCst) > 0 {
-            crew.wake();
+        unsafe { *pool.work.get() = Some(std::mem::transmute::<&(dyn Fn(usize) + Sync), *const Work>(work)) };
+        pool.state.0.fetch_add(JOB | OPEN, SeqCst);
+        if pool.sleepers.load(SeqCst) > 0 {
+            pool.wake();
         }
         let outcome = catch_unwind(AssertUnwindSafe(|| work(0)));
-        crew.state.0.fetch_sub(OPEN, SeqCst);
+        pool.state.0.fetch_sub(OPEN, SeqCst);
         let mut rounds = 0;
-        while crew.state.0.load(SeqCst) & INSIDE != 0 {
+        while pool.state.0.load(SeqCst) & INSIDE != 0 {
             pause(&mut rounds);
         }
-        let helper_failed = crew.failed.swap(false, SeqCst);
+        let helper_failed = pool.failed.swap(false, SeqCst);
         outcome.unwrap_or_else(|panic| resume_unwind(panic));
         assert!(!helper_failed, "a helper thread panicked");
     }
@@ -207,8 +210,8 @@ impl Team {
 
 impl Drop for Team {
     fn drop(&mut self) {
-        self.crew.dismissed.store(true, SeqCst);
-        self.crew.wake();
+        self.pool.dismissed.store(true, SeqCst);
+        self.pool.wake();
     }
 }
 
@@ -228,7 +231,7 @@ impl Workers<'_> {
     }
 
     /// For light work on `tokens` tokens, which one thread finishes before others could join it when they are few.
-    pub fn lightly<P: Parts>(&mut self, tokens: usize, parts: P, work: impl Fn(P::Part, &mut [f32]) + Sync) {
+    pub fn alone_if_few<P: Parts>(&mut self, tokens: usize, parts: P, work: impl Fn(P::Part, &mut [f32]) + Sync) {
         if tokens <= TOKENS_A_PART { self.team.alone(parts, self.scratch, work) } else { self.for_each(parts, work) }
     }
 }

@@ -8,8 +8,8 @@ fn with_team(members: usize, test: impl FnOnce(&mut Team)) {
     std::thread::scope(|scope| {
         let mut team = Team::new(members);
         for _ in 1..members {
-            let crew = team.crew();
-            scope.spawn(move || crew.help());
+            let pool = team.pool();
+            scope.spawn(move || pool.help());
         }
         test(&mut team);
     });

@@ -38,7 +38,7 @@ fn the_formula_is_the_live_cache_at_every_length_and_capacity() {
 fn each_tiered_type_is_within_half_a_bit_of_its_name_at_8192_tokens() {
     let spec = qwen3_0_6b();
     for (kind, most_bits) in [(T8, 8.5), (T4, 4.5), (T3, 3.5), (T2, 2.5), (Q8_0, 8.5), (Q4_0, 4.5)] {
-        let formula = CacheFormula::new(spec.blueprint.as_ref().unwrap(), kind, kind);
+        let formula = CacheFormula::new(&spec.description().unwrap().states[..], kind, kind);
         let bits = 8.0 * formula.bytes(8192).unwrap() as f64 / f64::from(2 * 28 * 8 * 128 * 8192);
         assert!((most_bits - 0.1..=most_bits).contains(&bits), "{kind}: {bits}");
         assert_eq!(formula.bits_per_value(8192), Ok(bits));

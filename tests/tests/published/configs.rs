@@ -15,7 +15,7 @@ fn config(name: &str) -> Spec {
 }
 
 fn cache(spec: &Spec, kind: CacheType) -> CacheFormula {
-    CacheFormula::new(spec.blueprint.as_ref().unwrap(), kind, kind)
+    CacheFormula::new(&spec.description().unwrap().states[..], kind, kind)
 }
 
 fn per_token(spec: &Spec, kind: CacheType) -> u64 {
@@ -96,7 +96,7 @@ pub fn cache_bytes_a_token() {
 pub fn windows_and_states_stop_growing() {
     let oss = config("gpt-oss-20b");
     assert_eq!(cache(&oss, F16).per_token_past_windows().unwrap().total(), 49_152 / 2);
-    assert_eq!(oss.blueprint.unwrap().window_tokens, Some(131_072));
+    assert_eq!(oss.window_tokens(), Some(131_072));
     assert_eq!(cache(&config("Mistral-7B-v0.1"), F16).bytes(32_768), Ok(4096 * 131_072));
     assert_eq!(cache(&config("Gemma-3-27B-it"), F16).bytes(8192), Ok(8192 * (10 * 8192 + 52 * 1024)));
     assert_eq!(cache(&config("Qwen3-Next-80B-A3B"), F16).state_bytes(), Ok(36 * 4 * (32 * 128 * 128 + 3 * 8192)));
@@ -158,7 +158,7 @@ pub fn the_small_checkpoint_stores_its_tied_head_twice() {
     let spec = Spec::open(&folder).unwrap();
     let (count, audit) = (Parameters::count(&spec), Audit::of(&spec));
     assert_eq!((audit.all.tensors, count.stored, count.total, audit.adds_up()), (311, 751_632_384, 596_049_920, true));
-    assert!(spec.decoder().unwrap().tied);
+    assert!(spec.runnable().unwrap().shape.tied);
     assert_eq!(Plan::new(&spec, &Settings::default()).unwrap().weights_bytes(), 2 * 596_049_920);
 }
 

@@ -6,11 +6,11 @@ use anyhow::{Context, Result, bail};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde::{Deserialize, Serialize};
-use tare_engine::{Engine, measure_bandwidth, peak_rss_bytes};
+use tare_engine::{Backing, Engine, measure_bandwidth, peak_rss_bytes};
 use tare_formats::{Mix, Source, Weights};
 use tare_plan::{GpuPlan, Parameters};
 
-use crate::admission::{self, Backing, DoesNotFit};
+use crate::admission::{self, DoesNotFit};
 use crate::cache_choice;
 use crate::flags::{self, Flags};
 use crate::model::{self, Model, about};
@@ -131,7 +131,7 @@ impl Args {
         // Unused, but a real run pays for it in time and memory. A model that has none can still be timed.
         let tokenizer = model.tokenizer().ok();
         let mut engine = if self.random_weights {
-            admission::admit(&source, &model.spec, &options, Backing::Memory)?;
+            admission::admit(&source, &model.spec, &options, Backing::Random)?;
             let weights = Weights::random(&model.spec)?;
             started = Instant::now();
             model::loaded(name, Engine::with_weights(&model.spec, weights, &options))?
@@ -140,11 +140,14 @@ impl Args {
         };
         let mut sequence = engine.sequence()?;
 
-        let (mut random, vocab) = (StdRng::seed_from_u64(1), engine.shape().vocab as u32);
+        let mut random = StdRng::seed_from_u64(1);
+        let vocab = engine.vocab() as u32;
         let warm_up = if self.depth > 0 { self.depth } else { WARM_UP_TOKENS.min(sequence.capacity()) };
         // Feeds `count` random tokens after the first `depth`, `step` a call, and returns the tokens a second.
         let mut feed = |engine: &mut Engine, depth: usize, count: usize, step: usize| -> Result<f64> {
             sequence.truncate(depth);
+            engine.resume(&mut sequence)?;
+            engine.take_profile();
             let tokens: Vec<u32> = (0..count).map(|_| random.random_range(0..vocab)).collect();
             let begun = Instant::now();
             for piece in tokens.chunks(step) {
@@ -158,15 +161,21 @@ impl Args {
         let mut profile = Vec::new();
         let mut median_rate = |phase: &str, count: usize, step: usize| -> Result<Option<f64>> {
             let repeats = if count == 0 { 0 } else { self.repeats.get() };
-            engine.take_profile();
-            let rates = (0..repeats).map(|_| feed(&mut engine, self.depth, count, step)).collect::<Result<_>>()?;
-            profile.extend(engine.take_profile().operations().filter(|_| self.profile).map(|(operation, time)| {
-                Spent {
-                    phase: phase.into(),
-                    operation: operation.into(),
-                    seconds_per_token: time.as_secs_f64() / (repeats * count) as f64,
+            let mut rates = Vec::new();
+            let mut spent: Vec<Spent> = Vec::new();
+            for _ in 0..repeats {
+                rates.push(feed(&mut engine, self.depth, count, step)?);
+                for (operation, time) in engine.take_profile().operations().filter(|_| self.profile) {
+                    let seconds_per_token = time.as_secs_f64() / (repeats * count) as f64;
+                    match spent.iter_mut().find(|known| known.operation == operation) {
+                        Some(known) => known.seconds_per_token += seconds_per_token,
+                        None => {
+                            spent.push(Spent { phase: phase.into(), operation: operation.into(), seconds_per_token })
+                        }
+                    }
                 }
-            }));
+            }
+            profile.extend(spent);
             Ok(median(rates))
         };
         let prefill_tokens_per_s = median_rate("prefill", self.prompt_tokens, self.prompt_tokens)?;
@@ -179,10 +188,7 @@ impl Args {
             decode_tokens_per_s,
             first_token_s,
             read_bytes_per_token: engine.plan().read_bytes_per_token(),
-            planned_bytes: admission::host_bytes(
-                engine.plan(),
-                if self.random_weights { Backing::Memory } else { Backing::File },
-            ),
+            planned_bytes: if self.random_weights { Backing::Random } else { Backing::File }.host_bytes(engine.plan()),
             peak_rss_bytes: peak_rss_bytes(),
             gpu_planned_bytes: engine.plan().gpu.as_ref().map(GpuPlan::total_bytes),
             gpu_used_bytes: memory::used_on_gpu(engine.device())?,

@@ -6,7 +6,7 @@ use rustyline::{Behavior, Config, DefaultEditor};
 use tare_text::Chat;
 
 use super::run::Speaker;
-use crate::{interrupt, output, prompt};
+use crate::{hints, interrupt, output, prompt};
 
 const HELP: &str = "/clear starts over, /think and /no_think switch thinking, /exit or Ctrl-D leaves. \
                     Ctrl-C stops a reply.\n";
@@ -47,7 +47,7 @@ fn take_turn(speaker: &mut Speaker, chat: &mut Chat, message: &str) -> Result<()
         Ok(prompt) => chat.push("assistant", &speaker.speak(&prompt)?.reply.content),
         Err(error) => {
             chat.messages.pop();
-            output::note(format!("error: {error:#}. The message was not sent; /clear starts over"));
+            output::note(format!("error: {}. The message was not sent; /clear starts over", hints::explain(&error)));
         }
     }
     Ok(())

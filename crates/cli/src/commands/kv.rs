@@ -81,7 +81,7 @@ fn print_json(formula: &CacheFormula, check: &CacheCheck, capacity: usize, types
 fn products(term: &Term, tokens: u64) -> Result<Vec<(&'static str, usize, f64, u64)>> {
     let (kind, dim) = (term.kind, term.head_dim);
     let side = if term.held == Held::Values { Side::Value } else { Side::Key };
-    let (row, head) = (kind.growth(dim)?, kind.head_bytes(side, dim, tokens)?);
+    let (row, head) = (kind.growth(dim)?, kind.head_bytes(side, dim, term.kept(tokens))?);
     let rows = head.payload / row.payload;
     let mut products = vec![("", dim, row.payload as f64 / dim as f64, rows)];
     if kind.is_quantized() {

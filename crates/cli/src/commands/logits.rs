@@ -45,7 +45,7 @@ impl Args {
         let options = cache_choice::for_model(flags, options, &self.model)?;
         let mut engine = Model::open_to_run(&self.model, &options)?.engine(&options)?;
         let mut sequence = engine.sequence()?;
-        let vocab = engine.shape().vocab;
+        let vocab = engine.vocab();
         if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocab) {
             anyhow::bail!("{}: token id {id} is outside the vocabulary of {vocab}", ids_file());
         }

@@ -41,7 +41,8 @@ impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
         // The headers and the new file come first, so that nothing is downloaded in vain.
         let headers = Spec::read(&Source::parse(&self.model)?)?;
-        let vocab = headers.decoder()?.vocab;
+        headers.check_runs()?;
+        let vocab = headers.vocab();
         let mut file = Saving::new(&self.out, &Inputs { models: &[&self.model], files: &[] })?;
         let Model { spec, .. } = Model::open(&self.model)?;
         let text = if spec.format == Format::Gguf { None } else { spec.text()? };

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use tare_engine::Options;
+use tare_engine::{Options, Remedy};
 use tare_formats::{Source, Spec};
 use tare_plan::{Advice, FreeMemory};
-use tare_server::{Access, Config, Loaded, Server, ServerPlan, Wishes};
+use tare_server::{Access, Config, Loaded, Requested, Server, ServerPlan};
 
-use crate::admission::{self, DoesNotFit, Remedy};
+use crate::admission::{self, DoesNotFit};
 use crate::flags::Flags;
 use crate::model::{Model, about};
 use crate::table::{count, size};
@@ -129,12 +129,13 @@ impl Args {
     fn plan(&self, flags: &Flags, options: &mut Options) -> Result<ServerPlan> {
         let sources = self.models.iter().map(|name| Source::parse(name)).collect::<Result<Vec<_>, _>>()?;
         let runnable = |(name, spec): (&String, tare_formats::Result<Spec>)| {
-            about(name, spec.and_then(|spec| spec.decoder().and(Ok(spec))))
+            about(name, spec.and_then(|spec| spec.check_runs().and(Ok(spec))))
         };
-        let specs = self.models.iter().zip(admission::read_all(&sources)).map(runnable).collect::<Result<Vec<_>>>()?;
+        let specs =
+            self.models.iter().zip(tare_engine::read_all(&sources)).map(runnable).collect::<Result<Vec<_>>>()?;
         let free_bytes = FreeMemory::now().map_or(u64::MAX, |free| free.bytes);
         let (gpu_memory_bytes, gpu_origin) = memory::on_gpu(options)?;
-        let wishes = Wishes {
+        let requested = Requested {
             memory_bytes: self.memory.unwrap_or(free_bytes),
             gpu_memory_bytes,
             fill_memory: self.memory.is_some(),
@@ -147,10 +148,10 @@ impl Args {
             cache_choice::choose(
                 flags,
                 options,
-                &ServerPlan::usual(&specs, &options.settings, wishes.clone())?.budget(),
+                &ServerPlan::usual(&specs, &options.settings, requested.clone())?.budget(),
             )?;
         }
-        let plan = ServerPlan::choose(&specs, &options.settings, wishes)?;
+        let plan = ServerPlan::choose(&specs, &options.settings, requested)?;
         if !plan.fits() {
             return Err(misfit(&plan, &sources, &gpu_origin).into());
         } else if plan.total_bytes() > free_bytes {
@@ -179,8 +180,8 @@ fn misfit(plan: &ServerPlan, sources: &[Source], gpu_origin: &str) -> DoesNotFit
     let need = if budget.gpu_bytes() > budget.gpu_memory_bytes {
         format!("{} on the GPU, and {} is {gpu_origin}", size(budget.gpu_bytes()), size(budget.gpu_memory_bytes))
     } else {
-        let [total, own, memory] = [plan.total_bytes(), plan.server_bytes(), plan.wishes.memory_bytes].map(size);
-        let origin = if plan.wishes.fill_memory { "given" } else { "free" };
+        let [total, own, memory] = [plan.total_bytes(), plan.server_bytes(), plan.requested.memory_bytes].map(size);
+        let origin = if plan.requested.fill_memory { "given" } else { "free" };
         format!("{total}, of which {own} is for requests, and {memory} is {origin}")
     };
     // The server's own buffers shrink with the context and the slots, which the models' advice cannot know.
@@ -190,8 +191,12 @@ fn misfit(plan: &ServerPlan, sources: &[Source], gpu_origin: &str) -> DoesNotFit
         slots: Some(near.slots()).filter(|&slots| slots != plan.slots()),
         total_bytes: near.total_bytes() + near.budget().gpu_bytes(),
     });
-    let others = admission::remedies(sources, &budget).into_iter().filter(|it| it.context.or(it.slots).is_none());
-    let others = others.map(|remedy| Remedy { total_bytes: remedy.total_bytes + plan.server_bytes(), ..remedy });
+    let others =
+        tare_engine::remedies(sources, &budget).into_iter().filter(|it| it.context_tokens.or(it.slots).is_none());
+    let others = others.map(|mut remedy| {
+        remedy.total_bytes += plan.server_bytes();
+        remedy
+    });
     let remedies: Vec<_> = smaller.map(Remedy::from).chain(others).collect();
     DoesNotFit(format!("the server does not fit: it needs {need}\n{}", admission::describe(&remedies)))
 }

@@ -77,12 +77,13 @@ fn reading_stops_once_the_text_cannot_fit() {
     let planned = json(&["fit", "dense", "--memory", "1GB"])["total_bytes"].as_u64().unwrap();
     let out = file("");
     let logits = ["logits", "dense", "--tokens", "/dev/stdin", "--out", name(&out), "-c", "4096"];
-    for arguments in
-        [&["run", "dense"][..], &["run", "dense", "--raw", "--file", "/dev/stdin"], &["kv", "dense"], &logits]
+    let raw = ["run", "dense", "--raw", "--file", "/dev/stdin"];
+    // Words, and then runs with no word's end in them, which are tokenized in longer pieces.
+    for (arguments, text) in [(&["run", "dense"][..], "y\n"), (&raw, "1\n"), (&["kv", "dense"], "!?"), (&logits, "1\n")]
     {
         let mut child = command(arguments).stdin(Stdio::piped()).spawn().unwrap();
         let mut stdin = child.stdin.take().unwrap();
-        let block = "1\n".repeat(1 << 15);
+        let block = text.repeat(1 << 15);
         let writer =
             std::thread::spawn(move || (0..1000).take_while(|_| stdin.write_all(block.as_bytes()).is_ok()).count());
         let (ran, peak) = watched(child);

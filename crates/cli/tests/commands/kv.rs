@@ -84,3 +84,15 @@ fn a_cache_that_cannot_hold_the_prompt_is_refused() {
     refuses(&["kv", "dense", &"7".repeat(65), "-c", "64"], &["65", "64"]);
     refuses(&["kv", "llama", "7", "--cache-type-k", "q8_0"], &["q8_0", "10"]);
 }
+
+#[test]
+fn a_window_is_a_ring_that_stops_growing() {
+    let text = "The cache stores one key and one value per token. ".repeat(6);
+    // Keys and values, 2 layers, 2 KV heads, 32 values of 2 bytes, 16 tokens.
+    let report = json(&["kv", "mistral", &text]);
+    assert!(report["tokens"].as_u64() > Some(16) && report["match"] == true, "{report}");
+    assert_eq!([&report["used_bytes"], &report["allocated_bytes"]], [8192, 8192]);
+    let crate::Ran { stdout: table, stderr, .. } = succeeds(&["kv", "mistral", &text, "--kv", "t4"]);
+    assert!(stderr.contains("stay in f16"), "{stderr}");
+    assert!(table.lines().any(|line| line.starts_with("keys") && line.ends_with("4,096")), "{table}");
+}

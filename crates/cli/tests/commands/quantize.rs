@@ -37,6 +37,7 @@ fn a_checkpoint_becomes_the_tensors_that_the_gguf_package_wrote() {
         let data = |t: &tare_formats::Tensor| bytes[t.offset as usize..][..t.bytes as usize].to_vec();
         let mut all: Vec<_> = spec.tensors.iter().map(|t| (t.name.clone(), t.shape.clone(), t.kind, data(t))).collect();
         all.sort();
+        #[allow(deprecated)]
         (all, spec.decoder().unwrap())
     };
     for (model, kind) in
@@ -113,4 +114,12 @@ fn a_refusal_leaves_the_old_file_and_no_other() {
     if cfg!(target_os = "linux") {
         refuses(&["quantize", "dense", "/dev/full", "--type", "Q8_0"], &["/dev/full", "space"]);
     }
+}
+
+#[test]
+fn biases_are_written_and_a_window_that_llama_cpp_would_ignore_is_refused() {
+    let error = worst_error(&logits(name(&quantized("biases", "F32")), "biases"), &expected_logits("biases"));
+    assert!(error < 1e-4, "{error}");
+    let out = crate::file("");
+    crate::refuses(&["quantize", "mistral", name(&out), "--type", "f16"], &["llama.cpp", "sliding window"]);
 }

@@ -1,16 +1,13 @@
 //! The tensor table of a config that comes without weights, in the types that it declares.
 
 use safetensors::Dtype;
+use tare_files::{Fields, Result, Tensor};
+use tare_models::Weight;
 
 use super::packing::{self, Packing};
-use crate::blueprint::Blueprint;
-use crate::error::Result;
-use crate::expected::Expected;
-use crate::fields::Fields;
-use crate::tensor::Tensor;
 
 /// Empty where the config declares a packing whose size is not known.
-pub(super) fn tensors(blueprint: &Blueprint, config: Fields) -> Result<Vec<Tensor>> {
+pub(super) fn tensors(weights: &[Weight], config: Fields) -> Result<Vec<Tensor>> {
     let dtype = dtype(config)?;
     let packing = match packing::section(config)? {
         None => Packing::default(),
@@ -19,10 +16,10 @@ pub(super) fn tensors(blueprint: &Blueprint, config: Fields) -> Result<Vec<Tenso
             None => return Ok(Vec::new()),
         },
     };
-    let table = blueprint.expected().unwrap_or_default().into_iter().map(|expected| {
-        let plain = (dtype.into(), expected.values() * (dtype.bitsize() as u64 / 8));
-        let (kind, bytes) = packing.stored(&expected).unwrap_or(plain);
-        let Expected { name, shape, role, layer, .. } = expected;
+    let table = weights.iter().map(|weight| {
+        let plain = (dtype.into(), weight.values() * (dtype.bitsize() as u64 / 8));
+        let (kind, bytes) = packing.stored(weight).unwrap_or(plain);
+        let Weight { name, shape, role, layer, .. } = weight.clone();
         Tensor { name, shape, kind, role, layer, file: 0, offset: 0, bytes }
     });
     Ok(table.collect())

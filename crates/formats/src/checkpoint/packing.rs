@@ -3,13 +3,9 @@
 use regex::RegexSet;
 use safetensors::Dtype;
 use serde_json::Value;
-use tare_quant::BlockType;
-
-use crate::error::Result;
-use crate::expected::Expected;
-use crate::fields::Fields;
-use crate::names;
-use crate::tensor::{Role, TensorType};
+use tare_files::{Fields, Result, Role, TensorType, printable};
+use tare_models::Weight;
+use tare_quant::{BlockScales, BlockType};
 
 /// As a count of rows or columns: all of them.
 const WHOLE: u64 = u64::MAX;
@@ -67,8 +63,21 @@ pub(super) fn section<'a>(config: Fields<'a>) -> Result<Option<Fields<'a>>> {
     Ok(None)
 }
 
+/// The method that packed the weights, in capitals.
+pub(super) fn method_name(config: Fields) -> Result<Option<String>> {
+    let Some(section) = section(config)? else { return Ok(None) };
+    Ok(Some(method(config, section)?.map_or("an unnamed method".into(), |method| printable(&method.to_uppercase()))))
+}
+
+/// Whether the weights are FP8 with other scales than those that run.
+pub(super) fn has_foreign_fp8_blocks(config: Fields) -> Result<bool> {
+    let Some(section) = section(config)? else { return Ok(false) };
+    Ok(method_name(config)?.as_deref() == Some("FP8")
+        && section.counts("weight_block_size", 1 << 20)? != Some(vec![BlockScales::SIDE; 2]))
+}
+
 /// MLX and early bitsandbytes do not name themselves.
-pub(super) fn method<'a>(config: Fields<'a>, section: Fields<'a>) -> Result<Option<&'a str>> {
+fn method<'a>(config: Fields<'a>, section: Fields<'a>) -> Result<Option<&'a str>> {
     let is_bitsandbytes = section.get("load_in_4bit").or(section.get("load_in_8bit")).is_some();
     let implied = is_bitsandbytes.then_some("bitsandbytes").or(config.get("quantization").map(|_| "mlx"));
     Ok(section.text("quant_method")?.or(implied))
@@ -110,7 +119,7 @@ impl Packing {
     }
 
     /// A tensor's type and its bytes, scales included. `None` for one that is left as it is.
-    pub fn stored(&self, tensor: &Expected) -> Option<(TensorType, u64)> {
+    pub fn stored(&self, tensor: &Weight) -> Option<(TensorType, u64)> {
         let Layout { kind, bits, group_rows, group_columns, group_bits } = self.layout?;
         let &[.., rows, columns] = &tensor.shape[..] else { return None };
         let is_linear = tensor.name.ends_with(".weight") && !tensor.name.contains("conv1d");
@@ -185,18 +194,6 @@ fn skipped(keys: Fields) -> Option<RegexSet> {
 }
 
 /// What a checkpoint calls the module that holds a tensor. A layer's first expert stands for them all.
-fn module_name(tensor: &Expected) -> String {
-    let within_layer = |module: &str| format!("model.layers.{}.{module}", tensor.layer.unwrap_or(0));
-    let part = tensor.name.split('.').nth(2).unwrap_or_default();
-    match (tensor.slot, part) {
-        (Some(slot), _) => names::in_checkpoint(slot).trim_end_matches(".weight").into(),
-        (_, "attn_qkv") => within_layer("linear_attn.in_proj_qkv"),
-        (_, "attn_gate") => within_layer("linear_attn.in_proj_z"),
-        (_, "ssm_ba") => within_layer("linear_attn.in_proj_a"),
-        (_, "ssm_out") => within_layer("linear_attn.out_proj"),
-        _ => match part.strip_prefix("ffn_").and_then(|part| part.strip_suffix("_shexp")) {
-            Some(projection) => within_layer(&format!("mlp.shared_expert.{projection}_proj")),
-            None => within_layer(&format!("self_attn.{part}")),
-        },
-    }
+fn module_name(tensor: &Weight) -> String {
+    tensor.in_checkpoint.replace("{expert}", "0").trim_end_matches(".weight").into()
 }

@@ -1,11 +1,9 @@
 //! Warns of the keys in a checkpoint's settings that change the result in some other engine, and not here.
 
 use serde_json::{Value, json};
+use tare_files::{Fields, printable};
 
-use crate::error::printable;
-use crate::fields::Fields;
-
-/// What [`super::rope`] reads, and `finetuned`, which YaRN's authors wrote and nothing reads.
+/// What is read of a RoPE section, and `finetuned`, which YaRN's authors wrote and nothing reads.
 #[rustfmt::skip]
 const ROPE_KEYS: [&str; 15] = [
     "rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings", "partial_rotary_factor",

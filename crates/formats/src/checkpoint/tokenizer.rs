@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use serde_json::{Map, Value};
+use tare_files::limits::VOCAB;
+use tare_files::{Fields, Location, Opener, Result, optional, read_text};
 
-use crate::error::{Result, optional};
-use crate::fields::Fields;
-use crate::limits::VOCAB;
-use crate::location::{Location, Opener};
-use crate::text::{SamplingDefaults, TextAssets, TokenizerSource, distinct_ids, read_text};
+use super::file_names::CONFIG;
+use super::passed_over;
+use crate::text::{SamplingDefaults, TextAssets, TokenizerSource, distinct_ids};
 
 /// A JSON file that may be absent, in which case it has no keys.
 struct Sidecar {
@@ -48,8 +48,8 @@ pub(crate) fn text_assets(beside: &Path) -> Result<Option<TextAssets>> {
     let settings = Sidecar::read(beside, "tokenizer_config.json")?;
     let special = Sidecar::read(beside, "special_tokens_map.json")?;
     let generation = Sidecar::read(beside, "generation_config.json")?;
-    let model = Sidecar::read(beside, super::CONFIG)?;
-    super::passed_over::in_generation_config(generation.keys());
+    let model = Sidecar::read(beside, CONFIG)?;
+    passed_over::in_generation_config(generation.keys());
     let token = |key| settings.token(key).or_else(|| special.token(key));
     let (bos_token, eos_token) = (token("bos_token"), token("eos_token"));
 

@@ -3,35 +3,56 @@
 use std::fs::File;
 use std::io::Read;
 
-use super::header::{self, KINDS, MERGES, TOKENS};
-use super::metadata::FILE_TYPES;
-use super::writer::Writer;
-use crate::blueprint::{Family, yarn_scale};
-use crate::conversion::Target;
-use crate::decoder::{DecoderShape, FeedForward, RopeScaling};
-use crate::error::{Error, Result};
-use crate::location::{Location, Opener};
+use tare_files::gguf::Writer;
+use tare_files::gguf::header::{self, KINDS, MERGES, TOKENS};
+use tare_files::{Error, Location, Opener, Result};
+use tare_models::{Description, Export, FeedForward, Heads, RopeScaling, Shape, Weight, yarn_scale};
+use tare_quant::BlockType;
+
+use super::file_type::FILE_TYPES;
 use crate::mix::Mix;
-use crate::spec::{Format, Spec};
+use crate::spec::Spec;
 use crate::text::{TextAssets, TokenizerSource};
 
 /// Keys that describe a file rather than its model.
 const NOT_CARRIED: [&str; 5] =
     ["general.file_type", "general.quantization_version", "general.alignment", "split.", "quantize."];
 
-/// A GGUF passes its own metadata on. A checkpoint's is made from its shape and from `text`.
-pub(crate) fn header_for(spec: &Spec, mix: Mix, text: Option<&TextAssets>, tensors: &[Target]) -> Result<Vec<u8>> {
+/// A tensor of the new file.
+pub(crate) struct Target {
+    pub tensor: Weight,
+    pub kind: BlockType,
+}
+
+impl Target {
+    pub fn bytes(&self) -> u64 {
+        self.kind.bytes(self.tensor.values() as usize) as u64
+    }
+}
+
+/// How a checkpoint that runs is written, unless llama.cpp would refuse it or run it as some other model.
+pub(crate) fn rule(spec: &Spec, model: &Description) -> Result<Export> {
+    let own = model.family.export.map_or(Err("this architecture"), |export| export(&model.shape));
+    let export = own.and_then(|export| beyond_llama_cpp(model, &export).map_or(Ok(export), Err));
+    export.map_err(|feature| Error::unsupported(&spec.origin, format!("llama.cpp has no way to load {feature}")))
+}
+
+/// A checkpoint's metadata is made from its shape and from `text`. Without `checkpoint`, a GGUF's is passed on.
+pub(crate) fn header(
+    spec: &Spec,
+    checkpoint: Option<(Export, &Shape)>,
+    mix: Mix,
+    text: Option<&TextAssets>,
+    tensors: &[Target],
+) -> Result<Vec<u8>> {
     let mut writer = Writer::default();
-    if spec.format == Format::Gguf {
-        carry_over(&spec.files[0].location, &mut writer)?;
-    } else {
-        let (shape, family) = (spec.decoder()?, spec.blueprint.as_ref().map_or(Family::Unknown, |model| model.family));
-        if let Some(feature) = beyond_llama_cpp(family, &shape) {
-            return Err(Error::unsupported(&spec.origin, format!("llama.cpp has no way to load {feature}")));
+    match checkpoint {
+        None => carry_over(&spec.files[0].location, &mut writer)?,
+        Some((export, shape)) => {
+            put_shape(export.architecture, shape, &mut writer);
+            writer.put("general.name", spec.name.rsplit('/').next().unwrap_or_default());
+            put_text(text, shape.vocab, &mut writer);
         }
-        put_shape(family, &shape, &mut writer);
-        writer.put("general.name", spec.name.rsplit('/').next().unwrap_or_default());
-        put_text(text, shape.vocab, &mut writer);
     }
     let file_type = FILE_TYPES.iter().position(|&name| name == mix.to_string()).expect("every mix is llama.cpp's");
     writer.put("general.file_type", &(file_type as u32));
@@ -55,52 +76,40 @@ fn carry_over(source: &Location, writer: &mut Writer) -> Result<()> {
     Ok(())
 }
 
-/// What llama.cpp would refuse, or would run as some other model.
-fn beyond_llama_cpp(family: Family, shape: &DecoderShape) -> Option<&'static str> {
-    let is_usual_yarn = |factor, beta_fast, beta_slow, attention_factor: f64, truncate| {
-        (beta_fast, beta_slow, truncate) == (32.0, 1.0, true)
-            && (attention_factor - yarn_scale(factor, 1.0)).abs() < 1e-6
-    };
-    match (family, &shape.rope.scaling) {
-        _ if shape.layers.iter().any(|layer| matches!(layer, FeedForward::Routed { normalize: false, .. })) => {
-            Some("experts with `norm_topk_prob` false")
+fn beyond_llama_cpp(model: &Description, export: &Export) -> Option<&'static str> {
+    if model.caches().any(|(_, heads)| heads.window.is_some()) {
+        return Some("a sliding window in this architecture");
+    }
+    match model.shape.rope.as_ref()?.scaling {
+        RopeScaling::Yarn { factor, beta_fast, beta_slow, attention_factor, truncate, .. } => {
+            let is_usual = (beta_fast, beta_slow, truncate) == (32.0, 1.0, true)
+                && (attention_factor - yarn_scale(factor, 1.0)).abs() < 1e-6;
+            (!is_usual).then_some("YaRN with settings beyond its factor")
         }
-        (Family::Qwen3Moe, _) if shape.layers.iter().any(|layer| matches!(layer, FeedForward::Dense { .. })) => {
-            Some("dense layers among sparse ones")
-        }
-        (Family::Qwen3 | Family::Qwen3Moe, _) if shape.qkv_bias || shape.output_bias => Some("Qwen3 with biases"),
-        (Family::Qwen2, _) if shape.heads * shape.head_dim != shape.hidden => Some("Qwen2 with its own `head_dim`"),
-        (_, &RopeScaling::Yarn { factor, beta_fast, beta_slow, attention_factor, truncate, .. })
-            if !is_usual_yarn(factor, beta_fast, beta_slow, attention_factor, truncate) =>
-        {
-            Some("YaRN with settings beyond its factor")
-        }
-        (Family::Llama, _) => None,
-        (_, RopeScaling::Llama3 { .. }) => Some("Llama 3's RoPE in another architecture"),
+        RopeScaling::Llama3 { .. } if export.architecture != "llama" => Some("Llama 3's RoPE in another architecture"),
         _ => None,
     }
 }
 
-fn put_shape(family: Family, shape: &DecoderShape, writer: &mut Writer) {
-    let architecture = match family {
-        Family::Qwen3 => "qwen3",
-        Family::Qwen3Moe => "qwen3moe",
-        Family::Qwen2 => "qwen2",
-        _ => "llama",
+fn put_shape(architecture: &str, shape: &Shape, writer: &mut Writer) {
+    let (Some(heads), Some(rope), Some(window_tokens), Some(norm_eps)) =
+        (Heads::of(shape.layers[0].mixer), &shape.rope, shape.window_tokens, shape.norm_eps)
+    else {
+        unreachable!("a model that runs has all of these");
     };
     writer.put("general.architecture", architecture);
     let mut counts = vec![
         ("block_count", shape.layers.len()),
-        ("context_length", shape.window_tokens),
+        ("context_length", window_tokens),
         ("embedding_length", shape.hidden),
         ("vocab_size", shape.vocab),
-        ("attention.head_count", shape.heads),
-        ("attention.head_count_kv", shape.kv_heads),
-        ("attention.key_length", shape.head_dim),
-        ("attention.value_length", shape.head_dim),
-        ("rope.dimension_count", shape.head_dim),
+        ("attention.head_count", heads.queries),
+        ("attention.head_count_kv", heads.kv),
+        ("attention.key_length", heads.key_dim),
+        ("attention.value_length", heads.value_dim),
+        ("rope.dimension_count", heads.key_dim),
     ];
-    match shape.layers[0] {
+    match shape.layers[0].feed_forward {
         FeedForward::Dense { width } => counts.push(("feed_forward_length", width)),
         FeedForward::Routed { width, experts, active, .. } => counts.extend([
             ("expert_feed_forward_length", width),
@@ -108,9 +117,8 @@ fn put_shape(family: Family, shape: &DecoderShape, writer: &mut Writer) {
             ("expert_used_count", active),
         ]),
     }
-    let mut floats =
-        vec![("rope.freq_base", shape.rope.theta as f32), ("attention.layer_norm_rms_epsilon", shape.norm_eps)];
-    let scaling = match shape.rope.scaling {
+    let mut floats = vec![("rope.freq_base", rope.theta as f32), ("attention.layer_norm_rms_epsilon", norm_eps)];
+    let scaling = match rope.scaling {
         RopeScaling::Linear { factor } => Some(("linear", factor)),
         RopeScaling::Yarn { factor, original_tokens, .. } => {
             counts.push(("rope.scaling.original_context_length", original_tokens));

@@ -1,75 +1,22 @@
-//! A GGUF, whole or in shards, read into a [`Spec`].
+//! A GGUF's tables, read into a [`Spec`].
 
-mod export;
-mod header;
-mod metadata;
+pub(crate) mod export;
+mod file_type;
 mod tokenizer;
-mod writer;
 
-use serde_json::{Map, Value};
-use tare_quant::BlockType;
+use serde_json::Value;
+use tare_files::gguf::{Gguf, header};
+use tare_files::{Error, Fields, Result, limits, printable};
+use tare_models::{Description, GgufHeader, families};
 
-pub(crate) use self::export::header_for;
 pub(crate) use self::tokenizer::text_assets;
-pub(crate) use self::writer::ALIGNMENT;
-use crate::blueprint::Family;
-use crate::error::{Error, Result, optional, printable};
-use crate::fields::Fields;
-use crate::location::{Location, Opener, Stream};
-use crate::sniff::sniff;
-use crate::spec::{Format, ModelFile, Spec, truncated};
-use crate::tensor::{Tensor, TensorType};
-use crate::{limits, names};
+use crate::spec::{Format, Spec};
 
-/// A file name of the form `stem-00002-of-00003.gguf`.
-pub(crate) struct Shard<'a> {
-    pub stem: &'a str,
-    pub number: usize,
-    pub count: usize,
-    extension: &'a str,
-}
-
-impl<'a> Shard<'a> {
-    pub fn of(name: &'a str) -> Option<Self> {
-        let (before, after) = name.rsplit_once("-of-")?;
-        let (stem, number) = before.rsplit_once('-')?;
-        let (count, extension) = after.split_at_checked(5)?;
-        let digits = |text: &str| text.parse().ok().filter(|_| text.len() == 5);
-        Some(Self { stem, number: digits(number)?, count: digits(count)?, extension })
-    }
-
-    /// The names of the whole set.
-    pub fn names(&self) -> impl Iterator<Item = String> {
-        (1..=self.count).map(|number| format!("{}-{number:05}-of-{:05}{}", self.stem, self.count, self.extension))
-    }
-}
-
-/// One file's header, checked against the file's size.
-struct Piece {
-    file: ModelFile,
-    metadata: Map<String, Value>,
-    tensors: Vec<Tensor>,
-    /// Its place in a set, from 0, and the size of the set.
-    split: (usize, usize),
-}
-
-pub(crate) fn read(opener: &Opener, stream: Stream) -> Result<Spec> {
-    let pieces = whole_set(opener, read_piece(stream)?)?;
-    let (mut files, mut tensors, mut first) = (Vec::new(), Vec::new(), None);
-    for (index, piece) in pieces.into_iter().enumerate() {
-        tensors.extend(piece.tensors.into_iter().map(|tensor| Tensor { file: index, ..tensor }));
-        files.push(piece.file);
-        first.get_or_insert(piece.metadata);
-    }
-    let (origin, metadata) = (files[0].location.to_string(), first.unwrap_or_default());
+pub(crate) fn describe(Gguf { files, metadata, tensors }: Gguf) -> Result<Spec> {
+    let origin = files[0].location.to_string();
     let fields = Fields::new(&origin, &metadata);
-    if files.len() > 1
-        && fields.count("split.tensors.count", limits::TENSORS as usize)?.is_some_and(|count| count != tensors.len())
-    {
-        return Err(fields.wrong("split.tensors.count", &format!("the {} tensors of the shards", tensors.len())));
-    }
     let mut spec = Spec::new(origin.clone(), Format::Gguf, files, tensors)?;
-    spec.declared_mix = fields.get("general.file_type").and_then(Value::as_u64).map(metadata::file_type_name);
+    spec.declared_mix = fields.get("general.file_type").and_then(Value::as_u64).map(file_type::file_type_name);
     let length = |key| fields.get(key).and_then(|array| array["length"].as_u64()).unwrap_or(0).min(limits::ARRAY_ITEMS);
     spec.tokenizer_size = Some((length(header::TOKENS), length(header::MERGES)));
     let Some(architecture) = fields.text("general.architecture")? else {
@@ -78,123 +25,16 @@ pub(crate) fn read(opener: &Opener, stream: Stream) -> Result<Spec> {
     };
     spec.architecture = printable(architecture);
     let prefix = format!("{architecture}.");
-    let (family, fields) = (Family::of_gguf(architecture), Fields { prefix: &prefix, ..fields });
+    let family = families::of_architecture(architecture);
+    let keys = Fields { prefix: &prefix, ..fields };
     // What the tensors show can be reported even where the metadata is lacking, or follows other rules.
-    let lacking = ["block_count", "embedding_length", "attention.head_count"].iter().any(|k| fields.get(k).is_none());
-    match metadata::blueprint(family, fields, &spec) {
-        Ok(blueprint) => spec.set_blueprint(blueprint),
-        Err(Error::Invalid { cause, .. }) if lacking || family == Family::Unknown => {
+    let lacking = ["block_count", "embedding_length", "attention.head_count"].iter().any(|key| keys.get(key).is_none());
+    match (family.from_gguf)(&GgufHeader { keys, tensors: &spec.tensors, find: &|name| spec.tensor(name) }) {
+        Ok(shape) => spec.describe(Description::new(family, shape)),
+        Err(Error::Invalid { cause, .. }) if lacking || !family.is_known() => {
             spec.incomplete = Some(printable(&format!("architecture `{architecture}`: {cause}")));
         }
         Err(error) => return Err(error),
     }
     Ok(spec)
-}
-
-fn whole_set(opener: &Opener, given: Piece) -> Result<Vec<Piece>> {
-    let (location, (place, count)) = (given.file.location.clone(), given.split);
-    if count <= 1 {
-        return Ok(vec![given]);
-    }
-    let name = location.file_name();
-    let Some(shard) = Shard::of(&name).filter(|shard| (shard.number, shard.count) == (place + 1, count)) else {
-        let number = place + 1;
-        let cause = format!("this is shard {number} of {count}, so its name must end -{number:05}-of-{count:05}.gguf");
-        return Err(Error::invalid(location, cause));
-    };
-    let (mut given, mut pieces, mut tensors) = (Some(given), Vec::new(), 0);
-    for (index, name) in shard.names().enumerate() {
-        let location = location.sibling(&name)?;
-        let piece = match given.take_if(|_| index == place) {
-            Some(piece) => piece,
-            None => {
-                let absent = || Error::missing(&location, format!("shard {} of {count} is missing", index + 1));
-                let mut stream = optional(opener.open(&location))?.ok_or_else(absent)?;
-                sniff(&mut stream)?;
-                read_piece(stream)?
-            }
-        };
-        if piece.split != (index, count) {
-            return Err(Error::invalid(location, format!("its metadata does not make it shard {}", index + 1)));
-        }
-        tensors += piece.tensors.len() as u64;
-        if tensors > limits::TENSORS {
-            return Err(Error::invalid(location, format!("the shards pass the limit of {} tensors", limits::TENSORS)));
-        }
-        // Only the first shard's metadata describes the model.
-        pieces.push(if index == 0 { piece } else { Piece { metadata: Map::new(), ..piece } });
-    }
-    Ok(pieces)
-}
-
-fn read_piece(mut stream: Stream) -> Result<Piece> {
-    let header = header::parse(&mut stream, None)?;
-    let Stream { location, bytes, .. } = stream;
-    let name = location.to_string();
-    let fields = Fields::new(&name, &header.metadata);
-    let alignment = fields.size("general.alignment", 1 << 30)?.unwrap_or(32) as u64;
-    if !alignment.is_power_of_two() {
-        return Err(fields.wrong("general.alignment", "a power of two"));
-    }
-    let shards = limits::SHARDS as usize;
-    let split = (fields.count("split.no", shards)?.unwrap_or(0), fields.count("split.count", shards)?.unwrap_or(1));
-    let mut header_bytes = header.bytes.next_multiple_of(alignment);
-    if header.entries.is_empty() {
-        header_bytes = header_bytes.min(bytes.unwrap_or(u64::MAX));
-    }
-    let file = ModelFile { location, bytes, header_bytes, alignment };
-    let mut tensors = header.entries.into_iter().map(|entry| place(entry, &file)).collect::<Result<Vec<_>>>()?;
-    check_extents(&mut tensors, &file)?;
-    Ok(Piece { file, metadata: header.metadata, tensors, split })
-}
-
-fn place(entry: header::Entry, file: &ModelFile) -> Result<Tensor> {
-    let header::Entry { name, shape, type_id, offset } = entry;
-    let invalid = |cause: String| Error::invalid(&file.location, format!("tensor `{name}` {cause}"));
-    let values = shape.iter().try_fold(1u64, |values, &dimension| values.checked_mul(dimension));
-    let values = values.filter(|&values| values <= limits::MODEL_SIZE);
-    let values = values.ok_or_else(|| invalid(format!("has shape {shape:?}, past the limit of 2^56 values")))?;
-    if offset > limits::MODEL_SIZE || !offset.is_multiple_of(file.alignment) {
-        return Err(invalid(format!("has offset {offset}: out of range, or not aligned to {}", file.alignment)));
-    }
-    let (kind, bytes) = match BlockType::from_id(type_id) {
-        Some(kind) => {
-            let row = shape.last().copied().unwrap_or(1);
-            let bytes = kind.checked_bytes(row).and(kind.checked_bytes(values));
-            let ragged = || invalid(format!("has rows of {row} values, which are not whole {kind} blocks"));
-            (TensorType::Block(kind), bytes.ok_or_else(ragged)?)
-        }
-        None => (TensorType::Unknown(type_id), 0),
-    };
-    let (role, layer) = names::classify(&name);
-    Ok(Tensor { name, shape, kind, role, layer, file: 0, offset: file.header_bytes + offset, bytes })
-}
-
-/// Sorts tensors as they lie, sizes those of unknown type by the gap after them, and refuses overlaps.
-fn check_extents(tensors: &mut [Tensor], file: &ModelFile) -> Result<()> {
-    tensors.sort_by_key(|tensor| (tensor.offset, tensor.values() > 0));
-    for index in 0..tensors.len() {
-        let next = tensors.get(index + 1).map(|next| next.offset);
-        let tensor = &mut tensors[index];
-        if let TensorType::Unknown(_) = tensor.kind {
-            let unsized_file = || Error::invalid(&file.location, "the server does not give the file's size");
-            let gap = next.or(file.bytes).ok_or_else(unsized_file)?.saturating_sub(tensor.offset);
-            tensor.bytes = gap.max(tensor.values().min(1));
-        }
-        if next.is_some_and(|next| tensor.offset + tensor.bytes > next) {
-            let (first, second) = (&tensors[index].name, &tensors[index + 1].name);
-            return Err(Error::invalid(&file.location, format!("tensors `{first}` and `{second}` overlap")));
-        }
-    }
-    match (tensors.last().map(|last| last.offset + last.bytes), file.bytes) {
-        (Some(needed), Some(bytes)) if needed > bytes => Err(truncated(&file.location, bytes, needed)),
-        _ => Ok(()),
-    }
-}
-
-/// The header of a local GGUF's first file, with its vocabulary.
-fn reread(location: &Location) -> Result<(Map<String, Value>, header::Vocabulary)> {
-    let mut vocabulary = header::Vocabulary::default();
-    let header = header::parse(&mut Opener::default().open(location)?, Some(&mut vocabulary))?;
-    Ok((header.metadata, vocabulary))
 }

@@ -1,10 +1,9 @@
 //! A GGUF's `tokenizer.*` and `general.sampling.*` keys.
 
-use super::header::Vocabulary;
-use crate::error::Result;
-use crate::fields::Fields;
-use crate::limits::VOCAB;
-use crate::location::Location;
+use tare_files::gguf::header::{self, Vocabulary};
+use tare_files::limits::VOCAB;
+use tare_files::{Fields, Location, Opener, Result};
+
 use crate::text::{SamplingDefaults, TextAssets, TokenizerSource};
 
 /// A GGUF often names one end token where the model uses several, so llama.cpp also knows these by their text.
@@ -12,7 +11,9 @@ const END_TEXTS: [&str; 6] = ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eo
 const CONTROL: i32 = 3;
 
 pub(crate) fn text_assets(location: &Location) -> Result<Option<TextAssets>> {
-    let (metadata, Vocabulary { tokens, kinds, merges }) = super::reread(location)?;
+    let mut vocabulary = Vocabulary::default();
+    let metadata = header::parse(&mut Opener::default().open(location)?, Some(&mut vocabulary))?.metadata;
+    let Vocabulary { tokens, kinds, merges } = vocabulary;
     let file = location.to_string();
     let fields = Fields::new(&file, &metadata);
     let keys = Fields { prefix: "tokenizer.ggml.", ..fields };

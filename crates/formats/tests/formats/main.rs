@@ -1,4 +1,6 @@
 //! Reading models: sound ones, odd ones and broken ones.
+// These tests also hold 0.1.0's views of a model to what they gave then.
+#![allow(deprecated)]
 
 mod checkpoint;
 mod downloads;

@@ -16,7 +16,7 @@ fn from_config(config: &Value) -> Spec {
 }
 
 fn cache(spec: &Spec, kind: CacheType) -> CacheFormula {
-    CacheFormula::new(spec.blueprint.as_ref().unwrap(), kind, kind)
+    CacheFormula::new(&spec.description().unwrap().states[..], kind, kind)
 }
 
 fn per_token(spec: &Spec, kind: CacheType) -> u64 {

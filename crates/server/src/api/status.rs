@@ -46,13 +46,13 @@ pub async fn memory(State(app): State<Arc<App>>) -> Response {
     let parts: Value = plan.server_parts().into_iter().map(|(name, bytes)| (format!("{name}_bytes"), bytes)).collect();
     json(&json!({
         "plan": {
-            "memory_bytes": plan.wishes.memory_bytes,
+            "memory_bytes": plan.requested.memory_bytes,
             "total_bytes": plan.total_bytes(),
             "server_bytes": plan.server_bytes(),
             "server": parts,
             "server_basis": "estimated",
             "max_body_bytes": plan.body_bytes(),
-            "queue": plan.wishes.queue,
+            "queue": plan.requested.queue,
         },
         "ledger": {
             "basis": "measured",

@@ -1,21 +1,19 @@
-//! Continuous batching. Models take turns; in its turn, a model advances every running reply in one pass over the
-//! weights, and then reads one chunk's worth of prompts.
+//! The thread that touches the engines. Models take turns, and in its turn a model makes one pass.
 
 mod reply;
-mod slot;
+mod running;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use tare_engine::Engine;
 
-use self::slot::{Phase, Slot};
-use crate::job::{Failure, Job};
+use self::running::Running;
+use crate::job::Job;
 use crate::journal::Journal;
 use crate::limits;
-use crate::model::{Ledger, Model};
+use crate::model::{Ledger, Model, SlotLedger};
 
 /// How often a paused reply is looked at.
 const POLL_TIME: Duration = Duration::from_millis(2);
@@ -37,19 +35,17 @@ impl Scheduler {
                 first => first.ok(),
             };
             for job in first.into_iter().chain(self.inbox.try_iter()) {
-                self.lanes[job.model].waiting.push_back(job);
+                self.lanes[job.model].submit(job);
             }
             wait = self.lanes.iter_mut().map(Lane::turn).min().unwrap_or(Duration::MAX);
         }
     }
 }
 
-/// One model's engine, slots and queue.
+/// One model's scheduler.
 pub struct Lane {
     model: Arc<Model>,
-    engine: Engine,
-    slots: Vec<Slot>,
-    waiting: VecDeque<Job>,
+    tasks: tare_engine::Scheduler<Running>,
     /// When the ledger was published, and the requests then running and waiting.
     published: Option<(Instant, [usize; 2])>,
     journal: Journal,
@@ -57,92 +53,54 @@ pub struct Lane {
 
 impl Lane {
     pub fn new(model: Arc<Model>, engine: Engine, journal: Journal) -> tare_engine::Result<Self> {
-        let slots = (0..engine.plan().settings.slots).map(|_| engine.sequence().map(Slot::new));
-        let slots = slots.collect::<Result<_, _>>()?;
-        let mut lane = Self { model, engine, slots, waiting: VecDeque::new(), published: None, journal };
+        let mut lane = Self { model, tasks: tare_engine::Scheduler::new(engine)?, published: None, journal };
         lane.publish();
         Ok(lane)
     }
 
+    fn submit(&mut self, job: Job) {
+        self.tasks.submit(Running::new(self.model.clone(), job, self.journal.clone()));
+    }
+
     /// Returns how long the next turn can wait.
     fn turn(&mut self) -> Duration {
-        if self.is_idle() {
+        if self.tasks.is_idle() {
             return Duration::MAX;
         }
         self.sweep();
-        self.admit();
+        self.tasks.fill_slots();
         self.publish();
-        let decoded = self.step(Phase::Decode);
-        let prefilled = self.step(Phase::Prefill);
-        if self.is_idle() {
+        let pass = self.tasks.step();
+        self.model.metrics.decode_steps.inc_by((pass.reply_tokens > 0).into());
+        // Each has sent its last event.
+        while self.tasks.take_ended().is_some() {}
+        if self.tasks.is_idle() {
             self.published = None;
         }
         self.publish();
-        if decoded || prefilled { Duration::ZERO } else { POLL_TIME }
-    }
-
-    fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.slots.iter().all(Slot::is_free)
+        if pass.prompt_tokens + pass.reply_tokens > 0 { Duration::ZERO } else { POLL_TIME }
     }
 
     /// Drops the work of clients that have left, and of those that hold a wanted slot without reading.
     fn sweep(&mut self) {
-        let (abandoned, before) = (&self.model.metrics.abandoned, self.waiting.len());
-        self.waiting.retain(|job| !job.events.is_closed());
-        abandoned.inc_by((before - self.waiting.len()) as u64);
-        let mut wanted = self.waiting.len().saturating_sub(self.slots.iter().filter(|slot| slot.is_free()).count());
-        for slot in &mut self.slots {
-            if slot.is_abandoned() || wanted > 0 && slot.paused_for() > limits::PAUSE_TIME {
-                slot.release();
-                abandoned.inc();
-                wanted = wanted.saturating_sub(1);
-            }
-        }
-    }
-
-    fn admit(&mut self) {
-        while let Some(index) = self.waiting.front().and_then(|job| slot::choose(&self.slots, job))
-            && let Some(job) = self.waiting.pop_front()
-        {
-            self.slots[index].begin(&self.model, job);
-        }
-    }
-
-    /// One pass over the weights for the slots in `phase`, as many as the plan's scratch holds. False if none is.
-    fn step(&mut self, phase: Phase) -> bool {
-        let plan = self.engine.plan();
-        let (chunk, mut rows, most_feeds) = (plan.settings.chunk_tokens, plan.scratch.rows, plan.scratch.logit_rows);
-        let mut chosen: Vec<&mut Slot> = self.slots.iter_mut().filter(|slot| slot.phase() == Some(phase)).collect();
-        // Whoever has waited longest goes first, so a short prompt does not wait for the whole of a long one.
-        chosen.sort_by_key(|slot| slot.last_fed);
-        chosen.truncate(most_feeds);
-        chosen.retain_mut(|slot| {
-            let left = slot.feed(chunk).and_then(|feed| rows.checked_sub(feed.tokens.len()));
-            left.inspect(|&left| rows = left).is_some()
+        let mut abandoned = self.tasks.cancel_waiting(Running::is_abandoned).len();
+        let free = self.tasks.slots().filter(|(_, task)| task.is_none()).count();
+        let mut wanted = self.tasks.waiting().len().saturating_sub(free);
+        let cancelled = self.tasks.cancel_running(|task| {
+            let goes = task.is_abandoned() || wanted > 0 && task.paused_for() > limits::PAUSE_TIME;
+            wanted = wanted.saturating_sub(goes.into());
+            goes
         });
-        let mut feeds: Vec<_> = chosen.iter_mut().filter_map(|slot| slot.feed(chunk)).collect();
-        if feeds.is_empty() {
-            return false;
-        }
-        self.model.metrics.decode_steps.inc_by((phase == Phase::Decode).into());
-        let rows: Vec<_> = match self.engine.step_apart(&mut feeds) {
-            Ok(rows) => rows.map(|row| row.map_err(Failure::from)).collect(),
-            Err(cause) => std::iter::repeat_n(Failure::from(cause), feeds.len()).map(Err).collect(),
-        };
-        for (slot, row) in chosen.into_iter().zip(rows) {
-            match row {
-                Ok(logits) => slot.fed(&self.model, logits),
-                Err(failure) => slot.spoil(&self.model, failure),
-            }
-            slot.log_progress(&self.model, &self.journal);
-        }
-        true
+        abandoned += cancelled.len();
+        self.model.metrics.abandoned.inc_by(abandoned as u64);
     }
 
     fn publish(&mut self) {
-        let load = [self.slots.iter().filter(|slot| !slot.is_free()).count(), self.waiting.len()];
+        let waiting = self.tasks.waiting().len();
+        let load = [self.tasks.running().count(), waiting];
         if self.published.is_none_or(|(when, before)| before != load || when.elapsed() > LEDGER_TIME) {
-            self.model.publish(Ledger { slots: self.slots.iter().map(Slot::ledger).collect(), waiting: load[1] });
+            let slots = self.tasks.slots().map(|(sequence, task)| SlotLedger::of(sequence, task.is_some())).collect();
+            self.model.publish(Ledger { slots, waiting });
             self.published = Some((Instant::now(), load));
         }
     }

@@ -15,6 +15,11 @@ pub use store::{TieredHead, encode_row};
 
 use std::ops::Range;
 
+/// A prompt that is cut at a multiple of this many tokens is attended to as it would be whole.
+pub const TILE_TOKENS: usize = TOKENS;
+/// Fewer queries than this leave most of a block's lanes idle, and go a token at a time.
+pub const FEWEST_IN_A_BLOCK: usize = BLOCK_QUERIES / 8;
+
 /// The most parts that one token's pass over a head is split into.
 pub const MAX_SPLITS: usize = 32;
 

@@ -230,7 +230,7 @@ fn plan(model: &Model, options: &Options, types: &[[CacheType; 2]], text_bytes: 
     let alone = |&pair| whole.with(&Settings { slots: 1, ..typed(&whole.settings, pair) });
     let plans = types.iter().map(alone).collect::<Result<Vec<_>, _>>()?;
     let caches: u64 = plans.iter().map(Plan::kv_bytes).sum();
-    let own_bytes = text_bytes + comparison_bytes(model.spec.decoder()?.vocab);
+    let own_bytes = text_bytes + comparison_bytes(model.spec.vocab());
     let planned = whole.total_bytes() - whole.kv_bytes() + caches + own_bytes;
     if let Some(free) = FreeMemory::now().filter(|free| planned - whole.weights_bytes() > free.bytes) {
         let ([planned, caches, free], name) = ([planned, caches, free.bytes].map(size), &model.spec.name);

@@ -13,7 +13,7 @@ use tare_formats::Source;
 use tare_plan::{Plan, Settings};
 
 use super::measure;
-use crate::admission::{self, Backing};
+use crate::admission;
 use crate::flags;
 
 const WARM_UP_TOKENS: usize = 16;
@@ -61,12 +61,12 @@ impl Job {
     fn measure(self, source: &Source, plan: &Plan, options: &Options) -> Result<Rates> {
         let (prompt, steps) = (self.prompt_tokens.max(1), self.reply_tokens.clamp(1, TIMED_STEPS));
         let settings = Settings { context_tokens: prompt + steps, slots: 1, ..options.settings.clone() };
-        let backing = if measure::is_on_disk(plan.spec()) { Backing::File } else { Backing::Memory };
+        let backing = measure::backing(plan.spec());
         let options = Options { settings, ..options.clone() };
         admission::admit(source, plan.spec(), &options, backing)?;
         let mut engine = measure::load(plan.spec(), &options)?;
         let mut sequence = engine.sequence()?;
-        let (mut random, vocab) = (StdRng::seed_from_u64(1), engine.shape().vocab as u32);
+        let (mut random, vocab) = (StdRng::seed_from_u64(1), engine.vocab() as u32);
         let tokens: Vec<u32> = (0..prompt + steps).map(|_| random.random_range(0..vocab)).collect();
         engine.feed(&mut sequence, &tokens[..WARM_UP_TOKENS.min(prompt)])?;
         sequence.truncate(0);

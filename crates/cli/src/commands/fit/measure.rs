@@ -12,11 +12,11 @@ use tare_formats::{Location, Spec, Weights};
 use tare_plan::{Budget, FreeMemory, Plan};
 use tare_text::Tokenizer;
 
-use crate::admission::{Backing, host_bytes};
 use crate::memory::used_on_gpu;
 use crate::model::{about, loaded};
 use crate::output::note;
 use crate::table::{count, size};
+use tare_engine::Backing;
 
 #[derive(Serialize)]
 pub(super) struct Measurement {
@@ -38,7 +38,7 @@ pub(super) fn is_on_disk(spec: &Spec) -> bool {
 
 /// The model's own weights where they are at hand. Random ones take the same memory and time.
 pub(super) fn load(spec: &Spec, options: &Options) -> Result<Engine> {
-    spec.decoder()?;
+    spec.check_runs()?;
     let weights = if is_on_disk(spec) { Weights::map(spec) } else { Weights::random(spec) }?;
     loaded(&spec.name, Engine::with_weights(spec, weights, options))
 }
@@ -48,7 +48,7 @@ pub(super) fn peak(budget: &Budget, options: &Options) -> Result<Option<Measurem
     let device = options.resolved()?.device;
     let on_host = |plan: &Plan| {
         let stand_in = if device == Device::Cpu { plan.gpu_bytes() } else { 0 };
-        host_bytes(plan, if is_on_disk(plan.spec()) { Backing::File } else { Backing::Memory }).saturating_add(stand_in)
+        backing(plan.spec()).host_bytes(plan).saturating_add(stand_in)
     };
     let planned_bytes = budget.plans.iter().map(on_host).fold(0, u64::saturating_add);
     if let Some(free) = FreeMemory::now().filter(|free| free.bytes < planned_bytes) {
@@ -60,7 +60,7 @@ pub(super) fn peak(budget: &Budget, options: &Options) -> Result<Option<Measurem
         return Ok(None);
     }
     let specs = || budget.plans.iter().map(|plan| plan.spec());
-    specs().try_for_each(|spec| spec.decoder().map(drop)).context("--measure needs models that run")?;
+    specs().try_for_each(|spec| spec.check_runs()).context("--measure needs models that run")?;
     // A model that has no tokenizer can still be measured.
     let _tokenizers: Vec<_> = specs().filter_map(|spec| Tokenizer::load(spec).ok()).collect();
 
@@ -71,7 +71,7 @@ pub(super) fn peak(budget: &Budget, options: &Options) -> Result<Option<Measurem
     let (mut random, mut held) = (StdRng::seed_from_u64(1), Vec::new());
     for spec in specs() {
         let mut engine = load(spec, options)?;
-        let (vocab, mut sequences) = (engine.shape().vocab as u32, Vec::new());
+        let (vocab, mut sequences) = (engine.vocab() as u32, Vec::new());
         for _ in 0..settings.slots {
             let mut sequence = engine.sequence()?;
             let tokens: Vec<u32> = (0..settings.context_tokens).map(|_| random.random_range(0..vocab)).collect();
@@ -130,4 +130,8 @@ impl fmt::Display for Measurement {
             size(overhead),
         )
     }
+}
+
+pub(super) fn backing(spec: &Spec) -> Backing {
+    if is_on_disk(spec) { Backing::File } else { Backing::Random }
 }

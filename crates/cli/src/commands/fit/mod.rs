@@ -10,12 +10,13 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use serde_json::{Value, json};
+use tare_engine::Remedy;
 use tare_formats::{Mix, Source, Spec};
 use tare_plan::{Basis, Budget, Plan};
 
 use self::job::{Job, Rates, Throughput};
 use self::measure::Measurement;
-use crate::admission::{self, Remedy};
+use crate::admission::Worded;
 use crate::flags::Flags;
 use crate::saving::{Inputs, Saving};
 use crate::{cache_choice, memory, output};
@@ -112,6 +113,7 @@ impl Args {
         let budget = Budget { plans: sources.iter().map(plan).collect::<Result<_>>()?, memory_bytes, gpu_memory_bytes };
         cache_choice::choose(flags, &mut options, &budget)?;
         let budget = budget.with(|settings| settings.clone_from(&options.settings))?;
+        budget.plans.iter().for_each(cache_choice::note_rings);
         let ladder = budget.ladder();
         if let Some(path) = &self.plot {
             let models: Vec<_> = self.models.iter().map(String::as_str).collect();
@@ -123,7 +125,7 @@ impl Args {
             Some(job) => generating.map(|(source, plan)| job.time(source, plan, self.rate, &options)).collect(),
             None => Ok(Vec::new()),
         }?;
-        let remedies = admission::remedies(&sources, &budget);
+        let remedies = tare_engine::remedies(&sources, &budget);
         let findings = Findings { budget, memory_origin, gpu_origin, ladder, remedies, measurement, jobs };
         if flags.json { output::json(&findings.json()) } else { output::line(text::report(&findings)) }?;
         let holds = findings.measurement.as_ref().is_none_or(|measurement| measurement.within_plan);
@@ -179,7 +181,7 @@ impl Findings {
             "spare_slots": budget.spare_slots(),
             "models": models.collect::<Vec<_>>(),
             "ladder": ladder.collect::<Vec<_>>(),
-            "advice": self.remedies,
+            "advice": Vec::from_iter(self.remedies.iter().map(Worded::from)),
             "peak_rss_bytes": self.measurement.as_ref().map(|measurement| measurement.peak_rss_bytes),
             "measured": self.measurement,
             "jobs": self.jobs,

@@ -5,7 +5,7 @@ mod text;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use tare_formats::{Family, Format, Mix, Source, Spec};
+use tare_formats::{Format, Mix, Source, Spec};
 use tare_plan::{Audit, Basis, Budget, CacheFormula, CacheType, Parameters, Plan, Settings};
 
 use crate::flags::Flags;
@@ -92,8 +92,8 @@ impl Args {
 
 impl Findings {
     fn of(spec: Spec, settings: &Settings) -> Self {
-        let model = spec.blueprint.as_ref();
-        let is_known = model.is_some_and(|model| model.family != Family::Unknown);
+        let model = spec.description();
+        let is_known = model.as_ref().is_some_and(|model| model.family.is_known());
         let parameters = Some(Parameters::count(&spec)).filter(|parameters| parameters.total > 0);
         let audit = Audit::of(&spec);
 
@@ -123,7 +123,7 @@ impl Findings {
         if audit.by_type.keys().any(|kind| matches!(kind, tare_formats::TensorType::Unknown(_))) {
             unknowns.push("Bytes of a type that ggml lacks are estimated from the gap to the next tensor.".into());
         }
-        let refusal = spec.decoder().err().map(|error| match error {
+        let refusal = spec.check_runs().err().map(|error| match error {
             tare_formats::Error::Unsupported { cause, .. } | tare_formats::Error::Invalid { cause, .. } => {
                 tare_formats::printable(cause.trim_start_matches("cannot run: "))
             }
@@ -131,7 +131,7 @@ impl Findings {
         });
         Self {
             parameters_basis: if is_known && spec.format != Format::Gguf { Basis::Computed } else { Basis::Read },
-            cache: model.map(|model| CacheFormula::new(model, settings.key_type, settings.value_type)),
+            cache: model.map(|model| CacheFormula::new(&model.states[..], settings.key_type, settings.value_type)),
             cache_basis: if is_known { Basis::Computed } else { Basis::Estimated },
             parameters,
             audit,
@@ -145,11 +145,11 @@ impl Findings {
     fn every_cache(&self) -> impl Iterator<Item = (CacheType, CacheFormula)> {
         let formulas = CacheType::ALL
             .iter()
-            .filter_map(|&kind| Some((kind, CacheFormula::new(self.spec.blueprint.as_ref()?, kind, kind))));
+            .filter_map(|&kind| Some((kind, CacheFormula::new(&self.spec.description()?.states[..], kind, kind))));
         formulas.filter(|(_, formula)| formula.per_token().is_ok())
     }
 
     fn window_tokens(&self) -> Option<usize> {
-        self.spec.blueprint.as_ref()?.window_tokens
+        self.spec.window_tokens()
     }
 }

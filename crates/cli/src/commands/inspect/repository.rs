@@ -10,7 +10,7 @@ use tare_plan::{Audit, Budget, Plan, Settings};
 
 use crate::flags::Flags;
 use crate::table::{count, size, table};
-use crate::{admission, memory, output};
+use crate::{memory, output};
 
 #[derive(Default, Serialize)]
 struct Row {
@@ -34,7 +34,7 @@ pub(super) fn show(
     anyhow::ensure!(!flags.kv_is_auto(), "{name} holds several models, and --kv auto chooses for one; name a file");
     let (memory_bytes, origin) = memory::to_plan_against(memory)?;
     let settings = Settings { gpu: None, ..flags.options().settings };
-    let specs = admission::read_all(models);
+    let specs = tare_engine::read_all(models);
     let fetched_bytes = fetched + specs.iter().flatten().map(|spec| spec.fetched_bytes).sum::<u64>();
     if let [Err(error), ..] = &specs[..]
         && specs.iter().all(Result::is_err)
@@ -83,7 +83,7 @@ fn row(spec: &Spec, settings: &Settings, memory_bytes: u64) -> Row {
         bytes: spec.files.iter().map(|file| file.bytes).try_fold(0u64, |sum, bytes| sum.checked_add(bytes?)),
         bits_per_weight: Audit::of(spec).bits_per_weight,
         max_context: budget.ok().map(|budget| budget.max_context()),
-        runs: spec.decoder().is_ok(),
+        runs: spec.check_runs().is_ok(),
         ..Row::default()
     }
 }

@@ -33,7 +33,7 @@ pub(super) fn report(findings: &Findings, with_tensors: bool) -> Result<String> 
 
 fn heading(findings: &Findings) -> String {
     let spec = &findings.spec;
-    let layers = spec.blueprint.as_ref().map_or(String::new(), |model| format!(", {} layers", model.layers.len()));
+    let layers = spec.description().map_or(String::new(), |model| format!(", {} layers", model.shape.layers.len()));
     let window = findings.window_tokens().map_or(String::new(), |n| format!(", made for {} tokens", count(n as u64)));
     let verdict = match &findings.refusal {
         Some(cause) => format!("Counted, but `tare run` does not take it: {cause}."),

@@ -1,0 +1,52 @@
+//! What every back end does.
+
+use candle_core::Result;
+use tare_models::Value;
+use tare_plan::steps::Step;
+use tare_state::Sequence;
+
+/// Tokens to append to a sequence. A pass's rows are its feeds' tokens, one feed after another.
+pub struct Feed<'a> {
+    pub sequence: &'a mut Sequence,
+    pub tokens: &'a [u32],
+}
+
+/// The rows whose results are needed. Every row's state is stored either way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keep {
+    All,
+    /// The last of each feed.
+    Last,
+}
+
+/// It holds one pass's activations: a row of each live value for each token.
+pub trait Backend: Send {
+    fn begin(&mut self, feeds: &[Feed]) -> Result<()>;
+
+    /// Works out the step's outputs from its inputs. Rows that `keep` leaves out may be left with any value.
+    fn run(&mut self, step: &Step, feeds: &mut [Feed], keep: Keep) -> Result<()>;
+
+    /// Cuts the pass down to the last row of each feed. `live` are the values that are still needed.
+    fn keep_last(&mut self, feeds: &[Feed], live: &[Value]) -> Result<()>;
+
+    /// Fills `out` with the logits of the rows from `first` on.
+    fn logits(&mut self, first: usize, out: &mut [f32]) -> Result<()>;
+
+    /// Copies a value's rows out, to hand them to another back end.
+    fn read(&mut self, value: Value, rows: &mut Vec<f32>) -> Result<()>;
+
+    fn write(&mut self, value: Value, rows: &[f32]) -> Result<()>;
+}
+
+/// Each row's position in its sequence.
+pub(crate) fn positions<'a>(feeds: &'a [Feed]) -> impl Iterator<Item = usize> + 'a {
+    feeds.iter().flat_map(|feed| (feed.sequence.tokens().len()..).take(feed.tokens.len()))
+}
+
+/// The row of each feed's last token.
+pub(crate) fn last_rows<'a>(feeds: &'a [Feed]) -> impl Iterator<Item = usize> + 'a {
+    feeds.iter().scan(0, |end, feed| {
+        *end += feed.tokens.len();
+        Some(*end - 1)
+    })
+}

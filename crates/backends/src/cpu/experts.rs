@@ -1,0 +1,189 @@
+//! Routed experts. Tokens are sorted by expert, so each expert's weights are read once a pass.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable, cast_slice_mut};
+use tare_cpu::elementwise::add_scaled;
+use tare_cpu::input::Inputs;
+use tare_cpu::matmul::{self, TILE_TOKENS, Tokens, carve};
+use tare_cpu::parts::{Bands, Grid};
+use tare_cpu::team::{TOKENS_A_PART, Workers};
+use tare_models::{Experts, Router};
+use tare_quant::BlockType;
+
+use super::buffers::take;
+use super::products::{GateAndUp, Put, gate_tile, multiply, prepare, tiling};
+use crate::matrix::Matrix;
+use crate::model::Model;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Choice {
+    /// A whole number, as in every back end's row of choices.
+    expert: f32,
+    weight: f32,
+}
+
+/// Picks the highest scores, the lower expert on a tie, and weighs them by a softmax. Spoils `scores`.
+fn choose(scores: &mut [f32], normalize: bool, choices: &mut [Choice]) {
+    let top = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let mut total = if normalize { 0.0 } else { scores.iter().map(|score| (score - top).exp()).sum() };
+    for choice in &mut *choices {
+        let (mut best, mut highest) = (0, f32::NEG_INFINITY);
+        for (expert, &score) in scores.iter().enumerate() {
+            if score > highest {
+                (best, highest) = (expert, score);
+            }
+        }
+        *choice = Choice { expert: best as f32, weight: (scores[best] - top).exp() };
+        scores[best] = f32::NEG_INFINITY;
+        total += if normalize { choice.weight } else { 0.0 };
+    }
+    for choice in choices {
+        choice.weight /= total;
+    }
+}
+
+/// Every choice, in order of expert and then of token, cut into bands that each belong to one expert.
+pub(super) struct Sorted<'a> {
+    tokens: &'a [u32],
+    weights: &'a [f32],
+    edges: &'a [u32],
+    experts: &'a [u32],
+}
+
+impl<'a> Sorted<'a> {
+    fn new(choices: &[Choice], count: usize, active: usize, mut words: &'a mut [u32]) -> Self {
+        let most_bands = count + choices.len() / TILE_TOKENS + 1;
+        let [tokens, weights, edges, experts, cursors] =
+            [choices.len(), choices.len(), most_bands, most_bands, count].map(|length| take(&mut words, length));
+        let weights: &mut [f32] = cast_slice_mut(weights);
+        cursors.fill(0);
+        for choice in choices {
+            cursors[choice.expert as usize] += 1;
+        }
+        let (mut start, mut bands) = (0, 0);
+        for (expert, cursor) in cursors.iter_mut().enumerate() {
+            let end = start + std::mem::replace(cursor, start);
+            for edge in (start..end).step_by(TILE_TOKENS) {
+                (edges[bands], experts[bands]) = (edge, expert as u32);
+                bands += 1;
+            }
+            start = end;
+        }
+        edges[bands] = start;
+        for (index, choice) in choices.iter().enumerate() {
+            let cursor = &mut cursors[choice.expert as usize];
+            (tokens[*cursor as usize], weights[*cursor as usize]) = ((index / active) as u32, choice.weight);
+            *cursor += 1;
+        }
+        Self { tokens, weights, edges: &edges[..=bands], experts: &experts[..bands] }
+    }
+
+    /// The expert of a band; past the last band, that of the first.
+    fn expert(&self, band: usize) -> usize {
+        self.experts[band % self.experts.len()] as usize
+    }
+
+    /// The choices in a band that come from these tokens.
+    fn among(&self, band: usize, tokens: Range<usize>) -> Range<usize> {
+        let start = self.edges[band] as usize;
+        let all = &self.tokens[start..self.edges[band + 1] as usize];
+        let before = |edge: usize| start + all.partition_point(|&token| (token as usize) < edge);
+        before(tokens.start)..before(tokens.end)
+    }
+}
+
+/// Scores the experts for each token, in `scores`, and fills in its choices.
+pub(super) fn route(
+    workers: &mut Workers,
+    inputs: &Inputs,
+    matrix: &Matrix,
+    router: Router,
+    scores: &mut [f32],
+    choices: &mut [Choice],
+) {
+    let experts = matrix.rows();
+    let scores = &mut scores[..choices.len() / router.active * experts];
+    multiply(workers, inputs, [matrix.into()], [scores], Put::Set);
+    let parts = (Grid::rows(scores, experts, TOKENS_A_PART), Grid::rows(choices, router.active, TOKENS_A_PART));
+    workers.for_each(parts, |(mut scores, mut choices), _| {
+        for row in 0..scores.rows().len() {
+            choose(scores.row(row), router.normalize, choices.row(row));
+        }
+    });
+}
+
+/// A layer's experts: a matrix of each stack for each.
+#[derive(Clone, Copy)]
+pub(super) struct Stacks<'a> {
+    gate: &'a [Matrix],
+    up: &'a [Matrix],
+    down: &'a [Matrix],
+}
+
+impl<'a> Stacks<'a> {
+    pub fn of(model: &'a Model, experts: Experts) -> Self {
+        Self { gate: model.stack(experts.gate), up: model.stack(experts.up), down: model.stack(experts.down) }
+    }
+
+    /// The types of the matrices that multiply the input.
+    pub fn first_kinds(self) -> impl Iterator<Item = BlockType> {
+        self.gate.iter().chain(self.up).map(Matrix::kind)
+    }
+
+    /// Sorts the choices, in `words`, and fills `inner` with a row of `silu(gate) × up` for each in that order.
+    pub fn gate<'w>(
+        self,
+        workers: &mut Workers,
+        inputs: &Inputs,
+        choices: &[Choice],
+        active: usize,
+        words: &'w mut [f32],
+        inner: &mut [f32],
+    ) -> Sorted<'w> {
+        let isa = workers.isa;
+        let width = self.gate[0].rows();
+        let sorted = Sorted::new(choices, self.gate.len(), active, cast_slice_mut(words));
+        let (tile_rows, _) = tiling(workers, width * active, choices.len() / active);
+        let of_band = |band| GateAndUp { gate: &self.gate[sorted.expert(band)], up: &self.up[sorted.expert(band)] };
+        workers.for_each(Grid::new(inner, width, tile_rows, Bands::Between(sorted.edges)), |mut tile, scratch| {
+            let tokens = Tokens::Listed(&sorted.tokens[tile.rows()]);
+            gate_tile(isa, of_band(tile.band), of_band(tile.band + 1), inputs, tokens, &mut tile, scratch);
+        });
+        sorted
+    }
+
+    /// Adds each choice's weighted `down(inner)` to its token's row of `out`.
+    ///
+    /// A part owns some channels of `out` and goes through the experts in order, so no result is stored apart, and a
+    /// token's sum does not depend on the threads or on the other tokens.
+    pub fn add_down(self, workers: &mut Workers, sorted: &Sorted, inner: &[f32], buffer: &mut [f32], out: &mut [f32]) {
+        let isa = workers.isa;
+        let width = self.down[0].rows();
+        let rows = out.len() / width;
+        let inputs = prepare(workers, inner, self.down[0].columns(), None, self.down.iter().map(Matrix::kind), buffer);
+        let (tile_rows, _) = tiling(workers, width, rows);
+        let band = rows.div_ceil(workers.team.members().div_ceil(width.div_ceil(tile_rows)));
+        workers.for_each(Grid::new(out, width, tile_rows, Bands::Every(band)), |mut tile, scratch| {
+            let channels = tile.columns();
+            let tokens = tile.rows();
+            let (panel, [results, _]) = carve(scratch);
+            let down = |band: usize| {
+                let first = channels.start + band / sorted.experts.len() * tile_rows;
+                self.down[sorted.expert(band)].mapped().rows(first, channels.len())
+            };
+            for band in 0..sorted.experts.len() {
+                let choices = sorted.among(band, tokens.clone());
+                if !choices.is_empty() {
+                    let run = Tokens::Run { first: choices.start, count: choices.len() };
+                    matmul::multiply(isa, down(band), down(band + 1).bytes, &inputs, run, panel, results);
+                }
+                for (choice, results) in choices.zip(&*results) {
+                    let row = sorted.tokens[choice] as usize - tokens.start;
+                    add_scaled(isa, results, sorted.weights[choice], tile.row(row));
+                }
+            }
+        });
+    }
+}

@@ -1,0 +1,176 @@
+//! What each step does: a fused one on its kernels, and any other operation on the plain path.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use tare_cpu::attention::query_scale;
+use tare_cpu::elementwise::{add_scaled, multiply as multiply_values, silu};
+use tare_cpu::team::Workers;
+use tare_models::{Attention, Op};
+use tare_plan::steps::{Place, Step, Work};
+
+use super::buffers::{Rows, take};
+use super::products::{self, GateAndUp, Normer, Product, Put, multiply, prepare};
+use super::rowwise::{self, Turning};
+use super::{attend, experts};
+use crate::backend::{Feed, Keep};
+use crate::model::Model;
+
+/// The back end's parts, borrowed apart for one pass.
+pub(super) struct Pass<'a> {
+    pub model: &'a Model,
+    pub workers: Workers<'a>,
+    pub rows: Rows,
+    pub activations: &'a mut [f32],
+    pub inputs: &'a mut [f32],
+    pub angles: &'a mut [f32],
+    pub partials: &'a mut [f32],
+    pub routing: &'a mut [f32],
+}
+
+/// Where a rotary's rows are among the angles.
+pub(super) fn angles_place(model: &Model, rotary: usize) -> Place {
+    let start = model.rotaries[..rotary].iter().map(|earlier| earlier.head_dim()).sum();
+    Place { start, width: model.rotaries[rotary].head_dim() }
+}
+
+impl Pass<'_> {
+    pub fn run(&mut self, step: &Step, feeds: &mut [Feed], keep: Keep) {
+        let Self { model, rows, .. } = *self;
+        let place = |value| model.steps.place(value);
+        let result = place(step.outputs[0]);
+        if let Some(input) = step.work.overwritten().map(place).filter(|&input| input != result) {
+            self.activations.copy_within(rows.words(input), rows.words(result).start);
+        }
+        let workers = &mut self.workers;
+        match step.work {
+            Work::Project { input, norm, products } => {
+                let places = [place(input), result, place(step.outputs[1]), place(step.outputs[2])];
+                let [input, first, second, third] = rows.at(self.activations, places);
+                let products = products.map(|linear| Product::of(model, linear));
+                let kinds = products.iter().map(|product| product.matrix.kind());
+                let inputs =
+                    prepare(workers, input, places[0].width, Some(Normer::of(model, norm)), kinds, self.inputs);
+                multiply(workers, &inputs, products, [first, second, third], Put::Set);
+            }
+            Work::Attend(attention, rotation) => {
+                let [queries, keys] = rows.at(self.activations, [result, place(attention.keys)]);
+                let turning = Turning {
+                    angles: &self.angles[rows.words(angles_place(model, rotation.rotary))],
+                    rotary: &model.rotaries[rotation.rotary],
+                };
+                let norms = rotation.norms.map(|norms| norms.map(|norm| Normer::of(model, norm)));
+                turning.queries_and_keys(workers, queries, keys, norms);
+                let interleaved = turning.rotary.interleaved;
+                self.attend(&attention, result, interleaved, feeds, keep);
+            }
+            Work::Output { input, linear, .. } => {
+                let [input, residual] = rows.at(self.activations, [place(input), result]);
+                products::linear(workers, input, Product::of(model, linear), self.inputs, residual, Put::Add);
+            }
+            Work::Gated { norm, weights, .. } => {
+                let [residual, inner] = rows.at(self.activations, [result, step.inner]);
+                let both = GateAndUp { gate: model.matrix(weights.gate), up: model.matrix(weights.up) };
+                let kinds = [both.gate.kind(), both.up.kind()];
+                let normed =
+                    prepare(workers, residual, result.width, Some(Normer::of(model, norm)), kinds, self.inputs);
+                products::gate(workers, &normed, both, inner);
+                products::linear(workers, inner, model.matrix(weights.down).into(), self.inputs, residual, Put::Add);
+            }
+            Work::Routed { norm, router, experts, .. } => {
+                let [residual, inner] = rows.at(self.activations, [result, step.inner]);
+                let stacks = experts::Stacks::of(model, experts);
+                let kinds = stacks.first_kinds().chain([model.matrix(router.weight).kind()]);
+                let normed =
+                    prepare(workers, residual, result.width, Some(Normer::of(model, norm)), kinds, self.inputs);
+                let mut routing = &mut *self.routing;
+                let choices = cast_slice_mut(take(&mut routing, 2 * rows.count * router.active));
+                experts::route(workers, &normed, model.matrix(router.weight), router, routing, choices);
+                let sorted = stacks.gate(workers, &normed, choices, router.active, routing, inner);
+                stacks.add_down(workers, &sorted, inner, self.inputs, residual);
+            }
+            Work::Single(op) => self.single(op, step, feeds, keep),
+        }
+    }
+
+    /// The plain path. An operation that overwrites its first input finds that at the result's place.
+    fn single(&mut self, op: Op, step: &Step, feeds: &mut [Feed], keep: Keep) {
+        let Self { model, rows, .. } = *self;
+        let place = |value| model.steps.place(value);
+        let result = place(step.outputs[0]);
+        let workers = &mut self.workers;
+        let isa = workers.isa;
+        match op {
+            Op::Embed(table) => {
+                rowwise::embed(workers, model.matrix(table), feeds, &mut self.activations[rows.words(result)]);
+            }
+            Op::Norm(_, norm) => {
+                let values = &mut self.activations[rows.words(result)];
+                rowwise::normalize(workers, values, result.width, Normer::of(model, norm));
+            }
+            Op::Linear(input, linear) => {
+                let [input, out] = rows.at(self.activations, [place(input), result]);
+                products::linear(workers, input, Product::of(model, linear), self.inputs, out, Put::Set);
+            }
+            Op::Rotate(_, rotary) => {
+                let angles = &self.angles[rows.words(angles_place(model, rotary))];
+                let turning = Turning { angles, rotary: &model.rotaries[rotary] };
+                turning.plainly(workers, &mut self.activations[rows.words(result)]);
+            }
+            Op::Attend(attention) => {
+                let scale = query_scale(attention.heads.key_dim);
+                let queries = &mut self.activations[rows.words(result)];
+                rowwise::each(workers, queries, result.width, |_, row, _| row.iter_mut().for_each(|it| *it *= scale));
+                self.attend(&attention, result, model.interleaves(&attention), feeds, keep);
+            }
+            Op::Activate(_) => {
+                let values = &mut self.activations[rows.words(result)];
+                rowwise::each(workers, values, result.width, |_, row, _| silu(isa, row));
+            }
+            Op::Multiply(_, right) | Op::Add(_, right) => {
+                let [right, out] = rows.at(self.activations, [place(right), result]);
+                rowwise::each(workers, out, result.width, |token, row, _| {
+                    let right = &right[token * result.width..][..result.width];
+                    if let Op::Add(..) = op {
+                        add_scaled(isa, right, 1.0, row)
+                    } else {
+                        multiply_values(isa, right, row)
+                    }
+                });
+            }
+            Op::Route(input, router) => {
+                let [input, choices] = rows.at(self.activations, [place(input), result]);
+                let matrix = model.matrix(router.weight);
+                let inputs = prepare(workers, input, matrix.columns(), None, [matrix.kind()], self.inputs);
+                experts::route(workers, &inputs, matrix, router, self.routing, cast_slice_mut(choices));
+            }
+            Op::Experts { input, choices, experts } => {
+                let active = place(choices).width / 2;
+                let places = [place(input), place(choices), step.inner, result];
+                let [input, choices, inner, out] = rows.at(self.activations, places);
+                let stacks = experts::Stacks::of(model, experts);
+                let inputs = prepare(workers, input, places[0].width, None, stacks.first_kinds(), self.inputs);
+                let sorted = stacks.gate(workers, &inputs, cast_slice(choices), active, self.routing, inner);
+                out.fill(0.0);
+                stacks.add_down(workers, &sorted, inner, self.inputs, out);
+            }
+        }
+    }
+
+    /// The queries are at `result`, already scaled, and attention's results replace them.
+    fn attend(&mut self, attention: &Attention, result: Place, interleaved: bool, feeds: &mut [Feed], keep: Keep) {
+        let heads = attention.heads;
+        let [keys, values] = [attention.keys, attention.values].map(|value| self.model.steps.place(value));
+        let [mut queries, mut keys, mut values] = self.rows.at(self.activations, [result, keys, values]);
+        for feed in feeds {
+            let count = feed.tokens.len();
+            let fresh = attend::Fresh {
+                position: feed.sequence.tokens().len(),
+                queries: take(&mut queries, count * heads.query_width()),
+                keys: take(&mut keys, count * heads.key_width()),
+                values: take(&mut values, count * heads.value_width()),
+                interleaved,
+                keep,
+            };
+            attend::feed(&mut self.workers, heads, feed.sequence.layer_mut(attention.cache), fresh, self.partials);
+        }
+    }
+}

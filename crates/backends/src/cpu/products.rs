@@ -1,0 +1,183 @@
+//! Matrix products, shared out among threads.
+
+use candle_core::Tensor;
+use tare_cpu::Isa;
+use tare_cpu::elementwise::{add_scaled, gated, rms_norm};
+use tare_cpu::input::{Inputs, Layout};
+use tare_cpu::matmul::{self, TILE_ROWS, TILE_TOKENS, Tokens, carve};
+use tare_cpu::parts::{Bands, Grid, Tile};
+use tare_cpu::team::{TOKENS_A_PART, Workers};
+use tare_models::{Linear, Norm};
+use tare_quant::BlockType;
+use tare_state::host;
+
+use crate::matrix::Matrix;
+use crate::model::Model;
+
+#[derive(Clone, Copy)]
+pub(super) struct Product<'a> {
+    pub matrix: &'a Matrix,
+    bias: Option<&'a Tensor>,
+}
+
+impl<'a> Product<'a> {
+    pub fn of(model: &'a Model, linear: Linear) -> Self {
+        Self { matrix: model.matrix(linear.weight), bias: linear.bias.map(|bias| model.vector(bias)) }
+    }
+}
+
+impl<'a> From<&'a Matrix> for Product<'a> {
+    fn from(matrix: &'a Matrix) -> Self {
+        Self { matrix, bias: None }
+    }
+}
+
+/// A norm with its weight at hand.
+#[derive(Clone, Copy)]
+pub(super) struct Normer<'a> {
+    pub weight: &'a Tensor,
+    pub eps: f32,
+}
+
+impl<'a> Normer<'a> {
+    pub fn of(model: &'a Model, norm: Norm) -> Self {
+        Self { weight: model.vector(norm.weight), eps: norm.eps }
+    }
+}
+
+/// The first half of a gated feed-forward.
+#[derive(Clone, Copy)]
+pub(super) struct GateAndUp<'a> {
+    pub gate: &'a Matrix,
+    pub up: &'a Matrix,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Put {
+    Set,
+    Add,
+}
+
+/// Rows of a matrix and tokens in each part. Parts shrink until each thread has a few: by rows for one token,
+/// and otherwise by tokens, since a panel of fewer rows wastes lanes.
+pub(super) fn tiling(workers: &Workers, matrix_rows: usize, tokens: usize) -> (usize, usize) {
+    let members = workers.team.members();
+    let cuts = if members == 1 { 1 } else { (3 * members).div_ceil(matrix_rows.div_ceil(TILE_ROWS)) };
+    if tokens == 1 {
+        return (TILE_ROWS / cuts.next_power_of_two().min(4), 1);
+    }
+    let bands = cuts.min(tokens.div_ceil(24)).max(tokens.div_ceil(TILE_TOKENS));
+    (TILE_ROWS, tokens.div_ceil(bands))
+}
+
+/// Turns rows of `columns` values into inputs for matrices of the given types, after a norm if there is one.
+pub(super) fn prepare<'b>(
+    workers: &mut Workers,
+    values: &[f32],
+    columns: usize,
+    norm: Option<Normer>,
+    kinds: impl IntoIterator<Item = BlockType>,
+    buffer: &'b mut [f32],
+) -> Inputs<'b> {
+    let isa = workers.isa;
+    let layout = Layout::new(columns, kinds, isa.has_bf16());
+    let rows = &mut buffer[..values.len() / columns * layout.row_words()];
+    let norm = norm.map(|norm| (host::read(norm.weight), norm.eps));
+    let norm = norm.as_ref().map(|(weight, eps)| (weight.slice(), *eps));
+    workers.for_each(Grid::rows(rows, layout.row_words(), TOKENS_A_PART), |mut tile, scratch| {
+        for (row, token) in tile.rows().enumerate() {
+            let mut values = &values[token * columns..][..columns];
+            if let Some((weight, eps)) = norm {
+                rms_norm(isa, values, weight, eps, scratch);
+                values = &scratch[..columns];
+            }
+            layout.prepare(isa, values, tile.row(row));
+        }
+    });
+    Inputs { layout, rows }
+}
+
+/// One product of rows that are not yet prepared. `buffer` is for their prepared form.
+pub(super) fn linear(
+    workers: &mut Workers,
+    values: &[f32],
+    product: Product,
+    buffer: &mut [f32],
+    out: &mut [f32],
+    put: Put,
+) {
+    let inputs = prepare(workers, values, product.matrix.columns(), None, [product.matrix.kind()], buffer);
+    multiply(workers, &inputs, [product], [out], put);
+}
+
+/// Multiplies the same inputs by several matrices, with one barrier.
+pub(super) fn multiply<const N: usize>(
+    workers: &mut Workers,
+    inputs: &Inputs,
+    products: [Product; N],
+    outs: [&mut [f32]; N],
+    put: Put,
+) {
+    let isa = workers.isa;
+    let tokens = outs[0].len() / products[0].matrix.rows();
+    let (tile_rows, band) = tiling(workers, products.iter().map(|product| product.matrix.rows()).sum(), tokens);
+    let biases = products.map(|product| product.bias.map(host::read));
+    let biases = biases.each_ref().map(|bias| bias.as_ref().map(|bias| bias.slice::<f32>()));
+    let grids = outs.map(|out| Grid::new(out, out.len() / tokens, tile_rows, Bands::Every(band)));
+    workers.for_each(grids, |(which, mut tile), scratch| {
+        let matrix = products[which].matrix.mapped();
+        let rows = tile.columns();
+        let mut next = matrix.rows(rows.end, tile_rows);
+        if next.bytes.is_empty() && which + 1 < N {
+            next = products[which + 1].matrix.mapped().rows(0, tile_rows);
+        }
+        let (panel, [results, _]) = carve(scratch);
+        let own = matrix.rows(rows.start, rows.len());
+        matmul::multiply(isa, own, next.bytes, inputs, tokens_of(&tile), panel, results);
+        for (row, results) in results[..tile.rows().len()].iter().enumerate() {
+            let out = tile.row(row);
+            match put {
+                Put::Set => out.copy_from_slice(&results[..rows.len()]),
+                Put::Add => add_scaled(isa, results, 1.0, out),
+            }
+            if let Some(bias) = biases[which] {
+                add_scaled(isa, &bias[rows.clone()], 1.0, out);
+            }
+        }
+    });
+}
+
+/// `out = silu(gate(inputs)) × up(inputs)`.
+pub(super) fn gate(workers: &mut Workers, inputs: &Inputs, weights: GateAndUp, out: &mut [f32]) {
+    let isa = workers.isa;
+    let width = weights.gate.rows();
+    let (tile_rows, band) = tiling(workers, width, out.len() / width);
+    workers.for_each(Grid::new(out, width, tile_rows, Bands::Every(band)), |mut tile, scratch| {
+        gate_tile(isa, weights, weights, inputs, tokens_of(&tile), &mut tile, scratch);
+    });
+}
+
+fn tokens_of(tile: &Tile<f32>) -> Tokens<'static> {
+    Tokens::Run { first: tile.rows().start, count: tile.rows().len() }
+}
+
+/// Fills one tile of a gated feed-forward's inner activations. `following` is read after the last tile of `weights`.
+pub(super) fn gate_tile(
+    isa: Isa,
+    weights: GateAndUp,
+    following: GateAndUp,
+    inputs: &Inputs,
+    tokens: Tokens,
+    tile: &mut Tile<f32>,
+    scratch: &mut [f32],
+) {
+    let rows = tile.columns();
+    let [gate, up] = [weights.gate, weights.up].map(|matrix| matrix.mapped().rows(rows.start, rows.len()));
+    let (next, first) = if rows.end < weights.gate.rows() { (weights, rows.end) } else { (following, 0) };
+    let (panel, [gates, ups]) = carve(scratch);
+    matmul::multiply(isa, gate, up.bytes, inputs, tokens, panel, gates);
+    matmul::multiply(isa, up, next.gate.mapped().rows(first, rows.len()).bytes, inputs, tokens, panel, ups);
+    for row in 0..tile.rows().len() {
+        gated(isa, &gates[row], &ups[row], tile.row(row));
+    }
+}

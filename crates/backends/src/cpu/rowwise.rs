@@ -1,0 +1,102 @@
+//! The light work that takes each token's row by itself.
+
+use tare_cpu::attention::query_scale;
+use tare_cpu::elementwise::{Rotation, rms_norm, rotate};
+use tare_cpu::parts::Grid;
+use tare_cpu::team::{TOKENS_A_PART, Workers};
+use tare_state::host;
+
+use super::buffers::take;
+use super::products::Normer;
+use crate::backend::Feed;
+use crate::matrix::Matrix;
+use crate::rotary::Rotary;
+
+/// Calls `work` with each row's index, the row, and a thread's scratch.
+pub(super) fn each(
+    workers: &mut Workers,
+    rows: &mut [f32],
+    width: usize,
+    work: impl Fn(usize, &mut [f32], &mut [f32]) + Sync,
+) {
+    workers.for_each(Grid::rows(rows, width, TOKENS_A_PART), |mut tile, scratch| {
+        for (row, token) in tile.rows().enumerate() {
+            work(token, tile.row(row), scratch);
+        }
+    });
+}
+
+pub(super) fn embed(workers: &mut Workers, table: &Matrix, feeds: &[Feed], mut out: &mut [f32]) {
+    let width = table.columns();
+    for &Feed { tokens, .. } in feeds {
+        let own = take(&mut out, tokens.len() * width);
+        each(workers, own, width, |index, row, _| table.decode_row(tokens[index] as usize, row));
+    }
+}
+
+pub(super) fn angles(workers: &mut Workers, rotary: &Rotary, feeds: &[Feed], mut out: &mut [f32]) {
+    let width = rotary.head_dim();
+    for feed in feeds {
+        let first = feed.sequence.tokens().len();
+        let own = take(&mut out, feed.tokens.len() * width);
+        each(workers, own, width, |index, row, _| rotary.angles(first + index, row));
+    }
+}
+
+pub(super) fn normalize(workers: &mut Workers, rows: &mut [f32], width: usize, norm: Normer) {
+    let isa = workers.isa;
+    let weight = host::read(norm.weight);
+    let weight: &[f32] = weight.slice();
+    each(workers, rows, width, |_, row, scratch| {
+        for run in row.chunks_exact_mut(weight.len()) {
+            rms_norm(isa, run, weight, norm.eps, scratch);
+            run.copy_from_slice(&scratch[..weight.len()]);
+        }
+    });
+}
+
+/// A rotary with its angles for each row of the pass.
+#[derive(Clone, Copy)]
+pub(super) struct Turning<'a> {
+    pub rotary: &'a Rotary,
+    pub angles: &'a [f32],
+}
+
+impl<'a> Turning<'a> {
+    fn rows(self) -> usize {
+        self.angles.len() / self.rotary.head_dim()
+    }
+
+    fn of_row(self, row: usize) -> Rotation<'a> {
+        let head_dim = self.rotary.head_dim();
+        let angles = &self.angles[row * head_dim..][..head_dim];
+        Rotation { norm: None, angles, interleaved: self.rotary.interleaved, scale: 1.0 }
+    }
+
+    pub fn plainly(self, workers: &mut Workers, heads: &mut [f32]) {
+        let isa = workers.isa;
+        each(workers, heads, heads.len() / self.rows(), |index, row, _| rotate(isa, row, self.of_row(index)));
+    }
+
+    /// Norms and turns both at one barrier, and scales the queries as the attention kernels want them.
+    pub fn queries_and_keys(
+        self,
+        workers: &mut Workers,
+        queries: &mut [f32],
+        keys: &mut [f32],
+        norms: Option<[Normer; 2]>,
+    ) {
+        let isa = workers.isa;
+        let eps = norms.map_or(0.0, |[of_queries, _]| of_queries.eps);
+        let locks = norms.map(|norms| norms.map(|norm| host::read(norm.weight)));
+        let weights: Option<[&[f32]; 2]> = locks.as_ref().map(|locks| locks.each_ref().map(|lock| lock.slice()));
+        let scales = [query_scale(self.rotary.head_dim()), 1.0];
+        let parts = [queries, keys].map(|heads| Grid::rows(heads, heads.len() / self.rows(), TOKENS_A_PART));
+        workers.alone_if_few(self.rows(), parts, |(side, mut tile), _| {
+            let norm = weights.map(|weights| (weights[side], eps));
+            for (row, token) in tile.rows().enumerate() {
+                rotate(isa, tile.row(row), Rotation { norm, scale: scales[side], ..self.of_row(token) });
+            }
+        });
+    }
+}

@@ -1,0 +1,26 @@
+//! Runs a program's steps. No back end knows a family of models. Internal to tare.
+//!
+//! [`Reference`] takes each operation alone, and is the one statement of what each computes. [`Cpu`] and [`Cuda`] run
+//! fused steps on tare's own kernels, and [`Split`] shares a pass between two of them.
+
+mod backend;
+mod cpu;
+mod cuda;
+mod matrix;
+mod model;
+mod profile;
+mod reference;
+mod rotary;
+mod runner;
+mod split;
+mod threads;
+
+pub use backend::{Backend, Feed, Keep};
+pub use cpu::{Cpu, exact_prefix};
+pub use cuda::{Cuda, Mismatch};
+pub use model::{LoadError, Model};
+pub use profile::Profile;
+pub use reference::{Products, Reference};
+pub use runner::Runner;
+pub use split::Split;
+pub use threads::measure_bandwidth;

@@ -1,0 +1,143 @@
+//! A model's steps with its weights. They never change, so back ends and threads share them.
+
+use std::sync::Arc;
+
+use candle_core::{Device, Tensor};
+use tare_formats::{Stored, Weights};
+use tare_models::{Attention, Op, Program, Weight, WeightId};
+use tare_plan::Offload;
+use tare_plan::steps::Steps;
+
+use crate::matrix::Matrix;
+use crate::rotary::Rotary;
+
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error(transparent)]
+    Formats(#[from] tare_formats::Error),
+    #[error(transparent)]
+    Tensor(#[from] candle_core::Error),
+}
+
+pub struct Model {
+    pub(crate) steps: Arc<Steps>,
+    /// By [`WeightId`].
+    weights: Vec<Loaded>,
+    /// A GPU's own copy of an embedding that is also the head. The table itself stays in main memory.
+    tied_head: Option<Matrix>,
+    pub(crate) rotaries: Vec<Rotary>,
+}
+
+enum Loaded {
+    /// Widened to f32.
+    Vector(Tensor),
+    /// One, or one for each expert.
+    Matrices(Vec<Matrix>),
+}
+
+/// Where a weight goes.
+#[derive(Clone, Copy)]
+enum Home<'a> {
+    Mapped,
+    /// Mapped, and read in now.
+    Resident,
+    Device(&'a Device),
+}
+
+impl Model {
+    /// Leaves every matrix in its mapped file, and reads none.
+    pub fn new(steps: Arc<Steps>, weights: &Weights) -> Result<Self, LoadError> {
+        let homes = vec![Home::Mapped; steps.model.weights.len()];
+        Self::load(steps, weights, &homes, None)
+    }
+
+    /// Copies to `device` the head and the weights of each step that `offload` takes, and makes the rest resident.
+    pub fn offloaded(
+        steps: Arc<Steps>,
+        weights: &Weights,
+        offload: Offload,
+        device: &Device,
+    ) -> Result<Self, LoadError> {
+        let program = steps.program();
+        let mut homes = vec![Home::Resident; steps.model.weights.len()];
+        steps.offloaded_weights(offload).into_iter().for_each(|id| homes[id.0] = Home::Device(device));
+        let mut tied_head = None;
+        for node in &program.nodes {
+            let Op::Embed(table) = node.op else { continue };
+            homes[table.0] = Home::Mapped;
+            if table == program.head.weight {
+                tied_head = Some(Matrix::on(weights.stored(steps.model.weight(table), 0)?, device)?);
+            }
+        }
+        Self::load(steps, weights, &homes, tied_head)
+    }
+
+    fn load(steps: Arc<Steps>, files: &Weights, homes: &[Home], tied_head: Option<Matrix>) -> Result<Self, LoadError> {
+        let weights = steps.model.weights.iter().zip(homes).map(|(weight, &home)| load(weight, files, home));
+        let weights = weights.collect::<Result<_, _>>()?;
+        let mut model = Self { steps: steps.clone(), weights, tied_head, rotaries: Vec::new() };
+        for rotary in &steps.program().rotaries {
+            let divisors = rotary.divisors.map(|id| model.vector(id).to_vec1()).transpose()?.unwrap_or_default();
+            model.rotaries.push(Rotary::new(&rotary.rope, rotary.head_dim, &divisors));
+        }
+        Ok(model)
+    }
+
+    /// The bytes of the matrices on a device, read from their tensors.
+    pub fn resident_bytes(&self) -> u64 {
+        let matrices = self.weights.iter().flat_map(|weight| match weight {
+            Loaded::Vector(_) => &[][..],
+            Loaded::Matrices(matrices) => matrices,
+        });
+        matrices.chain(&self.tied_head).filter_map(Matrix::resident).map(|matrix| matrix.bytes() as u64).sum()
+    }
+
+    pub(crate) fn program(&self) -> &Program {
+        self.steps.program()
+    }
+
+    pub(crate) fn vector(&self, id: WeightId) -> &Tensor {
+        let Loaded::Vector(vector) = &self.weights[id.0] else { unreachable!("the program declares a vector") };
+        vector
+    }
+
+    pub(crate) fn matrix(&self, id: WeightId) -> &Matrix {
+        &self.stack(id)[0]
+    }
+
+    /// A matrix for each expert.
+    pub(crate) fn stack(&self, id: WeightId) -> &[Matrix] {
+        let Loaded::Matrices(matrices) = &self.weights[id.0] else { unreachable!("the program declares a matrix") };
+        matrices
+    }
+
+    pub(crate) fn head(&self) -> &Matrix {
+        self.tied_head.as_ref().unwrap_or_else(|| self.matrix(self.program().head.weight))
+    }
+
+    /// Whether the keys of an attention were turned in pairs of neighbouring channels. A tiered cache scales each pair
+    /// alike.
+    pub(crate) fn interleaves(&self, attention: &Attention) -> bool {
+        match self.program().node(attention.keys).op {
+            Op::Rotate(_, rotary) => self.rotaries[rotary].interleaved,
+            _ => false,
+        }
+    }
+}
+
+fn load(weight: &Weight, files: &Weights, home: Home) -> Result<Loaded, LoadError> {
+    if weight.shape.len() == 1 {
+        let values = Matrix::new(files.stored(weight, 0)?).widen(0..1)?.flatten_all()?;
+        return Ok(Loaded::Vector(if let Home::Device(device) = home { values.to_device(device)? } else { values }));
+    }
+    let place = |stored: Stored| match home {
+        Home::Device(device) => Matrix::on(stored, device),
+        Home::Resident => {
+            stored.populate();
+            Ok(Matrix::new(stored))
+        }
+        Home::Mapped => Ok(Matrix::new(stored)),
+    };
+    let matrices = (0..weight.experts().unwrap_or(1)).map(|expert| Ok(place(files.stored(weight, expert)?)?));
+    matrices.collect::<Result<_, LoadError>>().map(Loaded::Matrices)
+}

@@ -1,0 +1,165 @@
+//! Each operation alone, by Candle, on any device. With exact products this is the statement of the maths; with stored
+//! ones it is a GPU's portable path.
+
+mod attention;
+mod experts;
+mod products;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use candle_core::{Device, Error, Result, Tensor};
+use candle_nn::ops::rms_norm;
+use candle_nn::rotary_emb::{rope, rope_i};
+use tare_models::{Linear, Norm, Op, Value, WeightId};
+use tare_plan::steps::Step;
+
+pub use self::products::Products;
+use crate::backend::{Backend, Feed, Keep, last_rows, positions};
+use crate::matrix::Matrix;
+use crate::model::Model;
+
+pub struct Reference {
+    model: Arc<Model>,
+    device: Device,
+    products: Products,
+    /// Each is `(rows, width)`.
+    values: HashMap<Value, Tensor>,
+    positions: Vec<usize>,
+    /// By rotary, once it has been used in this pass: cosines and sines, each `(rows, head_dim / 2)`.
+    angles: HashMap<usize, [Tensor; 2]>,
+}
+
+impl Reference {
+    pub fn new(model: Arc<Model>, device: &Device, products: Products) -> Self {
+        let device = device.clone();
+        Self { model, device, products, values: HashMap::new(), positions: Vec::new(), angles: HashMap::new() }
+    }
+
+    fn compute(&mut self, op: Op, feeds: &mut [Feed]) -> Result<Tensor> {
+        match op {
+            Op::Embed(table) => self.embed(table, feeds),
+            Op::Norm(input, norm) => normed(&self.model, self.get(input)?, norm),
+            Op::Linear(input, linear) => self.linear(self.get(input)?, linear),
+            Op::Rotate(input, rotary) => self.rotate(input, rotary),
+            Op::Attend(op) => {
+                let inputs = [self.get(op.queries)?, self.get(op.keys)?, self.get(op.values)?];
+                attention::attend(&op, inputs, self.model.interleaves(&op), feeds)
+            }
+            Op::Activate(input) => self.get(input)?.silu(),
+            Op::Multiply(left, right) => self.get(left)? * self.get(right)?,
+            Op::Add(left, right) => self.get(left)? + self.get(right)?,
+            Op::Route(input, router) => experts::route(&self.model, self.get(input)?, router),
+            Op::Experts { input, choices, experts } => {
+                experts::mix(&self.model, self.products, self.get(input)?, self.get(choices)?, experts)
+            }
+        }
+    }
+
+    fn embed(&self, table: WeightId, feeds: &[Feed]) -> Result<Tensor> {
+        let table = self.model.matrix(table);
+        Tensor::from_vec(embedded(table, feeds), ((), table.columns()), &self.device)
+    }
+
+    fn linear(&self, x: &Tensor, linear: Linear) -> Result<Tensor> {
+        let y = self.products.multiply(x, self.model.matrix(linear.weight))?;
+        linear.bias.map_or(Ok(y.clone()), |bias| y.broadcast_add(self.model.vector(bias)))
+    }
+
+    fn rotate(&mut self, input: Value, index: usize) -> Result<Tensor> {
+        let rotary = &self.model.rotaries[index];
+        let head_dim = rotary.head_dim();
+        if !self.angles.contains_key(&index) {
+            let table = Tensor::from_vec(rotary.table(&self.positions), ((), head_dim), &self.device)?;
+            let half = |first| table.narrow(1, first, head_dim / 2)?.contiguous();
+            self.angles.insert(index, [half(0)?, half(head_dim / 2)?]);
+        }
+        let [cosines, sines] = &self.angles[&index];
+        let x = self.get(input)?;
+        let turn = if rotary.interleaved { rope_i } else { rope };
+        let heads = turn(&attention::by_head(x, head_dim)?.contiguous()?, cosines, sines)?;
+        heads.transpose(1, 2)?.reshape(x.shape())
+    }
+
+    fn get(&self, value: Value) -> Result<&Tensor> {
+        self.values.get(&value).ok_or_else(|| absent(value))
+    }
+
+    pub(crate) fn take(&mut self, value: Value) -> Result<Tensor> {
+        self.values.remove(&value).ok_or_else(|| absent(value))
+    }
+
+    pub(crate) fn set(&mut self, value: Value, rows: Tensor) {
+        self.values.insert(value, rows);
+    }
+}
+
+fn absent(value: Value) -> Error {
+    Error::Msg(format!("{value:?} has not been computed"))
+}
+
+/// The table's row for each token. The table stays in main memory on every path.
+pub(crate) fn embedded(table: &Matrix, feeds: &[Feed]) -> Vec<f32> {
+    let tokens = || feeds.iter().flat_map(|feed| feed.tokens);
+    let mut rows = vec![0.0; tokens().count() * table.columns()];
+    for (&token, row) in tokens().zip(rows.chunks_exact_mut(table.columns())) {
+        table.decode_row(token as usize, row);
+    }
+    rows
+}
+
+pub(crate) fn normed(model: &Model, x: &Tensor, norm: Norm) -> Result<Tensor> {
+    let weight = model.vector(norm.weight);
+    rms_norm(&x.contiguous()?.reshape(((), weight.elem_count()))?, weight, norm.eps)?.reshape(x.shape())
+}
+
+impl Backend for Reference {
+    fn begin(&mut self, feeds: &[Feed]) -> Result<()> {
+        self.positions = positions(feeds).collect();
+        self.angles.clear();
+        self.values.clear();
+        Ok(())
+    }
+
+    fn run(&mut self, step: &Step, feeds: &mut [Feed], _: Keep) -> Result<()> {
+        for &value in &step.ops {
+            let rows = self.compute(self.model.program().node(value).op, feeds)?;
+            self.set(value, rows);
+        }
+        self.values.retain(|value, _| step.live.contains(value) || step.outputs.contains(value));
+        Ok(())
+    }
+
+    fn keep_last(&mut self, feeds: &[Feed], live: &[Value]) -> Result<()> {
+        if self.positions.len() == feeds.len() {
+            return Ok(());
+        }
+        self.positions = last_rows(feeds).map(|row| self.positions[row]).collect();
+        self.angles.clear();
+        for &value in live {
+            let rows = self.get(value)?;
+            let lasts = Tensor::from_iter(last_rows(feeds).map(|row| row as u32), rows.device())?;
+            self.set(value, rows.contiguous()?.index_select(&lasts, 0)?);
+        }
+        Ok(())
+    }
+
+    fn logits(&mut self, first: usize, out: &mut [f32]) -> Result<()> {
+        let head = self.model.program().head;
+        let rows = self.get(head.input)?.narrow(0, first, out.len() / self.model.head().rows())?;
+        let logits = self.products.multiply(&normed(&self.model, &rows, head.norm)?, self.model.head())?;
+        out.copy_from_slice(&logits.flatten_all()?.to_vec1()?);
+        Ok(())
+    }
+
+    fn read(&mut self, value: Value, rows: &mut Vec<f32>) -> Result<()> {
+        *rows = self.get(value)?.flatten_all()?.to_vec1()?;
+        Ok(())
+    }
+
+    fn write(&mut self, value: Value, rows: &[f32]) -> Result<()> {
+        let width = self.model.program().width(value);
+        self.set(value, Tensor::from_slice(rows, (rows.len() / width, width), &self.device)?);
+        Ok(())
+    }
+}

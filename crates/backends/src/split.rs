@@ -1,0 +1,80 @@
+//! A model shared between the host and a device. Each step runs where its weights are, and its inputs are brought to it.
+
+use std::sync::Arc;
+
+use candle_core::Result;
+use tare_models::{Op, Value};
+use tare_plan::Offload;
+use tare_plan::steps::{Step, Steps, Work};
+
+use crate::backend::{Backend, Feed, Keep};
+
+const HOST: usize = 0;
+const DEVICE: usize = 1;
+
+pub struct Split {
+    steps: Arc<Steps>,
+    offload: Offload,
+    sides: [Box<dyn Backend>; 2],
+    /// By [`Value`]: which sides hold its rows.
+    holders: Vec<[bool; 2]>,
+    passing: Vec<f32>,
+}
+
+impl Split {
+    pub fn new(steps: Arc<Steps>, offload: Offload, host: Box<dyn Backend>, device: Box<dyn Backend>) -> Self {
+        let holders = vec![[false; 2]; steps.program().nodes.len()];
+        Self { steps, offload, sides: [host, device], holders, passing: Vec::new() }
+    }
+
+    fn bring(&mut self, value: Value, side: usize) -> Result<()> {
+        if !self.holders[value.0][side] {
+            self.sides[1 - side].read(value, &mut self.passing)?;
+            self.sides[side].write(value, &self.passing)?;
+            self.holders[value.0][side] = true;
+        }
+        Ok(())
+    }
+
+    fn hold_only(&mut self, value: Value, side: usize) {
+        self.holders[value.0] = [side == HOST, side == DEVICE];
+    }
+}
+
+impl Backend for Split {
+    fn begin(&mut self, feeds: &[Feed]) -> Result<()> {
+        self.sides.iter_mut().try_for_each(|side| side.begin(feeds))
+    }
+
+    fn run(&mut self, step: &Step, feeds: &mut [Feed], keep: Keep) -> Result<()> {
+        // The embedding's table is in main memory.
+        let is_embedding = matches!(step.work, Work::Single(Op::Embed(_)));
+        let side = if !is_embedding && self.steps.is_offloaded(step, self.offload) { DEVICE } else { HOST };
+        step.inputs.iter().try_for_each(|&input| self.bring(input, side))?;
+        step.outputs.iter().for_each(|&output| self.hold_only(output, side));
+        self.sides[side].run(step, feeds, keep)
+    }
+
+    fn keep_last(&mut self, feeds: &[Feed], live: &[Value]) -> Result<()> {
+        for (index, side) in self.sides.iter_mut().enumerate() {
+            let held: Vec<Value> = live.iter().copied().filter(|value| self.holders[value.0][index]).collect();
+            side.keep_last(feeds, &held)?;
+        }
+        Ok(())
+    }
+
+    fn logits(&mut self, first: usize, out: &mut [f32]) -> Result<()> {
+        self.bring(self.steps.program().head.input, DEVICE)?;
+        self.sides[DEVICE].logits(first, out)
+    }
+
+    fn read(&mut self, value: Value, rows: &mut Vec<f32>) -> Result<()> {
+        self.bring(value, HOST)?;
+        self.sides[HOST].read(value, rows)
+    }
+
+    fn write(&mut self, value: Value, rows: &[f32]) -> Result<()> {
+        self.hold_only(value, HOST);
+        self.sides[HOST].write(value, rows)
+    }
+}

@@ -1,0 +1,116 @@
+//! From a model and what is wanted of it to an engine.
+
+use tare_cuda::Driver;
+use tare_formats::{Spec, Weights};
+use tare_plan::{CacheType, Plan, Settings};
+
+use crate::admission::{Admission, AdmissionError, Backing, Memory};
+use crate::device::Device;
+use crate::engine::Engine;
+use crate::error::{Error, Result};
+use crate::options::Options;
+
+/// Made by [`Engine::builder`]. It starts from the default [`Options`], in the memory that is free.
+#[derive(Clone)]
+pub struct Builder<'a> {
+    spec: &'a Spec,
+    options: Options,
+    memory_bytes: Option<u64>,
+    /// Present where the cache type is to be chosen: the keys' and the values', if either is fixed.
+    best_cache: Option<[Option<CacheType>; 2]>,
+    backing: Backing,
+}
+
+impl Engine {
+    /// For a model that is to be held against the memory before it is loaded.
+    pub fn builder(spec: &Spec) -> Builder<'_> {
+        Builder { spec, options: Options::default(), memory_bytes: None, best_cache: None, backing: Backing::File }
+    }
+
+    /// Maps a local model's weights and allocates what the plan lists, except caches, whatever memory there is.
+    pub fn load(spec: &Spec, options: &Options) -> Result<Self> {
+        let builder = Self::builder(spec).options(options.clone());
+        builder.load_as(&builder.unadmitted()?)
+    }
+
+    pub fn with_weights(spec: &Spec, weights: Weights, options: &Options) -> Result<Self> {
+        build(&Self::builder(spec).options(options.clone()).unadmitted()?, &weights)
+    }
+
+    /// Runs the GPU's part on a driver of the caller's own, such as the tests' shim, whatever the options' device.
+    pub fn with_driver(spec: &Spec, weights: Weights, options: &Options, driver: Box<dyn Driver>) -> Result<Self> {
+        spec.check_runs()?;
+        let settings = Settings { gpu: Some(options.settings.gpu.unwrap_or_default()), ..options.settings.clone() };
+        Self::from_plan(Plan::new(spec, &settings)?, &weights, options.kernel, Some(driver))
+    }
+}
+
+impl Builder<'_> {
+    /// Replaces all the options, so call it before the methods that change one.
+    pub fn options(self, options: Options) -> Self {
+        Self { options, ..self }
+    }
+
+    /// The capacity of each conversation.
+    pub fn context_tokens(mut self, tokens: usize) -> Self {
+        self.options.settings.context_tokens = tokens;
+        self
+    }
+
+    /// Conversations held at once.
+    pub fn slots(mut self, slots: usize) -> Self {
+        self.options.settings.slots = slots;
+        self
+    }
+
+    /// A bound on the whole process's main memory, in place of what is free.
+    pub fn memory_bytes(self, bytes: u64) -> Self {
+        Self { memory_bytes: Some(bytes), ..self }
+    }
+
+    /// Takes the best cache type in which the plan fits. A side that is given keeps its type. If none fits, the options'
+    /// types stay.
+    pub fn best_cache(self, keys: Option<CacheType>, values: Option<CacheType>) -> Self {
+        Self { best_cache: Some([keys, values]), ..self }
+    }
+
+    /// Where the weights come from. The default is the model's files.
+    pub fn backing(self, backing: Backing) -> Self {
+        Self { backing, ..self }
+    }
+
+    /// Makes the plan and holds it against the memory. It needs only headers, so it can come before a download.
+    pub fn admit(&self) -> Result<Admission, AdmissionError> {
+        let unadmitted = self.unadmitted()?;
+        let free = Memory::free(unadmitted.options())?;
+        let memory = self.memory_bytes.map_or(free, |bytes| free.bounded(bytes));
+        unadmitted.within(memory, self.best_cache, self.backing)
+    }
+
+    /// Admits the model and loads it. Its caches are allocated as sequences are made.
+    pub fn load(&self) -> Result<Engine, AdmissionError> {
+        Ok(self.load_as(&self.admit()?)?)
+    }
+
+    fn unadmitted(&self) -> Result<Admission> {
+        self.spec.check_runs()?;
+        Admission::unchecked(self.spec, &self.options)
+    }
+
+    fn load_as(&self, admission: &Admission) -> Result<Engine> {
+        let weights = match self.backing {
+            Backing::File => Weights::map(self.spec)?,
+            Backing::Random => Weights::random(self.spec)?,
+        };
+        build(admission, &weights)
+    }
+}
+
+fn build(admission: &Admission, weights: &Weights) -> Result<Engine> {
+    let Options { device, kernel, .. } = *admission.options();
+    let driver = match device {
+        Device::Cuda(ordinal) => Some(tare_cuda::gpu::open(ordinal).map_err(|cause| Error::NoCuda { device, cause })?),
+        _ => None,
+    };
+    Engine::from_plan(admission.plan().clone(), weights, kernel, driver)
+}

@@ -1,0 +1,77 @@
+//! The task that most programs want: a reply, sampled as a request says.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use tare_text::{Delta, Prompt, Tokenizer};
+
+use super::task::Task;
+use crate::error::{Error, Result};
+use crate::generate::{Generation, Reply, Request};
+
+pub struct Answer<'a> {
+    label: usize,
+    tokenizer: &'a Tokenizer,
+    prompt: Prompt,
+    generation: Generation,
+    cached_tokens: usize,
+    /// Settled since [`Self::take_text`] was last called.
+    text: Delta,
+    failure: Option<Arc<Error>>,
+}
+
+impl<'a> Answer<'a> {
+    /// `label` is the caller's own, to tell its answers apart. `capacity_tokens` is the engine's context.
+    pub fn new(
+        label: usize,
+        tokenizer: &'a Tokenizer,
+        prompt: Prompt,
+        request: &Request,
+        capacity_tokens: usize,
+    ) -> Result<Self> {
+        let generation = Generation::new(&prompt, request, capacity_tokens)?;
+        Ok(Self { label, tokenizer, prompt, generation, cached_tokens: 0, text: Delta::default(), failure: None })
+    }
+
+    pub fn label(&self) -> usize {
+        self.label
+    }
+
+    /// The part of the prompt that its slot already held.
+    pub fn cached_tokens(&self) -> usize {
+        self.cached_tokens
+    }
+
+    /// The text that has been settled since this was last called, for streaming.
+    pub fn take_text(&mut self) -> Delta {
+        std::mem::take(&mut self.text)
+    }
+
+    /// The whole reply. One that has not ended counts as cancelled.
+    pub fn into_reply(self) -> Result<Reply, Arc<Error>> {
+        self.failure.map_or_else(|| Ok(self.generation.into_reply()), Err)
+    }
+}
+
+impl Task for Answer<'_> {
+    fn prompt(&self) -> &[u32] {
+        &self.prompt.tokens
+    }
+
+    fn draw(&mut self, logits: &mut [f32]) -> Option<u32> {
+        match self.generation.accept(self.tokenizer, logits) {
+            Ok(delta) => self.text.append(&delta),
+            Err(error) => self.fail(Arc::new(error)),
+        }
+        self.generation.next_token().filter(|_| self.failure.is_none())
+    }
+
+    fn fail(&mut self, error: Arc<Error>) {
+        self.failure = Some(error);
+    }
+
+    fn begin(&mut self, cached_tokens: usize) -> ControlFlow<()> {
+        self.cached_tokens = cached_tokens;
+        ControlFlow::Continue(())
+    }
+}

@@ -1,0 +1,48 @@
+//! What the scheduler asks of the work that it is given.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use crate::error::Error;
+
+/// One reply to write. The scheduler feeds the prompt and then each token that the task draws; what is drawn and where
+/// the text goes are the task's own. [`crate::Answer`] is one that is ready to use.
+pub trait Task {
+    /// The same for as long as the scheduler has the task.
+    fn prompt(&self) -> &[u32];
+
+    /// Takes the logits of the last token fed, and returns the next to feed. `None` ends the task.
+    fn draw(&mut self, logits: &mut [f32]) -> Option<u32>;
+
+    /// Ends the task. One failed pass gives its error to every task that was in it.
+    fn fail(&mut self, error: Arc<Error>);
+
+    fn reuse(&self) -> Reuse<'_> {
+        Reuse::default()
+    }
+
+    /// The task has a slot, which already holds that much of the prompt. A break ends it.
+    fn begin(&mut self, _cached_tokens: usize) -> ControlFlow<()> {
+        ControlFlow::Continue(())
+    }
+
+    /// That much of the prompt has been read, and more is left.
+    fn advance(&mut self, _read_tokens: usize) {}
+
+    /// A task that is not ready keeps its slot, and is left out of the passes until it is.
+    fn is_ready(&self) -> bool {
+        true
+    }
+}
+
+/// Which prefix of an earlier task's tokens a task may take over.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Reuse<'a> {
+    /// None at all.
+    pub afresh: bool,
+    /// Only that of a task with the same salt.
+    pub salt: Option<&'a str>,
+    /// The tokens at the prompt's end that the conversation's next prompt will not have, such as an empty think block.
+    pub passing_tokens: usize,
+}

@@ -1,0 +1,26 @@
+//! GGUF, safetensors and JSON as tables of keys and tensors, and the memory map. It knows no family of models. Internal
+//! to tare.
+
+mod fields;
+pub mod gguf;
+pub mod limits;
+mod location;
+mod lost_file;
+mod map;
+mod role;
+pub mod safetensors;
+mod sniff;
+mod stream;
+mod tensor;
+mod text;
+
+pub use fields::Fields;
+pub use location::Location;
+pub use lost_file::exit_on_lost_file;
+pub use map::{Map, Stored};
+pub use role::{Role, classify};
+pub use sniff::Content;
+pub use stream::{Opener, Stream};
+pub use tare_hub::{Error, Result, optional, printable};
+pub use tensor::{ModelFile, Tensor, TensorType};
+pub use text::{decode_text, read_text};

@@ -1,0 +1,143 @@
+//! Tensors left where they lie in a memory-mapped file.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use memmap2::{Mmap, MmapMut};
+use tare_hub::{Error, Result};
+use tare_quant::{BlockScales, BlockType};
+
+use crate::lost_file;
+use crate::tensor::ModelFile;
+
+/// Cloning is cheap.
+#[derive(Clone)]
+pub struct Map {
+    memory: Arc<Mmap>,
+    is_file: bool,
+}
+
+impl Map {
+    /// Reads none of the file's pages.
+    #[allow(unsafe_code)]
+    pub fn of(file: &ModelFile) -> Result<Self> {
+        let failed = |cause| Error::io(&file.location, cause);
+        let handle = File::open(file.location.local()?).map_err(failed)?;
+        // SAFETY: the map is read-only, and its bytes are only ever read as plain numbers, so no content is invalid.
+        // What no mapping can rule out is another process rewriting or shortening the file; see `lost_file`.
+        let memory = Arc::new(unsafe { Mmap::map(&handle) }.map_err(failed)?);
+        if file.bytes != Some(memory.len() as u64) {
+            return Err(Error::invalid(&file.location, "the file changed size after its header was read"));
+        }
+        lost_file::watch(&memory, &file.location.to_string());
+        Ok(Self { memory, is_file: true })
+    }
+
+    /// Memory that no file backs, as `fill` leaves it.
+    pub fn filled(bytes: usize, fill: impl FnOnce(&mut [u8])) -> io::Result<Self> {
+        let mut memory = MmapMut::map_anon(bytes)?;
+        fill(&mut memory);
+        Ok(Self { memory: Arc::new(memory.make_read_only()?), is_file: false })
+    }
+
+    /// The matrix at `offset`. `None` if it is not whole blocks of a type that decodes, all inside the map.
+    pub fn stored(&self, offset: u64, kind: BlockType, rows: u64, columns: u64) -> Option<Stored> {
+        let end = offset + kind.checked_bytes(rows * columns)?;
+        (kind.decoder().is_some() && end <= self.memory.len() as u64).then(|| Stored {
+            kind,
+            rows: rows as usize,
+            columns: columns as usize,
+            map: self.clone(),
+            range: offset as usize..end as usize,
+            scales: None,
+        })
+    }
+
+    /// Makes pages resident now. A kernel that refuses the advice brings them in on demand instead.
+    pub fn populate(&self, range: Range<usize>) {
+        if !range.is_empty() && range.end <= self.memory.len() {
+            #[cfg(target_os = "linux")]
+            let _ = self.memory.advise_range(memmap2::Advice::PopulateRead, range.start, range.len());
+            #[cfg(all(unix, not(target_os = "linux")))]
+            let _ = self.memory.advise_range(memmap2::Advice::WillNeed, range.start, range.len());
+        }
+    }
+
+    /// Whether what is read from now on comes in huge pages. Only Linux takes the advice.
+    #[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+    pub fn use_huge_pages(&self, wanted: bool) {
+        #[cfg(target_os = "linux")]
+        let _ = self.memory.advise(if wanted { memmap2::Advice::HugePage } else { memmap2::Advice::NoHugePage });
+    }
+}
+
+/// One matrix or vector in its stored type. It keeps its file mapped.
+#[derive(Clone)]
+pub struct Stored {
+    pub kind: BlockType,
+    pub rows: usize,
+    pub columns: usize,
+    map: Map,
+    range: Range<usize>,
+    scales: Option<Arc<Stored>>,
+}
+
+impl Stored {
+    /// Whole blocks, row after row. A file may put them at any address: do not assume alignment.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        &self.map.memory[self.range.clone()]
+    }
+
+    /// What an FP8 matrix's values are multiplied by.
+    #[inline]
+    pub fn scales(&self) -> Option<BlockScales<'_>> {
+        let scales = self.scales.as_deref()?;
+        Some(BlockScales { kind: scales.kind, bytes: scales.bytes(), across: scales.columns, first_row: 0 })
+    }
+
+    #[doc(hidden)]
+    pub fn with_scales(self, scales: Option<Self>) -> Self {
+        Self { scales: scales.map(Arc::new), ..self }
+    }
+
+    pub fn row(&self, row: usize) -> &[u8] {
+        let row_bytes = self.kind.bytes(self.columns);
+        &self.bytes()[row * row_bytes..][..row_bytes]
+    }
+
+    pub fn decode_row(&self, row: usize, values: &mut [f32]) {
+        self.kind.decoder().expect("a map hands out only types that decode")(self.row(row), values);
+        if let Some(scales) = self.scales() {
+            scales.apply(row, values);
+        }
+    }
+
+    /// Makes its pages resident now, rather than at the first token that reads each.
+    pub fn populate(&self) {
+        self.map.populate(self.range.clone());
+    }
+
+    /// Gives a file's pages back to the system, once a copy has been made elsewhere. They return if they are read.
+    #[allow(unsafe_code)]
+    pub fn release(&self) {
+        #[cfg(unix)]
+        if self.map.is_file {
+            // Reading a page also maps its neighbours, as far as a huge page away, even those already given back.
+            const NEIGHBOURS_BYTES: usize = 2 << 20;
+            let start = self.range.start.saturating_sub(NEIGHBOURS_BYTES);
+            let end = self.map.memory.len().min(self.range.end + NEIGHBOURS_BYTES);
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: the map is a read-only view of a file, so a dropped page comes back with the same bytes.
+            let _ = unsafe { self.map.memory.unchecked_advise_range(advice, start, end - start) };
+        }
+    }
+}
+
+impl fmt::Debug for Stored {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stored({} × {} {})", self.rows, self.columns, self.kind)
+    }
+}

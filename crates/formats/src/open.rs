@@ -1,0 +1,35 @@
+//! From a file to the reader for its format.
+
+use std::path::Path;
+
+use tare_files::gguf::Gguf;
+use tare_files::{Content, Location, Opener, Result, safetensors};
+
+use crate::spec::{Format, Spec};
+use crate::text::TextAssets;
+use crate::{checkpoint, gguf};
+
+/// Reads the headers of the model that a file belongs to.
+pub(crate) fn at(opener: &Opener, location: &Location) -> Result<Spec> {
+    let mut stream = opener.open(location)?;
+    match stream.content()? {
+        Content::Gguf => gguf::describe(Gguf::read(opener, stream)?),
+        Content::Safetensors => checkpoint::describe(opener, safetensors::read_around(opener, stream)?),
+        Content::Json if location.file_name().ends_with(".safetensors.index.json") => {
+            checkpoint::describe(opener, safetensors::read_indexed(opener, stream)?)
+        }
+        Content::Json => checkpoint::describe_config(stream),
+    }
+}
+
+impl Spec {
+    /// Reads the tokenizer, the chat template and the sampling defaults. `None` where the model has no tokenizer,
+    /// or is not on this machine.
+    pub fn text(&self) -> Result<Option<TextAssets>> {
+        match self.files.first().map(|file| &file.location).filter(|location| location.local().is_ok()) {
+            Some(first) if self.format == Format::Gguf => gguf::text_assets(first),
+            Some(_) => checkpoint::text_assets(Path::new(&self.origin)),
+            None => Ok(None),
+        }
+    }
+}

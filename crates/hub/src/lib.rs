@@ -1,0 +1,16 @@
+//! HTTP, downloads and the Hugging Face hub's cache. It moves bytes, and parses no model. Internal to tare.
+
+mod checksum;
+mod download;
+mod error;
+mod http;
+mod names;
+mod repository;
+mod settings;
+
+pub use download::Progress;
+pub use error::{Error, Result, optional, printable};
+pub use http::{Client, Patience, RemoteFile};
+pub use names::{stays_inside, without_query};
+pub use repository::{Listing, Repository};
+pub use settings::HubSettings;

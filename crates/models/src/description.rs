@@ -1,0 +1,70 @@
+//! The one description of a model, from which it is counted, planned and run.
+
+use crate::families::{llama, qwen3};
+use crate::family::Family;
+use crate::names;
+use crate::program::{Program, Weight, WeightId};
+use crate::rope::{Rope, RopeScaling};
+use crate::shape::{Biases, Heads, Layer, Mixer, Shape};
+use crate::state::{Memory, State};
+use crate::writer::Page;
+
+#[derive(Debug)]
+pub struct Description {
+    pub family: &'static Family,
+    pub shape: Shape,
+    /// In the order that a token meets them. Empty for an unknown family.
+    pub weights: Vec<Weight>,
+    pub states: Vec<State>,
+    /// `None` for a family that is only counted.
+    pub program: Option<Program>,
+    /// Why the program would compute something other than this model.
+    pub obstacle: Option<String>,
+}
+
+impl Description {
+    pub fn new(family: &'static Family, shape: Shape) -> Self {
+        let Page { weights, mut states, nodes, rotaries, head, obstacles } = Page::written_by(family.write, &shape);
+        let embeds = shape.embeds.then(|| "it is an embedding model, which generates no text".to_owned());
+        let no_window = shape.window_tokens.is_none().then(|| "the context length is missing".to_owned());
+        let obstacle = shape.obstacles.first().cloned().or(embeds).or(obstacles.into_iter().next()).or(no_window);
+        states.retain(|_| !shape.embeds);
+        let program = head.map(|head| Program { nodes, head, rotaries });
+        Self { family, shape, weights, states, program, obstacle }
+    }
+
+    pub fn weight(&self, id: WeightId) -> &Weight {
+        &self.weights[id.0]
+    }
+
+    /// The layer and the geometry of each cache of keys and values, as [`crate::Attention::cache`] counts them.
+    pub fn caches(&self) -> impl Iterator<Item = (usize, Heads)> {
+        self.states.iter().filter_map(|state| match state.memory {
+            Memory::KeysAndValues(heads) => Some((state.layer, heads)),
+            _ => None,
+        })
+    }
+
+    pub fn has_head_norms(&self) -> bool {
+        self.weights.iter().any(|weight| weight.name.ends_with(names::QUERY_NORM.0))
+    }
+
+    /// A plain decoder as wide as this model. Its buffers are an estimate of those of a model that does not run.
+    pub fn stand_in(&self) -> Self {
+        let geometries = self.shape.layers.iter().map(|layer| match layer.mixer {
+            Mixer::Attention { heads, key_dim, value_dim, .. } => (heads, key_dim.max(value_dim)),
+            Mixer::Latent { heads, rope_dim, plain_dim, .. } => (heads, rope_dim + plain_dim),
+            Mixer::Linear { value_heads, value_dim, .. } => (value_heads, value_dim),
+        });
+        let (heads, head_dim) = geometries.max_by_key(|&(heads, head_dim)| heads * head_dim).unwrap_or((1, 2));
+        let heads = heads.max(1);
+        let mixer = Mixer::Attention { heads, kv_heads: heads, key_dim: head_dim, value_dim: head_dim, window: None };
+        let shape = Shape {
+            layers: self.shape.layers.iter().map(|&layer| Layer { mixer, ..layer }).collect(),
+            biases: Biases { feed_forward: false, ..self.shape.biases },
+            rope: Some(Rope { theta: 1.0, interleaved: false, scaling: RopeScaling::None }),
+            ..self.shape.clone()
+        };
+        Self::new(if self.has_head_norms() { &qwen3::DENSE } else { &llama::FAMILY }, shape)
+    }
+}

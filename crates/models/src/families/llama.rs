@@ -1,0 +1,64 @@
+//! Llama, and SmolLM2 with it.
+
+use tare_files::Result;
+
+use crate::blocks::feed_forward;
+use crate::family::{Export, Family};
+use crate::headers::{Config, GgufHeader};
+use crate::names::{ATTENTION_NORM, FEED_FORWARD_NORM, KEY, OUTPUT, QUERY, VALUE};
+use crate::shape::{FeedForward, Shape, layer};
+use crate::writer::Writer;
+
+pub static FAMILY: Family = Family {
+    model_types: &["llama"],
+    class: Some("LlamaForCausalLM"),
+    architectures: &["llama"],
+    defaults: &[],
+    from_config,
+    from_gguf,
+    write,
+    export: Some(export),
+};
+
+pub(super) fn write(p: &Writer) {
+    let Shape { hidden, biases, .. } = *p.shape;
+    let mut residual = p.embed();
+    for (p, layer) in p.layers() {
+        let heads = p.heads(layer);
+        let x = p.norm(residual, ATTENTION_NORM);
+        let q = p.rotate(p.linear(x, QUERY, heads.query_width(), biases.qkv), heads.key_dim);
+        let k = p.rotate(p.linear(x, KEY, heads.key_width(), biases.qkv), heads.key_dim);
+        let v = p.linear(x, VALUE, heads.value_width(), biases.qkv);
+        residual = p.add(residual, p.linear(p.attend(q, k, v, heads), OUTPUT, hidden, biases.output));
+
+        let x = p.norm(residual, FEED_FORWARD_NORM);
+        residual = p.add(residual, feed_forward(&p, x, layer.feed_forward));
+    }
+    p.logits(residual);
+}
+
+fn from_config(config: &Config) -> Result<Shape> {
+    let mut shape = config.shape(|_| Ok(layer(config.attention(None)?, config.dense()?)))?;
+    shape.biases = config.attention_biases(false)?;
+    shape.biases.feed_forward = config.keys.flag("mlp_bias")? == Some(true);
+    Ok(shape)
+}
+
+/// Mistral's and Mixtral's GGUFs have this architecture too.
+pub(super) fn from_gguf(gguf: &GgufHeader) -> Result<Shape> {
+    let mut shape = without_experts(gguf.usual_shape(|_| true)?);
+    shape.rope.iter_mut().for_each(|rope| rope.interleaved = true);
+    Ok(shape)
+}
+
+/// For an architecture whose way of routing is not known.
+pub(super) fn without_experts(mut shape: Shape) -> Shape {
+    if shape.layers.iter().any(|layer| matches!(layer.feed_forward, FeedForward::Routed { .. })) {
+        shape.obstacles.push("only qwen3_moe runs with experts".into());
+    }
+    shape
+}
+
+pub(super) fn export(_: &Shape) -> Result<Export, &'static str> {
+    Ok(Export { architecture: "llama", interleaves: true })
+}

@@ -1,0 +1,177 @@
+//! A GGUF's `{architecture}.*` keys, and what its tensors show.
+
+use serde_json::Value;
+use tare_files::gguf::header::TOKENS;
+use tare_files::limits::{EXPERTS, HEAD_DIM, HEADS, HIDDEN, LAYERS, TOKENS as MOST_TOKENS, VOCAB, WIDTH};
+use tare_files::{Fields, Result, Tensor};
+
+use crate::names::{self, Name, bias_of};
+use crate::rope::{Rope, RopeScaling, yarn_scale};
+use crate::shape::{Biases, FeedForward, Layer, Mixer, Shape, derived_head_dim, routed};
+
+pub struct GgufHeader<'a> {
+    pub keys: Fields<'a>,
+    pub tensors: &'a [Tensor],
+    /// Finds one of them by its name.
+    pub find: &'a dyn Fn(&str) -> Option<&'a Tensor>,
+}
+
+impl GgufHeader<'_> {
+    /// A decoder whose layers are what `layer` makes of each index.
+    pub(crate) fn shape(&self, layer: impl Fn(usize) -> Result<Layer>) -> Result<Shape> {
+        let keys = self.keys;
+        let blocks = keys.required("block_count", LAYERS)?;
+        let count = blocks - keys.count("nextn_predict_layers", blocks - 1)?.unwrap_or(0);
+        let hidden = keys.required("embedding_length", HIDDEN)?;
+        let layers: Vec<Layer> = (0..count).map(layer).collect::<Result<_>>()?;
+
+        let mut obstacles = Vec::new();
+        let declared = keys.size("context_length", MOST_TOKENS)?;
+        let rope = self.rope(declared, &mut obstacles)?;
+        if let Some(rotated) = keys.count("rope.dimension_count", HEAD_DIM)? {
+            let is_partial = |layer: &Layer| match layer.mixer {
+                Mixer::Attention { key_dim, .. } => Some(key_dim).filter(|&key_dim| key_dim != rotated),
+                _ => None,
+            };
+            if let Some(key_dim) = layers.iter().find_map(is_partial) {
+                obstacles.push(format!("partial rotary embedding ({rotated} of {key_dim} channels) is not supported"));
+            }
+        }
+        if keys.number("attention.scale")?.is_some_and(|scale| scale != 0.0) {
+            obstacles.push("a custom `attention.scale` is not supported".into());
+        }
+        if count == blocks && self.tensors.iter().any(|tensor| tensor.layer >= Some(blocks)) {
+            obstacles.push(format!("it has tensors beyond its {blocks} layers"));
+        }
+        let rows = self.tensor(names::EMBEDDING, None).and_then(|table| table.shape.first().copied());
+        let listed = keys.count("vocab_size", VOCAB)?.map(|vocab| vocab as u64);
+        let tokens = keys.map.get(TOKENS).and_then(|tokens| tokens["length"].as_u64());
+        let has_bias = |name: Name| (self.find)(&bias_of(&name.in_gguf(Some(0)))).is_some();
+        Ok(Shape {
+            hidden,
+            vocab: rows.or(listed).or(tokens).filter(|&vocab| vocab <= VOCAB as u64).unwrap_or(0) as usize,
+            window_tokens: declared.map(|declared| rope.as_ref().map_or(declared, |rope| rope.window_tokens(declared))),
+            tied: self.tensor(names::HEAD, None).is_none(),
+            embeds: keys.flag("attention.causal")? == Some(false)
+                || keys.number("pooling_type")?.is_some_and(|pooling| pooling > 0.0),
+            biases: Biases {
+                qkv: has_bias(names::QUERY),
+                output: has_bias(names::OUTPUT),
+                feed_forward: has_bias(names::DOWN),
+            },
+            layers,
+            norm_eps: keys.number("attention.layer_norm_rms_epsilon")?.filter(|&eps| eps >= 0.0).map(|eps| eps as f32),
+            rope,
+            obstacles,
+            ..Shape::default()
+        })
+    }
+
+    /// A decoder with attention in every layer. `slides` is the architecture's rule for [`Self::window`].
+    pub(crate) fn usual_shape(&self, slides: impl Fn(usize) -> bool) -> Result<Shape> {
+        self.shape(|index| {
+            let feed_forward = self.feed_forward(index, true)?;
+            Ok(crate::shape::layer(self.attention(index, self.window(index, slides(index))?)?, feed_forward))
+        })
+    }
+
+    /// A layer's sliding window. `slides` stands in where the file does not say which layers do.
+    pub(crate) fn window(&self, layer: usize, slides: bool) -> Result<Option<usize>> {
+        let key = "attention.sliding_window_pattern";
+        let slides = match self.keys.get(key) {
+            Some(Value::Array(each)) => each.get(layer).is_some_and(|slides| *slides == true || *slides == 1),
+            Some(_) => !(layer + 1).is_multiple_of(self.keys.count(key, LAYERS)?.unwrap_or(1)),
+            None => slides,
+        };
+        Ok(self.keys.count("attention.sliding_window", MOST_TOKENS)?.filter(|&window| slides && window > 0))
+    }
+
+    pub(crate) fn attention(&self, layer: usize, window: Option<usize>) -> Result<Mixer> {
+        match self.attention_or_none(layer, window)? {
+            Mixer::Attention { heads: 0, .. } => Err(self.keys.wrong("attention.head_count", "above 0")),
+            Mixer::Attention { kv_heads: 0, .. } => Err(self.keys.wrong("attention.head_count_kv", "above 0")),
+            mixer => Ok(mixer),
+        }
+    }
+
+    /// Some architectures give no heads to a layer that has no attention.
+    pub(crate) fn attention_or_none(&self, layer: usize, window: Option<usize>) -> Result<Mixer> {
+        let keys = self.keys;
+        let heads = self.per_layer("attention.head_count", HEADS, layer)?;
+        let heads = heads.ok_or_else(|| keys.absent("attention.head_count"))?;
+        let kv_heads = self.per_layer("attention.head_count_kv", HEADS, layer)?.unwrap_or(heads);
+        let key_dim = match keys.size("attention.key_length", HEAD_DIM)? {
+            Some(length) => length,
+            None => derived_head_dim(keys.file, keys.required("embedding_length", HIDDEN)?, heads)?,
+        };
+        let value_dim = keys.size("attention.value_length", HEAD_DIM)?.unwrap_or(key_dim);
+        Ok(Mixer::Attention { heads, kv_heads, key_dim, value_dim, window })
+    }
+
+    /// `normalizes` stands in for `expert_weights_norm`, which most files leave to the architecture.
+    pub(crate) fn feed_forward(&self, layer: usize, normalizes: bool) -> Result<FeedForward> {
+        let keys = self.keys;
+        let dense_width = self.per_layer("feed_forward_length", WIDTH, layer)?.unwrap_or(0);
+        let experts = keys.count("expert_count", EXPERTS)?.unwrap_or(0);
+        let leading = keys.count("leading_dense_block_count", LAYERS)?.unwrap_or(0);
+        if experts == 0 || layer < leading || self.tensor(names::GATE, Some(layer)).is_some() {
+            return Ok(FeedForward::Dense { width: dense_width });
+        }
+        let stored_rows = self.tensor(names::EXPERT_UP, Some(layer)).and_then(|stack| stack.shape.get(1));
+        let stored = stored_rows.map(|&rows| rows.min(WIDTH as u64) as usize);
+        let width = self.per_layer("expert_feed_forward_length", WIDTH, layer)?.or(stored).unwrap_or(dense_width);
+        let normalize = keys.flag("expert_weights_norm")?.unwrap_or(normalizes);
+        routed(keys.file, width, experts, keys.required("expert_used_count", EXPERTS)?, normalize)
+    }
+
+    fn tensor(&self, name: Name, layer: Option<usize>) -> Option<&Tensor> {
+        (self.find)(&name.in_gguf(layer))
+    }
+
+    /// A key that holds one number for all layers, or a list with one for each.
+    fn per_layer(&self, key: &str, most: usize, layer: usize) -> Result<Option<usize>> {
+        let too_short = || self.keys.wrong(key, "a list as long as the layers");
+        match self.keys.counts(key, most)?.as_deref() {
+            None => Ok(None),
+            Some(&[all]) => Ok(Some(all)),
+            Some(each) => each.get(layer).copied().map(Some).ok_or_else(too_short),
+        }
+    }
+
+    fn rope(&self, declared: Option<usize>, obstacles: &mut Vec<String>) -> Result<Option<Rope>> {
+        let keys = self.keys;
+        let factor = keys.number("rope.scaling.factor")?.or(keys.number("rope.scale_linear")?).filter(|&n| n > 0.0);
+        let multiplier = keys.positive("rope.scaling.attn_factor")?.unwrap_or(1.0);
+        let mut scaling = match (keys.text("rope.scaling.type")?, factor) {
+            (Some("none"), _) | (None | Some("linear"), None | Some(1.0)) => RopeScaling::None,
+            (None | Some("linear"), Some(factor)) => RopeScaling::Linear { factor },
+            (Some("yarn"), _) => {
+                let factor = factor.ok_or_else(|| keys.absent("rope.scaling.factor"))?;
+                let original = keys.size("rope.scaling.original_context_length", MOST_TOKENS)?.or(declared);
+                let stated = keys.positive("rope.scaling.yarn_attn_factor")?;
+                RopeScaling::Yarn {
+                    factor,
+                    original_tokens: original.ok_or_else(|| keys.absent("rope.scaling.original_context_length"))?,
+                    beta_fast: keys.positive("rope.scaling.yarn_beta_fast")?.unwrap_or(32.0),
+                    beta_slow: keys.positive("rope.scaling.yarn_beta_slow")?.unwrap_or(1.0),
+                    attention_factor: stated.unwrap_or(yarn_scale(factor, 1.0) * multiplier),
+                    truncate: true,
+                }
+            }
+            (Some(other), _) => {
+                obstacles.push(format!("RoPE type `{other}` is not supported"));
+                RopeScaling::None
+            }
+        };
+        if multiplier != 1.0 && !matches!(scaling, RopeScaling::Yarn { .. }) {
+            obstacles.push("`rope.scaling.attn_factor` without YaRN is not supported".into());
+        }
+        if self.tensor(names::ROPE_DIVISORS, None).is_some() {
+            if scaling != RopeScaling::None {
+                obstacles.push("`rope_freqs.weight` together with RoPE scaling is not supported".into());
+            }
+            scaling = RopeScaling::Stored;
+        }
+        Ok(keys.positive("rope.freq_base")?.map(|theta| Rope { theta, interleaved: false, scaling }))
+    }
+}

@@ -1,0 +1,42 @@
+//! The tensor names that most families share. A family's own are in its file.
+
+/// A tensor's name in a GGUF and in a checkpoint. Inside a layer, each follows the layer's prefix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Name(pub &'static str, pub &'static str);
+
+pub const EMBEDDING: Name = Name("token_embd.weight", "model.embed_tokens.weight");
+pub const FINAL_NORM: Name = Name("output_norm.weight", "model.norm.weight");
+pub const HEAD: Name = Name("output.weight", "lm_head.weight");
+pub const ROPE_DIVISORS: Name = Name("rope_freqs.weight", "rope_freqs.weight");
+
+pub const ATTENTION_NORM: Name = Name("attn_norm.weight", "input_layernorm.weight");
+pub const QUERY: Name = Name("attn_q.weight", "self_attn.q_proj.weight");
+pub const KEY: Name = Name("attn_k.weight", "self_attn.k_proj.weight");
+pub const VALUE: Name = Name("attn_v.weight", "self_attn.v_proj.weight");
+pub const OUTPUT: Name = Name("attn_output.weight", "self_attn.o_proj.weight");
+pub const QUERY_NORM: Name = Name("attn_q_norm.weight", "self_attn.q_norm.weight");
+pub const KEY_NORM: Name = Name("attn_k_norm.weight", "self_attn.k_norm.weight");
+
+pub const FEED_FORWARD_NORM: Name = Name("ffn_norm.weight", "post_attention_layernorm.weight");
+pub const GATE: Name = Name("ffn_gate.weight", "mlp.gate_proj.weight");
+pub const UP: Name = Name("ffn_up.weight", "mlp.up_proj.weight");
+pub const DOWN: Name = Name("ffn_down.weight", "mlp.down_proj.weight");
+pub const ROUTER: Name = Name("ffn_gate_inp.weight", "mlp.gate.weight");
+pub const EXPERT_GATE: Name = Name("ffn_gate_exps.weight", "mlp.experts.{expert}.gate_proj.weight");
+pub const EXPERT_UP: Name = Name("ffn_up_exps.weight", "mlp.experts.{expert}.up_proj.weight");
+pub const EXPERT_DOWN: Name = Name("ffn_down_exps.weight", "mlp.experts.{expert}.down_proj.weight");
+
+impl Name {
+    pub fn in_gguf(self, layer: Option<usize>) -> String {
+        layer.map_or(self.0.into(), |layer| format!("blk.{layer}.{}", self.0))
+    }
+
+    pub fn in_checkpoint(self, layer: Option<usize>) -> String {
+        layer.map_or(self.1.into(), |layer| format!("model.layers.{layer}.{}", self.1))
+    }
+}
+
+/// The name of a weight's bias, in either format.
+pub fn bias_of(weight: &str) -> String {
+    format!("{}.bias", weight.trim_end_matches(".weight"))
+}

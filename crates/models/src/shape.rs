@@ -1,0 +1,130 @@
+//! The sizes that a model's headers give, the same from a config and from a GGUF.
+//!
+//! [`Layer`], [`Mixer`] and [`FeedForward`] are in the released library, so they gain no field or variant.
+
+use tare_files::{Error, Result, limits};
+
+use crate::rope::Rope;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Shape {
+    pub hidden: usize,
+    /// 0 where a GGUF does not say.
+    pub vocab: usize,
+    /// The context that the model supports, RoPE scaling included, where the file gives it.
+    pub window_tokens: Option<usize>,
+    /// The embedding also serves as the head.
+    pub tied: bool,
+    /// An embedding model reads a text in one pass and keeps no state.
+    pub embeds: bool,
+    pub biases: Biases,
+    pub layers: Vec<Layer>,
+    /// Parameters outside the decoder: an image encoder with its projector.
+    pub vision_parameters: u64,
+    /// Rows of an encoder's position and token-type tables.
+    pub position_rows: usize,
+    pub norm_eps: Option<f32>,
+    pub rope: Option<Rope>,
+    /// What the headers ask for that no program computes. Such a model is counted, and does not run.
+    pub obstacles: Vec<String>,
+}
+
+/// Which projections have a bias.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Biases {
+    pub qkv: bool,
+    pub output: bool,
+    pub feed_forward: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Layer {
+    pub mixer: Mixer,
+    pub feed_forward: FeedForward,
+    /// The width of the experts that every token takes beside its routed ones; 0 for none.
+    pub shared_width: usize,
+}
+
+/// How a layer mixes tokens, which decides what it caches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mixer {
+    /// Caches a key and a value for each KV head, for the last `window` tokens or for all.
+    Attention { heads: usize, kv_heads: usize, key_dim: usize, value_dim: usize, window: Option<usize> },
+    /// DeepSeek's: caches one `kv_rank + rope_dim` vector a token for all heads.
+    Latent { heads: usize, query_rank: usize, kv_rank: usize, rope_dim: usize, plain_dim: usize, value_dim: usize },
+    /// Gated DeltaNet: a state of fixed size.
+    Linear { key_heads: usize, value_heads: usize, key_dim: usize, value_dim: usize, kernel: usize },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FeedForward {
+    Dense {
+        width: usize,
+    },
+    /// A token takes `active` of `experts`; with `normalize`, their weights are scaled to sum to one.
+    Routed {
+        width: usize,
+        experts: usize,
+        active: usize,
+        normalize: bool,
+    },
+}
+
+/// The geometry of one layer's attention.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Heads {
+    pub queries: usize,
+    /// Each serves an equal group of the query heads.
+    pub kv: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    /// A token sees only this many of the last tokens, itself among them.
+    pub window: Option<usize>,
+}
+
+impl Heads {
+    pub fn of(mixer: Mixer) -> Option<Self> {
+        let Mixer::Attention { heads, kv_heads, key_dim, value_dim, window } = mixer else { return None };
+        Some(Self { queries: heads, kv: kv_heads, key_dim, value_dim, window })
+    }
+
+    /// Query heads a KV head.
+    pub fn group(self) -> usize {
+        self.queries / self.kv
+    }
+
+    pub fn query_width(self) -> usize {
+        self.queries * self.key_dim
+    }
+
+    pub fn key_width(self) -> usize {
+        self.kv * self.key_dim
+    }
+
+    pub fn value_width(self) -> usize {
+        self.kv * self.value_dim
+    }
+
+    pub fn output_width(self) -> usize {
+        self.queries * self.value_dim
+    }
+}
+
+pub(crate) fn layer(mixer: Mixer, feed_forward: FeedForward) -> Layer {
+    Layer { mixer, feed_forward, shared_width: 0 }
+}
+
+/// The size of a head where the file gives none.
+pub(crate) fn derived_head_dim(file: &str, hidden: usize, heads: usize) -> Result<usize> {
+    if heads > 0 && hidden.is_multiple_of(heads) && hidden / heads <= limits::HEAD_DIM {
+        return Ok(hidden / heads);
+    }
+    Err(Error::invalid(file, format!("no head size is given, and hidden size {hidden} ÷ {heads} heads is not one")))
+}
+
+pub(crate) fn routed(file: &str, width: usize, experts: usize, active: usize, normalize: bool) -> Result<FeedForward> {
+    if active > experts {
+        return Err(Error::invalid(file, format!("a token is to take {active} experts, but a layer has {experts}")));
+    }
+    Ok(FeedForward::Routed { width, experts, active, normalize })
+}

@@ -1,0 +1,37 @@
+//! What a sequence remembers from one pass to the next, as each layer declares it.
+
+use crate::shape::{Heads, Mixer};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct State {
+    pub layer: usize,
+    pub memory: Memory,
+    /// An operation keeps it, so it will be allocated. Otherwise it is only counted.
+    pub is_used: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Memory {
+    /// A key and a value for each KV head and token. They grow, or with a window they are a ring of that many tokens.
+    KeysAndValues(Heads),
+    /// One vector a token, which serves every head as both key and value.
+    Latent { width: usize },
+    /// Of fixed size, in f32: a matrix for each head, and the last inputs of a convolution.
+    Recurrent { heads: usize, matrix_values: usize, convolution_values: usize },
+}
+
+impl Memory {
+    pub fn of(mixer: Mixer) -> Self {
+        match mixer {
+            Mixer::Attention { heads, kv_heads, key_dim, value_dim, window } => {
+                Self::KeysAndValues(Heads { queries: heads, kv: kv_heads, key_dim, value_dim, window })
+            }
+            Mixer::Latent { kv_rank, rope_dim, .. } => Self::Latent { width: kv_rank + rope_dim },
+            Mixer::Linear { key_heads, value_heads, key_dim, value_dim, kernel } => Self::Recurrent {
+                heads: value_heads,
+                matrix_values: key_dim * value_dim,
+                convolution_values: (2 * key_heads * key_dim + value_heads * value_dim) * (kernel - 1),
+            },
+        }
+    }
+}

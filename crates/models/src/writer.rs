@@ -1,0 +1,212 @@
+//! The pen with which a family writes its program. Each call declares the weights and the state that it uses.
+
+use std::cell::RefCell;
+
+use tare_files::classify;
+
+use crate::names::{self, Name, bias_of};
+use crate::program::{Attention, Experts, Head, Linear, Node, Norm, Op, Rotary, Router, Value, Weight, WeightId};
+use crate::rope::RopeScaling;
+use crate::shape::{Heads, Layer, Shape};
+use crate::state::{Memory, State};
+
+/// Its methods take `&self`, so that calls nest as the formulas do.
+pub struct Writer<'a> {
+    pub shape: &'a Shape,
+    layer: Option<usize>,
+    page: &'a RefCell<Page>,
+}
+
+/// What has been written.
+#[derive(Default)]
+pub(crate) struct Page {
+    pub weights: Vec<Weight>,
+    pub states: Vec<State>,
+    pub nodes: Vec<Node>,
+    pub rotaries: Vec<Rotary>,
+    /// A family that is only counted writes none.
+    pub head: Option<Head>,
+    pub obstacles: Vec<String>,
+}
+
+impl Page {
+    pub fn written_by(write: fn(&Writer), shape: &Shape) -> Self {
+        let page = RefCell::default();
+        write(&Writer { shape, layer: None, page: &page });
+        page.into_inner()
+    }
+}
+
+/// Declarations, which are all that a family needs to be counted.
+impl Writer<'_> {
+    /// Each layer, with a writer whose names and state are that layer's.
+    pub fn layers(&self) -> impl Iterator<Item = (Self, &Layer)> {
+        self.shape.layers.iter().enumerate().map(|(index, layer)| (Self { layer: Some(index), ..*self }, layer))
+    }
+
+    pub fn weight(&self, name: Name, shape: &[usize]) -> WeightId {
+        self.declare(name.in_gguf(self.layer), name.in_checkpoint(self.layer), shape)
+    }
+
+    /// The bias that goes with the weight `name`.
+    pub fn bias(&self, name: Name, shape: &[usize]) -> WeightId {
+        self.declare(bias_of(&name.in_gguf(self.layer)), bias_of(&name.in_checkpoint(self.layer)), shape)
+    }
+
+    pub fn matrix(&self, name: Name, rows: usize, columns: usize, has_bias: bool) -> Linear {
+        Linear { weight: self.weight(name, &[rows, columns]), bias: has_bias.then(|| self.bias(name, &[rows])) }
+    }
+
+    /// Declares something that a sequence would remember of this layer. An operation declares its own.
+    pub fn keep(&self, memory: Memory) {
+        self.declare_state(memory, false);
+    }
+
+    /// Keeps the model from running. Writing goes on, so that it can still be counted.
+    pub fn refuse(&self, cause: impl Into<String>) {
+        self.page.borrow_mut().obstacles.push(cause.into());
+    }
+
+    fn declare_state(&self, memory: Memory, is_used: bool) {
+        self.page.borrow_mut().states.push(State { layer: self.layer.unwrap_or(0), memory, is_used });
+    }
+
+    fn declare(&self, name: String, in_checkpoint: String, shape: &[usize]) -> WeightId {
+        let (role, layer) = classify(&name);
+        let shape = shape.iter().map(|&side| side as u64).collect();
+        let weights = &mut self.page.borrow_mut().weights;
+        weights.push(Weight { name, in_checkpoint, shape, role, layer });
+        WeightId(weights.len() - 1)
+    }
+}
+
+/// Operations. [`Op`] says what each computes.
+impl Writer<'_> {
+    pub fn embed(&self) -> Value {
+        if self.shape.vocab == 0 {
+            self.refuse("tensor `token_embd.weight` is missing");
+        }
+        let table = self.weight(names::EMBEDDING, &[self.shape.vocab, self.shape.hidden]);
+        self.push(Op::Embed(table), self.shape.hidden)
+    }
+
+    pub fn norm(&self, input: Value, name: Name) -> Value {
+        self.norm_heads(input, name, self.width(input))
+    }
+
+    pub fn norm_heads(&self, input: Value, name: Name, head_dim: usize) -> Value {
+        self.push(Op::Norm(input, self.norm_of(name, head_dim)), self.width(input))
+    }
+
+    pub fn linear(&self, input: Value, name: Name, rows: usize, has_bias: bool) -> Value {
+        self.push(Op::Linear(input, self.matrix(name, rows, self.width(input), has_bias)), rows)
+    }
+
+    /// By the model's RoPE.
+    pub fn rotate(&self, input: Value, head_dim: usize) -> Value {
+        let Some(rope) = self.shape.rope.clone() else {
+            self.refuse("RoPE's base (`rope_theta`, or a GGUF's `rope.freq_base`) is missing");
+            return input;
+        };
+        let rotary = Rotary { rope, head_dim, divisors: None };
+        let mut page = self.page.borrow_mut();
+        let index = page.rotaries.iter().position(|known| *known == rotary).unwrap_or_else(|| {
+            page.rotaries.push(rotary);
+            page.rotaries.len() - 1
+        });
+        drop(page);
+        self.push(Op::Rotate(input, index), self.width(input))
+    }
+
+    /// The geometry of a layer that must be attention.
+    pub fn heads(&self, layer: &Layer) -> Heads {
+        Heads::of(layer.mixer).unwrap_or_else(|| {
+            self.refuse("a layer has another kind of attention than its architecture's");
+            Heads { queries: 1, kv: 1, key_dim: 2, value_dim: 2, window: None }
+        })
+    }
+
+    pub fn attend(&self, queries: Value, keys: Value, values: Value, heads: Heads) -> Value {
+        let Heads { key_dim, value_dim, .. } = heads;
+        if key_dim != value_dim || !key_dim.is_multiple_of(2) {
+            self.refuse(format!("head_dim must be even and the same for keys ({key_dim}) and values ({value_dim})"));
+        } else if heads.queries == 0 || !heads.queries.is_multiple_of(heads.kv) {
+            self.refuse(format!("{} heads are not a multiple of {} KV heads", heads.queries, heads.kv));
+        }
+        let is_cache = |state: &&State| matches!(state.memory, Memory::KeysAndValues(_));
+        let cache = self.page.borrow().states.iter().filter(is_cache).count();
+        self.declare_state(Memory::KeysAndValues(heads), true);
+        self.push(Op::Attend(Attention { queries, keys, values, heads, cache }), heads.output_width())
+    }
+
+    pub fn silu(&self, input: Value) -> Value {
+        self.push(Op::Activate(input), self.width(input))
+    }
+
+    pub fn multiply(&self, left: Value, right: Value) -> Value {
+        self.push(Op::Multiply(left, right), self.common_width(left, right))
+    }
+
+    pub fn add(&self, left: Value, right: Value) -> Value {
+        self.push(Op::Add(left, right), self.common_width(left, right))
+    }
+
+    pub fn route(&self, input: Value, experts: usize, active: usize, normalize: bool) -> Value {
+        let weight = self.weight(names::ROUTER, &[experts, self.width(input)]);
+        self.push(Op::Route(input, Router { weight, active, normalize }), 2 * active)
+    }
+
+    /// `count` experts, each `width` wide.
+    pub fn experts(&self, input: Value, choices: Value, count: usize, width: usize) -> Value {
+        let outer = self.width(input);
+        let experts = Experts {
+            gate: self.weight(names::EXPERT_GATE, &[count, width, outer]),
+            up: self.weight(names::EXPERT_UP, &[count, width, outer]),
+            down: self.weight(names::EXPERT_DOWN, &[count, outer, width]),
+        };
+        self.push(Op::Experts { input, choices, experts }, outer)
+    }
+
+    /// Ends the program with the final norm and the head.
+    pub fn logits(&self, input: Value) {
+        let norm = self.norm_of(names::FINAL_NORM, self.width(input));
+        let embedding = self.page.borrow().nodes.iter().find_map(|node| match node.op {
+            Op::Embed(table) => Some(table),
+            _ => None,
+        });
+        let own = || self.weight(names::HEAD, &[self.shape.vocab, self.width(input)]);
+        let weight = embedding.filter(|_| self.shape.tied).unwrap_or_else(own);
+        let mut rotaries = std::mem::take(&mut self.page.borrow_mut().rotaries);
+        if rotaries.len() > 1 && rotaries[0].rope.scaling == RopeScaling::Stored {
+            self.refuse("one `rope_freqs.weight` cannot serve heads of different sizes");
+        }
+        if let Some(rotary) = rotaries.first_mut().filter(|rotary| rotary.rope.scaling == RopeScaling::Stored) {
+            rotary.divisors = Some(self.weight(names::ROPE_DIVISORS, &[rotary.head_dim / 2]));
+        }
+        let mut page = self.page.borrow_mut();
+        page.rotaries = rotaries;
+        page.head = Some(Head { input, norm, weight });
+    }
+
+    pub fn width(&self, value: Value) -> usize {
+        self.page.borrow().nodes[value.0].width
+    }
+
+    fn common_width(&self, left: Value, right: Value) -> usize {
+        assert_eq!(self.width(left), self.width(right), "a family combines rows of different widths");
+        self.width(left)
+    }
+
+    fn norm_of(&self, name: Name, width: usize) -> Norm {
+        if self.shape.norm_eps.is_none() {
+            self.refuse("the RMS norm's epsilon is missing");
+        }
+        Norm { weight: self.weight(name, &[width]), eps: self.shape.norm_eps.unwrap_or_default() }
+    }
+
+    fn push(&self, op: Op, width: usize) -> Value {
+        let nodes = &mut self.page.borrow_mut().nodes;
+        nodes.push(Node { op, width, layer: self.layer });
+        Value(nodes.len() - 1)
+    }
+}

@@ -1,0 +1,98 @@
+//! The choices of a run that cost memory.
+
+use tare_formats::limits;
+use tare_models::{Op, WeightId};
+
+use crate::cache_type::CacheType;
+use crate::error::{Error, Result};
+use crate::steps::{Step, Steps};
+
+const MOST_THREADS: usize = 4096;
+pub(crate) const MOST_SLOTS: usize = 1 << 20;
+
+/// The choices of a run that cost memory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    /// The capacity of each sequence's cache.
+    pub context_tokens: usize,
+    pub key_type: CacheType,
+    pub value_type: CacheType,
+    /// Tokens in a prefill step.
+    pub chunk_tokens: usize,
+    pub threads: usize,
+    /// Sequences held at once, each with its own cache.
+    pub slots: usize,
+    /// What goes on a GPU, where one is used.
+    pub gpu: Option<Offload>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let (key_type, value_type) = (CacheType::F16, CacheType::F16);
+        Self { context_tokens: 4096, key_type, value_type, chunk_tokens: 512, threads: 1, slots: 1, gpu: None }
+    }
+}
+
+impl Settings {
+    /// The tokens in the ring of a layer with this window. `None` where the context never fills the window, so that
+    /// the layer's cache grows as any other does.
+    #[doc(hidden)]
+    pub fn ring_tokens(&self, window: Option<usize>) -> Option<usize> {
+        window.filter(|&window| window < self.context_tokens)
+    }
+
+    /// The types of the keys and of the values in a layer with this window. A tiered type retires tokens a block at a
+    /// time for good, which a ring cannot, so a ring keeps them all as it keeps its newest: in f16.
+    #[doc(hidden)]
+    pub fn types_within(&self, window: Option<usize>) -> [CacheType; 2] {
+        let is_ring = self.ring_tokens(window).is_some();
+        [self.key_type, self.value_type].map(|kind| if is_ring && kind.is_tiered() { CacheType::F16 } else { kind })
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let ranges = [
+            ("the context", self.context_tokens, limits::TOKENS),
+            ("the chunk", self.chunk_tokens, limits::TOKENS),
+            ("the thread count", self.threads, MOST_THREADS),
+            ("the slot count", self.slots, MOST_SLOTS),
+        ];
+        let wrong = ranges.into_iter().find(|&(_, value, most)| !(1..=most).contains(&value));
+        wrong.map_or(Ok(()), |(setting, value, most)| Err(Error::Setting { setting, value, most }))
+    }
+}
+
+/// What goes on the GPU. The default is everything but the embedding, of which a step reads only its tokens' rows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Offload {
+    /// Only this many of the last layers, with their caches and the head.
+    pub layers: Option<usize>,
+    /// Experts stay in main memory, with their router, and run on the CPU.
+    pub cpu_moe: bool,
+}
+
+impl Offload {
+    /// The first of a model's `layers` that is on the GPU.
+    pub fn first_layer(self, layers: usize) -> usize {
+        layers.saturating_sub(self.layers.unwrap_or(layers))
+    }
+}
+
+impl Steps {
+    /// Whether a step runs on the GPU, and so has its weights there.
+    pub fn is_offloaded(&self, step: &Step, offload: Offload) -> bool {
+        let first = offload.first_layer(self.model.shape.layers.len());
+        let is_early = step.layer.is_some_and(|layer| layer < first);
+        !(is_early || offload.cpu_moe && step.routing(&self.model).is_some())
+    }
+
+    /// The weights on the GPU, in order. An embedding is among them only if it is also the head.
+    pub fn offloaded_weights(&self, offload: Offload) -> Vec<WeightId> {
+        let program = self.program();
+        let offloaded = self.list.iter().filter(|step| self.is_offloaded(step, offload));
+        let ops = offloaded.flat_map(|step| &step.ops).map(|&op| program.node(op).op);
+        let of_steps = ops.filter(|op| !matches!(op, Op::Embed(_))).flat_map(|op| op.weights());
+        let mut weights: Vec<_> = of_steps.chain([program.head.norm.weight, program.head.weight]).collect();
+        weights.sort_by_key(|weight| weight.0);
+        weights
+    }
+}

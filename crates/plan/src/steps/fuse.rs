@@ -1,0 +1,164 @@
+//! Finds the runs of operations that one kernel does.
+//!
+//! Each fusion starts from one operation, its *anchor*, and takes in neighbours whose results no one else needs. The
+//! step stands where its anchor stood.
+
+use tare_models::{Attention, Description, Linear, Norm, Op, Program, Value, WeightId};
+
+use super::step::{Gated, Place, Rotation, Step, Work};
+
+/// Each makes the [`Work`] of the same name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fusion {
+    Project,
+    Attend,
+    Gated,
+    Routed,
+    Output,
+}
+
+impl Fusion {
+    /// Where two could take the same operation, the earlier does.
+    pub const ALL: [Self; 5] = [Self::Project, Self::Attend, Self::Gated, Self::Routed, Self::Output];
+}
+
+struct Graph<'a> {
+    model: &'a Description,
+    program: &'a Program,
+    /// The operations that read each value, once for each time. The head is `None`.
+    readers: Vec<Vec<Option<Value>>>,
+}
+
+/// A fused step's work, and its operations other than the anchor.
+type Found = (Work, Vec<Value>);
+
+pub(super) fn fuse(model: &Description, program: &Program, fusions: &[Fusion]) -> Vec<Step> {
+    let graph = Graph::new(model, program);
+    let count = program.nodes.len();
+    let mut steps: Vec<Option<Step>> = vec![None; count];
+    let mut is_taken = vec![false; count];
+    for &fusion in fusions {
+        for anchor in (0..count).map(Value) {
+            let Some((work, mut ops)) = graph.find(fusion, anchor) else { continue };
+            ops.push(anchor);
+            if !ops.iter().any(|op| is_taken[op.0]) {
+                ops.iter().for_each(|op| is_taken[op.0] = true);
+                steps[anchor.0] = Some(graph.step(work, ops));
+            }
+        }
+    }
+    for single in (0..count).filter(|&index| !is_taken[index]).map(Value) {
+        steps[single.0] = Some(graph.step(Work::Single(graph.op(single)), vec![single]));
+    }
+    steps.into_iter().flatten().collect()
+}
+
+impl<'a> Graph<'a> {
+    fn new(model: &'a Description, program: &'a Program) -> Self {
+        let mut readers = vec![Vec::new(); program.nodes.len()];
+        for (index, node) in program.nodes.iter().enumerate() {
+            node.op.inputs().iter().for_each(|input| readers[input.0].push(Some(Value(index))));
+        }
+        readers[program.head.input.0].push(None);
+        Self { model, program, readers }
+    }
+
+    fn op(&self, value: Value) -> Op {
+        self.program.node(value).op
+    }
+
+    /// The operation behind a value, if the value is read exactly `times` times.
+    fn read(&self, value: Value, times: usize) -> Option<Op> {
+        (self.readers[value.0].len() == times).then(|| self.op(value))
+    }
+
+    fn step(&self, work: Work, mut ops: Vec<Value>) -> Step {
+        ops.sort_by_key(|op| op.0);
+        let inputs = ops.iter().flat_map(|&op| self.op(op).inputs()).filter(|input| !ops.contains(input)).collect();
+        let is_inside = |reader: &Option<Value>| reader.is_some_and(|reader| ops.contains(&reader));
+        let leaves = |op: &Value| self.readers[op.0].is_empty() || !self.readers[op.0].iter().all(is_inside);
+        let outputs = ops.iter().copied().filter(leaves).collect();
+        let layer = self.program.node(ops[0]).layer;
+        let mut step = Step { work, ops, layer, inputs, outputs, live: Vec::new(), inner: Place::default() };
+        step.inner.width = step.inner_words(self.model);
+        step
+    }
+
+    fn find(&self, fusion: Fusion, anchor: Value) -> Option<Found> {
+        match (fusion, self.op(anchor)) {
+            (Fusion::Project, Op::Norm(input, norm)) => self.project(anchor, input, norm),
+            (Fusion::Attend, Op::Attend(attention)) => self.attend(attention),
+            (Fusion::Gated, Op::Add(residual, change)) => self.gated(residual, change),
+            (Fusion::Routed, Op::Add(residual, change)) => self.routed(residual, change),
+            (Fusion::Output, Op::Add(residual, change)) => match self.read(change, 1)? {
+                Op::Linear(input, linear) => Some((Work::Output { residual, input, linear }, vec![change])),
+                _ => None,
+            },
+            _ => None,
+        }
+    }
+
+    fn spans(&self, norm: Norm, width: usize) -> bool {
+        self.model.weight(norm.weight).columns() == width
+    }
+
+    fn project(&self, normed: Value, input: Value, norm: Norm) -> Option<Found> {
+        let &[Some(first), Some(second), Some(third)] = &self.readers[normed.0][..] else { return None };
+        let linear = |value| if let Op::Linear(_, linear) = self.op(value) { Some(linear) } else { None };
+        let products = [linear(first)?, linear(second)?, linear(third)?];
+        let work = Work::Project { input, norm, products };
+        self.spans(norm, self.program.width(input)).then(|| (work, vec![first, second, third]))
+    }
+
+    fn attend(&self, attention: Attention) -> Option<Found> {
+        let Op::Rotate(queries, rotary) = self.read(attention.queries, 1)? else { return None };
+        let Op::Rotate(keys, key_rotary) = self.read(attention.keys, 1)? else { return None };
+        let head_dim = attention.heads.key_dim;
+        let mut ops = vec![attention.queries, attention.keys];
+        let (queries, keys, norms) = match (self.read(queries, 1), self.read(keys, 1)) {
+            (Some(Op::Norm(raw_queries, of_queries)), Some(Op::Norm(raw_keys, of_keys)))
+                if of_queries.eps == of_keys.eps
+                    && self.spans(of_queries, head_dim)
+                    && self.spans(of_keys, head_dim) =>
+            {
+                ops.extend([queries, keys]);
+                (raw_queries, raw_keys, Some([of_queries, of_keys]))
+            }
+            _ => (queries, keys, None),
+        };
+        // The keys are turned where they lie, so nothing else may need them.
+        self.read(keys, 1)?;
+        let work = Work::Attend(Attention { queries, keys, ..attention }, Rotation { norms, rotary });
+        (rotary == key_rotary && self.program.rotaries[rotary].head_dim == head_dim).then_some((work, ops))
+    }
+
+    /// The norm by which `normed` comes from `residual`, if just the two halves of a feed-forward read it.
+    fn feed_forward_norm(&self, normed: Value, residual: Value) -> Option<Norm> {
+        let Op::Norm(input, norm) = self.read(normed, 2)? else { return None };
+        (input == residual && self.spans(norm, self.program.width(input))).then_some(norm)
+    }
+
+    /// The input and the matrix of a product that has no bias and one reader.
+    fn plain_product(&self, value: Value) -> Option<(Value, WeightId)> {
+        let Op::Linear(input, Linear { weight, bias: None }) = self.read(value, 1)? else { return None };
+        Some((input, weight))
+    }
+
+    fn gated(&self, residual: Value, change: Value) -> Option<Found> {
+        let (inner, down) = self.plain_product(change)?;
+        let Op::Multiply(activated, raised) = self.read(inner, 1)? else { return None };
+        let Op::Activate(gating) = self.read(activated, 1)? else { return None };
+        let (normed, gate) = self.plain_product(gating)?;
+        let (_, up) = self.plain_product(raised).filter(|&(input, _)| input == normed)?;
+        let norm = self.feed_forward_norm(normed, residual)?;
+        let work = Work::Gated { residual, norm, weights: Gated { gate, up, down } };
+        Some((work, vec![normed, gating, activated, raised, inner, change]))
+    }
+
+    fn routed(&self, residual: Value, change: Value) -> Option<Found> {
+        let Op::Experts { input: normed, choices, experts } = self.read(change, 1)? else { return None };
+        let Op::Route(scored, router) = self.read(choices, 1)? else { return None };
+        let norm = self.feed_forward_norm(normed, residual).filter(|_| scored == normed)?;
+        Some((Work::Routed { residual, norm, router, experts }, vec![normed, choices, change]))
+    }
+}

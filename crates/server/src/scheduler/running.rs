@@ -1,0 +1,119 @@
+//! A job as the engine's scheduler sees it, and the events that it sends to its client.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tare_engine::{Error, Reuse, Task};
+
+use super::reply::Reply;
+use crate::job::{Event, Failure, Job};
+use crate::journal::Journal;
+use crate::model::Model;
+
+/// Reading a prompt is logged this often, and also after each quarter of one that has [`LONG_PROMPT_TOKENS`].
+const PROGRESS_TIME: Duration = Duration::from_secs(5);
+const LONG_PROMPT_TOKENS: usize = 2048;
+
+pub struct Running {
+    model: Arc<Model>,
+    job: Job,
+    journal: Journal,
+    /// Made once the job has a slot, since its grammar is in that slot's share of the plan.
+    reply: Option<Reply>,
+    last_sent: Instant,
+    /// When the prompt's progress was last logged, and the tokens then held.
+    logged_at: Instant,
+    logged_tokens: usize,
+}
+
+impl Running {
+    pub fn new(model: Arc<Model>, job: Job, journal: Journal) -> Self {
+        let now = Instant::now();
+        Self { model, job, journal, reply: None, last_sent: now, logged_at: now, logged_tokens: 0 }
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.job.events.is_closed()
+    }
+
+    /// How long the reply has waited for its client to read.
+    pub fn paused_for(&self) -> Duration {
+        if self.job.events.capacity() == 0 { self.last_sent.elapsed() } else { Duration::ZERO }
+    }
+
+    /// Returns whether the reply goes on.
+    fn send(&mut self, event: Event) -> bool {
+        let goes_on = event.as_ref().is_ok_and(|progress| progress.ending.is_none());
+        self.model.metrics.failed.inc_by(event.is_err().into());
+        if !goes_on {
+            // The slot's next reply may begin before this task is dropped.
+            self.reply = None;
+        }
+        // A task is ready only when there is room, so this fails only for a client that has left.
+        let _ = self.job.events.try_send(event);
+        self.last_sent = Instant::now();
+        goes_on
+    }
+}
+
+impl Task for Running {
+    fn prompt(&self) -> &[u32] {
+        &self.job.input.prompt.tokens
+    }
+
+    fn reuse(&self) -> Reuse<'_> {
+        let mut reuse = Reuse::default();
+        reuse.afresh = self.job.rules.afresh;
+        reuse.salt = self.job.rules.cache_salt.as_deref();
+        reuse.passing_tokens = self.prompt().len() - self.job.input.lasting_tokens;
+        reuse
+    }
+
+    fn is_ready(&self) -> bool {
+        self.job.events.capacity() > 0 && !self.is_abandoned()
+    }
+
+    fn begin(&mut self, cached_tokens: usize) -> ControlFlow<()> {
+        match Reply::new(&self.model, &self.job, cached_tokens) {
+            Ok(reply) => self.reply = Some(reply),
+            Err(failure) => {
+                self.send(Err(failure));
+                return ControlFlow::Break(());
+            }
+        }
+        self.model.metrics.prompt_tokens.inc_by(self.prompt().len() as u64);
+        self.model.metrics.cached_tokens.inc_by(cached_tokens as u64);
+        self.logged_at = Instant::now();
+        self.logged_tokens = cached_tokens;
+        ControlFlow::Continue(())
+    }
+
+    fn advance(&mut self, held: usize) {
+        let whole = self.prompt().len();
+        let since = self.logged_at.elapsed();
+        let read = held - self.logged_tokens;
+        if since >= PROGRESS_TIME || whole >= LONG_PROMPT_TOKENS && 4 * read >= whole {
+            let percent = 100 * held / whole;
+            let rate = read as f64 / since.as_secs_f64();
+            let id = &self.model.id;
+            self.journal.line(format!("{id}: prompt progress {percent}%, {held} of {whole} tokens at {rate:.0}/s"));
+            self.logged_at = Instant::now();
+            self.logged_tokens = held;
+        }
+    }
+
+    fn draw(&mut self, logits: &mut [f32]) -> Option<u32> {
+        let reply = self.reply.as_mut()?;
+        if reply.last_token().is_none() {
+            self.model.metrics.first_token.observe(self.job.submitted.elapsed().as_secs_f64());
+        }
+        let event = reply.draw(&self.model, &self.job, logits);
+        let token = reply.last_token().copied();
+        if self.send(event) { token } else { None }
+    }
+
+    fn fail(&mut self, error: Arc<Error>) {
+        self.send(Err(Failure::Engine(error.to_string())));
+    }
+}

@@ -1,0 +1,70 @@
+//! One layer's cache of keys and values.
+//!
+//! Under a sliding window it is a *ring*: position `p` has row `p % window`, so once it is full it holds just what the
+//! newest token sees. Attention does not depend on the order of rows, so it then reads them all as they lie. Each token
+//! overwrites a row that the one before it still needed, so a full ring takes one token at a time.
+
+use candle_core::{Device, Result};
+use tare_models::Heads;
+use tare_plan::{Settings, Side};
+
+use crate::store::Store;
+
+pub struct Layer {
+    pub keys: Store,
+    pub values: Store,
+    /// Absent for a layer that the CPU's kernels work on.
+    pub device: Option<Device>,
+    ring: Option<Ring>,
+}
+
+#[derive(Clone, Copy)]
+struct Ring {
+    tokens: usize,
+    /// The position after the last that was stored.
+    end: usize,
+}
+
+impl Layer {
+    pub(crate) fn new(heads: Heads, device: Option<&Device>, settings: &Settings) -> Result<Self> {
+        let ring = settings.ring_tokens(heads.window).map(|tokens| Ring { tokens, end: 0 });
+        let capacity = ring.map_or(settings.context_tokens, |ring| ring.tokens);
+        let [key_type, value_type] = settings.types_within(heads.window);
+        Ok(Self {
+            keys: Store::new(key_type, Side::Key, heads.kv, heads.key_dim, capacity, device)?,
+            values: Store::new(value_type, Side::Value, heads.kv, heads.value_dim, capacity, device)?,
+            device: device.cloned(),
+            ring,
+        })
+    }
+
+    pub fn is_ring(&self) -> bool {
+        self.ring.is_some()
+    }
+
+    /// The last row that the token at `position` attends to.
+    pub fn last_row_seen(&self, position: usize) -> usize {
+        self.ring.map_or(position, |ring| position.min(ring.tokens - 1))
+    }
+
+    pub fn retired_tokens(&self) -> usize {
+        self.keys.retired_tokens().max(self.values.retired_tokens())
+    }
+
+    /// Whether it still holds all that a token at `position` sees.
+    pub(crate) fn can_resume_at(&self, position: usize) -> bool {
+        self.ring.is_none_or(|ring| position == 0 || ring.end <= ring.tokens || position + 1 >= ring.end)
+    }
+
+    /// How many tokens from `position` on can be stored before any of them attends.
+    pub(crate) fn room_in_ring(&self, position: usize) -> usize {
+        self.ring.map_or(usize::MAX, |ring| ring.tokens.saturating_sub(position).max(1))
+    }
+
+    /// Gives `count` tokens from `position` on their rows, and returns the first.
+    pub(crate) fn take_rows(&mut self, position: usize, count: usize) -> usize {
+        let Some(ring) = &mut self.ring else { return position };
+        ring.end = position + count;
+        position % ring.tokens
+    }
+}

@@ -1,0 +1,76 @@
+//! What a cache really holds, read from its tensors and their storage. Nothing here knows the formula.
+
+use candle_core::{Result, Tensor};
+
+use crate::host;
+use crate::layer::Layer;
+use crate::sequence::Sequence;
+use crate::store::Store;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LayerLedger {
+    /// The part in use: `(1, heads, tokens, head_dim)`, or a row's bytes on the last axis for a
+    /// quantised type. A tiered type's window and statistics are not in these shapes, but are in the bytes.
+    pub k_shape: Vec<usize>,
+    pub v_shape: Vec<usize>,
+    pub used_bytes: u64,
+    pub allocated_bytes: u64,
+    /// On a GPU, or on the device that stands in for one.
+    pub on_gpu: bool,
+}
+
+fn view_bytes(view: &Tensor) -> u64 {
+    (view.elem_count() * view.dtype().size_in_bytes()) as u64
+}
+
+fn storage_bytes(tensor: &Tensor) -> u64 {
+    #[cfg(feature = "cuda")]
+    if let candle_core::Storage::Cuda(storage) = &*tensor.storage_and_layout().0 {
+        use candle_core::cuda_backend::CudaStorageSlice::{BF16, F16, F32, U8};
+        return match &storage.slice {
+            F32(slice) => slice.num_bytes(),
+            F16(slice) => slice.num_bytes(),
+            BF16(slice) => slice.num_bytes(),
+            U8(slice) => slice.num_bytes(),
+            _ => unreachable!("a cache has no other type"),
+        } as u64;
+    }
+    host::read(tensor).slice::<u8>().len() as u64
+}
+
+impl Store {
+    /// The shape in use, the bytes in use and the bytes allocated.
+    fn measure(&self, tokens: usize) -> Result<(Vec<usize>, u64, u64)> {
+        // Each tensor with how much of its third axis is in use.
+        let parts = match &self.tiers {
+            None => vec![(&self.rows, tokens.min(self.rows.dim(2)?))],
+            Some(tiers) => vec![
+                (&self.rows, self.retired_tokens().min(tokens)),
+                (&tiers.window, tokens.min(tiers.window.dim(2)?)),
+                (&tiers.means, tiers.blocks),
+                (&tiers.balance, tiers.balance.dim(2)?),
+            ],
+        };
+        let views = parts.iter().map(|(tensor, used)| tensor.narrow(2, 0, *used)).collect::<Result<Vec<_>>>()?;
+        let allocated = parts.iter().map(|(tensor, _)| storage_bytes(tensor)).sum();
+        Ok((views[0].dims().to_vec(), views.iter().map(view_bytes).sum(), allocated))
+    }
+}
+
+impl Sequence {
+    pub fn ledger(&self) -> Vec<LayerLedger> {
+        let measure = |store: &Store| store.measure(self.tokens().len()).expect("tokens never exceed the capacity");
+        let layer = |layer: &Layer| {
+            let (k_shape, keys_used, keys_allocated) = measure(&layer.keys);
+            let (v_shape, values_used, values_allocated) = measure(&layer.values);
+            LayerLedger {
+                k_shape,
+                v_shape,
+                used_bytes: keys_used + values_used,
+                allocated_bytes: keys_allocated + values_allocated,
+                on_gpu: layer.device.is_some(),
+            }
+        };
+        self.layers().iter().map(layer).collect()
+    }
+}

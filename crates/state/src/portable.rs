@@ -1,0 +1,169 @@
+//! Writing and reading a cache on any device, with Candle's own operations.
+//!
+//! Those cannot pack or unpack bits, so quantised rows pass through main memory and the scalar code.
+
+use std::ops::Range;
+
+use candle_core::{D, DType, Device, Result, Tensor};
+use tare_cpu::Isa;
+use tare_cpu::team::{Team, Workers};
+use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, WINDOW_TOKENS};
+use tare_quant::{RowFormat, hadamard};
+
+use crate::layer::Layer;
+use crate::store::{Store, Tiers};
+use crate::write::Projected;
+
+impl Layer {
+    /// Whether [`Self::ready`] has tokens to move before it can take `position`.
+    pub fn must_move(&self, position: usize) -> bool {
+        self.keys.moving_block(position).or(self.values.moving_block(position)).is_some()
+    }
+
+    /// Readies a tiered type's window for `position`, and returns how many tokens then fit.
+    pub fn ready(&mut self, position: usize, interleaved: bool) -> Result<usize> {
+        let room = self.keys.ready(position, interleaved)?.min(self.values.ready(position, interleaved)?);
+        Ok(room.min(self.room_in_ring(position)))
+    }
+
+    /// Stores tokens that fit, from queries, keys and values that are each `(1, heads, tokens, head_dim)`.
+    pub fn put(&mut self, position: usize, [queries, keys, values]: &[Tensor; 3]) -> Result<()> {
+        let row = self.take_rows(position, keys.dim(2)?);
+        self.keys.put(row, keys)?;
+        self.values.put(row, values)?;
+        self.keys.add_powers(position, queries)
+    }
+
+    /// The first `length` positions in order, as runs that [`Store::held`] can read. None is longer than `most`,
+    /// which is whole blocks.
+    pub fn runs(&self, length: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
+        let retired = self.retired_tokens();
+        let first = if retired == 0 { 0 } else { FIRST_TOKENS };
+        let tiers = [0..first, first..first + retired, first + retired..length];
+        tiers.into_iter().flat_map(move |tier| tier.clone().step_by(most).map(move |at| at..tier.end.min(at + most)))
+    }
+}
+
+/// A copy in main memory of some of a tensor's third axis.
+fn fetched(tensor: &Tensor, first: usize, count: usize) -> Result<Tensor> {
+    match count {
+        0 => Ok(tensor.clone()),
+        _ => tensor.narrow(2, first, count)?.force_contiguous()?.to_device(&Device::Cpu),
+    }
+}
+
+fn send(tensor: &Tensor, first: usize, part: &Tensor) -> Result<()> {
+    match part.elem_count() {
+        0 => Ok(()),
+        _ => tensor.slice_set(&part.contiguous()?.to_device(tensor.device())?, 2, first),
+    }
+}
+
+/// Stored rows in main memory as `(1, heads, tokens, head_dim)`.
+fn decoded(rows: &Tensor, format: RowFormat, head_dim: usize) -> Result<Tensor> {
+    let (_, heads, tokens, row_bytes) = rows.dims4()?;
+    let (bytes, mut values) = (rows.flatten_all()?.to_vec1::<u8>()?, vec![0.0; heads * tokens * head_dim]);
+    for (row, values) in bytes.chunks_exact(row_bytes).zip(values.chunks_exact_mut(head_dim)) {
+        format.decode(row, values);
+    }
+    Tensor::from_vec(values, (1, heads, tokens, head_dim), &Device::Cpu)
+}
+
+fn rotated(heads: &Tensor) -> Result<Vec<f32>> {
+    let mut values = heads.flatten_all()?.to_vec1()?;
+    values.chunks_exact_mut(heads.dim(D::Minus1)?).for_each(hadamard);
+    Ok(values)
+}
+
+impl Store {
+    /// The block that has to come back into the window after a cut, or to leave it because it is full.
+    fn moving_block(&self, position: usize) -> Option<usize> {
+        let (blocks, own) = (self.tiers.as_ref()?.blocks, position.saturating_sub(FIRST_TOKENS) / BLOCK_TOKENS);
+        (own < blocks || position == WINDOW_TOKENS + blocks * BLOCK_TOKENS).then_some(own.min(blocks))
+    }
+
+    fn ready(&mut self, position: usize, interleaved: bool) -> Result<usize> {
+        let moving = self.moving_block(position);
+        let Some(tiers) = &mut self.tiers else { return Ok(usize::MAX) };
+        if let Some(block) = moving {
+            // The CPU's code moves it, in a copy that leaves out earlier blocks. One stays, since the very first
+            // block is special.
+            let skipped = block.saturating_sub(1);
+            let (blocks, skipped_tokens) = (block + 1 - skipped, skipped * BLOCK_TOKENS);
+            let whole = |tensor: &Tensor| fetched(tensor, 0, tensor.dim(2)?);
+            let (window, balance) = (whole(&tiers.window)?, whole(&tiers.balance)?);
+            let rows = fetched(&self.rows, skipped_tokens, blocks * BLOCK_TOKENS)?;
+            let means = fetched(&tiers.means, skipped, blocks)?;
+            let copied = Tiers { window, means, balance, blocks: blocks.min(tiers.blocks - skipped) };
+            let mut copy =
+                Self { kind: self.kind, heads: self.heads, head_dim: self.head_dim, rows, tiers: Some(copied) };
+
+            let scratch = &mut vec![0.0; tare_cpu::attention::scratch_words(1, self.head_dim)];
+            let next =
+                Projected { position: position - skipped_tokens, queries: &[], keys: &[], values: &[], interleaved };
+            copy.make_room(&mut Workers { isa: Isa::best(), team: &mut Team::new(1), scratch }, &next);
+
+            let copied = copy.tiers.expect("made above");
+            send(&self.rows, skipped_tokens, &copy.rows)?;
+            send(&tiers.means, skipped, &copied.means)?;
+            send(&tiers.window, 0, &copied.window)?;
+            send(&tiers.balance, 0, &copied.balance)?;
+            tiers.blocks = skipped + copied.blocks;
+        }
+        Ok(WINDOW_TOKENS + tiers.blocks * BLOCK_TOKENS - position)
+    }
+
+    fn put(&self, row: usize, fresh: &Tensor) -> Result<()> {
+        let tensor = self.tiers.as_ref().map_or(&self.rows, |tiers| &tiers.window);
+        let rows = if tensor.dtype() == DType::U8 {
+            let (values, row_bytes) = (rotated(fresh)?, tensor.dim(3)?);
+            let mut bytes = vec![0; values.len() / self.head_dim * row_bytes];
+            for (values, row) in values.chunks_exact(self.head_dim).zip(bytes.chunks_exact_mut(row_bytes)) {
+                self.kind.row_format().encode(values, row);
+            }
+            Tensor::from_vec(bytes, (1, self.heads, (), row_bytes), &Device::Cpu)?
+        } else {
+            fresh.to_dtype(tensor.dtype())?
+        };
+        send(tensor, row - self.retired_tokens(), &rows)
+    }
+
+    /// Adds up each channel's power in the queries, but for the very first token's, until a block has retired.
+    fn add_powers(&self, position: usize, queries: &Tensor) -> Result<()> {
+        let Some(tiers) = self.tiers.as_ref().filter(|tiers| tiers.blocks == 0 && tiers.balance.elem_count() > 0)
+        else {
+            return Ok(());
+        };
+        let (mut powers, skipped) = (tiers.balance.narrow(2, 0, 1)?, usize::from(position == 0));
+        if position == 0 {
+            powers = powers.zeros_like()?;
+        }
+        if let tokens @ 1.. = queries.dim(2)? - skipped {
+            let squares = queries.narrow(2, skipped, tokens)?.sqr()?.reshape((1, self.heads, (), self.head_dim))?;
+            powers = (powers + squares.sum_keepdim(2)?)?;
+        }
+        send(&tiers.balance, 0, &powers)
+    }
+
+    /// One of [`Layer::runs`] in f32, `(1, heads, tokens, head_dim)`, with every transform undone.
+    pub fn held(&self, positions: Range<usize>) -> Result<Tensor> {
+        let (format, head_dim, count) = (self.kind.row_format(), self.head_dim, positions.len());
+        let floats = |tensor: &Tensor, first| tensor.narrow(2, first, count)?.to_dtype(DType::F32)?.contiguous();
+        let rows = |first| decoded(&fetched(&self.rows, first, count)?, format, head_dim);
+        let turned =
+            |rows: Tensor| Tensor::from_vec(rotated(&rows)?, (1, self.heads, count, head_dim), self.rows.device());
+        let Some(tiers) = &self.tiers else {
+            let first = positions.start;
+            return if self.kind.is_quantized() { turned(rows(first)?) } else { floats(&self.rows, first) };
+        };
+        let first = match positions.start.checked_sub(FIRST_TOKENS) {
+            None => return floats(&tiers.window, positions.start),
+            Some(first) if first < self.retired_tokens() => first,
+            Some(_) => return floats(&tiers.window, positions.start - self.retired_tokens()),
+        };
+        let means = decoded(&fetched(&tiers.means, first / BLOCK_TOKENS, count / BLOCK_TOKENS)?, MEAN, head_dim)?;
+        let blocks = rows(first)?.reshape((1, self.heads, (), BLOCK_TOKENS, head_dim))?;
+        let held = turned(blocks.broadcast_add(&means.unsqueeze(3)?)?)?;
+        if tiers.balance.elem_count() == 0 { Ok(held) } else { held.broadcast_mul(&tiers.balance.narrow(2, 1, 1)?) }
+    }
+}

@@ -1,0 +1,73 @@
+//! Lending a cache in main memory to the attention kernels.
+
+use tare_cpu::attention::{Rows, Segment};
+use tare_quant::tiers::FIRST_TOKENS;
+use tare_quant::{BlockType, RowFormat};
+
+use crate::host::{self, Reader};
+use crate::layer::Layer;
+use crate::store::Store;
+
+/// Read locks on all of a layer's tensors.
+pub struct LayerReader<'a>([StoreReader<'a>; 2]);
+
+struct StoreReader<'a> {
+    store: &'a Store,
+    rows: Reader<'a>,
+    /// The window, the means and the balance.
+    tiers: Option<[Reader<'a>; 3]>,
+}
+
+impl Layer {
+    pub fn read(&self) -> LayerReader<'_> {
+        LayerReader([&self.keys, &self.values].map(|store| StoreReader {
+            store,
+            rows: host::read(&store.rows),
+            tiers: store.tiers.as_ref().map(|tiers| [&tiers.window, &tiers.means, &tiers.balance].map(host::read)),
+        }))
+    }
+}
+
+impl LayerReader<'_> {
+    /// One head's first `length` tokens. The parts are the first tokens, the retired ones and the newest; with
+    /// none retired, all are in the last.
+    pub fn segments(&self, head: usize, length: usize) -> [Segment<'_>; 3] {
+        let [keys, values] = &self.0;
+        let retired = keys.store.retired_tokens().max(values.store.retired_tokens());
+        let first = if retired == 0 { 0 } else { FIRST_TOKENS };
+        [(0..first, false), (first..first + retired, true), (first + retired..length, false)].map(
+            |(positions, retired)| {
+                let [keys, values] = [keys, values].map(|side| side.rows(head, positions.start, retired));
+                Segment { keys, values, positions }
+            },
+        )
+    }
+}
+
+impl StoreReader<'_> {
+    /// A head's rows from `position` on.
+    fn rows(&self, head: usize, position: usize, retired: bool) -> Rows<'_> {
+        fn share<T>(all: &[T], head: usize, heads: usize) -> &[T] {
+            &all[head * (all.len() / heads)..][..all.len() / heads]
+        }
+        let Store { kind, heads, head_dim, .. } = *self.store;
+        let (format, bytes) = (kind.row_format(), share(self.rows.slice(), head, heads));
+        match &self.tiers {
+            None => Rows {
+                rotated: kind.is_quantized(),
+                ..Rows::plain(format, &bytes[position * format.bytes(head_dim)..])
+            },
+            Some([_, means, balance]) if retired => {
+                let (means, balance) = (share(means.slice(), head, heads), share(balance.slice(), head, heads));
+                Rows { format, bytes, rotated: true, divisors: &balance[balance.len() / 2..], means }
+            }
+            Some([window, ..]) => {
+                let row = position.saturating_sub(self.store.retired_tokens());
+                Rows::plain(
+                    RowFormat::Blocks(BlockType::F16),
+                    &share(window.slice(), head, heads)[row * 2 * head_dim..],
+                )
+            }
+        }
+    }
+}

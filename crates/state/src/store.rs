@@ -1,0 +1,72 @@
+//! One layer's keys, or its values.
+
+use candle_core::{DType, Device, Error, Result, Tensor};
+use tare_plan::{CacheType, Side};
+use tare_quant::tiers;
+
+use crate::host;
+
+pub struct Store {
+    pub kind: CacheType,
+    pub heads: usize,
+    pub head_dim: usize,
+    /// `(1, heads, tokens, head_dim)` in a float type; for a quantised type the last axis is a row's bytes.
+    /// A tiered type keeps here only the tokens that have left its window.
+    pub rows: Tensor,
+    pub tiers: Option<Tiers>,
+}
+
+/// What a tiered type keeps beside its rows. [`tare_quant::tiers`] gives the scheme.
+pub struct Tiers {
+    /// `(1, heads, tokens, head_dim)` in f16: the first tokens, then the newest.
+    pub window: Tensor,
+    /// `(1, heads, blocks, bytes of a mean)`.
+    pub means: Tensor,
+    /// `(1, heads, 2, head_dim)` in f32 for keys: each channel's power in the queries, then its divisor.
+    /// For values the third axis is empty.
+    pub balance: Tensor,
+    /// Blocks that have left the window.
+    pub blocks: usize,
+}
+
+impl Store {
+    /// In main memory, unless a device is given.
+    pub(crate) fn new(
+        kind: CacheType,
+        side: Side,
+        heads: usize,
+        head_dim: usize,
+        capacity: usize,
+        device: Option<&Device>,
+    ) -> Result<Self> {
+        let dtype = match kind {
+            CacheType::F32 => DType::F32,
+            CacheType::F16 => DType::F16,
+            CacheType::BF16 => DType::BF16,
+            _ => DType::U8,
+        };
+        kind.growth(head_dim).map_err(Error::msg)?;
+        let tensor = |rows: usize, width: usize, dtype| match device {
+            // CUDA refuses an allocation of no bytes.
+            Some(device) if rows > 0 => Tensor::zeros((1, heads, rows, width), dtype, device),
+            _ => host::untouched((1, heads, rows, width), dtype),
+        };
+        let (mut tokens, mut tiers) = (capacity, None);
+        if kind.is_tiered() {
+            tokens = tiers::blocks(capacity) * tiers::BLOCK_TOKENS;
+            tiers = Some(Tiers {
+                window: tensor(capacity.min(tiers::WINDOW_TOKENS), head_dim, DType::F16)?,
+                means: tensor(tiers::blocks(capacity), tiers::MEAN.bytes(head_dim), DType::U8)?,
+                balance: tensor(if side == Side::Key { 2 } else { 0 }, head_dim, DType::F32)?,
+                blocks: 0,
+            });
+        }
+        let rows = tensor(tokens, kind.row_format().bytes(head_dim) / dtype.size_in_bytes(), dtype)?;
+        Ok(Self { kind, heads, head_dim, rows, tiers })
+    }
+
+    /// Tokens that have left the window.
+    pub fn retired_tokens(&self) -> usize {
+        self.tiers.as_ref().map_or(0, |tiers| tiers.blocks * tiers::BLOCK_TOKENS)
+    }
+}
