@@ -13,8 +13,19 @@ import tempfile
 from pathlib import Path
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
-KERNELS = "reference portable scalar avx2 avx2-vnni avx512 avx512-vnni avx512-bf16 neon neon-dot".split()
-CACHES = "f32 f16 bf16 q8_0 q5_0 q4_0 t8 t4 t3 t2".split()
+KERNELS = [
+    "reference",
+    "portable",
+    "scalar",
+    "avx2",
+    "avx2-vnni",
+    "avx512",
+    "avx512-vnni",
+    "avx512-bf16",
+    "neon",
+    "neon-dot",
+]
+CACHES = ["f32", "f16", "bf16", "q8_0", "q5_0", "q4_0", "t8", "t4", "t3", "t2"]
 # Decode alone, and prefill in uneven chunks. The tokens are enough for a tiered cache to retire two blocks.
 CHUNKS = ["1", "50"]
 TOKENS = " ".join(str(at * at % 317) for at in range(220))
