@@ -67,6 +67,11 @@ impl<T: Task> Scheduler<T> {
 
     /// One pass over the weights. The plan has rows for a chunk of one prompt beside every other slot's token.
     pub fn step(&mut self) -> Pass {
+        self.step_announced(|_| ())
+    }
+
+    /// As [`Self::step`]. `announce` hears of the pass before any task does.
+    pub fn step_announced(&mut self, announce: impl FnOnce(Pass)) -> Pass {
         self.fill_slots();
         self.passes += 1;
         let chunk = self.engine.plan().settings.chunk_tokens;
@@ -90,6 +95,7 @@ impl<T: Task> Scheduler<T> {
             true
         });
 
+        announce(pass);
         let mut feeds: Vec<_> = chosen.iter_mut().filter_map(|slot| slot.feed(chunk)).collect();
         let rows: Vec<_> = match self.engine.step_apart(&mut feeds) {
             Ok(rows) => rows.map(|row| row.map_err(Arc::new)).collect(),

@@ -70,8 +70,9 @@ impl Lane {
         self.sweep();
         self.tasks.fill_slots();
         self.publish();
-        let pass = self.tasks.step();
-        self.model.metrics.decode_steps.inc_by((pass.reply_tokens > 0).into());
+        // Counted first, so that a client who has a reply finds all its steps in the metrics.
+        let steps = &self.model.metrics.decode_steps;
+        let pass = self.tasks.step_announced(|pass| _ = steps.inc_by((pass.reply_tokens > 0).into()));
         // Each has sent its last event.
         while self.tasks.take_ended().is_some() {}
         if self.tasks.is_idle() {
