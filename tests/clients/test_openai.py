@@ -162,8 +162,8 @@ def test_refusals_become_the_clients_own_errors(serve: Serve) -> None:
         client.completions.create(model="scripted", prompt="#" * 65, stream=True)
     assert refused.value.code == "context_length_exceeded"
     with pytest.raises(openai.BadRequestError) as refused:
-        client.chat.completions.create(**HI, prediction={"type": "content", "content": "7"})
-    assert (refused.value.param, refused.value.code) == ("prediction", "unsupported_parameter")
+        client.chat.completions.create(**HI, modalities=["text", "audio"])
+    assert (refused.value.param, refused.value.code) == ("modalities", "unsupported_parameter")
     with pytest.raises(openai.APIStatusError) as oversized:
         client.completions.create(model="scripted", prompt="#" * 20_000_000)
     assert oversized.value.status_code == 413

@@ -73,7 +73,7 @@ def test_markup_from_the_model_the_user_or_a_name_stays_text(serve: Serve, respe
 def test_a_refusal_is_shown_and_the_chat_goes_on(serve: Serve, page: Page) -> None:
     page.goto(serve("scripted", "-c", "64").url)
     say(page, "#" * 100)
-    expect(page.locator(".error")).to_contain_text("maximum context length is 64")
+    expect(page.locator(".error")).to_contain_text("tokens > 64 maximum")
     say(page, "hi")
     expect(page.locator(".content").last).to_have_text("7🦀")
     page.get_by_role("button", name="New chat").click()
