@@ -7,6 +7,7 @@
 use std::hint::black_box;
 use std::time::Instant;
 use tare_cpu::attention::{self, Rows, Segment};
+use tare_cpu::delta::{self, Head, Token};
 use tare_cpu::input::{Inputs, Layout};
 use tare_cpu::matmul::{self, Matrix, TILE_ROWS, TILE_TOKENS, Tokens};
 use tare_cpu::parts::Grid;
@@ -17,7 +18,8 @@ use tare_quant::{BlockType, RowFormat};
 /// Far more than the caches hold, and what the second level does hold.
 const MEMORY_BYTES: usize = 256 << 20;
 const CACHED_BYTES: usize = 256 << 10;
-const HEAD_DIM: usize = 128;
+/// Of the delta rule's keys and values.
+const DELTA_DIM: usize = 128;
 
 /// Work a second over a few milliseconds; `run` returns the work that it did.
 fn rate(run: &mut dyn FnMut() -> usize) -> f64 {
@@ -57,24 +59,47 @@ fn product(isa: Isa, kind: BlockType, columns: usize, bytes: &[u8], tokens: usiz
 }
 
 /// Attends over keys and values that fill `bytes`, and returns how many tokens they are.
-fn attend(isa: Isa, format: RowFormat, bytes: &[u8], group: usize, tokens: usize) -> impl FnMut() -> usize {
+fn attend(
+    isa: Isa,
+    format: RowFormat,
+    head_dim: usize,
+    bytes: &[u8],
+    group: usize,
+    tokens: usize,
+) -> impl FnMut() -> usize {
     let (keys, values) = bytes.split_at(bytes.len() / 2);
-    let (length, width) = (keys.len() / format.bytes(HEAD_DIM), group * HEAD_DIM);
+    let (length, width) = (keys.len() / format.bytes(head_dim), group * head_dim);
     let means = if let RowFormat::Levels(_) = format { bytes } else { &[] };
     let [keys, values] = [keys, values].map(|bytes| Rows { means, ..Rows::plain(format, bytes) });
     let segments = [Segment { keys, values, positions: 0..length }];
-    let (mut queries, mut partial) = (vec![0.0; tokens * width], vec![0.0; attention::partial_words(group, HEAD_DIM)]);
-    let mut scratch = vec![0.0; attention::scratch_words(group, HEAD_DIM)];
+    let (mut queries, mut partial) = (vec![0.0; tokens * width], vec![0.0; attention::partial_words(group, head_dim)]);
+    let mut scratch = vec![0.0; attention::scratch_words(group, head_dim)];
     move || {
         queries.fill(0.01);
         if tokens == 1 {
-            attention::attend_single(isa, &queries, HEAD_DIM, &segments, 0..length, &mut partial, &mut scratch);
+            attention::attend_single(isa, &queries, head_dim, &segments, 0..length, &mut partial, &mut scratch);
         } else {
             Team::new(1).for_each(Grid::rows(&mut queries, width, tokens), &mut scratch, |mut tile, scratch| {
-                attention::attend_block(isa, &mut tile, HEAD_DIM, length, &segments, scratch);
+                attention::attend_block(isa, &mut tile, head_dim, length, &segments, scratch);
             });
         }
         length
+    }
+}
+
+/// Takes `tokens` through each of the heads whose state fills `bytes`, and returns the values in that state.
+fn delta_rule(isa: Isa, bytes: usize, tokens: usize) -> impl FnMut() -> usize {
+    let rows: Vec<f32> = (0..(tokens + 2) * DELTA_DIM).map(|i| (i as f32).sin()).collect();
+    let mut states = vec![0.5; bytes / 4];
+    let mut scratch = vec![0.0; delta::scratch_words(DELTA_DIM, DELTA_DIM)];
+    move || {
+        let row = |index: usize| &rows[index * DELTA_DIM..][..DELTA_DIM];
+        let token = |at| Token { query: row(at), key: row(at + 1), value: row(at + 2), strength: 0.0, step: 0.0 };
+        for state in states.chunks_exact_mut(DELTA_DIM * DELTA_DIM) {
+            let mut head = Head { state, key_dim: DELTA_DIM, step_bias: 0.0, decay: -0.001 };
+            head.advance(isa, tokens, token, &mut scratch, |_, result| _ = black_box(result));
+        }
+        states.len()
     }
 }
 
@@ -106,19 +131,22 @@ fn main() {
         }
         let blocks =
             [BlockType::F16, BlockType::Q8_0, BlockType::Q4_0].map(|kind| (kind.to_string(), RowFormat::Blocks(kind)));
-        for (name, format) in
-            blocks.into_iter().chain([8, 4, 3, 2].map(|bits| (format!("t{bits}"), RowFormat::Levels(bits))))
-        {
-            let token_bytes = 2 * format.bytes(HEAD_DIM);
+        let formats = blocks.into_iter().chain([8, 4, 3, 2].map(|bits| (format!("t{bits}"), RowFormat::Levels(bits))));
+        for ((name, format), head_dim) in formats.flat_map(|format| [(format.clone(), 128), (format, 256)]) {
+            let token_bytes = 2 * format.bytes(head_dim);
             for group in [2, 8] {
-                let mut run = attend(isa, format, &memory[..MEMORY_BYTES / 2], group, 1);
-                report(&format!("{isa:?} {name} attention decode group {group}"), "GB/s", bandwidth, || {
+                let mut run = attend(isa, format, head_dim, &memory[..MEMORY_BYTES / 2], group, 1);
+                report(&format!("{isa:?} {name} attention {head_dim} decode group {group}"), "GB/s", bandwidth, || {
                     run() * token_bytes
                 });
             }
-            let mut run = attend(isa, format, &memory[..4096 * token_bytes], 2, attention::BLOCK_QUERIES / 2);
-            let products = || run() * 2 * HEAD_DIM * attention::BLOCK_QUERIES;
-            report(&format!("{isa:?} {name} attention prefill"), "GMAC/s", floats, products);
+            let mut run = attend(isa, format, head_dim, &memory[..4096 * token_bytes], 2, attention::BLOCK_QUERIES / 2);
+            let products = || run() * 2 * head_dim * attention::BLOCK_QUERIES;
+            report(&format!("{isa:?} {name} attention {head_dim} prefill"), "GMAC/s", floats, products);
         }
+        let mut run = delta_rule(isa, MEMORY_BYTES / 2, 1);
+        report(&format!("{isa:?} delta decode"), "GB/s", bandwidth, || 4 * run());
+        let mut run = delta_rule(isa, CACHED_BYTES, TILE_TOKENS);
+        report(&format!("{isa:?} delta prefill"), "GMAC/s", floats, || 4 * TILE_TOKENS * run());
     }
 }

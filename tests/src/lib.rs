@@ -33,6 +33,18 @@ pub const WINDOWED_MODELS: [&str; 2] = ["mistral", "window"];
 /// A float model whose feed-forward no fusion covers.
 pub const BIASED_MODEL: &str = "biases";
 
+/// Float models with Gated DeltaNet layers, and 150 tokens. Each GGUF is from llama.cpp's converter.
+pub const HYBRID_MODELS: [&str; 7] = [
+    "hybrid",
+    "hybrid/model.gguf",
+    "hybrid-moe",
+    "hybrid-moe/model.gguf",
+    "next",
+    "next/model.gguf",
+    "next-whole/model.gguf",
+];
+pub const HYBRID_FP8_MODEL: &str = "hybrid-fp8";
+
 pub fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("fixtures")
 }

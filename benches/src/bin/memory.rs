@@ -62,7 +62,8 @@ fn measure(model: &str, contexts: &str) -> Result<Vec<String>> {
         for context in contexts.split(',') {
             let fit = tare(&["fit", model, "--measure", "--kv", cache, "--ctx", context])?;
             let (plan, peak) = (number(&fit, "/total_bytes")?, number(&fit, "/peak_rss_bytes")?);
-            let residue = peak - number(&fit, "/models/0/weights_bytes")? - number(&fit, "/models/0/kv_bytes")?;
+            let cache_bytes = number(&fit, "/models/0/kv_bytes")? + number(&fit, "/snapshot_bytes")?;
+            let residue = peak - number(&fit, "/models/0/weights_bytes")? - cache_bytes;
             let figures = [plan, peak, plan - peak, residue].map(|bytes| format!("{:.1}", bytes / 1e6));
             println!("| {name} | {cache} | {context} | {} |", figures.join(" | "));
             let checks = [

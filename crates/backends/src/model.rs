@@ -7,6 +7,7 @@ use tare_formats::{Stored, Weights};
 use tare_models::{Attention, Op, Program, Weight, WeightId};
 use tare_plan::Offload;
 use tare_plan::steps::Steps;
+use tare_quant::tiers::Pairs;
 
 use crate::matrix::Matrix;
 use crate::rotary::Rotary;
@@ -29,9 +30,9 @@ pub struct Model {
 }
 
 enum Loaded {
-    /// Widened to f32.
+    /// Widened to f32. A convolution's taps are `(taps, channels)`.
     Vector(Tensor),
-    /// One, or one for each expert.
+    /// One, or one for each expert; none for a weight that text never reaches.
     Matrices(Vec<Matrix>),
 }
 
@@ -78,7 +79,7 @@ impl Model {
         let mut model = Self { steps: steps.clone(), weights, tied_head, rotaries: Vec::new() };
         for rotary in &steps.program().rotaries {
             let divisors = rotary.divisors.map(|id| model.vector(id).to_vec1()).transpose()?.unwrap_or_default();
-            model.rotaries.push(Rotary::new(&rotary.rope, rotary.head_dim, &divisors));
+            model.rotaries.push(Rotary::new(rotary, &divisors));
         }
         Ok(model)
     }
@@ -115,19 +116,29 @@ impl Model {
         self.tied_head.as_ref().unwrap_or_else(|| self.matrix(self.program().head.weight))
     }
 
-    /// Whether the keys of an attention were turned in pairs of neighbouring channels. A tiered cache scales each pair
-    /// alike.
-    pub(crate) fn interleaves(&self, attention: &Attention) -> bool {
+    /// How the keys of an attention were turned.
+    pub(crate) fn pairs(&self, attention: &Attention) -> Pairs {
         match self.program().node(attention.keys).op {
-            Op::Rotate(_, rotary) => self.rotaries[rotary].interleaved,
-            _ => false,
+            Op::Rotate(_, rotary) => self.rotaries[rotary].pairs(),
+            _ => Pairs::default(),
         }
     }
 }
 
+fn widened(weight: &Weight, files: &Weights) -> Result<Tensor, LoadError> {
+    let stored = files.stored(weight, 0)?;
+    let mut values = vec![0.0; weight.rows() * weight.columns()];
+    values.chunks_exact_mut(weight.columns()).enumerate().for_each(|(row, out)| stored.decode_row(row, out));
+    files.change(weight).apply(&mut values);
+    let values = Tensor::from_vec(values, (weight.rows(), weight.columns()), &Device::Cpu)?;
+    Ok(if weight.shape.len() == 1 { values.flatten_all() } else { values.t()?.force_contiguous() }?)
+}
+
 fn load(weight: &Weight, files: &Weights, home: Home) -> Result<Loaded, LoadError> {
-    if weight.shape.len() == 1 {
-        let values = Matrix::new(files.stored(weight, 0)?).widen(0..1)?.flatten_all()?;
+    if !weight.role.is_resident() {
+        return Ok(Loaded::Matrices(Vec::new()));
+    } else if weight.is_widened() {
+        let values = widened(weight, files)?;
         return Ok(Loaded::Vector(if let Home::Device(device) = home { values.to_device(device)? } else { values }));
     }
     let place = |stored: Stored| match home {

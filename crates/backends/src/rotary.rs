@@ -1,6 +1,7 @@
 //! RoPE's angles, on demand.
 
-use tare_models::{Rope, RopeScaling};
+use tare_models::RopeScaling;
+use tare_quant::tiers::Pairs;
 
 pub struct Rotary {
     /// Radians a position, for each pair of channels.
@@ -8,26 +9,34 @@ pub struct Rotary {
     /// YaRN's attention factor, which multiplies both cosines and sines.
     gain: f32,
     pub interleaved: bool,
+    pub head_dim: usize,
 }
 
 impl Rotary {
     /// `divisors` is read only for [`RopeScaling::Stored`].
-    pub fn new(rope: &Rope, head_dim: usize, divisors: &[f32]) -> Self {
+    pub fn new(rotary: &tare_models::Rotary, divisors: &[f32]) -> Self {
+        let rope = &rotary.rope;
         let gain = match rope.scaling {
             RopeScaling::Yarn { attention_factor, .. } => attention_factor as f32,
             _ => 1.0,
         };
-        Self { frequencies: rope.frequencies(head_dim, divisors), gain, interleaved: rope.interleaved }
+        let frequencies = rope.frequencies(rotary.turned, divisors);
+        Self { frequencies, gain, interleaved: rope.interleaved, head_dim: rotary.head_dim }
     }
 
-    pub fn head_dim(&self) -> usize {
+    /// The channels of a head that are turned, and so the length of a row of angles.
+    pub fn turned(&self) -> usize {
         2 * self.frequencies.len()
+    }
+
+    pub fn pairs(&self) -> Pairs {
+        Pairs { channels: self.turned(), interleaved: self.interleaved }
     }
 
     /// A row of [`Self::angles`] for each position.
     pub fn table(&self, positions: &[usize]) -> Vec<f32> {
-        let mut table = vec![0.0; positions.len() * self.head_dim()];
-        for (&position, row) in positions.iter().zip(table.chunks_exact_mut(self.head_dim())) {
+        let mut table = vec![0.0; positions.len() * self.turned()];
+        for (&position, row) in positions.iter().zip(table.chunks_exact_mut(self.turned())) {
             self.angles(position, row);
         }
         table

@@ -4,10 +4,11 @@ use std::fmt;
 
 use anyhow::Result;
 use serde::Serialize;
-use tare_engine::{AdmissionError, Backing, Engine, Options, Remedy, Shortfall};
+use tare_engine::{AdmissionError, Backing, Options, Remedy, Shortfall};
 use tare_formats::{Source, Spec};
 use tare_plan::Side;
 
+use crate::flags::Flags;
 use crate::memory;
 use crate::output::note;
 use crate::table::size;
@@ -25,8 +26,8 @@ impl fmt::Display for DoesNotFit {
 impl std::error::Error for DoesNotFit {}
 
 /// Refuses a model that cannot run or cannot fit, and warns of one that will page.
-pub fn admit(source: &Source, spec: &Spec, options: &Options, backing: Backing) -> Result<()> {
-    let admission = match Engine::builder(spec).options(options.clone()).backing(backing).admit() {
+pub fn admit(source: &Source, spec: &Spec, flags: &Flags, options: &Options, backing: Backing) -> Result<()> {
+    let admission = match flags.builder(spec, options).backing(backing).admit() {
         Ok(admission) => admission,
         Err(AdmissionError::DoesNotFit(shortfall)) => {
             let advice = describe(&shortfall.remedies(source));
@@ -62,9 +63,13 @@ fn misfit(shortfall: &Shortfall, options: &Options) -> Result<String> {
     let weights_bytes = plan.weights_bytes() + shortfall.needed_bytes - plan.total_bytes();
     let [weights, cache, scratch, runtime] =
         [weights_bytes, plan.kv_bytes(), plan.scratch_bytes(), plan.runtime_bytes()].map(size);
+    let snapshots = match plan.snapshot_bytes() {
+        0 => String::new(),
+        bytes => format!(", snapshots {}", size(bytes)),
+    };
     Ok(format!(
-        "does not fit: it needs {total} (weights {weights}, cache {cache}, scratch {scratch}, runtime {runtime}) and {} \
-         is free",
+        "does not fit: it needs {total} (weights {weights}, cache {cache}, scratch {scratch}, runtime {runtime}\
+         {snapshots}) and {} is free",
         size(shortfall.memory.host_bytes)
     ))
 }
@@ -76,6 +81,7 @@ pub struct Worded {
     context: Option<usize>,
     kv: Option<String>,
     slots: Option<usize>,
+    snapshots: Option<usize>,
     /// Another file, in place of the largest model.
     model: Option<String>,
     /// A type in which the largest model would fit, where no such file is at hand.
@@ -99,6 +105,7 @@ impl From<&Remedy> for Worded {
             remedy.cache_type.map(|kind| (cache, format!("--kv {kind}"))),
             remedy.context_tokens.map(|tokens| ("a shorter context", format!("--ctx {tokens}"))),
             remedy.slots.map(|slots| ("fewer slots", format!("--slots {slots}"))),
+            remedy.snapshots.map(|snapshots| ("fewer snapshots", format!("--snapshots {snapshots}"))),
             remedy.experts_on_cpu.then(|| ("experts on the CPU", "--cpu-moe".into())),
             remedy.gpu_layers.map(|layers| ("fewer layers on the GPU", format!("--gpu-layers {layers}"))),
             model.clone().map(|model| (file, model)),
@@ -110,6 +117,7 @@ impl From<&Remedy> for Worded {
             context: remedy.context_tokens,
             kv: remedy.cache_type.map(|kind| kind.to_string()),
             slots: remedy.slots,
+            snapshots: remedy.snapshots,
             model,
             quant: remedy.mix.as_ref().map(|(mix, _)| mix.to_string()),
             cpu_moe: remedy.experts_on_cpu.then_some(true),
@@ -126,4 +134,14 @@ pub fn describe(remedies: &[Remedy]) -> String {
         [] => "No shorter context, smaller cache type or smaller file is enough; it takes a smaller model.".into(),
         _ => format!("It fits with any one of:{}", lines.collect::<String>()),
     }
+}
+
+/// Why a model does not run, if it does not.
+pub fn obstacle(spec: &Spec) -> Option<String> {
+    spec.check_runs().err().map(|error| match error {
+        tare_formats::Error::Unsupported { cause, .. } | tare_formats::Error::Invalid { cause, .. } => {
+            tare_formats::printable(cause.trim_start_matches("cannot run: "))
+        }
+        other => other.to_string(),
+    })
 }

@@ -87,7 +87,7 @@ pub fn choose(flags: &Flags, options: &mut Options, budget: &Budget) -> Result<(
 pub fn for_spec(flags: &Flags, mut options: Options, spec: impl FnOnce() -> Result<Spec>) -> Result<Options> {
     if flags.kv_is_auto() {
         let resolved = options.resolved()?;
-        let plans = vec![Plan::new(&spec()?, &resolved.settings)?];
+        let plans = vec![flags.plan(&spec()?, &resolved.settings)?];
         let (memory_bytes, gpu_memory_bytes) = (memory::to_plan_against(None)?.0, memory::on_gpu(&resolved)?.0);
         choose(flags, &mut options, &Budget { plans, memory_bytes, gpu_memory_bytes })?;
     }

@@ -2,8 +2,8 @@
 
 use std::num::NonZeroUsize;
 
-use tare_engine::{Device, Kernel, Options};
-use tare_plan::{CacheType, Offload};
+use tare_engine::{Builder, Device, Engine, Kernel, Options, Spec};
+use tare_plan::{CacheType, Extras, Offload, Plan, Settings};
 
 use crate::cache_choice::{Choice, Choices};
 
@@ -39,6 +39,10 @@ pub struct Flags {
     /// Cache type of the values alone
     #[arg(long, global = true, value_name = "TYPE")]
     pub cache_type_v: Option<CacheType>,
+    /// Saved recurrent states that each conversation with a hybrid may hold, so that its next prompt is not read from
+    /// the start [default: 3]
+    #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u16).range(..=1024))]
+    snapshots: Option<u16>,
     /// Tokens per prefill step. 1 sends every token down the decode path
     #[arg(long, global = true, value_name = "N", value_parser = positive_tokens)]
     pub chunk: Option<usize>,
@@ -75,6 +79,22 @@ impl Flags {
         let offload = Offload { layers: self.gpu_layers, cpu_moe: self.cpu_moe };
         settings.gpu = (offload != Offload::default()).then_some(offload);
         options
+    }
+
+    pub fn extras(&self) -> Extras {
+        let mut extras = Extras::default();
+        extras.snapshots = self.snapshots.map_or(extras.snapshots, usize::from);
+        extras
+    }
+
+    /// With the flags that `settings` has no field for.
+    pub fn plan(&self, spec: &Spec, settings: &Settings) -> tare_plan::Result<Plan> {
+        Plan::new(spec, settings)?.with_extras(self.extras())
+    }
+
+    /// With the flags that `options` has no field for.
+    pub fn builder<'a>(&self, spec: &'a Spec, options: &Options) -> Builder<'a> {
+        Engine::builder(spec).options(options.clone()).extras(self.extras())
     }
 
     /// For a command that knows how many tokens it will feed: a cache of just that size, unless `--ctx` says more.

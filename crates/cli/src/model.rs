@@ -6,6 +6,7 @@ use tare_engine::{Backing, Engine, Options};
 use tare_formats::{HubSettings, Source, Spec};
 use tare_text::Tokenizer;
 
+use crate::flags::Flags;
 use crate::output::{note, printable};
 use crate::table::count;
 use crate::{admission, cache_choice};
@@ -23,8 +24,8 @@ impl Model {
     }
 
     /// As [`Self::open`], for a model that is to be loaded with `options`.
-    pub fn open_to_run(name: &str, options: &Options) -> Result<Self> {
-        Self::read(name, &admitted(name, options)?)
+    pub fn open_to_run(name: &str, flags: &Flags, options: &Options) -> Result<Self> {
+        Self::read(name, &admitted(name, flags, options)?)
     }
 
     pub fn read(name: &str, source: &Source) -> Result<Self> {
@@ -36,8 +37,8 @@ impl Model {
         about(&self.name, Tokenizer::load(&self.spec))
     }
 
-    pub fn engine(&self, options: &Options) -> Result<Engine> {
-        let engine = loaded(&self.name, Engine::load(&self.spec, options))?;
+    pub fn engine(&self, flags: &Flags, options: &Options) -> Result<Engine> {
+        let engine = loaded(&self.name, flags.builder(&self.spec, options).load_unadmitted())?;
         cache_choice::note_rings(engine.plan());
         let capacity = options.settings.context_tokens;
         let window = self.spec.window_tokens().unwrap_or(capacity);
@@ -68,10 +69,10 @@ pub fn about<T>(name: &str, result: Result<T, impl Into<anyhow::Error>>) -> Resu
 }
 
 /// The model's files on this machine. Its headers come first, so that what cannot run or fit is not downloaded.
-pub fn admitted(name: &str, options: &Options) -> Result<Source> {
+pub fn admitted(name: &str, flags: &Flags, options: &Options) -> Result<Source> {
     let source = Source::parse(name)?;
     let source = if let Source::Hub(_) = source { source } else { download(&source)? };
-    about(name, admission::admit(&source, &Spec::read(&source)?, options, Backing::File))?;
+    about(name, admission::admit(&source, &Spec::read(&source)?, flags, options, Backing::File))?;
     if let Source::Hub(_) = source { download(&source) } else { Ok(source) }
 }
 

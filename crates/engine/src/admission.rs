@@ -3,13 +3,13 @@
 use std::fmt;
 
 use tare_formats::{Source, Spec};
-use tare_plan::{Budget, CacheType, DRIVER_BYTES, FreeMemory, Plan};
+use tare_plan::{Budget, CacheType, DRIVER_BYTES, Extras, FreeMemory, Plan};
 
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::options::Options;
 use crate::remedies::{Remedy, remedies};
-use crate::target::{card, check_gpu_types};
+use crate::target::{card, check_gpu_types, check_tuned};
 
 /// Where an engine's weights come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,9 +95,10 @@ pub struct Shortfall {
 }
 
 impl Admission {
-    pub(crate) fn unchecked(spec: &Spec, options: &Options) -> Result<Self> {
+    pub(crate) fn unchecked(spec: &Spec, options: &Options, extras: Extras) -> Result<Self> {
         let options = options.resolved()?;
-        let plan = Plan::new(spec, &options.settings)?;
+        let plan = Plan::new(spec, &options.settings)?.with_extras(extras)?;
+        check_tuned(&plan, options.kernel)?;
         check_gpu_types(&plan)?;
         Ok(Self { options, plan, pages_within: None })
     }

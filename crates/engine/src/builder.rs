@@ -2,7 +2,7 @@
 
 use tare_cuda::Driver;
 use tare_formats::{Spec, Weights};
-use tare_plan::{CacheType, Plan, Settings};
+use tare_plan::{CacheType, Extras, Plan, Settings};
 
 use crate::admission::{Admission, AdmissionError, Backing, Memory};
 use crate::device::Device;
@@ -15,6 +15,7 @@ use crate::options::Options;
 pub struct Builder<'a> {
     spec: &'a Spec,
     options: Options,
+    extras: Extras,
     memory_bytes: Option<u64>,
     /// Present where the cache type is to be chosen: the keys' and the values', if either is fixed.
     best_cache: Option<[Option<CacheType>; 2]>,
@@ -24,17 +25,23 @@ pub struct Builder<'a> {
 impl Engine {
     /// For a model that is to be held against the memory before it is loaded.
     pub fn builder(spec: &Spec) -> Builder<'_> {
-        Builder { spec, options: Options::default(), memory_bytes: None, best_cache: None, backing: Backing::File }
+        Builder {
+            spec,
+            options: Options::default(),
+            extras: Extras::default(),
+            memory_bytes: None,
+            best_cache: None,
+            backing: Backing::File,
+        }
     }
 
     /// Maps a local model's weights and allocates what the plan lists, except caches, whatever memory there is.
     pub fn load(spec: &Spec, options: &Options) -> Result<Self> {
-        let builder = Self::builder(spec).options(options.clone());
-        builder.load_as(&builder.unadmitted()?)
+        Self::builder(spec).options(options.clone()).load_unadmitted()
     }
 
     pub fn with_weights(spec: &Spec, weights: Weights, options: &Options) -> Result<Self> {
-        build(&Self::builder(spec).options(options.clone()).unadmitted()?, &weights)
+        Self::builder(spec).options(options.clone()).load_weights(&weights)
     }
 
     /// Runs the GPU's part on a driver of the caller's own, such as the tests' shim, whatever the options' device.
@@ -61,6 +68,17 @@ impl Builder<'_> {
     pub fn slots(mut self, slots: usize) -> Self {
         self.options.settings.slots = slots;
         self
+    }
+
+    /// Saved recurrent states that each conversation may hold, so that its next prompt need not be read from the start.
+    pub fn snapshots(mut self, snapshots: usize) -> Self {
+        self.extras.snapshots = snapshots;
+        self
+    }
+
+    /// Replaces all the settings that [`Options`] has no field for.
+    pub fn extras(self, extras: Extras) -> Self {
+        Self { extras, ..self }
     }
 
     /// A bound on the whole process's main memory, in place of what is free.
@@ -92,9 +110,19 @@ impl Builder<'_> {
         Ok(self.load_as(&self.admit()?)?)
     }
 
+    /// Loads the model whatever memory there is, as [`Engine::load`] does.
+    pub fn load_unadmitted(&self) -> Result<Engine> {
+        self.load_as(&self.unadmitted()?)
+    }
+
+    /// The same with weights that the caller has made.
+    pub fn load_weights(&self, weights: &Weights) -> Result<Engine> {
+        build(&self.unadmitted()?, weights)
+    }
+
     fn unadmitted(&self) -> Result<Admission> {
         self.spec.check_runs()?;
-        Admission::unchecked(self.spec, &self.options)
+        Admission::unchecked(self.spec, &self.options, self.extras)
     }
 
     fn load_as(&self, admission: &Admission) -> Result<Engine> {

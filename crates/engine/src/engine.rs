@@ -10,14 +10,14 @@ use tare_cuda::Driver;
 #[allow(deprecated)]
 use tare_formats::DecoderShape;
 use tare_formats::Weights;
-use tare_models::Heads;
+use tare_models::Memory;
 use tare_plan::{CacheType, Plan, Settings};
 use tare_state::Sequence;
 
 use crate::device::{Device, Kernel};
 use crate::error::{Error, Result};
 use crate::load::{self, Loaded, explained};
-use crate::target::check_gpu_types;
+use crate::target::{check_gpu_types, check_tuned};
 
 static ENGINES_LOADED: AtomicU64 = AtomicU64::new(0);
 
@@ -43,7 +43,7 @@ impl Engine {
     #[allow(deprecated)]
     pub fn from_plan(plan: Plan, weights: &Weights, kernel: Kernel, driver: Option<Box<dyn Driver>>) -> Result<Self> {
         let shape = DecoderShape::of(&*plan.spec().runnable()?);
-        check_gpu_types(&plan)?;
+        check_gpu_types(&plan).and(check_tuned(&plan, kernel))?;
         let device = match driver.as_ref().map(|driver| driver.device().location()) {
             Some(candle_core::DeviceLocation::Cuda { gpu_id }) => Device::Cuda(gpu_id),
             _ => Device::Cpu,
@@ -93,11 +93,11 @@ impl Engine {
         self.model.resident_bytes()
     }
 
-    /// The geometry and the device of each cache.
-    fn caches(&self) -> impl Iterator<Item = (Heads, Option<&candle_core::Device>)> {
+    /// What each layer remembers, and on which device.
+    fn states(&self) -> impl Iterator<Item = (Memory, Option<&candle_core::Device>)> {
         let model = &self.plan.steps().model;
         let first = model.shape.layers.len() - self.plan.gpu.as_ref().map_or(0, |gpu| gpu.layers);
-        model.caches().map(move |(layer, heads)| (heads, self.gpu.as_ref().filter(|_| layer >= first)))
+        model.states.iter().map(move |state| (state.memory, self.gpu.as_ref().filter(|_| state.layer >= first)))
     }
 
     /// The time spent in each operation since this was last called. A GPU works while later operations are
@@ -114,17 +114,27 @@ impl Engine {
     /// An empty sequence of the planned capacity in other cache types, whose bytes the plan does not count.
     pub fn sequence_in(&self, key_type: CacheType, value_type: CacheType) -> Result<Sequence> {
         let settings = Settings { key_type, value_type, ..self.plan.settings.clone() };
-        let mut sequence = Sequence::new(self.caches(), &settings).map_err(|error| explained(&self.plan, error))?;
+        let sequence = Sequence::new(self.states(), &settings, self.plan.extras());
+        let mut sequence = sequence.map_err(|error| explained(&self.plan, error))?;
         self.claim(&mut sequence).and(Ok(sequence))
     }
 
     /// Appends `tokens` a chunk at a time, and returns the last one's logits.
     pub fn feed(&mut self, sequence: &mut Sequence, tokens: &[u32]) -> Result<&mut [f32]> {
         self.check(sequence, tokens)?;
-        for tokens in tokens.chunks(self.plan.settings.chunk_tokens) {
+        self.read(sequence, tokens)?;
+        self.logits(0, 1)
+    }
+
+    /// A chunk at a time, and stopping wherever the sequence is to take a snapshot.
+    fn read(&mut self, sequence: &mut Sequence, mut unread: &[u32]) -> Result<()> {
+        while !unread.is_empty() {
+            let to_fork = sequence.next_fork().map_or(usize::MAX, |fork| fork - sequence.tokens().len());
+            let tokens;
+            (tokens, unread) = unread.split_at(unread.len().min(self.plan.settings.chunk_tokens).min(to_fork));
             self.forward(&mut [Feed { sequence, tokens }], Keep::Last)?;
         }
-        self.logits(0, 1)
+        Ok(())
     }
 
     /// Appends `tokens`, and hands `sink` the logits of each in turn.
@@ -176,24 +186,28 @@ impl Engine {
 
     fn forward(&mut self, feeds: &mut [Feed], keep: Keep) -> Result<()> {
         feeds.iter_mut().try_for_each(|feed| self.resume(feed.sequence))?;
-        self.runner.pass(feeds, keep).map_err(|error| explained(&self.plan, error))
+        let passed = self.runner.pass(feeds, keep);
+        let saved = passed.and_then(|()| feeds.iter_mut().try_for_each(|feed| feed.sequence.snapshot_if_at_fork()));
+        saved.map_err(|error| explained(&self.plan, error))
     }
 
-    /// Reads a sequence's tokens again, if a cut went further back than its state does. Every feed starts with this.
+    /// Reads some of a sequence's tokens again, if a cut went further back than its state does. Every feed starts with this.
     pub fn resume(&mut self, sequence: &mut Sequence) -> Result<()> {
         if sequence.can_resume() {
             return Ok(());
         }
         self.claim(sequence)?;
-        let tokens = sequence.tokens().to_vec();
-        sequence.truncate(0);
-        let mut chunks = tokens.chunks(self.plan.settings.chunk_tokens);
-        chunks.try_for_each(|tokens| self.forward(&mut [Feed { sequence, tokens }], Keep::Last))
+        let unread = sequence.rewind().map_err(|error| explained(&self.plan, error))?;
+        self.read(sequence, &unread)
     }
 
     /// Refuses another engine's sequence, even of the same shape. One that no engine made becomes this one's.
     pub(crate) fn claim(&self, sequence: &mut Sequence) -> Result<()> {
-        let suits = |(layer, (heads, device)): (&tare_state::Layer, (Heads, Option<&candle_core::Device>))| {
+        let mut caches = sequence.layers().iter();
+        let suits = |(memory, device): (Memory, Option<&candle_core::Device>)| {
+            // Only an engine makes a sequence with a recurrent state, so its owner tells.
+            let Memory::KeysAndValues(heads) = memory else { return !sequence.recurrent_layers().is_empty() };
+            let Some(layer) = caches.next() else { return false };
             let is_in_place = match (&layer.device, device) {
                 (Some(found), Some(wanted)) => found.same_device(wanted),
                 (found, wanted) => found.is_some() == wanted.is_some(),
@@ -201,8 +215,7 @@ impl Engine {
             let has_window = layer.is_ring() == heads.window.is_some_and(|window| window < sequence.capacity());
             is_in_place && has_window && (layer.keys.heads, layer.keys.head_dim) == (heads.kv, heads.key_dim)
         };
-        let layers = sequence.layers();
-        let fits = layers.len() == self.caches().count() && layers.iter().zip(self.caches()).all(suits);
+        let fits = self.states().all(suits) && caches.next().is_none();
         if fits && sequence.claim(self.id) { Ok(()) } else { Err(Error::ForeignSequence) }
     }
 

@@ -189,7 +189,7 @@ impl Engine {
     ) -> Result<Completion> {
         let mut generation = Generation::new(prompt, request, sequence.capacity())?;
         self.claim(sequence)?;
-        let cached_tokens = sequence.keep_prefix_of(&prompt.tokens);
+        let cached_tokens = sequence.keep_prefix_with_forks(&prompt.tokens, &tokenizer.forks(&prompt.tokens));
         let (mut prefill, mut decode) = (Pace::default(), Pace::default());
         let mut advance = |tokens: &[u32], pace: &mut Pace| -> Result<Option<u32>> {
             let started = Instant::now();

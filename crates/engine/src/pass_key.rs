@@ -62,6 +62,7 @@ impl Engine {
             self.feed(cache, tokens)?;
             advance(progress, tokens.len())?;
         }
+        cache.snapshot()?;
         let mut ask = |key: &PassKey| {
             cache.truncate(test.prompt.len());
             let mut tokens = &key.question[..];

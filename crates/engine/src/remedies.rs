@@ -13,6 +13,7 @@ pub struct Remedy {
     pub context_tokens: Option<usize>,
     pub cache_type: Option<CacheType>,
     pub slots: Option<usize>,
+    pub snapshots: Option<usize>,
     pub experts_on_cpu: bool,
     pub gpu_layers: Option<usize>,
     /// A smaller file of the largest model, from its own repository or folder.
@@ -36,7 +37,13 @@ impl From<Advice> for Remedy {
 pub fn remedies(sources: &[Source], budget: &Budget) -> Vec<Remedy> {
     let smaller = (!budget.fits()).then(|| smaller_file(sources, budget)).flatten();
     let splits = budget.splits().into_iter().filter_map(|split| split_remedy(budget, &split));
-    budget.advice().into_iter().map(Remedy::from).chain(splits).chain(smaller).collect()
+    budget.advice().into_iter().map(Remedy::from).chain(fewer_snapshots(budget)).chain(splits).chain(smaller).collect()
+}
+
+fn fewer_snapshots(budget: &Budget) -> Option<Remedy> {
+    let fewer = budget.with_fewer_snapshots()?;
+    let snapshots = Some(fewer.plans.first()?.extras().snapshots);
+    Some(Remedy { snapshots, total_bytes: fewer.total_bytes() + fewer.gpu_bytes(), ..Remedy::default() })
 }
 
 fn split_remedy(asked: &Budget, split: &Budget) -> Option<Remedy> {
@@ -56,7 +63,7 @@ fn smaller_file(sources: &[Source], budget: &Budget) -> Option<Remedy> {
         return None;
     }
     let total_with = |spec: &Spec| {
-        let smaller = Plan::new(spec, &plan.settings).ok()?;
+        let smaller = Plan::new(spec, &plan.settings).and_then(|smaller| smaller.with_extras(plan.extras())).ok()?;
         let total = others.saturating_add(smaller.total_bytes());
         let on_gpu = (budget.gpu_bytes() - plan.gpu_bytes()).saturating_add(smaller.gpu_bytes());
         (total <= budget.memory_bytes && on_gpu <= budget.gpu_memory_bytes).then(|| total.saturating_add(on_gpu))

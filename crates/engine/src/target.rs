@@ -2,6 +2,7 @@
 
 use tare_cuda::{Card, candle_type, gpu};
 use tare_formats::printable;
+use tare_plan::steps::Step;
 use tare_plan::{Plan, Settings};
 
 use crate::device::{Device, Kernel};
@@ -48,9 +49,22 @@ pub fn check_gpu_types(plan: &Plan) -> Result<()> {
     let spec = plan.spec();
     let model = spec.runnable()?;
     let weights = plan.steps().offloaded_weights(gpu.offload).into_iter().map(|id| model.weight(id));
-    let mut matrices = weights.filter(|weight| weight.shape.len() > 1).filter_map(|weight| spec.tensor_of(weight, 0));
+    let mut matrices = weights.filter(|weight| !weight.is_widened()).filter_map(|weight| spec.tensor_of(weight, 0));
     match matrices.find(|tensor| tensor.kind.block().and_then(candle_type).is_none()) {
         Some(tensor) => Err(Error::NotOnGpu { tensor: printable(&tensor.name), kind: tensor.kind }),
         None => Ok(()),
     }
+}
+
+/// Refuses a hybrid where the tuned kernels were asked for by name. Under `auto` it takes the portable path.
+pub(crate) fn check_tuned(plan: &Plan, kernel: Kernel) -> Result<()> {
+    if kernel != Kernel::Tuned || !plan.steps().list.iter().any(Step::has_recurrent_state) {
+        return Ok(());
+    }
+    let spec = plan.spec();
+    let cause = format!(
+        "`{}` is a hybrid, and CUDA's tuned kernels have no Gated DeltaNet; the portable kernel and the CPU run it",
+        spec.architecture
+    );
+    Err(tare_formats::Error::unsupported(&spec.origin, cause).into())
 }

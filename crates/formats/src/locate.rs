@@ -1,5 +1,7 @@
 //! Finds where a model's files keep each of its weights.
 
+use std::ops::Range;
+
 use tare_files::{Error, Result, Role, Tensor, TensorType};
 use tare_models::{Weight, names};
 use tare_quant::{BlockScales, BlockType};
@@ -8,19 +10,32 @@ use crate::released::Slot;
 use crate::spec::{Format, Spec};
 
 const EXPERT: &str = "{expert}";
-/// Transformers 5 keeps all of a layer's experts in two tensors. For each end of a name: that tensor, the matrix's
-/// place within one expert's rows, and how many matrices those rows hold.
-const FUSED_EXPERTS: [(&str, &str, u64, u64); 3] = [
-    ("{expert}.gate_proj.weight", "gate_up_proj", 0, 2),
-    ("{expert}.up_proj.weight", "gate_up_proj", 1, 2),
-    ("{expert}.down_proj.weight", "down_proj", 0, 1),
+const SQUARE: u64 = BlockScales::SIDE as u64;
+
+/// A tensor that holds all of a layer's experts, with one or two matrices for each.
+struct Fused {
+    /// The end of a weight's name, and what stands there in the tensor's.
+    ending: &'static str,
+    fused_ending: &'static str,
+    /// The weight's place among an expert's matrices.
+    place: u64,
+    matrices: u64,
+}
+
+/// Transformers 5's, and those of a GGUF that keeps the first of them whole.
+const FUSED: [Fused; 5] = [
+    Fused { ending: "{expert}.gate_proj.weight", fused_ending: "gate_up_proj", place: 0, matrices: 2 },
+    Fused { ending: "{expert}.up_proj.weight", fused_ending: "gate_up_proj", place: 1, matrices: 2 },
+    Fused { ending: "{expert}.down_proj.weight", fused_ending: "down_proj", place: 0, matrices: 1 },
+    Fused { ending: "gate_exps.weight", fused_ending: "gate_up_exps.weight", place: 0, matrices: 2 },
+    Fused { ending: "up_exps.weight", fused_ending: "gate_up_exps.weight", place: 1, matrices: 2 },
 ];
 
-/// A matrix's share of a tensor: the `index`th of `of` equal runs of rows.
+/// A matrix's share of a tensor.
 pub(crate) struct Share<'a> {
     pub tensor: &'a Tensor,
-    pub index: u64,
-    pub of: u64,
+    /// Counted through all of the tensor's matrices.
+    pub rows: Range<u64>,
     pub packing: Packing,
 }
 
@@ -31,6 +46,17 @@ pub(crate) enum Packing {
     OneExpert,
     /// All the experts, with this many matrices for each.
     Fused(u64),
+    /// With other weights, which have this many rows in all.
+    Merged(u64),
+}
+
+impl<'a> Share<'a> {
+    /// The `index`th of `of` equal runs of rows.
+    fn part(tensor: &'a Tensor, index: u64, of: u64, packing: Packing) -> Option<Self> {
+        let all_rows = tensor.values().checked_div(tensor.shape.last().copied().unwrap_or(1)).unwrap_or(0);
+        let rows = all_rows.checked_div(of)?;
+        (index < of).then(|| Self { tensor, rows: index * rows..(index + 1) * rows, packing })
+    }
 }
 
 impl Spec {
@@ -60,49 +86,69 @@ impl Spec {
     }
 
     pub(crate) fn share(&self, weight: &Weight, expert: usize) -> Option<Share<'_>> {
-        let name = self.name_of(weight, expert);
         let is_stack = weight.in_checkpoint.contains(EXPERT);
-        // transformers finds a decoder's tensors with or without the prefix.
-        let named = self.tensor(&name).or_else(|| self.tensor(name.strip_prefix("model.")?));
-        let all_of = |tensor, packing| Share { tensor, index: 0, of: 1, packing };
-        let share = match (named, self.format) {
-            (Some(tensor), Format::Safetensors) if is_stack => all_of(tensor, Packing::OneExpert),
-            (None, Format::Safetensors) if is_stack => self.fused_share(weight, expert as u64)?,
-            (Some(tensor), _) if is_stack => {
-                Share { tensor, index: expert as u64, of: *tensor.shape.first()?, packing: Packing::Whole }
-            }
+        match (self.named(&self.name_of(weight, expert)), self.format) {
+            (Some(tensor), Format::Safetensors) if is_stack => Share::part(tensor, 0, 1, Packing::OneExpert),
+            (Some(tensor), _) if is_stack => Share::part(tensor, expert as u64, *tensor.shape.first()?, Packing::Whole),
+            (Some(tensor), _) => Share::part(tensor, 0, 1, Packing::Whole),
+            (None, _) if is_stack => self.fused_share(weight, expert as u64),
             // Of two tied tensors, a writer may keep either.
             (None, format) if weight.name == names::EMBEDDING.0 => {
                 let head = self.tensor(if format == Format::Safetensors { names::HEAD.1 } else { names::HEAD.0 });
-                all_of(head.filter(|head| head.role == Role::Embedding)?, Packing::Whole)
+                Share::part(head.filter(|head| head.role == Role::Embedding)?, 0, 1, Packing::Whole)
             }
-            _ => all_of(named?, Packing::Whole),
-        };
-        (share.index < share.of).then_some(share)
+            (None, _) => {
+                let merged = weight.merged.as_ref()?;
+                let rows = merged.first_row..merged.first_row + weight.rows() as u64;
+                Some(Share { tensor: self.tensor(&merged.name)?, rows, packing: Packing::Merged(merged.all_rows) })
+            }
+        }
+    }
+
+    /// transformers finds a decoder's tensors without their prefix too, and beside an image encoder's under a longer one.
+    fn named(&self, name: &str) -> Option<&Tensor> {
+        self.tensor(name).or_else(|| {
+            let bare = name.strip_prefix("model.")?;
+            self.tensor(bare).or_else(|| self.tensor(&format!("model.language_model.{bare}")))
+        })
     }
 
     fn fused_share(&self, weight: &Weight, expert: u64) -> Option<Share<'_>> {
-        let &(end, fused, place, matrices) =
-            FUSED_EXPERTS.iter().find(|(end, ..)| weight.in_checkpoint.ends_with(end))?;
-        let tensor = self.tensor(&weight.in_checkpoint.replace(end, fused))?;
-        let of = tensor.shape.first()? * matrices;
-        Some(Share { tensor, index: expert * matrices + place, of, packing: Packing::Fused(matrices) })
+        let name = if self.format == Format::Safetensors { &weight.in_checkpoint } else { &weight.name };
+        let Fused { ending, fused_ending, place, matrices } = *FUSED.iter().find(|it| name.ends_with(it.ending))?;
+        let tensor = self.named(&name.replace(ending, fused_ending))?;
+        Share::part(tensor, expert * matrices + place, tensor.shape.first()? * matrices, Packing::Fused(matrices))
     }
 
-    /// The block scales of an FP8 tensor in a checkpoint. A config's tensors stand for both together.
-    pub(crate) fn scales(&self, tensor: &Tensor) -> Result<Option<&Tensor>> {
+    /// The block scales of a share of an FP8 tensor in a checkpoint. A config's tensors stand for both together.
+    pub(crate) fn scales(&self, share: &Share) -> Result<Option<Share<'_>>> {
+        let tensor = share.tensor;
         if tensor.kind != TensorType::Block(BlockType::F8_E4M3) || self.format == Format::Config {
             return Ok(None);
         }
-        let name = format!("{}_scale_inv", tensor.name);
-        let squares: Vec<u64> = tensor.shape.iter().map(|side| side.div_ceil(BlockScales::SIDE as u64)).collect();
-        let is_float = |scales: &Tensor| scales.kind.block().is_some_and(|kind| BlockScales::TYPES.contains(&kind));
-        let cause = match self.tensor(&name) {
-            _ if squares.len() != 2 => format!("tensor `{}` is FP8, which runs only as a single matrix", tensor.name),
-            Some(scales) if scales.shape == squares && is_float(scales) => return Ok(Some(scales)),
-            Some(Tensor { kind, shape, .. }) => format!("tensor `{name}` is {shape:?} {kind}, not {squares:?} floats"),
-            None => format!("tensor `{name}` is missing, and FP8 weights mean nothing without their scales"),
+        let invalid = |cause: String| Err(Error::invalid(&self.origin, cause));
+        let (stacked, rows, columns) = match (&tensor.shape[..], share.packing) {
+            ([stacked @ .., rows @ 1..=u64::MAX, columns], Packing::Fused(_)) => (stacked, *rows, *columns),
+            ([rows @ 1..=u64::MAX, columns], _) => (&[][..], *rows, *columns),
+            _ => return invalid(format!("tensor `{}` is FP8, which runs only as a matrix", tensor.name)),
         };
-        Err(Error::invalid(&self.origin, cause))
+        let first_row = share.rows.start % rows;
+        if !first_row.is_multiple_of(SQUARE) {
+            return invalid(format!("a square of scales in tensor `{}` reaches across two matrices", tensor.name));
+        }
+        let name = format!("{}_scale_inv", tensor.name);
+        let squares = [stacked, &[rows.div_ceil(SQUARE), columns.div_ceil(SQUARE)]].concat();
+        let is_float = |scales: &Tensor| scales.kind.block().is_some_and(|kind| BlockScales::TYPES.contains(&kind));
+        match self.tensor(&name) {
+            Some(scales) if scales.shape == squares && is_float(scales) => {
+                let first = share.rows.start / rows * rows.div_ceil(SQUARE) + first_row / SQUARE;
+                let rows = first..first + (share.rows.end - share.rows.start).div_ceil(SQUARE);
+                Ok(Some(Share { tensor: scales, rows, packing: share.packing }))
+            }
+            Some(Tensor { kind, shape, .. }) => {
+                invalid(format!("tensor `{name}` is {shape:?} {kind}, not {squares:?} floats"))
+            }
+            None => invalid(format!("tensor `{name}` is missing, and FP8 weights mean nothing without their scales")),
+        }
     }
 }

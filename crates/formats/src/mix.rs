@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use tare_files::{Error, Result, Role, Tensor, TensorType};
-use tare_models::{Weight, names};
+use tare_models::{Description, Weight, names};
 use tare_quant::BlockType::{self, BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0};
 
 #[allow(deprecated)]
@@ -44,18 +44,22 @@ impl Mix {
     #[allow(deprecated)]
     pub fn block_type(self, tensor: &Expected, layers: usize, tied: bool) -> BlockType {
         let Expected { name, shape, role, layer, .. } = tensor.clone();
-        self.type_of(&Weight { name, in_checkpoint: String::new(), shape, role, layer }, layers, tied)
+        self.type_of(&Weight { role, layer, ..Weight::new(name, String::new(), shape) }, layers, tied)
     }
 
     pub(crate) fn type_of(self, tensor: &Weight, layers: usize, tied: bool) -> BlockType {
         if tensor.role == Role::Vision {
             return F16;
         }
-        let is_matrix = tensor.shape.len() > 1 && tensor.name.ends_with(".weight") && tensor.role != Role::Router;
+        let is_matrix = !tensor.is_widened()
+            && tensor.rows() > 1
+            && tensor.name.ends_with(".weight")
+            && tensor.role != Role::Router;
         let Some(&columns) = tensor.shape.last().filter(|_| is_matrix) else { return F32 };
         // The first and last eighth, and every third layer between.
         let is_sensitive = |layer| layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
-        let suffers = [names::VALUE, names::DOWN, names::EXPERT_DOWN].iter().any(|name| tensor.name.ends_with(name.0));
+        let sensitive = [names::VALUE, names::QKV, names::DOWN, names::EXPERT_DOWN, names::SHARED[2]];
+        let suffers = sensitive.iter().any(|name| tensor.name.ends_with(name.0));
         let wanted = if tensor.name == names::HEAD.0 || tied && tensor.name == names::EMBEDDING.0 {
             self.head
         } else if suffers && tensor.layer.is_some_and(is_sensitive) {
@@ -93,6 +97,10 @@ impl Spec {
         let unknown = || format!("the tensors of architecture `{}` are not known", self.architecture);
         let known = self.description().filter(|model| model.family.is_known());
         let model = known.ok_or_else(|| Error::unsupported(&self.origin, unknown()))?;
+        // A GGUF may lay a checkpoint's weights out in other tensors.
+        let export =
+            model.family.export.filter(|_| self.format != Format::Gguf).and_then(|rule| rule(&model.shape).ok());
+        let model = Description::new(model.family, export.map_or_else(|| model.shape.clone(), |export| export.shape));
         let typed = model.weights.iter().map(|tensor| {
             let kind = mix.type_of(tensor, model.shape.layers.len(), model.shape.tied);
             let bytes = kind.checked_bytes(tensor.values()).unwrap_or(u64::MAX);
@@ -101,6 +109,7 @@ impl Spec {
         });
         let mut spec = self.clone();
         spec.set_tensors(typed.collect())?;
+        spec.describe(model);
         spec.name = format!("{} as {mix}", self.name);
         (spec.format, spec.files) = (Format::Config, Vec::new());
         (spec.declared_mix, spec.quantization) = (Some(mix.to_string()), None);

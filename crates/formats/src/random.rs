@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use rand::rngs::SmallRng;
 use rand::{Rng, RngCore, SeedableRng};
 use tare_files::{Role, Tensor};
+use tare_models::names;
 use tare_quant::BlockType;
 
 /// Tensors are tiled with runs of this many values, which is whole blocks of every type.
@@ -14,7 +15,7 @@ const RUN_VALUES: usize = 256;
 pub(crate) struct Filler {
     hidden: usize,
     rng: SmallRng,
-    pools: HashMap<(BlockType, u32), Vec<u8>>,
+    pools: HashMap<(BlockType, [u32; 2]), Vec<u8>>,
 }
 
 impl Filler {
@@ -24,9 +25,13 @@ impl Filler {
 
     pub fn fill(&mut self, tensor: &Tensor, kind: BlockType, bytes: &mut [u8]) {
         let unit = (self.hidden as f32).sqrt().recip();
-        let feeds_residual = ["attn_output", "o_proj", "down"].iter().any(|name| tensor.name.contains(name));
+        let feeds_residual =
+            ["attn_output", "o_proj", "ssm_out", "out_proj", "down"].iter().any(|name| tensor.name.contains(name));
         let (mean, spread) = match tensor.role {
             Role::Embedding => (0.0, 0.3),
+            // Negative, so that a recurrent state fades.
+            _ if tensor.name.ends_with(names::DECAY.0) => (-0.1, 0.0),
+            _ if tensor.name.contains("conv1d") => (0.0, 0.5),
             // Blocks add little to the residual stream, so that each token keeps its own direction and routes to
             // its own experts. At full strength all tokens drift together and share a few.
             _ if feeds_residual => (0.0, 0.05 * unit),
@@ -34,7 +39,8 @@ impl Filler {
             _ => (0.0, unit),
         };
         let rng = &mut self.rng;
-        let pool = self.pools.entry((kind, f32::to_bits(spread))).or_insert_with(|| pool(kind, mean, spread, rng));
+        let pool =
+            self.pools.entry((kind, [mean, spread].map(f32::to_bits))).or_insert_with(|| pool(kind, mean, spread, rng));
         let run_bytes = kind.bytes(RUN_VALUES);
         let runs = pool.len() / run_bytes;
         for run in bytes.chunks_mut(run_bytes) {

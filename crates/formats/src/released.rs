@@ -1,12 +1,12 @@
 //! The types in which 0.1.0 described a model. Each is a view of a [`Description`], and nothing in tare reads them.
 #![allow(deprecated)]
 
-use tare_files::{Role, classify};
+use tare_files::Role;
 use tare_models::families::{
     self, bert, deepseek, gemma3, gpt_oss, llama, mistral, mixtral, qwen_hybrid, qwen2, qwen3,
 };
 use tare_models::names::{self, Name, bias_of};
-use tare_models::{Biases, Description, FeedForward, Heads, Layer, Mixer, Rope, RopeScaling, Shape, State, Weight};
+use tare_models::{Biases, Description, FeedForward, Layer, Mixer, Rope, RopeScaling, Shape, State, Weight};
 
 #[deprecated = "later families are all `Unknown` here; use `Spec::architecture`"]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +27,7 @@ pub enum Family {
     Unknown,
 }
 
-static FAMILIES: [(Family, &tare_models::Family); 11] = [
+static FAMILIES: [(Family, &tare_models::Family); 13] = [
     (Family::Qwen3, &qwen3::DENSE),
     (Family::Qwen3Moe, &qwen3::MOE),
     (Family::Qwen2, &qwen2::FAMILY),
@@ -37,7 +37,9 @@ static FAMILIES: [(Family, &tare_models::Family); 11] = [
     (Family::Gemma3, &gemma3::FAMILY),
     (Family::GptOss, &gpt_oss::FAMILY),
     (Family::DeepSeek, &deepseek::FAMILY),
-    (Family::QwenHybrid, &qwen_hybrid::FAMILY),
+    (Family::QwenHybrid, &qwen_hybrid::DENSE),
+    (Family::QwenHybrid, &qwen_hybrid::MOE),
+    (Family::QwenHybrid, &qwen_hybrid::NEXT),
     (Family::Bert, &bert::FAMILY),
 ];
 
@@ -99,9 +101,12 @@ impl Blueprint {
         }
     }
 
-    /// The way back, for a blueprint that a program has built or changed.
-    pub(crate) fn described(&self) -> Description {
-        let known = FAMILIES.iter().find(|(family, _)| *family == self.family);
+    /// The way back, for a blueprint that a program has built or changed. What a blueprint cannot say comes from
+    /// `earlier`, the description that it was made from.
+    pub(crate) fn described(&self, earlier: Option<&Description>) -> Description {
+        let alike = || FAMILIES.iter().filter(|(family, _)| *family == self.family);
+        let earlier = earlier.filter(|earlier| alike().any(|(_, family)| family.is(earlier.family)));
+        let family = earlier.map(|earlier| earlier.family).or(alike().next().map(|&(_, family)| family));
         let shape = Shape {
             hidden: self.hidden,
             vocab: self.vocab,
@@ -114,9 +119,11 @@ impl Blueprint {
             position_rows: self.position_rows,
             norm_eps: self.norm_eps,
             rope: self.rope.clone(),
+            turned_channels: earlier.and_then(|earlier| earlier.shape.turned_channels),
+            delta_layout: earlier.map(|earlier| earlier.shape.delta_layout).unwrap_or_default(),
             obstacles: self.obstacles.clone(),
         };
-        Description::new(known.map_or(&families::unknown::FAMILY, |&(_, family)| family), shape)
+        Description::new(family.unwrap_or(&families::unknown::FAMILY), shape)
     }
 
     /// Every tensor, in the order that a token meets them. `None` for an unknown family.
@@ -126,7 +133,7 @@ impl Blueprint {
             let slot = Slot::named(&name, layer).filter(|_| role != Role::Attention || !layer.is_some_and(is_latent));
             Expected { name, shape, role, layer, slot }
         };
-        (self.family != Family::Unknown).then(|| self.described().weights.into_iter().map(view).collect())
+        (self.family != Family::Unknown).then(|| self.described(None).weights.into_iter().map(view).collect())
     }
 
     /// What keeps a [`DecoderShape`] from describing a model of a family that it does describe.
@@ -144,7 +151,7 @@ impl Blueprint {
 
 impl From<&Blueprint> for Vec<State> {
     fn from(blueprint: &Blueprint) -> Self {
-        blueprint.described().states
+        blueprint.described(None).states
     }
 }
 
@@ -196,7 +203,7 @@ impl DecoderShape {
     #[doc(hidden)]
     pub fn of(model: &Description) -> Self {
         let shape = &model.shape;
-        let heads = shape.layers.iter().find_map(|layer| Heads::of(layer.mixer));
+        let heads = shape.first_heads();
         Self {
             hidden: shape.hidden,
             heads: heads.map_or(0, |heads| heads.queries),
@@ -287,7 +294,7 @@ impl Slot {
         };
         let names = [name.in_gguf(layer), name.in_checkpoint(layer)];
         let [name, in_checkpoint] = names.map(|name| if is_bias { bias_of(&name) } else { name });
-        (Weight { role: classify(&name).0, name, in_checkpoint, shape: Vec::new(), layer }, expert)
+        (Weight::new(name, in_checkpoint, Vec::new()), expert)
     }
 
     fn named(name: &str, layer: Option<usize>) -> Option<Self> {

@@ -36,12 +36,12 @@ impl Spec {
             return Err(self.refusal(obstacle));
         }
         let mut used = HashSet::new();
-        for weight in &model.weights {
+        for weight in model.used_weights() {
             let apart = weight.experts().filter(|_| self.format == Format::Safetensors);
             for expert in 0..apart.unwrap_or(1) {
-                let tensor = self.check(weight, expert)?;
-                used.insert(tensor.name.as_str());
-                used.extend(self.scales(tensor)?.map(|scales| scales.name.as_str()));
+                let share = self.check(weight, expert)?;
+                used.insert(share.tensor.name.as_str());
+                used.extend(self.scales(&share)?.map(|scales| scales.tensor.name.as_str()));
             }
         }
         // A weight that would be left out means another computation than the model's.
@@ -81,8 +81,8 @@ impl Spec {
         format!("use the model's GGUF or its unquantised checkpoint, as in Qwen/{plain}-GGUF:Q4_K_M or Qwen/{plain}")
     }
 
-    fn check(&self, weight: &Weight, expert: usize) -> Result<&Tensor> {
-        let Some(Share { tensor, packing, .. }) = self.share(weight, expert) else {
+    fn check(&self, weight: &Weight, expert: usize) -> Result<Share<'_>> {
+        let Some(share @ Share { tensor, packing, .. }) = self.share(weight, expert) else {
             let is_head = weight.role == Role::Head;
             let hint = if is_head { ", and the config does not tie the head to the embedding" } else { "" };
             let name = self.name_of(weight, expert);
@@ -100,10 +100,13 @@ impl Spec {
             Packing::Whole => {}
             Packing::OneExpert => wanted = wanted.split_off(1),
             Packing::Fused(matrices) => wanted[1] *= matrices,
+            Packing::Merged(rows) => wanted[0] = rows,
         }
-        if *shape != wanted {
+        // Writers differ on whether to keep an axis of one, such as the middle one of a convolution's taps.
+        let plain = |shape: &[u64]| Vec::from_iter(shape.iter().copied().filter(|&side| side != 1));
+        if plain(shape) != plain(&wanted) || shape.last() != wanted.last() {
             return Err(Error::invalid(file, format!("tensor `{name}` is {shape:?}, but the model needs {wanted:?}")));
         }
-        Ok(tensor)
+        Ok(share)
     }
 }

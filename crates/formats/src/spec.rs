@@ -113,7 +113,7 @@ impl Spec {
         // The field is public, and what a program does to it must still count.
         let blueprint = self.blueprint.as_ref()?;
         let unchanged = self.description.clone().filter(|model| Blueprint::of(model) == *blueprint);
-        Some(unchanged.unwrap_or_else(|| Arc::new(blueprint.described())))
+        Some(unchanged.unwrap_or_else(|| Arc::new(blueprint.described(self.description.as_deref()))))
     }
 
     /// The rows of logits that a token yields; 0 where the headers do not say.

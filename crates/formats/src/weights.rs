@@ -1,8 +1,9 @@
 //! A model's weights, left where they lie in memory-mapped files.
 
 use tare_files::{Error, Map, Result, Stored, Tensor};
-use tare_models::Weight;
+use tare_models::{Change, Weight};
 
+use crate::locate::Share;
 use crate::random::Filler;
 use crate::released::Slot;
 use crate::spec::{Format, Spec, no_weights};
@@ -54,19 +55,23 @@ impl Weights {
         let spec = &self.spec;
         let absent = || Error::invalid(&spec.origin, format!("tensor `{}` is missing", spec.name_of(weight, expert)));
         let share = spec.share(weight, expert).ok_or_else(absent)?;
-        let scales = spec.scales(share.tensor)?.map(|scales| self.part(scales, 0, 1)).transpose()?;
-        Ok(self.part(share.tensor, share.index, share.of)?.with_scales(scales))
+        let scales = spec.scales(&share)?.map(|scales| self.part(scales)).transpose()?;
+        Ok(self.part(share)?.with_scales(scales))
     }
 
-    /// The `index`th of `of` equal runs of a tensor's rows.
-    fn part(&self, tensor: &Tensor, index: u64, of: u64) -> Result<Stored> {
+    /// What makes a weight's stored values into those that the program uses.
+    #[doc(hidden)]
+    pub fn change(&self, weight: &Weight) -> Change {
+        if self.spec.format == Format::Safetensors { weight.from_checkpoint } else { Change::Same }
+    }
+
+    fn part(&self, Share { tensor, rows, .. }: Share) -> Result<Stored> {
         let origin = &self.spec.origin;
         let unusable = || Error::unsupported(origin, format!("tensor `{}` is {}", tensor.name, tensor.kind));
         let kind = tensor.kind.block().filter(|kind| kind.decoder().is_some()).ok_or_else(unusable)?;
         let columns = tensor.shape.last().copied().unwrap_or(1);
-        let rows = tensor.values().checked_div(columns).unwrap_or(0) / of;
-        let bytes = kind.checked_bytes(rows * columns).ok_or_else(unusable)?;
-        let start = tensor.offset + index * bytes;
+        let start = tensor.offset + kind.checked_bytes(rows.start * columns).ok_or_else(unusable)?;
+        let rows = rows.end - rows.start;
         let stored = self.maps.get(tensor.file).and_then(|map| map.stored(start, kind, rows, columns));
         stored.ok_or_else(|| Error::invalid(origin, format!("tensor `{}` lies outside its file", tensor.name)))
     }

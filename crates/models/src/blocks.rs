@@ -1,6 +1,6 @@
 //! The parts of a layer that several families have in common.
 
-use crate::names;
+use crate::names::{self, Name};
 use crate::program::Value;
 use crate::shape::FeedForward;
 use crate::writer::Writer;
@@ -11,15 +11,17 @@ pub fn feed_forward(p: &Writer, x: Value, kind: FeedForward) -> Value {
     if width == 0 {
         p.refuse("the feed-forward width is missing or 0");
     }
-    let has_bias = p.shape.biases.feed_forward;
     match kind {
-        FeedForward::Dense { .. } => {
-            let gate = p.silu(p.linear(x, names::GATE, width, has_bias));
-            let inner = p.multiply(gate, p.linear(x, names::UP, width, has_bias));
-            p.linear(inner, names::DOWN, p.width(x), has_bias)
-        }
+        FeedForward::Dense { .. } => gated(p, x, [names::GATE, names::UP, names::DOWN], width),
         FeedForward::Routed { experts, active, normalize, .. } => {
             p.experts(x, p.route(x, experts, active, normalize), experts, width)
         }
     }
+}
+
+pub fn gated(p: &Writer, x: Value, [gate, up, down]: [Name; 3], width: usize) -> Value {
+    let has_bias = p.shape.biases.feed_forward;
+    let gate = p.silu(p.linear(x, gate, width, has_bias));
+    let inner = p.multiply(gate, p.linear(x, up, width, has_bias));
+    p.linear(inner, down, p.width(x), has_bias)
 }

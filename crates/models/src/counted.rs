@@ -10,9 +10,10 @@ pub fn embedding(p: &Writer) {
 }
 
 /// The norm and the three projections before attention.
-pub fn projections(p: &Writer, heads: Heads, query_width: usize) {
+pub fn projections(p: &Writer, heads: Heads) {
     p.weight(names::ATTENTION_NORM, &[p.shape.hidden]);
-    let widths = [(names::QUERY, query_width), (names::KEY, heads.key_width()), (names::VALUE, heads.value_width())];
+    let widths =
+        [(names::QUERY, heads.query_width()), (names::KEY, heads.key_width()), (names::VALUE, heads.value_width())];
     for (name, rows) in widths {
         p.matrix(name, rows, p.shape.hidden, p.shape.biases.qkv);
     }
@@ -65,6 +66,11 @@ pub fn ending(p: &Writer) {
     if !p.shape.tied {
         p.weight(names::HEAD, &[p.shape.vocab, p.shape.hidden]);
     }
+    image_encoder(p);
+}
+
+/// One that a checkpoint carries beside its decoder, and that text never reaches.
+pub fn image_encoder(p: &Writer) {
     if p.shape.vision_parameters > 0 {
         p.weight(Name("vision_encoder", "vision_encoder"), &[p.shape.vision_parameters as usize]);
     }

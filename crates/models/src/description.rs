@@ -3,10 +3,11 @@
 use crate::families::{llama, qwen3};
 use crate::family::Family;
 use crate::names;
-use crate::program::{Program, Weight, WeightId};
+use crate::program::{Program, WeightId};
 use crate::rope::{Rope, RopeScaling};
 use crate::shape::{Biases, Heads, Layer, Mixer, Shape};
 use crate::state::{Memory, State};
+use crate::weight::Weight;
 use crate::writer::Page;
 
 #[derive(Debug)]
@@ -43,6 +44,11 @@ impl Description {
             Memory::KeysAndValues(heads) => Some((state.layer, heads)),
             _ => None,
         })
+    }
+
+    /// Those that generating text needs.
+    pub fn used_weights(&self) -> impl Iterator<Item = &Weight> {
+        self.weights.iter().filter(|weight| weight.role.is_resident())
     }
 
     pub fn has_head_norms(&self) -> bool {

@@ -4,6 +4,7 @@ use std::fmt;
 
 use tare_files::Result;
 
+use crate::export::Export;
 use crate::headers::{Config, GgufHeader};
 use crate::shape::Shape;
 use crate::writer::Writer;
@@ -27,13 +28,6 @@ pub struct Family {
 
 /// The error names what llama.cpp would refuse, or would run as some other model.
 type ExportRule = fn(&Shape) -> Result<Export, &'static str>;
-
-/// How a checkpoint becomes a GGUF.
-pub struct Export {
-    pub architecture: &'static str,
-    /// The architecture has each RoPE pair side by side, so the rows of queries and keys must be reordered.
-    pub interleaves: bool,
-}
 
 impl Family {
     pub fn runs(&self) -> bool {

@@ -6,6 +6,7 @@
 mod blocks;
 mod counted;
 mod description;
+mod export;
 pub mod families;
 mod family;
 mod headers;
@@ -15,12 +16,18 @@ mod rope;
 mod shape;
 mod state;
 mod vision;
+mod weight;
 mod writer;
 
 pub use description::Description;
-pub use family::{Export, Family};
+pub use export::{Export, Key, Origin};
+pub use family::Family;
 pub use headers::{Config, GgufHeader};
-pub use program::{Attention, Experts, Head, Linear, Node, Norm, Op, Program, Rotary, Router, Value, Weight, WeightId};
+pub use program::{
+    Activation, Attention, Channels, Convolution, DeltaRule, Experts, Head, Linear, Node, Norm, Op, Program, Rotary,
+    Router, Value, WeightId,
+};
 pub use rope::{Rope, RopeScaling, yarn_scale};
-pub use shape::{Biases, FeedForward, Heads, Layer, Mixer, Shape};
-pub use state::{Memory, State};
+pub use shape::{Biases, DeltaHeads, DeltaLayout, FeedForward, Heads, Layer, Mixer, Shape};
+pub use state::{Memory, Recurrent, State};
+pub use weight::{Change, Merged, Weight};

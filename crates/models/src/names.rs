@@ -17,6 +17,12 @@ pub const OUTPUT: Name = Name("attn_output.weight", "self_attn.o_proj.weight");
 pub const QUERY_NORM: Name = Name("attn_q_norm.weight", "self_attn.q_norm.weight");
 pub const KEY_NORM: Name = Name("attn_k_norm.weight", "self_attn.k_norm.weight");
 
+/// The queries, keys and values together.
+pub const QKV: Name = Name("attn_qkv.weight", "linear_attn.in_proj_qkv.weight");
+pub const CONVOLUTION: Name = Name("ssm_conv1d.weight", "linear_attn.conv1d.weight");
+pub const STEP_BIAS: Name = Name("ssm_dt.bias", "linear_attn.dt_bias");
+pub const DECAY: Name = Name("ssm_a", "linear_attn.A_log");
+
 pub const FEED_FORWARD_NORM: Name = Name("ffn_norm.weight", "post_attention_layernorm.weight");
 pub const GATE: Name = Name("ffn_gate.weight", "mlp.gate_proj.weight");
 pub const UP: Name = Name("ffn_up.weight", "mlp.up_proj.weight");
@@ -25,6 +31,12 @@ pub const ROUTER: Name = Name("ffn_gate_inp.weight", "mlp.gate.weight");
 pub const EXPERT_GATE: Name = Name("ffn_gate_exps.weight", "mlp.experts.{expert}.gate_proj.weight");
 pub const EXPERT_UP: Name = Name("ffn_up_exps.weight", "mlp.experts.{expert}.up_proj.weight");
 pub const EXPERT_DOWN: Name = Name("ffn_down_exps.weight", "mlp.experts.{expert}.down_proj.weight");
+/// The gate, up and down of the expert that every token takes.
+pub const SHARED: [Name; 3] = [
+    Name("ffn_gate_shexp.weight", "mlp.shared_expert.gate_proj.weight"),
+    Name("ffn_up_shexp.weight", "mlp.shared_expert.up_proj.weight"),
+    Name("ffn_down_shexp.weight", "mlp.shared_expert.down_proj.weight"),
+];
 
 impl Name {
     pub fn in_gguf(self, layer: Option<usize>) -> String {

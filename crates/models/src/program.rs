@@ -1,11 +1,10 @@
 //! What a model computes: a list of operations over activations, weights and a sequence's state.
 //!
-//! Every activation is a row of f32 for each token. Only [`Op::Attend`] lets one token see another.
-
-use tare_files::Role;
+//! Every activation is a row of f32 for each token. Only the operations with state let one token see another:
+//! [`Op::Attend`], [`Op::Convolve`] and [`Op::Delta`].
 
 use crate::rope::Rope;
-use crate::shape::Heads;
+use crate::shape::{DeltaHeads, Heads};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Program {
@@ -40,10 +39,15 @@ pub enum Op {
     /// Turns each head by its token's position. The number is an index into [`Program::rotaries`].
     Rotate(Value, usize),
     Attend(Attention),
-    /// SiLU.
-    Activate(Value),
+    Convolve(Value, Convolution),
+    Delta(DeltaRule),
+    Activate(Value, Activation),
+    /// Channel by channel, unless the right side has one channel, which then scales the whole row.
     Multiply(Value, Value),
     Add(Value, Value),
+    Select(Value, Channels),
+    /// The left side's channels, then the right side's.
+    Join(Value, Value),
     /// Chooses experts. A row of the result is a pair for each choice: the expert, and its weight.
     Route(Value, Router),
     /// The weighted sum of the chosen experts' gated feed-forwards.
@@ -78,6 +82,51 @@ pub struct Attention {
     pub cache: usize,
 }
 
+/// Each channel by itself, over this token and the few before it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Convolution {
+    /// `[channels, taps]`. The last tap is the current token's.
+    pub weight: WeightId,
+    /// Which of a sequence's recurrent states holds the earlier inputs, counting from 0.
+    pub state: usize,
+}
+
+/// The gated delta rule. Each value head has a matrix S, which starts at zero. For each token in turn:
+///
+/// ```text
+/// q ← q ÷ (‖q‖ √key_dim)    k ← k ÷ ‖k‖    where ‖x‖ = √(Σx² + 10⁻⁶)
+/// S ← exp(decay × softplus(step + step_bias)) S
+/// S ← S + sigmoid(strength) k (v − Sᵀk)ᵀ
+/// result = Sᵀq
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct DeltaRule {
+    /// All the queries, then the keys, then the values.
+    pub mixed: Value,
+    /// These four have a number for each value head.
+    pub strengths: Value,
+    pub steps: Value,
+    pub step_bias: WeightId,
+    pub decay: WeightId,
+    pub heads: DeltaHeads,
+    /// Which of a sequence's recurrent states holds the matrices.
+    pub state: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    Silu,
+    Sigmoid,
+}
+
+/// From each run of `period` channels, `count` of them from `first` on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Channels {
+    pub period: usize,
+    pub first: usize,
+    pub count: usize,
+}
+
 /// A softmax over the experts' scores, of which a token takes the `active` highest.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Router {
@@ -107,40 +156,10 @@ pub struct Head {
 pub struct Rotary {
     pub rope: Rope,
     pub head_dim: usize,
+    /// The channels at the start of each head that are turned. The others pass as they are.
+    pub turned: usize,
     /// For [`crate::RopeScaling::Stored`].
     pub divisors: Option<WeightId>,
-}
-
-/// A tensor that a model must have.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Weight {
-    /// As in a GGUF, where a layer's experts are one tensor.
-    pub name: String,
-    /// For a stack of experts, `{expert}` stands for the number of each.
-    pub in_checkpoint: String,
-    /// Outermost first. A stack of experts is `[experts, rows, columns]`.
-    pub shape: Vec<u64>,
-    pub role: Role,
-    pub layer: Option<usize>,
-}
-
-impl Weight {
-    pub fn values(&self) -> u64 {
-        self.shape.iter().product()
-    }
-
-    pub fn rows(&self) -> usize {
-        self.shape.iter().rev().nth(1).map_or(1, |&rows| rows as usize)
-    }
-
-    pub fn columns(&self) -> usize {
-        self.shape.last().map_or(1, |&columns| columns as usize)
-    }
-
-    /// How many matrices it is, if it is a stack of experts.
-    pub fn experts(&self) -> Option<usize> {
-        (self.shape.len() == 3).then(|| self.shape[0] as usize)
-    }
 }
 
 impl Op {
@@ -148,8 +167,10 @@ impl Op {
         match *self {
             Self::Embed(_) => vec![],
             Self::Norm(input, _) | Self::Linear(input, _) | Self::Rotate(input, _) => vec![input],
-            Self::Activate(input) | Self::Route(input, _) => vec![input],
-            Self::Multiply(left, right) | Self::Add(left, right) => vec![left, right],
+            Self::Activate(input, _) | Self::Route(input, _) => vec![input],
+            Self::Convolve(input, _) | Self::Select(input, _) => vec![input],
+            Self::Multiply(left, right) | Self::Add(left, right) | Self::Join(left, right) => vec![left, right],
+            Self::Delta(rule) => vec![rule.mixed, rule.strengths, rule.steps],
             Self::Attend(attention) => vec![attention.queries, attention.keys, attention.values],
             Self::Experts { input, choices, .. } => vec![input, choices],
         }
@@ -162,7 +183,10 @@ impl Op {
             Self::Linear(_, linear) => [linear.weight].into_iter().chain(linear.bias).collect(),
             Self::Route(_, router) => vec![router.weight],
             Self::Experts { experts, .. } => vec![experts.gate, experts.up, experts.down],
-            Self::Rotate(..) | Self::Attend(_) | Self::Activate(_) | Self::Multiply(..) | Self::Add(..) => vec![],
+            Self::Convolve(_, convolution) => vec![convolution.weight],
+            Self::Delta(rule) => vec![rule.step_bias, rule.decay],
+            Self::Rotate(..) | Self::Attend(_) | Self::Activate(..) | Self::Multiply(..) | Self::Add(..) => vec![],
+            Self::Select(..) | Self::Join(..) => vec![],
         }
     }
 }

@@ -25,8 +25,22 @@ pub struct Shape {
     pub position_rows: usize,
     pub norm_eps: Option<f32>,
     pub rope: Option<Rope>,
+    /// The channels of each head that RoPE turns, in a family that need not turn them all.
+    pub turned_channels: Option<usize>,
+    pub delta_layout: DeltaLayout,
     /// What the headers ask for that no program computes. Such a model is counted, and does not run.
     pub obstacles: Vec<String>,
+}
+
+/// How a file keeps a Gated DeltaNet's weights. By default each projection is a tensor of its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct DeltaLayout {
+    /// One projection yields each key head's query, key, values and gates in turn.
+    pub joins_inputs: bool,
+    /// One projection yields each key head's strengths and steps in turn.
+    pub joins_scalars: bool,
+    /// See [`DeltaHeads::is_tiled`].
+    pub tiles_heads: bool,
 }
 
 /// Which projections have a bias.
@@ -107,6 +121,56 @@ impl Heads {
 
     pub fn output_width(self) -> usize {
         self.queries * self.value_dim
+    }
+}
+
+/// The geometry of one layer's delta rule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct DeltaHeads {
+    /// Each has a query too, and serves an equal group of the value heads.
+    pub keys: usize,
+    pub values: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    /// The value heads go round the key heads, 0 1 0 1, and not group by group, 0 0 1 1.
+    pub is_tiled: bool,
+}
+
+impl DeltaHeads {
+    /// Value heads a key head.
+    pub fn group(self) -> usize {
+        self.values / self.keys
+    }
+
+    pub fn key_head_of(self, value_head: usize) -> usize {
+        if self.is_tiled { value_head % self.keys } else { value_head / self.group() }
+    }
+
+    pub fn key_width(self) -> usize {
+        self.keys * self.key_dim
+    }
+
+    pub fn value_width(self) -> usize {
+        self.values * self.value_dim
+    }
+
+    /// Of the queries, keys and values together.
+    pub fn mixed_width(self) -> usize {
+        2 * self.key_width() + self.value_width()
+    }
+}
+
+impl Shape {
+    /// Those of the first layer that has attention.
+    pub fn first_heads(&self) -> Option<Heads> {
+        self.layers.iter().find_map(|layer| Heads::of(layer.mixer))
+    }
+
+    /// The geometry of a layer that is a Gated DeltaNet, and the taps of its convolution.
+    pub(crate) fn delta(&self, layer: &Layer) -> Option<(DeltaHeads, usize)> {
+        let Mixer::Linear { key_heads, value_heads, key_dim, value_dim, kernel } = layer.mixer else { return None };
+        let is_tiled = self.delta_layout.tiles_heads;
+        Some((DeltaHeads { keys: key_heads, values: value_heads, key_dim, value_dim, is_tiled }, kernel))
     }
 }
 

@@ -15,9 +15,20 @@ pub enum Memory {
     /// A key and a value for each KV head and token. They grow, or with a window they are a ring of that many tokens.
     KeysAndValues(Heads),
     /// One vector a token, which serves every head as both key and value.
-    Latent { width: usize },
-    /// Of fixed size, in f32: a matrix for each head, and the last inputs of a convolution.
-    Recurrent { heads: usize, matrix_values: usize, convolution_values: usize },
+    Latent {
+        width: usize,
+    },
+    Recurrent(Recurrent),
+}
+
+/// Of fixed size, in f32: a matrix for each head, and the last inputs of a convolution.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Recurrent {
+    pub heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    pub past_tokens: usize,
+    pub channels: usize,
 }
 
 impl Memory {
@@ -27,11 +38,13 @@ impl Memory {
                 Self::KeysAndValues(Heads { queries: heads, kv: kv_heads, key_dim, value_dim, window })
             }
             Mixer::Latent { kv_rank, rope_dim, .. } => Self::Latent { width: kv_rank + rope_dim },
-            Mixer::Linear { key_heads, value_heads, key_dim, value_dim, kernel } => Self::Recurrent {
+            Mixer::Linear { key_heads, value_heads, key_dim, value_dim, kernel } => Self::Recurrent(Recurrent {
                 heads: value_heads,
-                matrix_values: key_dim * value_dim,
-                convolution_values: (2 * key_heads * key_dim + value_heads * value_dim) * (kernel - 1),
-            },
+                key_dim,
+                value_dim,
+                past_tokens: kernel - 1,
+                channels: 2 * key_heads * key_dim + value_heads * value_dim,
+            }),
         }
     }
 }

@@ -2,18 +2,21 @@
 
 use std::cell::RefCell;
 
-use tare_files::classify;
-
 use crate::names::{self, Name, bias_of};
-use crate::program::{Attention, Experts, Head, Linear, Node, Norm, Op, Rotary, Router, Value, Weight, WeightId};
+use crate::program::{
+    Activation, Attention, Channels, Convolution, DeltaRule, Experts, Head, Linear, Node, Norm, Op, Rotary, Router,
+    Value, WeightId,
+};
 use crate::rope::RopeScaling;
-use crate::shape::{Heads, Layer, Shape};
+use crate::shape::{DeltaHeads, Heads, Layer, Mixer, Shape};
 use crate::state::{Memory, State};
+use crate::weight::{Change, Merged, Weight};
 
 /// Its methods take `&self`, so that calls nest as the formulas do.
 pub struct Writer<'a> {
     pub shape: &'a Shape,
     layer: Option<usize>,
+    norms: Change,
     page: &'a RefCell<Page>,
 }
 
@@ -32,7 +35,7 @@ pub(crate) struct Page {
 impl Page {
     pub fn written_by(write: fn(&Writer), shape: &Shape) -> Self {
         let page = RefCell::default();
-        write(&Writer { shape, layer: None, page: &page });
+        write(&Writer { shape, layer: None, norms: Change::Same, page: &page });
         page.into_inner()
     }
 }
@@ -42,6 +45,11 @@ impl Writer<'_> {
     /// Each layer, with a writer whose names and state are that layer's.
     pub fn layers(&self) -> impl Iterator<Item = (Self, &Layer)> {
         self.shape.layers.iter().enumerate().map(|(index, layer)| (Self { layer: Some(index), ..*self }, layer))
+    }
+
+    /// A writer whose norms' weights need `change` when they come from a checkpoint.
+    pub fn with_norms(&self, change: Change) -> Self {
+        Self { norms: change, ..*self }
     }
 
     pub fn weight(&self, name: Name, shape: &[usize]) -> WeightId {
@@ -67,15 +75,25 @@ impl Writer<'_> {
         self.page.borrow_mut().obstacles.push(cause.into());
     }
 
+    /// The states so far that `is_alike` picks.
+    fn count_states(&self, is_alike: fn(Memory) -> bool) -> usize {
+        self.page.borrow().states.iter().filter(|state| is_alike(state.memory)).count()
+    }
+
+    fn changed_weight(&self, name: Name, width: usize, change: Change) -> WeightId {
+        let id = self.weight(name, &[width]);
+        self.page.borrow_mut().weights[id.0].from_checkpoint = change;
+        id
+    }
+
     fn declare_state(&self, memory: Memory, is_used: bool) {
         self.page.borrow_mut().states.push(State { layer: self.layer.unwrap_or(0), memory, is_used });
     }
 
     fn declare(&self, name: String, in_checkpoint: String, shape: &[usize]) -> WeightId {
-        let (role, layer) = classify(&name);
         let shape = shape.iter().map(|&side| side as u64).collect();
         let weights = &mut self.page.borrow_mut().weights;
-        weights.push(Weight { name, in_checkpoint, shape, role, layer });
+        weights.push(Weight::new(name, in_checkpoint, shape));
         WeightId(weights.len() - 1)
     }
 }
@@ -102,13 +120,36 @@ impl Writer<'_> {
         self.push(Op::Linear(input, self.matrix(name, rows, self.width(input), has_bias)), rows)
     }
 
+    /// Products of one input, each with its name and rows. A GGUF may keep their matrices as one tensor, `merged`.
+    pub fn linears<const N: usize>(
+        &self,
+        input: Value,
+        parts: [(Name, usize); N],
+        merged: Name,
+        has_bias: bool,
+    ) -> [Value; N] {
+        let all_rows = parts.iter().map(|&(_, rows)| rows as u64).sum();
+        let mut first_row = 0;
+        parts.map(|(name, rows)| {
+            let linear = self.matrix(name, rows, self.width(input), has_bias);
+            let place = Merged { name: merged.in_gguf(self.layer), first_row, all_rows };
+            self.page.borrow_mut().weights[linear.weight.0].merged = Some(place);
+            first_row += rows as u64;
+            self.push(Op::Linear(input, linear), rows)
+        })
+    }
+
     /// By the model's RoPE.
     pub fn rotate(&self, input: Value, head_dim: usize) -> Value {
         let Some(rope) = self.shape.rope.clone() else {
             self.refuse("RoPE's base (`rope_theta`, or a GGUF's `rope.freq_base`) is missing");
             return input;
         };
-        let rotary = Rotary { rope, head_dim, divisors: None };
+        let turned = self.shape.turned_channels.unwrap_or(head_dim);
+        if turned != head_dim && !((2..head_dim).contains(&turned) && turned.is_multiple_of(2)) {
+            self.refuse(format!("RoPE is to turn {turned} of a head's {head_dim} channels, which is not whole pairs"));
+        }
+        let rotary = Rotary { rope, head_dim, turned, divisors: None };
         let mut page = self.page.borrow_mut();
         let index = page.rotaries.iter().position(|known| *known == rotary).unwrap_or_else(|| {
             page.rotaries.push(rotary);
@@ -133,18 +174,61 @@ impl Writer<'_> {
         } else if heads.queries == 0 || !heads.queries.is_multiple_of(heads.kv) {
             self.refuse(format!("{} heads are not a multiple of {} KV heads", heads.queries, heads.kv));
         }
-        let is_cache = |state: &&State| matches!(state.memory, Memory::KeysAndValues(_));
-        let cache = self.page.borrow().states.iter().filter(is_cache).count();
+        let cache = self.count_states(|memory| matches!(memory, Memory::KeysAndValues(_)));
         self.declare_state(Memory::KeysAndValues(heads), true);
         self.push(Op::Attend(Attention { queries, keys, values, heads, cache }), heads.output_width())
     }
 
+    /// Declares the layer's recurrent state, and returns its number for the two operations that keep it.
+    pub fn recurrent_state(&self, mixer: Mixer) -> usize {
+        let state = self.count_states(|memory| matches!(memory, Memory::Recurrent(_)));
+        self.declare_state(Memory::of(mixer), true);
+        state
+    }
+
+    pub fn convolve(&self, input: Value, taps: usize, state: usize) -> Value {
+        if taps < 2 {
+            self.refuse("a convolution needs 2 taps or more");
+        }
+        let weight = self.weight(names::CONVOLUTION, &[self.width(input), taps]);
+        self.push(Op::Convolve(input, Convolution { weight, state }), self.width(input))
+    }
+
+    pub fn delta_rule(&self, mixed: Value, strengths: Value, steps: Value, heads: DeltaHeads, state: usize) -> Value {
+        if !heads.values.is_multiple_of(heads.keys) || heads.value_dim == 0 {
+            self.refuse(format!("{} value heads cannot be shared among {} key heads", heads.values, heads.keys));
+        }
+        let step_bias = self.weight(names::STEP_BIAS, &[heads.values]);
+        let decay = self.changed_weight(names::DECAY, heads.values, Change::NegatedExp);
+        self.push(Op::Delta(DeltaRule { mixed, strengths, steps, step_bias, decay, heads, state }), heads.value_width())
+    }
+
     pub fn silu(&self, input: Value) -> Value {
-        self.push(Op::Activate(input), self.width(input))
+        self.push(Op::Activate(input, Activation::Silu), self.width(input))
+    }
+
+    pub fn sigmoid(&self, input: Value) -> Value {
+        self.push(Op::Activate(input, Activation::Sigmoid), self.width(input))
     }
 
     pub fn multiply(&self, left: Value, right: Value) -> Value {
-        self.push(Op::Multiply(left, right), self.common_width(left, right))
+        let width = if self.width(right) == 1 { self.width(left) } else { self.common_width(left, right) };
+        self.push(Op::Multiply(left, right), width)
+    }
+
+    /// Takes apart a row that is `runs` runs, each made of parts of these widths. A result has its part of every run.
+    pub fn deal<const N: usize>(&self, input: Value, runs: usize, widths: [usize; N]) -> [Value; N] {
+        let period = widths.iter().sum();
+        let mut first = 0;
+        widths.map(|count| {
+            let channels = Channels { period, first, count };
+            first += count;
+            self.push(Op::Select(input, channels), runs * count)
+        })
+    }
+
+    pub fn join(&self, left: Value, right: Value) -> Value {
+        self.push(Op::Join(left, right), self.width(left) + self.width(right))
     }
 
     pub fn add(&self, left: Value, right: Value) -> Value {
@@ -181,7 +265,7 @@ impl Writer<'_> {
             self.refuse("one `rope_freqs.weight` cannot serve heads of different sizes");
         }
         if let Some(rotary) = rotaries.first_mut().filter(|rotary| rotary.rope.scaling == RopeScaling::Stored) {
-            rotary.divisors = Some(self.weight(names::ROPE_DIVISORS, &[rotary.head_dim / 2]));
+            rotary.divisors = Some(self.weight(names::ROPE_DIVISORS, &[rotary.turned / 2]));
         }
         let mut page = self.page.borrow_mut();
         page.rotaries = rotaries;
@@ -193,7 +277,9 @@ impl Writer<'_> {
     }
 
     fn common_width(&self, left: Value, right: Value) -> usize {
-        assert_eq!(self.width(left), self.width(right), "a family combines rows of different widths");
+        if self.width(left) != self.width(right) {
+            self.refuse("its sizes make rows of different widths meet");
+        }
         self.width(left)
     }
 
@@ -201,7 +287,7 @@ impl Writer<'_> {
         if self.shape.norm_eps.is_none() {
             self.refuse("the RMS norm's epsilon is missing");
         }
-        Norm { weight: self.weight(name, &[width]), eps: self.shape.norm_eps.unwrap_or_default() }
+        Norm { weight: self.changed_weight(name, width, self.norms), eps: self.shape.norm_eps.unwrap_or_default() }
     }
 
     fn push(&self, op: Op, width: usize) -> Value {

@@ -5,7 +5,7 @@ use tare_formats::limits;
 use crate::cache_type::{CacheType, Side};
 use crate::error::Result;
 use crate::plan::Plan;
-use crate::settings::{MOST_SLOTS, Offload, Settings};
+use crate::settings::{Extras, MOST_SLOTS, Offload, Settings};
 
 /// Models that are loaded at once. Each counts its own runtime, so the total also holds for separate processes.
 #[derive(Clone, Debug)]
@@ -122,6 +122,16 @@ impl Budget {
             of_layers(layers).is_some_and(|split| split.gpu_bytes() <= self.gpu_memory_bytes)
         });
         [experts, of_layers(most).filter(|_| most > 0)].into_iter().flatten().filter(Self::fits).collect()
+    }
+
+    /// Where they do not fit: these models with the most snapshots that do, if fewer is enough.
+    pub fn with_fewer_snapshots(&self) -> Option<Self> {
+        let asked = self.plans.first().filter(|_| !self.fits())?.extras();
+        let fitting = |snapshots| {
+            let plans = self.plans.iter().map(|plan| plan.clone().with_extras(Extras { snapshots }));
+            Some(Self { plans: plans.collect::<Result<_>>().ok()?, ..*self }).filter(Self::fits)
+        };
+        fitting(largest(asked.snapshots, |snapshots| fitting(snapshots).is_some()))
     }
 
     /// These models in the best cache type that fits. A side that is given keeps its type.

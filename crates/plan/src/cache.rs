@@ -1,6 +1,6 @@
 //! The cache formula: layers × heads × head size × bytes a value × tokens, a term for each kind of layer.
 
-use tare_models::{Memory, State};
+use tare_models::{Memory, Recurrent, State};
 
 use crate::cache_type::{CacheType, CacheTypeError, HeadBytes, Side};
 use crate::settings::Settings;
@@ -106,9 +106,9 @@ impl CacheFormula {
                     add(Held::Values, heads.kv, heads.value_dim, value_type, heads.window);
                 }
                 Memory::Latent { width } => add(Held::Latent, 1, width, settings.key_type, None),
-                Memory::Recurrent { heads, matrix_values, convolution_values } => {
-                    add(Held::State, heads, matrix_values, CacheType::F32, None);
-                    add(Held::State, 1, convolution_values, CacheType::F32, None);
+                Memory::Recurrent(Recurrent { heads, key_dim, value_dim, past_tokens, channels }) => {
+                    add(Held::State, heads, key_dim * value_dim, CacheType::F32, None);
+                    add(Held::State, 1, past_tokens * channels, CacheType::F32, None);
                 }
             }
         }
@@ -130,10 +130,12 @@ impl CacheFormula {
         Self::sum(self.terms.iter().map(|term| term.bytes(tokens)))
     }
 
-    /// All the bits of a sequence of `tokens`, over the values that it keeps; 0 if it keeps none.
+    /// All the bits of a sequence of `tokens`, over the values that it keeps; 0 if it keeps none. A recurrent state is
+    /// left out, since no cache type changes it.
     pub fn bits_per_value(&self, tokens: u64) -> Result<f64, CacheTypeError> {
-        let halves = Self { terms: self.terms.iter().map(|&term| Term { kind: CacheType::F16, ..term }).collect() };
-        Ok(16.0 * self.bytes(tokens)? as f64 / halves.bytes(tokens)?.max(1) as f64)
+        let typed = Self { terms: self.terms.iter().copied().filter(|term| term.held != Held::State).collect() };
+        let halves = Self { terms: typed.terms.iter().map(|&term| Term { kind: CacheType::F16, ..term }).collect() };
+        Ok(16.0 * typed.bytes(tokens)? as f64 / halves.bytes(tokens)?.max(1) as f64)
     }
 
     /// The part of a sequence that has one size at any length.

@@ -1,10 +1,13 @@
 //! The part of a run that lives on a GPU.
 
+use std::collections::{HashMap, HashSet};
+
 use tare_formats::{Role, Spec};
-use tare_models::Heads;
+use tare_models::{Heads, WeightId};
 
 use crate::scratch::{Needs, Scratch};
 use crate::settings::Offload;
+use crate::steps::Steps;
 
 /// The context, the kernels' code, cuBLAS's workspace and the recorded graphs.
 pub const DRIVER_BYTES: u64 = 900_000_000;
@@ -16,15 +19,31 @@ const SLACK_DIVISOR: u64 = 64;
 const WORKSPACE_BYTES: u64 = 64_000_000;
 
 /// The bytes of the matrices that leave main memory, and of those on the GPU, which has its own copy of a tied head.
-pub(crate) fn offloaded_bytes(offload: Offload, spec: &Spec, layers: usize) -> (u64, u64) {
-    let matrices = || spec.tensors.iter().filter(|tensor| tensor.role.is_resident() && tensor.shape.len() > 1);
-    let of_role = |role| matrices().filter(|tensor| tensor.role == role).map(|tensor| tensor.bytes).sum::<u64>();
-    let in_layers = matrices().filter(|tensor| {
-        let stays = offload.cpu_moe && matches!(tensor.role, Role::Experts | Role::Router);
-        !stays && tensor.layer.is_some_and(|layer| layer >= offload.first_layer(layers))
+///
+/// A tensor's role and shape tell where it goes, unless the model has `steps` of its own that know better.
+pub(crate) fn offloaded_bytes(offload: Offload, spec: &Spec, layers: usize, steps: Option<&Steps>) -> (u64, u64) {
+    let known = steps.map(|steps| goes_as_a_matrix(steps, spec, offload)).unwrap_or_default();
+    let resident = || spec.tensors.iter().filter(|tensor| tensor.role.is_resident());
+    let of_role = |role| {
+        resident().filter(|tensor| tensor.role == role && tensor.shape.len() > 1).map(|it| it.bytes).sum::<u64>()
+    };
+    let in_layers = resident().filter(|tensor| {
+        let stays = tensor.shape.len() < 2 || offload.cpu_moe && matches!(tensor.role, Role::Experts | Role::Router);
+        let goes = known.get(tensor.name.as_str()).copied().unwrap_or(!stays);
+        goes && tensor.layer.is_some_and(|layer| layer >= offload.first_layer(layers))
     });
     let moved = in_layers.map(|tensor| tensor.bytes).sum::<u64>() + of_role(Role::Head);
     (moved, moved + if of_role(Role::Head) == 0 { of_role(Role::Embedding) } else { 0 })
+}
+
+/// For the tensor of each weight, or of its first expert.
+fn goes_as_a_matrix<'a>(steps: &Steps, spec: &'a Spec, offload: Offload) -> HashMap<&'a str, bool> {
+    let offloaded: HashSet<WeightId> = steps.offloaded_weights(offload).into_iter().collect();
+    let weights = steps.model.weights.iter().enumerate().filter_map(|(index, weight)| {
+        let goes = !weight.is_widened() && offloaded.contains(&WeightId(index));
+        Some((spec.tensor_of(weight, 0)?.name.as_str(), goes))
+    });
+    weights.collect()
 }
 
 /// The tuned path's buffers, in 4-byte words, and a bound on what Candle's operations allocate as they go.
@@ -83,8 +102,8 @@ impl GpuScratch {
         // Each operation's result is a new tensor, and a few of the widest are alive at once.
         let widest = (5 * needs.most(|heads| heads.queries) * Self::TILE_TOKENS + 8 * queries)
             .max(5 * needs.widest.max(needs.routed_inner) + 4 * active * needs.hidden);
-        let passing =
-            bytes(widest + 4 * needs.hidden, 4 * needs.most(Heads::key_width) * Self::TILE_TOKENS + 2 * host.logits);
+        let once = 4 * needs.most(Heads::key_width) * Self::TILE_TOKENS + 4 * needs.delta_matrices + 2 * host.logits;
+        let passing = bytes(widest + 4 * needs.hidden, once);
         scratch.passing_bytes = passing.saturating_add(WORKSPACE_BYTES);
         scratch
     }

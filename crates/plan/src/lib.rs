@@ -29,4 +29,4 @@ pub use memory::FreeMemory;
 pub use parameters::Parameters;
 pub use plan::Plan;
 pub use scratch::Scratch;
-pub use settings::{Offload, Settings};
+pub use settings::{Extras, Offload, Settings};

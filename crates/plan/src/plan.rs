@@ -1,4 +1,4 @@
-//! Everything that a run keeps in memory: weights + cache + scratch + runtime.
+//! Everything that a run keeps in memory: weights + cache + snapshots + scratch + runtime.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::gpu::{GpuPlan, GpuScratch, HOST_DRIVER_BYTES, offloaded_bytes};
 use crate::parameters::routed_share;
 use crate::scratch::{Needs, Scratch};
-use crate::settings::{Offload, Settings};
+use crate::settings::{Extras, Offload, Settings};
 use crate::steps::{Fusion, Steps};
 
 /// The program's code and heap, before any model.
@@ -41,8 +41,10 @@ pub struct Plan {
     pub kv_basis: Basis,
     /// Computed for a model that the engine runs; for another, estimated from a decoder of its size.
     pub scratch_basis: Basis,
+    extras: Extras,
     weights_bytes: u64,
     sequence_bytes: u64,
+    state_bytes: u64,
     runtime_bytes: u64,
     read_bytes_per_token: u64,
     spec: Spec,
@@ -85,7 +87,9 @@ impl Plan {
             kv_basis: if model.family.is_known() { Basis::Computed } else { Basis::Estimated },
             scratch_basis,
             weights_bytes: resident().map(|tensor| tensor.bytes).sum(),
+            extras: Extras::default(),
             sequence_bytes: 0,
+            state_bytes: 0,
             runtime_bytes: 0,
             read_bytes_per_token: read_bytes_per_token(spec, &model.shape),
             spec: spec.clone(),
@@ -114,6 +118,7 @@ impl Plan {
             scratch,
             gpu: gpu.map_err(unplannable)?,
             sequence_bytes,
+            state_bytes: cache.state_bytes().map_err(unplannable)?,
             runtime_bytes: runtime_bytes(&self.spec, &self.model.shape, settings)
                 + settings.gpu.map_or(0, |_| HOST_DRIVER_BYTES),
             cache,
@@ -121,12 +126,21 @@ impl Plan {
         })
     }
 
+    pub fn with_extras(self, extras: Extras) -> Result<Self> {
+        extras.check().and(Ok(Self { extras, ..self }))
+    }
+
+    pub fn extras(&self) -> Extras {
+        self.extras
+    }
+
     fn on_gpu(&self, offload: Offload, settings: &Settings, scratch: &Scratch) -> Result<GpuPlan, CacheTypeError> {
         let layers = self.model.shape.layers.len();
         let first = offload.first_layer(layers);
+        let own_steps = (self.scratch_basis == Basis::Computed).then_some(&*self.steps);
         let (moved_bytes, weights_bytes) = match &self.gpu {
             Some(known) if known.offload == offload => (known.moved_bytes, known.weights_bytes),
-            _ => offloaded_bytes(offload, &self.spec, layers),
+            _ => offloaded_bytes(offload, &self.spec, layers, own_steps),
         };
         let states: Vec<_> = self.model.states.iter().copied().filter(|state| state.layer >= first).collect();
         let slot_bytes = CacheFormula::planned(&states, settings).bytes(settings.context_tokens as u64)?;
@@ -165,6 +179,16 @@ impl Plan {
         self.sequence_bytes
     }
 
+    /// The part of one slot's cache that is recurrent state, and so the size of one snapshot.
+    pub fn state_bytes(&self) -> u64 {
+        self.state_bytes
+    }
+
+    /// Every slot's snapshots, all taken. They are in main memory, wherever the state is.
+    pub fn snapshot_bytes(&self) -> u64 {
+        self.state_bytes.saturating_mul((self.extras.snapshots * self.settings.slots) as u64)
+    }
+
     pub fn scratch_bytes(&self) -> u64 {
         self.scratch.total_bytes()
     }
@@ -175,7 +199,8 @@ impl Plan {
     }
 
     pub fn total_bytes(&self) -> u64 {
-        (self.weights_bytes() + self.kv_bytes() + self.runtime_bytes).saturating_add(self.scratch_bytes())
+        let working = self.scratch_bytes().saturating_add(self.snapshot_bytes());
+        (self.weights_bytes() + self.kv_bytes() + self.runtime_bytes).saturating_add(working)
     }
 
     /// The GPU's total; 0 where none is used.

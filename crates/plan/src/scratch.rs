@@ -1,9 +1,9 @@
 //! The buffers that a pass works in. None of them grows with the context.
 
 use tare_cpu::input::Layout;
-use tare_cpu::{attention, matmul};
+use tare_cpu::{attention, delta, matmul};
 use tare_formats::{Role, Spec};
-use tare_models::{Description, Heads, Op, Weight, WeightId};
+use tare_models::{Description, Heads, Op, WeightId};
 use tare_quant::BlockType;
 
 use crate::settings::Settings;
@@ -35,7 +35,7 @@ pub struct Scratch {
     /// Each thread's own tiles.
     pub per_thread: usize,
     pub threads: usize,
-    /// Norm weights and biases, widened to f32.
+    /// Norm weights, biases and convolutions' taps, widened to f32.
     pub vectors: usize,
 }
 
@@ -59,7 +59,11 @@ pub(crate) struct Needs {
     /// Each geometry of attention, and each count of experts with how many a token takes.
     pub heads: Vec<Heads>,
     pub routings: Vec<(usize, usize)>,
-    /// The values of all norms and biases.
+    /// A thread's scratch for a convolution or the delta rule.
+    pub recurring: usize,
+    /// The values in one layer's matrices of the delta rule.
+    pub delta_matrices: usize,
+    /// The values of all weights that are widened.
     pub vectors: usize,
 }
 
@@ -67,7 +71,7 @@ impl Needs {
     pub fn of(steps: &Steps, spec: &Spec) -> Self {
         let (model, program) = (&*steps.model, steps.program());
         let head = Product { weights: vec![program.head.weight], copies: 1 };
-        let vectors = model.weights.iter().filter(|weight| weight.shape.len() == 1 && weight.role != Role::Constants);
+        let vectors = model.used_weights().filter(|weight| weight.is_widened() && weight.role != Role::Constants);
         let norms = program.nodes.iter().filter(|node| matches!(node.op, Op::Norm(..)));
         let norms = norms.flat_map(|node| node.op.weights()).chain([program.head.norm.weight]);
         let mut needs = Self {
@@ -77,14 +81,20 @@ impl Needs {
             activations_apart: steps.separate_buffers().iter().map(|values| program.width(values[0])).sum(),
             widest: program.nodes.iter().map(|node| node.width).max().unwrap_or(0),
             inputs: input_words(&head, model, spec),
-            angles: program.rotaries.iter().map(|rotary| rotary.head_dim).sum(),
+            angles: program.rotaries.iter().map(|rotary| rotary.turned).sum(),
             normed: norms.map(|id| model.weight(id).columns()).max().unwrap_or(0),
-            vectors: vectors.map(Weight::columns).sum(),
+            vectors: vectors.map(|weight| weight.values() as usize).sum(),
             ..Self::default()
         };
         for step in &steps.list {
             let products = step.products(model);
             needs.inputs = products.iter().map(|it| input_words(it, model, spec)).fold(needs.inputs, usize::max);
+            let taps = step.convolution().map(|convolution| model.weight(convolution.weight).columns());
+            let rule = step.delta_rule().map(|rule| delta::scratch_words(rule.heads.key_dim, rule.heads.value_dim));
+            needs.recurring =
+                taps.map(delta::convolution_words).into_iter().chain(rule).fold(needs.recurring, usize::max);
+            let matrices = step.delta_rule().map_or(0, |rule| rule.heads.value_width() * rule.heads.key_dim);
+            needs.delta_matrices = needs.delta_matrices.max(matrices);
             let routing = step.routing(model);
             let inner = if routing.is_some() { &mut needs.routed_inner } else { &mut needs.dense_inner };
             *inner = step.inner.width.max(*inner);
@@ -136,7 +146,7 @@ impl Scratch {
             partials: needs.most(partials),
             routing: routings.max().unwrap_or(0),
             logits: logit_rows.saturating_mul(needs.vocab),
-            per_thread: matmul::SCRATCH_WORDS.max(attending).max(needs.normed),
+            per_thread: matmul::SCRATCH_WORDS.max(attending).max(needs.normed).max(needs.recurring),
             threads: settings.threads,
             vectors: needs.vectors,
         }

@@ -8,6 +8,7 @@ use crate::error::{Error, Result};
 use crate::steps::{Step, Steps};
 
 const MOST_THREADS: usize = 4096;
+const MOST_SNAPSHOTS: usize = 1024;
 pub(crate) const MOST_SLOTS: usize = 1 << 20;
 
 /// The choices of a run that cost memory.
@@ -58,6 +59,30 @@ impl Settings {
         ];
         let wrong = ranges.into_iter().find(|&(_, value, most)| !(1..=most).contains(&value));
         wrong.map_or(Ok(()), |(setting, value, most)| Err(Error::Setting { setting, value, most }))
+    }
+}
+
+/// More choices that cost memory. Unlike [`Settings`], it can gain fields.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Extras {
+    /// Saved recurrent states that each sequence may hold. They cost nothing in a model that has no such state.
+    pub snapshots: usize,
+}
+
+impl Default for Extras {
+    /// One snapshot each for the system prompt, the first reply to the latest question, and the latest reply.
+    fn default() -> Self {
+        Self { snapshots: 3 }
+    }
+}
+
+impl Extras {
+    pub(crate) fn check(self) -> Result<()> {
+        match self.snapshots {
+            ..=MOST_SNAPSHOTS => Ok(()),
+            value => Err(Error::Setting { setting: "a snapshot count other than 0", value, most: MOST_SNAPSHOTS }),
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use tare_engine::Request;
-use tare_text::{Piece, Prompt};
+use tare_text::{Piece, Prompt, ToolTypes};
 use tokio::sync::mpsc;
 
 /// One reply to write. Dropping the other end of `events` cancels it.
@@ -22,6 +22,8 @@ pub struct Input {
     pub prompt: Prompt,
     /// The part that the conversation's next prompt will start with. Templates drop the think block that ends this one.
     pub lasting_tokens: usize,
+    /// Where a recurrent state is to be saved.
+    pub forks: Vec<usize>,
 }
 
 /// What a request asks for beyond the engine's sampling.
@@ -44,6 +46,8 @@ pub struct Rules {
     /// In llguidance's dialect of Lark.
     pub grammar: Option<String>,
     pub calls: Calls,
+    /// Present where the calls are in XML.
+    pub xml_tools: Option<Arc<ToolTypes>>,
     /// Reuse nothing that a slot holds.
     pub afresh: bool,
     /// Reuse only what a request with the same salt left.

@@ -40,6 +40,8 @@ pub struct SlotLedger {
     pub tokens: usize,
     pub used_bytes: u64,
     pub allocated_bytes: u64,
+    /// Of the snapshots that have been taken.
+    pub snapshot_bytes: u64,
 }
 
 impl SlotLedger {
@@ -50,6 +52,7 @@ impl SlotLedger {
             tokens: sequence.tokens().len(),
             used_bytes: layers.iter().map(|layer| layer.used_bytes).sum(),
             allocated_bytes: layers.iter().map(|layer| layer.allocated_bytes).sum(),
+            snapshot_bytes: sequence.snapshot_bytes(),
         }
     }
 }

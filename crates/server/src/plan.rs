@@ -1,7 +1,7 @@
 //! The server's memory plan: the models' own, and the buffers that requests pass through.
 
 use tare_formats::Spec;
-use tare_plan::{Budget, Plan, Settings};
+use tare_plan::{Budget, Extras, Plan, Settings};
 
 use crate::{Result, limits};
 
@@ -41,6 +41,7 @@ pub struct Requested {
     /// Requests that may wait for a slot, for each model.
     pub queue: usize,
     pub body_bytes: Option<usize>,
+    pub extras: Extras,
 }
 
 #[derive(Clone, Debug)]
@@ -53,7 +54,8 @@ impl ServerPlan {
     /// Every model gets the same slots, and the same context as far as its window allows. Where nothing fits, this
     /// is the smallest plan that the requested limits allow.
     pub fn choose(specs: &[Spec], settings: &Settings, requested: Requested) -> Result<Self> {
-        let models = specs.iter().map(|spec| Plan::new(spec, settings)).collect::<Result<_, _>>()?;
+        let plan = |spec| Plan::new(spec, settings)?.with_extras(requested.extras);
+        let models = specs.iter().map(plan).collect::<Result<_, _>>()?;
         let base = Self { models, requested: requested.clone() };
         let fits = |slots, context| base.with(slots, context).is_ok_and(|plan| plan.fits());
         let most_slots = |most: usize, context| {

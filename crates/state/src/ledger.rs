@@ -3,7 +3,9 @@
 use candle_core::{Result, Tensor};
 
 use crate::host;
+use crate::kind::LayerKind;
 use crate::layer::Layer;
+use crate::recurrent::RecurrentLayer;
 use crate::sequence::Sequence;
 use crate::store::Store;
 
@@ -11,6 +13,7 @@ use crate::store::Store;
 pub struct LayerLedger {
     /// The part in use: `(1, heads, tokens, head_dim)`, or a row's bytes on the last axis for a
     /// quantised type. A tiered type's window and statistics are not in these shapes, but are in the bytes.
+    /// For a recurrent layer they are the shapes of its matrices and of its convolution's last inputs.
     pub k_shape: Vec<usize>,
     pub v_shape: Vec<usize>,
     pub used_bytes: u64,
@@ -57,7 +60,30 @@ impl Store {
     }
 }
 
+impl RecurrentLayer {
+    fn measure(&self) -> LayerLedger {
+        LayerLedger {
+            k_shape: self.matrices.dims().to_vec(),
+            v_shape: self.past.dims().to_vec(),
+            used_bytes: self.tensors().into_iter().map(view_bytes).sum(),
+            allocated_bytes: self.tensors().into_iter().map(storage_bytes).sum(),
+            on_gpu: self.device.is_some(),
+        }
+    }
+}
+
 impl Sequence {
+    /// In the order of [`Self::ledger`].
+    pub fn layer_kinds(&self) -> &[LayerKind] {
+        &self.kinds
+    }
+
+    /// The bytes of the snapshots that it holds.
+    pub fn snapshot_bytes(&self) -> u64 {
+        self.snapshots.taken().flat_map(RecurrentLayer::tensors).map(storage_bytes).sum()
+    }
+
+    /// Each layer's, in the model's order.
     pub fn ledger(&self) -> Vec<LayerLedger> {
         let measure = |store: &Store| store.measure(self.tokens().len()).expect("tokens never exceed the capacity");
         let layer = |layer: &Layer| {
@@ -71,6 +97,9 @@ impl Sequence {
                 on_gpu: layer.device.is_some(),
             }
         };
-        self.layers().iter().map(layer).collect()
+        let mut caches = self.layers().iter().map(layer);
+        let mut states = self.recurrent.iter().map(RecurrentLayer::measure);
+        let next = |kind: &LayerKind| if *kind == LayerKind::Recurrent { states.next() } else { caches.next() };
+        self.kinds.iter().filter_map(next).collect()
     }
 }

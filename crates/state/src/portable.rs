@@ -7,7 +7,7 @@ use std::ops::Range;
 use candle_core::{D, DType, Device, Result, Tensor};
 use tare_cpu::Isa;
 use tare_cpu::team::{Team, Workers};
-use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, WINDOW_TOKENS};
+use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, Pairs, WINDOW_TOKENS};
 use tare_quant::{RowFormat, hadamard};
 
 use crate::layer::Layer;
@@ -21,8 +21,8 @@ impl Layer {
     }
 
     /// Readies a tiered type's window for `position`, and returns how many tokens then fit.
-    pub fn ready(&mut self, position: usize, interleaved: bool) -> Result<usize> {
-        let room = self.keys.ready(position, interleaved)?.min(self.values.ready(position, interleaved)?);
+    pub fn ready(&mut self, position: usize, pairs: Pairs) -> Result<usize> {
+        let room = self.keys.ready(position, pairs)?.min(self.values.ready(position, pairs)?);
         Ok(room.min(self.room_in_ring(position)))
     }
 
@@ -82,7 +82,7 @@ impl Store {
         (own < blocks || position == WINDOW_TOKENS + blocks * BLOCK_TOKENS).then_some(own.min(blocks))
     }
 
-    fn ready(&mut self, position: usize, interleaved: bool) -> Result<usize> {
+    fn ready(&mut self, position: usize, pairs: Pairs) -> Result<usize> {
         let moving = self.moving_block(position);
         let Some(tiers) = &mut self.tiers else { return Ok(usize::MAX) };
         if let Some(block) = moving {
@@ -99,8 +99,7 @@ impl Store {
                 Self { kind: self.kind, heads: self.heads, head_dim: self.head_dim, rows, tiers: Some(copied) };
 
             let scratch = &mut vec![0.0; tare_cpu::attention::scratch_words(1, self.head_dim)];
-            let next =
-                Projected { position: position - skipped_tokens, queries: &[], keys: &[], values: &[], interleaved };
+            let next = Projected { position: position - skipped_tokens, queries: &[], keys: &[], values: &[], pairs };
             copy.make_room(&mut Workers { isa: Isa::best(), team: &mut Team::new(1), scratch }, &next);
 
             let copied = copy.tiers.expect("made above");

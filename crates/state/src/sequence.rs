@@ -1,37 +1,63 @@
 //! The tokens that a model has read, with each layer's state.
 
-use candle_core::{Device, Error, Result};
-use tare_models::Heads;
-use tare_plan::Settings;
+use candle_core::{Device, Error, Result, bail};
+use tare_models::{Heads, Memory};
+use tare_plan::{Extras, Settings};
 use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS};
 
+use crate::kind::LayerKind;
 use crate::layer::Layer;
+use crate::recurrent::RecurrentLayer;
+use crate::snapshots::Snapshots;
+
+/// Where a prompt parts from the last one only this soon after a snapshot, another is not worth its pass.
+const LEAST_SAVED_TOKENS: usize = 2 * BLOCK_TOKENS;
 
 pub struct Sequence {
+    /// Those with keys and values.
     layers: Vec<Layer>,
+    pub(crate) recurrent: Vec<RecurrentLayer>,
+    /// The order in which the two sorts come in the model.
+    pub(crate) kinds: Vec<LayerKind>,
+    pub(crate) snapshots: Snapshots,
+    /// The recurrent state is not that of the tokens, after a cut or a pass that failed.
+    is_stale: bool,
     tokens: Vec<u32>,
     capacity: usize,
-    /// The loaded model whose keys and values these are.
+    /// The loaded model whose state this is.
     owner: Option<u64>,
 }
 
 impl Sequence {
-    /// Allocates each cache whole, on its device. One with none is in main memory, where its pages become resident as
-    /// tokens reach them.
+    /// Allocates each layer's state whole, on its device. One with none is in main memory, where its pages become resident
+    /// as tokens reach them.
     #[doc(hidden)]
-    pub fn new<'a>(caches: impl Iterator<Item = (Heads, Option<&'a Device>)>, settings: &Settings) -> Result<Self> {
+    pub fn new<'a>(
+        states: impl Iterator<Item = (Memory, Option<&'a Device>)>,
+        settings: &Settings,
+        extras: Extras,
+    ) -> Result<Self> {
+        let (mut layers, mut recurrent, mut kinds) = (Vec::new(), Vec::new(), Vec::new());
+        for (memory, device) in states {
+            match memory {
+                Memory::KeysAndValues(heads) => layers.push(Layer::new(heads, device, settings)?),
+                Memory::Recurrent(sizes) => recurrent.push(RecurrentLayer::new(sizes, device)?),
+                Memory::Latent { .. } => bail!("no operation keeps a latent cache"),
+            }
+            kinds.push(LayerKind::of(memory));
+        }
         let capacity = settings.context_tokens;
-        let layers = caches.map(|(heads, device)| Layer::new(heads, device, settings)).collect::<Result<_>>()?;
         let mut tokens = Vec::new();
         tokens.try_reserve_exact(capacity).map_err(Error::msg)?;
-        Ok(Self { layers, tokens, capacity, owner: None })
+        let snapshots = Snapshots::new(extras.snapshots, &recurrent)?;
+        Ok(Self { layers, recurrent, kinds, snapshots, is_stale: false, tokens, capacity, owner: None })
     }
 
     /// The same for layers that all have full attention of one geometry.
     #[deprecated = "use `Engine::sequence`"]
     pub fn placed(devices: &[Option<&Device>], kv_heads: usize, head_dim: usize, settings: &Settings) -> Result<Self> {
         let heads = Heads { queries: kv_heads, kv: kv_heads, key_dim: head_dim, value_dim: head_dim, window: None };
-        Self::new(devices.iter().map(|&device| (heads, device)), settings)
+        Self::new(devices.iter().map(|&device| (Memory::KeysAndValues(heads), device)), settings, Extras::default())
     }
 
     /// Whether the sequence is `owner`'s. One that was no one's becomes so.
@@ -48,6 +74,7 @@ impl Sequence {
         self.capacity
     }
 
+    /// Those with keys and values.
     pub fn layers(&self) -> &[Layer] {
         &self.layers
     }
@@ -56,47 +83,136 @@ impl Sequence {
         &mut self.layers[layer]
     }
 
-    /// Records tokens whose keys and values every layer has just stored.
+    #[doc(hidden)]
+    pub fn recurrent_layers(&self) -> &[RecurrentLayer] {
+        &self.recurrent
+    }
+
+    /// For a pass that will change it, and then [`Self::commit`] its tokens.
+    #[doc(hidden)]
+    pub fn recurrent_mut(&mut self, state: usize) -> &mut RecurrentLayer {
+        self.is_stale = true;
+        &mut self.recurrent[state]
+    }
+
+    /// Records tokens that every layer has just taken in.
     pub fn commit(&mut self, tokens: &[u32]) {
         assert!(self.tokens.len() + tokens.len() <= self.capacity);
         self.tokens.extend_from_slice(tokens);
+        self.is_stale = false;
     }
 
     /// Forgets all but the first `length` tokens. A tiered type does not get back what it had already rounded, so up
-    /// to 128 tokens before the cut stay quantised where a fresh run would hold them in f16. A sliding window that
-    /// has moved on has lost what came before it, so the next feed first reads the kept tokens again.
+    /// to 128 tokens before the cut stay quantised where a fresh run would hold them in f16.
+    ///
+    /// A sliding window that has moved on has lost what came before it, so the next feed first reads the kept tokens again.
+    /// With a recurrent state it reads those after the nearest snapshot.
     pub fn truncate(&mut self, length: usize) {
+        self.is_stale |= length < self.tokens.len() && !self.recurrent.is_empty();
         self.tokens.truncate(length);
+        self.snapshots.forget_after(length);
     }
 
-    /// Whether the state is that of the tokens, as it is unless a cut went further back than a window holds.
+    /// Whether the state is that of the tokens, as it is unless a cut went further back than some layer can.
     #[doc(hidden)]
     pub fn can_resume(&self) -> bool {
-        self.layers.iter().all(|layer| layer.can_resume_at(self.tokens.len()))
+        !self.is_stale && self.rings_reach(self.tokens.len())
+    }
+
+    fn rings_reach(&self, length: usize) -> bool {
+        self.layers.iter().all(|layer| layer.can_resume_at(length))
+    }
+
+    /// For one that cannot resume: goes back to the last position at which every layer can, and returns the tokens that have
+    /// to be read again.
+    #[doc(hidden)]
+    pub fn rewind(&mut self) -> Result<Vec<u32>> {
+        if self.snapshots.positions().max().is_some_and(|latest| !self.rings_reach(latest)) {
+            self.snapshots.forget_after(0);
+        }
+        let position = self.snapshots.restore_latest(&mut self.recurrent)?;
+        self.is_stale = false;
+        let unread = self.tokens[position..].to_vec();
+        self.tokens.truncate(position);
+        Ok(unread)
+    }
+
+    /// Saves the recurrent state, so that a cut back to here costs no reading. It takes the place of the snapshot least
+    /// worth keeping. It does nothing in a model with no such state, or between a cut and the next feed.
+    pub fn snapshot(&mut self) -> Result<()> {
+        if self.is_stale { Ok(()) } else { self.snapshots.save(self.tokens.len(), &self.recurrent) }
+    }
+
+    /// Where a feed should stop, for a snapshot to be taken.
+    #[doc(hidden)]
+    pub fn next_fork(&self) -> Option<usize> {
+        self.snapshots.next_fork(self.tokens.len())
+    }
+
+    #[doc(hidden)]
+    pub fn snapshot_if_at_fork(&mut self) -> Result<()> {
+        if self.snapshots.is_fork(self.tokens.len()) { self.snapshot() } else { Ok(()) }
+    }
+
+    /// How many of its first tokens are `prompt`'s too.
+    #[doc(hidden)]
+    pub fn shared_with(&self, prompt: &[u32]) -> usize {
+        self.tokens.iter().zip(prompt).take_while(|(held, wanted)| held == wanted).count()
     }
 
     /// Cuts back to what this sequence shares with `prompt`, and returns that length. The prompt's last token is
     /// never kept, since feeding it is what yields logits.
     pub fn keep_prefix_of(&mut self, prompt: &[u32]) -> usize {
-        let shared = self.tokens.iter().zip(prompt).take_while(|(held, wanted)| held == wanted).count();
-        self.truncate(self.reusable(shared.min(prompt.len().saturating_sub(1))));
-        self.tokens.len()
+        self.keep_prefix_with_forks(prompt, &[])
+    }
+
+    /// As [`Self::keep_prefix_of`]. Feeding the rest of the prompt then takes snapshots at `forks`, the most useful first.
+    pub fn keep_prefix_with_forks(&mut self, prompt: &[u32], forks: &[usize]) -> usize {
+        let kept = self.reusable(self.shared_with(prompt).min(prompt.len().saturating_sub(1)));
+        self.start_prompt(prompt, kept, forks);
+        kept
+    }
+
+    /// Keeps that many tokens, and decides where `prompt` gets snapshots: at `forks`, or with none just before its last
+    /// token; and where it parts from what was held, since a third prompt is likely to part there too.
+    #[doc(hidden)]
+    pub fn start_prompt(&mut self, prompt: &[u32], kept: usize, forks: &[usize]) {
+        let last = prompt.len().saturating_sub(1);
+        let parting = Some(self.shared_with(prompt).min(last)).filter(|&shared| shared >= kept + LEAST_SAVED_TOKENS);
+        self.truncate(kept);
+        let is_tiered = self.layers.iter().any(|layer| layer.keys.tiers.is_some() || layer.values.tiers.is_some());
+        let placed = |fork| if is_tiered && whole_blocks(fork) > 0 { whole_blocks(fork) } else { fork };
+        let forks = forks.iter().copied().chain(forks.is_empty().then_some(last)).chain(parting);
+        self.snapshots.expect(forks.map(placed), kept);
     }
 
     /// How many of the first `length` tokens to keep for another request. A tiered type keeps only whole blocks of
     /// what it has rounded, since part of one would be rounded again at every reuse. A sliding window that has
-    /// moved past them keeps none.
+    /// moved past them keeps none. A recurrent state keeps all that it has read, or else those before a snapshot.
     pub fn reusable(&self, length: usize) -> usize {
-        if !self.layers.iter().all(|layer| layer.can_resume_at(length)) {
-            return 0;
+        if self.recurrent.is_empty() {
+            return self.reusable_by_caches(length);
         }
+        let known = self.snapshots.positions().chain((!self.is_stale).then_some(self.tokens.len()));
+        known.filter(|&at| at <= length && self.reusable_by_caches(at) == at).max().unwrap_or(0)
+    }
+
+    fn reusable_by_caches(&self, length: usize) -> usize {
         let mut retired = self.layers.iter().map(Layer::retired_tokens);
-        let is_rounded = retired.any(|retired| retired > 0 && length < FIRST_TOKENS + retired);
-        match length.saturating_sub(FIRST_TOKENS) / BLOCK_TOKENS {
-            _ if !is_rounded => length,
-            // With no block left, the balance starts anew too.
-            0 => 0,
-            blocks => FIRST_TOKENS + blocks * BLOCK_TOKENS,
+        if !self.rings_reach(length) {
+            0
+        } else if retired.any(|retired| retired > 0 && length < FIRST_TOKENS + retired) {
+            whole_blocks(length)
+        } else {
+            length
         }
+    }
+}
+
+/// The most of `length` tokens that end with one of a tiered type's blocks. With no block, the balance starts anew too.
+fn whole_blocks(length: usize) -> usize {
+    match length.saturating_sub(FIRST_TOKENS) / BLOCK_TOKENS {
+        0 => 0,
+        blocks => FIRST_TOKENS + blocks * BLOCK_TOKENS,
     }
 }

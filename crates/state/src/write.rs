@@ -4,7 +4,7 @@ use tare_cpu::attention::{TieredHead, encode_row};
 use tare_cpu::elementwise::hadamard;
 use tare_cpu::parts::{Bands, Grid};
 use tare_cpu::team::Workers;
-use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, WINDOW_TOKENS};
+use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, Pairs, WINDOW_TOKENS};
 use tare_quant::{BlockType, RowFormat};
 
 use crate::host;
@@ -22,8 +22,7 @@ pub struct Projected<'a> {
     pub queries: &'a [f32],
     pub keys: &'a [f32],
     pub values: &'a [f32],
-    /// RoPE pairs neighbouring channels.
-    pub interleaved: bool,
+    pub pairs: Pairs,
 }
 
 impl Layer {
@@ -79,7 +78,7 @@ impl Store {
                 rows: rows.row(0),
                 means: means.row(0),
                 balance: balance.row(0),
-                interleaved: fresh.interleaved,
+                pairs: fresh.pairs,
             };
             work(&mut head, scratch);
         });

@@ -4,6 +4,7 @@ mod calls;
 mod chat;
 mod dialect;
 mod error;
+mod forks;
 mod fuel;
 mod merges;
 mod message;
@@ -15,7 +16,7 @@ mod template;
 mod tokenizer;
 mod vocabulary;
 
-pub use calls::{CALL_CLOSE, CALL_OPEN, CallStream, Piece};
+pub use calls::{CALL_CLOSE, CALL_OPEN, CallStream, Piece, SchemaTypes, ToolTypes};
 pub use chat::Chat;
 pub use error::{Error, Result};
 pub use fuel::TEMPLATE_FUEL;

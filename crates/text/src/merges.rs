@@ -10,10 +10,12 @@ const RARE_ONE_IN: usize = 10;
 const HANDFUL: usize = 16;
 
 /// How far the list's own format would have shown a cut.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub(crate) enum Stored {
-    /// A cut between lines leaves a sound file.
-    AsLines,
+    /// A cut between lines leaves a sound file. The whole one leaves so many tokens unmade.
+    AsLines {
+        unmade: usize,
+    },
     InJsonOrGguf,
 }
 
@@ -36,7 +38,8 @@ pub(crate) fn check<'a>(
     };
     let unmade = vocab.iter().filter(|(_, id)| !made.contains(id)).map(|(token, _)| token);
     let lost = unmade.filter(needs_a_merge).filter(|token| token.len() <= 1024).filter(joins_two).count();
-    if lost > if stored == Stored::AsLines { 0 } else { HANDFUL.max(needed / RARE_ONE_IN) } {
+    let allowed = if let Stored::AsLines { unmade } = stored { unmade } else { HANDFUL.max(needed / RARE_ONE_IN) };
+    if lost > allowed {
         return Err(format!(
             "the vocabulary has {lost} tokens that no merge makes, so its {listed} merges are not all"
         ));

@@ -84,10 +84,19 @@ impl ChatTemplate {
         self.source.jinja.contains("documents")
     }
 
-    /// Whether the template asks for calls in the form that [`crate::CallStream`] reads. Qwen3-Coder's has the same
-    /// tags round XML.
+    /// Whether the template can show the thinking of replies before the latest question.
+    pub fn can_preserve_thinking(&self) -> bool {
+        self.source.jinja.contains("preserve_thinking")
+    }
+
+    /// Whether the template asks for calls in the form that [`crate::CallStream::new`] reads.
     pub fn asks_for_json_calls(&self) -> bool {
-        self.source.jinja.contains(crate::CALL_OPEN) && !self.source.jinja.contains("<function=")
+        self.source.jinja.contains(crate::CALL_OPEN) && !self.asks_for_xml_calls()
+    }
+
+    /// The same for [`crate::CallStream::xml`].
+    pub fn asks_for_xml_calls(&self) -> bool {
+        self.source.jinja.contains(crate::CALL_OPEN) && self.source.jinja.contains(crate::calls::FUNCTION_OPEN)
     }
 
     /// Fails on a template that does not parse.

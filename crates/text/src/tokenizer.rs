@@ -4,6 +4,7 @@ use tare_formats::{SamplingDefaults, Spec, TextAssets};
 
 use crate::chat::Chat;
 use crate::error::{Error, Result};
+use crate::forks;
 use crate::reply::{THINK_CLOSE, THINK_OPEN, Thinking};
 use crate::template::ChatTemplate;
 use crate::vocabulary;
@@ -144,6 +145,14 @@ impl Tokenizer {
     /// The token that opens a think block, in a model that has one.
     pub fn think_token(&self) -> Option<u32> {
         self.inner.token_to_id(THINK_OPEN)
+    }
+
+    /// The positions in a chat's prompt at which a later prompt is likely to differ from it, the most useful first: the
+    /// start of the reply, the end of the system prompt, and the start of the first reply to the latest question. None for
+    /// a prompt that is not in turns.
+    pub fn forks(&self, prompt: &[u32]) -> Vec<usize> {
+        let Some(opener) = self.inner.token_to_id(forks::TURN_OPEN) else { return Vec::new() };
+        forks::find(prompt, opener, |tokens| self.decode(tokens))
     }
 
     /// The bytes of any token, special or not.

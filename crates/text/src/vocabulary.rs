@@ -25,10 +25,15 @@ const CONTROL: i32 = 3;
 const USER_DEFINED: i32 = 4;
 const UNUSED: i32 = 5;
 
+/// Qwen3.5's published vocabulary has 256 bytes, 247,587 merges, and this many tokens more.
+const QWEN35_UNMADE: usize = 201;
+
 /// How text is cut into words before merging, for sources that only name the rule.
 #[derive(Clone, Copy, PartialEq)]
 enum Splitting {
     Qwen2,
+    /// The same, but a combining mark counts as a letter.
+    Qwen35,
     Llama3,
     SmolLm,
     Gpt2,
@@ -37,6 +42,7 @@ enum Splitting {
 const GGUF_RULES: &[(&str, Splitting)] = &[
     ("qwen2", Splitting::Qwen2),
     ("deepseek-r1-qwen", Splitting::Qwen2),
+    ("qwen35", Splitting::Qwen35),
     ("llama-bpe", Splitting::Llama3),
     ("llama3", Splitting::Llama3),
     ("llama-v3", Splitting::Llama3),
@@ -46,6 +52,7 @@ const GGUF_RULES: &[(&str, Splitting)] = &[
 const CLASS_RULES: &[(&str, Splitting)] = &[
     ("Qwen2Tokenizer", Splitting::Qwen2),
     ("Qwen2TokenizerFast", Splitting::Qwen2),
+    ("Qwen3_5Tokenizer", Splitting::Qwen35),
     ("GPT2Tokenizer", Splitting::Gpt2),
     ("GPT2TokenizerFast", Splitting::Gpt2),
 ];
@@ -60,20 +67,33 @@ impl Splitting {
         })
     }
 
+    /// Whether text is first brought to Unicode's composed form, NFC.
+    fn composes(self) -> bool {
+        matches!(self, Self::Qwen2 | Self::Qwen35)
+    }
+
+    /// `None` for the rules that use GPT-2's own.
+    fn pattern(self) -> Option<String> {
+        let (letter, letters, digits) = match self {
+            Self::Qwen2 => (r"\p{L}", r"\p{L}", r"\p{N}"),
+            Self::Qwen35 => (r"[\p{L}\p{M}]", r"\p{L}\p{M}", r"\p{N}"),
+            Self::Llama3 => (r"\p{L}", r"\p{L}", r"\p{N}{1,3}"),
+            Self::SmolLm | Self::Gpt2 => return None,
+        };
+        Some(format!(
+            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{letter}+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        ))
+    }
+
     fn pre_tokenizer(self) -> PreTokenizerWrapper {
         let bytes = |gpt2_words| ByteLevel::new(false, false, gpt2_words).into();
-        let words = |digits: &str| {
-            let pattern = format!(
-                r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-            );
-            let split = Split::new(SplitPattern::Regex(pattern), SplitDelimiterBehavior::Isolated, false);
-            split.expect("the pattern is valid").into()
-        };
-        let steps = match self {
-            Self::Qwen2 => vec![words(r"\p{N}"), bytes(false)],
-            Self::Llama3 => vec![words(r"\p{N}{1,3}"), bytes(false)],
-            Self::SmolLm => vec![Digits::new(true).into(), bytes(true)],
-            Self::Gpt2 => vec![bytes(true)],
+        let steps = match self.pattern() {
+            Some(pattern) => {
+                let split = Split::new(SplitPattern::Regex(pattern), SplitDelimiterBehavior::Isolated, false);
+                vec![split.expect("the pattern is valid").into(), bytes(false)]
+            }
+            None if self == Self::SmolLm => vec![Digits::new(true).into(), bytes(true)],
+            None => vec![bytes(true)],
         };
         Sequence::new(steps).into()
     }
@@ -144,7 +164,7 @@ impl Parts {
         let ignore_merges = rule == Splitting::Llama3;
         Self {
             added_tokens,
-            normalizer: (rule == Splitting::Qwen2).then(|| NFC.into()),
+            normalizer: rule.composes().then(|| NFC.into()),
             pre_tokenizer: Some(rule.pre_tokenizer()),
             post_processor: None,
             decoder: Some(ByteLevel::default().into()),
@@ -156,11 +176,16 @@ impl Parts {
         #[derive(Deserialize)]
         struct Config {
             tokenizer_class: Option<String>,
+            /// Qwen3.5 names Qwen2's class, and gives its own pattern here.
+            pretokenize_regex: Option<String>,
             #[serde(default)]
             added_tokens_decoder: std::collections::BTreeMap<u32, AddedToken>,
         }
         let config: Config = read_json(config)?;
-        let rule = Splitting::named("tokenizer_class", config.tokenizer_class.as_deref(), CLASS_RULES)?;
+        let rule = match config.pretokenize_regex {
+            pattern @ Some(_) if pattern == Splitting::Qwen35.pattern() => Splitting::Qwen35,
+            _ => Splitting::named("tokenizer_class", config.tokenizer_class.as_deref(), CLASS_RULES)?,
+        };
         let added = config.added_tokens_decoder.into_iter().map(|(id, token)| Added { id, token }).collect();
         let pairs = read_text(merges)?
             .lines()
@@ -168,7 +193,8 @@ impl Parts {
             .map(|line| Merge::parse(line).map_err(|cause| Error::File { path: merges.into(), cause }))
             .collect::<Result<_>>()?;
         let parts = Self::with_rule(rule, read_json(vocab)?, pairs, added);
-        parts.check_merges(Stored::AsLines).map_err(|cause| Error::File { path: merges.into(), cause })?;
+        let unmade = if rule == Splitting::Qwen35 { QWEN35_UNMADE } else { 0 };
+        parts.check_merges(Stored::AsLines { unmade }).map_err(|cause| Error::File { path: merges.into(), cause })?;
         Ok(parts)
     }
 
@@ -209,7 +235,7 @@ impl Parts {
         let is_same = |rule: Splitting| {
             self.pre_tokenizer.as_ref().map(steps) == Some(steps(&rule.pre_tokenizer()))
                 && self.model.ignore_merges == (rule == Splitting::Llama3)
-                && matches!((&self.normalizer, rule), (None, _) | (Some(NormalizerWrapper::NFC(_)), Splitting::Qwen2))
+                && matches!((&self.normalizer, rule.composes()), (None, _) | (Some(NormalizerWrapper::NFC(_)), true))
         };
         GGUF_RULES.iter().find(|(_, rule)| is_same(*rule)).map(|(name, _)| *name)
     }

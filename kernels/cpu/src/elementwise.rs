@@ -4,14 +4,26 @@ use crate::Isa;
 use crate::simd::{Scalar, Simd};
 
 #[inline(always)]
-fn inverse_rms<S: Simd>(s: S, values: &[f32], eps: f32) -> f32 {
+pub(crate) fn sum_of_squares<S: Simd>(s: S, values: &[f32]) -> f32 {
     let chunks = values.chunks_exact(S::LANES);
     let rest: f32 = chunks.remainder().iter().map(|value| value * value).sum();
     let mut squares = s.zero();
     for chunk in chunks {
         squares = s.mul_add(s.load(chunk), s.load(chunk), squares);
     }
-    1.0 / ((s.sum(squares) + rest) / values.len() as f32 + eps).sqrt()
+    s.sum(squares) + rest
+}
+
+#[inline(always)]
+pub(crate) fn inverse_rms<S: Simd>(s: S, values: &[f32], eps: f32) -> f32 {
+    1.0 / (sum_of_squares(s, values) / values.len() as f32 + eps).sqrt()
+}
+
+/// `numerator × sigmoid(x)`.
+#[inline(always)]
+pub(crate) fn times_sigmoid<S: Simd>(s: S, numerator: S::F, x: S::F) -> S::F {
+    let power = s.min(s.splat(126.0), s.mul(x, s.splat(-std::f32::consts::LOG2_E)));
+    s.div(numerator, s.add(s.splat(1.0), s.exp2(power)))
 }
 
 pub fn rms_norm(isa: Isa, values: &[f32], weights: &[f32], eps: f32, out: &mut [f32]) {
@@ -28,9 +40,10 @@ pub fn rms_norm(isa: Isa, values: &[f32], weights: &[f32], eps: f32, out: &mut [
 pub struct Rotation<'a> {
     /// The weights and epsilon of a per-head RMS norm.
     pub norm: Option<(&'a [f32], f32)>,
-    /// A cosine for each pair of channels, then a sine for each.
+    pub head_dim: usize,
+    /// A cosine for each pair of channels, then a sine for each. Channels past those pairs are not turned.
     pub angles: &'a [f32],
-    /// Pairs are neighbours, rather than half a head apart.
+    /// Pairs are neighbours, rather than half of the turned channels apart.
     pub interleaved: bool,
     pub scale: f32,
 }
@@ -38,7 +51,7 @@ pub struct Rotation<'a> {
 pub fn rotate(isa: Isa, heads: &mut [f32], rotation: Rotation) {
     let (cosines, sines) = rotation.angles.split_at(rotation.angles.len() / 2);
     vectorized!(isa, |s| {
-        for head in heads.chunks_exact_mut(rotation.angles.len()) {
+        for head in heads.chunks_exact_mut(rotation.head_dim) {
             let mut scale = rotation.scale;
             if let Some((weights, eps)) = rotation.norm {
                 scale *= inverse_rms(s, head, eps);
@@ -46,6 +59,8 @@ pub fn rotate(isa: Isa, heads: &mut [f32], rotation: Rotation) {
                     *value *= weight;
                 }
             }
+            let (head, unturned) = head.split_at_mut(rotation.angles.len());
+            unturned.iter_mut().for_each(|value| *value *= scale);
             let angles = cosines.iter().zip(sines);
             if rotation.interleaved {
                 for ([x, y], (cos, sin)) in head.as_chunks_mut().0.iter_mut().zip(angles) {
@@ -68,8 +83,7 @@ pub fn gated(isa: Isa, gate: &[f32], up: &[f32], out: &mut [f32]) {
         let inputs = gate.chunks_exact(S::LANES).zip(up.chunks_exact(S::LANES));
         for (out, (gate, up)) in out.chunks_exact_mut(S::LANES).zip(inputs) {
             let gate = s.load(gate);
-            let power = s.min(s.splat(126.0), s.mul(gate, s.splat(-std::f32::consts::LOG2_E)));
-            s.store(s.div(s.mul(gate, s.load(up)), s.add(s.splat(1.0), s.exp2(power))), out);
+            s.store(times_sigmoid(s, s.mul(gate, s.load(up)), gate), out);
         }
         out.len() - out.len() % S::LANES
     }
@@ -85,6 +99,18 @@ pub fn silu(isa: Isa, values: &mut [f32]) {
         gate[..run.len()].copy_from_slice(run);
         gated(isa, &gate, &[1.0; RUN], run);
     }
+}
+
+pub fn sigmoid(isa: Isa, values: &mut [f32]) {
+    #[inline(always)]
+    fn whole_vectors<S: Simd>(s: S, values: &mut [f32]) -> usize {
+        for vector in values.chunks_exact_mut(S::LANES) {
+            s.store(times_sigmoid(s, s.splat(1.0), s.load(vector)), vector);
+        }
+        values.len() - values.len() % S::LANES
+    }
+    let done = vectorized!(isa, |s| whole_vectors(s, values));
+    whole_vectors(Scalar, &mut values[done..]);
 }
 
 /// `out ×= values`.

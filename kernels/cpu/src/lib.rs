@@ -10,6 +10,7 @@
 mod isa;
 
 pub mod attention;
+pub mod delta;
 pub mod elementwise;
 pub mod input;
 pub mod limits;

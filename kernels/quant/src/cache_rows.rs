@@ -156,6 +156,26 @@ pub mod tiers {
     /// The format of a block's mean.
     pub const MEAN: RowFormat = RowFormat::Levels(8);
 
+    /// The channels of a key that RoPE has turned in pairs. It trades energy within a pair, so a pair has one divisor.
+    #[derive(Clone, Copy, Debug, Default)]
+    pub struct Pairs {
+        /// At the start of the head.
+        pub channels: usize,
+        /// Pairs are neighbours, and not half of `channels` apart.
+        pub interleaved: bool,
+    }
+
+    impl Pairs {
+        /// A channel that is not turned is its own partner.
+        pub fn partner(self, channel: usize) -> usize {
+            match channel < self.channels {
+                true if self.interleaved => channel ^ 1,
+                true => (channel + self.channels / 2) % self.channels,
+                false => channel,
+            }
+        }
+    }
+
     /// Blocks that have left the window of a sequence that grew to `tokens`.
     pub const fn blocks(tokens: usize) -> usize {
         tokens.saturating_sub(WINDOW_TOKENS).div_ceil(BLOCK_TOKENS)

@@ -1,12 +1,15 @@
-//! What follows from a family's program on every back end: windows, and operations that no fusion covers.
+//! What follows from a family's program on every back end: windows, recurrent states, and operations that no fusion covers.
 
+mod hybrid_files;
+mod hybrids;
+mod snapshots;
 mod unfused;
 mod views;
 mod windows;
 
-use tare_engine::{Device, Engine, Kernel, Offload, Options, Plan, Sequence, Spec};
+use tare_engine::{Device, Engine, Kernel, Offload, Options, Plan, Sequence, Settings, Spec};
 use tare_formats::Weights;
-use tare_plan::steps::Fusion;
+use tare_plan::steps::{Fusion, Work};
 use tare_shim::Shim;
 use tare_tests::fixtures;
 use tare_tests::tolerance::{self, Tolerance};
@@ -16,9 +19,30 @@ fn kernels() -> impl Iterator<Item = Kernel> {
     Kernel::available().chain([Kernel::Portable, Kernel::Tuned])
 }
 
+/// Those that run a hybrid.
+fn hybrid_kernels() -> impl Iterator<Item = Kernel> {
+    kernels().filter(|&kernel| kernel != Kernel::Tuned)
+}
+
+/// All but one fusion, for each in turn, and then none.
+fn some_fusions() -> impl Iterator<Item = Vec<Fusion>> {
+    let without = |left_out| Fusion::ALL.into_iter().filter(|&fusion| fusion != left_out).collect();
+    Fusion::ALL.into_iter().map(without).chain([Vec::new()])
+}
+
+fn step_names(model: &str) -> Vec<&'static str> {
+    let plan = Plan::new(&spec(model), &Settings::default()).unwrap();
+    plan.steps().list.iter().map(|step| Work::NAMES[step.work.kind()]).collect()
+}
+
 fn tolerance_of(kernel: Kernel) -> Tolerance {
     let rounds = matches!(kernel, Kernel::Portable | Kernel::Tuned) || kernel.to_string().ends_with("bf16");
     if rounds { tolerance::HALF } else { tolerance::F32 }
+}
+
+/// For weights in f16, to which only the portable path rounds its activations.
+fn f16_tolerance(kernel: Kernel) -> Tolerance {
+    if kernel == Kernel::Portable { tolerance::HALF } else { tolerance::F32 }
 }
 
 fn options(kernel: Kernel, cache: &str, chunk_tokens: usize) -> Options {

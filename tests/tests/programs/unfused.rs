@@ -1,19 +1,7 @@
-use tare_engine::{Feed, Kernel, Offload, Plan, Settings};
-use tare_plan::steps::{Fusion, Work};
+use tare_engine::{Feed, Kernel, Offload};
 use tare_tests::{BIASED_MODEL, BLOCKS_MODEL, FLOAT_MODELS, WINDOWED_MODELS, expected_logits, tokens, tolerance};
 
-use crate::{all_logits, kernels, load, load_with, options, spec, tolerance_of};
-
-/// All but one fusion, for each in turn, and then none.
-fn some_fusions() -> impl Iterator<Item = Vec<Fusion>> {
-    let without = |left_out| Fusion::ALL.into_iter().filter(|&fusion| fusion != left_out).collect();
-    Fusion::ALL.into_iter().map(without).chain([Vec::new()])
-}
-
-fn step_names(model: &str) -> Vec<&'static str> {
-    let plan = Plan::new(&spec(model), &Settings::default()).unwrap();
-    plan.steps().list.iter().map(|step| Work::NAMES[step.work.kind()]).collect()
-}
+use crate::{all_logits, kernels, load, load_with, options, some_fusions, spec, step_names, tolerance_of};
 
 #[test]
 fn the_usual_families_are_fused_whole() {

@@ -219,3 +219,25 @@ pub fn a_packing_is_sized_or_called_unknown() {
         assert!(plan(packing.clone()).unwrap_err().to_string().contains("is unknown"), "{packing}");
     }
 }
+
+/// A layer holds 4 × (Hv d² + 3 (2 Hk + Hv) d) bytes, for Hk = 16 key heads, Hv value heads and d = 128.
+pub fn the_hybrids_run_and_have_the_state_that_their_sizes_give() {
+    for (name, state_bytes, token_bytes) in [
+        ("Qwen3.5-0.8B", 20_201_472, 12_288),
+        ("Qwen3.5-27B", 156_893_184, 65_536),
+        ("Qwen3.8-27B", 156_893_184, 65_536),
+        ("Qwen3.5-35B-A3B", 65_863_680, 20_480),
+        ("Qwen3.6-35B-A3B", 65_863_680, 20_480),
+        ("Qwen3.5-122B-A10B", 156_303_360, 24_576),
+        ("Qwen3-Next-80B-A3B", 79_036_416, 24_576),
+    ] {
+        let spec = config(name);
+        spec.check_runs().unwrap();
+        let plan = Plan::new(&spec, &Settings::default()).unwrap();
+        assert_eq!(
+            (plan.state_bytes(), plan.sequence_bytes()),
+            (state_bytes, state_bytes + 4096 * token_bytes),
+            "{name}"
+        );
+    }
+}

@@ -31,12 +31,16 @@ fn main() -> ExitCode {
         configs::windows_and_states_stop_growing,
         configs::a_config_predicts_the_published_ggufs,
         configs::the_small_checkpoint_stores_its_tied_head_twice,
+        configs::the_hybrids_run_and_have_the_state_that_their_sizes_give,
         configs::two_models_in_eight_gigabytes,
         configs::a_packing_is_sized_or_called_unknown,
         templates::published_templates_render_as_in_transformers,
         templates::no_history_fails_or_loses_a_part_in_any_published_template,
+        templates::a_call_that_a_template_writes_in_xml_is_read_back_the_same,
+        templates::the_next_turn_parts_from_a_prompt_just_after_one_of_its_forks,
         templates::an_effort_reaches_a_template_in_a_value_that_it_takes,
         tokenizer::all_46_vectors_pass_from_tokenizer_json_from_a_gguf_and_from_vocab_and_merges,
+        tokenizer::the_qwen35_rule_splits_as_in_llama_cpp,
         tokenizer::merges_that_were_cut_short_are_refused,
     ];
     let is_absent = published("").is_none();

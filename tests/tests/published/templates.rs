@@ -1,9 +1,11 @@
 //! Published chat templates. Expected checksums are transformers' own, written by `fixtures/make_text.py`.
 
 use std::fs;
+use std::sync::Arc;
 
 use serde_json::{Value, json};
-use tare_text::{Chat, ChatRequest, ChatTemplate};
+use tare_formats::Spec;
+use tare_text::{CallStream, Chat, ChatRequest, ChatTemplate, Piece, Tokenizer, ToolTypes};
 
 use crate::data;
 
@@ -55,6 +57,66 @@ pub fn no_history_fails_or_loses_a_part_in_any_published_template() {
             {
                 assert!(text.contains(word), "{file} lost {word} with {arguments}: {text}");
             }
+        }
+    }
+}
+
+const XML_TEMPLATES: [&str; 5] =
+    ["Qwen3-Coder.jinja", "Qwen3-Coder-Next.jinja", "Qwen3.5-4B.jinja", "Qwen3.6.jinja", "Qwen3.8.jinja"];
+
+/// A model learns its calls from its template, so what that writes is what has to be read.
+pub fn a_call_that_a_template_writes_in_xml_is_read_back_the_same() {
+    let arguments = json!({
+        "code": "\n  a < b\n", "digits": "12", "count": 12, "share": 0.5, "flag": true, "nothing": null,
+        "list": [1, "é", false], "object": {"a": {"b": null}},
+    });
+    let types = ["string", "string", "integer", "number", "boolean", "null", "array", "object"];
+    let keys = arguments.as_object().unwrap().keys();
+    let properties: Value = keys.zip(types).map(|(key, kind)| (key.clone(), json!({"type": kind}))).collect();
+    let mut tools = ToolTypes::default();
+    tools.add("f", &json!({"properties": properties}));
+    let tools = Arc::new(tools);
+    let call = json!({"function": {"name": "f", "arguments": arguments.to_string()}});
+    let messages =
+        json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": [call]}]);
+    for file in XML_TEMPLATES {
+        assert!(template(file).asks_for_xml_calls() && !template(file).asks_for_json_calls(), "{file}");
+        let text = render(file, &json!({"messages": messages})).unwrap();
+        let pieces = CallStream::xml(false, tools.clone()).push(&text, true);
+        let [Piece::Text(_), Piece::Call(name), Piece::Arguments(found), Piece::Text(_)] = &pieces[..] else {
+            panic!("{file}: {pieces:?}");
+        };
+        assert_eq!((&**name, &serde_json::from_str::<Value>(found).unwrap()), ("f", &arguments), "{file}");
+    }
+}
+
+pub fn the_next_turn_parts_from_a_prompt_just_after_one_of_its_forks() {
+    let copy = tare_tests::copy_of("dense");
+    fs::remove_file(copy.path().join("tokenizer.json")).unwrap();
+    for file in ["vocab.json", "merges.txt", "tokenizer_config.json"] {
+        fs::write(copy.path().join(file), fs::read(data("qwen3-tokenizer").join(file)).unwrap()).unwrap();
+    }
+    let tokenizer = Tokenizer::load(&Spec::open(&copy).unwrap()).unwrap();
+    let said = |role, content| json!({"role": role, "content": content, "reasoning_content": "Let me think."});
+    let mut calling = said("assistant", "");
+    calling["tool_calls"] = json!([{"function": {"name": "f", "arguments": "{}"}}]);
+    let opening = [said("system", "Be brief."), said("user", "One?")];
+    let asked = [&opening[..], &[said("assistant", "1"), said("user", "Two?")]].concat();
+    let called = [&asked[..], &[calling.clone(), said("tool", "a"), calling, said("tool", "b")]].concat();
+    let asked_again = [&called[..], &[said("assistant", "2"), said("user", "Three?")]].concat();
+    let another = [said("system", "Be brief."), said("user", "Else?")];
+    let tools = json!([{"type": "function", "function": {"name": "f", "parameters": {}}}]);
+    for file in XML_TEMPLATES {
+        let tokens = |messages: &[Value]| {
+            tokenizer.encode(&render(file, &json!({"messages": messages, "tools": tools})).unwrap()).unwrap()
+        };
+        for (earlier, later) in
+            [(&opening[..], &asked[..]), (&asked, &called), (&called, &asked_again), (&called, &another)]
+        {
+            let (earlier, later) = (tokens(earlier), tokens(later));
+            let shared = earlier.iter().zip(&later).take_while(|(held, wanted)| held == wanted).count();
+            let fork = tokenizer.forks(&earlier).into_iter().filter(|&fork| fork <= shared).max().unwrap();
+            assert!(shared - fork <= 3, "{file}: {:?}", tokenizer.decode(&earlier[fork..shared]));
         }
     }
 }

@@ -6,8 +6,8 @@ use std::path::Path;
 
 use candle_core::quantized::gguf_file::{self, Value as Gguf};
 use serde_json::{Value, json};
-use tare_formats::Spec;
-use tare_tests::copy_of;
+use tare_formats::{Spec, TokenizerSource};
+use tare_tests::{copy_of, edit_json};
 use tare_text::{Chat, Tokenizer};
 
 fn read_json(path: &Path) -> Value {
@@ -30,7 +30,7 @@ fn write_tokenizer_json(folder: &Path, vocab: &Value, merges: &[&str], added: &V
 }
 
 /// A GGUF of metadata alone, written by Candle, that names one end token as the published files do.
-fn write_gguf(path: &Path, vocab: &Value, merges: &[&str], config: &Value) {
+fn write_gguf(path: &Path, rule: &str, vocab: &Value, merges: &[&str], config: &Value) {
     let text = |text: &str| Gguf::String(text.into());
     let mut tokens: Vec<_> = (0..151_936).map(|id| (text(&format!("[PAD{id}]")), Gguf::I32(5))).collect();
     for (token, id) in vocab.as_object().unwrap() {
@@ -44,7 +44,7 @@ fn write_gguf(path: &Path, vocab: &Value, merges: &[&str], config: &Value) {
     let metadata = [
         ("general.architecture", &text("vocabulary")),
         ("tokenizer.ggml.model", &text("gpt2")),
-        ("tokenizer.ggml.pre", &text("qwen2")),
+        ("tokenizer.ggml.pre", &text(rule)),
         ("tokenizer.ggml.tokens", &Gguf::Array(tokens)),
         ("tokenizer.ggml.token_type", &Gguf::Array(kinds)),
         ("tokenizer.ggml.merges", &Gguf::Array(merges.iter().map(|merge| text(merge)).collect())),
@@ -95,8 +95,51 @@ pub fn all_46_vectors_pass_from_tokenizer_json_from_a_gguf_and_from_vocab_and_me
     check(folder, &vectors);
     fs::remove_file(folder.join("tokenizer.json")).unwrap();
     check(folder, &vectors);
-    write_gguf(&folder.join("model.gguf"), &vocab, &merges, &config);
+    write_gguf(&folder.join("model.gguf"), "qwen2", &vocab, &merges, &config);
     check(&folder.join("model.gguf"), &vectors);
+}
+
+/// Qwen3.5's own vocabulary is not at hand, so its rule is tried on Qwen3's.
+pub fn the_qwen35_rule_splits_as_in_llama_cpp() {
+    let expected: Value = serde_json::from_str(include_str!("../../../fixtures/text/splitting.json")).unwrap();
+    assert_ne!(expected["qwen35"], expected["qwen2"]);
+    let check = |model: &Path, rule: &str| {
+        let tokenizer = Tokenizer::load(&Spec::open(model).unwrap()).unwrap();
+        let texts = expected["texts"].as_array().unwrap().iter();
+        let found: Value = texts.map(|text| tokenizer.encode(text.as_str().unwrap()).unwrap()).collect();
+        assert_eq!(found, expected[rule], "{model:?}");
+    };
+    let (qwen, copy) = (crate::data("qwen3-tokenizer"), copy_of("dense"));
+    let folder = copy.path();
+    let (vocab, mut config) = (read_json(&qwen.join("vocab.json")), read_json(&qwen.join("tokenizer_config.json")));
+    let merges = fs::read_to_string(qwen.join("merges.txt")).unwrap();
+    let merges: Vec<_> = merges.lines().filter(|line| !line.starts_with("#version")).collect();
+    for rule in ["qwen2", "qwen35"] {
+        write_gguf(&folder.join("model.gguf"), rule, &vocab, &merges, &config);
+        check(&folder.join("model.gguf"), rule);
+    }
+
+    // As Qwen3.5 is published: Qwen2's class, and a pattern of its own in both files.
+    let pattern = &expected["pattern"];
+    write_tokenizer_json(folder, &vocab, &merges, &config["added_tokens_decoder"]);
+    edit_json(&folder.join("tokenizer.json"), |file| {
+        file["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = pattern.clone();
+    });
+    check(folder, "qwen35");
+    let exported = Tokenizer::export(Spec::open(folder).unwrap().text().unwrap().unwrap(), 151_936).unwrap();
+    assert!(matches!(exported.tokenizer, TokenizerSource::Gguf { pre: Some(pre), .. } if pre == "qwen35"));
+    fs::remove_file(folder.join("tokenizer.json")).unwrap();
+    config["pretokenize_regex"] = pattern.clone();
+    fs::write(folder.join("tokenizer_config.json"), config.to_string()).unwrap();
+    for file in ["vocab.json", "merges.txt"] {
+        fs::write(folder.join(file), fs::read(qwen.join(file)).unwrap()).unwrap();
+    }
+    check(folder, "qwen35");
+    // Its vocabulary has 201 tokens that no merge makes.
+    for (missing, loads) in [(201, true), (202, false)] {
+        fs::write(folder.join("merges.txt"), merges[..merges.len() - missing].join("\n")).unwrap();
+        assert_eq!(Tokenizer::load(&Spec::open(folder).unwrap()).is_ok(), loads);
+    }
 }
 
 pub fn merges_that_were_cut_short_are_refused() {

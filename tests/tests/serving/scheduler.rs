@@ -80,7 +80,7 @@ fn a_whole_chunk_of_a_prompt_shares_a_pass_with_every_other_reply() {
 #[test]
 fn other_tasks_change_no_bit_of_a_tasks_logits() {
     let shapes = [(3, 30), (100, 6), (33, 12), (64, 3), (9, 9)];
-    for model in ["dense", "moe", "mistral", "biases"] {
+    for model in ["dense", "moe", "mistral", "biases", "hybrid", "hybrid-moe"] {
         let together = finish(&mut scheduler(model, 3), shapes.map(|(length, draws)| recorder(length, draws)));
         assert_eq!(together.len(), shapes.len());
         for task in together {

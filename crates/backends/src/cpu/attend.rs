@@ -4,6 +4,7 @@ use tare_cpu::attention::{self, BLOCK_QUERIES, FEWEST_IN_A_BLOCK, TILE_TOKENS};
 use tare_cpu::parts::{Bands, Grid};
 use tare_cpu::team::Workers;
 use tare_models::Heads;
+use tare_quant::tiers::Pairs;
 use tare_state::{Layer, LayerReader, Projected};
 
 use crate::backend::Keep;
@@ -14,8 +15,7 @@ pub(super) struct Fresh<'a> {
     pub queries: &'a mut [f32],
     pub keys: &'a [f32],
     pub values: &'a [f32],
-    /// RoPE pairs neighbouring channels.
-    pub interleaved: bool,
+    pub pairs: Pairs,
     pub keep: Keep,
 }
 
@@ -34,8 +34,7 @@ pub(super) fn feed(workers: &mut Workers, heads: Heads, cache: &mut Layer, fresh
         let queries = &mut fresh.queries[done * width..];
         let keys = &fresh.keys[done * heads.key_width()..];
         let values = &fresh.values[done * heads.value_width()..];
-        let stored =
-            cache.append(workers, Projected { position, queries, keys, values, interleaved: fresh.interleaved });
+        let stored = cache.append(workers, Projected { position, queries, keys, values, pairs: fresh.pairs });
         done += stored;
         let wanted = match fresh.keep {
             Keep::All => stored,

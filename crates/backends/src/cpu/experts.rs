@@ -3,16 +3,18 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
-use tare_cpu::elementwise::add_scaled;
+use tare_cpu::elementwise::{add_scaled, sigmoid};
 use tare_cpu::input::Inputs;
 use tare_cpu::matmul::{self, TILE_TOKENS, Tokens, carve};
 use tare_cpu::parts::{Bands, Grid};
 use tare_cpu::team::{TOKENS_A_PART, Workers};
 use tare_models::{Experts, Router};
+use tare_plan::steps::Shared;
 use tare_quant::BlockType;
 
 use super::buffers::take;
-use super::products::{GateAndUp, Put, gate_tile, multiply, prepare, tiling};
+use super::products::{GateAndUp, Put, gate, gate_tile, multiply, prepare, tiling};
+use super::rowwise;
 use crate::matrix::Matrix;
 use crate::model::Model;
 
@@ -185,5 +187,43 @@ impl<'a> Stacks<'a> {
                 }
             }
         });
+    }
+}
+
+/// The expert that every token takes, with its part of the inner activations.
+pub(super) struct SharedExpert<'a> {
+    first: GateAndUp<'a>,
+    down: &'a Matrix,
+    scale: &'a Matrix,
+    inner: &'a mut [f32],
+    scales: &'a mut [f32],
+}
+
+impl<'a> SharedExpert<'a> {
+    /// Cuts what `tokens` need off the front of `inner`.
+    pub fn new(model: &'a Model, Shared { weights, scale }: Shared, tokens: usize, inner: &mut &'a mut [f32]) -> Self {
+        let first = GateAndUp { gate: model.matrix(weights.gate), up: model.matrix(weights.up) };
+        Self {
+            first,
+            down: model.matrix(weights.down),
+            scale: model.matrix(scale),
+            inner: take(inner, tokens * first.gate.rows()),
+            scales: take(inner, tokens),
+        }
+    }
+
+    /// The types of the matrices that multiply the input.
+    pub fn first_kinds(&self) -> [BlockType; 3] {
+        [self.first.gate, self.first.up, self.scale].map(Matrix::kind)
+    }
+
+    /// Returns the inner activations, already scaled, and the matrix that they are to go through.
+    pub fn gate(self, workers: &mut Workers, inputs: &Inputs) -> (&'a [f32], &'a Matrix) {
+        gate(workers, inputs, self.first, self.inner);
+        multiply(workers, inputs, [self.scale.into()], [self.scales], Put::Set);
+        // One at a time, so that a token's bits do not depend on its place in a vector.
+        self.scales.chunks_mut(1).for_each(|scale| sigmoid(workers.isa, scale));
+        rowwise::scale(workers, self.scales, self.inner);
+        (self.inner, self.down)
     }
 }

@@ -2,6 +2,7 @@
 
 mod attend;
 mod buffers;
+mod delta;
 mod experts;
 mod pass;
 mod products;

@@ -2,15 +2,16 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use tare_cpu::attention::query_scale;
-use tare_cpu::elementwise::{add_scaled, multiply as multiply_values, silu};
+use tare_cpu::elementwise::{add_scaled, multiply as multiply_values, sigmoid, silu};
 use tare_cpu::team::Workers;
-use tare_models::{Attention, Op};
-use tare_plan::steps::{Place, Step, Work};
+use tare_models::{Activation, Attention, DeltaRule, Experts, Linear, Norm, Op, Router, Value};
+use tare_plan::steps::{Place, Projections, Shared, Step, Work};
+use tare_quant::tiers::Pairs;
 
 use super::buffers::{Rows, take};
 use super::products::{self, GateAndUp, Normer, Product, Put, multiply, prepare};
 use super::rowwise::{self, Turning};
-use super::{attend, experts};
+use super::{attend, delta, experts};
 use crate::backend::{Feed, Keep};
 use crate::model::Model;
 
@@ -28,8 +29,8 @@ pub(super) struct Pass<'a> {
 
 /// Where a rotary's rows are among the angles.
 pub(super) fn angles_place(model: &Model, rotary: usize) -> Place {
-    let start = model.rotaries[..rotary].iter().map(|earlier| earlier.head_dim()).sum();
-    Place { start, width: model.rotaries[rotary].head_dim() }
+    let start = model.rotaries[..rotary].iter().map(|earlier| earlier.turned()).sum();
+    Place { start, width: model.rotaries[rotary].turned() }
 }
 
 impl Pass<'_> {
@@ -42,15 +43,11 @@ impl Pass<'_> {
         }
         let workers = &mut self.workers;
         match step.work {
-            Work::Project { input, norm, products } => {
-                let places = [place(input), result, place(step.outputs[1]), place(step.outputs[2])];
-                let [input, first, second, third] = rows.at(self.activations, places);
-                let products = products.map(|linear| Product::of(model, linear));
-                let kinds = products.iter().map(|product| product.matrix.kind());
-                let inputs =
-                    prepare(workers, input, places[0].width, Some(Normer::of(model, norm)), kinds, self.inputs);
-                multiply(workers, &inputs, products, [first, second, third], Put::Set);
-            }
+            Work::Project { input, norm, products } => match products {
+                Projections::Two(products) => self.project(input, norm, products, &step.outputs),
+                Projections::Three(products) => self.project(input, norm, products, &step.outputs),
+                Projections::Four(products) => self.project(input, norm, products, &step.outputs),
+            },
             Work::Attend(attention, rotation) => {
                 let [queries, keys] = rows.at(self.activations, [result, place(attention.keys)]);
                 let turning = Turning {
@@ -59,8 +56,13 @@ impl Pass<'_> {
                 };
                 let norms = rotation.norms.map(|norms| norms.map(|norm| Normer::of(model, norm)));
                 turning.queries_and_keys(workers, queries, keys, norms);
-                let interleaved = turning.rotary.interleaved;
-                self.attend(&attention, result, interleaved, feeds, keep);
+                let pairs = turning.rotary.pairs();
+                self.attend(&attention, result, pairs, feeds, keep);
+            }
+            Work::Delta { convolution, rule, norm, .. } => {
+                let mixed = &mut self.activations[rows.words(place(rule.mixed))];
+                delta::convolve(workers, model, convolution, true, feeds, mixed);
+                self.delta_rule(&rule, Some(Normer::of(model, norm)), result, feeds);
             }
             Work::Output { input, linear, .. } => {
                 let [input, residual] = rows.at(self.activations, [place(input), result]);
@@ -75,18 +77,7 @@ impl Pass<'_> {
                 products::gate(workers, &normed, both, inner);
                 products::linear(workers, inner, model.matrix(weights.down).into(), self.inputs, residual, Put::Add);
             }
-            Work::Routed { norm, router, experts, .. } => {
-                let [residual, inner] = rows.at(self.activations, [result, step.inner]);
-                let stacks = experts::Stacks::of(model, experts);
-                let kinds = stacks.first_kinds().chain([model.matrix(router.weight).kind()]);
-                let normed =
-                    prepare(workers, residual, result.width, Some(Normer::of(model, norm)), kinds, self.inputs);
-                let mut routing = &mut *self.routing;
-                let choices = cast_slice_mut(take(&mut routing, 2 * rows.count * router.active));
-                experts::route(workers, &normed, model.matrix(router.weight), router, routing, choices);
-                let sorted = stacks.gate(workers, &normed, choices, router.active, routing, inner);
-                stacks.add_down(workers, &sorted, inner, self.inputs, residual);
-            }
+            Work::Routed { norm, router, experts, shared, .. } => self.routed(step, norm, router, experts, shared),
             Work::Single(op) => self.single(op, step, feeds, keep),
         }
     }
@@ -119,11 +110,31 @@ impl Pass<'_> {
                 let scale = query_scale(attention.heads.key_dim);
                 let queries = &mut self.activations[rows.words(result)];
                 rowwise::each(workers, queries, result.width, |_, row, _| row.iter_mut().for_each(|it| *it *= scale));
-                self.attend(&attention, result, model.interleaves(&attention), feeds, keep);
+                self.attend(&attention, result, model.pairs(&attention), feeds, keep);
             }
-            Op::Activate(_) => {
+            Op::Convolve(_, convolution) => {
+                delta::convolve(workers, model, convolution, false, feeds, &mut self.activations[rows.words(result)]);
+            }
+            Op::Delta(rule) => self.delta_rule(&rule, None, result, feeds),
+            Op::Activate(_, activation) => {
+                let activate = match activation {
+                    Activation::Silu => silu,
+                    Activation::Sigmoid => sigmoid,
+                };
                 let values = &mut self.activations[rows.words(result)];
-                rowwise::each(workers, values, result.width, |_, row, _| silu(isa, row));
+                rowwise::each(workers, values, result.width, |_, row, _| activate(isa, row));
+            }
+            Op::Select(input, channels) => {
+                let [input, out] = rows.at(self.activations, [place(input), result]);
+                rowwise::select(workers, input, channels, out, result.width);
+            }
+            Op::Join(left, right) => {
+                let [left, right, out] = rows.at(self.activations, [place(left), place(right), result]);
+                rowwise::join(workers, left, right, out, result.width);
+            }
+            Op::Multiply(_, right) if place(right).width == 1 => {
+                let [factors, out] = rows.at(self.activations, [place(right), result]);
+                rowwise::scale(workers, factors, out);
             }
             Op::Multiply(_, right) | Op::Add(_, right) => {
                 let [right, out] = rows.at(self.activations, [place(right), result]);
@@ -155,8 +166,49 @@ impl Pass<'_> {
         }
     }
 
+    fn project<const N: usize>(&mut self, input: Value, norm: Norm, products: [Linear; N], outputs: &[Value]) {
+        let Self { model, rows, .. } = *self;
+        let place = |value| model.steps.place(value);
+        let products = products.map(|linear| Product::of(model, linear));
+        let kinds = products.iter().map(|product| product.matrix.kind());
+        let values = &self.activations[rows.words(place(input))];
+        let norm = Some(Normer::of(model, norm));
+        let inputs = prepare(&mut self.workers, values, place(input).width, norm, kinds, self.inputs);
+        let outs = rows.at(self.activations, std::array::from_fn(|index| place(outputs[index])));
+        multiply(&mut self.workers, &inputs, products, outs, Put::Set);
+    }
+
+    /// Adds to the residual, which is at the step's result.
+    fn routed(&mut self, step: &Step, norm: Norm, router: Router, experts: Experts, shared: Option<Shared>) {
+        let Self { model, rows, .. } = *self;
+        let workers = &mut self.workers;
+        let result = model.steps.place(step.outputs[0]);
+        let [residual, mut inner] = rows.at(self.activations, [result, step.inner]);
+        let stacks = experts::Stacks::of(model, experts);
+        let shared = shared.map(|shared| experts::SharedExpert::new(model, shared, rows.count, &mut inner));
+        let beside = shared.iter().flat_map(experts::SharedExpert::first_kinds);
+        let kinds = stacks.first_kinds().chain([model.matrix(router.weight).kind()]).chain(beside);
+        let normed = prepare(workers, residual, result.width, Some(Normer::of(model, norm)), kinds, self.inputs);
+
+        let mut routing = &mut *self.routing;
+        let choices = cast_slice_mut(take(&mut routing, 2 * rows.count * router.active));
+        experts::route(workers, &normed, model.matrix(router.weight), router, routing, choices);
+        let shared = shared.map(|shared| shared.gate(workers, &normed));
+        let sorted = stacks.gate(workers, &normed, choices, router.active, routing, inner);
+        stacks.add_down(workers, &sorted, inner, self.inputs, residual);
+        if let Some((inner, down)) = shared {
+            products::linear(workers, inner, down.into(), self.inputs, residual, Put::Add);
+        }
+    }
+
+    fn delta_rule(&mut self, rule: &DeltaRule, norm: Option<Normer>, result: Place, feeds: &mut [Feed]) {
+        let [mixed, strengths, steps] = [rule.mixed, rule.strengths, rule.steps].map(|it| self.model.steps.place(it));
+        let [mixed, strengths, steps, out] = self.rows.at(self.activations, [mixed, strengths, steps, result]);
+        delta::rule(&mut self.workers, self.model, rule, norm, feeds, delta::Inputs { mixed, strengths, steps }, out);
+    }
+
     /// The queries are at `result`, already scaled, and attention's results replace them.
-    fn attend(&mut self, attention: &Attention, result: Place, interleaved: bool, feeds: &mut [Feed], keep: Keep) {
+    fn attend(&mut self, attention: &Attention, result: Place, pairs: Pairs, feeds: &mut [Feed], keep: Keep) {
         let heads = attention.heads;
         let [keys, values] = [attention.keys, attention.values].map(|value| self.model.steps.place(value));
         let [mut queries, mut keys, mut values] = self.rows.at(self.activations, [result, keys, values]);
@@ -167,7 +219,7 @@ impl Pass<'_> {
                 queries: take(&mut queries, count * heads.query_width()),
                 keys: take(&mut keys, count * heads.key_width()),
                 values: take(&mut values, count * heads.value_width()),
-                interleaved,
+                pairs,
                 keep,
             };
             attend::feed(&mut self.workers, heads, feed.sequence.layer_mut(attention.cache), fresh, self.partials);

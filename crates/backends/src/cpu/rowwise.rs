@@ -4,6 +4,7 @@ use tare_cpu::attention::query_scale;
 use tare_cpu::elementwise::{Rotation, rms_norm, rotate};
 use tare_cpu::parts::Grid;
 use tare_cpu::team::{TOKENS_A_PART, Workers};
+use tare_models::Channels;
 use tare_state::host;
 
 use super::buffers::take;
@@ -35,7 +36,7 @@ pub(super) fn embed(workers: &mut Workers, table: &Matrix, feeds: &[Feed], mut o
 }
 
 pub(super) fn angles(workers: &mut Workers, rotary: &Rotary, feeds: &[Feed], mut out: &mut [f32]) {
-    let width = rotary.head_dim();
+    let width = rotary.turned();
     for feed in feeds {
         let first = feed.sequence.tokens().len();
         let own = take(&mut out, feed.tokens.len() * width);
@@ -55,6 +56,30 @@ pub(super) fn normalize(workers: &mut Workers, rows: &mut [f32], width: usize, n
     });
 }
 
+/// `input` and `out` have as many rows, and those of `out` are `width` long.
+pub(super) fn select(workers: &mut Workers, input: &[f32], channels: Channels, out: &mut [f32], width: usize) {
+    let Channels { period, first, count } = channels;
+    each(workers, out, width, |token, row, _| {
+        let runs = input[token * (width / count) * period..].chunks_exact(period);
+        row.chunks_exact_mut(count).zip(runs).for_each(|(out, run)| out.copy_from_slice(&run[first..first + count]));
+    });
+}
+
+pub(super) fn join(workers: &mut Workers, left: &[f32], right: &[f32], out: &mut [f32], width: usize) {
+    let left_width = left.len() / (out.len() / width);
+    each(workers, out, width, |token, row, _| {
+        let (front, back) = row.split_at_mut(left_width);
+        front.copy_from_slice(&left[token * left_width..][..left_width]);
+        back.copy_from_slice(&right[token * back.len()..][..back.len()]);
+    });
+}
+
+/// Multiplies each row by its one factor.
+pub(super) fn scale(workers: &mut Workers, factors: &[f32], rows: &mut [f32]) {
+    let width = rows.len() / factors.len();
+    each(workers, rows, width, |token, row, _| row.iter_mut().for_each(|value| *value *= factors[token]));
+}
+
 /// A rotary with its angles for each row of the pass.
 #[derive(Clone, Copy)]
 pub(super) struct Turning<'a> {
@@ -64,13 +89,13 @@ pub(super) struct Turning<'a> {
 
 impl<'a> Turning<'a> {
     fn rows(self) -> usize {
-        self.angles.len() / self.rotary.head_dim()
+        self.angles.len() / self.rotary.turned()
     }
 
     fn of_row(self, row: usize) -> Rotation<'a> {
-        let head_dim = self.rotary.head_dim();
-        let angles = &self.angles[row * head_dim..][..head_dim];
-        Rotation { norm: None, angles, interleaved: self.rotary.interleaved, scale: 1.0 }
+        let Rotary { head_dim, interleaved, .. } = *self.rotary;
+        let angles = &self.angles[row * self.rotary.turned()..][..self.rotary.turned()];
+        Rotation { norm: None, head_dim, angles, interleaved, scale: 1.0 }
     }
 
     pub fn plainly(self, workers: &mut Workers, heads: &mut [f32]) {
@@ -90,7 +115,7 @@ impl<'a> Turning<'a> {
         let eps = norms.map_or(0.0, |[of_queries, _]| of_queries.eps);
         let locks = norms.map(|norms| norms.map(|norm| host::read(norm.weight)));
         let weights: Option<[&[f32]; 2]> = locks.as_ref().map(|locks| locks.each_ref().map(|lock| lock.slice()));
-        let scales = [query_scale(self.rotary.head_dim()), 1.0];
+        let scales = [query_scale(self.rotary.head_dim), 1.0];
         let parts = [queries, keys].map(|heads| Grid::rows(heads, heads.len() / self.rows(), TOKENS_A_PART));
         workers.alone_if_few(self.rows(), parts, |(side, mut tile), _| {
             let norm = weights.map(|weights| (weights[side], eps));

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use candle_core::Result;
 use tare_cuda::FEW_TOKENS;
-use tare_models::{Heads, Value};
-use tare_plan::Settings;
+use tare_models::{Heads, Memory, Value};
 use tare_plan::steps::{Step, Work};
+use tare_plan::{Extras, Settings};
 use tare_quant::tiers::WINDOW_TOKENS;
 use tare_state::Sequence;
 
@@ -99,9 +99,10 @@ impl Cuda {
         // Only the cache under test needs room.
         let sequence = |tested: Option<usize>| {
             let caches = model.steps.model.caches().enumerate().map(|(index, (_, heads))| {
-                (Heads { window: (Some(index) != tested).then_some(1), ..heads }, Some(&device))
+                let heads = Heads { window: (Some(index) != tested).then_some(1), ..heads };
+                (Memory::KeysAndValues(heads), Some(&device))
             });
-            Sequence::new(caches, &settings)
+            Sequence::new(caches, &settings, Extras::default())
         };
         let mut reference = Reference::new(self.model.clone(), &device, Products::Exact);
 

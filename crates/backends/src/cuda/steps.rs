@@ -8,7 +8,7 @@ use candle_core::{DType, Error, Result, Tensor};
 use tare_cuda::{Driver, FEW_TOKENS, Fresh, Input, Product, Queue, Routing, Run, Side, Tiers};
 use tare_models::{Attention, Experts, Linear, Norm, Op, Router, Value, WeightId};
 use tare_plan::GpuScratch;
-use tare_plan::steps::{Rotation, Step, Steps, Work};
+use tare_plan::steps::{Projections, Rotation, Step, Steps, Work};
 use tare_state::Store;
 
 use crate::backend::{Backend, Feed, Keep, last_rows, positions};
@@ -70,7 +70,12 @@ impl Cuda {
             step.products(model).iter().all(|product| columns(product).is_multiple_of(UNIT))
                 && step.routing(model).is_none_or(|(experts, _)| experts <= MOST_EXPERTS)
         };
-        if let Some(head_dim) = head_dims.find(|head_dim| !HEAD_SIZES.contains(head_dim)) {
+        let turns_part = steps.program().rotaries.iter().any(|rotary| rotary.turned != rotary.head_dim);
+        if steps.list.iter().any(Step::has_recurrent_state) {
+            Some("attention in every layer, and this model is a hybrid with Gated DeltaNet layers".into())
+        } else if turns_part {
+            Some("RoPE on whole heads".into())
+        } else if let Some(head_dim) = head_dims.find(|head_dim| !HEAD_SIZES.contains(head_dim)) {
             Some(format!("a head size among {HEAD_SIZES:?}, not {head_dim}"))
         } else if !steps.list.iter().all(suits) {
             Some(format!("widths that are multiples of {UNIT}, and at most {MOST_EXPERTS} experts"))
@@ -94,7 +99,7 @@ impl Cuda {
             portable: Reference::new(model.clone(), &device, Products::Stored),
             rows: 0,
             activations,
-            angles: model.rotaries.iter().map(|rotary| rows(rotary.head_dim())).collect::<Result<_>>()?,
+            angles: model.rotaries.iter().map(|rotary| rows(rotary.turned())).collect::<Result<_>>()?,
             positions: Tensor::zeros(scratch.rows, DType::U32, &device)?,
             inner: words(scratch.inner)?,
             partials: words(scratch.partials)?,
@@ -136,14 +141,14 @@ impl Cuda {
     }
 
     fn attend(&mut self, attention: Attention, rotation: Rotation, result: Value, feeds: &mut [Feed]) -> Result<()> {
-        let interleaved = self.model.rotaries[rotation.rotary].interleaved;
+        let pairs = self.model.rotaries[rotation.rotary].pairs();
         let fresh = Fresh {
             keys: &self.activations[&attention.keys],
             values: &self.activations[&attention.values],
             norms: rotation.norms.map(|norms| norms.map(|norm| self.model.vector(norm.weight))),
             eps: rotation.norms.map_or(0.0, |[of_queries, _]| of_queries.eps),
             angles: &self.angles[rotation.rotary],
-            interleaved,
+            interleaved: pairs.interleaved,
         };
         let mut row = 0;
         for feed in feeds {
@@ -154,7 +159,7 @@ impl Cuda {
                 if cache.must_move(position) {
                     self.queue.flush()?;
                 }
-                let count = cache.ready(position, interleaved)?.min(end - position);
+                let count = cache.ready(position, pairs)?.min(end - position);
                 let run = Run {
                     sides: [side(&cache.keys), side(&cache.values)],
                     retired: cache.retired_tokens(),
@@ -223,7 +228,7 @@ impl Backend for Cuda {
         let has_ring = |cache: usize| feeds.iter().any(|feed| feed.sequence.layers()[cache].is_ring());
         match step.work {
             Work::Single(Op::Embed(table)) => self.write(step.outputs[0], &embedded(model.matrix(table), feeds)),
-            Work::Project { input: source, norm, products } if is_short => {
+            Work::Project { input: source, norm, products: Projections::Three(products) } if is_short => {
                 let own = |which: usize| product(model, products[which], &self.activations[&step.outputs[which]]);
                 let normed = input(model, &self.activations[&source], self.rows, norm);
                 self.queue.project(normed, &[own(0)?, own(1)?, own(2)?])
@@ -241,7 +246,7 @@ impl Backend for Cuda {
                 self.queue.gate(input(model, &residual, self.rows, norm), gate?, up?, &self.inner)?;
                 self.queue.accumulate(&self.inner, self.rows, Product { matrix: down?, bias: None, out: &residual })
             }
-            Work::Routed { residual, norm, router, experts } => {
+            Work::Routed { residual, norm, router, experts, shared: None } => {
                 let residual = self.accumulator(step, residual)?;
                 self.add_routed(&residual, norm, router, experts)
             }

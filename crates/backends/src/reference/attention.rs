@@ -3,6 +3,7 @@
 use candle_core::{D, DType, Result, Tensor};
 use tare_models::Attention;
 use tare_plan::GpuScratch;
+use tare_quant::tiers::Pairs;
 use tare_state::Layer;
 
 use crate::backend::Feed;
@@ -13,7 +14,7 @@ pub(super) fn by_head(x: &Tensor, head_dim: usize) -> Result<Tensor> {
 }
 
 /// Stores each feed's keys and values, as many at a time as its cache has room for, and attends over the cache.
-pub(super) fn attend(op: &Attention, inputs: [&Tensor; 3], interleaved: bool, feeds: &mut [Feed]) -> Result<Tensor> {
+pub(super) fn attend(op: &Attention, inputs: [&Tensor; 3], pairs: Pairs, feeds: &mut [Feed]) -> Result<Tensor> {
     let mut results = Vec::new();
     let mut row = 0;
     for feed in feeds {
@@ -21,7 +22,7 @@ pub(super) fn attend(op: &Attention, inputs: [&Tensor; 3], interleaved: bool, fe
         let end = position + feed.tokens.len();
         let cache = feed.sequence.layer_mut(op.cache);
         while position < end {
-            let count = cache.ready(position, interleaved)?.min(end - position);
+            let count = cache.ready(position, pairs)?.min(end - position);
             let own = |input: &Tensor| by_head(input, op.heads.key_dim)?.narrow(2, row, count)?.contiguous();
             let fresh = [own(inputs[0])?, own(inputs[1])?, own(inputs[2])?];
             cache.put(position, &fresh)?;

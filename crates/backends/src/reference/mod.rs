@@ -2,6 +2,7 @@
 //! ones it is a GPU's portable path.
 
 mod attention;
+mod delta;
 mod experts;
 mod products;
 
@@ -9,9 +10,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use candle_core::{Device, Error, Result, Tensor};
-use candle_nn::ops::rms_norm;
+use candle_nn::ops::{rms_norm, sigmoid};
 use candle_nn::rotary_emb::{rope, rope_i};
-use tare_models::{Linear, Norm, Op, Value, WeightId};
+use tare_models::{Activation, Channels, Linear, Norm, Op, Value, WeightId};
 use tare_plan::steps::Step;
 
 pub use self::products::Products;
@@ -26,7 +27,7 @@ pub struct Reference {
     /// Each is `(rows, width)`.
     values: HashMap<Value, Tensor>,
     positions: Vec<usize>,
-    /// By rotary, once it has been used in this pass: cosines and sines, each `(rows, head_dim / 2)`.
+    /// By rotary, once it has been used in this pass: cosines and sines, each `(rows, turned pairs)`.
     angles: HashMap<usize, [Tensor; 2]>,
 }
 
@@ -44,10 +45,18 @@ impl Reference {
             Op::Rotate(input, rotary) => self.rotate(input, rotary),
             Op::Attend(op) => {
                 let inputs = [self.get(op.queries)?, self.get(op.keys)?, self.get(op.values)?];
-                attention::attend(&op, inputs, self.model.interleaves(&op), feeds)
+                attention::attend(&op, inputs, self.model.pairs(&op), feeds)
             }
-            Op::Activate(input) => self.get(input)?.silu(),
-            Op::Multiply(left, right) => self.get(left)? * self.get(right)?,
+            Op::Convolve(input, convolution) => delta::convolve(&self.model, self.get(input)?, convolution, feeds),
+            Op::Delta(rule) => {
+                let inputs = [self.get(rule.mixed)?, self.get(rule.strengths)?, self.get(rule.steps)?];
+                delta::rule(&self.model, &rule, inputs, feeds)
+            }
+            Op::Activate(input, Activation::Silu) => self.get(input)?.silu(),
+            Op::Activate(input, Activation::Sigmoid) => sigmoid(self.get(input)?),
+            Op::Multiply(left, right) => self.get(left)?.broadcast_mul(self.get(right)?),
+            Op::Select(input, channels) => select(self.get(input)?, channels),
+            Op::Join(left, right) => Tensor::cat(&[self.get(left)?, self.get(right)?], 1)?.contiguous(),
             Op::Add(left, right) => self.get(left)? + self.get(right)?,
             Op::Route(input, router) => experts::route(&self.model, self.get(input)?, router),
             Op::Experts { input, choices, experts } => {
@@ -68,16 +77,20 @@ impl Reference {
 
     fn rotate(&mut self, input: Value, index: usize) -> Result<Tensor> {
         let rotary = &self.model.rotaries[index];
-        let head_dim = rotary.head_dim();
+        let turned = rotary.turned();
         if !self.angles.contains_key(&index) {
-            let table = Tensor::from_vec(rotary.table(&self.positions), ((), head_dim), &self.device)?;
-            let half = |first| table.narrow(1, first, head_dim / 2)?.contiguous();
-            self.angles.insert(index, [half(0)?, half(head_dim / 2)?]);
+            let table = Tensor::from_vec(rotary.table(&self.positions), ((), turned), &self.device)?;
+            let half = |first| table.narrow(1, first, turned / 2)?.contiguous();
+            self.angles.insert(index, [half(0)?, half(turned / 2)?]);
         }
         let [cosines, sines] = &self.angles[&index];
         let x = self.get(input)?;
         let turn = if rotary.interleaved { rope_i } else { rope };
-        let heads = turn(&attention::by_head(x, head_dim)?.contiguous()?, cosines, sines)?;
+        let given = attention::by_head(x, rotary.head_dim)?;
+        let mut heads = turn(&given.narrow(3, 0, turned)?.contiguous()?, cosines, sines)?;
+        if turned < rotary.head_dim {
+            heads = Tensor::cat(&[heads, given.narrow(3, turned, rotary.head_dim - turned)?], 3)?;
+        }
         heads.transpose(1, 2)?.reshape(x.shape())
     }
 
@@ -92,6 +105,11 @@ impl Reference {
     pub(crate) fn set(&mut self, value: Value, rows: Tensor) {
         self.values.insert(value, rows);
     }
+}
+
+fn select(x: &Tensor, Channels { period, first, count }: Channels) -> Result<Tensor> {
+    let rows = x.dim(0)?;
+    x.reshape((rows, (), period))?.narrow(2, first, count)?.force_contiguous()?.reshape((rows, ()))
 }
 
 fn absent(value: Value) -> Error {

@@ -122,7 +122,7 @@ impl Args {
             let spec = Model::read(name, &Source::parse(name)?)?.spec;
             Ok(self.quant.map(|mix| spec.with_mix(mix)).transpose()?.unwrap_or(spec))
         })?;
-        let source = if self.random_weights { Source::parse(name)? } else { model::admitted(name, &options)? };
+        let source = if self.random_weights { Source::parse(name)? } else { model::admitted(name, flags, &options)? };
         let mut started = Instant::now();
         let mut model = Model::read(name, &source)?;
         if let Some(mix) = self.quant {
@@ -131,12 +131,12 @@ impl Args {
         // Unused, but a real run pays for it in time and memory. A model that has none can still be timed.
         let tokenizer = model.tokenizer().ok();
         let mut engine = if self.random_weights {
-            admission::admit(&source, &model.spec, &options, Backing::Random)?;
+            admission::admit(&source, &model.spec, flags, &options, Backing::Random)?;
             let weights = Weights::random(&model.spec)?;
             started = Instant::now();
-            model::loaded(name, Engine::with_weights(&model.spec, weights, &options))?
+            model::loaded(name, flags.builder(&model.spec, &options).load_weights(&weights))?
         } else {
-            model.engine(&options)?
+            model.engine(flags, &options)?
         };
         let mut sequence = engine.sequence()?;
 
@@ -147,6 +147,9 @@ impl Args {
         let mut feed = |engine: &mut Engine, depth: usize, count: usize, step: usize| -> Result<f64> {
             sequence.truncate(depth);
             engine.resume(&mut sequence)?;
+            if depth > 0 {
+                sequence.snapshot()?;
+            }
             engine.take_profile();
             let tokens: Vec<u32> = (0..count).map(|_| random.random_range(0..vocab)).collect();
             let begun = Instant::now();
@@ -203,6 +206,7 @@ impl Args {
         };
         // The probe takes the place of the weights, so the process stays within its plan.
         let probe_bytes = engine.plan().weights_bytes();
+        // A recurrent state counts once, though it is written as well as read.
         let cache_bytes = engine.plan().cache.bytes((self.depth + self.decode_tokens / 2) as u64)?;
         drop((engine, sequence, tokenizer));
         if let Some(rate) =

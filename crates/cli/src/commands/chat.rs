@@ -44,7 +44,15 @@ pub fn converse(speaker: &mut Speaker, opening: &Chat) -> Result<()> {
 fn take_turn(speaker: &mut Speaker, chat: &mut Chat, message: &str) -> Result<()> {
     chat.push("user", message);
     match prompt::of_chat(&speaker.tokenizer, chat.clone(), speaker.sequence.capacity()) {
-        Ok(prompt) => chat.push("assistant", &speaker.speak(&prompt)?.reply.content),
+        Ok(prompt) => {
+            let reply = speaker.speak(&prompt)?.reply;
+            chat.push("assistant", &reply.content);
+            // Qwen3.8 goes on seeing what it thought in earlier turns.
+            let keeps_thinking = speaker.tokenizer.template()?.can_preserve_thinking() && !reply.reasoning.is_empty();
+            if let Some(message) = chat.messages.last_mut().filter(|_| keeps_thinking) {
+                message.insert("reasoning_content".into(), reply.reasoning.into());
+            }
+        }
         Err(error) => {
             chat.messages.pop();
             output::note(format!("error: {}. The message was not sent; /clear starts over", hints::explain(&error)));

@@ -2,7 +2,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use serde_json::json;
-use tare_engine::CacheCheck;
+use tare_engine::{CacheCheck, LayerKind, Sequence};
 use tare_plan::{CacheFormula, CacheType, Held, Side, Term};
 use tare_quant::tiers::{BLOCK_TOKENS, MEAN};
 
@@ -35,26 +35,31 @@ impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
         let text = self.prompt.open()?.context("give a PROMPT or --file")?;
         let options = cache_choice::for_model(flags, flags.options(), &self.model)?;
-        let model = Model::open_to_run(&self.model, &options)?;
+        let model = Model::open_to_run(&self.model, flags, &options)?;
         let prompt = text.raw(&model.tokenizer()?, options.settings.context_tokens)?;
-        let mut engine = model.engine(&options)?;
+        let mut engine = model.engine(flags, &options)?;
         let mut sequence = engine.sequence()?;
         about(&self.model, engine.feed(&mut sequence, &prompt.tokens))?;
 
         let (formula, check) = (&engine.plan().cache, CacheCheck::new(engine.plan(), &sequence));
         if flags.json {
-            print_json(formula, &check, sequence.capacity(), [options.settings.key_type, options.settings.value_type])?;
+            print_json(formula, &check, &sequence, [options.settings.key_type, options.settings.value_type])?;
         } else {
-            output::line(format!("{}\n\n{}\n", formula_table(formula, &check)?, live_table(&check)))?;
+            output::line(format!(
+                "{}\n\n{}\n",
+                formula_table(formula, &check)?,
+                live_table(&check, sequence.layer_kinds())
+            ))?;
             output::line(verdict(formula, &check, sequence.capacity())?)?;
         }
         Ok(if check.matches() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 }
 
-fn print_json(formula: &CacheFormula, check: &CacheCheck, capacity: usize, types: [CacheType; 2]) -> Result<()> {
-    let layers = check.layers.iter().map(|layer| {
+fn print_json(formula: &CacheFormula, check: &CacheCheck, sequence: &Sequence, types: [CacheType; 2]) -> Result<()> {
+    let layers = check.layers.iter().zip(sequence.layer_kinds()).map(|(layer, kind)| {
         json!({
+            "kind": kind.name(),
             "k_shape": layer.k_shape,
             "v_shape": layer.v_shape,
             "bytes": layer.used_bytes,
@@ -65,8 +70,9 @@ fn print_json(formula: &CacheFormula, check: &CacheCheck, capacity: usize, types
     output::json(&json!({
         "kv": cache_choice::name(types),
         "tokens": check.tokens,
-        "capacity_tokens": capacity,
+        "capacity_tokens": sequence.capacity(),
         "bytes_per_token": formula.per_token()?.total(),
+        "state_bytes": formula.state_bytes()?,
         "formula_bytes": check.formula_bytes,
         "parts": formula.parts(check.tokens as u64)?,
         "bits_per_value": formula.bits_per_value(check.tokens as u64)?,
@@ -104,7 +110,8 @@ fn formula_table(formula: &CacheFormula, check: &CacheCheck) -> Result<String> {
             let bytes = (term.layers * term.heads) as u64 * (values as f64 * value_bytes) as u64 * times;
             let mut row = vec![name];
             row.extend([term.layers, term.heads, values].map(|factor| factor.to_string()));
-            row.extend([value_bytes.to_string(), count(times), count(bytes)]);
+            let times = if term.held == Held::State { "once".into() } else { count(times) };
+            row.extend([value_bytes.to_string(), times, count(bytes)]);
             rows.push(row);
         }
     }
@@ -114,14 +121,17 @@ fn formula_table(formula: &CacheFormula, check: &CacheCheck) -> Result<String> {
     Ok(table(&headings, rows))
 }
 
-fn live_table(check: &CacheCheck) -> String {
-    let layers = check.layers.iter().enumerate().map(|(index, layer)| {
+fn live_table(check: &CacheCheck, kinds: &[LayerKind]) -> String {
+    let layers = check.layers.iter().zip(kinds).enumerate().map(|(index, (layer, &kind))| {
+        let kind = if kind == LayerKind::Attention { String::new() } else { format!(", {}", kind.name()) };
         let [keys, values] = [&layer.k_shape, &layer.v_shape].map(|shape| format!("{shape:?}"));
         let place = if layer.on_gpu { ", GPU" } else { "" };
-        [format!("layer {index}{place}"), keys, values, count(layer.used_bytes), count(layer.allocated_bytes)]
+        [format!("layer {index}{kind}{place}"), keys, values, count(layer.used_bytes), count(layer.allocated_bytes)]
     });
     let total = ["total".into(), String::new(), String::new(), count(check.used_bytes), count(check.allocated_bytes)];
-    table(&["live cache (measured)", "keys", "values", ">bytes in use", ">bytes allocated"], layers.chain([total]))
+    let is_hybrid = kinds.contains(&LayerKind::Recurrent);
+    let [first, second] = if is_hybrid { ["keys, or matrices", "values, or past inputs"] } else { ["keys", "values"] };
+    table(&["live cache (measured)", first, second, ">bytes in use", ">bytes allocated"], layers.chain([total]))
 }
 
 fn verdict(formula: &CacheFormula, check: &CacheCheck, capacity: usize) -> Result<String> {
@@ -129,8 +139,12 @@ fn verdict(formula: &CacheFormula, check: &CacheCheck, capacity: usize) -> Resul
         true => format!("{:.2} bits a value", formula.bits_per_value(check.tokens as u64)?),
         false => format!("{} bytes a token", count(formula.per_token()?.total())),
     };
+    let state = match formula.state_bytes()? {
+        0 => String::new(),
+        bytes => format!(" and {} bytes of recurrent state", count(bytes)),
+    };
     Ok(format!(
-        "{}: {} bytes computed and {} measured, for {} of {} tokens at {rate}.",
+        "{}: {} bytes computed and {} measured, for {} of {} tokens at {rate}{state}.",
         if check.matches() { "Match" } else { "MISMATCH" },
         count(check.formula_bytes),
         count(check.used_bytes),

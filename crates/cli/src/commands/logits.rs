@@ -43,7 +43,7 @@ impl Args {
         let options = flags.options_for(tokens.len()).with_context(ids_file)?;
         let mut file = Saving::new(&self.out, &Inputs { models: &[&self.model], files: &[&self.tokens] })?;
         let options = cache_choice::for_model(flags, options, &self.model)?;
-        let mut engine = Model::open_to_run(&self.model, &options)?.engine(&options)?;
+        let mut engine = Model::open_to_run(&self.model, flags, &options)?.engine(flags, &options)?;
         let mut sequence = engine.sequence()?;
         let vocab = engine.vocab();
         if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocab) {

@@ -40,6 +40,12 @@ pub struct Args {
     /// Ask the model to answer without thinking first
     #[arg(long)]
     no_think: bool,
+    /// Ask it to think first, where that is not its habit, as in Qwen3.5-0.8B and 2B
+    #[arg(long, conflicts_with = "no_think")]
+    think: bool,
+    /// How hard to think, for a template that asks: Qwen3.8 takes low, medium and xhigh
+    #[arg(long, value_name = "LEVEL", conflicts_with_all = ["no_think", "raw"])]
+    reasoning_effort: Option<String>,
     /// Stop after this many tokens, thinking included [default: when the model ends or the cache is full]
     #[arg(short = 'n', long, value_name = "N", value_parser = flags::tokens)]
     max_tokens: Option<usize>,
@@ -100,7 +106,7 @@ impl Args {
         let text = self.prompt.open()?;
         ensure!(text.is_some() || !(self.raw || flags.json), "--raw and --json need a PROMPT, --file or a pipe");
         let options = cache_choice::for_model(flags, flags.options(), &self.model)?;
-        let source = model::admitted(&self.model, &options)?;
+        let source = model::admitted(&self.model, flags, &options)?;
         let started = Instant::now();
         let model = Model::read(&self.model, &source)?;
         let tokenizer = model.tokenizer()?;
@@ -118,8 +124,11 @@ impl Args {
         if let Some(system) = &self.system {
             opening.push("system", system);
         }
-        if self.no_think {
-            opening.set_thinking(false);
+        if self.think || self.no_think {
+            opening.set_thinking(self.think);
+        }
+        if let Some(level) = &self.reasoning_effort {
+            opening.variables.insert("reasoning_effort".into(), level.to_ascii_lowercase().into());
         }
         let capacity = options.settings.context_tokens;
         let prompt = match text {
@@ -128,7 +137,7 @@ impl Args {
             None => None,
         };
 
-        let engine = model.engine(&options)?;
+        let engine = model.engine(flags, &options)?;
         let request = Request { sampling, max_tokens: self.max_tokens, stop: self.stop };
         let mut speaker = Speaker { sequence: engine.sequence()?, engine, tokenizer, request, name: self.model };
         let load_s = started.elapsed().as_secs_f64();

@@ -92,14 +92,18 @@ impl Args {
         let listener = TcpListener::bind((self.host.trim_matches(['[', ']']), self.port))
             .with_context(|| format!("cannot listen on {}:{}", self.host, self.port))?;
         let address = listener.local_addr()?;
-        let loaded = self.load(&plan, &options)?;
+        let loaded = self.load(flags, &plan, &options)?;
 
         let mut rows = Vec::new();
         for (Loaded { id, engine, .. }, plan) in loaded.iter().zip(&plan.models) {
             let (slots, context) = (plan.settings.slots, plan.settings.context_tokens);
             let (tokens, each, device) = (count(context as u64), size(plan.sequence_bytes()), engine.device());
             output::note(format!("{id}: {slots} × {tokens} tokens of cache at {each} each (computed), on {device}"));
-            rows.push(json!({"id": id, "slots": slots, "context": context}));
+            if plan.snapshot_bytes() > 0 {
+                let (snapshots, each) = (plan.extras().snapshots, size(plan.state_bytes()));
+                output::note(format!("{id}: {slots} × {snapshots} snapshots at {each} each (computed)"));
+            }
+            rows.push(json!({"id": id, "slots": slots, "context": context, "snapshot_bytes": plan.snapshot_bytes()}));
         }
         if !address.ip().is_loopback() && access.api_key.is_none() {
             output::note("warning: anyone who can reach this address can use the server; see --api-key");
@@ -143,6 +147,7 @@ impl Args {
             context_tokens: flags.ctx,
             queue: self.queue.into(),
             body_bytes: self.max_body,
+            extras: flags.extras(),
         };
         if flags.kv_is_auto() {
             cache_choice::choose(
@@ -161,13 +166,13 @@ impl Args {
         Ok(plan)
     }
 
-    fn load(&self, plan: &ServerPlan, options: &Options) -> Result<Vec<Loaded>> {
+    fn load(&self, flags: &Flags, plan: &ServerPlan, options: &Options) -> Result<Vec<Loaded>> {
         let models = self.models.iter().map(|name| Model::open(name)).collect::<Result<Vec<_>>>()?;
         let tokenizers = models.iter().map(Model::tokenizer).collect::<Result<Vec<_>>>()?;
         let mut aliases = self.alias.iter().cloned();
         let mut loaded = Vec::new();
         for ((model, tokenizer), plan) in models.into_iter().zip(tokenizers).zip(&plan.models) {
-            let engine = model.engine(&Options { settings: plan.settings.clone(), ..options.clone() })?;
+            let engine = model.engine(flags, &Options { settings: plan.settings.clone(), ..options.clone() })?;
             let id = aliases.next().unwrap_or_else(|| plan.spec().name.clone());
             loaded.push(Loaded { id, source: model.name, engine, tokenizer });
         }

@@ -38,7 +38,13 @@ fn with_every_cache_full_the_peak_is_under_the_plan_and_near_it() {
         "model_type": "qwen3_moe", "hidden_size": 256, "moe_intermediate_size": 512, "num_experts": 64,
         "num_experts_per_tok": 4,
     });
+    let hybrid = json!({
+        "model_type": "qwen3_5_text", "num_hidden_layers": 4, "linear_num_key_heads": 4, "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4,
+    });
     for (part, shape, flags) in [
+        ("kv", &hybrid, "-c 16 --slots 8 --snapshots 0"),
+        ("snapshot", &hybrid, "-c 16 --slots 2 --snapshots 5"),
         ("kv", &heads, "-c 64 --slots 8"),
         ("kv", &heads, "-c 96 --slots 8 --kv q8_0"),
         ("kv", &heads, "-c 256 --slots 2 --kv t4"),

@@ -7,6 +7,7 @@ mod eval;
 mod fit;
 mod gpu;
 mod hub;
+mod hybrids;
 mod inspect;
 mod kv;
 mod logits;

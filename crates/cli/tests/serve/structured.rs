@@ -21,8 +21,8 @@ fn tools(strict: bool) -> Value {
     json!({"tools": [tool("add"), tool("roll")]})
 }
 
-/// `scripted`, with a template that asks for calls, and with the letters of its `END` spelling `pieces` instead.
-fn caller(pieces: [&str; 3]) -> (Server, tempfile::TempDir) {
+/// `scripted`, with a template that asks for calls in `tags`, and with the letters of its `END` spelling `pieces` instead.
+pub fn caller(tags: &str, pieces: [&str; 3]) -> (Server, tempfile::TempDir) {
     let copy = tare_tests::copy_of("scripted");
     edit_json(&copy.path().join("tokenizer.json"), |file| {
         for (letter, piece) in ["E", "N", "D"].into_iter().zip(pieces) {
@@ -31,7 +31,7 @@ fn caller(pieces: [&str; 3]) -> (Server, tempfile::TempDir) {
         }
     });
     edit_json(&copy.path().join("tokenizer_config.json"), |file| {
-        file["chat_template"] = format!("{{# <tool_call> #}}{}", file["chat_template"].as_str().unwrap()).into();
+        file["chat_template"] = format!("{{# {tags} #}}{}", file["chat_template"].as_str().unwrap()).into();
     });
     (Server::start(&[copy.path().to_str().unwrap()]), copy)
 }
@@ -88,7 +88,7 @@ fn a_schema_that_cannot_be_enforced_is_refused() {
 #[test]
 fn a_models_own_call_is_found_whole_and_in_chunks() {
     let (server, _folder) =
-        caller(["<tool_call>\n{\"name\": \"add\", ", "\"arguments\": {\"a\": ", "9}}\n</tool_call>"]);
+        caller("<tool_call>", ["<tool_call>\n{\"name\": \"add\", ", "\"arguments\": {\"a\": ", "9}}\n</tool_call>"]);
     let request = unthinking(tools(false));
     let choice = &server.ask(CHAT, &request)["choices"][0];
     assert_eq!([&choice["message"]["content"], &choice["finish_reason"]], ["ok !", "tool_calls"]);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tare_text::{Delta, Prompt, Tokenizer};
 
-use super::task::Task;
+use super::task::{Reuse, Task};
 use crate::error::{Error, Result};
 use crate::generate::{Generation, Reply, Request};
 
@@ -13,6 +13,7 @@ pub struct Answer<'a> {
     label: usize,
     tokenizer: &'a Tokenizer,
     prompt: Prompt,
+    forks: Vec<usize>,
     generation: Generation,
     cached_tokens: usize,
     /// Settled since [`Self::take_text`] was last called.
@@ -30,7 +31,17 @@ impl<'a> Answer<'a> {
         capacity_tokens: usize,
     ) -> Result<Self> {
         let generation = Generation::new(&prompt, request, capacity_tokens)?;
-        Ok(Self { label, tokenizer, prompt, generation, cached_tokens: 0, text: Delta::default(), failure: None })
+        let forks = tokenizer.forks(&prompt.tokens);
+        Ok(Self {
+            label,
+            tokenizer,
+            prompt,
+            forks,
+            generation,
+            cached_tokens: 0,
+            text: Delta::default(),
+            failure: None,
+        })
     }
 
     pub fn label(&self) -> usize {
@@ -68,6 +79,10 @@ impl Task for Answer<'_> {
 
     fn fail(&mut self, error: Arc<Error>) {
         self.failure = Some(error);
+    }
+
+    fn reuse(&self) -> Reuse<'_> {
+        Reuse { forks: &self.forks, ..Reuse::default() }
     }
 
     fn begin(&mut self, cached_tokens: usize) -> ControlFlow<()> {

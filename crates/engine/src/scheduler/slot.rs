@@ -53,17 +53,29 @@ impl<T: Task> Slot<T> {
         self.sequence.tokens().len() < self.prompt_tokens
     }
 
-    fn reusable(&self, task: &T) -> usize {
-        let prompt = task.prompt();
+    fn may_share(&self, task: &T) -> bool {
         let reuse = task.reuse();
-        let shared = self.sequence.tokens().iter().zip(prompt).take_while(|(held, wanted)| held == wanted).count();
-        if reuse.afresh || reuse.salt != self.salt.as_deref() {
+        !reuse.afresh && reuse.salt == self.salt.as_deref()
+    }
+
+    /// The tokens that it would keep for a task.
+    fn reusable(&self, task: &T) -> usize {
+        self.sequence.reusable(self.wanted_prefix(task))
+    }
+
+    fn wanted_prefix(&self, task: &T) -> usize {
+        let prompt = task.prompt();
+        let shared = self.sequence.shared_with(prompt);
+        if !self.may_share(task) {
             0
         } else if shared == prompt.len() && shared == self.prompt_tokens && !self.prompt_logits.is_empty() {
             // The same prompt again.
             shared
         } else if shared >= self.lasting_tokens && prompt.len() > self.prompt_tokens {
             // The same conversation, a turn later.
+            shared.min(prompt.len() - 1)
+        } else if !self.sequence.recurrent_layers().is_empty() {
+            // It can go back only to a snapshot, where a fresh run is cut too.
             shared.min(prompt.len() - 1)
         } else {
             exact_prefix(shared, prompt.len())
@@ -72,11 +84,14 @@ impl<T: Task> Slot<T> {
 
     /// Starts a task whose prompt is not empty, after that many passes, and returns it if that also ends it.
     pub fn begin(&mut self, mut task: T, passes: u64) -> Option<T> {
-        let cached_tokens = self.sequence.reusable(self.reusable(&task));
+        let cached_tokens = self.reusable(&task);
         if task.begin(cached_tokens).is_break() {
             return Some(task);
         }
-        self.sequence.truncate(cached_tokens);
+        if !self.may_share(&task) {
+            self.sequence.truncate(0);
+        }
+        self.sequence.start_prompt(task.prompt(), cached_tokens, task.reuse().forks);
         self.prompt_tokens = task.prompt().len();
         self.lasting_tokens = self.prompt_tokens.saturating_sub(task.reuse().passing_tokens);
         self.salt = task.reuse().salt.map(String::from);
@@ -90,12 +105,13 @@ impl<T: Task> Slot<T> {
         None
     }
 
-    /// The prompt up to the next multiple of `chunk`, or else the token last drawn. `None` if it has no task.
+    /// The prompt up to the next multiple of `chunk` or the next snapshot, or else the token last drawn. `None` if it has no task.
     pub fn feed(&mut self, chunk: usize) -> Option<Feed<'_>> {
         let task = self.task.as_ref()?;
         let held = self.sequence.tokens().len();
+        let stop = self.sequence.next_fork().unwrap_or(usize::MAX).min(self.prompt_tokens);
         let tokens = match self.is_reading_prompt() {
-            true => &task.prompt()[held..(held + 1).next_multiple_of(chunk).min(self.prompt_tokens)],
+            true => &task.prompt()[held..(held + 1).next_multiple_of(chunk).min(stop)],
             false => self.drawn.as_slice(),
         };
         Some(Feed { sequence: &mut self.sequence, tokens })

@@ -45,4 +45,7 @@ pub struct Reuse<'a> {
     pub salt: Option<&'a str>,
     /// The tokens at the prompt's end that the conversation's next prompt will not have, such as an empty think block.
     pub passing_tokens: usize,
+    /// Where a recurrent state is to be saved, the most useful first, as [`crate::Tokenizer::forks`] gives them. With
+    /// none, that is just before the prompt's last token.
+    pub forks: &'a [usize],
 }

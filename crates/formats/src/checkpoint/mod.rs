@@ -65,7 +65,7 @@ fn apply_config(spec: &mut Spec, config: &Map<String, Value>) -> Result<()> {
         Err(error) => return Err(error),
     }
     if family.runs() {
-        passed_over::in_config(config);
+        [Some(config), config.section("text_config")?].into_iter().flatten().for_each(passed_over::in_config);
     }
     Ok(())
 }

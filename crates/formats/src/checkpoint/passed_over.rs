@@ -3,12 +3,12 @@
 use serde_json::{Value, json};
 use tare_files::{Fields, printable};
 
-/// What is read of a RoPE section, and `finetuned`, which YaRN's authors wrote and nothing reads.
+/// What is read of a RoPE section; `finetuned`, which YaRN's authors wrote and nothing reads; and two for images alone.
 #[rustfmt::skip]
-const ROPE_KEYS: [&str; 15] = [
+const ROPE_KEYS: [&str; 17] = [
     "rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings", "partial_rotary_factor",
     "low_freq_factor", "high_freq_factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim",
-    "truncate", "finetuned",
+    "truncate", "finetuned", "mrope_section", "mrope_interleaved",
 ];
 
 pub(super) fn in_config(config: Fields) {

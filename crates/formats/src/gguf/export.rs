@@ -6,7 +6,7 @@ use std::io::Read;
 use tare_files::gguf::Writer;
 use tare_files::gguf::header::{self, KINDS, MERGES, TOKENS};
 use tare_files::{Error, Location, Opener, Result};
-use tare_models::{Description, Export, FeedForward, Heads, RopeScaling, Shape, Weight, yarn_scale};
+use tare_models::{Description, Export, FeedForward, Key, RopeScaling, Weight, yarn_scale};
 use tare_quant::BlockType;
 
 use super::file_type::FILE_TYPES;
@@ -40,7 +40,7 @@ pub(crate) fn rule(spec: &Spec, model: &Description) -> Result<Export> {
 /// A checkpoint's metadata is made from its shape and from `text`. Without `checkpoint`, a GGUF's is passed on.
 pub(crate) fn header(
     spec: &Spec,
-    checkpoint: Option<(Export, &Shape)>,
+    checkpoint: Option<&Export>,
     mix: Mix,
     text: Option<&TextAssets>,
     tensors: &[Target],
@@ -48,10 +48,10 @@ pub(crate) fn header(
     let mut writer = Writer::default();
     match checkpoint {
         None => carry_over(&spec.files[0].location, &mut writer)?,
-        Some((export, shape)) => {
-            put_shape(export.architecture, shape, &mut writer);
+        Some(export) => {
+            put_shape(export, &mut writer);
             writer.put("general.name", spec.name.rsplit('/').next().unwrap_or_default());
-            put_text(text, shape.vocab, &mut writer);
+            put_text(text, export.shape.vocab, &mut writer);
         }
     }
     let file_type = FILE_TYPES.iter().position(|&name| name == mix.to_string()).expect("every mix is llama.cpp's");
@@ -91,13 +91,13 @@ fn beyond_llama_cpp(model: &Description, export: &Export) -> Option<&'static str
     }
 }
 
-fn put_shape(architecture: &str, shape: &Shape, writer: &mut Writer) {
+fn put_shape(Export { architecture, shape, keys, .. }: &Export, writer: &mut Writer) {
     let (Some(heads), Some(rope), Some(window_tokens), Some(norm_eps)) =
-        (Heads::of(shape.layers[0].mixer), &shape.rope, shape.window_tokens, shape.norm_eps)
+        (shape.first_heads(), &shape.rope, shape.window_tokens, shape.norm_eps)
     else {
-        unreachable!("a model that runs has all of these");
+        unreachable!("a model that can be exported has all of these");
     };
-    writer.put("general.architecture", architecture);
+    writer.put("general.architecture", *architecture);
     let mut counts = vec![
         ("block_count", shape.layers.len()),
         ("context_length", window_tokens),
@@ -107,7 +107,7 @@ fn put_shape(architecture: &str, shape: &Shape, writer: &mut Writer) {
         ("attention.head_count_kv", heads.kv),
         ("attention.key_length", heads.key_dim),
         ("attention.value_length", heads.value_dim),
-        ("rope.dimension_count", heads.key_dim),
+        ("rope.dimension_count", shape.turned_channels.unwrap_or(heads.key_dim)),
     ];
     match shape.layers[0].feed_forward {
         FeedForward::Dense { width } => counts.push(("feed_forward_length", width)),
@@ -132,6 +132,14 @@ fn put_shape(architecture: &str, shape: &Shape, writer: &mut Writer) {
     }
     counts.into_iter().for_each(|(key, count)| writer.put(&format!("{architecture}.{key}"), &(count as u32)));
     floats.into_iter().for_each(|(key, float)| writer.put(&format!("{architecture}.{key}"), &float));
+    for (key, value) in keys {
+        let key = &format!("{architecture}.{key}");
+        match value {
+            Key::Count(count) => writer.put(key, &(*count as u32)),
+            Key::Counts(counts) => writer.put(key, &Vec::from_iter(counts.iter().map(|&count| count as i32))),
+            Key::Flags(flags) => writer.put(key, flags),
+        }
+    }
 }
 
 fn put_text(text: Option<&TextAssets>, vocab: usize, writer: &mut Writer) {

@@ -28,7 +28,7 @@ fn write(p: &Writer) {
     counted::embedding(p);
     for (p, layer) in p.layers() {
         let heads = p.heads(layer);
-        counted::projections(&p, heads, heads.query_width());
+        counted::projections(&p, heads);
         counted::attention(&p, heads);
         if let FeedForward::Dense { width } = layer.feed_forward {
             p.weight(FEED_FORWARD_NORM, &[hidden]);

@@ -55,7 +55,7 @@ fn write(p: &Writer) {
             p.weight(OUTPUT, &[hidden, heads * value_dim]);
         } else {
             let heads = p.heads(layer);
-            counted::projections(&p, heads, heads.query_width());
+            counted::projections(&p, heads);
             counted::attention(&p, heads);
         }
         counted::feed_forward(&p, layer.feed_forward);

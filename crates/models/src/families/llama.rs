@@ -3,10 +3,12 @@
 use tare_files::Result;
 
 use crate::blocks::feed_forward;
-use crate::family::{Export, Family};
+use crate::export::{Export, Origin};
+use crate::family::Family;
 use crate::headers::{Config, GgufHeader};
-use crate::names::{ATTENTION_NORM, FEED_FORWARD_NORM, KEY, OUTPUT, QUERY, VALUE};
+use crate::names::{ATTENTION_NORM, FEED_FORWARD_NORM, KEY, OUTPUT, QUERY, VALUE, bias_of};
 use crate::shape::{FeedForward, Shape, layer};
+use crate::weight::Weight;
 use crate::writer::Writer;
 
 pub static FAMILY: Family = Family {
@@ -59,6 +61,16 @@ pub(super) fn without_experts(mut shape: Shape) -> Shape {
     shape
 }
 
-pub(super) fn export(_: &Shape) -> Result<Export, &'static str> {
-    Ok(Export { architecture: "llama", interleaves: true })
+pub(super) fn export(shape: &Shape) -> Result<Export, &'static str> {
+    Ok(Export { origin: with_pairs_side_by_side, ..Export::renamed("llama", shape) })
+}
+
+/// A checkpoint has the two channels of a RoPE pair half a head apart.
+fn with_pairs_side_by_side(shape: &Shape, weight: &Weight) -> Origin {
+    let mut turned = [QUERY, KEY].into_iter().map(|name| name.in_gguf(weight.layer));
+    let is_turned = turned.any(|name| name == weight.name || bias_of(&name) == weight.name);
+    let Some(heads) = shape.first_heads().filter(|_| is_turned) else { return Origin::default() };
+    let size = heads.key_dim;
+    let source = |at: usize| at - at % size + at % 2 * (size / 2) + at % size / 2;
+    Origin::reordered(weight, (0..weight.shape[0] as usize).map(source).collect())
 }

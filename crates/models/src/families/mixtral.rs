@@ -24,7 +24,7 @@ fn write(p: &Writer) {
     counted::embedding(p);
     for (p, layer) in p.layers() {
         let heads = p.heads(layer);
-        counted::projections(&p, heads, heads.query_width());
+        counted::projections(&p, heads);
         counted::attention(&p, heads);
         counted::feed_forward(&p, layer.feed_forward);
     }

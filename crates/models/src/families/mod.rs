@@ -17,6 +17,9 @@ use crate::family::Family;
 pub static ALL: &[&Family] = &[
     &qwen3::DENSE,
     &qwen3::MOE,
+    &qwen_hybrid::DENSE,
+    &qwen_hybrid::MOE,
+    &qwen_hybrid::NEXT,
     &qwen2::FAMILY,
     &llama::FAMILY,
     &mistral::FAMILY,
@@ -24,7 +27,6 @@ pub static ALL: &[&Family] = &[
     &gemma3::FAMILY,
     &gpt_oss::FAMILY,
     &deepseek::FAMILY,
-    &qwen_hybrid::FAMILY,
     &bert::FAMILY,
 ];
 

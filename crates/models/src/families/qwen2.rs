@@ -4,7 +4,8 @@ use tare_files::Result;
 use tare_files::limits::LAYERS;
 
 use super::llama;
-use crate::family::{Export, Family};
+use crate::export::Export;
+use crate::family::Family;
 use crate::headers::{Config, GgufHeader};
 use crate::shape::{Biases, Heads, Shape, layer};
 
@@ -42,5 +43,5 @@ fn export(shape: &Shape) -> Result<Export, &'static str> {
     if heads.any(|heads| heads.query_width() != shape.hidden) {
         return Err("Qwen2 with its own `head_dim`");
     }
-    Ok(Export { architecture: "qwen2", interleaves: false })
+    Ok(Export::renamed("qwen2", shape))
 }

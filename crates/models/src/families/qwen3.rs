@@ -5,7 +5,8 @@ use tare_files::limits::WIDTH;
 
 use super::qwen2;
 use crate::blocks::feed_forward;
-use crate::family::{Export, Family};
+use crate::export::Export;
+use crate::family::Family;
 use crate::headers::{Config, GgufHeader};
 use crate::names::{ATTENTION_NORM, FEED_FORWARD_NORM, KEY, KEY_NORM, OUTPUT, QUERY, QUERY_NORM, VALUE};
 use crate::shape::{FeedForward, Shape, layer};
@@ -78,7 +79,7 @@ fn export(architecture: &'static str, shape: &Shape) -> Result<Export, &'static 
     if shape.biases.qkv || shape.biases.output {
         return Err("Qwen3 with biases");
     }
-    Ok(Export { architecture, interleaves: false })
+    Ok(Export::renamed(architecture, shape))
 }
 
 fn export_moe(shape: &Shape) -> Result<Export, &'static str> {

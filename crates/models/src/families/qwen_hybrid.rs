@@ -1,88 +1,159 @@
-//! Qwen3-Next and Qwen3.5, which are only counted. Three layers in four are Gated DeltaNet, with a state of fixed size.
+//! Qwen3.5 and its successors, dense and mixture-of-experts, and Qwen3-Next.
+//!
+//! Three layers in four are Gated DeltaNet, whose state has a fixed size. The fourth has attention, with a gate on its
+//! result.
 
 use tare_files::Result;
 use tare_files::limits::{HEAD_DIM, HEADS, LAYERS, WIDTH};
 
+use crate::blocks::{feed_forward, gated};
 use crate::counted;
+use crate::export::{Export, Key, Origin};
 use crate::family::Family;
 use crate::headers::{Config, GgufHeader};
-use crate::names::{ATTENTION_NORM, Name};
-use crate::shape::{FeedForward, Layer, Mixer, Shape, layer};
-use crate::state::Memory;
+use crate::names::{
+    ATTENTION_NORM, CONVOLUTION, DECAY, KEY, KEY_NORM, Name, OUTPUT, QKV, QUERY, QUERY_NORM, SHARED, STEP_BIAS, VALUE,
+};
+use crate::program::Value;
+use crate::shape::{DeltaHeads, DeltaLayout, FeedForward, Heads, Layer, Mixer, Shape};
 use crate::vision::{Encoder, linear, norm};
+use crate::weight::{Change, Weight};
 use crate::writer::Writer;
 
-const QKV: Name = Name("attn_qkv.weight", "linear_attn.in_proj_qkv.weight");
-const Z: Name = Name("attn_gate.weight", "linear_attn.in_proj_z.weight");
-const BETA_AND_ALPHA: Name = Name("ssm_ba.weight", "linear_attn.in_proj_a.weight");
-const CONVOLUTION: Name = Name("ssm_conv1d.weight", "linear_attn.conv1d.weight");
-const STEP_BIAS: Name = Name("ssm_dt.bias", "linear_attn.dt_bias");
-const DECAY: Name = Name("ssm_a", "linear_attn.A_log");
+const GATES: Name = Name("attn_gate.weight", "linear_attn.in_proj_z.weight");
+const STRENGTHS: Name = Name("ssm_beta.weight", "linear_attn.in_proj_b.weight");
+const STEPS: Name = Name("ssm_alpha.weight", "linear_attn.in_proj_a.weight");
 const DELTA_NORM: Name = Name("ssm_norm.weight", "linear_attn.norm.weight");
 const DELTA_OUTPUT: Name = Name("ssm_out.weight", "linear_attn.out_proj.weight");
-const SHARED: [Name; 3] = [
-    Name("ffn_gate_shexp.weight", "mlp.shared_expert.gate_proj.weight"),
-    Name("ffn_up_shexp.weight", "mlp.shared_expert.up_proj.weight"),
-    Name("ffn_down_shexp.weight", "mlp.shared_expert.down_proj.weight"),
-];
-const SHARED_GATE: Name = Name("ffn_gate_inp_shexp.weight", "mlp.shared_expert_gate.weight");
+/// Qwen3-Next's, which [`DeltaLayout`] describes.
+const JOINED_INPUTS: Name = Name("ssm_in.weight", "linear_attn.in_proj_qkvz.weight");
+const JOINED_SCALARS: Name = Name("ssm_ba.weight", "linear_attn.in_proj_ba.weight");
+/// Only in a GGUF: one matrix under another.
+const MERGED_INPUTS: Name = Name("attn_qkv_gate.weight", "");
+const MERGED_SCALARS: Name = Name("ssm_beta_alpha.weight", "");
+const FEED_FORWARD_NORM: Name = Name("post_attention_norm.weight", "post_attention_layernorm.weight");
+const SHARED_SCALE: Name = Name("ffn_gate_inp_shexp.weight", "mlp.shared_expert_gate.weight");
 
-pub static FAMILY: Family = Family {
-    model_types: &["qwen3_next", "qwen3_5", "qwen3_5_moe"],
-    class: None,
-    architectures: &["qwen3next", "qwen35", "qwen35moe"],
-    defaults: &[("full_attention_interval", 4)],
-    from_config,
-    from_gguf,
+const DEFAULTS: &[(&str, u64)] = &[("full_attention_interval", 4)];
+
+pub static DENSE: Family = Family {
+    model_types: &["qwen3_5"],
+    class: Some("Qwen3_5ForCausalLM"),
+    architectures: &["qwen35"],
+    defaults: DEFAULTS,
+    from_config: |config| from_config(config, true),
+    from_gguf: |gguf| from_gguf(gguf, TILED),
     write,
-    export: None,
+    export: Some(|shape| export("qwen35", shape, TILED)),
 };
 
+pub static MOE: Family = Family {
+    model_types: &["qwen3_5_moe"],
+    class: Some("Qwen3_5MoeForCausalLM"),
+    architectures: &["qwen35moe"],
+    export: Some(|shape| export("qwen35moe", shape, TILED)),
+    ..DENSE
+};
+
+pub static NEXT: Family = Family {
+    model_types: &["qwen3_next"],
+    class: Some("Qwen3NextForCausalLM"),
+    architectures: &["qwen3next"],
+    defaults: DEFAULTS,
+    from_config: next_from_config,
+    from_gguf: next_from_gguf,
+    write,
+    export: Some(|shape| export("qwen3next", shape, NEXT_IN_GGUF)),
+};
+
+const TILED: DeltaLayout = DeltaLayout { joins_inputs: false, joins_scalars: false, tiles_heads: true };
+const NEXT_IN_GGUF: DeltaLayout = DeltaLayout { joins_inputs: false, joins_scalars: true, tiles_heads: false };
+
 fn write(p: &Writer) {
-    let hidden = p.shape.hidden;
-    counted::embedding(p);
+    // These models multiply by 1 + w.
+    let p = p.with_norms(Change::PlusOne);
+    let mut residual = p.embed();
     for (p, layer) in p.layers() {
-        if let Mixer::Linear { key_heads, value_heads, key_dim, value_dim, kernel } = layer.mixer {
-            let values = value_heads * value_dim;
-            let channels = 2 * key_heads * key_dim + values;
-            p.weight(ATTENTION_NORM, &[hidden]);
-            p.weight(QKV, &[channels, hidden]);
-            p.weight(Z, &[values, hidden]);
-            p.weight(BETA_AND_ALPHA, &[2 * value_heads, hidden]);
-            p.weight(CONVOLUTION, &[channels, kernel]);
-            p.weight(STEP_BIAS, &[value_heads]);
-            p.weight(DECAY, &[value_heads]);
-            p.keep(Memory::of(layer.mixer));
-            p.weight(DELTA_NORM, &[value_dim]);
-            p.weight(DELTA_OUTPUT, &[hidden, values]);
-        } else {
-            let heads = p.heads(layer);
-            // The query projection also yields a gate on attention's output.
-            counted::projections(&p, heads, 2 * heads.query_width());
-            counted::head_norms(&p, heads);
-            counted::attention(&p, heads);
-        }
-        counted::feed_forward(&p, layer.feed_forward);
+        let x = p.norm(residual, ATTENTION_NORM);
+        let mixed = match p.shape.delta(layer) {
+            Some((heads, taps)) => delta_net(&p, x, heads, taps, p.recurrent_state(layer.mixer)),
+            None => gated_attention(&p, x, p.heads(layer)),
+        };
+        residual = p.add(residual, mixed);
+
+        let x = p.norm(residual, FEED_FORWARD_NORM);
+        let mut change = feed_forward(&p, x, layer.feed_forward);
         if layer.shared_width > 0 {
-            counted::gated(&p, SHARED, layer.shared_width);
-            p.weight(SHARED_GATE, &[hidden]);
+            let shared = gated(&p, x, SHARED, layer.shared_width);
+            change = p.add(change, p.multiply(shared, p.sigmoid(p.linear(x, SHARED_SCALE, 1, false))));
         }
+        residual = p.add(residual, change);
     }
-    counted::ending(p);
+    p.logits(residual);
+    counted::image_encoder(&p);
 }
 
-fn from_config(config: &Config) -> Result<Shape> {
-    let mut shape = config.shape(|index| {
+fn gated_attention(p: &Writer, x: Value, heads: Heads) -> Value {
+    let Shape { hidden, biases, .. } = *p.shape;
+    let widths = [(QUERY, 2 * heads.query_width()), (KEY, heads.key_width()), (VALUE, heads.value_width())];
+    let [q_and_gates, k, v] = p.linears(x, widths, QKV, biases.qkv);
+    let [q, gates] = p.deal(q_and_gates, heads.queries, [heads.key_dim; 2]);
+    let q = p.rotate(p.norm_heads(q, QUERY_NORM, heads.key_dim), heads.key_dim);
+    let k = p.rotate(p.norm_heads(k, KEY_NORM, heads.key_dim), heads.key_dim);
+    let mixed = p.attend(q, k, v, heads);
+    p.linear(p.multiply(mixed, p.sigmoid(gates)), OUTPUT, hidden, biases.output)
+}
+
+fn delta_net(p: &Writer, x: Value, heads: DeltaHeads, taps: usize, state: usize) -> Value {
+    let [qkv, gates] = delta_inputs(p, x, heads);
+    let [strengths, steps] = delta_scalars(p, x, heads);
+    let qkv = p.silu(p.convolve(qkv, taps, state));
+    let mixed = p.delta_rule(qkv, strengths, steps, heads, state);
+    let mixed = p.with_norms(Change::Same).norm_heads(mixed, DELTA_NORM, heads.value_dim);
+    p.linear(p.multiply(mixed, p.silu(gates)), DELTA_OUTPUT, p.shape.hidden, false)
+}
+
+fn delta_inputs(p: &Writer, x: Value, heads: DeltaHeads) -> [Value; 2] {
+    if !p.shape.delta_layout.joins_inputs {
+        return p.linears(x, [(QKV, heads.mixed_width()), (GATES, heads.value_width())], MERGED_INPUTS, false);
+    }
+    let joined = p.linear(x, JOINED_INPUTS, heads.mixed_width() + heads.value_width(), false);
+    let [q, k, v, gates] = p.deal(joined, heads.keys, joined_parts(heads));
+    [p.join(p.join(q, k), v), gates]
+}
+
+/// The widths of a key head's query, key, values and gates.
+fn joined_parts(heads: DeltaHeads) -> [usize; 4] {
+    let values = heads.group() * heads.value_dim;
+    [heads.key_dim, heads.key_dim, values, values]
+}
+
+fn delta_scalars(p: &Writer, x: Value, heads: DeltaHeads) -> [Value; 2] {
+    match p.shape.delta_layout.joins_scalars {
+        true => p.deal(p.linear(x, JOINED_SCALARS, 2 * heads.values, false), heads.keys, [heads.group(); 2]),
+        false => p.linears(x, [(STRENGTHS, heads.values), (STEPS, heads.values)], MERGED_SCALARS, false),
+    }
+}
+
+/// `normalizes` is whether the chosen experts' weights sum to one.
+fn from_config(config: &Config, normalizes: bool) -> Result<Shape> {
+    let mut shape = config.partly_turned_shape(0.25, |index| {
         let listed = config.layer_type(index, &["full_attention", "linear_attention"])?;
         let mixer = delta_in_config(config, index, listed)?.map_or_else(|| config.attention(None), Ok)?;
-        let feed_forward = config.experts_or_dense(index)?;
-        let shared_width = match feed_forward {
-            FeedForward::Routed { .. } => config.keys.count("shared_expert_intermediate_size", WIDTH)?.unwrap_or(0),
-            FeedForward::Dense { .. } => 0,
-        };
-        Ok(Layer { mixer, feed_forward, shared_width })
+        let mut layer = Layer { mixer, feed_forward: config.experts_or_dense(index)?, shared_width: 0 };
+        if let FeedForward::Routed { normalize, .. } = &mut layer.feed_forward {
+            *normalize = normalizes;
+            layer.shared_width = config.keys.count("shared_expert_intermediate_size", WIDTH)?.unwrap_or(0);
+        }
+        Ok(layer)
     })?;
     shape.biases = config.attention_biases(false)?;
+    if config.keys.flag("attn_output_gate")? == Some(false) {
+        shape.obstacles.push("attention without a gate (`attn_output_gate` false) is not supported".into());
+    }
+    if let Some(gate) = config.keys.text("output_gate_type")?.filter(|name| !matches!(*name, "silu" | "swish")) {
+        shape.obstacles.push(format!("`output_gate_type` `{gate}` is not supported"));
+    }
     if let Some(encoder @ Encoder { hidden, patch, .. }) = Encoder::of(config.outer)? {
         let pixels = 3 * encoder.size("temporal_patch_size", 64, 2)? * patch * patch;
         let embedding = linear(pixels, hidden) + encoder.size("num_position_embeddings", WIDTH, 2304)? * hidden;
@@ -91,6 +162,11 @@ fn from_config(config: &Config) -> Result<Shape> {
         shape.vision_parameters = embedding + encoder.size("depth", LAYERS, 27)? * encoder.layer + merger;
     }
     Ok(shape)
+}
+
+fn next_from_config(config: &Config) -> Result<Shape> {
+    let shape = from_config(config, config.keys.flag("norm_topk_prob")?.unwrap_or(true))?;
+    Ok(Shape { delta_layout: DeltaLayout { joins_inputs: true, ..NEXT_IN_GGUF }, ..shape })
 }
 
 /// A layer's Gated DeltaNet, if it is one. `listed` is its entry in `layer_types`.
@@ -109,17 +185,36 @@ pub(super) fn delta_in_config(config: &Config, index: usize, listed: Option<&str
     }))
 }
 
-fn from_gguf(gguf: &GgufHeader) -> Result<Shape> {
-    gguf.shape(|index| {
+fn from_gguf(gguf: &GgufHeader, delta_layout: DeltaLayout) -> Result<Shape> {
+    let shape = gguf.partly_turned_shape(|index| {
+        let mixer = delta_in_gguf(gguf, index, 4)?.map_or_else(|| gguf.attention(index, None), Ok)?;
+        let shared_rows = gguf.tensor(SHARED[0], Some(index)).and_then(|matrix| matrix.shape.first());
+        let stored = shared_rows.map_or(0, |&rows| rows.min(WIDTH as u64) as usize);
         let feed_forward = gguf.feed_forward(index, true)?;
-        Ok(layer(delta_in_gguf(gguf, index, 4)?.map_or_else(|| gguf.attention(index, None), Ok)?, feed_forward))
-    })
+        let shared_width = match feed_forward {
+            FeedForward::Routed { .. } => gguf
+                .keys
+                .count("expert_shared_feed_forward_length", WIDTH)?
+                .filter(|&width| width > 0)
+                .unwrap_or(stored),
+            FeedForward::Dense { .. } => 0,
+        };
+        Ok(Layer { mixer, feed_forward, shared_width })
+    })?;
+    Ok(Shape { delta_layout, ..shape })
 }
 
-/// The same from a GGUF. `interval` stands in for `full_attention_interval`.
+/// The first converters left the checkpoint's projection whole.
+fn next_from_gguf(gguf: &GgufHeader) -> Result<Shape> {
+    let joins_inputs = gguf.tensors.iter().any(|tensor| tensor.name.ends_with(JOINED_INPUTS.0));
+    from_gguf(gguf, DeltaLayout { joins_inputs, ..NEXT_IN_GGUF })
+}
+
+/// As [`delta_in_config`]. `interval` stands in for `full_attention_interval`.
 pub(super) fn delta_in_gguf(gguf: &GgufHeader, index: usize, interval: usize) -> Result<Option<Mixer>> {
     let keys = gguf.keys;
-    if (index + 1).is_multiple_of(keys.size("full_attention_interval", LAYERS)?.unwrap_or(interval)) {
+    let by_pattern = !(index + 1).is_multiple_of(keys.size("full_attention_interval", LAYERS)?.unwrap_or(interval));
+    if !gguf.layer_flag("attention.recurrent_layers", index)?.unwrap_or(by_pattern) {
         return Ok(None);
     }
     let value_heads = keys.required("ssm.time_step_rank", HEADS)?;
@@ -130,4 +225,80 @@ pub(super) fn delta_in_gguf(gguf: &GgufHeader, index: usize, interval: usize) ->
         value_dim: keys.required("ssm.inner_size", WIDTH)? / value_heads,
         kernel: keys.required("ssm.conv_kernel", HEADS)?,
     }))
+}
+
+fn export(architecture: &'static str, shape: &Shape, delta_layout: DeltaLayout) -> Result<Export, &'static str> {
+    let (heads, taps) =
+        shape.layers.iter().find_map(|layer| shape.delta(layer)).ok_or("a hybrid of attention alone")?;
+    let recurrent: Vec<bool> = shape.layers.iter().map(|layer| shape.delta(layer).is_some()).collect();
+    let interval = 1 + recurrent.iter().position(|is_recurrent| !is_recurrent).ok_or("a hybrid with no attention")?;
+    let has_expected_experts = |layer: &Layer| match layer.feed_forward {
+        FeedForward::Dense { .. } => architecture == "qwen35",
+        FeedForward::Routed { normalize, .. } => architecture != "qwen35" && normalize && layer.shared_width > 0,
+    };
+    if heads.key_dim != heads.value_dim {
+        return Err("a Gated DeltaNet whose keys and values differ in size");
+    } else if shape.biases.qkv || shape.biases.output {
+        return Err("a hybrid with biases");
+    } else if !shape.layers.iter().all(has_expected_experts) {
+        return Err("dense layers among sparse ones, or experts with no shared one or with `norm_topk_prob` false");
+    }
+    let mut keys = vec![
+        ("ssm.conv_kernel", Key::Count(taps)),
+        ("ssm.state_size", Key::Count(heads.key_dim)),
+        ("ssm.group_count", Key::Count(heads.keys)),
+        ("ssm.time_step_rank", Key::Count(heads.values)),
+        ("ssm.inner_size", Key::Count(heads.value_width())),
+        ("full_attention_interval", Key::Count(interval)),
+        ("attention.recurrent_layers", Key::Flags(recurrent)),
+    ];
+    if let width @ 1.. = shape.layers[0].shared_width {
+        keys.push(("expert_shared_feed_forward_length", Key::Count(width)));
+    }
+    if delta_layout.tiles_heads {
+        // An image's three axes take RoPE's pairs in turn. For text all three are the position.
+        let pairs = shape.turned_channels.unwrap_or(0) / 2;
+        keys.push(("rope.dimension_sections", Key::Counts(vec![pairs.div_ceil(3), (pairs + 1) / 3, pairs / 3, 0])));
+    }
+    let origin = if delta_layout.tiles_heads { with_heads_tiled } else { with_inputs_apart };
+    Ok(Export { architecture, shape: Shape { delta_layout, ..shape.clone() }, keys, origin })
+}
+
+/// The geometry of the Gated DeltaNet that a weight belongs to.
+fn heads_at(shape: &Shape, weight: &Weight) -> Option<DeltaHeads> {
+    Some(shape.delta(&shape.layers[weight.layer?])?.0)
+}
+
+fn with_heads_tiled(shape: &Shape, weight: &Weight) -> Origin {
+    let Some(heads) = heads_at(shape, weight) else { return Origin::default() };
+    // The first `kept` channels stay. After them come the value heads, of `size` channels each.
+    let tiled = |kept: usize, size: usize| -> Vec<usize> {
+        let source = |head: usize| kept + size * (head % heads.keys * heads.group() + head / heads.keys);
+        (0..kept).chain((0..heads.values).flat_map(|head| source(head)..source(head) + size)).collect()
+    };
+    let is_among = |names: &[Name]| names.iter().any(|name| name.in_gguf(weight.layer) == weight.name);
+    if is_among(&[QKV, CONVOLUTION]) {
+        Origin::reordered(weight, tiled(2 * heads.key_width(), heads.value_dim))
+    } else if is_among(&[GATES]) {
+        Origin::reordered(weight, tiled(0, heads.value_dim))
+    } else if is_among(&[STRENGTHS, STEPS, STEP_BIAS, DECAY]) {
+        Origin::reordered(weight, tiled(0, 1))
+    } else if is_among(&[DELTA_OUTPUT]) {
+        Origin { columns: Some(tiled(0, heads.value_dim)), ..Origin::default() }
+    } else {
+        Origin::default()
+    }
+}
+
+fn with_inputs_apart(shape: &Shape, weight: &Weight) -> Origin {
+    let Some(heads) = heads_at(shape, weight) else { return Origin::default() };
+    let wanted = [(QKV, 0..3), (GATES, 3..4)].into_iter().find(|(name, _)| name.in_gguf(weight.layer) == weight.name);
+    let Some((_, parts)) = wanted else { return Origin::default() };
+    let widths = joined_parts(heads);
+    let rows_of = |part: usize, head: usize| {
+        let first = head * widths.iter().sum::<usize>() + widths[..part].iter().sum::<usize>();
+        first..first + widths[part]
+    };
+    let rows = parts.flat_map(|part| (0..heads.keys).flat_map(move |head| rows_of(part, head))).collect();
+    Origin { weight: Some(JOINED_INPUTS.in_gguf(weight.layer)), rows: Some(rows), columns: None }
 }

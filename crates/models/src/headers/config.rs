@@ -19,6 +19,28 @@ pub struct Config<'a> {
 impl Config<'_> {
     /// A decoder with no biases, whose layers are what `layer` makes of each index.
     pub(crate) fn shape(&self, layer: impl Fn(usize) -> Result<Layer>) -> Result<Shape> {
+        let mut shape = self.decoder(layer)?;
+        if let Some(share) = config_rope::turned_shares(self.keys)?.into_iter().find(|&share| share != 1.0) {
+            shape
+                .obstacles
+                .push(format!("partial rotary embedding (`partial_rotary_factor` {share}) is not supported"));
+        }
+        Ok(shape)
+    }
+
+    /// The same for a family whose RoPE turns a share of each head: `usual_share`, unless the config gives one.
+    pub(crate) fn partly_turned_shape(
+        &self,
+        usual_share: f64,
+        layer: impl Fn(usize) -> Result<Layer>,
+    ) -> Result<Shape> {
+        let shape = self.decoder(layer)?;
+        let share = config_rope::turned_shares(self.keys)?.first().copied().unwrap_or(usual_share);
+        let turned_channels = shape.first_heads().map(|heads| (heads.key_dim as f64 * share) as usize);
+        Ok(Shape { turned_channels, ..shape })
+    }
+
+    fn decoder(&self, layer: impl Fn(usize) -> Result<Layer>) -> Result<Shape> {
         let keys = self.keys;
         let hidden = self.hidden()?;
         let layers = (0..keys.required("num_hidden_layers", LAYERS)?).map(layer).collect::<Result<_>>()?;

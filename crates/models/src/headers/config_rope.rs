@@ -7,20 +7,27 @@ use crate::rope::{Rope, RopeScaling, yarn_scale};
 
 /// `None` where theta is not given: a wrong guess would run, and be wrong.
 pub(super) fn read(config: Fields, declared: Option<usize>, obstacles: &mut Vec<String>) -> Result<Option<Rope>> {
-    // Where a user has added `rope_scaling` to a config of the new layout, it wins, as in transformers.
-    let sections = [config.section("rope_scaling")?, config.section("rope_parameters")?];
+    let sections = sections(config)?;
     let mut theta = None;
     for keys in sections.into_iter().flatten().chain([config]) {
         theta = theta.or(keys.positive("rope_theta")?);
-        if let Some(share) = keys.number("partial_rotary_factor")?.filter(|&share| share != 1.0) {
-            obstacles.push(format!("partial rotary embedding (`partial_rotary_factor` {share}) is not supported"));
-        }
     }
     let scaling = match sections.into_iter().flatten().find(|keys| !keys.map.is_empty()) {
         Some(keys) => scaling(keys, declared, obstacles)?,
         None => RopeScaling::None,
     };
     Ok(theta.map(|theta| Rope { theta, interleaved: false, scaling }))
+}
+
+/// Each share of a head that the config says is turned. The first is the one that counts.
+pub(super) fn turned_shares(config: Fields) -> Result<Vec<f64>> {
+    let places = sections(config)?.into_iter().flatten().chain([config]);
+    places.filter_map(|keys| keys.number("partial_rotary_factor").transpose()).collect()
+}
+
+/// Where a user has added `rope_scaling` to a config of the new layout, it wins, as in transformers.
+fn sections(config: Fields) -> Result<[Option<Fields>; 2]> {
+    Ok([config.section("rope_scaling")?, config.section("rope_parameters")?])
 }
 
 fn scaling(keys: Fields, declared: Option<usize>, obstacles: &mut Vec<String>) -> Result<RopeScaling> {

@@ -7,7 +7,7 @@ use tare_files::{Fields, Result, Tensor};
 
 use crate::names::{self, Name, bias_of};
 use crate::rope::{Rope, RopeScaling, yarn_scale};
-use crate::shape::{Biases, FeedForward, Layer, Mixer, Shape, derived_head_dim, routed};
+use crate::shape::{Biases, FeedForward, Heads, Layer, Mixer, Shape, derived_head_dim, routed};
 
 pub struct GgufHeader<'a> {
     pub keys: Fields<'a>,
@@ -19,6 +19,20 @@ pub struct GgufHeader<'a> {
 impl GgufHeader<'_> {
     /// A decoder whose layers are what `layer` makes of each index.
     pub(crate) fn shape(&self, layer: impl Fn(usize) -> Result<Layer>) -> Result<Shape> {
+        let mut shape = self.partly_turned_shape(layer)?;
+        if let Some(turned) = shape.turned_channels.take() {
+            let mut sizes = shape.layers.iter().filter_map(|layer| Some(Heads::of(layer.mixer)?.key_dim));
+            if let Some(size) = sizes.find(|&size| size != turned) {
+                shape
+                    .obstacles
+                    .push(format!("partial rotary embedding ({turned} of {size} channels) is not supported"));
+            }
+        }
+        Ok(shape)
+    }
+
+    /// The same for a family whose RoPE may turn only the start of each head.
+    pub(crate) fn partly_turned_shape(&self, layer: impl Fn(usize) -> Result<Layer>) -> Result<Shape> {
         let keys = self.keys;
         let blocks = keys.required("block_count", LAYERS)?;
         let count = blocks - keys.count("nextn_predict_layers", blocks - 1)?.unwrap_or(0);
@@ -28,15 +42,6 @@ impl GgufHeader<'_> {
         let mut obstacles = Vec::new();
         let declared = keys.size("context_length", MOST_TOKENS)?;
         let rope = self.rope(declared, &mut obstacles)?;
-        if let Some(rotated) = keys.count("rope.dimension_count", HEAD_DIM)? {
-            let is_partial = |layer: &Layer| match layer.mixer {
-                Mixer::Attention { key_dim, .. } => Some(key_dim).filter(|&key_dim| key_dim != rotated),
-                _ => None,
-            };
-            if let Some(key_dim) = layers.iter().find_map(is_partial) {
-                obstacles.push(format!("partial rotary embedding ({rotated} of {key_dim} channels) is not supported"));
-            }
-        }
         if keys.number("attention.scale")?.is_some_and(|scale| scale != 0.0) {
             obstacles.push("a custom `attention.scale` is not supported".into());
         }
@@ -62,6 +67,7 @@ impl GgufHeader<'_> {
             layers,
             norm_eps: keys.number("attention.layer_norm_rms_epsilon")?.filter(|&eps| eps >= 0.0).map(|eps| eps as f32),
             rope,
+            turned_channels: keys.count("rope.dimension_count", HEAD_DIM)?,
             obstacles,
             ..Shape::default()
         })
@@ -79,11 +85,16 @@ impl GgufHeader<'_> {
     pub(crate) fn window(&self, layer: usize, slides: bool) -> Result<Option<usize>> {
         let key = "attention.sliding_window_pattern";
         let slides = match self.keys.get(key) {
-            Some(Value::Array(each)) => each.get(layer).is_some_and(|slides| *slides == true || *slides == 1),
+            Some(Value::Array(_)) => self.layer_flag(key, layer)?.unwrap_or(false),
             Some(_) => !(layer + 1).is_multiple_of(self.keys.count(key, LAYERS)?.unwrap_or(1)),
             None => slides,
         };
         Ok(self.keys.count("attention.sliding_window", MOST_TOKENS)?.filter(|&window| slides && window > 0))
+    }
+
+    /// A layer's entry in a list of flags, if there is such a list and it is that long.
+    pub(crate) fn layer_flag(&self, key: &str, layer: usize) -> Result<Option<bool>> {
+        Ok(self.keys.list(key)?.and_then(|each| each.get(layer)).map(|flag| *flag == true || *flag == 1))
     }
 
     pub(crate) fn attention(&self, layer: usize, window: Option<usize>) -> Result<Mixer> {
@@ -124,7 +135,7 @@ impl GgufHeader<'_> {
         routed(keys.file, width, experts, keys.required("expert_used_count", EXPERTS)?, normalize)
     }
 
-    fn tensor(&self, name: Name, layer: Option<usize>) -> Option<&Tensor> {
+    pub(crate) fn tensor(&self, name: Name, layer: Option<usize>) -> Option<&Tensor> {
         (self.find)(&name.in_gguf(layer))
     }
 

@@ -3,15 +3,16 @@
 //! Each fusion starts from one operation, its *anchor*, and takes in neighbours whose results no one else needs. The
 //! step stands where its anchor stood.
 
-use tare_models::{Attention, Description, Linear, Norm, Op, Program, Value, WeightId};
+use tare_models::{Activation, Attention, DeltaRule, Description, Linear, Norm, Op, Program, Value, WeightId};
 
-use super::step::{Gated, Place, Rotation, Step, Work};
+use super::step::{Gated, Place, Projections, Rotation, Shared, Step, Work};
 
 /// Each makes the [`Work`] of the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fusion {
     Project,
     Attend,
+    Delta,
     Gated,
     Routed,
     Output,
@@ -19,7 +20,7 @@ pub enum Fusion {
 
 impl Fusion {
     /// Where two could take the same operation, the earlier does.
-    pub const ALL: [Self; 5] = [Self::Project, Self::Attend, Self::Gated, Self::Routed, Self::Output];
+    pub const ALL: [Self; 6] = [Self::Gated, Self::Routed, Self::Project, Self::Attend, Self::Delta, Self::Output];
 }
 
 struct Graph<'a> {
@@ -88,6 +89,7 @@ impl<'a> Graph<'a> {
         match (fusion, self.op(anchor)) {
             (Fusion::Project, Op::Norm(input, norm)) => self.project(anchor, input, norm),
             (Fusion::Attend, Op::Attend(attention)) => self.attend(attention),
+            (Fusion::Delta, Op::Multiply(normed, activated)) => self.delta(normed, activated),
             (Fusion::Gated, Op::Add(residual, change)) => self.gated(residual, change),
             (Fusion::Routed, Op::Add(residual, change)) => self.routed(residual, change),
             (Fusion::Output, Op::Add(residual, change)) => match self.read(change, 1)? {
@@ -103,11 +105,10 @@ impl<'a> Graph<'a> {
     }
 
     fn project(&self, normed: Value, input: Value, norm: Norm) -> Option<Found> {
-        let &[Some(first), Some(second), Some(third)] = &self.readers[normed.0][..] else { return None };
-        let linear = |value| if let Op::Linear(_, linear) = self.op(value) { Some(linear) } else { None };
-        let products = [linear(first)?, linear(second)?, linear(third)?];
-        let work = Work::Project { input, norm, products };
-        self.spans(norm, self.program.width(input)).then(|| (work, vec![first, second, third]))
+        let readers: Vec<Value> = self.readers[normed.0].iter().copied().collect::<Option<_>>()?;
+        let linear = |&value| if let Op::Linear(_, linear) = self.op(value) { Some(linear) } else { None };
+        let products = Projections::new(&readers.iter().map(linear).collect::<Option<Vec<_>>>()?)?;
+        self.spans(norm, self.program.width(input)).then_some((Work::Project { input, norm, products }, readers))
     }
 
     fn attend(&self, attention: Attention) -> Option<Found> {
@@ -132,9 +133,28 @@ impl<'a> Graph<'a> {
         (rotary == key_rotary && self.program.rotaries[rotary].head_dim == head_dim).then_some((work, ops))
     }
 
-    /// The norm by which `normed` comes from `residual`, if just the two halves of a feed-forward read it.
-    fn feed_forward_norm(&self, normed: Value, residual: Value) -> Option<Norm> {
-        let Op::Norm(input, norm) = self.read(normed, 2)? else { return None };
+    /// The input of an activation that has one reader.
+    fn activated(&self, value: Value, wanted: Activation) -> Option<Value> {
+        let Op::Activate(input, activation) = self.read(value, 1)? else { return None };
+        (activation == wanted).then_some(input)
+    }
+
+    fn delta(&self, normed: Value, activated: Value) -> Option<Found> {
+        let gates = self.activated(activated, Activation::Silu)?;
+        let Op::Norm(result, norm) = self.read(normed, 1)? else { return None };
+        let Op::Delta(rule) = self.read(result, 1)? else { return None };
+        let convolved = self.activated(rule.mixed, Activation::Silu)?;
+        let Op::Convolve(mixed, convolution) = self.read(convolved, 1)? else { return None };
+        // Both are overwritten where they lie, so nothing else may need them.
+        self.read(mixed, 1).and(self.read(gates, 1))?;
+        let work = Work::Delta { convolution, rule: DeltaRule { mixed, ..rule }, norm, gates };
+        let suits = self.spans(norm, rule.heads.value_dim) && self.program.width(gates) == rule.heads.value_width();
+        suits.then(|| (work, vec![convolved, rule.mixed, result, normed, activated]))
+    }
+
+    /// The norm by which `normed` comes from `residual`, if it has just so many readers.
+    fn feed_forward_norm(&self, normed: Value, residual: Value, readers: usize) -> Option<Norm> {
+        let Op::Norm(input, norm) = self.read(normed, readers)? else { return None };
         (input == residual && self.spans(norm, self.program.width(input))).then_some(norm)
     }
 
@@ -144,21 +164,49 @@ impl<'a> Graph<'a> {
         Some((input, weight))
     }
 
-    fn gated(&self, residual: Value, change: Value) -> Option<Found> {
-        let (inner, down) = self.plain_product(change)?;
+    /// The input, the weights and the operations of the gated feed-forward that yields `result`.
+    fn gated_block(&self, result: Value) -> Option<(Value, Gated, Vec<Value>)> {
+        let (inner, down) = self.plain_product(result)?;
         let Op::Multiply(activated, raised) = self.read(inner, 1)? else { return None };
-        let Op::Activate(gating) = self.read(activated, 1)? else { return None };
-        let (normed, gate) = self.plain_product(gating)?;
-        let (_, up) = self.plain_product(raised).filter(|&(input, _)| input == normed)?;
-        let norm = self.feed_forward_norm(normed, residual)?;
-        let work = Work::Gated { residual, norm, weights: Gated { gate, up, down } };
-        Some((work, vec![normed, gating, activated, raised, inner, change]))
+        let gating = self.activated(activated, Activation::Silu)?;
+        let (input, gate) = self.plain_product(gating)?;
+        let (_, up) = self.plain_product(raised).filter(|&(other, _)| other == input)?;
+        Some((input, Gated { gate, up, down }, vec![gating, activated, raised, inner, result]))
+    }
+
+    fn gated(&self, residual: Value, change: Value) -> Option<Found> {
+        let (normed, weights, mut ops) = self.gated_block(change)?;
+        let norm = self.feed_forward_norm(normed, residual, 2)?;
+        ops.push(normed);
+        Some((Work::Gated { residual, norm, weights }, ops))
     }
 
     fn routed(&self, residual: Value, change: Value) -> Option<Found> {
-        let Op::Experts { input: normed, choices, experts } = self.read(change, 1)? else { return None };
+        let (chosen, beside) = match self.read(change, 1)? {
+            Op::Add(chosen, scaled) => (chosen, Some(scaled)),
+            _ => (change, None),
+        };
+        let Op::Experts { input: normed, choices, experts } = self.read(chosen, 1)? else { return None };
         let Op::Route(scored, router) = self.read(choices, 1)? else { return None };
-        let norm = self.feed_forward_norm(normed, residual).filter(|_| scored == normed)?;
-        Some((Work::Routed { residual, norm, router, experts }, vec![normed, choices, change]))
+        let mut ops = vec![normed, choices, chosen];
+        let mut shared = None;
+        if let Some(scaled) = beside {
+            shared = Some(self.shared_expert(scaled, normed, &mut ops)?);
+            ops.push(change);
+        }
+        // A shared expert reads it for its gate, its up and its scale.
+        let readers = if shared.is_some() { 5 } else { 2 };
+        let norm = self.feed_forward_norm(normed, residual, readers).filter(|_| scored == normed)?;
+        Some((Work::Routed { residual, norm, router, experts, shared }, ops))
+    }
+
+    /// Adds its operations to `ops`.
+    fn shared_expert(&self, scaled: Value, normed: Value, ops: &mut Vec<Value>) -> Option<Shared> {
+        let Op::Multiply(result, share) = self.read(scaled, 1)? else { return None };
+        let (input, weights, own) = self.gated_block(result)?;
+        let score = self.activated(share, Activation::Sigmoid)?;
+        let (scored, scale) = self.plain_product(score)?;
+        ops.extend(own.into_iter().chain([score, share, scaled]));
+        (input == normed && scored == normed && self.program.width(score) == 1).then_some(Shared { weights, scale })
     }
 }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use tare_models::{Description, Program, Value};
 
 pub use self::fuse::Fusion;
-pub use self::step::{Gated, Place, Product, Rotation, Step, Work};
+pub use self::step::{Gated, Place, Product, Projections, Rotation, Shared, Step, Work};
 
 #[derive(Debug)]
 pub struct Steps {
@@ -61,6 +61,6 @@ impl Steps {
 
     /// The last step that adds to a sequence's state. After it, only the tokens that need logits have work left.
     pub fn last_with_state(&self) -> Option<usize> {
-        self.list.iter().rposition(|step| step.attention().is_some())
+        self.list.iter().rposition(|step| step.attention().is_some() || step.has_recurrent_state())
     }
 }

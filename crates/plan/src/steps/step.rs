@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tare_models::{Attention, Description, Experts, Linear, Norm, Op, Router, Value, WeightId};
+use tare_models::{Attention, Convolution, DeltaRule, Description, Experts, Linear, Norm, Op, Router, Value, WeightId};
 
 /// Words of a token's row. In a pass of `n` tokens, the value's rows lie together from word `start × n` of the buffer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -33,16 +33,18 @@ pub struct Step {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Work {
-    /// Three products of one normed input.
-    Project { input: Value, norm: Norm, products: [Linear; 3] },
+    /// From two to four products of one normed input.
+    Project { input: Value, norm: Norm, products: Projections },
     /// Attention, after its queries and keys are turned. It spoils the keys.
     Attend(Attention, Rotation),
+    /// `norm(rule(silu(convolve(mixed)))) × silu(gates)`, where the rule names `mixed`, which it spoils.
+    Delta { convolution: Convolution, rule: DeltaRule, norm: Norm, gates: Value },
     /// `residual + linear(input)`.
     Output { residual: Value, input: Value, linear: Linear },
     /// `residual + down(silu(gate(x)) × up(x))`, where `x` is the normed residual.
     Gated { residual: Value, norm: Norm, weights: Gated },
     /// The same with experts that a router chooses.
-    Routed { residual: Value, norm: Norm, router: Router, experts: Experts },
+    Routed { residual: Value, norm: Norm, router: Router, experts: Experts, shared: Option<Shared> },
     /// An operation that no fusion covers.
     Single(Op),
 }
@@ -63,6 +65,40 @@ pub struct Gated {
     pub down: WeightId,
 }
 
+/// An expert that every token takes beside its chosen ones, times `sigmoid(scale · x)`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Shared {
+    pub weights: Gated,
+    pub scale: WeightId,
+}
+
+/// In the order of the step's outputs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Projections {
+    Two([Linear; 2]),
+    Three([Linear; 3]),
+    Four([Linear; 4]),
+}
+
+impl Projections {
+    pub(super) fn new(products: &[Linear]) -> Option<Self> {
+        match *products {
+            [a, b] => Some(Self::Two([a, b])),
+            [a, b, c] => Some(Self::Three([a, b, c])),
+            [a, b, c, d] => Some(Self::Four([a, b, c, d])),
+            _ => None,
+        }
+    }
+
+    pub fn all(&self) -> &[Linear] {
+        match self {
+            Self::Two(products) => products,
+            Self::Three(products) => products,
+            Self::Four(products) => products,
+        }
+    }
+}
+
 /// Matrices that multiply one input, of which a token has `copies`.
 pub struct Product {
     pub weights: Vec<WeightId>,
@@ -72,9 +108,10 @@ pub struct Product {
 impl Work {
     /// As a profile lists them, in order.
     #[rustfmt::skip]
-    pub const NAMES: [&str; 15] = [
-        "embed", "project", "attend", "output", "feed-forward", "experts", "unfused norm", "unfused linear",
-        "unfused rotate", "unfused attend", "unfused activate", "unfused multiply", "unfused add", "unfused route",
+    pub const NAMES: [&str; 20] = [
+        "embed", "project", "attend", "delta rule", "output", "feed-forward", "experts", "unfused norm",
+        "unfused linear", "unfused rotate", "unfused attend", "unfused convolve", "unfused delta rule",
+        "unfused activate", "unfused multiply", "unfused add", "unfused select", "unfused join", "unfused route",
         "unfused experts",
     ];
 
@@ -84,18 +121,23 @@ impl Work {
             Self::Single(Op::Embed(_)) => 0,
             Self::Project { .. } => 1,
             Self::Attend(..) => 2,
-            Self::Output { .. } => 3,
-            Self::Gated { .. } => 4,
-            Self::Routed { .. } => 5,
-            Self::Single(Op::Norm(..)) => 6,
-            Self::Single(Op::Linear(..)) => 7,
-            Self::Single(Op::Rotate(..)) => 8,
-            Self::Single(Op::Attend(_)) => 9,
-            Self::Single(Op::Activate(_)) => 10,
-            Self::Single(Op::Multiply(..)) => 11,
-            Self::Single(Op::Add(..)) => 12,
-            Self::Single(Op::Route(..)) => 13,
-            Self::Single(Op::Experts { .. }) => 14,
+            Self::Delta { .. } => 3,
+            Self::Output { .. } => 4,
+            Self::Gated { .. } => 5,
+            Self::Routed { .. } => 6,
+            Self::Single(Op::Norm(..)) => 7,
+            Self::Single(Op::Linear(..)) => 8,
+            Self::Single(Op::Rotate(..)) => 9,
+            Self::Single(Op::Attend(_)) => 10,
+            Self::Single(Op::Convolve(..)) => 11,
+            Self::Single(Op::Delta(_)) => 12,
+            Self::Single(Op::Activate(..)) => 13,
+            Self::Single(Op::Multiply(..)) => 14,
+            Self::Single(Op::Add(..)) => 15,
+            Self::Single(Op::Select(..)) => 16,
+            Self::Single(Op::Join(..)) => 17,
+            Self::Single(Op::Route(..)) => 18,
+            Self::Single(Op::Experts { .. }) => 19,
         }
     }
 
@@ -107,11 +149,13 @@ impl Work {
             Self::Output { residual, .. } | Self::Gated { residual, .. } | Self::Routed { residual, .. } => {
                 Some(residual)
             }
-            Self::Single(Op::Norm(input, _) | Op::Rotate(input, _) | Op::Activate(input)) => Some(input),
+            Self::Delta { gates, .. } => Some(gates),
+            Self::Single(Op::Norm(input, _) | Op::Rotate(input, _) | Op::Activate(input, _)) => Some(input),
+            Self::Single(Op::Convolve(input, _)) => Some(input),
             Self::Single(Op::Multiply(left, _) | Op::Add(left, _)) => Some(left),
-            Self::Project { .. } | Self::Single(Op::Embed(_) | Op::Linear(..) | Op::Route(..) | Op::Experts { .. }) => {
-                None
-            }
+            Self::Project { .. } => None,
+            Self::Single(Op::Embed(_) | Op::Linear(..) | Op::Route(..) | Op::Experts { .. }) => None,
+            Self::Single(Op::Delta(_) | Op::Select(..) | Op::Join(..)) => None,
         }
     }
 
@@ -135,6 +179,24 @@ impl Step {
         }
     }
 
+    pub fn delta_rule(&self) -> Option<DeltaRule> {
+        match self.work {
+            Work::Delta { rule, .. } | Work::Single(Op::Delta(rule)) => Some(rule),
+            _ => None,
+        }
+    }
+
+    pub fn convolution(&self) -> Option<Convolution> {
+        match self.work {
+            Work::Delta { convolution, .. } | Work::Single(Op::Convolve(_, convolution)) => Some(convolution),
+            _ => None,
+        }
+    }
+
+    pub fn has_recurrent_state(&self) -> bool {
+        self.delta_rule().is_some() || self.convolution().is_some()
+    }
+
     /// How many experts there are, and how many a token takes, if it chooses or runs any.
     pub fn routing(&self, model: &Description) -> Option<(usize, usize)> {
         match self.work {
@@ -154,21 +216,28 @@ impl Step {
         let active = self.routing(model).map_or(1, |(_, active)| active);
         let chosen = |weight| Product { weights: vec![weight], copies: active };
         match self.work {
-            Work::Project { products, .. } => vec![once(&products.map(|linear| linear.weight))],
+            Work::Project { products, .. } => {
+                vec![once(&Vec::from_iter(products.all().iter().map(|linear| linear.weight)))]
+            }
             Work::Output { linear, .. } | Work::Single(Op::Linear(_, linear)) => vec![once(&[linear.weight])],
             Work::Gated { weights, .. } => vec![once(&[weights.gate, weights.up]), once(&[weights.down])],
-            Work::Routed { router, experts, .. } => {
+            Work::Routed { router, experts, shared: None, .. } => {
                 vec![once(&[router.weight, experts.gate, experts.up]), chosen(experts.down)]
+            }
+            Work::Routed { router, experts, shared: Some(Shared { weights, scale }), .. } => {
+                let first = once(&[router.weight, experts.gate, experts.up, scale, weights.gate, weights.up]);
+                vec![first, chosen(experts.down), once(&[weights.down])]
             }
             Work::Single(Op::Route(_, router)) => vec![once(&[router.weight])],
             Work::Single(Op::Experts { experts, .. }) => vec![once(&[experts.gate, experts.up]), chosen(experts.down)],
-            Work::Attend(..) | Work::Single(_) => Vec::new(),
+            Work::Attend(..) | Work::Delta { .. } | Work::Single(_) => Vec::new(),
         }
     }
 
-    /// A token's inner activations: the input of the second of two products.
+    /// A token's inner activations: the inputs of the products after the first, and a shared expert's scale.
     pub(super) fn inner_words(&self, model: &Description) -> usize {
         let words = |product: &Product| product.copies * model.weight(product.weights[0]).columns();
-        self.products(model).get(1).map_or(0, words)
+        let has_scale = matches!(self.work, Work::Routed { shared: Some(_), .. });
+        self.products(model).iter().skip(1).map(words).sum::<usize>() + usize::from(has_scale)
     }
 }

@@ -1,5 +1,7 @@
 //! Reads what only `/v1/chat/completions` has, and renders its prompt.
 
+use std::sync::Arc;
+
 use serde_json::json;
 use tare_confine::RenderFailure;
 use tare_text::{ChatRequest, Prompt, Thinking};
@@ -33,6 +35,7 @@ pub fn read(fields: &mut Fields, app: &App, model: &Model, rules: &mut Rules) ->
     let mut tools = Tools::read(std::mem::take(&mut request.chat.tools), fields, template)?;
     request.chat.tools = std::mem::take(&mut tools.shown);
     rules.calls = tools.calls;
+    rules.xml_tools = tools.in_xml.then(|| Arc::new(tools.types()));
     rules.grammar = format::grammar(app, model, &tools, format::answer(fields, &app.journal)?)?;
     let rendered = app.helper.render(template, &request, app.plan.render_bytes()).map_err(|failure| match failure {
         RenderFailure::Refused(cause) => Refusal::invalid("messages", "cannot be made into a prompt").quoting(cause),

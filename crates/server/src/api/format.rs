@@ -5,8 +5,9 @@ use tare_confine::{Limits, Overrun};
 use tare_text::{CALL_CLOSE, CALL_OPEN};
 
 use super::fields::Fields;
-use super::tools::Tools;
-use super::{App, Refusal, Result, schema};
+use super::lark::{json_rule, literal};
+use super::tools::{Function, Tools};
+use super::{App, Refusal, Result, schema, xml_grammar};
 use crate::grammar::TryGrammar;
 use crate::job::Failure;
 use crate::journal::Journal;
@@ -153,26 +154,36 @@ fn write(app: &App, tools: &Tools, answer: Option<Answer>) -> Result<Option<Stri
             return Ok(Some(alone));
         }
     }
-    let (open, close) = (literal(CALL_OPEN), literal(&format!("}}\n{CALL_CLOSE}")));
-    let calls = format!("{open} call ({} call)*", literal(&format!("\n{CALL_OPEN}")));
+    // What starts a call after the opening tag, and what follows its arguments.
+    let (lead, ending) = if tools.in_xml { ("\n<function=", "</function>") } else { ("", "}") };
+    let open = literal(&format!("{CALL_OPEN}{lead}"));
+    let close = literal(&format!("{ending}\n{CALL_CLOSE}"));
+    let calls = format!("{open} call ({} call)*", literal(&format!("\n{CALL_OPEN}{lead}")));
     let start = match &answer {
         _ if tools.required => format!("start: {calls}\n"),
         Some(Answer { rule, .. }) => format!("start: answer | {calls}\nanswer: {rule}\n"),
         None if tools.narrowed || tools.callable.iter().any(|function| function.strict) => {
-            format!("start: (opening call)* TEXT\nopening[lazy]: TEXT {open}\nTEXT: /(?s:.*)/\n")
+            // A call in XML counts even without its opening tag.
+            let trigger = if tools.in_xml { literal(lead.trim_start()) } else { open };
+            format!("start: (opening call)* TEXT\nopening[lazy]: TEXT {trigger}\nTEXT: /(?s:.*)/\n")
         }
         None => return Ok(None),
     };
     let with_calls = |every_schema: bool| {
         let names: Vec<_> = (0..tools.callable.len()).map(|index| format!("call_{index}")).collect();
         let mut grammar = format!("{start}call: ({}) {close}\n", names.join(" | "));
+        grammar += if tools.in_xml { xml_grammar::SHARED } else { "" };
         let mut properties = answer.as_ref().map_or(0, |answer| answer.properties);
         for (name, function) in names.iter().zip(&tools.callable) {
-            let head = literal(&format!("\n{{\"name\": {}, \"arguments\": ", literal(&function.name)));
             let schema = if every_schema || function.strict { function.parameters.clone() } else { any_object() };
             schema::check_depth(&function.param, &schema).map_err(Unfit::Form)?;
             properties += schema::properties(&schema);
-            grammar += &format!("{name}: {head} {name}_arguments\n{name}_arguments: {}\n", json_rule(schema));
+            match tools.in_xml {
+                // It is about to be refused.
+                true if properties > limits::PROPERTIES => {}
+                true => xml_grammar::add_call(&mut grammar, name, function, &schema).map_err(Unfit::Form)?,
+                false => grammar += &json_call(name, function, schema),
+            }
         }
         tried(app, grammar, properties, "tools")
     };
@@ -183,13 +194,8 @@ fn write(app: &App, tools: &Tools, answer: Option<Answer>) -> Result<Option<Stri
     }
 }
 
-/// Lark's strings are JSON's.
-fn literal(text: &str) -> String {
-    Value::from(text).to_string()
-}
-
-/// Spaced as Python writes JSON. Free white space would let a weak model pad without end.
-fn json_rule(mut schema: Value) -> String {
-    schema["x-guidance"] = json!({"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": false});
-    format!("%json {schema}")
+/// The rule `name`: a call from after its opening tag to the end of its arguments.
+fn json_call(name: &str, function: &Function, schema: Value) -> String {
+    let head = literal(&format!("\n{{\"name\": {}, \"arguments\": ", literal(&function.name)));
+    format!("{name}: {head} {name}_arguments\n{name}_arguments: {}\n", json_rule(schema))
 }

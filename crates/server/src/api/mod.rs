@@ -6,6 +6,7 @@ mod fields;
 mod foreign;
 mod format;
 mod json_text;
+mod lark;
 mod prompts;
 mod record;
 mod refusal;
@@ -16,6 +17,7 @@ mod schema;
 mod status;
 mod tools;
 mod wire;
+mod xml_grammar;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};

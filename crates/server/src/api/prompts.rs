@@ -66,7 +66,7 @@ pub fn input(model: &Model, mut prompt: Prompt, passing_tokens: usize, param: &s
         Err(Refusal::invalid(param, format!("has token {id}, outside the vocabulary of {}", model.vocab)))
     } else {
         prompt.tokens.shrink_to_fit();
-        Ok(Input { prompt, lasting_tokens: tokens - passing_tokens })
+        Ok(Input { forks: model.tokenizer.forks(&prompt.tokens), prompt, lasting_tokens: tokens - passing_tokens })
     }
 }
 

@@ -85,6 +85,7 @@ impl Work {
         let _place = place.map_err(|_| Refusal::busy(format!("the queue for {} is full", model.id)))?;
         let held = inputs.iter().map(|input| 4 * input.prompt.tokens.capacity()).sum::<usize>()
             + rules.grammar.as_ref().map_or(0, String::capacity)
+            + rules.xml_tools.as_ref().map_or(0, |tools| tools.bytes())
             + 2 * (size_of_val(&rules.bias[..]) + size_of_val(&rules.stop_tokens[..]))
             + 2 * request.stop.iter().map(String::len).sum::<usize>();
         let (inputs, rules, lease) =

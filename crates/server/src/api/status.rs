@@ -76,6 +76,9 @@ fn model_memory(model: &Model, plan: &Plan) -> Value {
             "weights_bytes": plan.weights_bytes(),
             "kv_bytes": plan.kv_bytes(),
             "kv_used_bytes": formula_bytes,
+            "state_bytes": plan.state_bytes(),
+            "snapshots": plan.extras().snapshots,
+            "snapshot_bytes": plan.snapshot_bytes(),
             "scratch_bytes": plan.scratch_bytes(),
             "runtime_bytes": plan.runtime_bytes(),
             "gpu": plan.gpu.as_ref().map(|gpu| json!({
@@ -94,6 +97,7 @@ fn model_memory(model: &Model, plan: &Plan) -> Value {
             "basis": "read",
             "kv_allocated_bytes": ledger.sum(|slot| slot.allocated_bytes),
             "kv_used_bytes": ledger.sum(|slot| slot.used_bytes),
+            "snapshot_bytes": ledger.sum(|slot| slot.snapshot_bytes),
             "running": ledger.sum(|slot| slot.busy.into()),
             "waiting": ledger.waiting,
             "slots": ledger.slots,

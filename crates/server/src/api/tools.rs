@@ -1,7 +1,7 @@
 //! Reads `tools`, `tool_choice` and `parallel_tool_calls`.
 
 use serde_json::{Value, json};
-use tare_text::ChatTemplate;
+use tare_text::{ChatTemplate, ToolTypes};
 
 use super::fields::Fields;
 use super::{Refusal, Result};
@@ -20,6 +20,8 @@ pub struct Tools {
     pub required: bool,
     /// Only some of those shown are callable.
     pub narrowed: bool,
+    /// The model writes its calls in XML, and not in JSON.
+    pub in_xml: bool,
 }
 
 pub struct Function {
@@ -67,16 +69,30 @@ impl Tools {
                 ));
             }
         };
+        let in_xml = template.asks_for_xml_calls();
         if !template.shows_tools() {
             return Err(Refusal::unsupported("tools", " by this model's chat template"));
-        } else if !required && !template.asks_for_json_calls() {
+        } else if !required && !in_xml && !template.asks_for_json_calls() {
             let detail =
-                " for this model unless `tool_choice` requires a call: its own calls are not in Qwen3's format";
+                " for this model unless `tool_choice` requires a call: its own calls are in neither of Qwen's formats";
             return Err(Refusal::unsupported("tools", detail));
+        } else if in_xml && callable.iter().any(|function| !fits_a_tag(&function.name)) {
+            return Err(Refusal::invalid("tools", "has a name with `>` or a newline, which this model cannot write"));
         }
         let calls = if parallel { Calls::Many } else { Calls::One };
-        Ok(Self { narrowed: callable.len() < shown.len(), shown, callable, calls, required })
+        Ok(Self { narrowed: callable.len() < shown.len(), shown, callable, calls, required, in_xml })
     }
+
+    pub fn types(&self) -> ToolTypes {
+        let mut types = ToolTypes::default();
+        self.callable.iter().for_each(|function| types.add(&function.name, &function.parameters));
+        types
+    }
+}
+
+/// Whether a call in XML can name it.
+pub fn fits_a_tag(name: &str) -> bool {
+    (1..=NAME_BYTES).contains(&name.len()) && !name.contains(['>', '\n'])
 }
 
 impl Function {

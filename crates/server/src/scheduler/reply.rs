@@ -22,7 +22,7 @@ pub struct Reply {
 
 impl Reply {
     pub fn new(model: &Model, job: &Job, cached_tokens: usize) -> Result<Self, Failure> {
-        let Rules { grammar, calls, .. } = &*job.rules;
+        let Rules { grammar, calls, xml_tools, .. } = &*job.rules;
         let mut generation = Generation::new(&job.input.prompt, &job.request, model.context_tokens)?;
         generation.stop_at_tokens(&job.rules.stop_tokens);
         if job.rules.keeps_stop_string {
@@ -34,7 +34,10 @@ impl Reply {
         Ok(Self {
             generation,
             constraint: grammar.as_deref().map(|grammar| model.grammars()?.constraint(grammar)).transpose()?,
-            calls: (*calls != Calls::None).then(|| CallStream::new(*calls == Calls::One)),
+            calls: (*calls != Calls::None).then(|| match xml_tools {
+                Some(tools) => CallStream::xml(*calls == Calls::One, tools.clone()),
+                None => CallStream::new(*calls == Calls::One),
+            }),
             cached_tokens,
             reasoning_tokens: 0,
             thought_tokens: 0,

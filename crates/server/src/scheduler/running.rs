@@ -67,6 +67,7 @@ impl Task for Running {
         reuse.afresh = self.job.rules.afresh;
         reuse.salt = self.job.rules.cache_salt.as_deref();
         reuse.passing_tokens = self.prompt().len() - self.job.input.lasting_tokens;
+        reuse.forks = &self.job.input.forks;
         reuse
     }
 

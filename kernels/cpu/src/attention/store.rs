@@ -4,7 +4,7 @@ use super::rows::{F16, Levels, decode_row};
 use crate::Isa;
 use crate::elementwise::hadamard;
 use crate::simd::Simd;
-use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, WINDOW_TOKENS};
+use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, Pairs, WINDOW_TOKENS};
 use tare_quant::{BlockType, RowFormat};
 
 const HALVES: RowFormat = RowFormat::Blocks(BlockType::F16);
@@ -55,8 +55,7 @@ pub struct TieredHead<'a> {
     pub means: &'a mut [u8],
     /// For keys, each channel's power in the queries and then its divisor. Empty for values.
     pub balance: &'a mut [f32],
-    /// RoPE pairs neighbouring channels, rather than those half a head apart.
-    pub interleaved: bool,
+    pub pairs: Pairs,
 }
 
 impl TieredHead<'_> {
@@ -127,9 +126,7 @@ impl TieredHead<'_> {
         // Each is taken as a share of its total. The floor keeps a silent channel's divisor within bounds.
         let totals = [(0..dim).map(variance).sum::<f32>(), powers.iter().sum()];
         let share = |value: f32, total: f32| 1e-8 + if total > 0.0 { value / total } else { 0.0 };
-        for pair in 0..dim / 2 {
-            // RoPE trades energy within a pair, so the pair has one divisor.
-            let [a, b] = if self.interleaved { [2 * pair, 2 * pair + 1] } else { [pair, pair + dim / 2] };
+        for (a, b) in (0..dim).map(|channel| (channel, self.pairs.partner(channel))).filter(|(a, b)| a <= b) {
             let ratio = share(variance(a) + variance(b), totals[0]) / share(powers[a] + powers[b], totals[1]);
             (divisors[a], divisors[b]) = (ratio.powf(0.25), ratio.powf(0.25));
         }

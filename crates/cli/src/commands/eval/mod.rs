@@ -105,7 +105,7 @@ impl Args {
         let asked = self.asked(flags, &options)?;
         options.settings = typed(&options.settings, BASELINE);
 
-        let model = Model::open_to_run(&self.model, &options)?;
+        let model = Model::open_to_run(&self.model, flags, &options)?;
         let tokenizer = model.tokenizer()?;
         let passages = passages::split(&tokenizer, &text, length, self.passages.get())
             .with_context(|| self.text.display().to_string())?;
@@ -127,8 +127,8 @@ impl Args {
             types.extend((!types.contains(&pair)).then_some(pair));
         }
         (options.settings.context_tokens, options.settings.slots) = (context, types.len());
-        let (plans, planned_bytes) = plan(&model, &options, &types, text_bytes)?;
-        let mut engine = model.engine(&options)?;
+        let (plans, planned_bytes) = plan(&model, flags, &options, &types, text_bytes)?;
+        let mut engine = model.engine(flags, &options)?;
         let cache = |&[keys, values]: &[CacheType; 2]| engine.sequence_in(keys, values);
         let mut caches = about(&self.model, types.iter().map(cache).collect::<Result<Vec<_>, _>>())?;
 
@@ -225,8 +225,14 @@ fn avoid_rounding(options: &mut Options, model: &Model) -> Result<bool> {
 }
 
 /// A plan for each cache alone, and the main memory that the run takes with all of them.
-fn plan(model: &Model, options: &Options, types: &[[CacheType; 2]], text_bytes: u64) -> Result<(Vec<Plan>, u64)> {
-    let whole = Plan::new(&model.spec, &options.resolved()?.settings)?;
+fn plan(
+    model: &Model,
+    flags: &Flags,
+    options: &Options,
+    types: &[[CacheType; 2]],
+    text_bytes: u64,
+) -> Result<(Vec<Plan>, u64)> {
+    let whole = flags.plan(&model.spec, &options.resolved()?.settings)?;
     let alone = |&pair| whole.with(&Settings { slots: 1, ..typed(&whole.settings, pair) });
     let plans = types.iter().map(alone).collect::<Result<Vec<_>, _>>()?;
     let caches: u64 = plans.iter().map(Plan::kv_bytes).sum();

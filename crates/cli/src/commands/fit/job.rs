@@ -14,7 +14,7 @@ use tare_plan::{Plan, Settings};
 
 use super::measure;
 use crate::admission;
-use crate::flags;
+use crate::flags::{self, Flags};
 
 const WARM_UP_TOKENS: usize = 16;
 /// Decode is timed on this many steps at most, from the end of the prompt.
@@ -45,12 +45,21 @@ pub(super) struct Throughput {
 }
 
 impl Job {
-    pub fn time(self, source: &Source, plan: &Plan, given: Option<Rates>, options: &Options) -> Result<Throughput> {
+    pub fn time(
+        self,
+        source: &Source,
+        plan: &Plan,
+        given: Option<Rates>,
+        flags: &Flags,
+        options: &Options,
+    ) -> Result<Throughput> {
         let (tokens, context) = (self.prompt_tokens + self.reply_tokens, plan.settings.context_tokens);
         ensure!(tokens <= context, "a job of {tokens} tokens does not fit a context of {context}; raise --ctx");
         let (rates, rates_origin) = match given {
             Some(rates) => (rates, "given"),
-            None => (self.measure(source, plan, options).context("cannot measure rates; give --rate")?, "measured"),
+            None => {
+                (self.measure(source, plan, flags, options).context("cannot measure rates; give --rate")?, "measured")
+            }
         };
         let seconds_per_job = self.prompt_tokens as f64 / rates.prefill_tokens_per_s
             + self.reply_tokens as f64 / rates.decode_tokens_per_s;
@@ -58,13 +67,13 @@ impl Job {
         Ok(Throughput { model, job: self, rates, rates_origin, seconds_per_job, jobs_per_hour })
     }
 
-    fn measure(self, source: &Source, plan: &Plan, options: &Options) -> Result<Rates> {
+    fn measure(self, source: &Source, plan: &Plan, flags: &Flags, options: &Options) -> Result<Rates> {
         let (prompt, steps) = (self.prompt_tokens.max(1), self.reply_tokens.clamp(1, TIMED_STEPS));
         let settings = Settings { context_tokens: prompt + steps, slots: 1, ..options.settings.clone() };
         let backing = measure::backing(plan.spec());
         let options = Options { settings, ..options.clone() };
-        admission::admit(source, plan.spec(), &options, backing)?;
-        let mut engine = measure::load(plan.spec(), &options)?;
+        admission::admit(source, plan.spec(), flags, &options, backing)?;
+        let mut engine = measure::load(plan.spec(), flags, &options)?;
         let mut sequence = engine.sequence()?;
         let (mut random, vocab) = (StdRng::seed_from_u64(1), engine.vocab() as u32);
         let tokens: Vec<u32> = (0..prompt + steps).map(|_| random.random_range(0..vocab)).collect();

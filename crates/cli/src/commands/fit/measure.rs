@@ -1,4 +1,4 @@
-//! `--measure`: the operating system's peak with every cache full.
+//! `--measure`: the operating system's peak with every cache full and every snapshot taken.
 
 use std::fmt;
 
@@ -12,6 +12,7 @@ use tare_formats::{Location, Spec, Weights};
 use tare_plan::{Budget, FreeMemory, Plan};
 use tare_text::Tokenizer;
 
+use crate::flags::Flags;
 use crate::memory::used_on_gpu;
 use crate::model::{about, loaded};
 use crate::output::note;
@@ -37,14 +38,14 @@ pub(super) fn is_on_disk(spec: &Spec) -> bool {
 }
 
 /// The model's own weights where they are at hand. Random ones take the same memory and time.
-pub(super) fn load(spec: &Spec, options: &Options) -> Result<Engine> {
+pub(super) fn load(spec: &Spec, flags: &Flags, options: &Options) -> Result<Engine> {
     spec.check_runs()?;
     let weights = if is_on_disk(spec) { Weights::map(spec) } else { Weights::random(spec) }?;
-    loaded(&spec.name, Engine::with_weights(spec, weights, options))
+    loaded(&spec.name, flags.builder(spec, options).load_weights(&weights))
 }
 
 /// `None`, with a note, where the machine has no room for the test.
-pub(super) fn peak(budget: &Budget, options: &Options) -> Result<Option<Measurement>> {
+pub(super) fn peak(budget: &Budget, flags: &Flags, options: &Options) -> Result<Option<Measurement>> {
     let device = options.resolved()?.device;
     let on_host = |plan: &Plan| {
         let stand_in = if device == Device::Cpu { plan.gpu_bytes() } else { 0 };
@@ -70,15 +71,17 @@ pub(super) fn peak(budget: &Budget, options: &Options) -> Result<Option<Measurem
     let bar = ProgressBar::new(all_tokens).with_style(style);
     let (mut random, mut held) = (StdRng::seed_from_u64(1), Vec::new());
     for spec in specs() {
-        let mut engine = load(spec, options)?;
+        let mut engine = load(spec, flags, options)?;
         let (vocab, mut sequences) = (engine.vocab() as u32, Vec::new());
         for _ in 0..settings.slots {
             let mut sequence = engine.sequence()?;
             let tokens: Vec<u32> = (0..settings.context_tokens).map(|_| random.random_range(0..vocab)).collect();
-            // The last token goes alone, down the decode path.
-            let (prompt, last) = tokens.split_at(tokens.len() - 1);
-            for piece in prompt.chunks(settings.chunk_tokens).chain([last]) {
+            // The last tokens go alone, down the decode path. Each snapshot needs a position of its own.
+            let singly = if engine.plan().snapshot_bytes() > 0 { engine.plan().extras().snapshots } else { 1 };
+            let (prompt, last) = tokens.split_at(tokens.len().saturating_sub(singly));
+            for piece in prompt.chunks(settings.chunk_tokens).chain(last.chunks(1)) {
                 about(&spec.name, engine.feed(&mut sequence, piece))?;
+                sequence.snapshot()?;
                 bar.inc(piece.len() as u64);
             }
             sequences.push(sequence);

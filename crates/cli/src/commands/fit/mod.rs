@@ -10,7 +10,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use tare_engine::Remedy;
+use tare_engine::{LayerKind, Remedy};
 use tare_formats::{Mix, Source, Spec};
 use tare_plan::{Basis, Budget, Plan};
 
@@ -77,20 +77,26 @@ struct Findings {
     jobs: Vec<Throughput>,
 }
 
-/// The four parts of a total, in the order that they are stacked.
-const PARTS: [&str; 4] = ["weights", "cache", "scratch", "runtime"];
+/// The parts of a total, in the order that they are stacked. The last is shown only where there is any.
+const PARTS: [&str; 5] = ["weights", "cache", "scratch", "runtime", "snapshots"];
 
-fn parts(plan: &Plan) -> [(u64, Basis); 4] {
+fn parts(plan: &Plan) -> [(u64, Basis); 5] {
     [
         (plan.weights_bytes(), plan.weights_basis),
         (plan.kv_bytes(), plan.kv_basis),
         (plan.scratch_bytes(), plan.scratch_basis),
         (plan.runtime_bytes(), Basis::Estimated),
+        (plan.snapshot_bytes(), plan.kv_basis),
     ]
 }
 
+/// How many of the parts these plans show.
+fn shown_parts(plans: &[Plan]) -> usize {
+    PARTS.len() - usize::from(plans.iter().all(|plan| plan.snapshot_bytes() == 0))
+}
+
 /// Each part, over all models.
-fn summed_parts(budget: &Budget) -> [u64; 4] {
+fn summed_parts(budget: &Budget) -> [u64; 5] {
     std::array::from_fn(|part| budget.plans.iter().fold(0u64, |sum, plan| sum.saturating_add(parts(plan)[part].0)))
 }
 
@@ -108,7 +114,7 @@ impl Args {
         let plan = |source| {
             let spec = Spec::read(source)?;
             let spec = self.quant.map(|mix| spec.with_mix(mix)).transpose()?.unwrap_or(spec);
-            Ok(Plan::new(&spec, &options.settings)?)
+            Ok(flags.plan(&spec, &options.settings)?)
         };
         let budget = Budget { plans: sources.iter().map(plan).collect::<Result<_>>()?, memory_bytes, gpu_memory_bytes };
         cache_choice::choose(flags, &mut options, &budget)?;
@@ -119,10 +125,10 @@ impl Args {
             let models: Vec<_> = self.models.iter().map(String::as_str).collect();
             plot::write(Saving::svg(path, &Inputs { models: &models, files: &[] })?, &budget, &ladder)?;
         }
-        let measurement = if self.measure { measure::peak(&budget, &options)? } else { None };
+        let measurement = if self.measure { measure::peak(&budget, flags, &options)? } else { None };
         let generating = sources.iter().zip(&budget.plans).filter(|(_, plan)| plan.sequence_bytes() > 0);
         let jobs = match self.job {
-            Some(job) => generating.map(|(source, plan)| job.time(source, plan, self.rate, &options)).collect(),
+            Some(job) => generating.map(|(source, plan)| job.time(source, plan, self.rate, flags, &options)).collect(),
             None => Ok(Vec::new()),
         }?;
         let remedies = tare_engine::remedies(&sources, &budget);
@@ -138,11 +144,16 @@ impl Findings {
         let budget = &self.budget;
         let on_gpu = |bytes: u64| self.gpu_origin.as_ref().and(Some(bytes));
         let models = budget.plans.iter().map(|plan| {
-            let [weights, kv, scratch, runtime] = parts(plan);
+            let [weights, kv, scratch, runtime, snapshots] = parts(plan);
+            let states = plan.spec().description().map(|model| model.states.clone()).unwrap_or_default();
+            let layers = states.iter().map(|state| json!({ "kind": LayerKind::of(state.memory).name() }));
             json!({
                 "model": plan.spec().name,
                 "weights_bytes": weights.0,
                 "kv_bytes": kv.0,
+                "state_bytes": plan.state_bytes(),
+                "snapshots": plan.extras().snapshots,
+                "snapshot_bytes": snapshots.0,
                 "scratch_bytes": scratch.0,
                 "runtime_bytes": runtime.0,
                 "total_bytes": plan.total_bytes(),
@@ -154,6 +165,7 @@ impl Findings {
                 "spare_slots": budget.spare_slots_of(plan),
                 "runs": plan.scratch_basis == Basis::Computed,
                 "basis": { "weights": weights.1, "kv": kv.1, "scratch": scratch.1, "runtime": runtime.1 },
+                "layers": layers.collect::<Vec<_>>(),
             })
         });
         let ladder = self.ladder.iter().map(|rung| {
@@ -169,6 +181,8 @@ impl Findings {
         json!({
             "fits": budget.fits(),
             "total_bytes": budget.total_bytes(),
+            "state_bytes": budget.plans.iter().map(Plan::state_bytes).fold(0, u64::saturating_add),
+            "snapshot_bytes": summed_parts(budget)[4],
             "memory_bytes": budget.memory_bytes,
             "memory_origin": self.memory_origin,
             "gpu_bytes": on_gpu(budget.gpu_bytes()),

@@ -2,12 +2,12 @@
 
 use tare_plan::{Basis, Budget, Plan};
 
-use super::{Findings, PARTS, context_of, gpu, parts, summed_parts};
+use super::{Findings, PARTS, context_of, gpu, parts, shown_parts, summed_parts};
 use crate::admission;
 use crate::table::{count, size, table};
 
 const BAR_CELLS: usize = 60;
-const FILLS: [char; 4] = ['█', '▓', '▒', '░'];
+const FILLS: [char; 5] = ['█', '▓', '▒', '░', '▚'];
 
 pub(super) fn report(findings: &Findings) -> String {
     let budget = &findings.budget;
@@ -17,6 +17,11 @@ pub(super) fn report(findings: &Findings) -> String {
         .flat_map(|plan| [Some(model(plan)), gpu::text(plan), cache_parts(plan)])
         .flatten()
         .collect();
+    let obstacles = budget.plans.iter().filter_map(|plan| {
+        let cause = admission::obstacle(plan.spec())?;
+        Some(format!("{}: tare cannot run it, and only counts it: {cause}.", plan.spec().name))
+    });
+    sections.splice(..0, obstacles);
     sections.extend(findings.gpu_origin.is_none().then(|| bar(budget)));
     sections.extend([verdict(findings), ladder(findings)]);
     sections.extend(findings.measurement.as_ref().map(ToString::to_string));
@@ -28,21 +33,27 @@ fn model(plan: &Plan) -> String {
     let settings = &plan.settings;
     let (keys, values) = (settings.key_type, settings.value_type);
     let kinds = if keys == values { keys.to_string() } else { format!("{keys} keys, {values} values") };
+    let state = match plan.state_bytes() {
+        0 => String::new(),
+        bytes => format!(", each with {} of recurrent state", size(bytes)),
+    };
     let remarks = [
         String::new(),
         match plan.sequence_bytes() {
             0 => "an embedding model keeps none".into(),
-            _ => format!("{} × {} tokens, {kinds}", settings.slots, count(settings.context_tokens as u64)),
+            _ => format!("{} × {} tokens, {kinds}{state}", settings.slots, count(settings.context_tokens as u64)),
         },
         match plan.scratch_basis {
             Basis::Computed => format!("steps of {} tokens", plan.scratch.rows),
             _ => "`tare run` does not take this model".into(),
         },
         "program, tokenizer, threads".into(),
+        format!("{} × {} saved states", settings.slots, plan.extras().snapshots),
     ];
     let rows = PARTS.into_iter().zip(parts(plan)).zip(remarks).map(|((name, (bytes, basis)), remark)| {
         [format!("  {name}"), count(bytes), size(bytes), basis.to_string(), remark]
     });
+    let rows = rows.take(shown_parts(std::slice::from_ref(plan)));
     let total = ["  total".into(), count(plan.total_bytes()), size(plan.total_bytes()), String::new(), String::new()];
     let place = if plan.gpu.is_some() { " on the host" } else { "" };
     format!("{}{place}\n{}", plan.spec().name, table(&["", ">bytes", ">", "", ""], rows.chain([total])))
@@ -70,7 +81,12 @@ fn bar(budget: &Budget) -> String {
     }
     cells.resize(BAR_CELLS, '·');
     cells.insert(cell_of(budget.memory_bytes), '|');
-    let legend: String = FILLS.iter().zip(PARTS).map(|(fill, name)| format!("{fill} {name}  ")).collect();
+    let legend: String = FILLS
+        .iter()
+        .zip(PARTS)
+        .take(shown_parts(&budget.plans))
+        .map(|(fill, name)| format!("{fill} {name}  "))
+        .collect();
     format!("{}\n{legend}· free  | {}", String::from_iter(cells), size(budget.memory_bytes))
 }
 
@@ -94,7 +110,8 @@ fn verdict(findings: &Findings) -> String {
     if budget.fits() {
         let spare = budget.plans.iter().filter(|plan| plan.sequence_bytes() > 0).map(|plan| {
             let whose = if budget.plans.len() > 1 { format!(" of {}", plan.spec().name) } else { String::new() };
-            format!("{}{whose} at {} each", count(budget.spare_slots_of(plan) as u64), size(plan.sequence_bytes()))
+            let each = plan.sequence_bytes() + plan.snapshot_bytes() / plan.settings.slots as u64;
+            format!("{}{whose} at {} each", count(budget.spare_slots_of(plan) as u64), size(each))
         });
         let spare = spare.collect::<Vec<_>>().join(", or ");
         lines.extend((!spare.is_empty()).then(|| format!("Spare conversation slots: {spare}.")));

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use tare_formats::{Format, Mix, Source, Spec};
-use tare_plan::{Audit, Basis, Budget, CacheFormula, CacheType, Parameters, Plan, Settings};
+use tare_plan::{Audit, Basis, Budget, CacheFormula, CacheType, Parameters, Settings};
 
 use crate::flags::Flags;
 use crate::model::about;
@@ -76,7 +76,7 @@ impl Args {
         };
         let mut options = flags.options();
         if flags.kv_is_auto() {
-            let plans = vec![Plan::new(&spec, &Settings { gpu: None, ..options.settings.clone() })?];
+            let plans = vec![flags.plan(&spec, &Settings { gpu: None, ..options.settings.clone() })?];
             cache_choice::choose(flags, &mut options, &Budget::new(plans, memory::to_plan_against(self.memory)?.0))?;
         }
         let findings = Findings::of(spec, &options.settings);
@@ -123,12 +123,7 @@ impl Findings {
         if audit.by_type.keys().any(|kind| matches!(kind, tare_formats::TensorType::Unknown(_))) {
             unknowns.push("Bytes of a type that ggml lacks are estimated from the gap to the next tensor.".into());
         }
-        let refusal = spec.check_runs().err().map(|error| match error {
-            tare_formats::Error::Unsupported { cause, .. } | tare_formats::Error::Invalid { cause, .. } => {
-                tare_formats::printable(cause.trim_start_matches("cannot run: "))
-            }
-            other => other.to_string(),
-        });
+        let refusal = crate::admission::obstacle(&spec);
         Self {
             parameters_basis: if is_known && spec.format != Format::Gguf { Basis::Computed } else { Basis::Read },
             cache: model.map(|model| CacheFormula::new(&model.states[..], settings.key_type, settings.value_type)),

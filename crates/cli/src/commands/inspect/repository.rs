@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::Serialize;
 use serde_json::json;
 use tare_formats::{Source, Spec, printable};
-use tare_plan::{Audit, Budget, Plan, Settings};
+use tare_plan::{Audit, Budget, Settings};
 
 use crate::flags::Flags;
 use crate::table::{count, size, table};
@@ -44,7 +44,7 @@ pub(super) fn show(
     let describe = |(source, spec): (&Source, &tare_formats::Result<Spec>)| {
         let file = if let Source::Hub(model) = source { model.tag.clone().unwrap_or_default() } else { source.name() };
         match spec {
-            Ok(spec) => Row { file, ..row(spec, &settings, memory_bytes) },
+            Ok(spec) => Row { file, ..row(spec, flags, &settings, memory_bytes) },
             Err(error) => Row { file, error: Some(error.to_string()), ..Row::default() },
         }
     };
@@ -76,8 +76,8 @@ pub(super) fn show(
     Ok(ExitCode::SUCCESS)
 }
 
-fn row(spec: &Spec, settings: &Settings, memory_bytes: u64) -> Row {
-    let budget = Plan::new(spec, settings).map(|plan| Budget::new(vec![plan], memory_bytes));
+fn row(spec: &Spec, flags: &Flags, settings: &Settings, memory_bytes: u64) -> Row {
+    let budget = flags.plan(spec, settings).map(|plan| Budget::new(vec![plan], memory_bytes));
     Row {
         shards: spec.files.len(),
         bytes: spec.files.iter().map(|file| file.bytes).try_fold(0u64, |sum, bytes| sum.checked_add(bytes?)),

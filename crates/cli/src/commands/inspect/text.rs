@@ -40,7 +40,8 @@ fn heading(findings: &Findings) -> String {
         None if spec.format == Format::Config => "`tare run` takes this model, given its weights.".into(),
         None => "`tare run` takes this model.".into(),
     };
-    format!("{}: {}{layers}{window}\n{verdict}", spec.name, spec.architecture)
+    let runs = if findings.refusal.is_some() { "; tare cannot run it" } else { "" };
+    format!("{}: {}{layers}{window}{runs}\n{verdict}", spec.name, spec.architecture)
 }
 
 fn parameters(findings: &Findings, counts: &Parameters) -> String {

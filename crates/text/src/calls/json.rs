@@ -6,19 +6,8 @@ use std::mem;
 
 use serde_json::Value;
 
+use super::piece::{CALL_CLOSE, CALL_OPEN, Piece};
 use crate::stops::undecided_from;
-
-pub const CALL_OPEN: &str = "<tool_call>";
-pub const CALL_CLOSE: &str = "</tool_call>";
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Piece {
-    Text(String),
-    /// A call of this function begins.
-    Call(String),
-    /// More of the latest call's arguments, as JSON text.
-    Arguments(String),
-}
 
 #[derive(Clone, Copy, Default)]
 enum Place {
@@ -58,31 +47,27 @@ impl Nesting {
     }
 }
 
-/// Holds back whatever could still become a call. What turns out not to be one stays text, tags included.
 #[derive(Default)]
-pub struct CallStream {
+pub(super) struct JsonCalls {
     place: Place,
     held: String,
     calls: usize,
     only_one: bool,
 }
 
-impl CallStream {
+impl JsonCalls {
     pub fn new(only_one: bool) -> Self {
         Self { only_one, ..Self::default() }
     }
 
-    /// The calls begun so far.
     pub fn calls(&self) -> usize {
         self.calls
     }
 
-    /// The only call allowed is complete, and anything further is dropped.
     pub fn is_full(&self) -> bool {
         matches!(self.place, Place::Full)
     }
 
-    /// `ended` says that no more will come.
     pub fn push(&mut self, content: &str, ended: bool) -> Vec<Piece> {
         let held = mem::take(&mut self.held) + content;
         let (mut rest, mut pieces) = (held.as_str(), Vec::new());
@@ -144,7 +129,6 @@ impl CallStream {
             };
         };
         self.held = kept.into();
-        pieces.retain(|piece| !matches!(piece, Piece::Text(text) | Piece::Arguments(text) if text.is_empty()));
         pieces
     }
 }

@@ -1,0 +1,97 @@
+//! The convolution and the delta rule of a pass, one feed after another, shared out among threads.
+
+use tare_cpu::delta::{self, CONVOLVED_CHANNELS, Head, Token};
+use tare_cpu::parts::{Bands, Grid};
+use tare_cpu::team::Workers;
+use tare_models::{Convolution, DeltaRule};
+use tare_state::host;
+
+use super::buffers::take;
+use super::products::Normer;
+use crate::backend::Feed;
+use crate::model::Model;
+
+/// In place. With `silu`, the result is activated.
+pub(super) fn convolve(
+    workers: &mut Workers,
+    model: &Model,
+    convolution: Convolution,
+    silu: bool,
+    feeds: &mut [Feed],
+    mut rows: &mut [f32],
+) {
+    let isa = workers.isa;
+    let weights = model.vector(convolution.weight);
+    let width = weights.dims()[1];
+    let weights = host::read(weights);
+    let weights = weights.slice();
+    for feed in feeds {
+        let own = take(&mut rows, feed.tokens.len() * width);
+        let mut past = host::write(&feed.sequence.recurrent_mut(convolution.state).past);
+        let by_channels = |rows| Grid::new(rows, width, CONVOLVED_CHANNELS, Bands::Every(usize::MAX));
+        workers.for_each((by_channels(own), by_channels(past.slice())), |(mut tokens, mut past), scratch| {
+            delta::convolve(isa, weights, silu, &mut tokens, &mut past, scratch);
+        });
+    }
+}
+
+/// The rows of a [`DeltaRule`]'s inputs.
+pub(super) struct Inputs<'a> {
+    pub mixed: &'a [f32],
+    pub strengths: &'a [f32],
+    pub steps: &'a [f32],
+}
+
+/// Sets `out` to the rule's results. With a norm, `out` holds gates, and becomes `norm(result) × silu(gate)`.
+pub(super) fn rule(
+    workers: &mut Workers,
+    model: &Model,
+    rule: &DeltaRule,
+    norm: Option<Normer>,
+    feeds: &mut [Feed],
+    inputs: Inputs,
+    mut out: &mut [f32],
+) {
+    let isa = workers.isa;
+    let heads = rule.heads;
+    let locks = [rule.step_bias, rule.decay].map(|weight| host::read(model.vector(weight)));
+    let [step_biases, decays] = locks.each_ref().map(|lock| lock.slice::<f32>());
+    let norm = norm.map(|norm| (host::read(norm.weight), norm.eps));
+    let norm = norm.as_ref().map(|(weight, eps)| (weight.slice(), *eps));
+    let token = |row: usize, head: usize| {
+        let mixed = &inputs.mixed[row * heads.mixed_width()..];
+        let query = heads.key_head_of(head) * heads.key_dim;
+        Token {
+            query: &mixed[query..][..heads.key_dim],
+            key: &mixed[heads.key_width() + query..][..heads.key_dim],
+            value: &mixed[2 * heads.key_width() + head * heads.value_dim..][..heads.value_dim],
+            strength: inputs.strengths[row * heads.values + head],
+            step: inputs.steps[row * heads.values + head],
+        }
+    };
+    let mut first_row = 0;
+    for feed in feeds {
+        let count = feed.tokens.len();
+        let own = take(&mut out, count * heads.value_width());
+        let results = Grid::new(own, heads.value_width(), heads.value_dim, Bands::Every(count));
+        let mut matrices = host::write(&feed.sequence.recurrent_mut(rule.state).matrices);
+        workers.for_each(
+            (results, Grid::shares(matrices.slice(), heads.values)),
+            |(mut results, mut matrix), scratch| {
+                let index = results.column;
+                let emit = |row: usize, result: &mut [f32]| match norm {
+                    Some((weights, eps)) => delta::gate_normed(isa, result, weights, eps, results.row(row)),
+                    None => results.row(row).copy_from_slice(result),
+                };
+                let mut head = Head {
+                    state: matrix.row(0),
+                    key_dim: heads.key_dim,
+                    step_bias: step_biases[index],
+                    decay: decays[index],
+                };
+                head.advance(isa, count, |row| token(first_row + row, index), scratch, emit);
+            },
+        );
+        first_row += count;
+    }
+}

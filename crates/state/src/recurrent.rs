@@ -1,0 +1,49 @@
+//! One layer's recurrent state, which has the same size after any number of tokens.
+
+use candle_core::{DType, Device, Result, Tensor};
+use tare_models::Recurrent;
+
+use crate::host;
+
+pub struct RecurrentLayer {
+    /// `(heads, key_dim, value_dim)` in f32. The CPU's kernels keep each head's values in an order of their own.
+    pub matrices: Tensor,
+    /// `(tokens, channels)` in f32: the convolution's last inputs, oldest first.
+    pub past: Tensor,
+    /// Absent for a layer that the CPU's kernels work on.
+    pub device: Option<Device>,
+}
+
+impl RecurrentLayer {
+    pub(crate) fn new(sizes: Recurrent, device: Option<&Device>) -> Result<Self> {
+        let zeros = |shape: &[usize]| match device {
+            Some(device) => Tensor::zeros(shape, DType::F32, device),
+            None => host::untouched(shape, DType::F32),
+        };
+        Ok(Self {
+            matrices: zeros(&[sizes.heads, sizes.key_dim, sizes.value_dim])?,
+            past: zeros(&[sizes.past_tokens, sizes.channels])?,
+            device: device.cloned(),
+        })
+    }
+
+    /// Room in main memory for a copy of it.
+    pub(crate) fn blank(&self) -> Result<Self> {
+        let blank = |tensor: &Tensor| host::untouched(tensor.shape(), DType::F32);
+        Ok(Self { matrices: blank(&self.matrices)?, past: blank(&self.past)?, device: None })
+    }
+
+    pub(crate) fn tensors(&self) -> [&Tensor; 2] {
+        [&self.matrices, &self.past]
+    }
+
+    pub(crate) fn copy_from(&mut self, source: &Self) -> Result<()> {
+        let mut pairs = self.tensors().into_iter().zip(source.tensors());
+        pairs.try_for_each(|(own, other)| own.slice_set(&other.to_device(own.device())?, 0, 0))
+    }
+
+    /// Back to the state before any token.
+    pub(crate) fn clear(&mut self) -> Result<()> {
+        self.tensors().into_iter().try_for_each(Tensor::zero_set)
+    }
+}

@@ -1,0 +1,66 @@
+//! Finds the tool calls in a reply's content as it arrives: Qwen3's JSON, or the XML of its successors.
+
+mod json;
+mod piece;
+mod types;
+mod xml;
+
+use std::sync::Arc;
+
+use self::json::JsonCalls;
+pub use self::piece::{CALL_CLOSE, CALL_OPEN, Piece};
+pub use self::types::{SchemaTypes, ToolTypes};
+pub(crate) use self::xml::FUNCTION_OPEN;
+use self::xml::XmlCalls;
+
+/// Holds back whatever could still become a call. What turns out not to be one stays text, tags included.
+pub struct CallStream(Form);
+
+enum Form {
+    Json(JsonCalls),
+    Xml(XmlCalls),
+}
+
+impl Default for CallStream {
+    fn default() -> Self {
+        Self::new(false)
+    }
+}
+
+impl CallStream {
+    /// For calls in JSON.
+    pub fn new(only_one: bool) -> Self {
+        Self(Form::Json(JsonCalls::new(only_one)))
+    }
+
+    /// For calls in XML. Their arguments come out as JSON, in the types that the tools give them.
+    pub fn xml(only_one: bool, tools: Arc<ToolTypes>) -> Self {
+        Self(Form::Xml(XmlCalls::new(only_one, tools)))
+    }
+
+    /// The calls begun so far.
+    pub fn calls(&self) -> usize {
+        match &self.0 {
+            Form::Json(calls) => calls.calls(),
+            Form::Xml(calls) => calls.calls(),
+        }
+    }
+
+    /// The only call allowed is complete, and anything further is dropped.
+    pub fn is_full(&self) -> bool {
+        match &self.0 {
+            Form::Json(calls) => calls.is_full(),
+            Form::Xml(calls) => calls.is_full(),
+        }
+    }
+
+    /// `ended` says that no more will come.
+    pub fn push(&mut self, content: &str, ended: bool) -> Vec<Piece> {
+        let mut pieces = match &mut self.0 {
+            Form::Json(calls) => calls.push(content, ended),
+            Form::Xml(calls) => calls.push(content, ended),
+        };
+        pieces.retain(|piece| !matches!(piece, Piece::Text(text) | Piece::Arguments(text) if text.is_empty()));
+        pieces
+    }
+}

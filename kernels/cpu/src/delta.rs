@@ -1,0 +1,251 @@
+//! Gated DeltaNet: a short convolution over tokens, and the gated delta rule.
+//!
+//! Both go a token at a time, in prefill too, so no bit depends on how a text is cut into passes. The rule's chunked form
+//! needs three multiply-adds for each value of the state and token, and about one more inside each chunk. This form needs
+//! four, on a band of the state that stays in the first-level cache.
+
+use crate::elementwise::{inverse_rms, sum_of_squares, times_sigmoid};
+use crate::parts::Tile;
+use crate::simd::{Scalar, Simd};
+use crate::{ALIGNMENT_WORDS, Isa, aligned, prefetch};
+
+/// The channels in one thread's part of a convolution.
+pub const CONVOLVED_CHANNELS: usize = 512;
+/// Tokens that pass over one band of the state before the next band's turn.
+const BLOCK_TOKENS: usize = 16;
+/// Added to a query's or a key's sum of squares.
+const LENGTH_EPS: f32 = 1e-6;
+/// A state that fades by more than e to this power is dropped, since arithmetic on subnormal numbers is slow.
+const FORGOTTEN: f32 = -50.0;
+
+/// Words of scratch that [`convolve`] needs.
+pub fn convolution_words(taps: usize) -> usize {
+    taps * CONVOLVED_CHANNELS + ALIGNMENT_WORDS
+}
+
+/// Words of scratch that [`Head::advance`] needs.
+pub fn scratch_words(key_dim: usize, value_dim: usize) -> usize {
+    BLOCK_TOKENS * (2 * key_dim + value_dim) + ALIGNMENT_WORDS
+}
+
+/// Replaces each token's values by their convolution, and with `silu` by its SiLU.
+///
+/// `tokens` and `past` are the same channels of the new rows and of those before them, oldest first. `past` moves on.
+/// `weights` is `[tap][channel]`, for all channels.
+pub fn convolve(
+    isa: Isa,
+    weights: &[f32],
+    silu: bool,
+    tokens: &mut Tile<f32>,
+    past: &mut Tile<f32>,
+    scratch: &mut [f32],
+) {
+    let taps = past.rows().len() + 1;
+    let channels = tokens.columns();
+    // The last inputs, in a ring: those of token `t` go to row `(t + taps − 1) % taps`.
+    let ring = &mut aligned(scratch).as_chunks_mut::<CONVOLVED_CHANNELS>().0[..taps];
+    for (row, inputs) in ring[..taps - 1].iter_mut().enumerate() {
+        inputs[..channels.len()].copy_from_slice(past.row(row));
+    }
+    let count = tokens.rows().len();
+    for token in 0..count {
+        let row = tokens.row(token);
+        ring[(token + taps - 1) % taps][..row.len()].copy_from_slice(row);
+        row.fill(0.0);
+        for (tap, weights) in weights.chunks_exact(weights.len() / taps).enumerate() {
+            let inputs = &ring[(token + tap) % taps];
+            let weights = &weights[channels.clone()];
+            let ends = silu && tap + 1 == taps;
+            let done = vectorized!(isa, |s| add_tap(s, weights, inputs, ends, row));
+            add_tap(Scalar, &weights[done..], &inputs[done..], ends, &mut row[done..]);
+        }
+    }
+    for row in 0..taps - 1 {
+        past.row(row).copy_from_slice(&ring[(count + row) % taps][..channels.len()]);
+    }
+}
+
+/// Returns how many values made whole vectors, and so are done.
+#[inline(always)]
+fn add_tap<S: Simd>(s: S, weights: &[f32], inputs: &[f32], then_silu: bool, sums: &mut [f32]) -> usize {
+    let terms = weights.chunks_exact(S::LANES).zip(inputs.chunks_exact(S::LANES));
+    for (sums, (weights, inputs)) in sums.chunks_exact_mut(S::LANES).zip(terms) {
+        let sum = s.mul_add(s.load(weights), s.load(inputs), s.load(sums));
+        s.store(if then_silu { times_sigmoid(s, sum, sum) } else { sum }, sums);
+    }
+    sums.len() - sums.len() % S::LANES
+}
+
+/// One token's inputs to one value head.
+#[derive(Clone, Copy)]
+pub struct Token<'a> {
+    /// Neither is scaled to its length yet.
+    pub query: &'a [f32],
+    pub key: &'a [f32],
+    pub value: &'a [f32],
+    /// Before the sigmoid.
+    pub strength: f32,
+    /// Before the bias and the softplus.
+    pub step: f32,
+}
+
+/// One value head.
+pub struct Head<'a> {
+    /// The matrix, cut into bands of a few columns that each lie whole, row after row. How wide a band is depends on the
+    /// instruction set.
+    pub state: &'a mut [f32],
+    pub key_dim: usize,
+    pub step_bias: f32,
+    /// Negative.
+    pub decay: f32,
+}
+
+/// The numbers that go with a token's query and key.
+#[derive(Clone, Copy, Default)]
+struct Scalars {
+    fade: f32,
+    strength: f32,
+    key_scale: f32,
+    query_scale: f32,
+}
+
+/// A few tokens, gathered.
+struct Block<'a> {
+    key_dim: usize,
+    value_dim: usize,
+    scalars: &'a [Scalars],
+    /// Each token's query, then its key.
+    pairs: &'a [f32],
+    /// Each token's value, which its result replaces.
+    values: &'a mut [f32],
+}
+
+impl Head<'_> {
+    /// Takes `count` tokens in turn, and hands each one's result to `emit`, which may spoil it.
+    pub fn advance<'t>(
+        &mut self,
+        isa: Isa,
+        count: usize,
+        token: impl Fn(usize) -> Token<'t>,
+        scratch: &mut [f32],
+        mut emit: impl FnMut(usize, &mut [f32]),
+    ) {
+        let key_dim = self.key_dim;
+        let value_dim = self.state.len() / key_dim;
+        let (pairs, values) = aligned(scratch).split_at_mut(BLOCK_TOKENS * 2 * key_dim);
+        for first in (0..count).step_by(BLOCK_TOKENS) {
+            let tokens = BLOCK_TOKENS.min(count - first);
+            let mut scalars = [Scalars::default(); BLOCK_TOKENS];
+            for index in 0..tokens {
+                let token = token(first + index);
+                pairs[2 * index * key_dim..][..key_dim].copy_from_slice(token.query);
+                pairs[(2 * index + 1) * key_dim..][..key_dim].copy_from_slice(token.key);
+                values[index * value_dim..][..value_dim].copy_from_slice(token.value);
+                scalars[index] = self.scalars(isa, token);
+            }
+            let mut block = Block { key_dim, value_dim, scalars: &scalars[..tokens], pairs, values };
+            let done = with_simd!(isa, |s| block.whole_bands(s, self.state));
+            block.bands::<Scalar, 1>(Scalar, &mut self.state[done * key_dim..], done);
+            for (index, result) in values.chunks_exact_mut(value_dim).take(tokens).enumerate() {
+                emit(first + index, result);
+            }
+        }
+    }
+
+    fn scalars(&self, isa: Isa, token: Token) -> Scalars {
+        let [query_squares, key_squares] =
+            vectorized!(isa, |s| [sum_of_squares(s, token.query), sum_of_squares(s, token.key)]);
+        let step = token.step + self.step_bias;
+        let power = self.decay * (step.max(0.0) + (-step.abs()).exp().ln_1p());
+        Scalars {
+            fade: if power < FORGOTTEN { 0.0 } else { power.exp() },
+            strength: 1.0 / (1.0 + (-token.strength).exp()),
+            key_scale: 1.0 / (key_squares + LENGTH_EPS).sqrt(),
+            query_scale: 1.0 / ((query_squares + LENGTH_EPS) * self.key_dim as f32).sqrt(),
+        }
+    }
+}
+
+impl Block<'_> {
+    /// Returns the columns that are done. A band is as wide as leaves its three running vectors in registers.
+    fn whole_bands<S: Simd>(&mut self, s: S, state: &mut [f32]) -> usize {
+        match S::LANES {
+            ..=4 => compiled!(s, self.bands::<S, 4>(s, state, 0)),
+            _ => compiled!(s, self.bands::<S, 2>(s, state, 0)),
+        }
+    }
+
+    /// `state` starts at `first_column`. Returns the column after its last whole band.
+    #[inline(always)]
+    fn bands<S: Simd, const V: usize>(&mut self, s: S, state: &mut [f32], first_column: usize) -> usize {
+        let mut column = first_column;
+        for band in state.chunks_exact_mut(V * S::LANES * self.key_dim) {
+            self.band::<S, V>(s, band, column);
+            column += V * S::LANES;
+        }
+        column
+    }
+
+    /// One pass over the band updates it for a token, and multiplies it by that token's query and the next one's key.
+    #[inline(always)]
+    fn band<S: Simd, const V: usize>(&mut self, s: S, band: &mut [f32], column: usize) {
+        let width = V * S::LANES;
+        let key_dim = self.key_dim;
+        let pairs = self.pairs;
+        let query_of = |token: usize| &pairs[2 * token * key_dim..][..key_dim];
+        let key_of = |token: usize| &pairs[(2 * token + 1) * key_dim..][..key_dim];
+
+        let mut recalled = [s.zero(); V];
+        for (row, &key) in band.chunks_exact(width).zip(key_of(0)) {
+            for line in (0..width).step_by(16) {
+                prefetch::near(row.as_ptr().wrapping_add(band.len() + line).cast());
+            }
+            for v in 0..V {
+                recalled[v] = s.mul_add(s.load(&row[v * S::LANES..]), s.splat(key), recalled[v]);
+            }
+        }
+        for (token, scalars) in self.scalars.iter().enumerate() {
+            let values = &mut self.values[token * self.value_dim + column..][..width];
+            let mut changes = [s.zero(); V];
+            for v in 0..V {
+                let expected = s.mul(recalled[v], s.splat(scalars.fade * scalars.key_scale));
+                let surprise = s.sub(s.load(&values[v * S::LANES..]), expected);
+                changes[v] = s.mul(surprise, s.splat(scalars.strength * scalars.key_scale));
+            }
+            let fade = s.splat(scalars.fade);
+            let next_key = key_of((token + 1).min(self.scalars.len() - 1));
+            let factors = key_of(token).iter().zip(query_of(token)).zip(next_key);
+            let mut results = [s.zero(); V];
+            recalled = [s.zero(); V];
+            for (row, ((&key, &query), &next_key)) in band.chunks_exact_mut(width).zip(factors) {
+                for v in 0..V {
+                    let entries = &mut row[v * S::LANES..];
+                    let updated = s.mul_add(s.splat(key), changes[v], s.mul(s.load(entries), fade));
+                    s.store(updated, entries);
+                    results[v] = s.mul_add(updated, s.splat(query), results[v]);
+                    recalled[v] = s.mul_add(updated, s.splat(next_key), recalled[v]);
+                }
+            }
+            for v in 0..V {
+                s.store(s.mul(results[v], s.splat(scalars.query_scale)), &mut values[v * S::LANES..]);
+            }
+        }
+    }
+}
+
+/// `gates = silu(gates) × rms_norm(values)`. Spoils `values`.
+pub fn gate_normed(isa: Isa, values: &mut [f32], weights: &[f32], eps: f32, gates: &mut [f32]) {
+    #[inline(always)]
+    fn whole_vectors<S: Simd>(s: S, values: &[f32], gates: &mut [f32]) -> usize {
+        for (gates, values) in gates.chunks_exact_mut(S::LANES).zip(values.chunks_exact(S::LANES)) {
+            s.store(times_sigmoid(s, s.mul(s.load(gates), s.load(values)), s.load(gates)), gates);
+        }
+        gates.len() - gates.len() % S::LANES
+    }
+    let done = vectorized!(isa, |s| {
+        let scale = inverse_rms(s, values, eps);
+        values.iter_mut().zip(weights).for_each(|(value, weight)| *value *= scale * weight);
+        whole_vectors(s, values, gates)
+    });
+    whole_vectors(Scalar, &values[done..], &mut gates[done..]);
+}
