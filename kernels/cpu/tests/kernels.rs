@@ -113,16 +113,20 @@ fn fp8_products_take_the_scale_of_each_square() {
 #[test]
 fn the_largest_products_do_not_saturate() {
     for (kind, scale_at) in [(BlockType::Q4_K, 0), (BlockType::Q5_K, 0), (BlockType::Q6_K, 208), (BlockType::Q8_0, 0)] {
-        for (fill, sign) in [(0xff, 1.0), (0xff, -1.0), (0x80, 1.0), (0x80, -1.0)] {
+        for (fill, sign) in [0xff, 0x80, 0].into_iter().flat_map(|fill| [(fill, 1.0), (fill, -1.0)]) {
             let mut bytes = vec![fill; kind.bytes(16 * 256)];
             for block in bytes.chunks_mut(kind.block_bytes()) {
-                block[2..4].fill(0);
+                if kind == BlockType::Q6_K {
+                    block[192..208].fill(0x80);
+                } else {
+                    block[2..4].fill(0);
+                }
                 block[scale_at..scale_at + 2].copy_from_slice(&[0, 0x3c]);
             }
             let want = sign * decoded(kind, &bytes)[..256].iter().sum::<f32>();
-            for isa in Isa::available() {
+            for (isa, count) in Isa::available().flat_map(|isa| [(isa, 1), (isa, 2)]) {
                 let matrix = Matrix::new(kind, 256, &bytes);
-                let got = product(isa, matrix, &[sign; 256], Tokens::Run { first: 0, count: 1 }, 1)[0][0];
+                let got = product(isa, matrix, &[sign; 512], Tokens::Run { first: 0, count }, count)[0][0];
                 assert!((got - want).abs() <= 1e-5 * want.abs(), "{kind} {isa:?}: {got} for {want}");
             }
         }

@@ -8,7 +8,7 @@ use crate::simd::{Lanes, MAX_LANES, Scalar, Simd};
 use crate::{ALIGNMENT_WORDS, Isa, aligned};
 use bytemuck::{Pod, Zeroable};
 use std::marker::PhantomData;
-use tare_quant::{BlockScales, BlockType, Format, Sink, Visitor};
+use tare_quant::{Block, BlockScales, BlockType, Format, Sink, Visitor};
 
 /// Rows in a tile: the unit of work that threads share out.
 pub const TILE_ROWS: usize = 64;
@@ -243,12 +243,40 @@ fn negated_sum<S: Simd, F: Format>(s: S, cell: &[f32], group: usize) -> S::I {
     }
 }
 
+/// For each group of a cell, minus its products with the weights' zero, in the 16-bit halves that a narrow run has.
+type ZeroPoints = [f32; 16];
+
+/// Whether a group's narrow run fits in 16 bits only once the weights' zero is taken off: 4 × 2 × 32 × 127 does. The
+/// sums wrap on the way and end right, so the run is widened once.
+const fn fits_about_zero<S: Simd, F: Format>() -> bool {
+    S::NARROW_DOT && F::BITS == 6 && F::ZERO == 32 && F::WORDS == 4
+}
+
+#[inline(always)]
+fn zero_points<S: Simd, F: Format>(s: S, cell: &[f32]) -> ZeroPoints {
+    let (zero, ones) = (s.splat_i(F::ZERO as u32 * 0x0101_0101), s.splat_i(u32::MAX));
+    let mut points = [0.0; 16];
+    for group in (0..16).step_by(S::LANES) {
+        // In each half, −x is the complement of x − 1.
+        let mut run = ones;
+        for word in Lanes::new(s, bytemuck::cast_slice(&cell[4 * group..]), 16, 16).words4(0) {
+            run = s.dot(NARROW_BITS, run, zero, word);
+        }
+        s.store(s.float_from_bits(s.xor(run, ones)), &mut points[group..]);
+    }
+    points
+}
+
+/// The width of weights for which [`Simd::dot`] keeps a narrow run in 16 bits.
+const NARROW_BITS: u32 = 4;
+
 /// Adds one group's products to the totals of `V` vectors of rows for `T` tokens.
 #[inline(always)]
 fn add_group<S: Simd, F: Format, const V: usize, const T: usize>(
     s: S,
     totals: &mut [[S::F; V]; T],
     cells: &[&[f32]; T],
+    zero_points: Option<&[ZeroPoints; T]>,
     group: usize,
     word: impl Fn(usize, usize) -> S::I,
     scale_and_shift: impl Fn(usize) -> (S::F, S::F),
@@ -257,15 +285,20 @@ fn add_group<S: Simd, F: Format, const V: usize, const T: usize>(
     let zero = if F::BITS == 8 { S::SIGNED_BIAS } else { F::ZERO };
     let mut starts = [s.splat_i(0); T];
     let mut runs = [[s.splat_i(0); V]; T];
-    if F::FORM.is_integer() {
+    let bits = if zero_points.is_some() { NARROW_BITS } else { F::BITS };
+    if let Some(zero_points) = zero_points {
+        for t in 0..T {
+            runs[t] = [s.bits(s.splat(zero_points[t][group])); V];
+        }
+    } else if F::FORM.is_integer() {
         for t in 0..T {
             if zero != 0 {
                 starts[t] = s.shl(negated_sum::<S, F>(s, cells[t], group), zero.ilog2() as usize);
             }
-            runs[t] = [s.dot_open(F::BITS, starts[t]); V];
+            runs[t] = [s.dot_open(bits, starts[t]); V];
         }
     }
-    let twice = S::NARROW_DOT && matches!(F::BITS, 5 | 6);
+    let twice = S::NARROW_DOT && matches!(bits, 5 | 6);
     for step in 0..F::WORDS >> usize::from(twice) {
         let i = step << usize::from(twice);
         let last = i + usize::from(twice);
@@ -279,8 +312,8 @@ fn add_group<S: Simd, F: Format, const V: usize, const T: usize>(
                 let (run, weight) = (runs[t][v], weights[v][0]);
                 runs[t][v] = match F::FORM {
                     Form::F32 | Form::Bf16 => float_step::<S, F>(s, run, weight, input),
-                    _ if twice => s.dot_twice(F::BITS, run, weights[v], [s.bits(input), s.bits(second)]),
-                    _ => s.dot(F::BITS, run, weight, s.bits(input)),
+                    _ if twice => s.dot_twice(bits, run, weights[v], [s.bits(input), s.bits(second)]),
+                    _ => s.dot(bits, run, weight, s.bits(input)),
                 };
                 if S::NARROW_DOT && F::FORM.is_integer() && V > 1 {
                     runs[t][v] = s.pin(runs[t][v]);
@@ -298,7 +331,7 @@ fn add_group<S: Simd, F: Format, const V: usize, const T: usize>(
             }
             let narrow = matches!(F::FORM, Form::Int8By32);
             let scale = if narrow { s.mul(scale, s.splat(cells[t][SCALES + group])) } else { scale };
-            *total = s.mul_add(s.to_float(s.dot_close(F::BITS, runs[t][v], starts[t])), scale, *total);
+            *total = s.mul_add(s.to_float(s.dot_close(bits, runs[t][v], starts[t])), scale, *total);
             if F::SHIFTED && F::WORDS == 4 {
                 *total = s.sub(*total, s.mul(shift, s.to_float(negated_sum::<S, F>(s, cells[t], group))));
             } else if F::SHIFTED {
@@ -333,7 +366,7 @@ struct Multiplier<'a, S: Simd, F> {
 impl<S: Simd, F: Format> Sink<S> for Multiplier<'_, S, F> {
     #[inline(always)]
     fn group(&mut self, index: usize, words: &[S::I], scale: S::F, shift: S::F) {
-        let (groups, streams) = (CELL_WORDS / F::WORDS, far_streams::<F>());
+        let (groups, streams) = (CELL_WORDS / F::WORDS, far_streams::<S, F>());
         let (group, bytes) = ((self.first + index) % groups, S::LANES * cell_bytes::<F>() / groups);
         self.far.lines(group % streams, group / streams * bytes, bytes).for_each(prefetch::far);
         for turn in 0..S::LANES.div_ceil(groups) {
@@ -346,6 +379,7 @@ impl<S: Simd, F: Format> Sink<S> for Multiplier<'_, S, F> {
             self.s,
             &mut self.total,
             &[self.cell],
+            None,
             self.first + index,
             #[inline(always)]
             |i, _| words[i],
@@ -364,9 +398,14 @@ impl<S: Simd, F: Format> Positioned<S> for Multiplier<'_, S, F> {
     }
 }
 
-/// Streams that a window is fetched in: no more than the groups of a cell, which each ask for one.
-const fn far_streams<F: Format>() -> usize {
-    if CELL_WORDS / F::WORDS < 8 { CELL_WORDS / F::WORDS } else { 8 }
+/// Streams that a window is fetched in: no more than the groups of a cell, which each ask for one. Plain AVX2
+/// multiplies bytes more slowly than one stream arrives, and on Zen 3 it loses a tenth to eight.
+const fn far_streams<S: Simd, F: Format>() -> usize {
+    match CELL_WORDS / F::WORDS {
+        _ if S::NARROW_DOT && S::LANES == 8 && F::FORM.is_integer() => 1,
+        groups @ ..8 => groups,
+        _ => 8,
+    }
 }
 
 /// A window is the fewest rows, a power of two, that hold this much, or else the tile.
@@ -375,7 +414,7 @@ const WINDOW_BYTES: usize = 64 << 10;
 /// While one window of rows is multiplied, the next is fetched.
 #[inline(always)]
 fn one_token<S: Simd, F: Format>(s: S, job: Job, token: usize, rows: std::ops::Range<usize>, out: &mut TileRow) {
-    let (stride, streams) = (job.tile.row_bytes(), far_streams::<F>());
+    let (stride, streams) = (job.tile.row_bytes(), far_streams::<S, F>());
     let cells = job.cells::<F>(token);
     let window_rows = WINDOW_BYTES.div_ceil(stride).next_power_of_two().max(S::LANES);
     for row in rows.clone().step_by(S::LANES) {
@@ -495,8 +534,12 @@ impl Step<'_> {
     fn run<S: Simd, F: Format, const V: usize, const T: usize>(&self, s: S, out: &mut [TileRow]) {
         let panel = self.panel;
         let mut cells = [self.cells; T];
+        let mut points = [[0.0; 16]; T];
         for t in 0..T {
             cells[t] = &self.cells[self.starts[t]..][..cell_stride(F::FORM)];
+            if fits_about_zero::<S, F>() {
+                points[t] = zero_points::<S, F>(s, cells[t]);
+            }
         }
         for block in 0..(TILE_ROWS / (V * S::LANES)).min(self.rows.div_ceil(V * S::LANES)) {
             let row = block * V * S::LANES;
@@ -506,6 +549,7 @@ impl Step<'_> {
                     s,
                     &mut totals,
                     &cells,
+                    fits_about_zero::<S, F>().then_some(&points),
                     group,
                     #[inline(always)]
                     |i, v| s.bits(s.load(&panel.words[group * F::WORDS + i][row + v * S::LANES..])),
