@@ -129,8 +129,22 @@ fn what_cannot_be_honoured_is_refused_by_name() {
     for body in [&b""[..], b"[]", b"{\"prompt\":", b"{\"prompt\": \"\xff\"}", "[".repeat(9999).as_bytes()] {
         assert_eq!(server.send("POST", TEXT, &[], body).error(400)["code"], "invalid_json");
     }
-    assert_eq!(server.post(CHAT, &chat(json!({"model": "../dense"}))).error(404)["code"], "model_not_found");
     server.get("/v1/embeddings").error(404);
     server.get(CHAT).error(405);
     server.ask(CHAT, &chat(json!({"store": false, "user": "me", "audio": null, "tools": [], "n": 1})));
+}
+
+#[test]
+fn any_name_reaches_the_only_model_and_none_of_two() {
+    let other = chat(json!({"model": "../dense"}));
+    let server = Server::start(&["scripted"]);
+    for _ in 0..2 {
+        assert_eq!(server.ask(CHAT, &other)["model"], "scripted");
+    }
+    server.get("/v1/models/dense").error(404);
+    assert_eq!(server.log().matches("another model go to scripted").count(), 1);
+
+    let server = Server::start(&["scripted", "dense"]);
+    assert_eq!(server.post(CHAT, &other).error(404)["code"], "model_not_found");
+    assert_eq!(server.post(CHAT, &chat(json!({}))).error(400)["param"], "model");
 }

@@ -174,3 +174,17 @@ fn random_schemas_are_enforced_or_refused_inside_the_plan() {
     assert!(statuses.iter().all(|status| [200, 400].contains(status)), "{statuses:?}");
     assert!(statuses.contains(&200) && statuses.contains(&400), "too light or too heavy to tell: {statuses:?}");
 }
+
+#[test]
+fn the_largest_text_is_tokenized_or_refused_inside_the_plan() {
+    let server = Server::start(&["dense", "--slots", "1"]);
+    let refusal = server.post("/tokenize", &json!({"content": "a".repeat(20_000_000)})).error(413);
+    let most: usize = refusal["message"].as_str().unwrap().split(' ').find_map(|word| word.parse().ok()).unwrap();
+    within_the_plan(&server, || {
+        // Each byte is a token.
+        let request = |bytes: usize| json!({"content": "🦀".repeat(bytes / 4)});
+        assert_eq!(server.ask("/tokenize", &request(most / 2))["count"], most / 8 * 4);
+        assert_eq!(server.post("/tokenize", &request(most - 100)).error(400)["param"], "content");
+        server.ask("/tokenize", &with(&request(most / 4), json!({"with_pieces": true})));
+    });
+}

@@ -11,4 +11,5 @@ mod log;
 mod plan;
 mod server;
 mod structured;
+mod tokens;
 mod xml_calls;

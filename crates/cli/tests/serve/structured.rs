@@ -131,3 +131,38 @@ fn tool_choice_forces_a_call() {
     // This template never tells the model how to call.
     assert_eq!(server.post(CHAT, &chat(tools(false))).error(400)["param"], "tools");
 }
+
+/// The arguments of a forced call, from a model that would always rather write a comma.
+fn arguments_when_eager(server: &Server, parameters: Value) -> String {
+    let tools = json!([{"type": "function", "function": {"name": "f", "parameters": parameters, "strict": true}}]);
+    let more = json!({
+        "tools": tools, "tool_choice": "required", "parallel_tool_calls": false, "logit_bias": {",": 100}, "max_tokens": 100,
+    });
+    let call = server.ask(CHAT, &unthinking(more))["choices"][0]["message"]["tool_calls"][0].take();
+    call["function"]["arguments"].as_str().unwrap().into()
+}
+
+#[test]
+fn an_enforced_call_invents_no_properties() {
+    let server = Server::start(&["dense"]);
+    let object = |key: &str, value| json!({"type": "object", "properties": {key: value}, "required": [key]});
+    let one = object("a", json!({"const": 1}));
+    let referred = with(&object("b", json!({"anyOf": [{"$ref": "#/$defs/one"}]})), json!({"$defs": {"one": one}}));
+    for (parameters, expected) in [
+        (one.clone(), r#"{"a": 1}"#),
+        (object("not", one.clone()), r#"{"not": {"a": 1}}"#),
+        (referred, r#"{"b": {"a": 1}}"#),
+        (object("b", json!({"allOf": [{"const": 1}]})), r#"{"b": 1}"#),
+    ] {
+        assert_eq!(arguments_when_eager(&server, parameters), expected);
+    }
+    // These ask for more than `a`.
+    for more in [
+        json!({"additionalProperties": true}),
+        json!({"required": ["a", "b"]}),
+        json!({"allOf": [object("b", json!({"const": 2}))]}),
+    ] {
+        let arguments = arguments_when_eager(&server, with(&one, more));
+        assert!(arguments.starts_with(r#"{"a": 1,"#), "{arguments}");
+    }
+}

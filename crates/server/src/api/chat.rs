@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::json;
 use tare_confine::RenderFailure;
-use tare_text::{ChatRequest, Prompt, Thinking};
+use tare_text::{ChatRequest, ChatTemplate, Prompt, Rendered, Thinking};
 
 use super::fields::Fields;
 use super::tools::Tools;
@@ -17,40 +17,60 @@ use crate::model::Model;
 const THINK_BLOCK_TOKENS: usize = 6;
 
 pub fn read(fields: &mut Fields, app: &App, model: &Model, rules: &mut Rules) -> Result<Input> {
-    let template = model.tokenizer.template().map_err(|_| {
-        let message = format!("{} has no chat template; use /v1/completions", model.id);
-        Refusal::bad("no_chat_template", message).about("model")
-    })?;
+    let template = template(model)?;
     rules.top_logprobs = top_logprobs(fields)?;
     let budget = fields.spelling(&["reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"]);
     rules.thinking_tokens = fields.limit(budget)?;
     rules.hides_reasoning = fields.take("include_reasoning")? == Some(false);
     let leaves_thinking_in_content = fields.take::<String>("reasoning_format")?.is_some_and(|format| format == "none");
     fields.only("echo", &[json!(false)])?;
-    if !template.shows_documents() {
-        fields.only("documents", &[json!([])])?;
-    }
 
-    let mut request = ChatRequest::take_from(fields.left())?;
-    let mut tools = Tools::read(std::mem::take(&mut request.chat.tools), fields, template)?;
-    request.chat.tools = std::mem::take(&mut tools.shown);
+    let (request, tools) = conversation(fields, template)?;
     rules.calls = tools.calls;
     rules.xml_tools = tools.in_xml.then(|| Arc::new(tools.types()));
     rules.grammar = format::grammar(app, model, &tools, format::answer(fields, &app.journal)?)?;
-    let rendered = app.helper.render(template, &request, app.plan.render_bytes()).map_err(|failure| match failure {
-        RenderFailure::Refused(cause) => Refusal::invalid("messages", "cannot be made into a prompt").quoting(cause),
-        RenderFailure::Stopped(_) => Refusal::bad("invalid_value", failure).about("messages"),
-    })?;
-    drop(request);
-    if rendered.drops_reasoning {
-        app.journal.once(format!("{}'s chat template has no place for past reasoning, so that is left out", model.id));
-    }
+    let rendered = render(app, model, request)?;
     let tokens = prompts::encode(model, &rendered.text, 0, "messages")?;
 
     let think = tokens.iter().rev().take(THINK_BLOCK_TOKENS).position(|&it| Some(it) == model.tokenizer.think_token());
     let thinking =
         if leaves_thinking_in_content && rules.grammar.is_none() { Thinking::Off } else { rendered.thinking };
     prompts::input(model, Prompt { tokens, thinking }, think.map_or(0, |back| back + 1), "messages")
+}
+
+/// The text of the prompt that [`read`] would make.
+pub fn prompt_text(fields: &mut Fields, app: &App, model: &Model) -> Result<String> {
+    let (request, _) = conversation(fields, template(model)?)?;
+    Ok(render(app, model, request)?.text)
+}
+
+fn template(model: &Model) -> Result<&ChatTemplate> {
+    model.tokenizer.template().map_err(|_| {
+        let message = format!("{} has no chat template; use /v1/completions", model.id);
+        Refusal::bad("no_chat_template", message).about("model")
+    })
+}
+
+fn conversation(fields: &mut Fields, template: &ChatTemplate) -> Result<(ChatRequest, Tools)> {
+    if !template.shows_documents() {
+        fields.only("documents", &[json!([])])?;
+    }
+    let mut request = ChatRequest::take_from(fields.left())?;
+    let mut tools = Tools::read(std::mem::take(&mut request.chat.tools), fields, template)?;
+    request.chat.tools = std::mem::take(&mut tools.shown);
+    Ok((request, tools))
+}
+
+fn render(app: &App, model: &Model, request: ChatRequest) -> Result<Rendered> {
+    let rendered = app.helper.render(template(model)?, &request, app.plan.render_bytes());
+    let rendered = rendered.map_err(|failure| match failure {
+        RenderFailure::Refused(cause) => Refusal::invalid("messages", "cannot be made into a prompt").quoting(cause),
+        RenderFailure::Stopped(_) => Refusal::bad("invalid_value", failure).about("messages"),
+    })?;
+    if rendered.drops_reasoning {
+        app.journal.once(format!("{}'s chat template has no place for past reasoning, so that is left out", model.id));
+    }
+    Ok(rendered)
 }
 
 fn top_logprobs(fields: &mut Fields) -> Result<Option<usize>> {

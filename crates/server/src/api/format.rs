@@ -7,7 +7,7 @@ use tare_text::{CALL_CLOSE, CALL_OPEN};
 use super::fields::Fields;
 use super::lark::{json_rule, literal};
 use super::tools::{Function, Tools};
-use super::{App, Refusal, Result, schema, xml_grammar};
+use super::{App, Refusal, Result, closing, schema, xml_grammar};
 use crate::grammar::TryGrammar;
 use crate::job::Failure;
 use crate::journal::Journal;
@@ -175,8 +175,9 @@ fn write(app: &App, tools: &Tools, answer: Option<Answer>) -> Result<Option<Stri
         grammar += if tools.in_xml { xml_grammar::SHARED } else { "" };
         let mut properties = answer.as_ref().map_or(0, |answer| answer.properties);
         for (name, function) in names.iter().zip(&tools.callable) {
-            let schema = if every_schema || function.strict { function.parameters.clone() } else { any_object() };
+            let mut schema = if every_schema || function.strict { function.parameters.clone() } else { any_object() };
             schema::check_depth(&function.param, &schema).map_err(Unfit::Form)?;
+            closing::close(&mut schema);
             properties += schema::properties(&schema);
             match tools.in_xml {
                 // It is about to be refused.

@@ -2,6 +2,7 @@
 
 mod body;
 mod chat;
+mod closing;
 mod fields;
 mod foreign;
 mod format;
@@ -15,7 +16,9 @@ mod respond;
 mod sampling;
 mod schema;
 mod status;
+mod tokens;
 mod tools;
+mod whole;
 mod wire;
 mod xml_grammar;
 
@@ -33,10 +36,11 @@ use serde_json::Value;
 use tare_confine::Helper;
 use tokio::sync::{Notify, watch};
 
+use self::fields::Fields;
 use self::record::Record;
 pub use self::refusal::Refusal;
 use self::request::{Endpoint, Work};
-use crate::buffers::Pool;
+use crate::buffers::{Buffer, Pool};
 use crate::guard::{self, Guard};
 use crate::job::Job;
 use crate::journal::{Journal, quoted};
@@ -55,25 +59,39 @@ pub struct App {
     /// In seconds since 1970.
     pub started: u64,
     pub draining: AtomicBool,
-    /// Each request for a completion holds a receiver.
+    /// Each request with a body holds a receiver.
     pub in_flight: watch::Sender<()>,
     pub journal: Journal,
     pub helper: Helper,
-    /// Told when a request for a completion is over.
+    /// Told when a request with a body is over.
     pub ended: Notify,
 }
 
 impl App {
-    /// A request need not name the only model.
-    fn find(&self, name: Option<&str>) -> Result<usize> {
-        let named = |name_of: fn(&Model) -> &str| self.models.iter().position(|model| Some(name_of(model)) == name);
-        let only = (name.is_none() && self.models.len() == 1).then_some(0);
-        named(|model| &model.id).or(named(|model| &model.source)).or(only).ok_or_else(|| {
-            let ids = self.models.iter().map(|model| model.id.as_str()).collect::<Vec<_>>().join(", ");
-            let Some(name) = name else { return Refusal::invalid("model", format!("is required; choose from {ids}")) };
-            let message = format!("the model \"{}\" is not served here; choose from {ids}", quoted(name));
+    /// The model for a request. Any name or none reaches the only model, since agents send names of their own.
+    fn chosen(&self, fields: &mut Fields) -> Result<usize> {
+        let name = fields.take::<String>("model")?.filter(|name| !name.is_empty());
+        match (name.as_deref().map(|name| self.find(name)), &self.models[..]) {
+            (Some(Err(_)), [only]) => {
+                self.journal.once(format!("requests that name another model go to {}", only.id));
+                Ok(0)
+            }
+            (Some(found), _) => found,
+            (None, [_]) => Ok(0),
+            (None, _) => Err(Refusal::invalid("model", format!("is required; choose from {}", self.ids()))),
+        }
+    }
+
+    fn find(&self, name: &str) -> Result<usize> {
+        let named = |name_of: fn(&Model) -> &str| self.models.iter().position(|model| name_of(model) == name);
+        named(|model| &model.id).or(named(|model| &model.source)).ok_or_else(|| {
+            let message = format!("the model \"{}\" is not served here; choose from {}", quoted(name), self.ids());
             Refusal::new(StatusCode::NOT_FOUND, "model_not_found", message).about("model")
         })
+    }
+
+    fn ids(&self) -> String {
+        self.models.iter().map(|model| model.id.as_str()).collect::<Vec<_>>().join(", ")
     }
 
     fn is_draining(&self) -> bool {
@@ -85,6 +103,8 @@ pub fn router(app: Arc<App>, guard: Arc<Guard>) -> Router {
     Router::new()
         .route("/v1/chat/completions", post(|app, record, request| complete(app, record, Endpoint::Chat, request)))
         .route("/v1/completions", post(|app, record, request| complete(app, record, Endpoint::Text, request)))
+        .route("/tokenize", post(|app, request| convert(app, tokens::tokenize, request)))
+        .route("/detokenize", post(|app, request| convert(app, tokens::detokenize, request)))
         .route("/v1/models", get(status::models))
         .route("/v1/models/{*id}", get(status::model))
         .route("/v1/memory", get(status::memory))
@@ -126,6 +146,19 @@ async fn complete(
     let read = tokio::task::spawn_blocking(move || Work::read(&reader, endpoint, body.as_mut()));
     let work = read.await.map_err(|_| Refusal::internal("the request could not be read"))??;
     respond::respond(app, work, record, in_flight).await
+}
+
+/// For a request that needs no slot.
+async fn convert(
+    State(app): State<Arc<App>>,
+    answer: fn(&App, &mut [u8]) -> Result<Buffer>,
+    request: Request,
+) -> Result<Response> {
+    let in_flight = (!app.is_draining()).then(|| app.in_flight.subscribe());
+    let mut body = body::read(request, &app).await?;
+    let _in_flight = in_flight.ok_or_else(Refusal::draining)?;
+    let read = tokio::task::spawn_blocking(move || answer(&app, body.as_mut()));
+    read.await.map_err(|_| Refusal::internal("the request could not be read"))?.map(whole::response)
 }
 
 fn json(value: &Value) -> Response {

@@ -62,11 +62,17 @@ pub fn input(model: &Model, mut prompt: Prompt, passing_tokens: usize, param: &s
         Err(Refusal::invalid(param, "is empty"))
     } else if tokens > model.context_tokens {
         Err(Refusal::too_long(tokens, 0, model.context_tokens).about(param))
-    } else if let Some(id) = prompt.tokens.iter().find(|&&id| id as usize >= model.vocab) {
-        Err(Refusal::invalid(param, format!("has token {id}, outside the vocabulary of {}", model.vocab)))
     } else {
+        check_ids(model, &prompt.tokens, param)?;
         prompt.tokens.shrink_to_fit();
         Ok(Input { forks: model.tokenizer.forks(&prompt.tokens), prompt, lasting_tokens: tokens - passing_tokens })
+    }
+}
+
+pub fn check_ids(model: &Model, ids: &[u32], param: &str) -> Result<()> {
+    match ids.iter().find(|&&id| id as usize >= model.vocab) {
+        Some(id) => Err(Refusal::invalid(param, format!("has token {id}, outside the vocabulary of {}", model.vocab))),
+        None => Ok(()),
     }
 }
 

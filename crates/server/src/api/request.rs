@@ -47,7 +47,7 @@ impl Work {
         let Body { prompts, fields } = json_text::parse(body)?;
         let mut fields = Fields::new(String::new(), fields);
         lift_options(&mut fields);
-        let index = app.find(fields.take::<String>("model")?.as_deref().filter(|name| !name.is_empty()))?;
+        let index = app.chosen(&mut fields)?;
         let model = &app.models[index];
 
         let (stream, mut options) = (fields.flag("stream")?, fields.object("stream_options")?);

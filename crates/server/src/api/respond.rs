@@ -1,13 +1,10 @@
 //! Hands a request's choices to the scheduler one after another, and sends back what comes of them.
 
 use std::convert::Infallible;
-use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
-use axum::body::Bytes;
 use axum::http::StatusCode;
-use axum::http::header::CONTENT_TYPE;
 use axum::response::sse::{Event as Frame, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
@@ -18,8 +15,7 @@ use tokio::sync::{mpsc, watch};
 use super::record::{Record, ReplyFacts};
 use super::request::{Endpoint, Work};
 use super::wire::{Choice, Envelope, Logprobs, Stretch, Usage, random_id};
-use super::{App, Refusal, Result};
-use crate::buffers::Buffer;
+use super::{App, Refusal, Result, whole};
 use crate::job::{Event, Job, Progress};
 use crate::limits;
 use crate::model::Model;
@@ -136,13 +132,7 @@ impl Run {
         }
         let choices = stretches.iter().enumerate().map(|(index, stretch)| self.choice(index, stretch)).collect();
         let envelope = self.envelope(choices, Some(self.usage.json()));
-        // Measured first, to tell a reply that can never fit from one that came at a busy moment.
-        let mut length = Length(0);
-        serde_json::to_writer(&mut length, &envelope).map_err(Refusal::internal)?;
-        self.app.pool.could_hold(self.work.lease.bytes() + length.0)?;
-        let mut body = Buffer { lease: self.app.pool.lease(length.0)?, bytes: Vec::with_capacity(length.0) };
-        serde_json::to_writer(&mut body.bytes, &envelope).map_err(Refusal::internal)?;
-        Ok(([(CONTENT_TYPE, "application/json")], Bytes::from_owner(body)).into_response())
+        whole::leased(&self.app.pool, self.work.lease.bytes(), &envelope).map(whole::response)
     }
 
     fn in_chunks(self) -> Response {
@@ -184,20 +174,6 @@ impl Run {
         }
         let usage = self.work.stream_usage.then_some(Value::Null);
         Ok(choices.into_iter().map(|choice| frame(&self.envelope(vec![choice], usage.clone()))).collect())
-    }
-}
-
-/// Counts the bytes written to it.
-struct Length(usize);
-
-impl io::Write for Length {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0 += bytes.len();
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }
 

@@ -29,7 +29,7 @@ pub async fn models(State(app): State<Arc<App>>) -> Response {
 
 pub async fn model(State(app): State<Arc<App>>, id: Result<Path<String>, PathRejection>) -> Result<Response> {
     let Path(id) = id.map_err(|cause| Refusal::invalid("model", cause))?;
-    Ok(json(&card(&app, &app.models[app.find(Some(&id))?])))
+    Ok(json(&card(&app, &app.models[app.find(&id)?])))
 }
 
 pub async fn health(State(app): State<Arc<App>>) -> Result<Response> {

@@ -1,0 +1,40 @@
+//! An answer that is sent whole, and counted against the pool until it has gone.
+
+use std::io;
+
+use axum::body::Bytes;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+
+use super::{Refusal, Result};
+use crate::buffers::{Buffer, Pool};
+
+/// `value` as JSON, for a request that already has `held_bytes` of the pool.
+pub fn leased(pool: &Pool, held_bytes: usize, value: &impl Serialize) -> Result<Buffer> {
+    // Measured first, to tell a reply that can never fit from one that came at a busy moment.
+    let mut length = Length(0);
+    serde_json::to_writer(&mut length, value).map_err(Refusal::internal)?;
+    pool.could_hold(held_bytes + length.0)?;
+    let mut body = Buffer { lease: pool.lease(length.0)?, bytes: Vec::with_capacity(length.0) };
+    serde_json::to_writer(&mut body.bytes, value).map_err(Refusal::internal)?;
+    Ok(body)
+}
+
+pub fn response(json: Buffer) -> Response {
+    ([(CONTENT_TYPE, "application/json")], Bytes::from_owner(json)).into_response()
+}
+
+/// Counts the bytes written to it.
+struct Length(usize);
+
+impl io::Write for Length {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0 += bytes.len();
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
