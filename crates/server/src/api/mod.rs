@@ -139,12 +139,7 @@ async fn complete(
     endpoint: Endpoint,
     request: Request,
 ) -> Result<Response> {
-    let in_flight = (!app.is_draining()).then(|| app.in_flight.subscribe());
-    let mut body = body::read(request, &app).await?;
-    let in_flight = in_flight.ok_or_else(Refusal::draining)?;
-    let reader = app.clone();
-    let read = tokio::task::spawn_blocking(move || Work::read(&reader, endpoint, body.as_mut()));
-    let work = read.await.map_err(|_| Refusal::internal("the request could not be read"))??;
+    let (work, in_flight) = read_with(&app, request, move |app, body| Work::read(app, endpoint, body)).await?;
     respond::respond(app, work, record, in_flight).await
 }
 
@@ -154,11 +149,22 @@ async fn convert(
     answer: fn(&App, &mut [u8]) -> Result<Buffer>,
     request: Request,
 ) -> Result<Response> {
+    let (json, _in_flight) = read_with(&app, request, answer).await?;
+    Ok(whole::response(json))
+}
+
+/// What `reader` makes of the body, on the one thread that may block. A drain waits until the receiver is dropped.
+async fn read_with<T: Send + 'static>(
+    app: &Arc<App>,
+    request: Request,
+    reader: impl FnOnce(&App, &mut [u8]) -> Result<T> + Send + 'static,
+) -> Result<(T, watch::Receiver<()>)> {
     let in_flight = (!app.is_draining()).then(|| app.in_flight.subscribe());
-    let mut body = body::read(request, &app).await?;
-    let _in_flight = in_flight.ok_or_else(Refusal::draining)?;
-    let read = tokio::task::spawn_blocking(move || answer(&app, body.as_mut()));
-    read.await.map_err(|_| Refusal::internal("the request could not be read"))?.map(whole::response)
+    let mut body = body::read(request, app).await?;
+    let in_flight = in_flight.ok_or_else(Refusal::draining)?;
+    let app = app.clone();
+    let read = tokio::task::spawn_blocking(move || reader(&app, body.as_mut()));
+    Ok((read.await.map_err(|_| Refusal::internal("the request could not be read"))??, in_flight))
 }
 
 fn json(value: &Value) -> Response {
