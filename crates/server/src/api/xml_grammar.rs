@@ -106,9 +106,10 @@ impl<'a> Writer<'a> {
     }
 
     fn referred(&self, schema: &Value) -> Result<Option<&'a Value>> {
-        let Some(reference) = schema["$ref"].as_str() else { return Ok(None) };
-        let target = reference.strip_prefix('#').and_then(|pointer| self.root.pointer(pointer));
-        target.map(Some).ok_or_else(|| self.refusal("a `$ref` does not point into the schema"))
+        match self.types.referred(schema) {
+            None if schema["$ref"].is_string() => Err(self.refusal("a `$ref` does not point into the schema")),
+            target => Ok(target),
+        }
     }
 
     /// The schema that lists the parameters.

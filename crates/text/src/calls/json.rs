@@ -51,17 +51,12 @@ impl Nesting {
 pub(super) struct JsonCalls {
     place: Place,
     held: String,
-    calls: usize,
     only_one: bool,
 }
 
 impl JsonCalls {
     pub fn new(only_one: bool) -> Self {
         Self { only_one, ..Self::default() }
-    }
-
-    pub fn calls(&self) -> usize {
-        self.calls
     }
 
     pub fn is_full(&self) -> bool {
@@ -88,11 +83,9 @@ impl JsonCalls {
                     let body = &rest.trim_start_matches('\n')[CALL_OPEN.len()..];
                     if let Some((name, arguments)) = usual_opening(body) {
                         pieces.push(Piece::Call(name));
-                        self.calls += 1;
                         (Place::Arguments(Nesting::default()), arguments)
                     } else if let Some((name, arguments, after)) = whole_call(body) {
                         pieces.extend([Piece::Call(name), Piece::Arguments(arguments)]);
-                        self.calls += 1;
                         (Place::Closing, after)
                     } else {
                         let after = match body.split_once(CALL_CLOSE) {

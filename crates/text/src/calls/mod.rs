@@ -14,7 +14,10 @@ pub(crate) use self::xml::FUNCTION_OPEN;
 use self::xml::XmlCalls;
 
 /// Holds back whatever could still become a call. What turns out not to be one stays text, tags included.
-pub struct CallStream(Form);
+pub struct CallStream {
+    form: Form,
+    calls: usize,
+}
 
 enum Form {
     Json(JsonCalls),
@@ -30,25 +33,22 @@ impl Default for CallStream {
 impl CallStream {
     /// For calls in JSON.
     pub fn new(only_one: bool) -> Self {
-        Self(Form::Json(JsonCalls::new(only_one)))
+        Self { form: Form::Json(JsonCalls::new(only_one)), calls: 0 }
     }
 
     /// For calls in XML. Their arguments come out as JSON, in the types that the tools give them.
     pub fn xml(only_one: bool, tools: Arc<ToolTypes>) -> Self {
-        Self(Form::Xml(XmlCalls::new(only_one, tools)))
+        Self { form: Form::Xml(XmlCalls::new(only_one, tools)), calls: 0 }
     }
 
     /// The calls begun so far.
     pub fn calls(&self) -> usize {
-        match &self.0 {
-            Form::Json(calls) => calls.calls(),
-            Form::Xml(calls) => calls.calls(),
-        }
+        self.calls
     }
 
     /// The only call allowed is complete, and anything further is dropped.
     pub fn is_full(&self) -> bool {
-        match &self.0 {
+        match &self.form {
             Form::Json(calls) => calls.is_full(),
             Form::Xml(calls) => calls.is_full(),
         }
@@ -56,11 +56,12 @@ impl CallStream {
 
     /// `ended` says that no more will come.
     pub fn push(&mut self, content: &str, ended: bool) -> Vec<Piece> {
-        let mut pieces = match &mut self.0 {
+        let mut pieces = match &mut self.form {
             Form::Json(calls) => calls.push(content, ended),
             Form::Xml(calls) => calls.push(content, ended),
         };
         pieces.retain(|piece| !matches!(piece, Piece::Text(text) | Piece::Arguments(text) if text.is_empty()));
+        self.calls += pieces.iter().filter(|piece| matches!(piece, Piece::Call(_))).count();
         pieces
     }
 }

@@ -92,6 +92,11 @@ impl<'a> SchemaTypes<'a> {
         self.within(schema, MOST_LEVELS)
     }
 
+    /// What a schema's `$ref` points to, if it has one that points into the root.
+    pub fn referred(&self, schema: &Value) -> Option<&'a Value> {
+        self.root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
+    }
+
     fn within(&mut self, schema: &'a Value, levels: usize) -> JsonTypes {
         if let Some(&known) = self.known.get(&std::ptr::from_ref(schema)) {
             return known;
@@ -110,7 +115,7 @@ impl<'a> SchemaTypes<'a> {
         for key in ["anyOf", "oneOf"] {
             limits.push(listed(key).map(|each| JsonTypes::any_of(each.map(|part| self.within(part, levels)))));
         }
-        let also = listed("allOf").into_iter().flatten().chain(referred(self.root, schema));
+        let also = listed("allOf").into_iter().flatten().chain(self.referred(schema));
         limits.extend(also.map(|part| Some(self.within(part, levels))));
         let mut allowed = JsonTypes(limits.into_iter().flatten().fold(JsonTypes::ANY.0, |all, limit| all & limit.0));
         // OpenAPI's way to allow null.
@@ -120,10 +125,6 @@ impl<'a> SchemaTypes<'a> {
         self.known.insert(schema, allowed);
         allowed
     }
-}
-
-fn referred<'a>(root: &'a Value, schema: &Value) -> Option<&'a Value> {
-    root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
 }
 
 /// What [`crate::CallStream::xml`] needs to know of a request's tools.
@@ -149,7 +150,7 @@ impl ToolTypes {
         while let Some(&object) = objects.get(read) {
             read += 1;
             let parts = ["allOf", "anyOf", "oneOf"].into_iter().filter_map(|key| object[key].as_array()).flatten();
-            for part in parts.chain(referred(parameters, object)).take(MOST_SCHEMAS) {
+            for part in parts.chain(types.referred(object)).take(MOST_SCHEMAS) {
                 if objects.len() < MOST_SCHEMAS && !objects.iter().any(|&known| std::ptr::eq(known, part)) {
                     objects.push(part);
                 }

@@ -72,7 +72,6 @@ pub(super) struct XmlCalls {
     only_one: bool,
     place: Place,
     held: String,
-    calls: usize,
     /// The latest call's function, and the keys that it has given.
     function: String,
     keys: Vec<String>,
@@ -92,16 +91,11 @@ impl XmlCalls {
             only_one,
             place: Place::Text,
             held: String::new(),
-            calls: 0,
             function: String::new(),
             keys: Vec::new(),
             value: String::new(),
             pieces: Vec::new(),
         }
-    }
-
-    pub fn calls(&self) -> usize {
-        self.calls
     }
 
     pub fn is_full(&self) -> bool {
@@ -152,7 +146,6 @@ impl XmlCalls {
         self.pieces.push(Piece::Text(shown.into()));
         let (name, rest) = call.ok_or(&text[shown.len()..])?;
         self.pieces.extend([Piece::Call(name.into()), Piece::Arguments("{".into())]);
-        self.calls += 1;
         self.function = name.into();
         self.keys.clear();
         Ok((Place::Function, rest))
