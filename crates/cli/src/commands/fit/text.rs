@@ -17,7 +17,8 @@ pub(super) fn report(findings: &Findings) -> String {
         .flat_map(|plan| [Some(model(plan)), gpu::text(plan), cache_parts(plan)])
         .flatten()
         .collect();
-    let obstacles = budget.plans.iter().filter_map(|plan| {
+    // Scratch is computed just for a model that runs, so its tensors need no second check.
+    let obstacles = budget.plans.iter().filter(|plan| plan.scratch_basis != Basis::Computed).filter_map(|plan| {
         let cause = admission::obstacle(plan.spec())?;
         Some(format!("{}: tare cannot run it, and only counts it: {cause}.", plan.spec().name))
     });
