@@ -5,9 +5,9 @@ use tare_formats::Weights;
 use tare_shim::Shim;
 use tare_tests::{HYBRID_FP8_MODEL, HYBRID_MODELS, expected_logits, tokens, tolerance};
 
-use crate::{all_logits, f16_tolerance, hybrid_kernels, load, load_with, options, some_fusions, spec, step_names};
-
-const VOCAB: usize = 320;
+use crate::{
+    VOCAB, all_logits, f16_tolerance, hybrid_kernels, load, load_with, options, some_fusions, spec, step_names,
+};
 
 #[test]
 fn every_form_matches_transformers_on_every_back_end_however_the_prompt_is_cut() {

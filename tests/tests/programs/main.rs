@@ -14,6 +14,9 @@ use tare_shim::Shim;
 use tare_tests::fixtures;
 use tare_tests::tolerance::{self, Tolerance};
 
+/// Of every fixture here.
+const VOCAB: usize = 320;
+
 /// Every CPU kernel, and a GPU's two paths.
 fn kernels() -> impl Iterator<Item = Kernel> {
     Kernel::available().chain([Kernel::Portable, Kernel::Tuned])

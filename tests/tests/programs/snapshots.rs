@@ -5,9 +5,7 @@ use std::ops::ControlFlow;
 use tare_engine::{Chat, Engine, Kernel, Prompt, Request, Sequence, Tokenizer};
 use tare_tests::{expected_logits, tokens, tolerance};
 
-use crate::{f16_tolerance, hybrid_kernels, load, logits_after, options, spec};
-
-const VOCAB: usize = 320;
+use crate::{VOCAB, f16_tolerance, hybrid_kernels, load, logits_after, options, spec};
 
 #[test]
 fn after_any_cut_the_logits_are_those_of_a_fresh_run() {

@@ -2,9 +2,7 @@ use tare_engine::{CacheCheck, CacheType, Kernel};
 use tare_tests::tolerance;
 use tare_tests::{WINDOWED_MODELS, copy_of, edit_json, expected_logits, tokens};
 
-use crate::{all_logits, kernels, load, logits_after, options, tolerance_of};
-
-const VOCAB: usize = 320;
+use crate::{VOCAB, all_logits, kernels, load, logits_after, options, tolerance_of};
 
 #[test]
 fn past_the_window_every_back_end_matches_transformers() {
