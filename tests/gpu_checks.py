@@ -18,16 +18,18 @@ from array import array
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
 TIERED = ["t8", "t4", "t3", "t2"]
 CACHE_TYPES = ["f32", "f16", "bf16", "q8_0", "q5_0", "q4_0", *TIERED]
-# The relative error in logits that cuBLAS and Candle's quantised products may add, by rounding activations.
+# The relative error in logits that the tensor cores may add, by rounding weights and activations to 16 bits.
 ROUNDING = 0.04
-PROMPT_TOKENS, STEPS = 512, 128
+PROMPT_TOKENS, LONG_PROMPT_TOKENS, STEPS, BATCH = 512, 8192, 128, 16
+# The targets: decode's share of a copy's speed, a batch's rate over one sequence's, and the plan over the driver's count.
+DECODE_SHARE, BATCH_GAIN, PLAN_MARGIN = 0.85, 10, 1.05
 BASELINE_SECONDS = 150
 REFERENCE = ["--device", "cpu", "--kernel", "reference"]
 
@@ -41,8 +43,13 @@ MOE |= {"num_hidden_layers": 48, "num_key_value_heads": 4}
 MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
 TINY = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
 TINY |= {"num_attention_heads": 8, "head_dim": 32, "moe_intermediate_size": 32}
-# The name, the shape, a GGUF type or none, and the decode target on an H100 in tokens a second.
-BENCHES = [("Qwen3-8B", DENSE, None, 185), ("Qwen3-8B", DENSE, "Q4_K_M", None), ("Qwen3-30B-A3B", MOE, None, 300)]
+HYBRID = {"model_type": "qwen3_5_moe_text", "hidden_size": 2048, "num_hidden_layers": 40, "vocab_size": 248320}
+HYBRID |= {"head_dim": 256, "num_attention_heads": 16, "num_key_value_heads": 2, "partial_rotary_factor": 0.25}
+HYBRID |= {"full_attention_interval": 4, "linear_conv_kernel_dim": 4, "linear_num_key_heads": 16}
+HYBRID |= {"linear_num_value_heads": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+HYBRID |= {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
+HYBRID |= {"shared_expert_intermediate_size": 512}
+SHAPES = {"Qwen3-8B": DENSE, "Qwen3-30B-A3B": MOE, "Qwen3.5-35B-A3B": HYBRID}
 
 Check = tuple[str, Callable[[], str]]
 
@@ -99,10 +106,10 @@ class Checks:
         path.write_text(" ".join(str(at * at % 317) for at in range(count)))
         return path
 
-    def config(self, name: str, shape: dict[str, Any]) -> Path:
+    def config(self, name: str) -> Path:
         path = self.work / name / "config.json"
         path.parent.mkdir(exist_ok=True)
-        path.write_text(json.dumps(QWEN3 | SHARED | shape | (TINY if self.cpu else {})))
+        path.write_text(json.dumps(QWEN3 | SHARED | SHAPES[name] | (TINY if self.cpu else {})))
         return path
 
     def compare(self, model: str, tokens: Path, truth: list[float], path: str, kv: str, chunk: int, *split: str) -> str:
@@ -111,7 +118,7 @@ class Checks:
         on_cpu = self.logits(model, tokens, *REFERENCE, "--kv", kv)
         found = self.logits(model, tokens, *self.path(path), "--kv", kv, "--chunk", chunk, *split)
         off, cost, apart = error(found, truth, count), error(on_cpu, truth, count), error(found, on_cpu, count)
-        exact = path == "tuned" and chunk == 1 and not split and not (self.cpu and model.startswith("blocks"))
+        exact = path == "tuned" and chunk <= 4 and not split and not (self.cpu and "blocks" in model)
         holds = apart <= 1e-4 + 0.25 * cost if exact else off <= ROUNDING + 1.25 * cost
         return require(holds, f"off by {off:.1e}, the CPU by {cost:.1e}; they are {apart:.1e} apart")
 
@@ -125,19 +132,27 @@ class Checks:
         tokens = self.long_tokens(300)
         return self.compare("dense", tokens, self.logits("dense", tokens, *REFERENCE, "--kv", "f32"), path, kv, chunk)
 
+    def borrowed(self) -> str:
+        tokens = self.long_tokens(300)
+        truth = self.logits("hybrid-moe", tokens, *REFERENCE, "--kv", "f32")
+        return self.compare("hybrid-moe", tokens, truth, "portable" if self.cpu else "tuned", "f16", 300, "--cpu-moe")
+
     def answers(self) -> Iterator[Check]:
-        paths = [("tuned", 1), ("portable", 64)]
-        cases = [(m, path, kv, chunk) for m in ("dense", "moe") for path, chunk in paths for kv in CACHE_TYPES]
-        others = ["dense/model.gguf", "moe-step", "moe-tied/model.gguf", "blocks/model.gguf", "qwen2", "yarn"]
-        cases += [(model, path, "f32", chunk) for model in others for path, chunk in [*paths, ("tuned", 64)]]
+        # One token, a few, a batch and a long pass each have kernels of their own.
+        paths = [("tuned", 1), ("tuned", 64), ("portable", 64)]
+        cases = [("dense", path, kv, chunk) for path, chunk in paths for kv in CACHE_TYPES]
+        others = ["moe", "moe-tied/model.gguf", "blocks/model.gguf", "rare-blocks/model.gguf", "fp8", "qwen2", "yarn"]
+        others += ["window", "biases", "hybrid", "hybrid-moe/model.gguf", "hybrid-fp8", "next"]
+        cases += [(model, path, "f32" if chunk <= 4 else "f16", chunk) for model in others for path, chunk in [*paths, ("tuned", 3), ("tuned", 11)]]
         for case in cases:
             yield "logits of {}, {}, {}, chunks of {}".format(*case), partial(self.fixture, *case)
-        for split in (["--cpu-moe"], ["--gpu-layers", "1"]):
+        for split in (["--cpu-moe"], ["--n-cpu-moe", "1"], ["--gpu-layers", "1"]):
             path = "portable" if self.cpu else "tuned"
             yield f"logits of moe, {' '.join(split)}", partial(self.fixture, "moe", path, "f32", 1, *split)
+        yield "300 tokens with experts on loan", self.borrowed
         for kv in TIERED:
             for path, chunk in paths:
-                yield f"300 tokens, {path}, {kv}", partial(self.retired, path, kv, chunk)
+                yield f"300 tokens, {path}, {kv}, chunks of {chunk}", partial(self.retired, path, kv, chunk)
 
     def sanitized(self, tool: str, model: str, kv: str, count: int, chunk: int) -> str:
         require(self.cpu or bool(shutil.which("compute-sanitizer")), "compute-sanitizer is not on the PATH")
@@ -147,7 +162,8 @@ class Checks:
 
     def sanitizers(self) -> Iterator[Check]:
         # Between them: every kernel, every weight type, split attention, retired blocks, prefill and graph replay.
-        cases = [("blocks/model.gguf", "q4_0", 36, 1), ("moe", "f16", 20, 9), ("dense", "t3", 150, 49)]
+        cases = [("blocks/model.gguf", "q4_0", 36, 1), ("rare-blocks/model.gguf", "f16", 20, 9)]
+        cases += [("dense", "t3", 150, 49), ("hybrid-fp8", "f16", 40, 37)]
         for tool in ("memcheck", "racecheck"):
             for case in cases:
                 yield f"{tool} of {case[0]}, {case[1]}", partial(self.sanitized, tool, *case)
@@ -161,13 +177,19 @@ class Checks:
     def ledgers(self) -> Iterator[Check]:
         return ((f"kv, {kv}", partial(self.ledger, kv)) for kv in ("f16", "q8_0", "t4"))
 
-    def peak(self, path: str) -> str:
-        flags = ["--quant", "Q4_K_M", "-c", 600 if self.cpu else 8192, *self.path(path)]
-        measured = json.loads(self.tare("fit", self.config("Qwen3-8B", DENSE), "--measure", "--json", *flags))[
-            "measured"
-        ]
-        require(measured and (self.cpu or measured["gpu_used_bytes"]), "nothing was measured")
-        return require(measured["within_plan"], json.dumps(measured))
+    def against_plan(self, figures: dict[str, Any], margin: float) -> str:
+        if self.cpu:
+            return "no GPU to count"
+        used, planned = figures["gpu_used_bytes"], figures["gpu_planned_bytes"]
+        return require(used <= planned <= margin * used, f"{planned} bytes planned, {planned / used:.3f} of the {used} in use")
+
+    def peak(self, name: str, path: str, *flags: object) -> str:
+        """The plan holds for either path, so only the tuned one has to come close to it."""
+        flags = ("--quant", "Q4_K_M", "-c", 600 if self.cpu else 8192, *self.path(path), *flags)
+        measured = json.loads(self.tare("fit", self.config(name), "--measure", "--json", *flags))["measured"]
+        require(measured and measured["within_plan"], json.dumps(measured))
+        host = f"the host's peak is {measured['peak_rss_bytes']} of {measured['planned_bytes']}"
+        return f"{self.against_plan(measured, PLAN_MARGIN if path == 'tuned' else math.inf)}; {host}"
 
     def beside(self, *arguments: str) -> dict[str, Any]:
         """What this script's torch half prints, in a process of its own so that its memory is given back."""
@@ -181,42 +203,61 @@ class Checks:
         require(bool(lines), f"torch gave no figure: {complaint}")
         return lines[-1]
 
-    def bench(self, name: str, shape: dict[str, Any], quant: str | None, target: int | None) -> str:
-        config, card = self.config(name, shape), self.beside()
-        flags = [*self.path("tuned"), *(["--quant", quant] if quant else [])]
-        [row] = json.loads(
-            self.tare("bench", config, "--random-weights", "-p", PROMPT_TOKENS, "-n", STEPS, "--json", *flags)
-        )
-        prefill, decode = row["prefill_tokens_per_s"], row["decode_tokens_per_s"]
-        share = decode * row["read_bytes_per_token"] / card["copy"]
-        found = f"prefill {prefill:.0f} and decode {decode:.1f} tokens a second, {share:.0%} of the "
-        found += f"{card['copy'] / 1e9:.0f} GB/s that a copy moves on the {card['name']}"
-        holds = True
-        if not self.cpu:
-            found += f"; {row['gpu_used_bytes']} bytes in use of {row['gpu_planned_bytes']} planned"
-            holds = row["gpu_used_bytes"] <= row["gpu_planned_bytes"]
-        if target and "H100" in card["name"]:
-            found, holds = f"{found}; the target is {target}", holds and decode >= target
-        if not quant:
-            try:
-                other = self.beside(str(config.parent))
-            except Failure as failure:
-                raise Failure(f"{found}; {failure}") from None
-            compiled = f"{other['decode']:.1f}" if "decode" in other else "not measured"
-            found += f"; transformers: prefill {other['prefill']:.0f}, compiled decode {compiled}"
-            holds = holds and ("decode" in other if self.cpu else prefill >= other["prefill"])
-        return require(holds, found)
+    def bench(self, name: str, prompt: int, steps: int, *flags: object) -> dict[str, Any]:
+        sizes = ["-p", min(prompt, 64) if self.cpu else prompt, "-n", min(steps, 8) if self.cpu else steps]
+        flags = (*sizes, *self.path("tuned"), *flags)
+        return json.loads(self.tare("bench", self.config(name), "--random-weights", "--json", *flags))[0]
+
+    def speed(self, name: str, quant: str | None, least_share: float = 0, least_gain: float = 0) -> str:
+        flags = ["--quant", quant] if quant else []
+        one = self.bench(name, PROMPT_TOKENS, STEPS, *flags)
+        many = self.bench(name, 0, STEPS, "--batch", BATCH, *flags)
+        prefill, decode, batch = one["prefill_tokens_per_s"], one["decode_tokens_per_s"], many["decode_tokens_per_s"]
+        share = decode * one["read_bytes_per_token"] / self.card["copy"]
+        found = f"prefill {prefill:.0f} and decode {decode:.1f} tokens a second, {share:.1%} of the "
+        found += f"{self.card['copy'] / 1e9:.0f} GB/s that a copy moves on the {self.card['name']}; "
+        found += f"{BATCH} sequences {batch:.0f}, {batch / decode:.1f} times one"
+        require(self.cpu or (share >= least_share and batch >= least_gain * decode), found)
+        return f"{found}; {self.against_plan(one, math.inf)}; {self.against_plan(many, math.inf)}"
+
+    def long_prompt(self) -> str:
+        """transformers reads it in one pass, so tare may take a long chunk too."""
+        rates = {
+            chunk: self.bench("Qwen3-8B", LONG_PROMPT_TOKENS, 0, "--chunk", chunk)["prefill_tokens_per_s"]
+            for chunk in (512, 4096)
+        }
+        other = self.beside(str(self.config("Qwen3-8B").parent))["prefill"]
+        found = ", ".join(f"{rate:.0f} in chunks of {chunk}" for chunk, rate in rates.items())
+        return require(self.cpu or max(rates.values()) >= other, f"{found}; transformers {other:.0f} tokens a second")
+
+    @cached_property
+    def card(self) -> dict[str, Any]:
+        return self.beside()
+
+    def memory(self) -> Iterator[Check]:
+        """These read the whole card's memory."""
+        for name, path, *flags in [
+            ("Qwen3-8B", "tuned"),
+            ("Qwen3-8B", "portable"),
+            ("Qwen3-30B-A3B", "tuned", "--cpu-moe"),
+            ("Qwen3.5-35B-A3B", "tuned"),
+        ]:
+            path = "portable" if self.cpu and flags else path
+            yield f"the plan for {' '.join([name, *flags])}, {path}", partial(self.peak, name, path, *flags)
+
+    def speeds(self) -> Iterator[Check]:
+        yield "Qwen3-8B, BF16", partial(self.speed, "Qwen3-8B", None, DECODE_SHARE, BATCH_GAIN)
+        yield f"Qwen3-8B, BF16, {LONG_PROMPT_TOKENS} tokens", self.long_prompt
+        for name in SHAPES:
+            yield f"{name}, Q4_K_M", partial(self.speed, name, "Q4_K_M")
 
     def full_size(self) -> Iterator[Check]:
-        """These read the whole card's memory, or time it."""
-        for path in ("tuned", "portable"):
-            yield f"the plan against the driver, {path}", partial(self.peak, path)
-        for bench in BENCHES:
-            yield f"bench of {bench[0]}, {bench[2] or 'BF16'}", partial(self.bench, *bench)
+        yield from self.memory()
+        yield from self.speeds()
 
 
 def torch_half(device: str, folder: str | None = None) -> None:
-    """Prints a copy's speed or, given a config, transformers'. Prefill comes first, in case compiling is too slow."""
+    """Prints a copy's speed or, given a config, that of transformers' prefill."""
     import torch
 
     on_gpu = device != "cpu"
@@ -239,27 +280,14 @@ def torch_half(device: str, folder: str | None = None) -> None:
         print(json.dumps({"name": torch.cuda.get_device_name() if on_gpu else "CPU", "copy": moved}))
         return
 
-    from transformers import AutoConfig, AutoModelForCausalLM, StaticCache
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.from_pretrained(folder)
     with torch.device(device), torch.no_grad():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-        tokens = torch.randint(config.vocab_size, (1, PROMPT_TOKENS))
+        tokens = torch.randint(config.vocab_size, (1, LONG_PROMPT_TOKENS if on_gpu else 64))
     with torch.no_grad():
-        found = {"prefill": PROMPT_TOKENS / seconds(lambda: model(tokens, logits_to_keep=1))}
-        print(json.dumps(found), flush=True)
-        cache = StaticCache(config=config, max_cache_len=STEPS + 1)
-        step = torch.compile(model, mode="reduce-overhead") if on_gpu else torch.compile(model, backend="eager")
-        positions = torch.arange(STEPS + 1, device=device)[None]
-        steps = STEPS if on_gpu else 4
-
-        def decode() -> None:
-            cache.reset()
-            for at in range(steps + 1):
-                token, position = tokens[:, at : at + 1].clone(), positions[:, at : at + 1].clone()
-                (step if at else model)(token, position_ids=position, past_key_values=cache).logits.cpu()
-
-        print(json.dumps(found | {"decode": (steps + 1) / seconds(decode)}))
+        print(json.dumps({"prefill": tokens.numel() / seconds(lambda: model(tokens, logits_to_keep=1))}))
 
 
 def passes(check: Check) -> bool:
@@ -280,7 +308,7 @@ def main() -> int:
     parser.add_argument("binary", type=Path, help="tare, built with --features cuda unless --cpu is given")
     parser.add_argument("--cpu", action="store_true")
     parser.add_argument("--gpu", type=int, default=0, metavar="N", help="which GPU; nothing else should be using it")
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="full_size is memory and speed")
+    parser.add_argument("--only", nargs="+", choices=[*parts, "memory", "speeds"], default=parts, help="full_size is the last two")
     arguments = parser.parse_args()
     if not arguments.binary.is_file():
         parser.error(f"there is no {arguments.binary}")
@@ -291,7 +319,7 @@ def main() -> int:
         if not passes(("the device opens", partial(checks.fixture, "blocks/model.gguf", "portable", "f32", 64))):
             return 1
         for part in arguments.only:
-            with ThreadPoolExecutor(1 if part == "full_size" or arguments.cpu else 6) as pool:
+            with ThreadPoolExecutor(1 if part not in parts[:3] or arguments.cpu else 8) as pool:
                 results += pool.map(passes, getattr(checks, part)())
     where = "on the CPU, which says nothing of a GPU" if arguments.cpu else f"on GPU {arguments.gpu}"
     print(f"{sum(results)} of {len(results)} checks passed {where}, in {time.monotonic() - started:.0f} s")

@@ -1,37 +1,43 @@
-//! With the `cuda` feature, compiles the kernels to PTX.
+//! With the `cuda` feature, compiles the kernels.
+
+mod grids;
 
 use std::env;
 use std::path::PathBuf;
 use std::process::Command;
 
-/// Ampere. Candle's bf16 kernels need it, and the driver compiles our PTX for anything newer.
+/// Ampere: the first with bf16 on the tensor cores.
 const OLDEST: u32 = 80;
+/// Hopper. The driver compiles this one's PTX for any card from it on that the build has no machine code for.
+const PORTABLE: u32 = 90;
 
-fn main() -> Result<(), String> {
+fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=build.rs");
     if env::var_os("CARGO_FEATURE_CUDA").is_none() {
         return Ok(());
     }
     println!("cargo::rerun-if-changed=cu");
-    println!("cargo::rerun-if-env-changed=NVCC");
-    println!("cargo::rerun-if-env-changed=CUDA_COMPUTE_CAP");
+    for name in ["NVCC", "CUDA_COMPUTE_CAP", "TARE_CUDA_CAPS"] {
+        println!("cargo::rerun-if-env-changed={name}");
+    }
     // Candle's kernels are built for this capability, and do not load on an older card.
-    let candle = env::var("CUDA_COMPUTE_CAP").ok().and_then(|cap| cap.parse().ok()).unwrap_or(OLDEST);
-    println!("cargo::rustc-env=TARE_OLDEST_CAPABILITY={}", candle.max(OLDEST));
+    let oldest = env::var("CUDA_COMPUTE_CAP").ok().and_then(|cap| cap.parse().ok()).unwrap_or(OLDEST).max(OLDEST);
+    println!("cargo::rustc-env=TARE_OLDEST_CAPABILITY={oldest}");
 
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("cargo sets OUT_DIR")?);
-    let nvcc = |arguments: &[&str], input: PathBuf, output: &str| {
-        let status = Command::new(env::var_os("NVCC").unwrap_or("nvcc".into()))
-            .args(["-std=c++17", "-O3", &format!("-arch=sm_{OLDEST}")])
-            .args(arguments)
-            .arg(input)
-            .arg("-o")
-            .arg(out.join(output))
-            .status()
-            .map_err(|error| format!("cannot run nvcc ({error}); docs/cuda.md says how to install it"))?;
-        status.success().then_some(()).ok_or(format!("nvcc failed ({status})"))
-    };
-    nvcc(&["--ptx"], "cu/kernels.cu".into(), "kernels.ptx")?;
-    // Assembling finds now what the driver would find at load, such as too much shared memory.
-    nvcc(&["--cubin"], out.join("kernels.ptx"), "kernels.cubin")
+    grids::write_header(&out)?;
+    let capabilities = env::var("TARE_CUDA_CAPS").unwrap_or(oldest.to_string());
+    let machine_code = capabilities.split_whitespace().map(|cap| format!("-gencode=arch=compute_{cap},code=sm_{cap}"));
+    // Its report of each kernel's registers and spills lands in the build's `stderr` file, where `.ci/cuda` reads it.
+    let status = Command::new(env::var_os("NVCC").unwrap_or("nvcc".into()))
+        .args(["-std=c++17", "-O3", "--fatbin", "--threads=0", "-Xptxas=-v", "cu/kernels.cu"])
+        .args(machine_code)
+        .arg(format!("-gencode=arch=compute_{PORTABLE},code=compute_{PORTABLE}"))
+        .arg("-I")
+        .arg(&out)
+        .arg("-o")
+        .arg(out.join("kernels.fatbin"))
+        .status()
+        .map_err(|error| format!("cannot run nvcc ({error}); docs/cuda.md says how to install it"))?;
+    Ok(status.success().then_some(()).ok_or(format!("nvcc failed ({status})"))?)
 }

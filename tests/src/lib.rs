@@ -25,7 +25,7 @@ pub const FLOAT_MODELS: [&str; 12] = [
     "llama/model.gguf",
 ];
 pub const BLOCKS_MODEL: &str = "blocks/model.gguf";
-/// Like those two, in types that only the CPU runs.
+/// Like those two, in rarer types.
 pub const FP8_MODEL: &str = "fp8";
 pub const RARE_BLOCKS_MODEL: &str = "rare-blocks/model.gguf";
 /// Float models with a sliding window that their 41 tokens go past.

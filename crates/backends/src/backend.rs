@@ -26,6 +26,11 @@ pub trait Backend: Send {
     /// Works out the step's outputs from its inputs. Rows that `keep` leaves out may be left with any value.
     fn run(&mut self, step: &Step, feeds: &mut [Feed], keep: Keep) -> Result<()>;
 
+    /// Whether, in this pass, it would rather copy a step's weights from main memory than leave the step to the host.
+    fn borrows(&self, _: &Step) -> bool {
+        false
+    }
+
     /// Cuts the pass down to the last row of each feed. `live` are the values that are still needed.
     fn keep_last(&mut self, feeds: &[Feed], live: &[Value]) -> Result<()>;
 

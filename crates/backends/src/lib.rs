@@ -17,7 +17,7 @@ mod threads;
 
 pub use backend::{Backend, Feed, Keep};
 pub use cpu::{Cpu, exact_prefix};
-pub use cuda::{Cuda, Mismatch};
+pub use cuda::{Cuda, Mismatch, check_products};
 pub use model::{LoadError, Model};
 pub use profile::Profile;
 pub use reference::{Products, Reference};

@@ -1,11 +1,11 @@
 //! A weight matrix where it lies in the mapped file, and its copy on a device if it has one.
-//!
-//! Candle never sees the mapped bytes: it casts a tensor's storage to blocks, and a file need not align them.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{Device, Result, Tensor};
 use tare_cpu::matmul;
+use tare_cuda::Driver;
 use tare_formats::Stored;
 use tare_quant::BlockType;
 
@@ -19,11 +19,19 @@ impl Matrix {
         Self { stored, resident: None }
     }
 
-    /// Copies the matrix to a device, in its stored type.
-    pub fn on(stored: Stored, device: &Device) -> Result<Self> {
-        let resident = tare_cuda::Matrix::upload(stored.kind, stored.rows, stored.columns, stored.bytes(), device)?;
-        stored.release();
-        Ok(Self { stored, resident: Some(resident) })
+    /// Moves the matrix to a driver's device, in its stored type. With no driver, a tensor in main memory stands in.
+    pub fn on(stored: Stored, driver: Option<&Arc<dyn Driver>>) -> Result<Self> {
+        let mut matrix = Self::new(stored);
+        matrix.resident = Some(matrix.copied(driver)?);
+        matrix.stored.release();
+        Ok(matrix)
+    }
+
+    pub(crate) fn copied(&self, driver: Option<&Arc<dyn Driver>>) -> Result<tare_cuda::Matrix> {
+        let Stored { kind, rows, columns, .. } = self.stored;
+        let stored =
+            tare_cuda::Stored { kind, rows, columns, bytes: self.stored.bytes(), scales: self.stored.scales() };
+        tare_cuda::Matrix::upload(stored, driver)
     }
 
     pub fn resident(&self) -> Option<&tare_cuda::Matrix> {
@@ -42,19 +50,16 @@ impl Matrix {
         self.stored.columns
     }
 
-    /// Some rows, widened to f32, on the matrix's device.
+    /// Some rows as f32, on the matrix's device.
     pub fn widen(&self, rows: Range<usize>) -> Result<Tensor> {
-        match &self.resident {
-            Some(tare_cuda::Matrix::Floats(floats)) => floats.narrow(0, rows.start, rows.len())?.to_dtype(DType::F32),
-            Some(tare_cuda::Matrix::Blocks(blocks)) => {
-                blocks.embedding(&Tensor::arange(rows.start as u32, rows.end as u32, &Device::Cpu)?)
-            }
-            None => {
-                let (shape, mut values) = ((rows.len(), self.columns()), vec![0.0; rows.len() * self.columns()]);
-                rows.zip(values.chunks_exact_mut(self.columns())).for_each(|(row, out)| self.decode_row(row, out));
-                Tensor::from_vec(values, shape, &Device::Cpu)
-            }
+        if let Some(unpacked) = self.resident.as_ref().map(|own| own.unpacked(rows.clone())).transpose()?.flatten() {
+            return Ok(unpacked);
         }
+        let shape = (rows.len(), self.columns());
+        let mut values = vec![0.0; rows.len() * self.columns()];
+        rows.zip(values.chunks_exact_mut(self.columns())).for_each(|(row, out)| self.decode_row(row, out));
+        let device = self.resident.as_ref().map_or(&Device::Cpu, tare_cuda::Matrix::device);
+        Tensor::from_vec(values, shape, device)
     }
 
     pub(crate) fn mapped(&self) -> matmul::Matrix<'_> {

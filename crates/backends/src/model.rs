@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use candle_core::{Device, Tensor};
+use tare_cuda::Driver;
 use tare_formats::{Stored, Weights};
 use tare_models::{Attention, Op, Program, Weight, WeightId};
-use tare_plan::Offload;
+use tare_plan::Placement;
 use tare_plan::steps::Steps;
 use tare_quant::tiers::Pairs;
 
@@ -27,6 +28,7 @@ pub struct Model {
     /// A GPU's own copy of an embedding that is also the head. The table itself stays in main memory.
     tied_head: Option<Matrix>,
     pub(crate) rotaries: Vec<Rotary>,
+    driver: Option<Arc<dyn Driver>>,
 }
 
 enum Loaded {
@@ -42,7 +44,8 @@ enum Home<'a> {
     Mapped,
     /// Mapped, and read in now.
     Resident,
-    Device(&'a Device),
+    /// With no driver, Candle's CPU device.
+    Device(Option<&'a Arc<dyn Driver>>),
 }
 
 impl Model {
@@ -52,31 +55,31 @@ impl Model {
         Self::load(steps, weights, &homes, None)
     }
 
-    /// Copies to `device` the head and the weights of each step that `offload` takes, and makes the rest resident.
+    /// Copies to the driver's device the head and the weights of each offloaded step, and makes the rest resident.
     pub fn offloaded(
         steps: Arc<Steps>,
         weights: &Weights,
-        offload: Offload,
-        device: &Device,
+        placement: Placement,
+        driver: Option<&Arc<dyn Driver>>,
     ) -> Result<Self, LoadError> {
         let program = steps.program();
         let mut homes = vec![Home::Resident; steps.model.weights.len()];
-        steps.offloaded_weights(offload).into_iter().for_each(|id| homes[id.0] = Home::Device(device));
+        steps.offloaded_weights(placement).into_iter().for_each(|id| homes[id.0] = Home::Device(driver));
         let mut tied_head = None;
         for node in &program.nodes {
             let Op::Embed(table) = node.op else { continue };
             homes[table.0] = Home::Mapped;
             if table == program.head.weight {
-                tied_head = Some(Matrix::on(weights.stored(steps.model.weight(table), 0)?, device)?);
+                tied_head = Some(Matrix::on(weights.stored(steps.model.weight(table), 0)?, driver)?);
             }
         }
-        Self::load(steps, weights, &homes, tied_head)
+        Ok(Self { driver: driver.cloned(), ..Self::load(steps, weights, &homes, tied_head)? })
     }
 
     fn load(steps: Arc<Steps>, files: &Weights, homes: &[Home], tied_head: Option<Matrix>) -> Result<Self, LoadError> {
         let weights = steps.model.weights.iter().zip(homes).map(|(weight, &home)| load(weight, files, home));
         let weights = weights.collect::<Result<_, _>>()?;
-        let mut model = Self { steps: steps.clone(), weights, tied_head, rotaries: Vec::new() };
+        let mut model = Self { steps: steps.clone(), weights, tied_head, rotaries: Vec::new(), driver: None };
         for rotary in &steps.program().rotaries {
             let divisors = rotary.divisors.map(|id| model.vector(id).to_vec1()).transpose()?.unwrap_or_default();
             model.rotaries.push(Rotary::new(rotary, &divisors));
@@ -86,11 +89,21 @@ impl Model {
 
     /// The bytes of the matrices on a device, read from their tensors.
     pub fn resident_bytes(&self) -> u64 {
+        self.resident_matrices().map(|(_, resident)| resident.bytes() as u64).sum()
+    }
+
+    /// Each with its copy on the device.
+    pub(crate) fn resident_matrices(&self) -> impl Iterator<Item = (&Matrix, &tare_cuda::Matrix)> {
         let matrices = self.weights.iter().flat_map(|weight| match weight {
             Loaded::Vector(_) => &[][..],
             Loaded::Matrices(matrices) => matrices,
         });
-        matrices.chain(&self.tied_head).filter_map(Matrix::resident).map(|matrix| matrix.bytes() as u64).sum()
+        matrices.chain(&self.tied_head).filter_map(|matrix| Some((matrix, matrix.resident()?)))
+    }
+
+    /// The device's copy of a matrix, made now if it has none.
+    pub(crate) fn on_device(&self, matrix: &Matrix) -> candle_core::Result<tare_cuda::Matrix> {
+        matrix.resident().cloned().map_or_else(|| matrix.copied(self.driver.as_ref()), Ok)
     }
 
     pub(crate) fn program(&self) -> &Program {
@@ -139,10 +152,11 @@ fn load(weight: &Weight, files: &Weights, home: Home) -> Result<Loaded, LoadErro
         return Ok(Loaded::Matrices(Vec::new()));
     } else if weight.is_widened() {
         let values = widened(weight, files)?;
-        return Ok(Loaded::Vector(if let Home::Device(device) = home { values.to_device(device)? } else { values }));
+        let device = if let Home::Device(Some(driver)) = home { driver.device() } else { &Device::Cpu };
+        return Ok(Loaded::Vector(values.to_device(device)?));
     }
     let place = |stored: Stored| match home {
-        Home::Device(device) => Matrix::on(stored, device),
+        Home::Device(driver) => Matrix::on(stored, driver),
         Home::Resident => {
             stored.populate();
             Ok(Matrix::new(stored))

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::Result;
 use tare_models::{Op, Value};
-use tare_plan::Offload;
+use tare_plan::Placement;
 use tare_plan::steps::{Step, Steps, Work};
 
 use crate::backend::{Backend, Feed, Keep};
@@ -14,7 +14,7 @@ const DEVICE: usize = 1;
 
 pub struct Split {
     steps: Arc<Steps>,
-    offload: Offload,
+    placement: Placement,
     sides: [Box<dyn Backend>; 2],
     /// By [`Value`]: which sides hold its rows.
     holders: Vec<[bool; 2]>,
@@ -22,9 +22,9 @@ pub struct Split {
 }
 
 impl Split {
-    pub fn new(steps: Arc<Steps>, offload: Offload, host: Box<dyn Backend>, device: Box<dyn Backend>) -> Self {
+    pub fn new(steps: Arc<Steps>, placement: Placement, host: Box<dyn Backend>, device: Box<dyn Backend>) -> Self {
         let holders = vec![[false; 2]; steps.program().nodes.len()];
-        Self { steps, offload, sides: [host, device], holders, passing: Vec::new() }
+        Self { steps, placement, sides: [host, device], holders, passing: Vec::new() }
     }
 
     fn bring(&mut self, value: Value, side: usize) -> Result<()> {
@@ -49,7 +49,9 @@ impl Backend for Split {
     fn run(&mut self, step: &Step, feeds: &mut [Feed], keep: Keep) -> Result<()> {
         // The embedding's table is in main memory.
         let is_embedding = matches!(step.work, Work::Single(Op::Embed(_)));
-        let side = if !is_embedding && self.steps.is_offloaded(step, self.offload) { DEVICE } else { HOST };
+        let is_borrowed = self.steps.is_in_offloaded_layer(step, self.placement) && self.sides[DEVICE].borrows(step);
+        let is_offloaded = !is_embedding && self.steps.is_offloaded(step, self.placement);
+        let side = if is_offloaded || is_borrowed { DEVICE } else { HOST };
         step.inputs.iter().try_for_each(|&input| self.bring(input, side))?;
         step.outputs.iter().for_each(|&output| self.hold_only(output, side));
         self.sides[side].run(step, feeds, keep)

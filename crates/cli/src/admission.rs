@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::Result;
 use serde::Serialize;
-use tare_engine::{AdmissionError, Backing, Options, Remedy, Shortfall};
+use tare_engine::{AdmissionError, Backing, Options, Remedy, Shortfall, Split};
 use tare_formats::{Source, Spec};
 use tare_plan::Side;
 
@@ -25,8 +25,14 @@ impl fmt::Display for DoesNotFit {
 
 impl std::error::Error for DoesNotFit {}
 
-/// Refuses a model that cannot run or cannot fit, and warns of one that will page.
-pub fn admit(source: &Source, spec: &Spec, flags: &Flags, options: &Options, backing: Backing) -> Result<()> {
+/// Refuses a model that cannot run or cannot fit, and warns of one that will page. Returns a split that was chosen.
+pub fn admit(
+    source: &Source,
+    spec: &Spec,
+    flags: &Flags,
+    options: &Options,
+    backing: Backing,
+) -> Result<Option<Split>> {
     let admission = match flags.builder(spec, options).backing(backing).admit() {
         Ok(admission) => admission,
         Err(AdmissionError::DoesNotFit(shortfall)) => {
@@ -44,7 +50,22 @@ pub fn admit(source: &Source, spec: &Spec, flags: &Flags, options: &Options, bac
             spec.name
         ));
     }
-    Ok(())
+    Ok(admission.chosen_split().inspect(|&split| note_split(&spec.name, split)))
+}
+
+/// Says what `--device auto` has chosen, in the flags that would ask for it.
+pub fn note_split(subject: &str, split: Split) {
+    let flags = split.offload.map_or("--device cpu".into(), |offload| {
+        let experts = split.cpu_moe_layers.map_or("--cpu-moe".into(), |layers| format!("--n-cpu-moe {layers}"));
+        let layers = offload.layers.map(|layers| format!("--gpu-layers {layers}"));
+        Vec::from_iter(offload.cpu_moe.then_some(experts).into_iter().chain(layers)).join(" ")
+    });
+    note(format!("the GPU is too small for {subject}; using {flags}, which fits and is estimated to be fastest"));
+}
+
+/// As a part of a list, if there are any.
+fn snapshots(bytes: u64) -> String {
+    if bytes == 0 { String::new() } else { format!(", snapshots {}", size(bytes)) }
 }
 
 fn misfit(shortfall: &Shortfall, options: &Options) -> Result<String> {
@@ -55,7 +76,8 @@ fn misfit(shortfall: &Shortfall, options: &Options) -> Result<String> {
             [gpu.weights_bytes, gpu.kv_bytes, gpu.scratch_bytes(), gpu.driver_bytes()].map(size);
         return Ok(format!(
             "does not fit the GPU: it needs {total} (weights {weights}, cache {cache}, scratch {scratch}, driver \
-             {driver}) and {} is {}; --device cpu leaves the GPU out",
+             {driver}{}) and {} is {}; --device cpu leaves the GPU out",
+            snapshots(gpu.snapshot_bytes),
             size(shortfall.memory.gpu_bytes),
             memory::on_gpu(&options.resolved()?)?.1,
         ));
@@ -63,10 +85,7 @@ fn misfit(shortfall: &Shortfall, options: &Options) -> Result<String> {
     let weights_bytes = plan.weights_bytes() + shortfall.needed_bytes - plan.total_bytes();
     let [weights, cache, scratch, runtime] =
         [weights_bytes, plan.kv_bytes(), plan.scratch_bytes(), plan.runtime_bytes()].map(size);
-    let snapshots = match plan.snapshot_bytes() {
-        0 => String::new(),
-        bytes => format!(", snapshots {}", size(bytes)),
-    };
+    let snapshots = snapshots(plan.snapshot_bytes());
     Ok(format!(
         "does not fit: it needs {total} (weights {weights}, cache {cache}, scratch {scratch}, runtime {runtime}\
          {snapshots}) and {} is free",
@@ -87,6 +106,7 @@ pub struct Worded {
     /// A type in which the largest model would fit, where no such file is at hand.
     quant: Option<String>,
     cpu_moe: Option<bool>,
+    n_cpu_moe: Option<usize>,
     gpu_layers: Option<usize>,
     /// On all devices together.
     total_bytes: u64,
@@ -107,6 +127,7 @@ impl From<&Remedy> for Worded {
             remedy.slots.map(|slots| ("fewer slots", format!("--slots {slots}"))),
             remedy.snapshots.map(|snapshots| ("fewer snapshots", format!("--snapshots {snapshots}"))),
             remedy.experts_on_cpu.then(|| ("experts on the CPU", "--cpu-moe".into())),
+            remedy.cpu_moe_layers.map(|layers| ("some experts on the CPU", format!("--n-cpu-moe {layers}"))),
             remedy.gpu_layers.map(|layers| ("fewer layers on the GPU", format!("--gpu-layers {layers}"))),
             model.clone().map(|model| (file, model)),
             remedy.mix.as_ref().map(|(mix, name)| (file, format!("a {mix} GGUF of {name}"))),
@@ -121,6 +142,7 @@ impl From<&Remedy> for Worded {
             model,
             quant: remedy.mix.as_ref().map(|(mix, _)| mix.to_string()),
             cpu_moe: remedy.experts_on_cpu.then_some(true),
+            n_cpu_moe: remedy.cpu_moe_layers,
             gpu_layers: remedy.gpu_layers,
             total_bytes: remedy.total_bytes,
         }

@@ -20,6 +20,9 @@ pub struct Flags {
     /// With a GPU: keep the experts in main memory and run them on the CPU
     #[arg(long, global = true)]
     pub cpu_moe: bool,
+    /// With a GPU: the same for the first N layers alone
+    #[arg(long, global = true, value_name = "N", conflicts_with = "cpu_moe")]
+    pub n_cpu_moe: Option<usize>,
     /// With a GPU: put only the last N layers on it, with their caches and the head [default: all]
     #[arg(long, global = true, value_name = "N")]
     pub gpu_layers: Option<usize>,
@@ -76,14 +79,18 @@ impl Flags {
         [settings.key_type, settings.value_type] = self.cache_types();
         settings.chunk_tokens = self.chunk.unwrap_or(settings.chunk_tokens);
         settings.threads = self.threads.map_or(settings.threads, NonZeroUsize::get);
-        let offload = Offload { layers: self.gpu_layers, cpu_moe: self.cpu_moe };
-        settings.gpu = (offload != Offload::default()).then_some(offload);
+        let offload = Offload {
+            layers: self.gpu_layers,
+            cpu_moe: self.cpu_moe || self.n_cpu_moe.is_some_and(|layers| layers > 0),
+        };
+        settings.gpu = (offload != Offload::default() || self.n_cpu_moe.is_some()).then_some(offload);
         options
     }
 
     pub fn extras(&self) -> Extras {
         let mut extras = Extras::default();
         extras.snapshots = self.snapshots.map_or(extras.snapshots, usize::from);
+        extras.cpu_moe_layers = self.n_cpu_moe;
         extras
     }
 

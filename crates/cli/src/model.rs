@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
-use tare_engine::{Backing, Engine, Options};
+use tare_engine::{Backing, Builder, Engine, Options, Split};
 use tare_formats::{HubSettings, Source, Spec};
 use tare_text::Tokenizer;
 
@@ -15,6 +15,8 @@ pub struct Model {
     /// As the user gave it.
     pub name: String,
     pub spec: Spec,
+    /// How it is to be shared with the GPU, where the flags left that open.
+    pub split: Option<Split>,
 }
 
 impl Model {
@@ -25,11 +27,12 @@ impl Model {
 
     /// As [`Self::open`], for a model that is to be loaded with `options`.
     pub fn open_to_run(name: &str, flags: &Flags, options: &Options) -> Result<Self> {
-        Self::read(name, &admitted(name, flags, options)?)
+        let (source, split) = admitted(name, flags, options)?;
+        Ok(Self { split, ..Self::read(name, &source)? })
     }
 
     pub fn read(name: &str, source: &Source) -> Result<Self> {
-        Ok(Self { name: name.into(), spec: Spec::read(source)? })
+        Ok(Self { name: name.into(), spec: Spec::read(source)?, split: None })
     }
 
     /// Call this before [`Self::engine`], so that the tokenizer's passing peak does not stack on the weights.
@@ -37,8 +40,12 @@ impl Model {
         about(&self.name, Tokenizer::load(&self.spec))
     }
 
+    pub fn builder(&self, flags: &Flags, options: &Options) -> Builder<'_> {
+        self.split.into_iter().fold(flags.builder(&self.spec, options), Builder::split)
+    }
+
     pub fn engine(&self, flags: &Flags, options: &Options) -> Result<Engine> {
-        let engine = loaded(&self.name, flags.builder(&self.spec, options).load_unadmitted())?;
+        let engine = loaded(&self.name, self.builder(flags, options).load_unadmitted())?;
         cache_choice::note_rings(engine.plan());
         let capacity = options.settings.context_tokens;
         let window = self.spec.window_tokens().unwrap_or(capacity);
@@ -69,11 +76,11 @@ pub fn about<T>(name: &str, result: Result<T, impl Into<anyhow::Error>>) -> Resu
 }
 
 /// The model's files on this machine. Its headers come first, so that what cannot run or fit is not downloaded.
-pub fn admitted(name: &str, flags: &Flags, options: &Options) -> Result<Source> {
+pub fn admitted(name: &str, flags: &Flags, options: &Options) -> Result<(Source, Option<Split>)> {
     let source = Source::parse(name)?;
     let source = if let Source::Hub(_) = source { source } else { download(&source)? };
-    about(name, admission::admit(&source, &Spec::read(&source)?, flags, options, Backing::File))?;
-    if let Source::Hub(_) = source { download(&source) } else { Ok(source) }
+    let split = about(name, admission::admit(&source, &Spec::read(&source)?, flags, options, Backing::File))?;
+    Ok((if let Source::Hub(_) = source { download(&source)? } else { source }, split))
 }
 
 /// The model's files on this machine, with a progress bar for each that has to be fetched.

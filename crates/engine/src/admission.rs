@@ -3,13 +3,13 @@
 use std::fmt;
 
 use tare_formats::{Source, Spec};
-use tare_plan::{Budget, CacheType, DRIVER_BYTES, Extras, FreeMemory, Plan};
+use tare_plan::{Budget, CacheType, DRIVER_BYTES, Extras, FreeMemory, Plan, Split};
 
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::options::Options;
 use crate::remedies::{Remedy, remedies};
-use crate::target::{card, check_gpu_types, check_tuned};
+use crate::target::card;
 
 /// Where an engine's weights come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,6 +71,8 @@ pub struct Admission {
     options: Options,
     plan: Plan,
     pages_within: Option<u64>,
+    may_split: bool,
+    chosen_split: Option<Split>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -96,11 +98,10 @@ pub struct Shortfall {
 
 impl Admission {
     pub(crate) fn unchecked(spec: &Spec, options: &Options, extras: Extras) -> Result<Self> {
+        let may_split = options.leave_split_open();
         let options = options.resolved()?;
         let plan = Plan::new(spec, &options.settings)?.with_extras(extras)?;
-        check_tuned(&plan, options.kernel)?;
-        check_gpu_types(&plan)?;
-        Ok(Self { options, plan, pages_within: None })
+        Ok(Self { options, plan, pages_within: None, may_split, chosen_split: None })
     }
 
     pub(crate) fn within(
@@ -112,6 +113,12 @@ impl Admission {
         let best = best_cache.and_then(|[keys, values]| memory.holding(self.plan.clone()).best_cache(keys, values));
         if let Some(plan) = best.and_then(|mut best| best.plans.pop()) {
             self.options.settings = plan.settings.clone();
+            self.plan = plan;
+        }
+        let split = self.may_split.then(|| memory.holding(self.plan.clone()).fastest_split()).flatten();
+        if let Some(plan) = split.and_then(|mut split| split.plans.pop()) {
+            self.options = self.options.with_split(plan.split());
+            self.chosen_split = Some(plan.split());
             self.plan = plan;
         }
         let host_bytes = backing.host_bytes(&self.plan);
@@ -139,6 +146,11 @@ impl Admission {
 
     pub fn plan(&self) -> &Plan {
         &self.plan
+    }
+
+    /// The split that [`Device::Auto`] took because the GPU is too small for the whole model.
+    pub fn chosen_split(&self) -> Option<Split> {
+        self.chosen_split
     }
 
     /// The free memory, if the weights do not all fit in it and so will be read from disk again and again.

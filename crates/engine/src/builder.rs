@@ -2,7 +2,7 @@
 
 use tare_cuda::Driver;
 use tare_formats::{Spec, Weights};
-use tare_plan::{CacheType, Extras, Plan, Settings};
+use tare_plan::{CacheType, Extras, Plan, Settings, Split};
 
 use crate::admission::{Admission, AdmissionError, Backing, Memory};
 use crate::device::Device;
@@ -79,6 +79,12 @@ impl Builder<'_> {
     /// Replaces all the settings that [`Options`] has no field for.
     pub fn extras(self, extras: Extras) -> Self {
         Self { extras, ..self }
+    }
+
+    /// Shares the model with the GPU as an earlier admission or plan did.
+    pub fn split(mut self, split: Split) -> Self {
+        self.extras.cpu_moe_layers = split.cpu_moe_layers;
+        Self { options: self.options.with_split(split), ..self }
     }
 
     /// A bound on the whole process's main memory, in place of what is free.

@@ -17,7 +17,6 @@ use tare_state::Sequence;
 use crate::device::{Device, Kernel};
 use crate::error::{Error, Result};
 use crate::load::{self, Loaded, explained};
-use crate::target::{check_gpu_types, check_tuned};
 
 static ENGINES_LOADED: AtomicU64 = AtomicU64::new(0);
 
@@ -43,7 +42,6 @@ impl Engine {
     #[allow(deprecated)]
     pub fn from_plan(plan: Plan, weights: &Weights, kernel: Kernel, driver: Option<Box<dyn Driver>>) -> Result<Self> {
         let shape = DecoderShape::of(&*plan.spec().runnable()?);
-        check_gpu_types(&plan).and(check_tuned(&plan, kernel))?;
         let device = match driver.as_ref().map(|driver| driver.device().location()) {
             Some(candle_core::DeviceLocation::Cuda { gpu_id }) => Device::Cuda(gpu_id),
             _ => Device::Cpu,

@@ -38,7 +38,8 @@ pub enum Error {
         .0.total_bytes(), .0.weights_bytes, .0.kv_bytes, .0.scratch_bytes(), .0.driver_bytes()
     )]
     GpuFull(Box<tare_plan::GpuPlan>),
-    #[error("tensor `{tensor}` is {kind}, which runs only on the CPU; a GPU takes a Q4_K_M, Q8_0 or BF16 file")]
+    /// Never returned: a GPU runs every type that the CPU does.
+    #[error("tensor `{tensor}` is {kind}, which runs only on the CPU")]
     NotOnGpu { tensor: String, kind: tare_formats::TensorType },
     #[error("the prompt is empty")]
     EmptyPrompt,

@@ -37,7 +37,7 @@ pub use scheduler::{Answer, Pass, Reuse, Scheduler, Task};
 pub use tare_backends::{Feed, Profile};
 pub use tare_cuda::Card;
 pub use tare_formats::{Source, Spec};
-pub use tare_plan::{CacheType, Extras, Offload, Plan, Settings};
+pub use tare_plan::{CacheType, Extras, Offload, Plan, Settings, Split};
 pub use tare_state::{LayerKind, LayerLedger, Sequence};
 pub use tare_text::{Chat, Delta, Prompt, Tokenizer};
 pub use target::{card, check_gpu_types};

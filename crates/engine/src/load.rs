@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use candle_core::Device;
-use tare_backends::{Backend, Cpu, Cuda, Model, Products, Reference, Split};
+use tare_backends::{Backend, Cpu, Cuda, Model, Products, Reference, Split, check_products};
 use tare_cpu::Isa;
 use tare_cuda::Driver;
 use tare_formats::Weights;
@@ -42,10 +42,17 @@ pub(crate) fn on_gpu(
     driver: Option<Box<dyn Driver>>,
 ) -> Result<Loaded> {
     let steps = plan.steps();
+    let driver: Option<Arc<dyn Driver>> = driver.map(Arc::from);
     let device = driver.as_ref().map_or(Device::Cpu, |driver| driver.device().clone());
-    let model = Arc::new(Model::offloaded(steps.clone(), weights, gpu.offload, &device)?);
-    let tuned =
-        driver.filter(|_| kernel != Kernel::Portable).map(|driver| tuned(plan, gpu, &model, driver)).transpose()?;
+    let model = Arc::new(Model::offloaded(steps.clone(), weights, gpu.placement, driver.as_ref())?);
+    if driver.is_some() {
+        check_products(&model)?;
+    }
+    let tuned = driver
+        .clone()
+        .filter(|_| kernel != Kernel::Portable)
+        .map(|driver| tuned(plan, gpu, &model, driver))
+        .transpose()?;
     let (kernel, mut backend, fallback): (_, Box<dyn Backend>, _) = match tuned {
         Some(Ok(tuned)) => (Kernel::Tuned, Box::new(tuned), None),
         unfit => {
@@ -53,20 +60,21 @@ pub(crate) fn on_gpu(
             (Kernel::Portable, Box::new(portable), unfit.and_then(Result::err))
         }
     };
-    if !steps.list.iter().all(|step| steps.is_offloaded(step, gpu.offload)) {
+    driver.map_or(Ok(()), |driver| driver.trim())?;
+    if !steps.list.iter().all(|step| steps.is_offloaded(step, gpu.placement)) {
         let host = Box::new(Cpu::new(model.clone(), Isa::best(), &plan.scratch)?);
-        backend = Box::new(Split::new(steps.clone(), gpu.offload, host, backend));
+        backend = Box::new(Split::new(steps.clone(), gpu.placement, host, backend));
     }
     Ok(Loaded { model, backend, kernel, gpu: Some(device), fallback })
 }
 
 /// The inner error says why the kernels cannot run this model, or ran it wrongly.
-fn tuned(plan: &Plan, gpu: &GpuPlan, model: &Arc<Model>, driver: Box<dyn Driver>) -> Result<Result<Cuda, String>> {
+fn tuned(plan: &Plan, gpu: &GpuPlan, model: &Arc<Model>, driver: Arc<dyn Driver>) -> Result<Result<Cuda, String>> {
     if let Some(need) = Cuda::lacks(plan.steps()) {
         return Ok(Err(format!("the tuned kernels need {need}")));
     }
     let mut backend = Cuda::new(model.clone(), driver, &gpu.scratch)?;
-    Ok(backend.check(&plan.settings).map(|()| backend).map_err(|mismatch| mismatch.to_string()))
+    Ok(backend.check(&plan.settings, gpu.placement).map(|()| backend).map_err(|mismatch| mismatch.to_string()))
 }
 
 /// Puts the plan beside an error that says that the GPU is full. Candle passes on only the libraries' own words.

@@ -15,6 +15,8 @@ pub struct Remedy {
     pub slots: Option<usize>,
     pub snapshots: Option<usize>,
     pub experts_on_cpu: bool,
+    /// The experts of only so many first layers on the CPU.
+    pub cpu_moe_layers: Option<usize>,
     pub gpu_layers: Option<usize>,
     /// A smaller file of the largest model, from its own repository or folder.
     pub file: Option<Source>,
@@ -51,7 +53,14 @@ fn split_remedy(asked: &Budget, split: &Budget) -> Option<Remedy> {
     let after = split.plans.first()?.settings.gpu?;
     let gpu_layers = after.layers.filter(|_| after.layers != before.layers);
     let total_bytes = split.total_bytes() + split.gpu_bytes();
-    Some(Remedy { experts_on_cpu: gpu_layers.is_none(), gpu_layers, total_bytes, ..Remedy::default() })
+    let cpu_moe_layers = split.plans.first()?.extras().cpu_moe_layers.filter(|_| gpu_layers.is_none());
+    Some(Remedy {
+        experts_on_cpu: gpu_layers.or(cpu_moe_layers).is_none(),
+        cpu_moe_layers,
+        gpu_layers,
+        total_bytes,
+        ..Remedy::default()
+    })
 }
 
 /// The largest file that fits of the largest model, from its own repository or folder if there is one.

@@ -1,9 +1,7 @@
 //! From what was asked for to where a model will run.
 
-use tare_cuda::{Card, candle_type, gpu};
-use tare_formats::printable;
-use tare_plan::steps::Step;
-use tare_plan::{Plan, Settings};
+use tare_cuda::{Card, gpu};
+use tare_plan::{Plan, Settings, Split};
 
 use crate::device::{Device, Kernel};
 use crate::error::{Error, Result};
@@ -15,6 +13,19 @@ pub fn card(ordinal: usize) -> Result<Card> {
 }
 
 impl Options {
+    /// Whether they leave it to the plan how a model is shared with a GPU.
+    #[doc(hidden)]
+    pub fn leave_split_open(&self) -> bool {
+        self.device == Device::Auto && self.kernel == Kernel::Auto && self.settings.gpu.is_none()
+    }
+
+    /// These options with their part of a split.
+    #[doc(hidden)]
+    pub fn with_split(mut self, split: Split) -> Self {
+        self.settings.gpu = split.offload;
+        Self { device: if split.offload.is_some() { self.device } else { Device::Cpu }, ..self }
+    }
+
     /// These options with `auto` decided, and with `settings.gpu` present exactly when a GPU's path will run, so that
     /// a plan made from them is the engine's own. A device that was asked for and is missing is an error.
     pub fn resolved(&self) -> Result<Self> {
@@ -35,7 +46,12 @@ impl Options {
                 Ok(_) => on(Device::Cuda(0), offload),
                 Err(_) if kernel == Kernel::Portable => on(Device::Cpu, offload),
                 Err(error) if kernel == Kernel::Tuned || asked.is_some() => Err(error),
-                Err(_) => on(Device::Cpu, None),
+                Err(error) => {
+                    if matches!(&error, Error::NoCuda { cause, .. } if cause.is_outdated()) {
+                        log::warn!("{error}; using the CPU");
+                    }
+                    on(Device::Cpu, None)
+                }
             },
             _ if asked.is_some() => Err(Error::SplitWithoutGpu),
             _ => on(Device::Cpu, None),
@@ -43,28 +59,10 @@ impl Options {
     }
 }
 
-/// Refuses a plan that puts a type on the GPU which only the CPU has kernels for.
+/// Refuses a plan that puts a model which cannot run on the GPU. Every type of weight that runs on the CPU runs there.
 pub fn check_gpu_types(plan: &Plan) -> Result<()> {
-    let Some(gpu) = &plan.gpu else { return Ok(()) };
-    let spec = plan.spec();
-    let model = spec.runnable()?;
-    let weights = plan.steps().offloaded_weights(gpu.offload).into_iter().map(|id| model.weight(id));
-    let mut matrices = weights.filter(|weight| !weight.is_widened()).filter_map(|weight| spec.tensor_of(weight, 0));
-    match matrices.find(|tensor| tensor.kind.block().and_then(candle_type).is_none()) {
-        Some(tensor) => Err(Error::NotOnGpu { tensor: printable(&tensor.name), kind: tensor.kind }),
-        None => Ok(()),
+    if plan.gpu.is_some() {
+        plan.spec().check_runs()?;
     }
-}
-
-/// Refuses a hybrid where the tuned kernels were asked for by name. Under `auto` it takes the portable path.
-pub(crate) fn check_tuned(plan: &Plan, kernel: Kernel) -> Result<()> {
-    if kernel != Kernel::Tuned || !plan.steps().list.iter().any(Step::has_recurrent_state) {
-        return Ok(());
-    }
-    let spec = plan.spec();
-    let cause = format!(
-        "`{}` is a hybrid, and CUDA's tuned kernels have no Gated DeltaNet; the portable kernel and the CPU run it",
-        spec.architecture
-    );
-    Err(tare_formats::Error::unsupported(&spec.origin, cause).into())
+    Ok(())
 }

@@ -5,7 +5,7 @@ use tare_formats::limits;
 use crate::cache_type::{CacheType, Side};
 use crate::error::Result;
 use crate::plan::Plan;
-use crate::settings::{Extras, MOST_SLOTS, Offload, Settings};
+use crate::settings::{Extras, MOST_SLOTS, Settings};
 
 /// Models that are loaded at once. Each counts its own runtime, so the total also holds for separate processes.
 #[derive(Clone, Debug)]
@@ -108,27 +108,11 @@ impl Budget {
         contexts.into_iter().filter_map(|tokens| self.at_context(tokens).ok()).collect()
     }
 
-    /// Where the GPU is too small: the splits with main memory that fit, as budgets. Experts on the CPU comes first,
-    /// then the most layers that the GPU can hold.
-    pub fn splits(&self) -> Vec<Self> {
-        let on_gpu = || self.plans.iter().filter_map(|plan| plan.gpu.as_ref());
-        let Some(asked) = on_gpu().next().filter(|_| self.gpu_bytes() > self.gpu_memory_bytes) else {
-            return Vec::new();
-        };
-        let with = |offload| self.with(|settings| settings.gpu = Some(offload)).ok();
-        let experts = with(Offload { cpu_moe: true, ..asked.offload });
-        let of_layers = |layers| with(Offload { layers: Some(layers), ..asked.offload });
-        let most = largest(on_gpu().map(|gpu| gpu.layers).max().unwrap_or(0), |layers| {
-            of_layers(layers).is_some_and(|split| split.gpu_bytes() <= self.gpu_memory_bytes)
-        });
-        [experts, of_layers(most).filter(|_| most > 0)].into_iter().flatten().filter(Self::fits).collect()
-    }
-
     /// Where they do not fit: these models with the most snapshots that do, if fewer is enough.
     pub fn with_fewer_snapshots(&self) -> Option<Self> {
         let asked = self.plans.first().filter(|_| !self.fits())?.extras();
         let fitting = |snapshots| {
-            let plans = self.plans.iter().map(|plan| plan.clone().with_extras(Extras { snapshots }));
+            let plans = self.plans.iter().map(|plan| plan.clone().with_extras(Extras { snapshots, ..asked }));
             Some(Self { plans: plans.collect::<Result<_>>().ok()?, ..*self }).filter(Self::fits)
         };
         fitting(largest(asked.snapshots, |snapshots| fitting(snapshots).is_some()))
@@ -176,7 +160,7 @@ impl Budget {
 }
 
 /// The largest number from 1 to `most` that passes, or 0. Whatever passes, smaller numbers pass too.
-fn largest(most: usize, passes: impl Fn(usize) -> bool) -> usize {
+pub(crate) fn largest(most: usize, passes: impl Fn(usize) -> bool) -> usize {
     if most == 0 || passes(most) {
         return most;
     } else if !passes(1) {

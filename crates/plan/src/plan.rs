@@ -11,8 +11,9 @@ use crate::basis::Basis;
 use crate::cache::CacheFormula;
 use crate::cache_type::CacheTypeError;
 use crate::error::{Error, Result};
-use crate::gpu::{GpuPlan, GpuScratch, HOST_DRIVER_BYTES, offloaded_bytes};
+use crate::gpu::{GpuNeeds, GpuPlan, GpuScratch, HOST_DRIVER_BYTES};
 use crate::parameters::routed_share;
+use crate::placement::Placement;
 use crate::scratch::{Needs, Scratch};
 use crate::settings::{Extras, Offload, Settings};
 use crate::steps::{Fusion, Steps};
@@ -52,6 +53,7 @@ pub struct Plan {
     /// The model's, or if it does not run, those of a decoder of its size.
     steps: Arc<Steps>,
     needs: Needs,
+    gpu_needs: GpuNeeds,
 }
 
 impl Plan {
@@ -95,6 +97,7 @@ impl Plan {
             spec: spec.clone(),
             model,
             needs: Needs::of(&steps, spec),
+            gpu_needs: GpuNeeds::of(&steps, spec),
             steps: Arc::new(steps),
         }
         .with(settings)
@@ -127,7 +130,9 @@ impl Plan {
     }
 
     pub fn with_extras(self, extras: Extras) -> Result<Self> {
-        extras.check().and(Ok(Self { extras, ..self }))
+        extras.check()?;
+        let plan = Self { extras, ..self };
+        if plan.gpu.is_some() { plan.with(&plan.settings) } else { Ok(plan) }
     }
 
     pub fn extras(&self) -> Extras {
@@ -138,15 +143,23 @@ impl Plan {
         let layers = self.model.shape.layers.len();
         let first = offload.first_layer(layers);
         let own_steps = (self.scratch_basis == Basis::Computed).then_some(&*self.steps);
-        let (moved_bytes, weights_bytes) = match &self.gpu {
-            Some(known) if known.offload == offload => (known.moved_bytes, known.weights_bytes),
-            _ => offloaded_bytes(offload, &self.spec, layers, own_steps),
+        let placement = Placement::new(offload, self.extras, layers);
+        let shares = match &self.gpu {
+            Some(known) if known.placement == placement => known.shares,
+            _ => placement.shares(&self.spec, &self.model.shape, own_steps),
         };
         let states: Vec<_> = self.model.states.iter().copied().filter(|state| state.layer >= first).collect();
-        let slot_bytes = CacheFormula::planned(&states, settings).bytes(settings.context_tokens as u64)?;
-        let kv_bytes = slot_bytes * settings.slots as u64;
-        let scratch = GpuScratch::new(&self.needs, scratch);
-        Ok(GpuPlan { offload, layers: layers - first, weights_bytes, kv_bytes, scratch, moved_bytes })
+        let cache = CacheFormula::planned(&states, settings);
+        Ok(GpuPlan {
+            offload,
+            layers: layers - first,
+            weights_bytes: shares.offloaded_bytes,
+            kv_bytes: cache.bytes(settings.context_tokens as u64)? * settings.slots as u64,
+            snapshot_bytes: cache.state_bytes()?.saturating_mul((self.extras.snapshots * settings.slots) as u64),
+            scratch: GpuScratch::new(&self.needs, &self.gpu_needs, scratch, shares.borrowed_bytes),
+            placement,
+            shares,
+        })
     }
 
     /// What a back end runs, and what the scratch was sized for.
@@ -166,7 +179,7 @@ impl Plan {
 
     /// The weights that pass through main memory on their way to a GPU.
     pub fn moved_bytes(&self) -> u64 {
-        self.gpu.as_ref().map_or(0, |gpu| gpu.moved_bytes)
+        self.gpu.as_ref().map_or(0, |gpu| gpu.shares.moved_bytes)
     }
 
     /// Every slot's cache, full.
@@ -184,9 +197,15 @@ impl Plan {
         self.state_bytes
     }
 
-    /// Every slot's snapshots, all taken. They are in main memory, wherever the state is.
+    /// Every slot's snapshots, all taken, of the layers in main memory.
     pub fn snapshot_bytes(&self) -> u64 {
-        self.state_bytes.saturating_mul((self.extras.snapshots * self.settings.slots) as u64)
+        let all = self.sequence_snapshot_bytes().saturating_mul(self.settings.slots as u64);
+        all - self.gpu.as_ref().map_or(0, |gpu| gpu.snapshot_bytes)
+    }
+
+    /// One slot's snapshots, all taken, on all devices together.
+    pub fn sequence_snapshot_bytes(&self) -> u64 {
+        self.state_bytes.saturating_mul(self.extras.snapshots as u64)
     }
 
     pub fn scratch_bytes(&self) -> u64 {

@@ -119,7 +119,7 @@ fn input_words(product: &Product, model: &Description, spec: &Spec) -> usize {
     product.copies * words(false).max(words(true))
 }
 
-fn stored_types(id: WeightId, model: &Description, spec: &Spec) -> impl Iterator<Item = BlockType> {
+pub(crate) fn stored_types(id: WeightId, model: &Description, spec: &Spec) -> impl Iterator<Item = BlockType> {
     let weight = model.weight(id);
     let experts = weight.experts().unwrap_or(1);
     // The first stands for all unless the last has a tensor of its own. A config can claim millions.

@@ -1,11 +1,9 @@
 //! The choices of a run that cost memory.
 
 use tare_formats::limits;
-use tare_models::{Op, WeightId};
 
 use crate::cache_type::CacheType;
 use crate::error::{Error, Result};
-use crate::steps::{Step, Steps};
 
 const MOST_THREADS: usize = 4096;
 const MOST_SNAPSHOTS: usize = 1024;
@@ -68,12 +66,14 @@ impl Settings {
 pub struct Extras {
     /// Saved recurrent states that each sequence may hold. They cost nothing in a model that has no such state.
     pub snapshots: usize,
+    /// With [`Offload::cpu_moe`]: only the experts of so many first layers stay in main memory.
+    pub cpu_moe_layers: Option<usize>,
 }
 
 impl Default for Extras {
     /// One snapshot each for the system prompt, the first reply to the latest question, and the latest reply.
     fn default() -> Self {
-        Self { snapshots: 3 }
+        Self { snapshots: 3, cpu_moe_layers: None }
     }
 }
 
@@ -99,25 +99,5 @@ impl Offload {
     /// The first of a model's `layers` that is on the GPU.
     pub fn first_layer(self, layers: usize) -> usize {
         layers.saturating_sub(self.layers.unwrap_or(layers))
-    }
-}
-
-impl Steps {
-    /// Whether a step runs on the GPU, and so has its weights there.
-    pub fn is_offloaded(&self, step: &Step, offload: Offload) -> bool {
-        let first = offload.first_layer(self.model.shape.layers.len());
-        let is_early = step.layer.is_some_and(|layer| layer < first);
-        !(is_early || offload.cpu_moe && step.routing(&self.model).is_some())
-    }
-
-    /// The weights on the GPU, in order. An embedding is among them only if it is also the head.
-    pub fn offloaded_weights(&self, offload: Offload) -> Vec<WeightId> {
-        let program = self.program();
-        let offloaded = self.list.iter().filter(|step| self.is_offloaded(step, offload));
-        let ops = offloaded.flat_map(|step| &step.ops).map(|&op| program.node(op).op);
-        let of_steps = ops.filter(|op| !matches!(op, Op::Embed(_))).flat_map(|op| op.weights());
-        let mut weights: Vec<_> = of_steps.chain([program.head.norm.weight, program.head.weight]).collect();
-        weights.sort_by_key(|weight| weight.0);
-        weights
     }
 }

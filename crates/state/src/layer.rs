@@ -7,6 +7,7 @@
 use candle_core::{Device, Result};
 use tare_models::Heads;
 use tare_plan::{Settings, Side};
+use tare_quant::tiers::Shift;
 
 use crate::store::Store;
 
@@ -23,6 +24,15 @@ struct Ring {
     tokens: usize,
     /// The position after the last that was stored.
     end: usize,
+}
+
+/// Where some tokens are to go in a layer.
+pub struct Room {
+    /// How many fit before any of them has to attend.
+    pub tokens: usize,
+    /// The first one's, counting the tokens that a tiered type has retired.
+    pub row: usize,
+    pub shift: Option<Shift>,
 }
 
 impl Layer {
@@ -49,6 +59,14 @@ impl Layer {
 
     pub fn retired_tokens(&self) -> usize {
         self.keys.retired_tokens().max(self.values.retired_tokens())
+    }
+
+    /// Makes room for up to `offered` tokens from `position` on. It touches no tensor: the caller does the shift.
+    pub fn reserve(&mut self, position: usize, offered: usize) -> Room {
+        let shift = self.keys.count_shift(position).or(self.values.count_shift(position));
+        let in_windows = self.keys.room_in_window(position).min(self.values.room_in_window(position));
+        let tokens = offered.min(in_windows).min(self.room_in_ring(position));
+        Room { tokens, row: self.take_rows(position, tokens), shift }
     }
 
     /// Whether it still holds all that a token at `position` sees.

@@ -16,7 +16,7 @@ mod store;
 mod write;
 
 pub use kind::LayerKind;
-pub use layer::Layer;
+pub use layer::{Layer, Room};
 pub use ledger::LayerLedger;
 pub use read::LayerReader;
 pub use recurrent::RecurrentLayer;

@@ -15,11 +15,6 @@ use crate::store::{Store, Tiers};
 use crate::write::Projected;
 
 impl Layer {
-    /// Whether [`Self::ready`] has tokens to move before it can take `position`.
-    pub fn must_move(&self, position: usize) -> bool {
-        self.keys.moving_block(position).or(self.values.moving_block(position)).is_some()
-    }
-
     /// Readies a tiered type's window for `position`, and returns how many tokens then fit.
     pub fn ready(&mut self, position: usize, pairs: Pairs) -> Result<usize> {
         let room = self.keys.ready(position, pairs)?.min(self.values.ready(position, pairs)?);
@@ -109,7 +104,7 @@ impl Store {
             send(&tiers.balance, 0, &copied.balance)?;
             tiers.blocks = skipped + copied.blocks;
         }
-        Ok(WINDOW_TOKENS + tiers.blocks * BLOCK_TOKENS - position)
+        Ok(self.room_in_window(position))
     }
 
     fn put(&self, row: usize, fresh: &Tensor) -> Result<()> {

@@ -14,23 +14,23 @@ pub struct RecurrentLayer {
     pub device: Option<Device>,
 }
 
+fn zeros(shape: &[usize], device: Option<&Device>) -> Result<Tensor> {
+    device.map_or_else(|| host::untouched(shape, DType::F32), |device| Tensor::zeros(shape, DType::F32, device))
+}
+
 impl RecurrentLayer {
     pub(crate) fn new(sizes: Recurrent, device: Option<&Device>) -> Result<Self> {
-        let zeros = |shape: &[usize]| match device {
-            Some(device) => Tensor::zeros(shape, DType::F32, device),
-            None => host::untouched(shape, DType::F32),
-        };
         Ok(Self {
-            matrices: zeros(&[sizes.heads, sizes.key_dim, sizes.value_dim])?,
-            past: zeros(&[sizes.past_tokens, sizes.channels])?,
+            matrices: zeros(&[sizes.heads, sizes.key_dim, sizes.value_dim], device)?,
+            past: zeros(&[sizes.past_tokens, sizes.channels], device)?,
             device: device.cloned(),
         })
     }
 
-    /// Room in main memory for a copy of it.
+    /// Room for a copy of it, on its own device.
     pub(crate) fn blank(&self) -> Result<Self> {
-        let blank = |tensor: &Tensor| host::untouched(tensor.shape(), DType::F32);
-        Ok(Self { matrices: blank(&self.matrices)?, past: blank(&self.past)?, device: None })
+        let blank = |tensor: &Tensor| zeros(tensor.dims(), self.device.as_ref());
+        Ok(Self { matrices: blank(&self.matrices)?, past: blank(&self.past)?, device: self.device.clone() })
     }
 
     pub(crate) fn tensors(&self) -> [&Tensor; 2] {
@@ -39,7 +39,7 @@ impl RecurrentLayer {
 
     pub(crate) fn copy_from(&mut self, source: &Self) -> Result<()> {
         let mut pairs = self.tensors().into_iter().zip(source.tensors());
-        pairs.try_for_each(|(own, other)| own.slice_set(&other.to_device(own.device())?, 0, 0))
+        pairs.try_for_each(|(own, other)| own.slice_set(other, 0, 0))
     }
 
     /// Back to the state before any token.

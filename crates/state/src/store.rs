@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Device, Error, Result, Tensor};
 use tare_plan::{CacheType, Side};
-use tare_quant::tiers;
+use tare_quant::tiers::{self, Shift};
 
 use crate::host;
 
@@ -63,6 +63,26 @@ impl Store {
         }
         let rows = tensor(tokens, kind.row_format().bytes(head_dim) / dtype.size_in_bytes(), dtype)?;
         Ok(Self { kind, heads, head_dim, rows, tiers })
+    }
+
+    /// What the window needs before `position`, if anything. The retired blocks are counted as they will be after it.
+    pub(crate) fn count_shift(&mut self, position: usize) -> Option<Shift> {
+        let blocks = &mut self.tiers.as_mut()?.blocks;
+        let own_block = position.saturating_sub(tiers::FIRST_TOKENS) / tiers::BLOCK_TOKENS;
+        if own_block < *blocks {
+            *blocks = own_block;
+            Some(Shift::Recall)
+        } else if position == tiers::WINDOW_TOKENS + *blocks * tiers::BLOCK_TOKENS {
+            *blocks += 1;
+            Some(Shift::Retire)
+        } else {
+            None
+        }
+    }
+
+    /// The tokens from `position` on that fit before the next shift.
+    pub(crate) fn room_in_window(&self, position: usize) -> usize {
+        if self.tiers.is_some() { tiers::WINDOW_TOKENS + self.retired_tokens() - position } else { usize::MAX }
     }
 
     /// Tokens that have left the window.

@@ -4,7 +4,7 @@ use tare_cpu::attention::{TieredHead, encode_row};
 use tare_cpu::elementwise::hadamard;
 use tare_cpu::parts::{Bands, Grid};
 use tare_cpu::team::Workers;
-use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, Pairs, WINDOW_TOKENS};
+use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, Pairs, Shift};
 use tare_quant::{BlockType, RowFormat};
 
 use crate::host;
@@ -47,19 +47,19 @@ impl Store {
     pub(crate) fn make_room(&mut self, workers: &mut Workers, fresh: &Projected) -> usize {
         let isa = workers.isa;
         let position = fresh.position;
-        let Some(mut blocks) = self.tiers.as_ref().map(|tiers| tiers.blocks) else { return usize::MAX };
-        let past_first = position.saturating_sub(FIRST_TOKENS);
-        if past_first < blocks * BLOCK_TOKENS {
-            blocks = past_first / BLOCK_TOKENS;
-            self.each_head(workers, fresh, |head, scratch| {
-                head.recall(isa, blocks, past_first % BLOCK_TOKENS, scratch)
-            });
-        } else if position == WINDOW_TOKENS + blocks * BLOCK_TOKENS {
-            self.each_head(workers, fresh, |head, scratch| head.retire(isa, blocks, scratch));
-            blocks += 1;
+        let shift = self.count_shift(position);
+        let blocks = self.retired_tokens() / BLOCK_TOKENS;
+        let recalled = position.saturating_sub(FIRST_TOKENS) % BLOCK_TOKENS;
+        match shift {
+            Some(Shift::Recall) => {
+                self.each_head(workers, fresh, |head, scratch| head.recall(isa, blocks, recalled, scratch))
+            }
+            Some(Shift::Retire) => {
+                self.each_head(workers, fresh, |head, scratch| head.retire(isa, blocks - 1, scratch))
+            }
+            None => {}
         }
-        self.tiers.as_mut().expect("checked above").blocks = blocks;
-        WINDOW_TOKENS + blocks * BLOCK_TOKENS - position
+        self.room_in_window(position)
     }
 
     fn each_head(&self, workers: &mut Workers, fresh: &Projected, work: impl Fn(&mut TieredHead, &mut [f32]) + Sync) {

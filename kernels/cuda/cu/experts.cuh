@@ -1,132 +1,175 @@
-// Routed experts for many tokens, on the tensor cores. A block takes some rows of one expert, finds the tokens that
-// chose it, and unpacks a tile of weights to bf16 once for all of them. Sums are in f32.
+// Routed experts. A shared expert is the last in the table, and every token's last choice.
 #pragma once
 
-#ifdef __CUDACC__
-#include <mma.h>
-#endif
-#include "products.cuh"
+#include "tiles.cuh"
 
-constexpr u32 MOST_GROUPED_TOKENS = 512;
-// A tile is two panels of weights, each of PANEL_ROWS, against TILE_TOKENS tokens, TILE_COLUMNS columns at a time.
-constexpr u32 PANEL_ROWS = 16 * WARPS, TILE_TOKENS = 32, TILE_COLUMNS = 64;
-// The padding spreads a column over the banks of shared memory.
-constexpr u32 TILE_STRIDE = TILE_COLUMNS + 8, TILE_UNITS = TILE_COLUMNS / UNIT;
+constexpr u32 MOST_EXPERTS = 1024;
+constexpr u32 MIX_THREADS = 512;
+// A grouped block multiplies this many tiles of tokens by each weight that it reads.
+constexpr u32 GROUP_TILES = 3, GROUP_TOKENS = GROUP_TILES * TILE_TOKENS;
 
-DEVICE void put_bf16(u16* at, const float* v) {
-    u32 pairs[4];
-#pragma unroll
-    for (u32 i = 0; i < 4; i++) pairs[i] = to_bf16(v[2 * i]) | to_bf16(v[2 * i + 1]) << 16;
-    *reinterpret_cast<uint4*>(at) = uint4{pairs[0], pairs[1], pairs[2], pairs[3]};
+struct Choose {
+    const float* scores;         // [token][expert]
+    const float* shared_scores;  // [token], or null
+    Choice* choices;             // [token][choice]
+    u32 experts, active, normalize, unused;
+};
+
+// Ordered as the scores are, and never 0.
+DEVICE u32 rank_of(float score) {
+    const u32 bits = __float_as_uint(score + 0.0f);
+    return max(bits >> 31 ? ~bits : bits | 0x80000000u, 1u);
 }
 
-// Past the matrix's edge it repeats the last row or unit: such rows are not kept, and such columns meet zeros.
-template <u32 KIND> DEVICE void fill_panel(const Matrix& m, u32 first_row, u32 first_unit, u32 units, u16* panel) {
-#pragma unroll
-    for (u32 round = 0; round < PANEL_ROWS * TILE_UNITS / THREADS; round++) {
-        const u32 row = (round * THREADS + threadIdx.x) / TILE_UNITS, unit = threadIdx.x % TILE_UNITS;
-        float v[UNIT];
-        decode<KIND>(m.data + min(first_row + row, m.rows - 1) * m.row_bytes, min(first_unit + unit, units - 1), v);
-        put_bf16(panel + row * TILE_STRIDE + UNIT * unit, v);
+// A warp picks a token's highest scores, the lower expert on a tie, and weighs them by a softmax.
+KERNEL(choose, WARP, 1, Choose) {
+    __shared__ float scores[MOST_EXPERTS];
+    __shared__ u32 ranks[MOST_EXPERTS], chosen[MOST_EXPERTS];
+    wait_for_inputs();
+    const u32 token = blockIdx.x, lane = threadIdx.x;
+    const float shared_score = p.shared_scores ? p.shared_scores[token] : 0;
+    // A lane touches only its own entries of `ranks` and of `chosen`.
+#pragma unroll 4
+    for (u32 e = lane; e < p.experts; e += WARP) scores[e] = load<float>(p.scores + u64(token) * p.experts + e), ranks[e] = rank_of(scores[e]);
+    __syncwarp();
+    float top = 0;
+    for (u32 round = 0; round < p.active; round++) {
+        u32 best = 0, highest = 0;
+#pragma unroll 4
+        for (u32 e = lane; e < p.experts; e += WARP) {
+            if (ranks[e] > highest) best = e, highest = ranks[e];
+        }
+        best = __reduce_min_sync(0xffffffffu, highest == __reduce_max_sync(0xffffffffu, highest) ? best : MOST_EXPERTS);
+        if (round == 0) top = scores[best];
+        if (best % WARP == lane) ranks[best] = 0;
+        if (round % WARP == lane) chosen[round] = best;
     }
+    float total = 0;
+    for (u32 e = lane; e < p.experts; e += WARP) total += p.normalize && ranks[e] ? 0 : expf(scores[e] - top);
+    total = sum_over(total, WARP);
+    Choice* choices = p.choices + u64(token) * (p.active + (p.shared_scores ? 1 : 0));
+    for (u32 round = lane; round < p.active; round += WARP) {
+        choices[round] = Choice{chosen[round], __fdividef(expf(scores[chosen[round]] - top), total)};
+    }
+    if (p.shared_scores && lane == 0) choices[p.active] = Choice{p.experts, sigmoid(shared_score)};
+}
+
+struct Mix {
+    Input input;  // a row for each choice
+    const Expert* experts;
+    const Choice* choices;
+    float* residual;
+    u32 choices_a_token, hidden;
+};
+
+// The chosen experts' down projections, weighted and added to the residual. A block owns two channels of a token and
+// its warps share out the choices, so the sum needs no atomics and has a fixed order.
+KERNEL(mix, MIX_THREADS, 2, Mix) {
+    __shared__ float shares[MIX_THREADS / WARP][2];
+    wait_for_inputs();
+    const u32 warp = threadIdx.x / WARP, warps = blockDim.x / WARP, row = 2 * blockIdx.x, token = blockIdx.y;
+    float2 total = make_float2(0, 0);
+    for (u32 choice = token * p.choices_a_token + warp; choice < (token + 1) * p.choices_a_token; choice += warps) {
+        const Choice chosen = p.choices[choice];
+        const Matrix down = p.experts[chosen.expert].down;
+        const Dots<1> sums = dots<false, 1>(down, row_of(down, row), row_of(down, row + 1), p.input, choice);
+        total.x += chosen.weight * sums.first[0], total.y += chosen.weight * sums.second[0];
+    }
+    if (threadIdx.x % WARP == 0) shares[warp][0] = total.x, shares[warp][1] = total.y;
+    __syncthreads();
+    if (threadIdx.x >= 2 || row + threadIdx.x >= p.hidden) return;
+    float sum = 0;
+    for (u32 other = 0; other < warps; other++) sum += shares[other][threadIdx.x];
+    p.residual[token * p.hidden + row + threadIdx.x] += sum;
+}
+
+struct Sort {
+    const Choice* choices;
+    u32* lists;  // [expert][a count, then up to `tokens` choices]
+    u32 tokens, choices_a_token;
+};
+
+// A block lists the choices of one expert. Their order varies from run to run, but no result depends on it.
+KERNEL(sort_choices, WIDE_THREADS, 4, Sort) {
+    __shared__ u32 found;
+    wait_for_inputs();
+    u32* list = p.lists + u64(blockIdx.x) * (p.tokens + 1);
+    if (threadIdx.x == 0) found = 0;
+    __syncthreads();
+#pragma unroll 4
+    for (u32 choice = threadIdx.x; choice < p.tokens * p.choices_a_token; choice += WIDE_THREADS) {
+        if (p.choices[choice].expert != blockIdx.x) continue;
+        const u32 place = atomicAdd(&found, 1u);
+        if (place < p.tokens) list[1 + place] = choice;
+    }
+    __syncthreads();
+    if (threadIdx.x == 0) list[0] = min(found, p.tokens);
 }
 
 struct Grouped {
-    const float* input;  // [token][column], normed; going down, [choice][column]
+    const uint4* inputs;  // halves: [token][column], normed; going down, [choice][column]
     const Expert* experts;
-    const Choice* choices;
-    float* out;  // [choice][row]
-    u32 columns, tokens, active, down;
+    const u32* lists;
+    void* out;  // [choice][row]: going up in halves, and going down in f32
+    u32 input_stride, out_stride, tokens, choices_a_token, down, is_bf16;
 };
 
-// On a grid of (rows, expert). Going up, the panels are gate and up, and the result is silu(gate) × up. Going down,
-// they are consecutive rows, and the result is weighted.
-KERNEL(grouped, THREADS, Grouped) {
-    using namespace nvcuda::wmma;
-    __shared__ __align__(32) u16 panels[2][PANEL_ROWS * TILE_STRIDE];
-    __shared__ __align__(32) u16 inputs[TILE_TOKENS * TILE_STRIDE];
-    __shared__ __align__(32) float results[2][TILE_TOKENS * PANEL_ROWS];
-    __shared__ u32 own[MOST_GROUPED_TOKENS], found;
+// Experts for many tokens, on a grid of (rows, share of an expert's tokens, expert). Going up, two warps take gate
+// and two take up, and the result is silu(gate) × up. Going down, they take consecutive rows.
+KERNEL(grouped, THREADS, 3, Grouped) {
+    __shared__ __align__(8) float results[WARPS][GROUP_TOKENS][RESULT_STRIDE];
+    wait_for_inputs();
+    const u32* list = p.lists + u64(blockIdx.z) * (p.tokens + 1);
+    // Whatever the list holds, nothing strays, so that the check at load can report a fault in it.
+    const u32 count = min(*list++, p.tokens), last_choice = p.tokens * p.choices_a_token - 1;
+    const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, bands = p.down ? WARPS : WARPS / 2;
+    if (blockIdx.y * GROUP_TOKENS >= count) return;
+    const Expert& expert = p.experts[blockIdx.z];
+    const Matrix m = p.down ? expert.down : warp < bands ? expert.gate : expert.up;
+    if (blockIdx.x * bands * TILE_ROWS >= m.rows) return;
+    const u32 band = warp % bands, first_row = (blockIdx.x * bands + band) * TILE_ROWS, row = first_row + lane;
 
-    // The list's order varies from run to run, but no result depends on it.
-    if (threadIdx.x == 0) found = 0;
-    __syncthreads();
-    for (u32 choice = threadIdx.x; choice < p.tokens * p.active; choice += THREADS) {
-        if (p.choices[choice].expert != blockIdx.y) continue;
-        const u32 place = atomicAdd(&found, 1u);
-        if (place < MOST_GROUPED_TOKENS) own[place] = choice;
-    }
-    __syncthreads();
-
-    const Expert& expert = p.experts[blockIdx.y];
-    const u32 count = min(found, MOST_GROUPED_TOKENS), units = p.columns / UNIT, warp = threadIdx.x / WARP;
-    const u32 first_row = blockIdx.x * (p.down ? 2 : 1) * PANEL_ROWS, rows = p.down ? expert.down.rows : expert.gate.rows;
-    for (u32 first = 0; first < count; first += TILE_TOKENS) {
-        fragment<accumulator, 16, 16, 16, float> sums[4];  // [panel][half of the tokens]
+    for (u32 first = blockIdx.y * GROUP_TOKENS; first < count; first += gridDim.y * GROUP_TOKENS) {
+        const u32 tokens = min(GROUP_TOKENS, count - first);
+        Tile<GROUP_TILES> tile{p.inputs, {}, (tokens + TILE_TOKENS - 1) / TILE_TOKENS, first_row, 0, steps_of(m), p.is_bf16};
 #pragma unroll
-        for (u32 i = 0; i < 4; i++) fill_fragment(sums[i], 0.0f);
-        for (u32 first_unit = 0; first_unit < units; first_unit += TILE_UNITS) {
-#pragma unroll 1
-            for (u32 panel = 0; panel < 2; panel++) {
-                const Matrix m = p.down ? expert.down : panel == 0 ? expert.gate : expert.up;
-                const u32 row = first_row + (p.down ? panel * PANEL_ROWS : 0);
-                switch (m.kind) {
-#define CASE(KIND) case KIND: fill_panel<KIND>(m, row, first_unit, units, panels[panel]); break;
-                    EACH_WEIGHT_KIND(CASE)
-#undef CASE
-                }
-            }
-            for (u32 at = threadIdx.x; at < TILE_TOKENS * TILE_UNITS; at += THREADS) {
-                const u32 place = first + at / TILE_UNITS, unit = first_unit + at % TILE_UNITS;
-                float v[UNIT] = {};
-                if (place < count && unit < units) {
-                    load_floats(p.input + u64(p.down ? own[place] : own[place] / p.active) * p.columns + UNIT * unit, v);
-                }
-                put_bf16(inputs + at / TILE_UNITS * TILE_STRIDE + at % TILE_UNITS * UNIT, v);
-            }
-            __syncthreads();
-#pragma unroll
-            for (u32 column = 0; column < TILE_COLUMNS; column += 16) {
-                fragment<matrix_a, 16, 16, 16, __nv_bfloat16, row_major> x[2];
-                fragment<matrix_b, 16, 16, 16, __nv_bfloat16, col_major> w[2];
-#pragma unroll
-                for (u32 i = 0; i < 2; i++) {
-                    const u16 *tokens = inputs + 16 * i * TILE_STRIDE, *weights = panels[i] + 16 * warp * TILE_STRIDE;
-                    load_matrix_sync(x[i], reinterpret_cast<const __nv_bfloat16*>(tokens + column), TILE_STRIDE);
-                    load_matrix_sync(w[i], reinterpret_cast<const __nv_bfloat16*>(weights + column), TILE_STRIDE);
-                }
-#pragma unroll
-                for (u32 i = 0; i < 4; i++) mma_sync(sums[i], x[i % 2], w[i / 2], sums[i]);
-            }
-            __syncthreads();
+        for (u32 half = 0; half < 2 * GROUP_TILES; half++) {
+            const u32 choice = min(list[first + min(8 * half + lane / 4, tokens - 1)], last_choice);
+            tile.starts[half] = (p.down ? choice : choice / p.choices_a_token) * (p.input_stride / UNIT);
         }
-#pragma unroll
-        for (u32 i = 0; i < 4; i++) {
-            store_matrix_sync(results[i / 2] + i % 2 * 16 * PANEL_ROWS + 16 * warp, sums[i], PANEL_ROWS, mem_row_major);
-        }
-        // The next tile's own barriers keep its results from overwriting these too soon.
+        multiply_tile(m, tile, results[warp]);
         __syncthreads();
-        for (u32 at = threadIdx.x; at < min(TILE_TOKENS, count - first) * PANEL_ROWS; at += THREADS) {
-            const u32 choice = own[first + at / PANEL_ROWS], row = first_row + at % PANEL_ROWS;
-            const float a = results[0][at], b = results[1][at], weight = p.choices[choice].weight;
-            float* out = p.out + u64(choice) * rows;
-            if (row < rows) out[row] = p.down ? weight * a : a / (1 + expf(-a)) * b;
-            if (p.down && row + PANEL_ROWS < rows) out[row + PANEL_ROWS] = weight * b;
+#pragma unroll 4
+        for (u32 token = warp / bands; token < tokens && row < m.rows; token += WARPS / bands) {
+            const u32 choice = min(list[first + token], last_choice);
+            const u64 at = u64(choice) * p.out_stride + row;
+            const float sum = results[band][token][lane];
+            if (p.down) static_cast<float*>(p.out)[at] = sum;
+            else static_cast<u16*>(p.out)[at] = half_of(silu(sum) * results[bands + band][token][lane], p.is_bf16);
         }
+        __syncthreads();
     }
 }
 
 struct Gather {
     const float* results;  // [token][choice][channel]
-    float* stream;
-    u32 active, hidden;
+    const Choice* choices;
+    float* residual;
+    u32 choices_a_token, hidden;
 };
 
-// Adds each token's weighted results to the stream, on a grid of (channels, token).
-KERNEL(gather, THREADS, Gather) {
-    const u32 channel = blockIdx.x * THREADS + threadIdx.x, token = blockIdx.y;
+// Adds each token's results to the residual by their weights, on a grid of (token, units).
+KERNEL(gather, THREADS, 4, Gather) {
+    wait_for_inputs();
+    const u32 token = blockIdx.x, channel = UNIT * (blockIdx.y * THREADS + threadIdx.x);
     if (channel >= p.hidden) return;
-    float sum = 0;
-    for (u32 choice = 0; choice < p.active; choice++) sum += p.results[u64(token * p.active + choice) * p.hidden + channel];
-    p.stream[u64(token) * p.hidden + channel] += sum;
+    float sums[UNIT], v[UNIT];
+    load_floats(p.residual + u64(token) * p.hidden + channel, sums);
+#pragma unroll 4
+    for (u32 choice = token * p.choices_a_token; choice < (token + 1) * p.choices_a_token; choice++) {
+        load_floats(p.results + u64(choice) * p.hidden + channel, v);
+#pragma unroll
+        for (u32 i = 0; i < UNIT; i++) sums[i] += p.choices[choice].weight * v[i];
+    }
+    store_floats(p.residual + u64(token) * p.hidden + channel, sums);
 }

@@ -1,4 +1,6 @@
 // Every tuned kernel, as one module.
-#include "attention.cuh"
+#include "attention_tiles.cuh"
+#include "delta.cuh"
+#include "elementwise.cuh"
 #include "experts.cuh"
-#include "products.cuh"
+#include "tiers.cuh"

@@ -2,7 +2,6 @@
 #pragma once
 
 #ifdef __CUDACC__
-#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #endif
 #include <math.h>
@@ -13,27 +12,43 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 
 #define DEVICE static __device__ __forceinline__
-// A kernel takes one struct, which `src/arguments.rs` mirrors. The bounds allow it 128 registers a thread.
-#define KERNEL(name, threads, Arguments) \
-    extern "C" __global__ void __launch_bounds__(threads, 512 / threads) name(const __grid_constant__ Arguments p)
+// A kernel takes one struct, which `src/arguments.rs` mirrors. `blocks` of them share a multiprocessor's registers.
+#ifdef __CUDACC__
+#define KERNEL(name, threads, blocks, Arguments) \
+    extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Arguments p)
+#endif
 
 constexpr u32 WARP = 32;
 // Threads in a block, unless a kernel says otherwise.
 constexpr u32 THREADS = 128;
+constexpr u32 WARPS = THREADS / WARP;
 // A lane works on this many consecutive values at a time.
 constexpr u32 UNIT = 8;
 
-// Through the read-only cache, so not for memory that the running kernel writes. `at` is aligned for T.
-template <class T> DEVICE T load(const void* at) { return __ldg(static_cast<const T*>(at)); }
+#include "machine.cuh"
 
 DEVICE float from_f16(u32 bits) { return __half2float(__ushort_as_half(u16(bits))); }
 DEVICE u32 to_f16(float value) { return __half_as_ushort(__float2half_rn(value)); }
-DEVICE u32 to_bf16(float value) { return __bfloat16_as_ushort(__float2bfloat16_rn(value)); }
+DEVICE float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
+DEVICE float silu(float x) { return x * sigmoid(x); }
 
 DEVICE void load_floats(const float* at, float* v) {
     const float4 a = load<float4>(at), b = load<float4>(at + 4);
     v[0] = a.x, v[1] = a.y, v[2] = a.z, v[3] = a.w, v[4] = b.x, v[5] = b.y, v[6] = b.z, v[7] = b.w;
 }
+
+DEVICE void store_floats(float* at, const float* v) {
+    reinterpret_cast<float4*>(at)[0] = float4{v[0], v[1], v[2], v[3]};
+    reinterpret_cast<float4*>(at)[1] = float4{v[4], v[5], v[6], v[7]};
+}
+
+// A unit as bf16 if BRAIN, and otherwise as f16.
+template <bool BRAIN> DEVICE uint4 halves_of(const float* v) {
+    return uint4{pair_of<BRAIN>(v[0], v[1]), pair_of<BRAIN>(v[2], v[3]), pair_of<BRAIN>(v[4], v[5]), pair_of<BRAIN>(v[6], v[7])};
+}
+
+DEVICE uint4 halves_of(const float* v, bool brain) { return brain ? halves_of<true>(v) : halves_of<false>(v); }
+DEVICE u16 half_of(float value, bool brain) { return u16(brain ? pair_of<true>(value, 0) : pair_of<false>(value, 0)); }
 
 template <class T> DEVICE T across(T value, u32 distance) { return __shfl_xor_sync(0xffffffffu, value, distance); }
 

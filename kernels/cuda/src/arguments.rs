@@ -11,25 +11,47 @@ macro_rules! structs {
 }
 
 structs! {
-    Matrix { data, bias: u64; kind, rows: u32; row_bytes: u64; }
-    Input { values, norm: u64; eps: f32; columns, tokens, unused: u32; }
-    Project { input: Input; matrices: [Matrix; 3]; outs: [u64; 3]; }
-    Accumulate { input: Input; matrix: Matrix; stream: u64; }
-    Route { input: Input; router: Matrix; scores, choices, counters: u64; active, normalize: u32; }
-    Gate { input: Input; gate, up: Matrix; experts, choices, inner: u64; expert_count, unused: u32; }
-    Mix { input: Input; experts, choices, stream: u64; expert_count, active, hidden, unused: u32; }
-    Grouped { input, experts, choices, out: u64; columns, tokens, active, down: u32; }
-    Gather { results, stream: u64; active, hidden: u32; }
-    Side {
-        rows, window, means, balance: u64;
-        kind, row_bytes, row_count, window_count, mean_count, rotated: u32;
-        levels: [f32; 16];
+    Matrix { data, bias, scales: u64; kind, rows, columns, row_bytes, scale_kind, unused: u32; }
+    Unpack { matrix: Matrix; out: u64; first_row, kind: u32; }
+    Input { values, norm: u64; eps: f32; stride, tokens, unused: u32; }
+    Project { input: Input; matrices: [Matrix; 4]; outs: [u64; 4]; }
+    Accumulate { input: Input; matrix: Matrix; residual: u64; }
+    Gate { input: Input; gate, up: Matrix; experts, choices, inner: u64; inner_stride, choices_a_token: u32; }
+    Round { input: Input; raised, out: u64; is_bf16, unused: u32; }
+    Batch { inputs: u64; matrices: [Matrix; 4]; outs: [u64; 4]; tokens, ending, is_bf16, unused: u32; }
+
+    Choose { scores, shared_scores, choices: u64; experts, active, normalize, unused: u32; }
+    Mix { input: Input; experts, choices, residual: u64; choices_a_token, hidden: u32; }
+    Sort { choices, lists: u64; tokens, choices_a_token: u32; }
+    Grouped { inputs, experts, lists, out: u64; input_stride, out_stride, tokens, choices_a_token, down, is_bf16: u32; }
+    Gather { results, choices, residual: u64; choices_a_token, hidden: u32; }
+
+    Side { rows, window, means, balance: u64; kind, row_bytes, row_count, window_count, mean_count, rotated: u32; }
+    Run { sides: [Side; 2]; row, position, seen, tokens, retired, shift: u32; }
+    Runs { table, queries: u64; longest, heads, kv_heads, head_dim: u32; levels: [f32; 28]; }
+    Pairs { channels, interleaved: u32; }
+    Store { runs: Runs; fresh, norms: [u64; 2]; angles: u64; pairs: Pairs; eps: f32; unused: u32; }
+    Spread { runs: Runs; out: u64; first, count, to_bf16, unused: u32; }
+    ShiftBlocks { runs: Runs; pairs: Pairs; }
+    Attend { runs: Runs; out, partials, counters: u64; }
+    AttendTiles {
+        queries, out, logs: u64;
+        sides: [u64; 2];
+        head_rows: [u32; 2];
+        tokens, heads, kv_heads, head_dim, count: u32;
+        seen: i32;
+        resumes, is_bf16, tiles, unused: u32;
     }
-    Run {
-        sides: [Side; 2];
-        queries, positions: u64;
-        tokens, heads, kv_heads, head_dim, retired, first_tokens, block_tokens, limit: u32;
+
+    Recurrence { matrices, past: u64; row, tokens: u32; }
+    Convolve { table, input, taps, out: u64; channels, tap_count: u32; }
+    Delta {
+        table, mixed, strengths, steps, step_bias, decay, out: u64;
+        key_heads, value_heads, key_dim, value_dim, is_tiled, unused: u32;
     }
-    Store { run: Run; fresh, norms: [u64; 2]; angles: u64; eps: f32; interleaved: u32; }
-    Attend { run: Run; out, partials, counters: u64; }
+    GateHeads { results, gates, norm, out: u64; eps: f32; heads, dim, unused: u32; }
+    Elementwise {
+        left, right, out: u64;
+        operation, width, left_stride, period, first, count, right_stride, right_width: u32;
+    }
 }

@@ -1,163 +1,187 @@
-//! Launching the kernels of `cu/attention.cuh`.
+//! Launching attention: `cu/tiers.cuh` and `cu/cache.cuh`, then `cu/attention.cuh` for short runs and
+//! `cu/attention_tiles.cuh` for long ones.
 
-use crate::queue::{COUNTERS, word};
-use crate::{FEW_TOKENS, Kernel, Queue, arguments};
 use candle_core::{Result, Tensor, bail};
-use std::ops::Range;
-use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN};
-use tare_quant::{BlockType, RowFormat, levels};
+use tare_quant::tiers::Pairs;
+use tare_quant::{BlockType, levels};
+
+use crate::queue::{COUNTERS, THREADS, WARPS, word};
+use crate::{BATCH_TOKENS, FEW_TOKENS, Kernel, Launch, Queue, Run, UNIT, arguments};
 
 /// A head is held eight values a lane, by an aligned run of a warp's lanes.
 pub const HEAD_SIZES: [usize; 4] = [32, 64, 128, 256];
-/// The parts that a long cache is cut into when there are few tokens to attend for.
+/// The parts that a long cache is cut into for each of up to [`FEW_TOKENS`]. More tokens share as many parts.
 pub const SPLITS: usize = 64;
 /// Query heads that share one pass over a KV head.
 const SHARED_HEADS: usize = 4;
+/// Short runs that go in one launch.
+const MOST_RUNS: usize = 256;
+/// With this many blocks, a large GPU is full even if each takes twice the queries.
+const BLOCKS_THAT_FILL: usize = 512;
 
-/// One layer's keys or values. Every tensor is `(1, KV heads, rows, width)`, and one with no rows is never touched.
+/// A step's projections, each with a row for every token of the pass, and what turns the queries and the keys.
 #[derive(Clone, Copy)]
-pub struct Side<'a> {
-    pub format: RowFormat,
-    pub rows: &'a Tensor,
-    pub tiers: Option<Tiers<'a>>,
-}
-
-/// What [`tare_quant::tiers`] keeps beside the rows.
-#[derive(Clone, Copy)]
-pub struct Tiers<'a> {
-    pub window: &'a Tensor,
-    pub means: &'a Tensor,
-    pub balance: &'a Tensor,
-}
-
-/// Consecutive tokens of one sequence, and its cache.
-#[derive(Clone)]
-pub struct Run<'a> {
-    /// Keys, then values.
-    pub sides: [Side<'a>; 2],
-    /// Tokens that have left a tiered side's window.
-    pub retired: usize,
-    /// The run's rows in `queries`, `positions` and the other activations.
-    pub rows: Range<usize>,
+pub struct Attention<'a> {
+    /// They are turned where they lie.
     pub queries: &'a Tensor,
-    pub positions: &'a Tensor,
-    pub heads: usize,
-    pub head_dim: usize,
-}
-
-/// A step's keys and values as projected, and what turns them and the queries.
-#[derive(Clone, Copy)]
-pub struct Fresh<'a> {
     pub keys: &'a Tensor,
     pub values: &'a Tensor,
+    pub out: &'a Tensor,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
     /// For each head of the queries, and of the keys.
     pub norms: Option<[&'a Tensor; 2]>,
     pub eps: f32,
-    /// A row a token: cosines, then sines.
+    /// A row a token: a cosine for each pair, then a sine for each.
     pub angles: &'a Tensor,
-    pub interleaved: bool,
+    pub pairs: Pairs,
 }
 
 impl Queue {
-    /// The address of the run's first row, in a tensor of `width` words a row.
-    fn rows(&mut self, tensor: &Tensor, run: &Run, width: usize) -> Result<u64> {
-        Ok(self.bind(tensor, &[run.rows.end, width, 4])? + (run.rows.start * width * 4) as u64)
-    }
-
-    /// Also returns the first position that the side has no row for.
-    fn side(&mut self, side: Side, run: &Run, kv_heads: usize) -> Result<(arguments::Side, usize)> {
-        use BlockType::{BF16, F16, F32, Q4_0, Q5_0, Q8_0};
-        let (kind, rotated, levels) = match (side.format, side.tiers) {
-            (RowFormat::Blocks(kind @ (F32 | F16 | BF16)), None) => (kind.id(), 0, [0.0; 16]),
-            (RowFormat::Blocks(kind @ (Q8_0 | Q5_0 | Q4_0)), None) => (kind.id(), 1, [0.0; 16]),
-            (RowFormat::Levels(bits @ (2..=4 | 8)), Some(_)) => (100 + bits as u32, 1, levels(bits)),
-            (format, _) => bail!("no kernel reads a cache of {format:?}"),
-        };
-        let mut part = |tensor: &Tensor, row_bytes: usize| -> Result<(u64, u32)> {
-            match tensor.dim(2)? {
-                0 => Ok((0, 0)),
-                count => Ok((self.bind(tensor, &[kv_heads, count, row_bytes])?, word(count)?)),
+    /// Applies head norms and RoPE, and stores the keys and values. Then leaves in `out` the attention of each token
+    /// over its cache. The runs are of different sequences.
+    pub fn attend(&mut self, attention: &Attention, runs: &[Run]) -> Result<()> {
+        let &Attention { heads, kv_heads, head_dim, pairs, .. } = attention;
+        let has_pairs = pairs.channels <= head_dim && pairs.channels.is_multiple_of(2);
+        if !HEAD_SIZES.contains(&head_dim) || heads == 0 || !heads.is_multiple_of(kv_heads) || !has_pairs {
+            bail!("no kernel attends with {heads} heads of {head_dim} over {kv_heads}, turning {}", pairs.channels);
+        }
+        let (short, long): (Vec<&Run>, Vec<&Run>) = runs.iter().partition(|run| run.rows.len() <= BATCH_TOKENS);
+        for runs in short.chunks(MOST_RUNS) {
+            let (stored, _) = self.store(attention, runs)?;
+            self.attend_in_place(attention, runs, stored)?;
+        }
+        for run in long {
+            let (stored, entries) = self.store(attention, &[run])?;
+            // Whoever keeps a cache in f32 does not want it rounded.
+            if entries[0].sides.iter().any(|side| side.kind == BlockType::F32.id()) {
+                self.attend_in_place(attention, &[run], stored)?;
+            } else {
+                self.attend_by_tiles(attention, entries[0], stored)?;
             }
-        };
-        let row_bytes = side.format.bytes(run.head_dim);
-        let (rows, row_count) = part(side.rows, row_bytes)?;
-        let row_bytes = row_bytes as u32;
-        let plain = arguments::Side { rows, kind, row_bytes, row_count, rotated, levels, ..Default::default() };
-        let Some(tiers) = side.tiers else { return Ok((plain, row_count as usize)) };
-        let (window, window_count) = part(tiers.window, 2 * run.head_dim)?;
-        let (means, mean_count) = part(tiers.means, MEAN.bytes(run.head_dim))?;
-        let (balance, balance_count) = part(tiers.balance, 4 * run.head_dim)?;
-        let least_window = if run.retired == 0 { 1 } else { FIRST_TOKENS };
-        if run.retired > (row_count as usize).min(mean_count as usize * BLOCK_TOKENS)
-            || (window_count as usize) < least_window
-            || !matches!(balance_count, 0 | 2)
-        {
-            bail!("the tiers of this cache cannot hold {} retired tokens", run.retired);
         }
-        let side = arguments::Side { window, means, balance, window_count, mean_count, ..plain };
-        Ok((side, run.retired + window_count as usize))
+        Ok(())
     }
 
-    fn run(&mut self, run: &Run) -> Result<arguments::Run> {
-        let kv_heads = run.sides[0].rows.dim(1)?;
-        if !HEAD_SIZES.contains(&run.head_dim) || run.heads == 0 || !run.heads.is_multiple_of(kv_heads) {
-            bail!("no kernel attends with {} heads of {} over {kv_heads}", run.heads, run.head_dim);
-        }
-        let (keys, values) = (self.side(run.sides[0], run, kv_heads)?, self.side(run.sides[1], run, kv_heads)?);
-        let limit = keys.1.min(values.1);
-        if limit == 0 || run.rows.is_empty() {
-            bail!("attention needs a token, and a cache with room for it");
-        }
-        Ok(arguments::Run {
-            sides: [keys.0, values.0],
-            queries: self.rows(run.queries, run, word(run.heads)? as usize * run.head_dim)?,
-            positions: self.rows(run.positions, run, 1)?,
-            tokens: word(run.rows.len())?,
-            heads: run.heads as u32,
+    /// Returns the runs as the kernels find them, and their entries in the table.
+    fn store(&mut self, attention: &Attention, runs: &[&Run]) -> Result<(arguments::Runs, Vec<arguments::Run>)> {
+        let &Attention { heads, kv_heads, head_dim, pairs, .. } = attention;
+        let entries = runs.iter().map(|run| self.run(run, kv_heads, head_dim)).collect::<Result<Vec<_>>>()?;
+        let rows = end_of(runs);
+        let longest = runs.iter().map(|run| run.rows.len()).max().unwrap_or(0);
+        let mut all_levels = (2..=4).flat_map(|bits| levels(bits).into_iter().take(1 << bits));
+        let bound = arguments::Runs {
+            table: self.enter(&entries)?,
+            queries: self.bind(attention.queries, &[rows, heads, head_dim, 4])?,
+            longest: longest as u32,
+            heads: word(heads)?,
             kv_heads: kv_heads as u32,
-            head_dim: run.head_dim as u32,
-            retired: word(run.retired)?,
-            first_tokens: FIRST_TOKENS as u32,
-            block_tokens: BLOCK_TOKENS as u32,
-            limit: word(limit)?,
-        })
-    }
-
-    /// Applies head norms and RoPE, to the queries in place, and stores the keys and values. Then leaves in `out` the
-    /// attention of each token over the cache up to its own position.
-    ///
-    /// `partials` has `head_dim + 2` words for each of [`FEW_TOKENS`] tokens, each head and each of [`SPLITS`].
-    pub fn attend(&mut self, run: &Run, fresh: Fresh, partials: &Tensor, out: &Tensor) -> Result<()> {
-        let (bound, tokens, head_dim) = (self.run(run)?, run.rows.len(), run.head_dim);
-        let kv_heads = bound.kv_heads as usize;
+            head_dim: head_dim as u32,
+            levels: std::array::from_fn(|_| all_levels.next().unwrap_or(0.0)),
+        };
+        let mut fresh = |tensor| self.bind(tensor, &[rows, kv_heads, head_dim, 4]);
         let store = arguments::Store {
-            run: bound,
-            fresh: [
-                self.rows(fresh.keys, run, kv_heads * head_dim)?,
-                self.rows(fresh.values, run, kv_heads * head_dim)?,
-            ],
-            norms: match fresh.norms {
+            runs: bound,
+            fresh: [fresh(attention.keys)?, fresh(attention.values)?],
+            norms: match attention.norms {
                 Some([queries, keys]) => [self.bind(queries, &[head_dim, 4])?, self.bind(keys, &[head_dim, 4])?],
                 None => [0; 2],
             },
-            angles: self.rows(fresh.angles, run, head_dim)?,
-            eps: fresh.eps,
-            interleaved: fresh.interleaved.into(),
+            angles: self.bind(attention.angles, &[rows, pairs.channels, 4])?,
+            pairs: arguments::Pairs { channels: pairs.channels as u32, interleaved: pairs.interleaved.into() },
+            eps: attention.eps,
+            unused: 0,
         };
-        // Many tokens fill the GPU without splitting the cache, and need neither partials nor counters.
-        let passes = kv_heads * (run.heads / kv_heads).div_ceil(SHARED_HEADS);
-        let splits = if tokens <= FEW_TOKENS && tokens * passes <= COUNTERS { SPLITS } else { 1 };
+
+        // A tiered cache has its two further launches at every position, so that one graph serves.
+        if entries.iter().flat_map(|entry| &entry.sides).any(|side| side.window != 0) {
+            let arguments = arguments::ShiftBlocks { runs: bound, pairs: store.pairs };
+            self.push(Kernel::ShiftBlocks, [runs.len(), kv_heads, 2], arguments)?;
+        }
+        let slots = THREADS * UNIT / head_dim;
+        let of_heads = heads.div_ceil(slots) + 2 * kv_heads.div_ceil(slots);
+        self.push(Kernel::Store, [runs.len() * longest, of_heads, 1], store)?;
+        if entries.iter().any(|entry| entry.sides[0].balance != 0) {
+            self.push(Kernel::Observe, [runs.len(), kv_heads, 1], bound)?;
+        }
+        Ok((bound, entries))
+    }
+
+    fn attend_in_place(&mut self, attention: &Attention, runs: &[&Run], stored: arguments::Runs) -> Result<()> {
+        let &Attention { heads, kv_heads, head_dim, .. } = attention;
+        let tokens = runs.len() * stored.longest as usize;
+        let passes = kv_heads * (heads / kv_heads).div_ceil(SHARED_HEADS);
+        let splits = if tokens * passes <= COUNTERS { (FEW_TOKENS * SPLITS / tokens).clamp(1, SPLITS) } else { 1 };
+        // Without splits there are neither partials nor counters.
         let split_tokens = if splits == 1 { 0 } else { tokens };
-        let attend = arguments::Attend {
-            run: bound,
-            out: self.rows(out, run, run.heads * head_dim)?,
-            partials: self.bind(partials, &[split_tokens, run.heads, splits, head_dim + 2, 4])?,
+        let arguments = arguments::Attend {
+            runs: stored,
+            out: self.bind(attention.out, &[end_of(runs), heads, head_dim, 4])?,
+            partials: self.bind_own(|own| &own.partials, &[split_tokens, heads, splits, head_dim + 4, 4])?,
             counters: self.counters(split_tokens * passes)?,
         };
-        self.push(Kernel::Store, [tokens, (run.heads + 2 * kv_heads).div_ceil(4), 1], store)?;
-        if bound.sides[0].balance != 0 && run.retired == 0 {
-            self.push(Kernel::Observe, [kv_heads, 1, 1], bound)?;
-        }
-        self.push(Kernel::Attend, [tokens, passes, splits], attend)
+        self.push(Kernel::Attend, [tokens, passes, splits], arguments)
     }
+
+    /// A cache of f16 or bf16 is read where it lies. Any other is spread out as one of those, a stretch at a time.
+    fn attend_by_tiles(&mut self, attention: &Attention, run: arguments::Run, stored: arguments::Runs) -> Result<()> {
+        let &Attention { heads, kv_heads, head_dim, .. } = attention;
+        let (row, tokens) = (run.row as usize, run.tokens as usize);
+        let length = run.seen as usize + tokens - 1;
+        let [keys, values] = run.sides;
+        let is_ready = keys.kind == values.kind && [BlockType::F16.id(), BlockType::BF16.id()].contains(&keys.kind);
+        let stretch =
+            if is_ready { length } else { (self.workspace.unpacked.elem_count() / (kv_heads * head_dim)).max(1) };
+
+        let blocks = |tiles: usize| kv_heads * (tokens * heads / kv_heads).div_ceil(WARPS * 16 * tiles);
+        let tiles = if head_dim == 128 && blocks(1) >= BLOCKS_THAT_FILL { 2 } else { 1 };
+        let tile_keys = if head_dim > 128 { 32 } else { 64 };
+        let shared_bytes = (2 * (WARPS * 16 * tiles + 2 * tile_keys) * (head_dim + UNIT)) as u32;
+        let skipped_bytes = (4 * row * heads * head_dim) as u64;
+        let mut arguments = arguments::AttendTiles {
+            queries: stored.queries + skipped_bytes,
+            out: self.bind(attention.out, &[row + tokens, heads, head_dim, 4])? + skipped_bytes,
+            logs: self.bind_own(|own| &own.partials, &[tokens, heads, 4])?,
+            sides: [keys.rows, values.rows],
+            head_rows: [keys.row_count, values.row_count],
+            tokens: run.tokens,
+            heads: stored.heads,
+            kv_heads: stored.kv_heads,
+            head_dim: stored.head_dim,
+            // Every other type has the range of f16, which is the more exact.
+            is_bf16: run.sides.iter().any(|side| side.kind == BlockType::BF16.id()).into(),
+            tiles: tiles as u32,
+            ..Default::default()
+        };
+        word(tokens * heads)?;
+        for first in (0..length).step_by(stretch) {
+            let count = stretch.min(length - first);
+            arguments.count = count as u32;
+            arguments.seen = run.seen as i32 - first as i32;
+            arguments.resumes = (first > 0).into();
+            if !is_ready {
+                let out = self.bind_own(|own| &own.unpacked, &[2, kv_heads, count, head_dim, 2])?;
+                let spread = arguments::Spread {
+                    runs: stored,
+                    out,
+                    first: first as u32,
+                    count: count as u32,
+                    to_bf16: arguments.is_bf16,
+                    unused: 0,
+                };
+                self.push(Kernel::Spread, [(count * head_dim).div_ceil(THREADS * UNIT), kv_heads, 2], spread)?;
+                arguments.sides = [out, out + (2 * kv_heads * count * head_dim) as u64];
+                arguments.head_rows = [count as u32; 2];
+            }
+            let launch = Launch::new(Kernel::AttendTiles, [blocks(tiles), 1, 1], THREADS, arguments)?;
+            self.push_launch(Launch { shared_bytes, ..launch });
+        }
+        Ok(())
+    }
+}
+
+/// The first row of the activations that none of the runs has.
+fn end_of(runs: &[&Run]) -> usize {
+    runs.iter().map(|run| run.rows.end).max().unwrap_or(0)
 }

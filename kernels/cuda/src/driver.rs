@@ -1,57 +1,52 @@
 //! What runs the kernels.
 
-use candle_core::quantized::QTensor;
-use candle_core::{Device, Result, Tensor};
 use std::ffi::CStr;
-use std::fmt;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kernel {
-    Project,
-    Accumulate,
-    Route,
-    Gate,
-    Mix,
-    Store,
-    Observe,
-    Attend,
-    Grouped,
-    Gather,
+use candle_core::{Device, Result, Tensor};
+
+/// Beyond what a kernel declares. Every card from compute capability 8.0 on gives a block 99 KiB or more.
+pub const MOST_LAUNCH_SHARED_BYTES: u32 = 72 << 10;
+
+macro_rules! kernels {
+    ($($variant:ident = $name:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Kernel { $($variant),* }
+
+        impl Kernel {
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            pub fn name(self) -> &'static CStr {
+                match self { $(Self::$variant => $name),* }
+            }
+        }
+    };
 }
 
-impl Kernel {
-    pub const ALL: [Self; 10] = [
-        Self::Project,
-        Self::Accumulate,
-        Self::Route,
-        Self::Gate,
-        Self::Mix,
-        Self::Store,
-        Self::Observe,
-        Self::Attend,
-        Self::Grouped,
-        Self::Gather,
-    ];
-
-    pub fn name(self) -> &'static CStr {
-        match self {
-            Self::Project => c"project",
-            Self::Accumulate => c"accumulate",
-            Self::Route => c"route",
-            Self::Gate => c"gate",
-            Self::Mix => c"mix",
-            Self::Store => c"store",
-            Self::Observe => c"observe",
-            Self::Attend => c"attend",
-            Self::Grouped => c"grouped",
-            Self::Gather => c"gather",
-        }
-    }
-
-    /// Threads in a block.
-    pub fn threads(self) -> u32 {
-        if self == Self::Mix { 256 } else { 128 }
-    }
+kernels! {
+    Unpack = c"unpack",
+    Project = c"project",
+    ProjectFew = c"project_few",
+    Accumulate = c"accumulate",
+    AccumulateFew = c"accumulate_few",
+    Gate = c"gate",
+    GateFew = c"gate_few",
+    RoundInputs = c"round_inputs",
+    Batch = c"batch",
+    Choose = c"choose",
+    Mix = c"mix",
+    SortChoices = c"sort_choices",
+    Grouped = c"grouped",
+    Gather = c"gather",
+    Store = c"store",
+    Spread = c"spread",
+    Observe = c"observe",
+    ShiftBlocks = c"shift_blocks",
+    Attend = c"attend",
+    AttendTiles = c"attend_tiles",
+    Convolve = c"convolve",
+    Delta = c"delta",
+    GateHeads = c"gate_heads",
+    Elementwise = c"elementwise",
 }
 
 /// One call of a kernel, as plain data.
@@ -59,9 +54,29 @@ impl Kernel {
 pub struct Launch {
     pub kernel: Kernel,
     pub grid: [u32; 3],
+    /// In a block.
+    pub threads: u32,
+    /// Beyond what the kernel declares.
+    pub shared_bytes: u32,
     /// The kernel's one struct, in the first `words`.
-    pub arguments: [u64; 42],
+    pub arguments: [u64; 32],
     pub words: usize,
+}
+
+/// `out[token][row]` is set to, or gains, the product of `weights[row]` and `inputs[token]`. Those two are f16 or
+/// bf16, with no gaps between rows; sums and `out` are f32.
+#[derive(Clone, Copy, Debug)]
+pub struct Multiplication {
+    pub weights: u64,
+    pub inputs: u64,
+    pub out: u64,
+    pub rows: u32,
+    pub columns: u32,
+    pub tokens: u32,
+    /// From one token's results to the next's.
+    pub out_stride: u32,
+    pub is_bf16: bool,
+    pub adds: bool,
 }
 
 /// An ordered stream of work on a device, shared with Candle's own operations there.
@@ -70,33 +85,39 @@ pub struct Launch {
 ///
 /// An address must be that of the tensor's storage as the kernels see it. Work must run in the order given, and
 /// storage that Candle frees must outlive the work given before.
-pub unsafe trait Driver: Send {
+pub unsafe trait Driver: Send + Sync {
     fn device(&self) -> &Device;
 
     /// Where the storage of a tensor on [`Self::device`] starts, whatever part of it the tensor views.
     fn address(&self, tensor: &Tensor) -> Result<u64>;
 
-    fn blocks_address(&self, blocks: &QTensor) -> Result<u64>;
-
     /// # Safety
     ///
     /// `address` has room for `bytes`.
-    unsafe fn write(&mut self, address: u64, bytes: &[u8]) -> Result<()>;
+    unsafe fn write(&self, address: u64, bytes: &[u8]) -> Result<()>;
 
     /// Waits for the work given so far, and copies.
     ///
     /// # Safety
     ///
     /// `address` holds as many bytes.
-    unsafe fn read(&mut self, address: u64, bytes: &mut [u8]) -> Result<()>;
+    unsafe fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()>;
 
     /// # Safety
     ///
     /// All that each launch touches is allocated.
-    unsafe fn launch(&mut self, launches: &[Launch]) -> Result<()>;
+    unsafe fn launch(&self, launches: &[Launch]) -> Result<()>;
+
+    /// # Safety
+    ///
+    /// All three matrices are allocated.
+    unsafe fn multiply(&self, multiplication: Multiplication) -> Result<()>;
 
     /// Records launches without running them.
-    fn record(&mut self, launches: &[Launch]) -> Result<Box<dyn Graph>>;
+    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Graph>>;
+
+    /// Gives the system back the memory that Candle has freed.
+    fn trim(&self) -> Result<()>;
 }
 
 pub trait Graph: Send {
@@ -114,43 +135,3 @@ pub struct Card {
     /// What is left by every process, this one's context included.
     pub free_bytes: u64,
 }
-
-/// Why a GPU cannot be used.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Unavailable {
-    NotBuilt,
-    /// With the driver's own error.
-    Driver(String),
-    Missing {
-        count: usize,
-    },
-    /// Compute capabilities, times ten.
-    TooOld {
-        found: u32,
-        needed: u32,
-    },
-}
-
-impl fmt::Display for Unavailable {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NotBuilt => write!(
-                f,
-                "this build has no CUDA back end; build one with `cargo build --release --features cuda` (docs/cuda.md)"
-            ),
-            Self::Driver(cause) => write!(
-                f,
-                "the CUDA driver answers {cause}; it takes an NVIDIA GPU and its driver, which `nvidia-smi` should show"
-            ),
-            Self::Missing { count } => {
-                write!(f, "the driver sees {count} GPUs, numbered from 0; check `nvidia-smi` and CUDA_VISIBLE_DEVICES")
-            }
-            Self::TooOld { found, needed } => {
-                let [found, needed] = [found, needed].map(|tenths| f64::from(*tenths) / 10.0);
-                write!(f, "its compute capability is {found:.1}, and this build needs {needed:.1} or more")
-            }
-        }
-    }
-}
-
-impl std::error::Error for Unavailable {}

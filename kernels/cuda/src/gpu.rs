@@ -1,14 +1,22 @@
 //! The [`Driver`] of a real GPU.
 
-use crate::{Card, Driver, Graph, Kernel, Launch, Unavailable};
-use candle_core::cuda_backend::cudarc::driver::{CudaContext, CudaStream, DevicePtr, DriverError, result, sys};
-use candle_core::cuda_backend::{CudaStorageSlice, WrapErr};
-use candle_core::quantized::QTensor;
-use candle_core::{Device, Result, Storage, Tensor, bail};
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, PoisonError};
 
-const PTX: &str = concat!(include_str!(concat!(env!("OUT_DIR"), "/kernels.ptx")), "\0");
+use candle_core::cuda_backend::cudarc::cublas::{self, CudaBlas};
+use candle_core::cuda_backend::cudarc::driver::{CudaContext, CudaStream, DevicePtr, DriverError, result, sys};
+use candle_core::cuda_backend::{CudaStorageSlice, WrapErr};
+use candle_core::{Device, Result, Storage, Tensor, bail};
+
+use crate::{Card, Driver, Graph, Kernel, Launch, MOST_LAUNCH_SHARED_BYTES, Multiplication, Unavailable};
+
+/// The driver reads the image's header as words.
+#[repr(C, align(16))]
+struct Aligned<Bytes: ?Sized>(Bytes);
+
+static IMAGE: &Aligned<[u8]> = &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin")));
+/// From this major compute capability on, a launch can start before the one that it follows has ended.
+const FIRST_TO_OVERLAP: i32 = 9;
 const OLDEST_CAPABILITY: u32 = match u32::from_str_radix(env!("TARE_OLDEST_CAPABILITY"), 10) {
     Ok(capability) => capability,
     Err(_) => panic!("the build script writes a number"),
@@ -23,11 +31,19 @@ impl From<DriverError> for Unavailable {
     }
 }
 
+/// The latest CUDA that the driver supports. It answers before it is initialised.
+fn driver_version() -> std::result::Result<u32, DriverError> {
+    let mut version = 0;
+    // SAFETY: the pointer is to a local.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result().map(|()| version as u32)
+}
+
 fn context(ordinal: usize) -> std::result::Result<Arc<CudaContext>, Unavailable> {
     let mut contexts = CONTEXTS.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(context) = contexts.iter().find(|context| context.ordinal() == ordinal) {
         return Ok(context.clone());
     }
+    Unavailable::check_driver(driver_version()?, sys::CUDA_VERSION)?;
     let count = CudaContext::device_count()? as usize;
     if ordinal >= count {
         return Err(Unavailable::Missing { count });
@@ -51,27 +67,31 @@ pub fn card(ordinal: usize) -> std::result::Result<Card, Unavailable> {
 
 /// A new stream on the GPU, with a Candle device of its own.
 pub fn open(ordinal: usize) -> std::result::Result<Box<dyn Driver>, Unavailable> {
-    keep_freed_memory(&*context(ordinal)?);
+    keep_freed_memory(&*context(ordinal)?)?;
     let failed = |error: candle_core::Error| Unavailable::Driver(error.to_string());
     let device = Device::new_cuda_with_stream(ordinal).map_err(failed)?;
     let cuda = device.as_cuda_device().map_err(failed)?;
     // SAFETY: this device's tensors are only ever used on its one stream, so no event is needed to order their uses.
     unsafe { cuda.disable_event_tracking() };
     let stream = cuda.cuda_stream();
-    Ok(Box::new(Gpu { recorder: stream.context().new_stream()?, stream, device, module: None }))
+    let recorder = Mutex::new(stream.context().new_stream()?);
+    Ok(Box::new(Gpu { blas: cuda.cublas_handle(), recorder, stream, device, module: Mutex::default() }))
 }
 
-/// By default the pool behind Candle's allocations gives memory back at every wait, and prefill then maps it again.
-/// A driver without pools refuses, and loses nothing.
-fn keep_freed_memory(context: &CudaContext) {
-    let (mut pool, mut threshold) = (null_mut(), u64::MAX);
-    // SAFETY: the device is live, both pointers are to locals, and this attribute is a 64-bit integer.
-    unsafe {
-        if sys::cuDeviceGetDefaultMemPool(&mut pool, context.cu_device()).result().is_ok() {
-            let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-            let _ = sys::cuMemPoolSetAttribute(pool, attribute, (&raw mut threshold).cast());
-        }
-    }
+/// The pool behind Candle's allocations. A driver may have none.
+fn pool(context: &CudaContext) -> Option<sys::CUmemoryPool> {
+    let mut pool = null_mut();
+    // SAFETY: the device is live, and the pointer is to a local.
+    unsafe { sys::cuDeviceGetDefaultMemPool(&mut pool, context.cu_device()) }.result().ok().map(|()| pool)
+}
+
+/// By default the pool gives memory back at every wait, and the portable path then maps it again.
+fn keep_freed_memory(context: &CudaContext) -> std::result::Result<(), DriverError> {
+    let Some(pool) = pool(context) else { return Ok(()) };
+    let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+    let mut threshold = u64::MAX;
+    // SAFETY: the pool is live, and this attribute is a 64-bit integer.
+    unsafe { sys::cuMemPoolSetAttribute(pool, attribute, (&raw mut threshold).cast()) }.result()
 }
 
 struct Gpu {
@@ -79,14 +99,17 @@ struct Gpu {
     stream: Arc<CudaStream>,
     /// Graphs are captured here, where nothing else is ever queued, so no allocation, copy or wait on `stream` can
     /// fall inside a capture.
-    recorder: Arc<CudaStream>,
-    /// Loaded at the first launch, so that the portable path does not depend on it.
-    module: Option<Arc<Module>>,
+    recorder: Mutex<Arc<CudaStream>>,
+    /// Candle's own handle, which works on `stream`.
+    blas: Arc<CudaBlas>,
+    /// Loaded at the first launch, so that the portable path on float weights does not depend on it.
+    module: Mutex<Option<Arc<Module>>>,
 }
 
 struct Module {
     handle: sys::CUmodule,
     functions: Vec<sys::CUfunction>,
+    overlaps: bool,
     stream: Arc<CudaStream>,
 }
 
@@ -97,13 +120,19 @@ unsafe impl Sync for Module {}
 
 impl Module {
     fn load(stream: &Arc<CudaStream>) -> Result<Self> {
-        // SAFETY: the image is PTX text that ends in a zero.
-        let handle = unsafe { result::module::load_data(PTX.as_ptr().cast()) }.w()?;
-        let mut module = Self { handle, functions: Vec::new(), stream: stream.clone() };
+        let overlaps = stream.context().compute_capability().w()?.0 >= FIRST_TO_OVERLAP;
+        let image = IMAGE.0.as_ptr();
+        // SAFETY: the image is what nvcc wrote.
+        let handle = unsafe { result::module::load_data(image.cast()) }.w()?;
+        let mut module = Self { handle, functions: Vec::new(), overlaps, stream: stream.clone() };
         for kernel in Kernel::ALL {
             // SAFETY: the module has just been loaded.
             module.functions.push(unsafe { result::module::get_function(handle, kernel.name().into()) }.w()?);
         }
+        let tiles = module.functions[Kernel::AttendTiles as usize];
+        let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the function is of that module.
+        unsafe { result::function::set_function_attribute(tiles, attribute, MOST_LAUNCH_SHARED_BYTES as i32) }.w()?;
         Ok(module)
     }
 
@@ -111,12 +140,30 @@ impl Module {
     ///
     /// Unless `stream` is capturing, all that each launch touches is allocated.
     unsafe fn launch(&self, launches: &[Launch], stream: &CudaStream) -> Result<()> {
+        // Each kernel calls `wait_for_inputs` before it touches what an earlier one does.
+        let mut overlap = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; _],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
         launches.iter().try_for_each(|launch| {
-            let (function, block) = (self.functions[launch.kernel as usize], (launch.kernel.threads(), 1, 1));
-            let arguments = &mut [launch.arguments.as_ptr().cast_mut().cast()];
+            let config = sys::CUlaunchConfig {
+                gridDimX: launch.grid[0],
+                gridDimY: launch.grid[1],
+                gridDimZ: launch.grid[2],
+                blockDimX: launch.threads,
+                blockDimY: 1,
+                blockDimZ: 1,
+                sharedMemBytes: launch.shared_bytes,
+                hStream: stream.cu_stream(),
+                attrs: &raw mut overlap,
+                numAttrs: self.overlaps.into(),
+            };
+            let function = self.functions[launch.kernel as usize];
+            let mut arguments = launch.arguments.as_ptr().cast_mut().cast();
             // SAFETY: every kernel takes one struct, which the driver copies before it returns. The rest is the
             // caller's promise.
-            unsafe { result::launch_kernel(function, launch.grid.into(), block, 0, stream.cu_stream(), arguments) }.w()
+            unsafe { sys::cuLaunchKernelEx(&config, function, &mut arguments, null_mut()) }.result().w()
         })
     }
 }
@@ -135,11 +182,12 @@ impl Gpu {
         self.stream.context().bind_to_thread().w()
     }
 
-    fn module(&mut self) -> Result<Arc<Module>> {
+    fn module(&self) -> Result<Arc<Module>> {
         self.bind()?;
-        match &self.module {
+        let mut loaded = self.module.lock().unwrap_or_else(PoisonError::into_inner);
+        match &*loaded {
             Some(module) => Ok(module.clone()),
-            None => Ok(self.module.insert(Arc::new(Module::load(&self.stream)?)).clone()),
+            None => Ok(loaded.insert(Arc::new(Module::load(&self.stream)?)).clone()),
         }
     }
 }
@@ -163,36 +211,75 @@ unsafe impl Driver for Gpu {
         })
     }
 
-    fn blocks_address(&self, blocks: &QTensor) -> Result<u64> {
-        Ok(blocks.device_ptr()? as u64)
-    }
-
-    unsafe fn write(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
+    unsafe fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
         self.bind()?;
         // SAFETY: the caller vouches for the address. The driver stages pageable memory before it returns.
         unsafe { result::memcpy_htod_async(address, bytes, self.stream.cu_stream()) }.w()
     }
 
-    unsafe fn read(&mut self, address: u64, bytes: &mut [u8]) -> Result<()> {
+    unsafe fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
         self.bind()?;
         // SAFETY: the caller vouches for the address, and `bytes` is borrowed until the copy is over.
         unsafe { result::memcpy_dtoh_async(bytes, address, self.stream.cu_stream()) }.w()?;
         self.stream.synchronize().w()
     }
 
-    unsafe fn launch(&mut self, launches: &[Launch]) -> Result<()> {
+    unsafe fn launch(&self, launches: &[Launch]) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.module()?.launch(launches, &self.stream) }
     }
 
-    fn record(&mut self, launches: &[Launch]) -> Result<Box<dyn Graph>> {
+    unsafe fn multiply(&self, product: Multiplication) -> Result<()> {
+        use cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
+        use cublas::sys::cudaDataType_t::{CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
+        self.bind()?;
+        let [rows, columns, tokens, out_stride] =
+            [product.rows, product.columns, product.tokens, product.out_stride].map(|size| size as i32);
+        let (of_product, of_out) = (1f32, f32::from(product.adds));
+        let halves = if product.is_bf16 { CUDA_R_16BF } else { CUDA_R_16F };
+        // cuBLAS counts by columns, so to it each of the three is transposed.
+        // SAFETY: the two factors are locals, which cuBLAS reads before it returns. The rest is the caller's promise.
+        unsafe {
+            cublas::result::gemm_ex(
+                *self.blas.handle(),
+                CUBLAS_OP_T,
+                CUBLAS_OP_N,
+                rows,
+                tokens,
+                columns,
+                (&raw const of_product).cast(),
+                product.weights as _,
+                halves,
+                columns,
+                product.inputs as _,
+                halves,
+                columns,
+                (&raw const of_out).cast(),
+                product.out as _,
+                CUDA_R_32F,
+                out_stride,
+                cublas::sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
+                cublas::sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+            )
+        }
+        .w()
+    }
+
+    fn trim(&self) -> Result<()> {
+        self.stream.synchronize().w()?;
+        // SAFETY: the pool is live, and gives back only what no allocation uses.
+        pool(self.stream.context()).map_or(Ok(()), |pool| unsafe { sys::cuMemPoolTrimTo(pool, 0) }.result().w())
+    }
+
+    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Graph>> {
         let module = self.module()?;
+        let recorder = self.recorder.lock().unwrap_or_else(PoisonError::into_inner);
         // In this mode, what other threads do meanwhile cannot spoil the capture.
-        self.recorder.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).w()?;
+        recorder.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).w()?;
         // SAFETY: the stream is capturing, so nothing runs.
-        let captured = unsafe { module.launch(launches, &self.recorder) };
+        let captured = unsafe { module.launch(launches, &recorder) };
         // SAFETY: this thread began the capture, which has to be ended even if a launch failed.
-        let graph = unsafe { result::stream::end_capture(self.recorder.cu_stream()) }.w()?;
+        let graph = unsafe { result::stream::end_capture(recorder.cu_stream()) }.w()?;
         let mut handle = null_mut();
         let instantiated = captured.and_then(|()| {
             // SAFETY: the graph is live and `handle` is a local.

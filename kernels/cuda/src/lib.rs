@@ -7,21 +7,30 @@
 
 mod arguments;
 mod attention;
+mod cache;
+mod delta;
 mod driver;
+mod elementwise;
 mod experts;
 #[cfg_attr(not(feature = "cuda"), path = "no_gpu.rs")]
 pub mod gpu;
 mod matrix;
 mod products;
 mod queue;
+mod unavailable;
 
-pub use attention::{Fresh, HEAD_SIZES, Run, SPLITS, Side, Tiers};
-pub use driver::{Card, Driver, Graph, Kernel, Launch, Unavailable};
-pub use experts::{Experts, MOST_EXPERTS, MOST_GROUPED_TOKENS, Routing};
-pub use matrix::{Matrix, candle_type};
+pub use attention::{Attention, HEAD_SIZES, SPLITS};
+pub use cache::{Run, Side, Tiers};
+pub use delta::{DeltaLayer, MOST_KEY_CHANNELS, MOST_TAPS, Recurrence};
+pub use driver::{Card, Driver, Graph, Kernel, Launch, MOST_LAUNCH_SHARED_BYTES, Multiplication};
+pub use elementwise::{Operation, Rows};
+pub use experts::{Experts, MOST_EXPERTS, Routing};
+pub use matrix::{Gated, Matrix, Stored};
 pub use products::{Input, Product, UNIT};
-pub use queue::Queue;
+pub use queue::{Queue, Workspace};
+pub use unavailable::Unavailable;
 
-/// The most tokens in a step whose products go through the decode kernels. Each token decodes the weights again, so
-/// cuBLAS is faster for more.
+/// The most tokens in a step whose products are all in f32.
 pub const FEW_TOKENS: usize = 4;
+/// The most tokens in a step that takes only the fused kernels, and so is replayed as a graph. cuBLAS multiplies more.
+pub const BATCH_TOKENS: usize = 16;

@@ -1,67 +1,159 @@
 //! A weight matrix on a device, in its stored type.
+//!
+//! Candle holds the bytes and never multiplies quantised ones. Its own kernels for them are machine code for a single
+//! compute capability, and on any other they fail without an error.
 
-use candle_core::quantized::{GgmlDType, QStorage, QTensor};
-use candle_core::{DType, Device, Result, Tensor, bail};
-use std::borrow::Cow;
+use std::ops::Range;
 use std::sync::Arc;
-use tare_quant::BlockType;
 
-/// `(rows, columns)`, as Candle's own products take it.
-#[derive(Clone)]
-pub enum Matrix {
-    Floats(Tensor),
-    Blocks(Arc<QTensor>),
-}
+use candle_core::{DType, Device, Result, Tensor, bail};
+use tare_quant::{BlockScales, BlockType};
 
-const TYPES: [(BlockType, GgmlDType); 9] = [
-    (BlockType::F32, GgmlDType::F32),
-    (BlockType::F16, GgmlDType::F16),
-    (BlockType::BF16, GgmlDType::BF16),
-    (BlockType::Q4_0, GgmlDType::Q4_0),
-    (BlockType::Q5_0, GgmlDType::Q5_0),
-    (BlockType::Q8_0, GgmlDType::Q8_0),
-    (BlockType::Q4_K, GgmlDType::Q4K),
-    (BlockType::Q5_K, GgmlDType::Q5K),
-    (BlockType::Q6_K, GgmlDType::Q6K),
-];
+use crate::queue::{THREADS, locate, word};
+use crate::{Driver, Kernel, Launch, Queue, UNIT, arguments};
+
 const FLOATS: [(BlockType, DType); 3] =
     [(BlockType::F32, DType::F32), (BlockType::F16, DType::F16), (BlockType::BF16, DType::BF16)];
+/// Units that a thread unpacks.
+const UNPACKED_UNITS: usize = 4;
 
-/// Candle's name for a type that both it and the kernels can multiply.
-pub fn candle_type(kind: BlockType) -> Option<GgmlDType> {
-    TYPES.iter().find(|known| known.0 == kind).map(|known| known.1)
+/// A matrix in main memory.
+#[derive(Clone, Copy)]
+pub struct Stored<'a> {
+    pub kind: BlockType,
+    pub rows: usize,
+    pub columns: usize,
+    pub bytes: &'a [u8],
+    /// FP8's, from its first square on.
+    pub scales: Option<BlockScales<'a>>,
+}
+
+/// Clones share the device's copy.
+#[derive(Clone)]
+pub struct Matrix(Arc<Resident>);
+
+struct Resident {
+    kind: BlockType,
+    /// `(rows, columns)` in a float type; for any other the last axis is a row's bytes.
+    data: Tensor,
+    scales: Option<Tensor>,
+    /// Without one, the tensors are in main memory and the arguments have no addresses.
+    driver: Option<Arc<dyn Driver>>,
+    arguments: arguments::Matrix,
+}
+
+/// A feed-forward's matrices: `down(silu(gate(x)) × up(x))`.
+#[derive(Clone)]
+pub struct Gated {
+    pub gate: Matrix,
+    pub up: Matrix,
+    pub down: Matrix,
 }
 
 impl Matrix {
-    pub fn upload(kind: BlockType, rows: usize, columns: usize, bytes: &[u8], device: &Device) -> Result<Self> {
-        let Some(dtype) = candle_type(kind) else { bail!("{kind} weights cannot run on a GPU") };
-        if kind.checked_bytes(columns as u64).and_then(|row| row.checked_mul(rows as u64)) != Some(bytes.len() as u64) {
-            bail!("{} bytes are not {rows} × {columns} values of {kind}", bytes.len());
-        } else if let Some(&(_, dtype)) = FLOATS.iter().find(|known| known.0 == kind) {
-            return Ok(Self::Floats(Tensor::from_raw_buffer(bytes, dtype, &[rows, columns], device)?));
+    /// Copies a matrix to a driver's device, or with none to a tensor in main memory.
+    pub fn upload(stored: Stored, driver: Option<&Arc<dyn Driver>>) -> Result<Self> {
+        let Stored { kind, rows, columns, bytes, .. } = stored;
+        let row_bytes = kind.checked_bytes(columns as u64).filter(|_| rows > 0 && kind.decoder().is_some());
+        if row_bytes.and_then(|row| row.checked_mul(rows as u64)) != Some(bytes.len() as u64) {
+            bail!("{} bytes are not {rows} × {columns} values of {kind} that a kernel can read", bytes.len());
         }
-        // Candle casts the bytes to blocks, which are aligned as their f16 scales are.
-        let halves: Cow<[u16]> =
-            bytemuck::try_cast_slice(bytes).map_or_else(|_| bytemuck::pod_collect_to_vec(bytes).into(), Cow::from);
-        let storage = QStorage::from_data(bytemuck::cast_slice(&halves).into(), device, dtype)?;
-        Ok(Self::Blocks(Arc::new(QTensor::new(storage, (rows, columns))?)))
-    }
-
-    /// The type, the rows and the columns.
-    pub(crate) fn layout(&self) -> Result<(BlockType, usize, usize)> {
-        let (kind, shape) = match self {
-            Self::Floats(all) => (FLOATS.iter().find(|known| known.1 == all.dtype()).map(|known| known.0), all.shape()),
-            Self::Blocks(all) => (TYPES.iter().find(|known| known.1 == all.dtype()).map(|known| known.0), all.shape()),
+        let device = driver.map_or(&Device::Cpu, |driver| driver.device());
+        let address = |tensor: &Tensor| driver.map_or(Ok(0), |driver| locate(&**driver, tensor, 0));
+        let dtype = FLOATS.iter().find(|known| known.0 == kind).map_or(DType::U8, |known| known.1);
+        let data = Tensor::from_raw_buffer(bytes, dtype, &[rows, kind.bytes(columns) / dtype.size_in_bytes()], device)?;
+        let scales = (kind == BlockType::F8_E4M3).then(|| upload_scales(stored, device)).transpose()?.flatten();
+        let arguments = arguments::Matrix {
+            data: address(&data)?,
+            scales: scales.as_ref().map_or(Ok(0), address)?,
+            kind: kind.id(),
+            rows: word(rows)?,
+            columns: word(columns)?,
+            row_bytes: word(kind.bytes(columns))?,
+            scale_kind: stored.scales.map_or(0, |scales| scales.kind.id()),
+            ..Default::default()
         };
-        let Some(kind) = kind else { bail!("no kernel multiplies this type") };
-        shape.dims2().map(|(rows, columns)| (kind, rows, columns))
+        Ok(Self(Arc::new(Resident { kind, data, scales, driver: driver.cloned(), arguments })))
     }
 
-    /// Read from the live tensor.
+    pub fn kind(&self) -> BlockType {
+        self.0.kind
+    }
+
+    pub fn rows(&self) -> usize {
+        self.0.arguments.rows as usize
+    }
+
+    pub fn columns(&self) -> usize {
+        self.0.arguments.columns as usize
+    }
+
+    pub fn device(&self) -> &Device {
+        self.0.data.device()
+    }
+
+    /// The tensor of a matrix that Candle can multiply as it is.
+    pub fn floats(&self) -> Option<&Tensor> {
+        Some(&self.0.data).filter(|data| data.dtype() != DType::U8)
+    }
+
+    /// Read from the live tensors.
     pub fn bytes(&self) -> usize {
-        match self {
-            Self::Floats(all) => all.elem_count() * all.dtype().size_in_bytes(),
-            Self::Blocks(all) => all.storage_size_in_bytes(),
+        self.0.scales.iter().chain([&self.0.data]).map(|part| part.elem_count() * part.dtype().size_in_bytes()).sum()
+    }
+
+    /// Some rows as f32. `None` where no kernel is at hand for a type that needs one.
+    pub fn unpacked(&self, rows: Range<usize>) -> Result<Option<Tensor>> {
+        if let Some(floats) = self.floats() {
+            return floats.narrow(0, rows.start, rows.len())?.to_dtype(DType::F32).map(Some);
         }
+        let Some(driver) = self.0.driver.as_ref().filter(|_| self.columns().is_multiple_of(UNIT)) else {
+            return Ok(None);
+        };
+        if rows.end > self.rows() {
+            bail!("a matrix of {} rows has no rows {rows:?}", self.rows());
+        }
+        let out = Tensor::zeros((rows.len(), self.columns()), DType::F32, driver.device())?;
+        let launch = unpacking(self.0.arguments, rows, driver.address(&out)?, BlockType::F32)?;
+        // SAFETY: the matrix has those rows, `out` has room for them, and the driver frees neither before it is done.
+        unsafe { driver.launch(&[launch]) }.and(Ok(Some(out)))
+    }
+}
+
+fn upload_scales(stored: Stored, device: &Device) -> Result<Option<Tensor>> {
+    let Some(scales) = stored.scales else { return Ok(None) };
+    let [down, across] = [stored.rows, stored.columns].map(|size| size.div_ceil(BlockScales::SIDE));
+    let is_whole = scales.first_row == 0 && scales.across == across && BlockScales::TYPES.contains(&scales.kind);
+    match scales.bytes.get(..scales.kind.bytes(down * across)).filter(|_| is_whole) {
+        Some(bytes) => Tensor::new(bytes, device).map(Some),
+        None => bail!("these are not the scales of {} × {} values", stored.rows, stored.columns),
+    }
+}
+
+pub(crate) fn unpacking(matrix: arguments::Matrix, rows: Range<usize>, out: u64, kind: BlockType) -> Result<Launch> {
+    let grid = [rows.len(), (matrix.columns as usize).div_ceil(UNIT * UNPACKED_UNITS * THREADS), 1];
+    let arguments = arguments::Unpack { matrix, out, first_row: rows.start as u32, kind: kind.id() };
+    Launch::new(Kernel::Unpack, grid, THREADS, arguments)
+}
+
+impl Queue {
+    /// Holds a matrix that is to multiply inputs of `columns`.
+    pub(crate) fn matrix(&mut self, matrix: &Matrix, columns: usize) -> Result<arguments::Matrix> {
+        if matrix.columns() != columns || !columns.is_multiple_of(UNIT) {
+            bail!("a matrix of {} columns cannot multiply {columns} values, {UNIT} at a time", matrix.columns());
+        } else if matrix.0.driver.is_none() || !matrix.device().same_device(self.device()) {
+            bail!("a kernel's weights must be on its own device");
+        }
+        self.hold(matrix.0.clone());
+        Ok(matrix.0.arguments)
+    }
+
+    /// Gate, up and down, for a residual of `hidden` channels.
+    pub(crate) fn gated(&mut self, weights: &Gated, hidden: usize) -> Result<[arguments::Matrix; 3]> {
+        let width = weights.gate.rows();
+        if weights.up.rows() != width || weights.down.rows() != hidden {
+            bail!("a feed-forward's three matrices do not match");
+        }
+        Ok([self.matrix(&weights.gate, hidden)?, self.matrix(&weights.up, hidden)?, self.matrix(&weights.down, width)?])
     }
 }

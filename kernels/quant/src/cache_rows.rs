@@ -156,6 +156,15 @@ pub mod tiers {
     /// The format of a block's mean.
     pub const MEAN: RowFormat = RowFormat::Levels(8);
 
+    /// What a window needs before it can take a token.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub enum Shift {
+        /// It is full, and its oldest block leaves.
+        Retire,
+        /// A cut fell in a retired block, whose earlier tokens come back.
+        Recall,
+    }
+
     /// The channels of a key that RoPE has turned in pairs. It trades energy within a pair, so a pair has one divisor.
     #[derive(Clone, Copy, Debug, Default)]
     pub struct Pairs {

@@ -3,22 +3,27 @@
 
 #![allow(unsafe_code)]
 
-use candle_core::quantized::QTensor;
-use candle_core::{CpuStorage, Device, Result, Storage, Tensor, bail};
-use half::{bf16, f16};
-use std::borrow::Cow;
 use std::ffi::{CStr, c_char};
 use std::sync::{Arc, Mutex};
-use tare_cuda::{Driver, Graph, Kernel, Launch};
+
+use candle_core::{CpuStorage, Device, Result, Storage, Tensor, bail};
+use half::{bf16, f16};
+use tare_cuda::{Driver, Graph, Kernel, Launch, MOST_LAUNCH_SHARED_BYTES, Multiplication};
+
+#[repr(C)]
+struct Request {
+    name: *const c_char,
+    arguments: *const u64,
+    argument_bytes: usize,
+    grid: [u32; 3],
+    threads: u32,
+    shared_bytes: u32,
+    seed: u32,
+    removed_barrier: u32,
+}
 
 unsafe extern "C" {
-    fn tare_shim_launch(
-        name: *const c_char,
-        grid: *const u32,
-        threads: u32,
-        arguments: *const u64,
-        bytes: usize,
-    ) -> *const c_char;
+    fn tare_shim_launch(request: &Request) -> *const c_char;
 }
 
 #[unsafe(no_mangle)]
@@ -46,6 +51,14 @@ pub struct State {
     pub launches: usize,
     pub recordings: usize,
     pub replays: usize,
+    /// Calls that stand for cuBLAS's.
+    pub multiplications: usize,
+    /// Of the order in which the next launch's blocks and threads run.
+    pub seed: u32,
+    /// Each thread of this kernel runs on past its barrier of this number, counting from 1.
+    pub removed_barrier: Option<(Kernel, u32)>,
+    /// cuBLAS does nothing.
+    pub broken_products: bool,
     /// This kernel does nothing.
     pub broken_kernel: Option<Kernel>,
     /// A graph does nothing.
@@ -67,13 +80,28 @@ impl Shim {
     ///
     /// All that each launch touches is allocated.
     unsafe fn run(&self, launches: &[Launch]) -> Result<()> {
-        let (broken, _alone) = (self.state().broken_kernel, RUNNING.lock());
-        for Launch { kernel, grid, arguments, words } in launches.iter().filter(|launch| Some(launch.kernel) != broken)
-        {
-            let name = kernel.name().as_ptr();
+        let _alone = RUNNING.lock();
+        let mut state = self.state();
+        let broken = state.broken_kernel;
+        for launch in launches.iter().filter(|launch| Some(launch.kernel) != broken) {
+            let kernel = launch.kernel;
+            // The driver allows any other kernel 48 KiB, with what it declares.
+            if launch.shared_bytes > if kernel == Kernel::AttendTiles { MOST_LAUNCH_SHARED_BYTES } else { 0 } {
+                bail!("{kernel:?}: {} bytes of shared memory were not asked for at load", launch.shared_bytes);
+            }
+            state.seed += 1;
+            let request = Request {
+                name: kernel.name().as_ptr(),
+                arguments: launch.arguments.as_ptr(),
+                argument_bytes: 8 * launch.words,
+                grid: launch.grid,
+                threads: launch.threads,
+                shared_bytes: launch.shared_bytes,
+                seed: state.seed,
+                removed_barrier: state.removed_barrier.filter(|it| it.0 == kernel).map_or(0, |it| it.1),
+            };
             // SAFETY: the caller's promise, and the lock is held.
-            let fault =
-                unsafe { tare_shim_launch(name, grid.as_ptr(), kernel.threads(), arguments.as_ptr(), 8 * words) };
+            let fault = unsafe { tare_shim_launch(&request) };
             if !fault.is_null() {
                 // SAFETY: a fault is a string literal.
                 bail!("{kernel:?}: {:?}", unsafe { CStr::from_ptr(fault) });
@@ -100,12 +128,7 @@ unsafe impl Driver for Shim {
         })
     }
 
-    fn blocks_address(&self, blocks: &QTensor) -> Result<u64> {
-        let Cow::Borrowed(bytes) = blocks.data()? else { bail!("the blocks are not in main memory") };
-        Ok(bytes.as_ptr() as u64)
-    }
-
-    unsafe fn write(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
+    unsafe fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
         if let Some(message) = self.state().failure {
             bail!("{message}");
         }
@@ -114,19 +137,46 @@ unsafe impl Driver for Shim {
         Ok(())
     }
 
-    unsafe fn read(&mut self, address: u64, bytes: &mut [u8]) -> Result<()> {
+    unsafe fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { std::ptr::copy(address as *const u8, bytes.as_mut_ptr(), bytes.len()) };
         Ok(())
     }
 
-    unsafe fn launch(&mut self, launches: &[Launch]) -> Result<()> {
+    unsafe fn launch(&self, launches: &[Launch]) -> Result<()> {
         self.state().launches += launches.len();
         // SAFETY: the caller's promise.
         unsafe { self.run(launches) }
     }
 
-    fn record(&mut self, launches: &[Launch]) -> Result<Box<dyn Graph>> {
+    unsafe fn multiply(&self, product: Multiplication) -> Result<()> {
+        let mut state = self.state();
+        state.multiplications += 1;
+        let [rows, columns, tokens, out_stride] =
+            [product.rows, product.columns, product.tokens, product.out_stride].map(|size| size as usize);
+        let widen =
+            |&bits: &u16| if product.is_bf16 { bf16::from_bits(bits).to_f32() } else { f16::from_bits(bits).to_f32() };
+        // SAFETY: the caller's promise.
+        let widened = |address: u64, rows: usize| unsafe {
+            Vec::from_iter(std::slice::from_raw_parts(address as *const u16, rows * columns).iter().map(widen))
+        };
+        let weights = widened(product.weights, if state.broken_products { 0 } else { rows });
+        for (token, input) in widened(product.inputs, tokens).chunks(columns).enumerate() {
+            // SAFETY: the caller's promise.
+            let out =
+                unsafe { std::slice::from_raw_parts_mut((product.out as *mut f32).add(token * out_stride), rows) };
+            for (out, row) in out.iter_mut().zip(weights.chunks(columns)) {
+                *out = row.iter().zip(input).map(|(a, b)| a * b).sum::<f32>() + if product.adds { *out } else { 0.0 };
+            }
+        }
+        Ok(())
+    }
+
+    fn trim(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Graph>> {
         self.state().recordings += 1;
         Ok(Box::new(Recorded(self.clone(), launches.to_vec())))
     }

@@ -1,40 +1,63 @@
-use tare_cuda::Kernel::{Accumulate, Attend, Gate, Gather, Grouped, Mix, Observe, Project, Route, Store};
-use tare_engine::{Error, Kernel};
+use tare_cuda::Kernel::*;
+use tare_engine::{Engine, Error, Kernel};
+use tare_formats::{Spec, Weights};
 use tare_shim::{Shim, State};
-use tare_tests::{expected_logits, relative_error, tokens};
+use tare_tests::{BLOCKS_MODEL, expected_logits, fixtures, relative_error, tokens};
 
-use crate::{all_logits, on_shim, options};
+use crate::{PATHS, all_logits, on_shim, options};
 
 #[test]
 fn a_broken_kernel_or_graph_is_caught_at_load_and_the_portable_path_answers() {
     let broken = |kernel| State { broken_kernel: Some(kernel), ..State::default() };
-    for (state, words) in [
-        (broken(Project), "attention"),
-        (broken(Store), "attention"),
-        (broken(Attend), "attention"),
-        (broken(Accumulate), "attention"),
-        (broken(Gate), "feed-forward"),
-        (broken(Route), "experts"),
-        (broken(Mix), "experts"),
-        (broken(Grouped), "experts"),
-        (broken(Gather), "experts"),
-        (State { broken_graphs: true, ..State::default() }, "attention"),
-        (State { failure: Some("no image"), ..State::default() }, "no image"),
-    ] {
+    let of_kernels = [
+        ("moe", "projection", &[Project, ProjectFew, Accumulate, AccumulateFew, RoundInputs, Batch][..]),
+        ("moe", "attention", &[Store, Attend, Spread, AttendTiles]),
+        ("moe", "feed-forward", &[Gate, GateFew]),
+        ("moe", "experts", &[Choose, Mix, SortChoices, Grouped, Gather]),
+        ("hybrid", "delta rule", &[Convolve, Delta, GateHeads]),
+        ("hybrid", "unfused", &[Elementwise]),
+    ];
+    let of_kernels =
+        of_kernels.into_iter().flat_map(|(model, words, all)| all.iter().map(move |&it| (model, broken(it), words)));
+    for (model, state, words) in of_kernels.chain([
+        ("moe", State { broken_products: true, ..State::default() }, "projection"),
+        ("moe", State { broken_graphs: true, ..State::default() }, "attention"),
+        ("moe", State { failure: Some("no image"), ..State::default() }, "no image"),
+    ]) {
         let shim = Shim::default();
         *shim.state() = state.clone();
-        let mut engine = on_shim("moe", &options(Kernel::Auto, "f32", 64), &shim);
+        // Keys and values of two types have to be spread out.
+        let mut options = options(Kernel::Auto, "f16", 64);
+        options.settings.value_type = "bf16".parse().unwrap();
+        let mut engine = on_shim(model, &options, &shim);
         assert_eq!(engine.kernel(), Kernel::Portable, "{state:?}");
         assert!(engine.fallback().unwrap().contains(words), "{state:?}: {:?}", engine.fallback());
-        assert!(relative_error(&all_logits(&mut engine, &tokens("moe")), &expected_logits("moe")) < 0.005);
+        if model == "moe" {
+            assert!(relative_error(&all_logits(&mut engine, &tokens(model)), &expected_logits(model)) < 0.005);
+        }
     }
 }
 
 #[test]
 fn the_check_goes_on_until_a_tiered_cache_has_retired_a_block() {
-    let shim = Shim::default();
-    shim.state().broken_kernel = Some(Observe);
-    assert_eq!(on_shim("dense", &options(Kernel::Auto, "t2", 64), &shim).kernel(), Kernel::Portable);
+    for kernel in [Observe, ShiftBlocks] {
+        let shim = Shim::default();
+        shim.state().broken_kernel = Some(kernel);
+        assert_eq!(on_shim("dense", &options(Kernel::Auto, "t2", 64), &shim).kernel(), Kernel::Portable, "{kernel:?}");
+    }
+}
+
+#[test]
+fn wrong_quantised_products_are_refused_on_either_path_with_the_way_to_rebuild() {
+    let spec = Spec::open(fixtures().join(BLOCKS_MODEL)).unwrap();
+    for kernel in PATHS {
+        let shim = Shim::default();
+        shim.state().broken_kernel = Some(Unpack);
+        let loaded =
+            Engine::with_driver(&spec, Weights::map(&spec).unwrap(), &options(kernel, "f16", 64), Box::new(shim));
+        let message = loaded.err().unwrap().to_string();
+        assert!(message.contains("weights wrongly") && message.contains("scripts/build-cuda"), "{message}");
+    }
 }
 
 #[test]

@@ -1,13 +1,15 @@
 use tare_engine::{Feed, Kernel};
 use tare_shim::Shim;
 use tare_tests::tolerance::{self, Tolerance};
-use tare_tests::{BLOCKS_MODEL, FLOAT_MODELS, expected_logits, tokens};
+use tare_tests::{
+    BIASED_MODEL, BLOCKS_MODEL, FLOAT_MODELS, FP8_MODEL, RARE_BLOCKS_MODEL, WINDOWED_MODELS, expected_logits, tokens,
+};
 
 use crate::{PATHS, all_logits, load, on_shim, options};
 
 fn models(kernel: Kernel) -> impl Iterator<Item = &'static str> {
     // The Llama's sizes are too odd for the tuned kernels.
-    let models = FLOAT_MODELS.into_iter().chain([BLOCKS_MODEL]);
+    let models = FLOAT_MODELS.into_iter().chain([BLOCKS_MODEL, RARE_BLOCKS_MODEL, FP8_MODEL, BIASED_MODEL]);
     models.filter(move |model| kernel != Kernel::Tuned || !model.starts_with("llama"))
 }
 
@@ -19,10 +21,12 @@ fn tuned_decode_is_within_1e_4_of_transformers() {
     }
 }
 
-/// cuBLAS and Candle's quantised products round activations to 16 or 8 bits.
+/// The tensor cores take activations in 16 bits.
 #[test]
 fn the_portable_path_and_tuned_prefill_cost_only_their_rounding() {
-    for (kernel, chunk_tokens) in [(Kernel::Portable, 1), (Kernel::Portable, 64), (Kernel::Tuned, 18)] {
+    for (kernel, chunk_tokens) in
+        [(Kernel::Portable, 1), (Kernel::Portable, 64), (Kernel::Tuned, 18), (Kernel::Tuned, 7)]
+    {
         for model in models(kernel) {
             let found = all_logits(&mut load(model, &options(kernel, "f32", chunk_tokens)), &tokens(model));
             // The Llama is stored in f32, so nothing of it is rounded.
@@ -51,7 +55,7 @@ fn sequences_in_one_step_each_match_transformers() {
 }
 
 #[test]
-fn a_chunk_too_long_for_one_grouping_of_experts_goes_in_pieces() {
+fn a_long_chunk_is_grouped_by_expert() {
     let tokens: Vec<u32> = (0..520u32).map(|at| at * at % 317).collect();
     let [found, expected] = [Kernel::Tuned, Kernel::Reference].map(|kernel| {
         let mut options = options(kernel, "f32", 520);
@@ -67,8 +71,8 @@ fn a_chunk_too_long_for_one_grouping_of_experts_goes_in_pieces() {
 
 #[test]
 fn a_decode_step_is_one_graph_at_every_position() {
-    for model in ["dense", "moe"] {
-        let (shim, tokens) = (Shim::default(), tokens(model));
+    for model in ["dense", "moe", "hybrid-moe", "next", "window"] {
+        let (shim, tokens) = (Shim::default(), Vec::from_iter(0..41));
         let mut engine = on_shim(model, &options(Kernel::Auto, "q8_0", 64), &shim);
         let mut sequence = engine.sequence().unwrap();
         engine.feed(&mut sequence, &tokens[..20]).unwrap();
@@ -81,5 +85,36 @@ fn a_decode_step_is_one_graph_at_every_position() {
         let counts =
             (after.launches - before.launches, after.recordings - before.recordings, after.replays - before.replays);
         assert_eq!(counts, (0, 1, 20), "{model}");
+    }
+}
+
+#[test]
+fn a_step_of_sixteen_sequences_is_one_graph_whichever_they_are_and_while_blocks_retire() {
+    let shim = Shim::default();
+    let mut options = options(Kernel::Auto, "t4", 64);
+    options.settings.slots = 17;
+    let mut engine = on_shim("dense", &options, &shim);
+    let mut sequences = Vec::from_iter((0..17).map(|_| engine.sequence().unwrap()));
+    engine.feed(&mut sequences[5], &[7; 137]).unwrap();
+    let mut step = |first: usize| {
+        let feeds = sequences[first..][..16].iter_mut().map(|sequence| Feed { sequence, tokens: &[3] });
+        engine.step(&mut feeds.collect::<Vec<_>>()).unwrap();
+        shim.state().clone()
+    };
+    let before = step(0);
+    let [.., after] = [1, 0, 1, 0].map(step);
+    assert_eq!((after.launches, after.multiplications), (before.launches, before.multiplications));
+    assert_eq!((after.recordings - before.recordings, after.replays - before.replays), (1, 4));
+    assert_eq!(sequences[5].layers()[0].retired_tokens(), 64);
+}
+
+#[test]
+fn a_ring_goes_round_in_decode_and_in_prefill() {
+    for (model, (chunk_tokens, tolerance)) in WINDOWED_MODELS
+        .into_iter()
+        .flat_map(|model| [(1, tolerance::F32), (4, tolerance::F32), (30, tolerance::HALF)].map(|case| (model, case)))
+    {
+        let found = all_logits(&mut load(model, &options(Kernel::Tuned, "f32", chunk_tokens)), &tokens(model));
+        tolerance.assert(&found, &expected_logits(model), &format!("{model}, chunks of {chunk_tokens}"));
     }
 }

@@ -2,6 +2,7 @@
 
 mod caches;
 mod faults;
+mod hybrids;
 mod logits;
 mod placement;
 

@@ -1,9 +1,11 @@
-use tare_engine::{CacheCheck, Error, Kernel};
-use tare_plan::Offload;
+use tare_engine::{CacheCheck, Engine, Error, Extras, Kernel, Spec};
+use tare_formats::Weights;
+use tare_plan::{GpuScratch, Offload, Plan};
+use tare_shim::Shim;
 use tare_tests::tolerance::{self, Tolerance};
-use tare_tests::{BLOCKS_MODEL, expected_logits, tokens};
+use tare_tests::{BLOCKS_MODEL, FP8_MODEL, RARE_BLOCKS_MODEL, expected_logits, fixtures, tokens};
 
-use crate::{PATHS, all_logits, load, options};
+use crate::{PATHS, all_logits, load, on_shim, options};
 
 const fn offload(layers: Option<usize>, cpu_moe: bool) -> Option<Offload> {
     Some(Offload { layers, cpu_moe })
@@ -49,7 +51,7 @@ fn every_split_matches_transformers_and_puts_on_each_device_what_the_plan_says()
 
 #[test]
 fn quantised_experts_and_a_tied_head_are_held_in_their_stored_size() {
-    for model in [BLOCKS_MODEL, "moe-tied", "moe-tied/model.gguf", "qwen2"] {
+    for model in [BLOCKS_MODEL, RARE_BLOCKS_MODEL, FP8_MODEL, "moe-tied", "moe-tied/model.gguf", "qwen2"] {
         for split in [None, offload(None, true)] {
             let mut options = options(Kernel::Portable, "f32", 64);
             options.settings.gpu = split;
@@ -67,5 +69,40 @@ fn a_cache_on_the_wrong_device_is_refused() {
     for own in [0, 1] {
         let mut foreign = engines[1 - own].sequence().unwrap();
         assert!(matches!(engines[own].feed(&mut foreign, &[1]), Err(Error::ForeignSequence)));
+    }
+}
+
+#[test]
+fn only_the_first_layers_experts_stay_when_a_count_is_given() {
+    let spec = Spec::open(fixtures().join("moe")).unwrap();
+    let mut options = options(Kernel::Tuned, "f32", 16);
+    options.settings.gpu = offload(None, true);
+    let all_stay = Plan::new(&spec, &options.settings).unwrap();
+    // The first and the last of three layers have experts.
+    let experts_bytes = 2 * 4 * (3 * 64 * 32 + 64);
+    for (layers, routed_on_gpu) in [(0, 2), (1, 1), (2, 1), (3, 0), (99, 0)] {
+        let mut extras = Extras::default();
+        extras.cpu_moe_layers = Some(layers);
+        let plan = all_stay.clone().with_extras(extras).unwrap();
+        let expected_bytes = all_stay.gpu.as_ref().unwrap().weights_bytes + routed_on_gpu * experts_bytes;
+        assert_eq!(plan.gpu.as_ref().unwrap().weights_bytes, expected_bytes, "{layers}");
+        let weights = Weights::map(&spec).unwrap();
+        let mut engine = Engine::from_plan(plan, &weights, Kernel::Tuned, Some(Box::new(Shim::default()))).unwrap();
+        assert_eq!(engine.gpu_weights_bytes(), expected_bytes, "{layers}");
+        tolerance::HALF.assert(&all_logits(&mut engine, &tokens("moe")), &expected_logits("moe"), &format!("{layers}"));
+    }
+}
+
+#[test]
+fn a_long_chunk_borrows_the_experts_and_gives_what_resident_ones_do() {
+    let tokens: Vec<u32> = (0..GpuScratch::BORROWING_TOKENS as u32).map(|at| at * at % 317).collect();
+    for model in ["moe", "hybrid-moe"] {
+        let [borrowed, resident] = [offload(None, true), None].map(|split| {
+            let mut options = options(Kernel::Tuned, "f16", tokens.len());
+            options.settings.gpu = split;
+            all_logits(&mut on_shim(model, &options, &Shim::default()), &tokens)
+        });
+        // The CPU's kernels round otherwise, so only the same kernels give the same bits.
+        assert!(borrowed == resident, "{model}");
     }
 }

@@ -1,8 +1,6 @@
 //! The hybrids' arithmetic, and their state beside the formula.
 
-use tare_engine::{CacheCheck, CacheType, Engine, Feed, Kernel, LayerKind, Offload};
-use tare_formats::Weights;
-use tare_shim::Shim;
+use tare_engine::{CacheCheck, CacheType, Feed, Kernel, LayerKind, Offload};
 use tare_tests::{HYBRID_FP8_MODEL, HYBRID_MODELS, expected_logits, tokens, tolerance};
 
 use crate::{
@@ -134,17 +132,4 @@ fn an_eight_bit_cache_costs_only_its_rounding() {
             tolerance::Q8_0_CACHE.assert(&found, &expected_logits("hybrid"), &format!("{kernel}, {cache}"));
         }
     }
-}
-
-#[test]
-fn the_tuned_cuda_kernels_refuse_a_hybrid_by_name_and_auto_says_why_it_leaves_them() {
-    let spec = spec("hybrid");
-    let on_shim = |kernel| {
-        let options = tare_engine::Options { kernel, ..options(Kernel::Tuned, "f16", 8) };
-        Engine::with_driver(&spec, Weights::map(&spec).unwrap(), &options, Box::new(Shim::default()))
-    };
-    let refusal = on_shim(Kernel::Tuned).err().unwrap().to_string();
-    assert!(refusal.contains("`qwen3_5` is a hybrid") && refusal.contains("Gated DeltaNet"), "{refusal}");
-    let engine = on_shim(Kernel::Auto).unwrap();
-    assert!(engine.kernel() == Kernel::Portable && engine.fallback().unwrap().contains("Gated DeltaNet"));
 }

@@ -22,7 +22,7 @@ fn kernels() -> impl Iterator<Item = Kernel> {
     Kernel::available().chain([Kernel::Portable, Kernel::Tuned])
 }
 
-/// Those that run a hybrid.
+/// `devices/hybrids.rs` has the tuned ones, for which the shim would take minutes here.
 fn hybrid_kernels() -> impl Iterator<Item = Kernel> {
     kernels().filter(|&kernel| kernel != Kernel::Tuned)
 }

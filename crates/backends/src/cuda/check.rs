@@ -1,12 +1,12 @@
-//! Each of the kernels' steps against the reference's, on this device and with this model's weights.
+//! The checks at load: each path that a run will take, on this device and with this model's weights.
 
 use std::collections::HashSet;
 
-use candle_core::Result;
-use tare_cuda::FEW_TOKENS;
-use tare_models::{Heads, Memory, Value};
-use tare_plan::steps::{Step, Work};
-use tare_plan::{Extras, Settings};
+use candle_core::{Result, Tensor};
+use tare_cuda::{BATCH_TOKENS, FEW_TOKENS, HEAD_SIZES, MOST_EXPERTS, MOST_KEY_CHANNELS, MOST_TAPS, UNIT};
+use tare_models::{Heads, Memory, Op, Value};
+use tare_plan::steps::{Step, Steps, Work};
+use tare_plan::{Extras, GpuScratch, Placement, Settings};
 use tare_quant::tiers::WINDOW_TOKENS;
 use tare_state::Sequence;
 
@@ -15,11 +15,17 @@ use crate::backend::{Backend, Feed, Keep};
 use crate::model::Model;
 use crate::reference::{Products, Reference};
 
-/// The two sides agree far more closely, but for grouped experts, which round to bf16, and for a value that falls on
-/// either side of one of a cache's steps.
+/// The two sides agree far more closely, but for rounding to 16 bits, and for a value that falls on either side of one of
+/// a cache's steps.
 const TOLERANCE: f32 = 0.02;
+/// On the tensor cores a score is rounded in proportion to its size, which a model's head norms can make large.
+const TILED_ATTENTION_TOLERANCE: f32 = 0.1;
 /// Enough for attention to split the cache and merge the parts.
 const ATTENDED_TOKENS: usize = 40;
+/// A pass for each form that the kernels have.
+const PASSES: [usize; 4] = [1, FEW_TOKENS, 2 * FEW_TOKENS, GpuScratch::CHECKED_TOKENS];
+/// Of a matrix, that the host multiplies too.
+const SAMPLED_ROWS: usize = 16;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Mismatch {
@@ -47,7 +53,10 @@ fn rows_for(model: &Model, feed: &Feed, value: Value) -> Vec<f32> {
 
 /// Whether a step ends by adding to a residual, which it then names.
 fn residual_of(step: &Step) -> Option<Value> {
-    step.work.overwritten().filter(|_| step.attention().is_none())
+    match step.work {
+        Work::Output { residual, .. } | Work::Gated { residual, .. } | Work::Routed { residual, .. } => Some(residual),
+        _ => None,
+    }
 }
 
 /// What some steps yield for `count` more tokens, without any residual that they add to.
@@ -78,70 +87,163 @@ fn outcome(
     Ok(all)
 }
 
-fn compare(operation: &'static str, found: &[f32], expected: &[f32]) -> std::result::Result<(), Mismatch> {
+/// The relative error, if it is too large or not a number.
+fn excess(found: &[f32], expected: &[f32], tolerance: f32) -> Option<f32> {
     let difference = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt();
     let size = expected.iter().map(|value| value * value).sum::<f32>().sqrt();
-    if difference <= TOLERANCE * size { Ok(()) } else { Err(Mismatch::Differs { operation, error: difference / size }) }
+    if difference <= tolerance * size { None } else { Some(difference / size) }
+}
+
+/// Holds the device's products against the host's, for each type of weight that it has, in a short step and a long one.
+///
+/// The portable path is made of these, and so is the reference for [`Cuda::check`]. No other path is left if they fail.
+pub fn check_products(model: &Model) -> Result<()> {
+    let mut seen = HashSet::new();
+    for (matrix, resident) in model.resident_matrices().filter(|(matrix, _)| seen.insert(matrix.kind())) {
+        let columns = matrix.columns();
+        let sampled = Vec::from_iter((0..matrix.rows()).rev().step_by(matrix.rows().div_ceil(SAMPLED_ROWS)));
+        let mut weights = vec![0.0; sampled.len() * columns];
+        sampled.iter().zip(weights.chunks_mut(columns)).for_each(|(&row, out)| matrix.decode_row(row, out));
+        for tokens in [1, GpuScratch::CHECKED_TOKENS] {
+            let inputs = made_up(tokens * columns, tokens);
+            let dot = |row: &[f32], input: &[f32]| row.iter().zip(input).map(|(a, b)| a * b).sum::<f32>();
+            let of_token = |input| weights.chunks(columns).map(move |row| dot(row, input));
+            let expected: Vec<f32> = inputs.chunks(columns).flat_map(of_token).collect();
+            // Damaged weights are reported when they reach the logits.
+            if !expected.iter().all(|value| value.is_finite()) {
+                continue;
+            }
+            let inputs = Tensor::from_slice(&inputs, (tokens, columns), resident.device())?;
+            for products in [Products::Stored, Products::Exact] {
+                let all = products.multiply(&inputs, matrix)?.to_vec2::<f32>()?;
+                let found: Vec<f32> = all.iter().flat_map(|token| sampled.iter().map(|&row| token[row])).collect();
+                if let Some(error) = excess(&found, &expected, TOLERANCE) {
+                    candle_core::bail!(
+                        "the GPU multiplies {} weights wrongly, by {:.1}% in a step of {tokens}; build tare again on \
+                         this machine with `scripts/build-cuda`, or use the CPU",
+                        matrix.kind(),
+                        100.0 * error
+                    );
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Steps to run on both sides, and the tokens in each pass.
+struct Trial<'a> {
+    steps: &'a [Step],
+    passes: Vec<usize>,
+}
+
+impl Trial<'_> {
+    fn operation(&self) -> &'static str {
+        match self.steps[0].work {
+            _ if self.steps.iter().any(|step| step.attention().is_some()) => "attention",
+            Work::Project { .. } | Work::Output { .. } => "projection",
+            work => Work::NAMES[work.kind()],
+        }
+    }
+}
+
+/// Each step alone in every form, and then attention with its neighbours for many short passes, so that graphs are
+/// replayed and a tiered cache retires a block.
+fn trials<'a>(steps: &'a Steps, placement: Placement, settings: &Settings, most_rows: usize) -> Vec<Trial<'a>> {
+    let is_elsewhere =
+        |step: &Step| matches!(step.work, Work::Single(Op::Embed(_))) || !steps.is_offloaded(step, placement);
+    let mut passes = PASSES.map(|tokens| tokens.min(most_rows)).to_vec();
+    passes.dedup();
+    let alone = steps.list.iter().filter(|step| !is_elsewhere(step)).map(std::slice::from_ref);
+    let mut all: Vec<Trial> = alone.map(|steps| Trial { steps, passes: passes.clone() }).collect();
+    // Experts use the dense kernels too, so a fault in those is named by the simpler step.
+    all.sort_by_key(|trial| trial.steps[0].work.kind());
+
+    let few = most_rows.min(FEW_TOKENS);
+    let is_tiered = settings.key_type.is_tiered() || settings.value_type.is_tiered();
+    let passes = vec![few; if is_tiered { WINDOW_TOKENS + 2 * FEW_TOKENS } else { ATTENDED_TOKENS } / few];
+    let stretches = steps.list.split(is_elsewhere).flat_map(|run| run.split_inclusive(|it| residual_of(it).is_some()));
+    let attending = stretches.filter(|steps| steps.iter().any(|step| step.attention().is_some()));
+    all.extend(attending.map(|steps| Trial { steps, passes: passes.clone() }));
+    all
 }
 
 impl Cuda {
-    /// Runs the fused steps from one addition to the residual to the next, once for each geometry and combination of
-    /// weight types that the device has. Attention goes on for several passes, so that graphs are replayed and a tiered cache retires a block.
-    pub fn check(&mut self, settings: &Settings) -> std::result::Result<(), Mismatch> {
-        let model = &*self.model.clone();
-        let device = self.queue.device().clone();
-        let longest = self.positions.dim(0)?;
-        let few = longest.min(FEW_TOKENS);
-        let is_tiered = settings.key_type.is_tiered() || settings.value_type.is_tiered();
-        let context_tokens = if is_tiered { WINDOW_TOKENS + 2 * FEW_TOKENS } else { ATTENDED_TOKENS };
-        let offload = settings.gpu.unwrap_or_default();
-        let settings = Settings { context_tokens, ..settings.clone() };
-        // Only the cache under test needs room.
-        let sequence = |tested: Option<usize>| {
-            let caches = model.steps.model.caches().enumerate().map(|(index, (_, heads))| {
-                let heads = Heads { window: (Some(index) != tested).then_some(1), ..heads };
-                (Memory::KeysAndValues(heads), Some(&device))
-            });
-            Sequence::new(caches, &settings, Extras::default())
+    /// What the kernels need that these steps lack, if anything.
+    pub fn lacks(steps: &Steps) -> Option<String> {
+        let model = &*steps.model;
+        let mut head_dims = steps.list.iter().filter_map(Step::attention).map(|attention| attention.heads.key_dim);
+        let suits = |step: &Step| {
+            let columns = |product: &tare_plan::steps::Product| model.weight(product.weights[0]).columns();
+            step.products(model).iter().all(|product| columns(product).is_multiple_of(UNIT))
+                && step.routing(model).is_none_or(|(experts, _)| experts <= MOST_EXPERTS)
         };
-        let mut reference = Reference::new(self.model.clone(), &device, Products::Exact);
+        let recurs = |step: &Step| {
+            step.delta_rule().is_none_or(|rule| rule.heads.key_dim <= MOST_KEY_CHANNELS)
+                && step.convolution().is_none_or(|it| (2..=MOST_TAPS).contains(&model.weight(it.weight).columns()))
+        };
+        if let Some(head_dim) = head_dims.find(|head_dim| !HEAD_SIZES.contains(head_dim)) {
+            Some(format!("a head size among {HEAD_SIZES:?}, not {head_dim}"))
+        } else if !steps.list.iter().all(suits) {
+            Some(format!("widths that are multiples of {UNIT}, and at most {MOST_EXPERTS} experts"))
+        } else if !steps.list.iter().all(recurs) {
+            Some(format!("a delta rule with keys of up to {MOST_KEY_CHANNELS} channels, and 2 to {MOST_TAPS} taps"))
+        } else {
+            None
+        }
+    }
 
+    /// Runs the kernels beside the reference, once for each geometry and combination of weight types on the device.
+    pub fn check(&mut self, settings: &Settings, placement: Placement) -> std::result::Result<(), Mismatch> {
+        let model = &*self.model.clone();
+        let description = &*model.steps.model;
+        let mut reference = Reference::new(self.model.clone(), self.queue.device(), Products::Exact);
         let mut seen = HashSet::new();
-        let is_elsewhere =
-            |step: &Step| matches!(step.work, Work::Single(_)) || !model.steps.is_offloaded(step, offload);
-        let runs =
-            model.steps.list.split(is_elsewhere).flat_map(|run| run.split_inclusive(|it| residual_of(it).is_some()));
-        let mut runs: Vec<&[Step]> = runs.collect();
-        // Experts use the dense kernels too, so a fault in those is named by the simpler step.
-        runs.sort_by_key(|steps| steps[0].work.kind());
-        for steps in runs {
+        for trial in trials(&model.steps, placement, settings, self.most_rows) {
+            let steps = trial.steps;
+            let weights = steps.iter().flat_map(|step| step.products(description)).flat_map(|product| product.weights);
+            let matrices =
+                Vec::from_iter(weights.map(|id| model.matrix(id)).map(|it| (it.kind(), it.rows(), it.columns())));
+            let works = Vec::from_iter(steps.iter().map(|it| (it.work.kind(), model.program().width(it.outputs[0]))));
             let attention = steps.iter().find_map(Step::attention);
-            let (operation, counts) = match steps[0].work {
-                _ if attention.is_some() => ("attention", vec![few; context_tokens / few]),
-                Work::Gated { .. } => ("feed-forward", vec![few]),
-                Work::Routed { .. } => ("experts", vec![few, longest.min(2 * FEW_TOKENS)]),
-                _ => ("projection", vec![few]),
-            };
-            let products = steps.iter().flat_map(|step| step.products(&model.steps.model));
-            let kinds: Vec<_> =
-                products.flat_map(|product| product.weights).map(|id| model.matrix(id).kind()).collect();
-            if !seen.insert((operation, kinds, attention.map(|attention| attention.heads))) {
+            if !seen.insert((works, matrices, attention.map(|attention| attention.heads))) {
                 continue;
             }
-            let tested = attention.map(|attention| attention.cache);
-            let (mut own, mut other) = (sequence(tested)?, sequence(tested)?);
-            for count in counts {
+            let settings = Settings { context_tokens: trial.passes.iter().sum(), ..settings.clone() };
+            let mut own = self.sequence_for(steps, &settings)?;
+            let mut other = self.sequence_for(steps, &settings)?;
+            for &count in &trial.passes {
                 let found = outcome(model, self, &mut own, steps, count)?;
-                compare(operation, &found, &outcome(model, &mut reference, &mut other, steps, count)?)?;
+                let expected = outcome(model, &mut reference, &mut other, steps, count)?;
+                let is_tiled = attention.is_some() && count > BATCH_TOKENS;
+                if let Some(error) =
+                    excess(&found, &expected, if is_tiled { TILED_ATTENTION_TOLERANCE } else { TOLERANCE })
+                {
+                    return Err(Mismatch::Differs { operation: trial.operation(), error });
+                }
             }
         }
 
-        let feeds = [Feed { sequence: &mut sequence(None)?, tokens: &[0] }];
+        let settings = Settings { context_tokens: 1, ..settings.clone() };
+        let feeds = [Feed { sequence: &mut self.sequence_for(&[], &settings)?, tokens: &[0] }];
         let logits = |backend: &mut dyn Backend| {
             let mut logits = vec![0.0; model.head().rows()];
             begin(model, backend, &feeds, &[model.program().head.input])?;
             backend.logits(0, &mut logits).map(|()| logits)
         };
-        compare("head", &logits(self)?, &logits(&mut reference)?)
+        let error = excess(&logits(self)?, &logits(&mut reference)?, TOLERANCE);
+        error.map_or(Ok(()), |error| Err(Mismatch::Differs { operation: "head", error }))
+    }
+
+    /// Only the layers of `steps` have their state on the device, and room in it.
+    fn sequence_for(&self, steps: &[Step], settings: &Settings) -> Result<Sequence> {
+        let states = self.model.steps.model.states.iter().map(|state| match state.memory {
+            memory if steps.iter().any(|step| step.layer == Some(state.layer)) => (memory, Some(self.queue.device())),
+            Memory::KeysAndValues(heads) => (Memory::KeysAndValues(Heads { window: Some(1), ..heads }), None),
+            memory => (memory, None),
+        });
+        let mut extras = Extras::default();
+        extras.snapshots = 0;
+        Sequence::new(states, settings, extras)
     }
 }

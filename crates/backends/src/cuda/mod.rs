@@ -1,11 +1,11 @@
 //! The back end on tare's CUDA kernels.
 //!
-//! A pass of a few tokens only queues launches on buffers that never move, so the queue can replay it as one graph. A
-//! step that no kernel takes goes to the portable path: any single operation, attention over a ring, and the dense
-//! products of a longer pass.
+//! A pass of up to 16 tokens only queues launches on buffers that never move, so the queue can replay it as one graph.
+//! An operation that no fusion covers and no kernel takes goes to the portable path.
 
 mod check;
+mod state;
 mod steps;
 
-pub use self::check::Mismatch;
+pub use self::check::{Mismatch, check_products};
 pub use self::steps::Cuda;

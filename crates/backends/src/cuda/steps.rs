@@ -1,44 +1,45 @@
 //! The back end's buffers, and the launches that make up each step.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use candle_core::{DType, Error, Result, Tensor};
-use tare_cuda::{Driver, FEW_TOKENS, Fresh, Input, Product, Queue, Routing, Run, Side, Tiers};
-use tare_models::{Attention, Experts, Linear, Norm, Op, Router, Value, WeightId};
+use tare_cuda::{BATCH_TOKENS, Driver, FEW_TOKENS, Input, Operation, Product, Queue, Routing, Rows, Workspace};
+use tare_models::{Activation, Channels, Experts, Linear, Norm, Op, Router, Value, WeightId};
 use tare_plan::GpuScratch;
-use tare_plan::steps::{Projections, Rotation, Step, Steps, Work};
-use tare_state::Store;
+use tare_plan::steps::{Gated, Shared, Step, Work};
 
 use crate::backend::{Backend, Feed, Keep, last_rows, positions};
 use crate::matrix::Matrix;
 use crate::model::Model;
-use crate::reference::{Products, Reference, embedded, normed};
+use crate::reference::{Products, Reference, embedded};
 
-const _: () = assert!(FEW_TOKENS == GpuScratch::FEW_TOKENS && tare_cuda::SPLITS == GpuScratch::SPLITS);
-const _: () = assert!(tare_cuda::MOST_GROUPED_TOKENS == GpuScratch::GROUPED_TOKENS);
+const _: () = assert!(FEW_TOKENS == GpuScratch::FEW_TOKENS && BATCH_TOKENS == GpuScratch::BATCH_TOKENS);
+const _: () = assert!(tare_cuda::SPLITS == GpuScratch::SPLITS && Queue::OWN_BYTES == GpuScratch::QUEUE_BYTES);
 
 pub struct Cuda {
     pub(super) model: Arc<Model>,
     pub(super) queue: Queue,
     portable: Reference,
-    /// Rows in the current pass.
+    /// In the current pass, and in the longest.
     rows: usize,
+    pub(super) most_rows: usize,
     /// These have a row for each token of the longest pass: one for each value and each rotary.
     /// Values share tensors.
-    activations: HashMap<Value, Tensor>,
-    angles: Vec<Tensor>,
-    pub(super) positions: Tensor,
-    /// These are as long as the plan says.
-    inner: Tensor,
-    partials: Tensor,
-    scores: Tensor,
-    chosen: Tensor,
-    results: Tensor,
+    pub(super) activations: HashMap<Value, Tensor>,
+    pub(super) angles: Vec<Tensor>,
     logits: Tensor,
     /// By a layer's stack of gates.
     experts: HashMap<WeightId, Arc<tare_cuda::Experts>>,
+}
+
+/// A routed step's weights.
+#[derive(Clone, Copy)]
+struct RoutedLayer {
+    norm: Norm,
+    router: Router,
+    stacks: Experts,
+    shared: Option<Shared>,
 }
 
 fn resident(matrix: &Matrix) -> Result<&tare_cuda::Matrix> {
@@ -54,37 +55,14 @@ fn input<'a>(model: &'a Model, values: &'a Tensor, tokens: usize, norm: Norm) ->
     Input { values, tokens, norm: model.vector(norm.weight), eps: norm.eps }
 }
 
-fn side(store: &Store) -> Side<'_> {
-    let tiers = store.tiers.as_ref().map(|own| Tiers { window: &own.window, means: &own.means, balance: &own.balance });
-    Side { format: store.kind.row_format(), rows: &store.rows, tiers }
+/// A dense feed-forward's matrices, or one expert's, on the device.
+fn gated(model: &Model, weights: Gated, expert: usize) -> Result<tare_cuda::Gated> {
+    let own = |id| model.on_device(&model.stack(id)[expert]);
+    Ok(tare_cuda::Gated { gate: own(weights.gate)?, up: own(weights.up)?, down: own(weights.down)? })
 }
 
 impl Cuda {
-    /// What the kernels need that these steps lack, if anything.
-    pub fn lacks(steps: &Steps) -> Option<String> {
-        use tare_cuda::{HEAD_SIZES, MOST_EXPERTS, UNIT};
-        let model = &*steps.model;
-        let mut head_dims = steps.list.iter().filter_map(Step::attention).map(|attention| attention.heads.key_dim);
-        let suits = |step: &Step| {
-            let columns = |product: &tare_plan::steps::Product| model.weight(product.weights[0]).columns();
-            step.products(model).iter().all(|product| columns(product).is_multiple_of(UNIT))
-                && step.routing(model).is_none_or(|(experts, _)| experts <= MOST_EXPERTS)
-        };
-        let turns_part = steps.program().rotaries.iter().any(|rotary| rotary.turned != rotary.head_dim);
-        if steps.list.iter().any(Step::has_recurrent_state) {
-            Some("attention in every layer, and this model is a hybrid with Gated DeltaNet layers".into())
-        } else if turns_part {
-            Some("RoPE on whole heads".into())
-        } else if let Some(head_dim) = head_dims.find(|head_dim| !HEAD_SIZES.contains(head_dim)) {
-            Some(format!("a head size among {HEAD_SIZES:?}, not {head_dim}"))
-        } else if !steps.list.iter().all(suits) {
-            Some(format!("widths that are multiples of {UNIT}, and at most {MOST_EXPERTS} experts"))
-        } else {
-            None
-        }
-    }
-
-    pub fn new(model: Arc<Model>, driver: Box<dyn Driver>, scratch: &GpuScratch) -> Result<Self> {
+    pub fn new(model: Arc<Model>, driver: Arc<dyn Driver>, scratch: &GpuScratch) -> Result<Self> {
         let device = driver.device().clone();
         let rows = |width: usize| Tensor::zeros((scratch.rows, width), DType::F32, &device);
         // CUDA refuses an allocation of no bytes.
@@ -94,18 +72,22 @@ impl Cuda {
             let tensor = rows(model.program().width(values[0]))?;
             activations.extend(values.into_iter().map(|value| (value, tensor.clone())));
         }
-        Ok(Self {
-            queue: Queue::new(driver)?,
-            portable: Reference::new(model.clone(), &device, Products::Stored),
-            rows: 0,
-            activations,
-            angles: model.rotaries.iter().map(|rotary| rows(rotary.turned())).collect::<Result<_>>()?,
-            positions: Tensor::zeros(scratch.rows, DType::U32, &device)?,
+        let workspace = Workspace {
+            rounded: words(scratch.rounded)?,
             inner: words(scratch.inner)?,
+            unpacked: words(scratch.unpacked)?,
             partials: words(scratch.partials)?,
             scores: words(scratch.scores)?,
-            chosen: words(scratch.choices)?,
+            choices: words(scratch.choices)?,
             results: words(scratch.results)?,
+        };
+        Ok(Self {
+            queue: Queue::new(driver, workspace)?,
+            portable: Reference::new(model.clone(), &device, Products::Stored),
+            rows: 0,
+            most_rows: scratch.rows,
+            activations,
+            angles: model.rotaries.iter().map(|rotary| rows(rotary.turned())).collect::<Result<_>>()?,
             logits: words(scratch.logits)?,
             experts: HashMap::new(),
             model,
@@ -140,82 +122,90 @@ impl Cuda {
         Ok(result)
     }
 
-    fn attend(&mut self, attention: Attention, rotation: Rotation, result: Value, feeds: &mut [Feed]) -> Result<()> {
-        let pairs = self.model.rotaries[rotation.rotary].pairs();
-        let fresh = Fresh {
-            keys: &self.activations[&attention.keys],
-            values: &self.activations[&attention.values],
-            norms: rotation.norms.map(|norms| norms.map(|norm| self.model.vector(norm.weight))),
-            eps: rotation.norms.map_or(0.0, |[of_queries, _]| of_queries.eps),
-            angles: &self.angles[rotation.rotary],
-            interleaved: pairs.interleaved,
+    /// Experts whose home is main memory are copied over for this step alone.
+    fn add_routed(&mut self, residual: &Tensor, layer: RoutedLayer) -> Result<()> {
+        let RoutedLayer { norm, router, stacks, .. } = layer;
+        let is_borrowed = self.model.matrix(router.weight).resident().is_none();
+        let experts = match self.experts.get(&stacks.gate) {
+            Some(known) => known.clone(),
+            None => self.table_of(layer)?,
         };
-        let mut row = 0;
-        for feed in feeds {
-            let mut position = feed.sequence.tokens().len();
-            let end = position + feed.tokens.len();
-            let cache = feed.sequence.layer_mut(attention.cache);
-            while position < end {
-                if cache.must_move(position) {
-                    self.queue.flush()?;
-                }
-                let count = cache.ready(position, pairs)?.min(end - position);
-                let run = Run {
-                    sides: [side(&cache.keys), side(&cache.values)],
-                    retired: cache.retired_tokens(),
-                    rows: row..row + count,
-                    queries: &self.activations[&attention.queries],
-                    positions: &self.positions,
-                    heads: attention.heads.queries,
-                    head_dim: attention.heads.key_dim,
-                };
-                self.queue.attend(&run, fresh, &self.partials, &self.activations[&result])?;
-                row += count;
-                position += count;
-            }
+        let weights = &self.model.vector(norm.weight).to_device(self.queue.device())?;
+        let input = Input { values: residual, tokens: self.rows, norm: weights, eps: norm.eps };
+        let routing = Routing { experts: &experts, active: router.active, normalize: router.normalize };
+        self.queue.add_routed(input, routing)?;
+        if is_borrowed {
+            return self.queue.flush_once();
         }
+        self.experts.insert(stacks.gate, experts);
         Ok(())
     }
 
-    fn add_routed(&mut self, residual: &Tensor, norm: Norm, router: Router, stacks: Experts) -> Result<()> {
+    fn table_of(&mut self, RoutedLayer { router, stacks, shared, .. }: RoutedLayer) -> Result<Arc<tare_cuda::Experts>> {
         let model = &*self.model;
-        let experts = match self.experts.entry(stacks.gate) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(place) => {
-                let own = |stack, expert: usize| resident(&model.stack(stack)[expert]).cloned();
-                let one = |expert| Ok([own(stacks.gate, expert)?, own(stacks.up, expert)?, own(stacks.down, expert)?]);
-                place.insert(self.queue.experts((0..model.stack(stacks.gate).len()).map(one).collect::<Result<_>>()?)?)
+        let stacks = Gated { gate: stacks.gate, up: stacks.up, down: stacks.down };
+        let all = (0..model.stack(stacks.gate).len()).map(|expert| gated(model, stacks, expert));
+        let with_scale = |shared: Shared| {
+            Result::Ok((gated(model, shared.weights, 0)?, model.on_device(model.matrix(shared.scale))?))
+        };
+        let router = model.on_device(model.matrix(router.weight))?;
+        self.queue.experts(router, all.collect::<Result<_>>()?, shared.map(with_scale).transpose()?)
+    }
+
+    /// Whether a kernel took the operation.
+    fn elementwise(&mut self, op: Op, result: Value) -> Result<bool> {
+        let rows = |value| Rows { tensor: &self.activations[&value], width: self.model.program().width(value) };
+        let (input, operation) = match op {
+            Op::Select(input, Channels { period, first, count }) => (input, Operation::Select { period, first, count }),
+            Op::Activate(input, Activation::Silu) => (input, Operation::Silu),
+            Op::Activate(input, Activation::Sigmoid) => (input, Operation::Sigmoid),
+            Op::Multiply(left, right) => (left, Operation::Multiply(rows(right))),
+            Op::Add(left, right) => (left, Operation::Add(rows(right))),
+            Op::Join(left, right) => (left, Operation::Join(rows(right))),
+            _ => return Ok(false),
+        };
+        self.queue.elementwise(operation, rows(input), self.rows, &self.activations[&result]).and(Ok(true))
+    }
+
+    fn queue_step(&mut self, step: &Step, feeds: &mut [Feed], keep: Keep) -> Result<()> {
+        let model = &*self.model.clone();
+        let result = step.outputs[0];
+        match step.work {
+            Work::Single(Op::Embed(table)) => self.write(result, &embedded(model.matrix(table), feeds)),
+            Work::Project { input: source, norm, products } => {
+                let outs = step.outputs.iter().map(|output| &self.activations[output]);
+                let products = products.all().iter().zip(outs).map(|(&linear, out)| product(model, linear, out));
+                let normed = input(model, &self.activations[&source], self.rows, norm);
+                self.queue.project(normed, &products.collect::<Result<Vec<_>>>()?)
             }
-        };
-        let routing = Routing {
-            router: resident(model.matrix(router.weight))?,
-            experts,
-            scores: &self.scores,
-            chosen: &self.chosen,
-            inner: &self.inner,
-            active: router.active,
-            normalize: router.normalize,
-        };
-        if self.rows <= FEW_TOKENS {
-            return self.queue.add_routed(input(model, residual, self.rows, norm), routing);
+            Work::Attend(attention, rotation) => self.attend(attention, rotation, result, feeds),
+            Work::Delta { convolution, rule, norm, gates } => {
+                self.delta(convolution, &rule, norm, [gates, result], feeds)
+            }
+            Work::Output { residual, input, linear } => {
+                let residual = self.accumulator(step, residual)?;
+                self.queue.accumulate(&self.activations[&input], self.rows, product(model, linear, &residual)?)
+            }
+            Work::Gated { residual, norm, weights } => {
+                let residual = self.accumulator(step, residual)?;
+                self.queue.feed_forward(input(model, &residual, self.rows, norm), &gated(model, weights, 0)?)
+            }
+            Work::Routed { residual, norm, router, experts, shared } => {
+                let residual = self.accumulator(step, residual)?;
+                self.add_routed(&residual, RoutedLayer { norm, router, stacks: experts, shared })
+            }
+            Work::Single(op) if self.elementwise(op, result)? => Ok(()),
+            Work::Single(_) => self.by_portable_path(step, feeds, keep),
         }
-        self.queue.flush()?;
-        for first in (0..self.rows).step_by(GpuScratch::GROUPED_TOKENS) {
-            let tokens = GpuScratch::GROUPED_TOKENS.min(self.rows - first);
-            let rows = residual.narrow(0, first, tokens)?;
-            let normed = normed(model, &rows, norm)?;
-            self.queue.add_grouped(input(model, &rows, tokens, norm), routing, &normed, &self.results)?;
-            self.queue.flush_once()?;
-        }
-        Ok(())
     }
 }
 
 impl Backend for Cuda {
     fn begin(&mut self, feeds: &[Feed]) -> Result<()> {
+        // No one asked for the last pass's results if its launches still wait, but they write its caches.
+        self.queue.flush()?;
         let positions: Vec<usize> = positions(feeds).collect();
         self.rows = positions.len();
-        self.queue.write(&self.positions, &Vec::from_iter(positions.iter().map(|&position| position as u32)))?;
         for (rotary, angles) in self.model.rotaries.iter().zip(&self.angles) {
             self.queue.write(angles, &rotary.table(&positions))?;
         }
@@ -223,35 +213,12 @@ impl Backend for Cuda {
     }
 
     fn run(&mut self, step: &Step, feeds: &mut [Feed], keep: Keep) -> Result<()> {
-        let model = &*self.model.clone();
-        let is_short = self.rows <= FEW_TOKENS;
-        let has_ring = |cache: usize| feeds.iter().any(|feed| feed.sequence.layers()[cache].is_ring());
-        match step.work {
-            Work::Single(Op::Embed(table)) => self.write(step.outputs[0], &embedded(model.matrix(table), feeds)),
-            Work::Project { input: source, norm, products: Projections::Three(products) } if is_short => {
-                let own = |which: usize| product(model, products[which], &self.activations[&step.outputs[which]]);
-                let normed = input(model, &self.activations[&source], self.rows, norm);
-                self.queue.project(normed, &[own(0)?, own(1)?, own(2)?])
-            }
-            Work::Attend(attention, rotation) if !has_ring(attention.cache) => {
-                self.attend(attention, rotation, step.outputs[0], feeds)
-            }
-            Work::Output { residual, input, linear } if is_short => {
-                let residual = self.accumulator(step, residual)?;
-                self.queue.accumulate(&self.activations[&input], self.rows, product(model, linear, &residual)?)
-            }
-            Work::Gated { residual, norm, weights } if is_short => {
-                let residual = self.accumulator(step, residual)?;
-                let [gate, up, down] = [weights.gate, weights.up, weights.down].map(|id| resident(model.matrix(id)));
-                self.queue.gate(input(model, &residual, self.rows, norm), gate?, up?, &self.inner)?;
-                self.queue.accumulate(&self.inner, self.rows, Product { matrix: down?, bias: None, out: &residual })
-            }
-            Work::Routed { residual, norm, router, experts, shared: None } => {
-                let residual = self.accumulator(step, residual)?;
-                self.add_routed(&residual, norm, router, experts)
-            }
-            _ => self.by_portable_path(step, feeds, keep),
-        }
+        self.queue_step(step, feeds, keep).inspect_err(|_| self.queue.clear())?;
+        if self.rows > BATCH_TOKENS { self.queue.flush_once() } else { Ok(()) }
+    }
+
+    fn borrows(&self, step: &Step) -> bool {
+        matches!(step.work, Work::Routed { .. }) && self.rows >= GpuScratch::BORROWING_TOKENS
     }
 
     fn keep_last(&mut self, feeds: &[Feed], live: &[Value]) -> Result<()> {
@@ -269,15 +236,15 @@ impl Backend for Cuda {
     fn logits(&mut self, first: usize, out: &mut [f32]) -> Result<()> {
         let model = &*self.model;
         let head = model.program().head;
-        let tokens = out.len() / model.head().rows();
-        let rows = self.activations[&head.input].narrow(0, first, tokens)?;
-        if tokens > FEW_TOKENS {
-            self.queue.flush()?;
-            return self.queue.read(&Products::Stored.multiply(&normed(model, &rows, head.norm)?, model.head())?, out);
-        }
+        let vocab = model.head().rows();
         let product = Product { matrix: resident(model.head())?, bias: None, out: &self.logits };
-        self.queue.project(input(model, &rows, tokens, head.norm), &[product])?;
-        self.queue.read(&self.logits, out)
+        for (first, out) in (first..).step_by(BATCH_TOKENS).zip(out.chunks_mut(BATCH_TOKENS * vocab)) {
+            let tokens = out.len() / vocab;
+            let rows = self.activations[&head.input].narrow(0, first, tokens)?;
+            self.queue.project(input(model, &rows, tokens, head.norm), &[product])?;
+            self.queue.read(&self.logits, out)?;
+        }
+        Ok(())
     }
 
     fn read(&mut self, value: Value, rows: &mut Vec<f32>) -> Result<()> {

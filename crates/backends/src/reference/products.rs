@@ -1,7 +1,6 @@
 //! Matrix products, on rows of f32.
 
 use candle_core::{DType, Result, Tensor};
-use tare_cuda::Matrix::{Blocks, Floats};
 
 use crate::matrix::Matrix;
 
@@ -13,25 +12,25 @@ const WIDENED_VALUES: usize = 1 << 22;
 pub enum Products {
     /// In f32, widening some rows at a time.
     Exact,
-    /// In their stored type, by cuBLAS or Candle's quantised products. Activations are rounded to match.
+    /// Float weights on a device go to cuBLAS as they are, and activations are rounded to match. Others are exact.
     Stored,
 }
 
 impl Products {
     pub(crate) fn multiply(self, x: &Tensor, weight: &Matrix) -> Result<Tensor> {
-        match weight.resident().filter(|_| self == Self::Stored) {
-            Some(Blocks(blocks)) => x.contiguous()?.apply_op1_no_bwd(&**blocks),
-            // Candle has no bf16 product on the CPU. This one rounds where cuBLAS does.
-            Some(Floats(floats)) if floats.dtype() == DType::BF16 && floats.device().is_cpu() => {
-                let rounded = |values: &Tensor| values.to_dtype(DType::BF16)?.to_dtype(DType::F32);
-                rounded(&Self::Exact.multiply(&rounded(x)?, weight)?)
-            }
-            Some(Floats(floats)) => x.to_dtype(floats.dtype())?.matmul(&floats.t()?)?.to_dtype(DType::F32),
-            None => {
-                let step = WIDENED_VALUES.div_ceil(weight.columns());
-                let part = |first: usize| x.matmul(&weight.widen(first..weight.rows().min(first + step))?.t()?);
-                Tensor::cat(&(0..weight.rows()).step_by(step).map(part).collect::<Result<Vec<_>>>()?, 1)?.contiguous()
-            }
+        let resident = weight.resident().filter(|_| self == Self::Stored);
+        if let Some(floats) = resident.and_then(tare_cuda::Matrix::floats) {
+            return product(&x.to_dtype(floats.dtype())?, floats);
         }
+        let step = WIDENED_VALUES.div_ceil(weight.columns());
+        let part = |first: usize| product(x, &weight.widen(first..weight.rows().min(first + step))?);
+        Tensor::cat(&(0..weight.rows()).step_by(step).map(part).collect::<Result<Vec<_>>>()?, 1)?.contiguous()
     }
+}
+
+/// Of two tensors of one type, as f32.
+fn product(x: &Tensor, weights: &Tensor) -> Result<Tensor> {
+    // Candle has no bf16 product on the CPU. This one rounds where cuBLAS does.
+    let dtype = if x.dtype() == DType::BF16 && x.device().is_cpu() { DType::F32 } else { x.dtype() };
+    x.to_dtype(dtype)?.matmul(&weights.to_dtype(dtype)?.t()?)?.to_dtype(x.dtype())?.to_dtype(DType::F32)
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde::{Deserialize, Serialize};
-use tare_engine::{Backing, Engine, measure_bandwidth, peak_rss_bytes};
+use tare_engine::{Backing, Engine, Feed, Sequence, measure_bandwidth, peak_rss_bytes};
 use tare_formats::{Mix, Source, Weights};
 use tare_plan::{GpuPlan, Parameters};
 
@@ -46,6 +46,9 @@ pub struct Args {
     /// Tokens already in the cache when timing starts
     #[arg(short, long, value_name = "N", default_value = "0", value_parser = flags::tokens)]
     depth: usize,
+    /// Sequences in each decode step. The rate counts all their tokens
+    #[arg(long, value_name = "N", default_value = "1")]
+    batch: NonZeroUsize,
     /// Times to repeat each phase
     #[arg(short, long, value_name = "N", default_value = "3")]
     repeats: NonZeroUsize,
@@ -68,6 +71,8 @@ struct Row {
     model: String,
     prefill_tokens_per_s: Option<f64>,
     decode_tokens_per_s: Option<f64>,
+    /// Sequences in each decode step.
+    batch: usize,
     /// From opening the model to the end of its first one-token step.
     first_token_s: f64,
     read_bytes_per_token: u64,
@@ -117,59 +122,66 @@ impl Args {
     }
 
     fn measure(&self, name: &str, flags: &Flags) -> Result<Row> {
-        let options = flags.options_for((self.depth + self.prompt_tokens.max(self.decode_tokens)).max(1))?;
+        let mut options = flags.options_for((self.depth + self.prompt_tokens.max(self.decode_tokens)).max(1))?;
+        let batch = self.batch.get();
+        options.settings.slots = batch;
         let options = cache_choice::for_spec(flags, options, || {
             let spec = Model::read(name, &Source::parse(name)?)?.spec;
             Ok(self.quant.map(|mix| spec.with_mix(mix)).transpose()?.unwrap_or(spec))
         })?;
-        let source = if self.random_weights { Source::parse(name)? } else { model::admitted(name, flags, &options)? };
+        let (source, split) =
+            if self.random_weights { (Source::parse(name)?, None) } else { model::admitted(name, flags, &options)? };
         let mut started = Instant::now();
-        let mut model = Model::read(name, &source)?;
+        let mut model = Model { split, ..Model::read(name, &source)? };
         if let Some(mix) = self.quant {
             model.spec = model.spec.with_mix(mix)?;
         }
         // Unused, but a real run pays for it in time and memory. A model that has none can still be timed.
         let tokenizer = model.tokenizer().ok();
         let mut engine = if self.random_weights {
-            admission::admit(&source, &model.spec, flags, &options, Backing::Random)?;
+            model.split = admission::admit(&source, &model.spec, flags, &options, Backing::Random)?;
             let weights = Weights::random(&model.spec)?;
             started = Instant::now();
-            model::loaded(name, flags.builder(&model.spec, &options).load_weights(&weights))?
+            model::loaded(name, model.builder(flags, &options).load_weights(&weights))?
         } else {
             model.engine(flags, &options)?
         };
-        let mut sequence = engine.sequence()?;
+        let mut sequences = (0..batch).map(|_| engine.sequence()).collect::<Result<Vec<_>, _>>()?;
 
         let mut random = StdRng::seed_from_u64(1);
         let vocab = engine.vocab() as u32;
-        let warm_up = if self.depth > 0 { self.depth } else { WARM_UP_TOKENS.min(sequence.capacity()) };
-        // Feeds `count` random tokens after the first `depth`, `step` a call, and returns the tokens a second.
-        let mut feed = |engine: &mut Engine, depth: usize, count: usize, step: usize| -> Result<f64> {
-            sequence.truncate(depth);
-            engine.resume(&mut sequence)?;
-            if depth > 0 {
-                sequence.snapshot()?;
+        let warm_up = if self.depth > 0 { self.depth } else { WARM_UP_TOKENS.min(sequences[0].capacity()) };
+        // Feeds each sequence `count` random tokens after its first `depth`, `step` a call, and returns the tokens a second.
+        let mut feed = |engine: &mut Engine, sequences: &mut [Sequence], depth: usize, count: usize, step: usize| {
+            for sequence in sequences.iter_mut() {
+                sequence.truncate(depth);
+                engine.resume(sequence)?;
+                if depth > 0 {
+                    sequence.snapshot()?;
+                }
             }
             engine.take_profile();
-            let tokens: Vec<u32> = (0..count).map(|_| random.random_range(0..vocab)).collect();
+            let tokens: Vec<u32> = (0..sequences.len() * count).map(|_| random.random_range(0..vocab)).collect();
             let begun = Instant::now();
-            for piece in tokens.chunks(step) {
-                about(name, engine.feed(&mut sequence, piece))?;
+            for piece in tokens.chunks(sequences.len() * step) {
+                about(name, advance(engine, sequences, piece))?;
             }
-            Ok(count as f64 / begun.elapsed().as_secs_f64())
+            anyhow::Ok(tokens.len() as f64 / begun.elapsed().as_secs_f64())
         };
-        feed(&mut engine, 0, 1, 1)?;
+        feed(&mut engine, &mut sequences[..1], 0, 1, 1)?;
         let first_token_s = started.elapsed().as_secs_f64();
-        feed(&mut engine, 0, warm_up, warm_up)?;
+        for sequence in sequences.chunks_mut(1) {
+            feed(&mut engine, sequence, 0, warm_up, warm_up)?;
+        }
         let mut profile = Vec::new();
-        let mut median_rate = |phase: &str, count: usize, step: usize| -> Result<Option<f64>> {
+        let mut median_rate = |phase: &str, batch: usize, count: usize, step: usize| -> Result<Option<f64>> {
             let repeats = if count == 0 { 0 } else { self.repeats.get() };
             let mut rates = Vec::new();
             let mut spent: Vec<Spent> = Vec::new();
             for _ in 0..repeats {
-                rates.push(feed(&mut engine, self.depth, count, step)?);
+                rates.push(feed(&mut engine, &mut sequences[..batch], self.depth, count, step)?);
                 for (operation, time) in engine.take_profile().operations().filter(|_| self.profile) {
-                    let seconds_per_token = time.as_secs_f64() / (repeats * count) as f64;
+                    let seconds_per_token = time.as_secs_f64() / (repeats * batch * count) as f64;
                     match spent.iter_mut().find(|known| known.operation == operation) {
                         Some(known) => known.seconds_per_token += seconds_per_token,
                         None => {
@@ -181,14 +193,15 @@ impl Args {
             profile.extend(spent);
             Ok(median(rates))
         };
-        let prefill_tokens_per_s = median_rate("prefill", self.prompt_tokens, self.prompt_tokens)?;
-        let decode_tokens_per_s = median_rate("decode", self.decode_tokens, 1)?;
+        let prefill_tokens_per_s = median_rate("prefill", 1, self.prompt_tokens, self.prompt_tokens)?;
+        let decode_tokens_per_s = median_rate("decode", batch, self.decode_tokens, 1)?;
 
         let parameters = Parameters::count(&model.spec);
         let mut row = Row {
             model: name.into(),
             prefill_tokens_per_s,
             decode_tokens_per_s,
+            batch,
             first_token_s,
             read_bytes_per_token: engine.plan().read_bytes_per_token(),
             planned_bytes: if self.random_weights { Backing::Random } else { Backing::File }.host_bytes(engine.plan()),
@@ -208,13 +221,16 @@ impl Args {
         let probe_bytes = engine.plan().weights_bytes();
         // A recurrent state counts once, though it is written as well as read.
         let cache_bytes = engine.plan().cache.bytes((self.depth + self.decode_tokens / 2) as u64)?;
-        drop((engine, sequence, tokenizer));
+        drop((engine, sequences, tokenizer));
         if let Some(rate) =
             decode_tokens_per_s.filter(|_| probe_bytes >= SMALLEST_PROBE_BYTES && row.gpu_planned_bytes.is_none())
         {
             let bandwidth = measure_bandwidth(row.threads, probe_bytes)?;
             row.bandwidth_bytes_per_s = Some(bandwidth);
-            row.decode_bandwidth_share = Some(rate * (row.read_bytes_per_token + cache_bytes) as f64 / bandwidth);
+            // The experts that a batch reads depend on its tokens.
+            let is_known = batch == 1 || row.active_parameters == row.total_parameters;
+            let step_bytes = row.read_bytes_per_token + cache_bytes * batch as u64;
+            row.decode_bandwidth_share = is_known.then(|| rate / batch as f64 * step_bytes as f64 / bandwidth);
         }
         Ok(row)
     }
@@ -250,10 +266,11 @@ impl Args {
             ]
         });
         let Self { prompt_tokens, decode_tokens, depth, repeats, .. } = self;
-        let Row { device, kernel, threads, .. } = &rows[0];
+        let Row { device, kernel, threads, batch, .. } = &rows[0];
+        let of_batch = if *batch > 1 { format!(" of {batch} sequences") } else { String::new() };
         output::line(format!(
-            "{}\n\n{prompt_tokens} prompt tokens and {decode_tokens} steps at depth {depth}, median of {repeats}; \
-             {device} {kernel}, {threads} threads",
+            "{}\n\n{prompt_tokens} prompt tokens and {decode_tokens} steps{of_batch} at depth {depth}, median of \
+             {repeats}; {device} {kernel}, {threads} threads",
             table(&headings, cells)
         ))?;
         for row in rows {
@@ -263,6 +280,17 @@ impl Args {
         }
         rows.iter().filter(|row| !row.profile.is_empty()).try_for_each(print_profile)
     }
+}
+
+/// Shares out `tokens` equally. Several sequences go in one step.
+fn advance(engine: &mut Engine, sequences: &mut [Sequence], tokens: &[u32]) -> tare_engine::Result<()> {
+    if let [sequence] = sequences {
+        return engine.feed(sequence, tokens).map(drop);
+    }
+    let shares = tokens.chunks(tokens.len() / sequences.len());
+    let mut feeds: Vec<Feed> =
+        sequences.iter_mut().zip(shares).map(|(sequence, tokens)| Feed { sequence, tokens }).collect();
+    engine.step(&mut feeds).map(drop)
 }
 
 fn print_profile(row: &Row) -> Result<()> {

@@ -106,9 +106,9 @@ impl Args {
         let text = self.prompt.open()?;
         ensure!(text.is_some() || !(self.raw || flags.json), "--raw and --json need a PROMPT, --file or a pipe");
         let options = cache_choice::for_model(flags, flags.options(), &self.model)?;
-        let source = model::admitted(&self.model, flags, &options)?;
+        let (source, split) = model::admitted(&self.model, flags, &options)?;
         let started = Instant::now();
-        let model = Model::read(&self.model, &source)?;
+        let model = Model { split, ..Model::read(&self.model, &source)? };
         let tokenizer = model.tokenizer()?;
         if !self.raw {
             template::check(&tokenizer).with_context(|| format!("{} needs --raw", self.model))?;

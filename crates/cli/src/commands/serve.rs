@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use tare_engine::{Options, Remedy};
 use tare_formats::{Source, Spec};
-use tare_plan::{Advice, FreeMemory};
+use tare_plan::{Advice, FreeMemory, Plan};
 use tare_server::{Access, Config, Loaded, Requested, Server, ServerPlan};
 
 use crate::admission::{self, DoesNotFit};
@@ -99,7 +99,7 @@ impl Args {
             let (slots, context) = (plan.settings.slots, plan.settings.context_tokens);
             let (tokens, each, device) = (count(context as u64), size(plan.sequence_bytes()), engine.device());
             output::note(format!("{id}: {slots} × {tokens} tokens of cache at {each} each (computed), on {device}"));
-            if plan.snapshot_bytes() > 0 {
+            if plan.sequence_snapshot_bytes() > 0 {
                 let (snapshots, each) = (plan.extras().snapshots, size(plan.state_bytes()));
                 output::note(format!("{id}: {slots} × {snapshots} snapshots at {each} each (computed)"));
             }
@@ -139,7 +139,7 @@ impl Args {
             self.models.iter().zip(tare_engine::read_all(&sources)).map(runnable).collect::<Result<Vec<_>>>()?;
         let free_bytes = FreeMemory::now().map_or(u64::MAX, |free| free.bytes);
         let (gpu_memory_bytes, gpu_origin) = memory::on_gpu(options)?;
-        let requested = Requested {
+        let mut requested = Requested {
             memory_bytes: self.memory.unwrap_or(free_bytes),
             gpu_memory_bytes,
             fill_memory: self.memory.is_some(),
@@ -156,7 +156,18 @@ impl Args {
                 &ServerPlan::usual(&specs, &options.settings, requested.clone())?.budget(),
             )?;
         }
-        let plan = ServerPlan::choose(&specs, &options.settings, requested)?;
+        let mut plan = ServerPlan::choose(&specs, &options.settings, requested.clone())?;
+        if !plan.fits() && flags.options().leave_split_open() {
+            // One conversation of the usual length has a claim on the GPU before the last of the weights.
+            let one = Requested { slots: requested.slots.or(Some(1)), ..requested.clone() };
+            let fastest = ServerPlan::usual(&specs, &options.settings, one)?.budget().fastest_split();
+            if let Some(split) = fastest.and_then(|budget| budget.plans.first().map(Plan::split)) {
+                admission::note_split(&self.models.join(" and "), split);
+                *options = options.clone().with_split(split);
+                requested.extras.cpu_moe_layers = split.cpu_moe_layers;
+                plan = ServerPlan::choose(&specs, &options.settings, requested)?;
+            }
+        }
         if !plan.fits() {
             return Err(misfit(&plan, &sources, &gpu_origin).into());
         } else if plan.total_bytes() > free_bytes {
@@ -172,6 +183,7 @@ impl Args {
         let mut aliases = self.alias.iter().cloned();
         let mut loaded = Vec::new();
         for ((model, tokenizer), plan) in models.into_iter().zip(tokenizers).zip(&plan.models) {
+            let model = Model { split: plan.gpu.as_ref().map(|_| plan.split()), ..model };
             let engine = model.engine(flags, &Options { settings: plan.settings.clone(), ..options.clone() })?;
             let id = aliases.next().unwrap_or_else(|| plan.spec().name.clone());
             loaded.push(Loaded { id, source: model.name, engine, tokenizer });

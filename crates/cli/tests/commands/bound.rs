@@ -42,6 +42,9 @@ fn with_every_cache_full_the_peak_is_under_the_plan_and_near_it() {
         "model_type": "qwen3_5_text", "num_hidden_layers": 4, "linear_num_key_heads": 4, "linear_num_value_heads": 32,
         "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4,
     });
+    // The last layer's feed-forward takes only the rows that need logits. With bf16 weights, a processor that multiplies
+    // that type would leave half of the planned inputs untouched.
+    let wide = json!({"intermediate_size": 32_768, "num_hidden_layers": 2, "torch_dtype": "float16"});
     for (part, shape, flags) in [
         ("kv", &hybrid, "-c 16 --slots 8 --snapshots 0"),
         ("snapshot", &hybrid, "-c 16 --slots 2 --snapshots 5"),
@@ -50,8 +53,7 @@ fn with_every_cache_full_the_peak_is_under_the_plan_and_near_it() {
         ("kv", &heads, "-c 256 --slots 2 --kv t4"),
         ("weights", &json!({"hidden_size": 1024, "intermediate_size": 8192}), "-c 8"),
         ("weights", &experts, "-c 64"),
-        // The last layer's feed-forward takes only the rows that need logits.
-        ("scratch", &json!({"intermediate_size": 32_768, "num_hidden_layers": 2}), "-c 513 --chunk 512"),
+        ("scratch", &wide, "-c 513 --chunk 512"),
     ] {
         let mut config = small.clone();
         config.as_object_mut().unwrap().extend(shape.as_object().unwrap().clone());

@@ -65,15 +65,32 @@ fn a_split_model_answers_as_the_whole_one_does_and_kv_shows_the_split() {
 }
 
 #[test]
-fn a_type_with_no_gpu_kernel_is_refused_by_tensor() {
-    let portable = ["Hi", "--device", "cpu", "--kernel", "portable", "--gpu-layers", "1"];
-    refuses(&[&["run", "fp8"], &portable[..]].concat(), &["q_proj", "F8_E4M3", "--device cpu"]);
-    refuses(&[&["run", "rare-blocks/model.gguf"], &portable[..]].concat(), &["token_embd", "IQ4_XS"]);
+fn fit_suggests_the_fewest_layers_of_experts_that_have_to_stay() {
+    let config = large_moe();
+    let fit = |more: &[&str]| fit(name(&config), &[&["--quant", "Q4_K_M", "--gpu-memory", "12GB"], more].concat());
+    let advice = fit(&[]).1["advice"].clone();
+    let layers = advice.as_array().unwrap().iter().find_map(|remedy| remedy["n_cpu_moe"].as_u64()).unwrap();
+    let [(fitting, plan), (one_fewer, _)] = [layers, layers - 1].map(|it| fit(&["--n-cpu-moe", &it.to_string()]));
+    assert_eq!((fitting, one_fewer, &plan["models"][0]["gpu"]["n_cpu_moe"]), (Some(0), Some(1), &json!(layers)));
+    // A layer's experts are under 420 MB.
+    assert!(plan["gpu_bytes"].as_u64().unwrap() > 11_580_000_000, "{plan}");
+    assert_eq!(fit(&["--n-cpu-moe", "48"]).1["gpu_bytes"], fit(&["--cpu-moe"]).1["gpu_bytes"]);
+    refuses(&["fit", "moe", "--cpu-moe", "--n-cpu-moe", "1"], &["--cpu-moe", "--n-cpu-moe"]);
+}
+
+#[test]
+fn bench_counts_every_sequence_of_a_batch() {
+    let row = |batch| answer(&["bench", "hybrid", "-p", "8", "-n", "4", "-d", "5", "--batch", batch])[0].clone();
+    let [one, many] = ["1", "16"].map(row);
+    assert_eq!((&one["batch"], &many["batch"]), (&json!(1), &json!(16)));
+    assert!(many["planned_bytes"].as_u64() > one["planned_bytes"].as_u64(), "{many}");
+    assert!(many["decode_tokens_per_s"].as_f64() > Some(0.0), "{many}");
+    refuses(&["bench", "dense", "--batch", "0"], &["--batch"]);
 }
 
 #[test]
 fn what_needs_a_gpu_says_so() {
-    let how = if cfg!(feature = "cuda") { "nvidia-smi" } else { "--features cuda" };
+    let how = if cfg!(feature = "cuda") { "nvidia-smi" } else { "scripts/build-cuda" };
     for subject in [&["run", "dense", "Hi"][..], &["kv", "dense", "Hi"], &["fit", "dense"], &["bench", "dense"]] {
         refuses(&[subject, &["--device", "cuda:99"]].concat(), &["cuda:99", how]);
         refuses(&[subject, &["--device", "cpu", "--cpu-moe"]].concat(), &["--cpu-moe", "GPU"]);

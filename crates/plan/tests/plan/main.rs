@@ -4,6 +4,7 @@ mod audit;
 mod budget;
 mod counts;
 mod memory;
+mod splits;
 
 use serde_json::Value;
 use tare_formats::Spec;

@@ -84,6 +84,7 @@ fn model_memory(model: &Model, plan: &Plan) -> Value {
             "gpu": plan.gpu.as_ref().map(|gpu| json!({
                 "weights_bytes": gpu.weights_bytes,
                 "kv_bytes": gpu.kv_bytes,
+                "snapshot_bytes": gpu.snapshot_bytes,
                 "total_bytes": gpu.total_bytes(),
             })),
             "basis": {

@@ -1,24 +1,24 @@
 use candle_core::{Device, Tensor};
-use tare_cuda::{FEW_TOKENS, Fresh, HEAD_SIZES, Queue, Run, SPLITS, Side, Tiers};
+use tare_cuda::{Attention, BATCH_TOKENS, HEAD_SIZES, Queue, Run, Side, Tiers};
 use tare_quant::BlockType::{BF16, F16, F32, Q4_0, Q5_0, Q8_0};
 use tare_quant::RowFormat::{self, Blocks, Levels};
 use tare_quant::hadamard;
-use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, WINDOW_TOKENS};
+use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, Pairs, Shift, WINDOW_TOKENS};
 
-use crate::{EPS, Random, assert_holds, blank, dot, normed, queue, tensor};
+use crate::{EPS, Random, assert_holds, assert_near, dot, normed, queue, tensor};
 
-const KV_HEADS: usize = 2;
+pub const KV_HEADS: usize = 2;
 const BLOCK_FORMATS: [RowFormat; 6] =
     [Blocks(F32), Blocks(F16), Blocks(BF16), Blocks(Q8_0), Blocks(Q5_0), Blocks(Q4_0)];
 
 /// One side of a cache, filled at random by the scalar encoders.
-struct Cache {
+pub struct Cache {
     format: RowFormat,
     head_dim: usize,
     retired: usize,
-    rows: Tensor,
+    pub rows: Tensor,
     /// The window, the means and the balance.
-    tiers: Option<[Tensor; 3]>,
+    pub tiers: Option<[Tensor; 3]>,
 }
 
 fn is_rotated(format: RowFormat) -> bool {
@@ -36,6 +36,12 @@ fn row_of(tensor: &Tensor, head: usize, row: usize) -> Tensor {
 }
 
 impl Cache {
+    /// Keys and values.
+    pub fn pair(random: &mut Random, case: Case) -> [Self; 2] {
+        let length = case.position + case.tokens;
+        [0, 1].map(|side| Self::new(random, case.formats[side], case.head_dim, length, case.retired, side == 0))
+    }
+
     fn new(random: &mut Random, format: RowFormat, head_dim: usize, length: usize, retired: usize, keys: bool) -> Self {
         let mut rows = |format: RowFormat, count: usize| {
             let bytes = (0..KV_HEADS * count).flat_map(|_| encoded(format, &random.values(head_dim))).collect();
@@ -44,8 +50,8 @@ impl Cache {
         let Levels(_) = format else {
             return Self { format, head_dim, retired, rows: rows(format, length), tiers: None };
         };
-        let (window, means) = (rows(Blocks(F16), WINDOW_TOKENS), rows(MEAN, retired / BLOCK_TOKENS));
-        let (rows, count) = (rows(format, retired), if keys { 2 } else { 0 });
+        let (window, means) = (rows(Blocks(F16), WINDOW_TOKENS), rows(MEAN, retired / BLOCK_TOKENS + 1));
+        let (rows, count) = (rows(format, retired + BLOCK_TOKENS), if keys { 2 } else { 0 });
         let balance = random.values(KV_HEADS * count * head_dim).iter().map(|value| 1.5 + value).collect();
         let balance = Tensor::from_vec(balance, (1, KV_HEADS, count, head_dim), &Device::Cpu).unwrap();
         Self { format, head_dim, retired, rows, tiers: Some([window, means, balance]) }
@@ -57,7 +63,7 @@ impl Cache {
     }
 
     /// What the cache now holds, by the scalar decoders.
-    fn held(&self, head: usize, position: usize) -> Vec<f32> {
+    pub fn held(&self, head: usize, position: usize) -> Vec<f32> {
         let decoded = |format: RowFormat, tensor: &Tensor, row: usize| {
             let mut values = vec![0.0; self.head_dim];
             format.decode(&row_of(tensor, head, row).to_vec1().unwrap(), &mut values);
@@ -89,28 +95,46 @@ impl Cache {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Case {
-    formats: [RowFormat; 2],
-    head_dim: usize,
-    group: usize,
-    position: usize,
-    tokens: usize,
-    retired: usize,
-    interleaved: bool,
+pub struct Case {
+    pub formats: [RowFormat; 2],
+    pub head_dim: usize,
+    /// The most channels of a head that are turned.
+    pub turned: usize,
+    pub interleaved: bool,
+    pub group: usize,
+    pub position: usize,
+    pub tokens: usize,
+    pub shift: Option<Shift>,
+    pub retired: usize,
 }
 
-const PLAIN: Case =
-    Case { formats: [Blocks(F32); 2], head_dim: 64, group: 2, position: 70, tokens: 2, retired: 0, interleaved: false };
+pub const PLAIN: Case = Case {
+    formats: [Blocks(F32); 2],
+    head_dim: 64,
+    turned: 256,
+    interleaved: false,
+    group: 2,
+    position: 70,
+    tokens: 2,
+    shift: None,
+    retired: 0,
+};
+
+impl Case {
+    pub fn pairs(self) -> Pairs {
+        Pairs { channels: self.turned.min(self.head_dim), interleaved: self.interleaved }
+    }
+}
 
 /// A step that has run. Its inputs start with a row of another sequence, which the run must leave alone.
-struct Stepped {
-    caches: [Cache; 2],
+pub struct Stepped {
+    pub caches: [Cache; 2],
     /// The run's own queries, keys and values, as the scalar code turns them: `[token][head]`.
     turned: [Vec<Vec<f32>>; 3],
 }
 
-fn turn(head: &[f32], norm: &[f32], angles: &[f32], interleaved: bool) -> Vec<f32> {
-    let (mut head, pairs) = (normed(head, norm), head.len() / 2);
+fn turn(head: &[f32], norm: &[f32], angles: &[f32], Pairs { channels, interleaved }: Pairs) -> Vec<f32> {
+    let (mut head, pairs) = (normed(head, norm), channels / 2);
     for pair in 0..pairs {
         let (a, b) = if interleaved { (2 * pair, 2 * pair + 1) } else { (pair, pair + pairs) };
         let (cos, sin) = (angles[pair], angles[pairs + pair]);
@@ -120,30 +144,40 @@ fn turn(head: &[f32], norm: &[f32], angles: &[f32], interleaved: bool) -> Vec<f3
 }
 
 /// Stores and attends, and checks the result against plain attention over what the cache then holds.
-fn step(queue: &mut Queue, case: Case) -> Stepped {
-    let Case { head_dim, group, position, tokens, retired, interleaved, .. } = case;
+pub fn step(queue: &mut Queue, case: Case) -> Stepped {
+    let Case { head_dim, group, position, tokens, retired, shift, .. } = case;
+    let pairs = case.pairs();
     let (mut random, heads, rows) = (Random::new(), KV_HEADS * group, tokens + 1);
-    let caches =
-        [0, 1].map(|side| Cache::new(&mut random, case.formats[side], head_dim, position + tokens, retired, side == 0));
+    let caches = Cache::pair(&mut random, case);
     let fresh = [heads, KV_HEADS, KV_HEADS].map(|heads| random.values(rows * heads * head_dim));
     let norms = [3.0, 1.0].map(|size| random.values(head_dim).iter().map(|value| size * value).collect::<Vec<_>>());
-    let angles = random.values(rows * head_dim);
+    let angles = random.values(rows * pairs.channels);
     let turned = [0, 1, 2].map(|which| {
         let count = fresh[which].len() / rows / head_dim;
         let own = fresh[which].chunks(head_dim).enumerate().skip(count).map(|(at, head)| match which {
             2 => head.to_vec(),
-            _ => turn(head, &norms[which], &angles[at / count * head_dim..], interleaved),
+            _ => turn(head, &norms[which], &angles[at / count * pairs.channels..], pairs),
         });
         own.collect::<Vec<_>>()
     });
 
     let ([queries, keys, values], norms) = (fresh.each_ref().map(|own| tensor(own)), norms.map(|own| tensor(&own)));
-    let positions = Tensor::from_iter([0].into_iter().chain((position as u32..).take(tokens)), &Device::Cpu).unwrap();
-    let (out, sides) = (tensor(&vec![1.0; rows * heads * head_dim]), caches.each_ref().map(Cache::side));
-    let run = Run { sides, retired, rows: 1..rows, queries: &queries, positions: &positions, heads, head_dim };
-    let (norms, angles) = (Some(norms.each_ref()), &tensor(&angles));
-    let fresh = Fresh { keys: &keys, values: &values, norms, eps: EPS, angles, interleaved };
-    queue.attend(&run, fresh, &blank(FEW_TOKENS * heads * SPLITS * (head_dim + 2)), &out).unwrap();
+    let out = tensor(&vec![1.0; rows * heads * head_dim]);
+    let sides = caches.each_ref().map(Cache::side);
+    let attention = Attention {
+        queries: &queries,
+        keys: &keys,
+        values: &values,
+        out: &out,
+        heads,
+        kv_heads: KV_HEADS,
+        head_dim,
+        norms: Some(norms.each_ref()),
+        eps: EPS,
+        angles: &tensor(&angles),
+        pairs,
+    };
+    queue.attend(&attention, &[Run { sides, rows: 1..rows, position, seen: position + 1, shift, retired }]).unwrap();
     queue.flush().unwrap();
 
     let all = |side: usize| {
@@ -158,7 +192,11 @@ fn step(queue: &mut Queue, case: Case) -> Stepped {
         let total = weights.iter().map(|&weight| f64::from(weight)).sum::<f64>() as f32;
         expected.extend((0..head_dim).map(|channel| dot(&weights, &column(channel)) / total));
     }
-    assert_holds(queue, &out, &expected, &format!("{case:?}"));
+    if tokens <= BATCH_TOKENS || case.formats.contains(&Blocks(F32)) {
+        assert_holds(queue, &out, &expected, &format!("{case:?}"));
+    } else {
+        assert_near(queue, &out, &expected, head_dim, &format!("{case:?}"));
+    }
     Stepped { caches, turned }
 }
 
@@ -179,10 +217,11 @@ fn values_are_stored_byte_for_byte_as_the_scalar_encoders_store_them() {
 }
 
 #[test]
-fn keys_are_normed_and_turned_in_either_pairing() {
+fn keys_are_normed_and_turned_in_either_pairing_whole_or_in_part() {
     let mut queue = queue();
-    for (head_dim, interleaved) in HEAD_SIZES.into_iter().flat_map(|size| [(size, false), (size, true)]) {
-        let Stepped { caches, turned } = step(&mut queue, Case { head_dim, interleaved, ..PLAIN });
+    let pairings = [(256, false), (256, true), (16, false), (12, false), (12, true)];
+    for (head_dim, (turned, interleaved)) in HEAD_SIZES.into_iter().flat_map(|size| pairings.map(|it| (size, it))) {
+        let Stepped { caches, turned } = step(&mut queue, Case { head_dim, turned, interleaved, ..PLAIN });
         let stored = (0..turned[1].len()).flat_map(|at| caches[0].held(at % KV_HEADS, PLAIN.position + at / KV_HEADS));
         assert_holds(
             &mut queue,
@@ -196,12 +235,32 @@ fn keys_are_normed_and_turned_in_either_pairing() {
 #[test]
 fn attention_holds_at_every_edge_of_a_split_and_for_any_group() {
     let mut queue = queue();
-    for (position, tokens) in [(0, 1), (30, 4), (63, 2), (2047, 2), (0, 37), (100, 5)] {
+    for (position, tokens) in [(0, 1), (30, 4), (63, 2), (2047, 2), (0, 16), (100, 5)] {
         step(&mut queue, Case { position, tokens, head_dim: 128, formats: [Blocks(F16); 2], ..PLAIN });
     }
     for group in [1, 4, 7, 8] {
         step(&mut queue, Case { group, ..PLAIN });
     }
+}
+
+/// The workspace holds a stretch of 156 positions with heads of 32, and of 19 with heads of 256.
+#[test]
+fn a_long_run_attends_on_the_tensor_cores_over_every_type_but_f32() {
+    let mut queue = queue();
+    for (format, head_dim) in BLOCK_FORMATS.into_iter().flat_map(|format| HEAD_SIZES.map(|size| (format, size))) {
+        step(&mut queue, Case { formats: [format; 2], head_dim, position: 130, tokens: 37, ..PLAIN });
+    }
+    for (position, tokens, group) in [(0, 17, 1), (0, 129, 3), (63, 65, 7)] {
+        step(&mut queue, Case { formats: [Blocks(F16); 2], position, tokens, group, ..PLAIN });
+    }
+    for formats in [[Levels(8); 2], [Levels(4), Blocks(Q8_0)], [Blocks(F16), Levels(3)], [Levels(2); 2]] {
+        step(&mut queue, Case { formats, retired: 128, position: 210, tokens: 40, ..PLAIN });
+    }
+}
+
+#[test]
+fn a_run_that_fills_the_gpu_takes_two_tiles_a_warp() {
+    step(&mut queue(), Case { formats: [Blocks(F16); 2], head_dim: 128, position: 0, tokens: 17, group: 964, ..PLAIN });
 }
 
 #[test]

@@ -1,14 +1,14 @@
 use candle_core::DType;
-use tare_cuda::{Product, Queue};
+use tare_cuda::{Product, Unavailable};
 use tare_quant::BlockType::F16;
 use tare_shim::Shim;
 
-use crate::{Random, assert_holds, queue, tensor, zeros};
+use crate::{Random, assert_holds, queue, queue_on, tensor, zeros};
 
 #[test]
 fn a_list_that_comes_round_again_is_replayed_and_one_on_other_memory_is_not() {
     let (mut random, shim) = (Random::new(), Shim::default());
-    let mut queue = Queue::new(Box::new(shim.clone())).unwrap();
+    let mut queue = queue_on(&shim);
     let (weights, input) = (random.weights(F16, 4, 8), zeros(8, DType::F32));
     let outs = [(); 2].map(|()| zeros(4, DType::F32));
     for (out, counts) in [(0, (4, 0, 0)), (0, (4, 1, 1)), (1, (8, 1, 1)), (0, (8, 1, 2))] {
@@ -41,4 +41,11 @@ fn a_launch_that_would_stray_is_refused() {
         let error = queue.accumulate(input, tokens, Product { matrix, bias: None, out }).unwrap_err();
         assert!(error.to_string().contains(words), "{words}: {error}");
     }
+}
+
+#[test]
+fn a_driver_of_an_earlier_major_version_is_refused_with_both_versions() {
+    let message = Unavailable::check_driver(12_080, 13_010).unwrap_err().to_string();
+    assert!(message.contains("supports CUDA 12.8") && message.contains("needs CUDA 13.0"), "{message}");
+    assert_eq!(Unavailable::check_driver(13_000, 13_010), Ok(()));
 }

@@ -232,7 +232,10 @@ fn plan(
     types: &[[CacheType; 2]],
     text_bytes: u64,
 ) -> Result<(Vec<Plan>, u64)> {
-    let whole = flags.plan(&model.spec, &options.resolved()?.settings)?;
+    let options = model.split.into_iter().fold(options.clone(), Options::with_split);
+    let mut extras = flags.extras();
+    extras.cpu_moe_layers = model.split.map_or(extras.cpu_moe_layers, |split| split.cpu_moe_layers);
+    let whole = Plan::new(&model.spec, &options.resolved()?.settings)?.with_extras(extras)?;
     let alone = |&pair| whole.with(&Settings { slots: 1, ..typed(&whole.settings, pair) });
     let plans = types.iter().map(alone).collect::<Result<Vec<_>, _>>()?;
     let caches: u64 = plans.iter().map(Plan::kv_bytes).sum();

@@ -8,7 +8,7 @@ use tare_plan::{Basis, Budget, GpuPlan, Plan};
 use crate::memory;
 use crate::table::{count, size, table};
 
-const PARTS: [&str; 4] = ["weights", "cache", "scratch", "driver"];
+const PARTS: [&str; 5] = ["weights", "cache", "scratch", "driver", "snapshots"];
 
 /// The options to plan with, and the GPU's memory with the origin of that figure. A size that is given needs no card.
 pub(super) fn target(mut options: Options, given: Option<u64>) -> Result<(Options, u64, String)> {
@@ -25,23 +25,26 @@ pub(super) fn target(mut options: Options, given: Option<u64>) -> Result<(Option
     Ok((options, bytes, "given".into()))
 }
 
-fn parts(plan: &Plan, gpu: &GpuPlan) -> [(u64, Basis); 4] {
+fn parts(plan: &Plan, gpu: &GpuPlan) -> [(u64, Basis); 5] {
     [
         (gpu.weights_bytes, plan.weights_basis),
         (gpu.kv_bytes, plan.kv_basis),
         (gpu.scratch_bytes(), Basis::Estimated),
         (gpu.driver_bytes(), Basis::Estimated),
+        (gpu.snapshot_bytes, plan.kv_basis),
     ]
 }
 
 pub(super) fn json(plan: &Plan) -> Option<Value> {
     let gpu = plan.gpu.as_ref()?;
-    let [weights, kv, scratch, driver] = parts(plan, gpu);
+    let [weights, kv, scratch, driver, snapshots] = parts(plan, gpu);
     Some(json!({
         "layers": gpu.layers,
         "cpu_moe": gpu.offload.cpu_moe,
+        "n_cpu_moe": plan.extras().cpu_moe_layers,
         "weights_bytes": weights.0,
         "kv_bytes": kv.0,
+        "snapshot_bytes": snapshots.0,
         "scratch_bytes": scratch.0,
         "driver_bytes": driver.0,
         "total_bytes": gpu.total_bytes(),
@@ -51,12 +54,18 @@ pub(super) fn json(plan: &Plan) -> Option<Value> {
 
 pub(super) fn text(plan: &Plan) -> Option<String> {
     let gpu = plan.gpu.as_ref()?;
-    let experts = if gpu.offload.cpu_moe { ", without experts" } else { "" };
+    let experts = match plan.extras().cpu_moe_layers {
+        _ if !gpu.offload.cpu_moe => String::new(),
+        Some(layers) => format!(", without the experts of the first {layers}"),
+        None => ", without experts".into(),
+    };
     let layers = format!("{} layers and the head{experts}", gpu.layers);
-    let remarks = [&layers, "", "buffers, and Candle's passing tensors", "context, cuBLAS, allocator"];
-    let rows = PARTS.into_iter().zip(parts(plan, gpu)).zip(remarks).map(|((name, (bytes, basis)), remark)| {
-        [format!("  {name}"), count(bytes), size(bytes), basis.to_string(), remark.into()]
-    });
+    let remarks = [&layers, "", "buffers, and passing tensors", "context, cuBLAS, allocator", ""];
+    let shown = PARTS.len() - usize::from(gpu.snapshot_bytes == 0);
+    let rows =
+        PARTS.into_iter().zip(parts(plan, gpu)).zip(remarks).take(shown).map(|((name, (bytes, basis)), remark)| {
+            [format!("  {name}"), count(bytes), size(bytes), basis.to_string(), remark.into()]
+        });
     let total = ["  total".into(), count(gpu.total_bytes()), size(gpu.total_bytes()), String::new(), String::new()];
     Some(format!("{} on the GPU\n{}", plan.spec().name, table(&["", ">bytes", ">", "", ""], rows.chain([total]))))
 }

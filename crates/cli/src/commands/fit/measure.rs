@@ -26,7 +26,7 @@ pub(super) struct Measurement {
     /// The driver's count, for every process on the card.
     pub gpu_used_bytes: Option<u64>,
     pub gpu_planned_bytes: Option<u64>,
-    /// What of that is not weights or cache: the driver's and cuBLAS's share, with the scratch.
+    /// What of that is not weights, cache or snapshots: the driver's and cuBLAS's share, with the scratch.
     pub gpu_overhead_bytes: Option<u64>,
     pub within_plan: bool,
     /// Some model was not on this machine, so it had random weights and no tokenizer.
@@ -77,7 +77,7 @@ pub(super) fn peak(budget: &Budget, flags: &Flags, options: &Options) -> Result<
             let mut sequence = engine.sequence()?;
             let tokens: Vec<u32> = (0..settings.context_tokens).map(|_| random.random_range(0..vocab)).collect();
             // The last tokens go alone, down the decode path. Each snapshot needs a position of its own.
-            let singly = if engine.plan().snapshot_bytes() > 0 { engine.plan().extras().snapshots } else { 1 };
+            let singly = if engine.plan().sequence_snapshot_bytes() > 0 { engine.plan().extras().snapshots } else { 1 };
             let (prompt, last) = tokens.split_at(tokens.len().saturating_sub(singly));
             for piece in prompt.chunks(settings.chunk_tokens).chain(last.chunks(1)) {
                 about(&spec.name, engine.feed(&mut sequence, piece))?;
@@ -95,7 +95,8 @@ pub(super) fn peak(budget: &Budget, flags: &Flags, options: &Options) -> Result<
     let gpu_planned_bytes = gpu_used_bytes.and(Some(budget.gpu_bytes()));
     let caches = held.iter().flat_map(|(_, sequences)| sequences).flat_map(|sequence| sequence.ledger());
     let tensor_bytes = caches.filter(|layer| layer.on_gpu).map(|layer| layer.allocated_bytes).sum::<u64>()
-        + held.iter().map(|(engine, _)| engine.gpu_weights_bytes()).sum::<u64>();
+        + held.iter().map(|(engine, _)| engine.gpu_weights_bytes()).sum::<u64>()
+        + budget.plans.iter().filter_map(|plan| plan.gpu.as_ref()).map(|gpu| gpu.snapshot_bytes).sum::<u64>();
     Ok(Some(Measurement {
         peak_rss_bytes,
         planned_bytes,

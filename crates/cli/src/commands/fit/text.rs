@@ -111,7 +111,7 @@ fn verdict(findings: &Findings) -> String {
     if budget.fits() {
         let spare = budget.plans.iter().filter(|plan| plan.sequence_bytes() > 0).map(|plan| {
             let whose = if budget.plans.len() > 1 { format!(" of {}", plan.spec().name) } else { String::new() };
-            let each = plan.sequence_bytes() + plan.snapshot_bytes() / plan.settings.slots as u64;
+            let each = plan.sequence_bytes() + plan.sequence_snapshot_bytes();
             format!("{}{whose} at {} each", count(budget.spare_slots_of(plan) as u64), size(each))
         });
         let spare = spare.collect::<Vec<_>>().join(", or ");
