@@ -143,7 +143,11 @@ class Checks:
         cases = [("dense", path, kv, chunk) for path, chunk in paths for kv in CACHE_TYPES]
         others = ["moe", "moe-tied/model.gguf", "blocks/model.gguf", "rare-blocks/model.gguf", "fp8", "qwen2", "yarn"]
         others += ["window", "biases", "hybrid", "hybrid-moe/model.gguf", "hybrid-fp8", "next"]
-        cases += [(model, path, "f32" if chunk <= 4 else "f16", chunk) for model in others for path, chunk in [*paths, ("tuned", 3), ("tuned", 11)]]
+        cases += [
+            (model, path, "f32" if chunk <= 4 else "f16", chunk)
+            for model in others
+            for path, chunk in [*paths, ("tuned", 3), ("tuned", 11)]
+        ]
         for case in cases:
             yield "logits of {}, {}, {}, chunks of {}".format(*case), partial(self.fixture, *case)
         for split in (["--cpu-moe"], ["--n-cpu-moe", "1"], ["--gpu-layers", "1"]):
@@ -181,7 +185,9 @@ class Checks:
         if self.cpu:
             return "no GPU to count"
         used, planned = figures["gpu_used_bytes"], figures["gpu_planned_bytes"]
-        return require(used <= planned <= margin * used, f"{planned} bytes planned, {planned / used:.3f} of the {used} in use")
+        return require(
+            used <= planned <= margin * used, f"{planned} bytes planned, {planned / used:.3f} of the {used} in use"
+        )
 
     def peak(self, name: str, path: str, *flags: object) -> str:
         """The plan holds for either path, so only the tuned one has to come close to it."""
@@ -308,7 +314,9 @@ def main() -> int:
     parser.add_argument("binary", type=Path, help="tare, built with --features cuda unless --cpu is given")
     parser.add_argument("--cpu", action="store_true")
     parser.add_argument("--gpu", type=int, default=0, metavar="N", help="which GPU; nothing else should be using it")
-    parser.add_argument("--only", nargs="+", choices=[*parts, "memory", "speeds"], default=parts, help="full_size is the last two")
+    parser.add_argument(
+        "--only", nargs="+", choices=[*parts, "memory", "speeds"], default=parts, help="full_size is the last two"
+    )
     arguments = parser.parse_args()
     if not arguments.binary.is_file():
         parser.error(f"there is no {arguments.binary}")

@@ -13,6 +13,8 @@ use crate::steps::{Steps, Work};
 pub const DRIVER_BYTES: u64 = 900_000_000;
 /// What the driver and cuBLAS take of main memory.
 pub(crate) const HOST_DRIVER_BYTES: u64 = 800_000_000;
+/// What of that a build with CUDA takes as it starts, even if it then uses no GPU.
+pub(crate) const LINKED_BYTES: u64 = if cfg!(feature = "cuda") { 160_000_000 } else { 0 };
 /// The allocator's pool rounds and fragments; allow this fraction of what is in it.
 const SLACK_DIVISOR: u64 = 64;
 /// The rows of a matrix that Candle's products have widened at a time.

@@ -11,7 +11,7 @@ use crate::basis::Basis;
 use crate::cache::CacheFormula;
 use crate::cache_type::CacheTypeError;
 use crate::error::{Error, Result};
-use crate::gpu::{GpuNeeds, GpuPlan, GpuScratch, HOST_DRIVER_BYTES};
+use crate::gpu::{GpuNeeds, GpuPlan, GpuScratch, HOST_DRIVER_BYTES, LINKED_BYTES};
 use crate::parameters::routed_share;
 use crate::placement::Placement;
 use crate::scratch::{Needs, Scratch};
@@ -123,7 +123,7 @@ impl Plan {
             sequence_bytes,
             state_bytes: cache.state_bytes().map_err(unplannable)?,
             runtime_bytes: runtime_bytes(&self.spec, &self.model.shape, settings)
-                + settings.gpu.map_or(0, |_| HOST_DRIVER_BYTES),
+                + settings.gpu.map_or(LINKED_BYTES, |_| HOST_DRIVER_BYTES),
             cache,
             ..self.clone()
         })

@@ -72,7 +72,7 @@ KERNEL(mix, MIX_THREADS, 2, Mix) {
     for (u32 choice = token * p.choices_a_token + warp; choice < (token + 1) * p.choices_a_token; choice += warps) {
         const Choice chosen = p.choices[choice];
         const Matrix down = p.experts[chosen.expert].down;
-        const Dots<1> sums = dots<false, 1>(down, row_of(down, row), row_of(down, row + 1), p.input, choice);
+        const Dots<1> sums = dots<false, 1, 2>(down, row_of(down, row), row_of(down, row + 1), p.input, choice);
         total.x += chosen.weight * sums.first[0], total.y += chosen.weight * sums.second[0];
     }
     if (threadIdx.x % WARP == 0) shares[warp][0] = total.x, shares[warp][1] = total.y;

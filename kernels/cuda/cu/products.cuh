@@ -8,14 +8,8 @@
 
 constexpr u32 FEW_TOKENS = 4;
 constexpr u32 MOST_PRODUCTS = 4;
-#ifndef BLOCKS
-#define BLOCKS 4
-#endif
-#ifndef PREFETCH
-#define PREFETCH 8192
-#endif
 // Of each of a warp's rows.
-constexpr u32 PREFETCHED_BYTES = PREFETCH;
+constexpr u32 PREFETCHED_BYTES = 8192;
 
 struct Input {
     const float* values;  // [token][column]
@@ -46,13 +40,12 @@ DEVICE void add_unit(const float* a, const float* b, u32 unit, const Input& in, 
     }
 }
 
-template <u32 KIND, bool NORMED, u32 TOKENS>
+template <u32 KIND, bool NORMED, u32 AHEAD, u32 TOKENS>
 DEVICE void lane_dots(Row first, Row second, u32 units, const Input& in, u32 token, Dots<TOKENS>& sums, float* squares) {
     const u32 lane = threadIdx.x % WARP;
     float a[UNIT], b[UNIT];
     if constexpr (KIND == F16 || KIND == BF16) {
         // Memory alone limits these, so a lane keeps AHEAD units of each row on their way at all times.
-        constexpr u32 AHEAD = 4;
         uint4 firsts[AHEAD] = {}, seconds[AHEAD] = {};
 #pragma unroll
         for (u32 i = 0; i < AHEAD; i++) {
@@ -81,11 +74,12 @@ DEVICE void lane_dots(Row first, Row second, u32 units, const Input& in, u32 tok
 
 // Two rows of the type and width of `like`, times the inputs from `token` on, in every lane. A norm's divisor is
 // applied last, which saves a pass.
-template <bool NORMED, u32 TOKENS> DEVICE Dots<TOKENS> dots(const Matrix& like, Row first, Row second, const Input& in, u32 token) {
+template <bool NORMED, u32 TOKENS, u32 AHEAD = 4>
+DEVICE Dots<TOKENS> dots(const Matrix& like, Row first, Row second, const Input& in, u32 token) {
     Dots<TOKENS> sums = {};
     float squares[TOKENS] = {};
     switch (like.kind) {
-#define CASE(KIND) case KIND: lane_dots<KIND, NORMED>(first, second, like.columns / UNIT, in, token, sums, squares); break;
+#define CASE(KIND) case KIND: lane_dots<KIND, NORMED, AHEAD>(first, second, like.columns / UNIT, in, token, sums, squares); break;
         EACH_WEIGHT_KIND(CASE)
 #undef CASE
     }
@@ -131,7 +125,7 @@ template <u32 TOKENS> DEVICE void project_tokens(const Project& p) {
     if (which < MOST_PRODUCTS) put_pair<true, TOKENS>(p.matrices[which], 2 * pair, p.input, p.outs[which]);
 }
 
-KERNEL(project, THREADS, BLOCKS, Project) { project_tokens<1>(p); }
+KERNEL(project, THREADS, 4, Project) { project_tokens<1>(p); }
 KERNEL(project_few, THREADS, 3, Project) { project_tokens<FEW_TOKENS>(p); }
 
 struct Accumulate {
@@ -145,7 +139,7 @@ template <u32 TOKENS> DEVICE void accumulate_tokens(const Accumulate& p) {
     if (2 * warp_index() < p.matrix.rows) put_pair<false, TOKENS>(p.matrix, 2 * warp_index(), p.input, p.residual);
 }
 
-KERNEL(accumulate, THREADS, BLOCKS, Accumulate) { accumulate_tokens<1>(p); }
+KERNEL(accumulate, THREADS, 4, Accumulate) { accumulate_tokens<1>(p); }
 KERNEL(accumulate_few, THREADS, 3, Accumulate) { accumulate_tokens<FEW_TOKENS>(p); }
 
 struct Choice {
@@ -170,22 +164,22 @@ struct Gate {
 // Norm, then silu(gate) × up.
 template <u32 TOKENS> DEVICE void gate_tokens(const Gate& p) {
     const u32 row = warp_index(), token = p.experts ? blockIdx.y / p.choices_a_token : blockIdx.y * TOKENS;
-    Matrix gate = p.gate, up = p.up;
+    const Matrix *gate = &p.gate, *up = &p.up;
     if (p.experts) {
         wait_for_inputs();
         const Expert& expert = p.experts[p.choices[blockIdx.y].expert];
-        gate = expert.gate, up = expert.up;
+        gate = &expert.gate, up = &expert.up;
     }
-    if (row >= gate.rows) return;
-    prefetch_row(gate, row), prefetch_row(up, row);
+    if (row >= gate->rows) return;
+    prefetch_row(*gate, row), prefetch_row(*up, row);
     if (!p.experts) wait_for_inputs();
     // Matrices of two kinds take a pass each.
-    const bool alike = gate.kind == up.kind;
+    const bool alike = gate->kind == up->kind;
     Dots<TOKENS> sums = {};
 #pragma unroll 1
     for (u32 pass = 0; pass < (alike ? 1 : 2); pass++) {
-        const Matrix own = pass == 0 ? gate : up;
-        const Dots<TOKENS> found = dots<true, TOKENS>(own, row_of(own, row), row_of(alike ? up : own, row), p.input, token);
+        const Matrix& own = *(pass == 0 ? gate : up);
+        const Dots<TOKENS> found = dots<true, TOKENS>(own, row_of(own, row), row_of(alike ? *up : own, row), p.input, token);
 #pragma unroll
         for (u32 t = 0; t < TOKENS; t++) sums.first[t] = pass == 0 ? found.first[t] : sums.first[t], sums.second[t] = found.second[t];
     }
@@ -196,5 +190,5 @@ template <u32 TOKENS> DEVICE void gate_tokens(const Gate& p) {
     }
 }
 
-KERNEL(gate, THREADS, BLOCKS, Gate) { gate_tokens<1>(p); }
+KERNEL(gate, THREADS, 4, Gate) { gate_tokens<1>(p); }
 KERNEL(gate_few, THREADS, 3, Gate) { gate_tokens<FEW_TOKENS>(p); }

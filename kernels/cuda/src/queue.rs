@@ -84,6 +84,11 @@ impl Queue {
         self.driver.device()
     }
 
+    /// The launches that have not started.
+    pub fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
     /// Starts what is waiting. Call it before Candle reads or writes a tensor that a launch touches.
     ///
     /// A list that has run before is replayed as a graph. Since it is the same to the last address, a graph is never

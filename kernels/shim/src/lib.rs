@@ -24,6 +24,13 @@ struct Request {
 
 unsafe extern "C" {
     fn tare_shim_launch(request: &Request) -> *const c_char;
+    fn tare_shim_argument_bytes(name: *const c_char) -> usize;
+}
+
+/// The size of a kernel's one struct, as its source declares it.
+pub fn argument_bytes(kernel: Kernel) -> usize {
+    // SAFETY: the name is a string literal.
+    unsafe { tare_shim_argument_bytes(kernel.name().as_ptr()) }
 }
 
 #[unsafe(no_mangle)]

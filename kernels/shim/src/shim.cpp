@@ -68,3 +68,5 @@ extern "C" const char* tare_shim_launch(const Request& request) {
     // The launch after this one could then overtake the one before it.
     return shim::has_waited ? nullptr : "no thread waited for its inputs";
 }
+
+extern "C" size_t tare_shim_argument_bytes(const char* name) { return shim::kernels.at(name).argument_bytes; }
