@@ -98,7 +98,7 @@ pub(crate) async fn check_site(State(guard): State<Arc<Guard>>, request: Request
 
 pub(crate) async fn check_key(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
     let path = request.uri().path();
-    let matches = |key: &String| given_key(request.headers()).is_some_and(|given| given.ct_eq(key.as_bytes()).into());
+    let matches = |key: &String| given_keys(request.headers()).any(|given| given.ct_eq(key.as_bytes()).into());
     if path == "/health" || guard.access.api_key.as_ref().is_none_or(matches) {
         return next.run(request).await;
     }
@@ -108,7 +108,12 @@ pub(crate) async fn check_key(State(guard): State<Arc<Guard>>, request: Request,
     ([(WWW_AUTHENTICATE, challenge)], refusal).into_response()
 }
 
-fn given_key(headers: &HeaderMap) -> Option<Vec<u8>> {
+/// Anthropic's clients send `x-api-key`, and may send another key in `Authorization` beside it.
+fn given_keys(headers: &HeaderMap) -> impl Iterator<Item = Vec<u8>> {
+    authorization(headers).into_iter().chain(headers.get("x-api-key").map(|key| key.as_bytes().into()))
+}
+
+fn authorization(headers: &HeaderMap) -> Option<Vec<u8>> {
     let (scheme, value) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     match scheme.to_ascii_lowercase().as_str() {
         "bearer" => Some(value.trim().into()),

@@ -1,7 +1,7 @@
 //! What passes between a request and the scheduler.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tare_engine::Request;
@@ -35,6 +35,10 @@ pub struct Rules {
     /// Tokens that end the reply, beside the model's own.
     pub stop_tokens: Vec<u32>,
     pub keeps_stop_string: bool,
+    /// The reply ends before a later line that is indented by fewer characters than this.
+    pub least_indent: usize,
+    /// Once this has passed since the first token, the reply ends with its line.
+    pub time_for_lines: Option<Duration>,
     pub shows_special_tokens: bool,
     pub hides_reasoning: bool,
     /// The think block is closed after this many tokens.
@@ -92,9 +96,18 @@ pub struct Scored {
 pub struct Ending {
     /// As the API spells it.
     pub reason: &'static str,
+    /// The index of the request's stop string that ended the reply.
+    pub stop_string: Option<usize>,
     pub cached_tokens: usize,
     pub completion_tokens: usize,
     pub reasoning_tokens: usize,
+}
+
+impl Ending {
+    /// A limit ended the reply, and not the model.
+    pub fn is_cut_short(&self) -> bool {
+        self.reason == "length"
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]

@@ -11,6 +11,8 @@ pub const HEAD_TIME: Duration = Duration::from_secs(30);
 pub const BODY_TIME: Duration = Duration::from_secs(60);
 /// For a connection to take any byte of a response.
 pub const WRITE_TIME: Duration = Duration::from_secs(60);
+/// The longest that a stream is silent, as it would be while a request waits or its prompt is read.
+pub const HEARTBEAT_TIME: Duration = Duration::from_secs(5);
 
 /// Tokens that a reply may run ahead of its connection, before it pauses.
 pub const UNSENT_TOKENS: usize = 64;

@@ -24,6 +24,8 @@ pub fn read(fields: &mut Fields, app: &App, model: &Model, rules: &mut Rules) ->
     rules.hides_reasoning = fields.take("include_reasoning")? == Some(false);
     let leaves_thinking_in_content = fields.take::<String>("reasoning_format")?.is_some_and(|format| format == "none");
     fields.only("echo", &[json!(false)])?;
+    fields.only("suffix", &[json!("")])?;
+    fields.only("n_indent", &[json!(0)])?;
 
     let (request, tools) = conversation(fields, template)?;
     rules.calls = tools.calls;

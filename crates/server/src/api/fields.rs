@@ -49,6 +49,16 @@ impl Fields {
         self.left.shift_remove(key)
     }
 
+    /// For a dialect that rewrites a request for another's reader.
+    pub fn set(&mut self, key: &str, value: Value) {
+        self.left.insert(key.into(), value);
+    }
+
+    /// Fails if the key is absent, and leaves it.
+    pub fn require(&self, key: &str) -> Result<()> {
+        self.left.get(key).map(drop).ok_or_else(|| Refusal::invalid(&self.name(key), "is required"))
+    }
+
     pub fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>> {
         let read = self.value(key).map(serde_json::from_value).transpose();
         read.map_err(|cause| Refusal::invalid(&self.name(key), "is malformed").quoting(cause))
@@ -64,6 +74,15 @@ impl Fields {
 
     pub fn object(&mut self, key: &str) -> Result<Self> {
         Self::of(&self.name(key), self.value(key).unwrap_or_else(|| Map::new().into()))
+    }
+
+    /// A list of objects, which is empty if it is absent.
+    pub fn objects(&mut self, key: &str) -> Result<Vec<Self>> {
+        let name = self.name(key);
+        let Value::Array(items) = self.value(key).unwrap_or(Value::Array(Vec::new())) else {
+            return Err(Refusal::invalid(&name, "must be a list"));
+        };
+        items.into_iter().enumerate().map(|(index, item)| Self::of(&format!("{name}[{index}]"), item)).collect()
     }
 
     /// A form's fields arrive as text, which vLLM takes.

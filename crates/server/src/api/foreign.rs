@@ -17,10 +17,10 @@ const ASKING_NOTHING: [&str; 17] = [
 pub fn check(fields: &mut Fields) -> Result<()> {
     let off = json!({
         "audio": [], "modalities": [["text"], []], "web_search_options": [], "functions": [[]],
-        "function_call": ["none", "auto"], "suffix": [""], "images": [[]], "image_data": [[]], "lora": [[]],
+        "function_call": ["none", "auto"], "images": [[]], "image_data": [[]], "lora": [[]],
 
         "grammar": [""], "mirostat": [0], "typical_p": [1], "xtc_probability": [0], "dry_multiplier": [0],
-        "dynatemp_range": [0], "min_keep": [0, 1], "n_indent": [0], "post_sampling_probs": [false],
+        "dynatemp_range": [0], "min_keep": [0, 1], "post_sampling_probs": [false],
 
         "guided_grammar": [""], "structural_tag": [], "use_beam_search": [false], "allowed_token_ids": [],
         "bad_words": [[]], "logits_processors": [[]], "prompt_logprobs": [], "logprob_token_ids": [[]],

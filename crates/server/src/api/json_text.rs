@@ -11,6 +11,8 @@ use super::{Refusal, Result};
 use crate::limits;
 
 const PROMPT: &str = "prompt";
+/// A JSON value in its container, with room to grow and without its text.
+const VALUE_BYTES: usize = 256;
 
 #[derive(Default)]
 pub struct Body {
@@ -32,6 +34,22 @@ pub fn parse(text: &mut [u8]) -> Result<Body> {
         return Err(Refusal::bad("too_many_values", message));
     }
     serde_json::from_slice(text).map_err(malformed)
+}
+
+/// A bound on the memory that a value takes.
+pub fn held_bytes(value: &Value) -> usize {
+    VALUE_BYTES
+        + match value {
+            Value::String(text) => text.capacity(),
+            Value::Array(items) => items.iter().map(held_bytes).sum(),
+            Value::Object(entries) => entries.iter().map(|(key, entry)| key.capacity() + held_bytes(entry)).sum(),
+            _ => 0,
+        }
+}
+
+/// The same for the values that JSON would become, without their text. Each but the first follows one of these marks.
+pub fn parsed_bytes(json: &str) -> usize {
+    VALUE_BYTES * (1 + json.matches([',', '[', '{']).count())
 }
 
 /// Turns each escape of half a surrogate pair into that of U+FFFD. A JavaScript client writes one wherever it has cut

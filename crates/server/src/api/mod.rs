@@ -1,21 +1,29 @@
 //! The routes, and the state that they share.
 
+mod blocks;
 mod body;
 mod chat;
 mod closing;
 mod fields;
+mod fim;
 mod foreign;
 mod format;
+mod history;
+mod infill;
 mod json_text;
 mod lark;
+mod messages;
 mod prompts;
 mod record;
 mod refusal;
 mod request;
 mod respond;
+mod responses;
+mod run;
 mod sampling;
 mod schema;
 mod status;
+mod stream;
 mod tokens;
 mod tools;
 mod whole;
@@ -28,7 +36,7 @@ use std::sync::{Arc, mpsc};
 use axum::extract::{Request, State};
 use axum::http::header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use axum::http::{HeaderValue, Method, StatusCode, Uri};
-use axum::middleware::{from_fn_with_state, map_response_with_state};
+use axum::middleware::{from_fn, from_fn_with_state, map_response_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Router};
@@ -40,6 +48,7 @@ use self::fields::Fields;
 use self::record::Record;
 pub use self::refusal::Refusal;
 use self::request::{Endpoint, Work};
+use self::run::Run;
 use crate::buffers::{Buffer, Pool};
 use crate::guard::{self, Guard};
 use crate::job::Job;
@@ -82,6 +91,13 @@ impl App {
         }
     }
 
+    /// The same, for a dialect that needs the model before the request is read. The field stays.
+    fn peek_chosen(&self, fields: &mut Fields) -> Result<usize> {
+        let index = self.chosen(fields)?;
+        fields.set("model", self.models[index].id.as_str().into());
+        Ok(index)
+    }
+
     fn find(&self, name: &str) -> Result<usize> {
         let named = |name_of: fn(&Model) -> &str| self.models.iter().position(|model| name_of(model) == name);
         named(|model| &model.id).or(named(|model| &model.source)).ok_or_else(|| {
@@ -103,6 +119,10 @@ pub fn router(app: Arc<App>, guard: Arc<Guard>) -> Router {
     Router::new()
         .route("/v1/chat/completions", post(|app, record, request| complete(app, record, Endpoint::Chat, request)))
         .route("/v1/completions", post(|app, record, request| complete(app, record, Endpoint::Text, request)))
+        .route("/v1/responses", post(responses::respond))
+        .route("/v1/messages", post(messages::respond))
+        .route("/v1/messages/count_tokens", post(|app, request| convert(app, messages::count_tokens, request)))
+        .route("/infill", post(infill::respond))
         .route("/tokenize", post(|app, request| convert(app, tokens::tokenize, request)))
         .route("/detokenize", post(|app, request| convert(app, tokens::detokenize, request)))
         .route("/v1/models", get(status::models))
@@ -122,6 +142,7 @@ pub fn router(app: Arc<App>, guard: Arc<Guard>) -> Router {
         .layer(from_fn_with_state(guard.clone(), guard::check_key))
         .layer(guard.clone().cors())
         .layer(from_fn_with_state(guard, guard::check_site))
+        .layer(from_fn(messages::restate_refusal))
         .layer(map_response_with_state(app.clone(), finish))
         .layer(from_fn_with_state(app.clone(), record::keep))
         .with_state(app)
@@ -140,7 +161,7 @@ async fn complete(
     request: Request,
 ) -> Result<Response> {
     let (work, in_flight) = read_with(&app, request, move |app, body| Work::read(app, endpoint, body)).await?;
-    respond::respond(app, work, record, in_flight).await
+    respond::respond(Run::start(app, work, record, in_flight)?).await
 }
 
 /// For a request that needs no slot.

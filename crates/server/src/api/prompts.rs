@@ -28,12 +28,17 @@ impl Prompts {
         }
     }
 
-    /// One prompt's tokens. One that begins with text gets the model's start token, if `with_start`.
-    pub fn read(self, model: &Model, with_start: bool) -> Result<Input> {
-        let parts = match self {
+    /// The texts and runs of ids that one prompt is made of.
+    pub fn parts(self) -> Vec<Self> {
+        match self {
             Self::List(parts) => parts,
             one => vec![one],
-        };
+        }
+    }
+
+    /// One prompt's tokens. One that begins with text gets the model's start token, if `with_start`.
+    pub fn read(self, model: &Model, with_start: bool) -> Result<Input> {
+        let parts = self.parts();
         let starts = with_start && matches!(parts.first(), Some(Self::Text(_)));
         let mut tokens = Vec::new();
         for part in parts {

@@ -14,6 +14,7 @@ use crate::job::Failure;
 
 /// A message may quote the request, but not at length.
 const MESSAGE_BYTES: usize = 600;
+const TOO_LONG: &str = "context_length_exceeded";
 
 #[derive(Clone, Debug)]
 pub struct Refusal {
@@ -42,6 +43,30 @@ impl Refusal {
     /// Adds a cause that may quote the request.
     pub fn quoting(self, cause: impl Display) -> Self {
         Self { quotation: shortened(&format!(": {cause}")), ..self }
+    }
+
+    /// For a request that was rewritten before it was read: `own_name` gives the client's name for a field, if it differs.
+    pub fn renamed(self, own_name: impl Fn(&str) -> Option<String>) -> Self {
+        let Some((old, new)) = self.param.as_deref().and_then(|old| Some((old, own_name(old)?))) else { return self };
+        let message = self.message.replace(&format!("`{old}`"), &format!("`{new}`"));
+        Self { message, ..self }.about(&new)
+    }
+
+    pub fn status(&self) -> StatusCode {
+        self.status
+    }
+
+    pub fn code(&self) -> &'static str {
+        self.code
+    }
+
+    pub fn is_too_long(&self) -> bool {
+        self.code == TOO_LONG
+    }
+
+    /// For the client.
+    pub fn message(&self) -> String {
+        format!("{}{}", self.message, self.quotation)
     }
 
     /// For the log.
@@ -73,7 +98,7 @@ impl Refusal {
         if uncounted_bytes > 0 {
             message += &format!(", with {uncounted_bytes} more bytes not counted");
         }
-        Self::bad("context_length_exceeded", message)
+        Self::bad(TOO_LONG, message)
     }
 
     pub fn busy(message: impl Display) -> Self {
@@ -94,7 +119,7 @@ impl Refusal {
             status if status.is_server_error() => "server_error",
             _ => "invalid_request_error",
         };
-        json!({"error": {"message": format!("{}{}", self.message, self.quotation), "type": kind, "param": self.param, "code": self.code}})
+        json!({"error": {"message": self.message(), "type": kind, "param": self.param, "code": self.code}})
     }
 }
 

@@ -1,12 +1,14 @@
 //! From a request's body to work that the scheduler can do. Everything that can be refused is refused here.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use tare_engine::Request;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::fields::Fields;
+use super::fim::Fim;
 use super::json_text::{self, Body};
 use super::prompts::Prompts;
 use super::tools::Tools;
@@ -45,7 +47,21 @@ pub struct Work {
 impl Work {
     pub fn read(app: &App, endpoint: Endpoint, body: &mut [u8]) -> Result<Self> {
         let Body { prompts, fields } = json_text::parse(body)?;
-        let mut fields = Fields::new(String::new(), fields);
+        Self::from_fields(app, endpoint, prompts, Fields::new(String::new(), fields))
+    }
+
+    /// For a request that a dialect has rewritten. Its response has room for one choice, and for no log probabilities.
+    pub fn read_one(app: &App, endpoint: Endpoint, prompts: Option<Prompts>, mut fields: Fields) -> Result<Self> {
+        lift_options(&mut fields);
+        for key in ["n", "n_cmpl"] {
+            fields.only(key, &[json!(1)])?;
+        }
+        fields.only("logprobs", &[json!(false)])?;
+        fields.only("n_probs", &[json!(0)])?;
+        Self::from_fields(app, endpoint, prompts, fields)
+    }
+
+    fn from_fields(app: &App, endpoint: Endpoint, prompts: Option<Prompts>, mut fields: Fields) -> Result<Self> {
         lift_options(&mut fields);
         let index = app.chosen(&mut fields)?;
         let model = &app.models[index];
@@ -137,7 +153,25 @@ fn text(
         return Err(Refusal::invalid("prompt", format!("and `n` ask for more than {} choices", limits::CHOICES)));
     }
     let with_start = fields.take("add_special_tokens")?.unwrap_or(true);
-    let inputs = prompts.into_iter().map(|prompt| prompt.read(model, with_start)).collect::<Result<_>>()?;
+    let suffix = suffix(fields, model, echo, rules)?;
+    let read = |prompt: Prompts| match &suffix {
+        Some(suffix) => Fim::around(prompt, suffix).read(model, with_start),
+        None => prompt.read(model, with_start),
+    };
+    let inputs = prompts.into_iter().map(read).collect::<Result<_>>()?;
+    rules.least_indent = fields.count("n_indent", 0..=u32::MAX as usize)?.unwrap_or(0);
+    let milliseconds = fields.limit("t_max_predict_ms")?.filter(|&it| it != 0 && it != usize::MAX);
+    rules.time_for_lines = milliseconds.map(|it| Duration::from_millis(it as u64));
     rules.grammar = format::grammar(app, model, &Tools::default(), format::answer(fields, &app.journal)?)?;
     Ok(inputs)
+}
+
+/// The text that the reply is to lead up to. An empty one asks for a plain completion, which any model can give.
+fn suffix(fields: &mut Fields, model: &Model, echo: bool, rules: &mut Rules) -> Result<Option<String>> {
+    let Some(suffix) = fields.take::<String>("suffix")?.filter(|suffix| !suffix.is_empty()) else { return Ok(None) };
+    rules.stop_tokens.extend(Fim::of(model, "suffix")?.stop_tokens);
+    if echo {
+        return Err(Refusal::unsupported("echo", " together with `suffix`"));
+    }
+    Ok(Some(suffix))
 }

@@ -47,18 +47,23 @@ pub fn tokenize(app: &App, body: &mut [u8]) -> Result<Buffer> {
     let (param, text) = text(app, model, prompts, &mut fields)?;
     fields.finish(&app.journal);
 
-    // So many ids stay inside the plan's allowance for reading a body.
-    let most = app.plan.body_bytes() / 2;
-    let encoded = model.tokenizer.encode_within(&text, most);
-    let mut ids = encoded
-        .map_err(|cause| Refusal::invalid(param, "cannot be tokenized").quoting(cause))?
-        .map_err(|_| Refusal::invalid(param, format!("has more than the limit of {most} tokens")))?;
+    let mut ids = encode(app, model, &text, param)?;
     // Only vLLM's `prompt` gets the start token unasked.
     if with_start.unwrap_or(param == "prompt") {
         ids = model.tokenizer.with_start(ids).tokens;
     }
     let tokens = Listing { ids: &ids, pieces_from: with_pieces.then_some(&model.tokenizer) };
     whole::leased(&app.pool, 0, &Tokenized { tokens, count: ids.len(), max_model_len: model.context_tokens })
+}
+
+/// The ids of a text that need not fit the context.
+pub fn encode(app: &App, model: &Model, text: &str, param: &str) -> Result<Vec<u32>> {
+    // So many ids stay inside the plan's allowance for reading a body.
+    let most = app.plan.body_bytes() / 2;
+    let encoded = model.tokenizer.encode_within(text, most);
+    encoded
+        .map_err(|cause| Refusal::invalid(param, "cannot be tokenized").quoting(cause))?
+        .map_err(|_| Refusal::invalid(param, format!("has more than the limit of {most} tokens")))
 }
 
 /// The text, after the name of the field that gave it.

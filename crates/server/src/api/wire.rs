@@ -51,10 +51,10 @@ pub struct Choice<'a> {
 
 #[derive(Default)]
 pub struct Usage {
-    prompt_tokens: usize,
+    pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub completion_tokens: usize,
-    reasoning_tokens: usize,
+    pub reasoning_tokens: usize,
 }
 
 impl Usage {

@@ -1,18 +1,23 @@
 //! From a row of logits to what the client is told: bias, grammar, sampling, log probabilities and tool calls.
 
 use std::collections::HashMap;
+use std::time::Instant;
 
 use tare_engine::{Generation, Stop};
-use tare_text::{CallStream, Piece, Thinking};
+use tare_text::{CallStream, Piece, Thinking, Tokenizer};
 
 use crate::grammar::Constraint;
 use crate::job::{Calls, Ending, Event, Failure, Job, Progress, RecentPenalties, Rules, Scored};
 use crate::model::Model;
 
+/// More than a reply's start is held back by, while it could still open a think block.
+const HELD_TOKENS: usize = 16;
+
 pub struct Reply {
     generation: Generation,
     constraint: Option<Constraint>,
     calls: Option<CallStream>,
+    lines: Lines,
     cached_tokens: usize,
     /// Those of the think block, with its tags.
     reasoning_tokens: usize,
@@ -38,6 +43,7 @@ impl Reply {
                 Some(tools) => CallStream::xml(*calls == Calls::One, tools.clone()),
                 None => CallStream::new(*calls == Calls::One),
             }),
+            lines: Lines::default(),
             cached_tokens,
             reasoning_tokens: 0,
             thought_tokens: 0,
@@ -78,7 +84,7 @@ impl Reply {
         let (ends, before) = (model.tokenizer.end_tokens(), self.generation.thinking());
         let untouched = rules.top_logprobs.map(|count| (logits.to_vec(), count));
         self.steer(model, job, logits)?;
-        let delta = self.generation.accept(&model.tokenizer, logits)?;
+        let mut delta = self.generation.accept(&model.tokenizer, logits)?;
         let (token, after, stop) = (self.last_token().copied(), self.generation.thinking(), self.generation.stop());
         model.metrics.completion_tokens.inc_by(token.is_some().into());
         self.reasoning_tokens += usize::from(token.is_some() && [before, after].contains(&Thinking::Open));
@@ -86,12 +92,14 @@ impl Reply {
             constraint.follow(token, [before, after], &delta.content)?;
         }
 
+        let is_past_last_line = self.lines.cut(rules, &mut delta.content, stop.is_some());
         let pieces = match &mut self.calls {
             Some(calls) => calls.push(&delta.content, stop.is_some()),
             None if delta.content.is_empty() => Vec::new(),
             None => vec![Piece::Text(delta.content)],
         };
         let reason = match (stop, &self.calls) {
+            _ if is_past_last_line => Some("length"),
             (_, Some(calls)) if calls.is_full() || stop == Some(Stop::EndToken) && calls.calls() > 0 => {
                 Some("tool_calls")
             }
@@ -100,14 +108,81 @@ impl Reply {
         };
         let Self { cached_tokens, reasoning_tokens, .. } = *self;
         let completion_tokens = self.generation.tokens().len();
+        let stop_string = (stop == Some(Stop::StopString) && !is_past_last_line)
+            .then(|| matched_stop(&model.tokenizer, self.generation.tokens(), &job.request.stop))
+            .flatten();
         let shown = token.filter(|token| !ends.contains(token));
         Ok(Progress {
             reasoning: if rules.hides_reasoning { String::new() } else { delta.reasoning },
             pieces,
             scored: untouched.zip(shown).map(|((logits, count), token)| score(&logits, token, count)),
-            ending: reason.map(|reason| Ending { reason, cached_tokens, completion_tokens, reasoning_tokens }),
+            ending: reason.map(|reason| Ending {
+                reason,
+                stop_string,
+                cached_tokens,
+                completion_tokens,
+                reasoning_tokens,
+            }),
         })
     }
+}
+
+/// Ends a completion for an editor where its block of code does, or where its time is up.
+#[derive(Default)]
+struct Lines {
+    first_token: Option<Instant>,
+    /// The white space that a later line has begun with, held back until the line is known to be wanted.
+    indent: Option<String>,
+}
+
+impl Lines {
+    /// Leaves in `content` what is certain, and returns whether the reply is to end there.
+    fn cut(&mut self, rules: &Rules, content: &mut String, ended: bool) -> bool {
+        if rules.least_indent == 0 && rules.time_for_lines.is_none() {
+            return false;
+        }
+        let elapsed = self.first_token.get_or_insert_with(Instant::now).elapsed();
+        for character in std::mem::take(content).chars() {
+            match (&mut self.indent, character) {
+                (Some(indent), ' ' | '\t') => indent.push(character),
+                (Some(indent), _) if indent.len() < rules.least_indent && !matches!(character, '\r' | '\n') => {
+                    return true;
+                }
+                _ => {
+                    content.extend(self.indent.take());
+                    content.push(character);
+                }
+            }
+            if character == '\n' {
+                if rules.time_for_lines.is_some_and(|time| elapsed > time) {
+                    return true;
+                }
+                self.indent = Some(String::new());
+            }
+        }
+        content.extend(self.indent.take_if(|_| ended));
+        false
+    }
+}
+
+/// Which of `stops` ended a reply: the first to be completed by its last token, and of those the longest.
+fn matched_stop(tokenizer: &Tokenizer, tokens: &[u32], stops: &[String]) -> Option<usize> {
+    // A special token that is not shown counts only towards a stop string that holds it.
+    let is_searched = |token: &u32| match tokenizer.added_text(*token) {
+        Some(text) if tokenizer.reply_bytes(*token).is_empty() => stops.iter().any(|stop| stop.contains(text)),
+        _ => true,
+    };
+    let longest = stops.iter().map(String::len).max()?;
+    let mut recent: Vec<u32> = tokens.iter().copied().rev().filter(is_searched).take(longest + HELD_TOKENS).collect();
+    recent.reverse();
+    let text: Vec<u8> = recent.iter().flat_map(|&token| tokenizer.token_bytes(token)).collect();
+    let last_start = text.len() - tokenizer.token_bytes(*recent.last()?).len();
+    let ending_at = |end: usize| {
+        let found = (0..stops.len()).filter(|&at| !stops[at].is_empty() && text[..end].ends_with(stops[at].as_bytes()));
+        found.max_by_key(|&at| stops[at].len())
+    };
+    // An earlier match may have been held back, while it could still have been the start of a think block.
+    (last_start + 1..=text.len()).chain((1..=last_start).rev()).find_map(ending_at)
 }
 
 fn penalise<'a>(logits: &mut [f32], penalties: &RecentPenalties, tokens: impl DoubleEndedIterator<Item = &'a u32>) {

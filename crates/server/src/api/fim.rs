@@ -1,0 +1,66 @@
+//! Fill in the middle: the prompt that asks a model for the text between a prefix and a suffix, in Qwen's markers.
+
+use super::prompts::Prompts;
+use super::{Refusal, Result};
+use crate::model::Model;
+
+const PREFIX: &str = "<|fim_prefix|>";
+const SUFFIX: &str = "<|fim_suffix|>";
+const MIDDLE: &str = "<|fim_middle|>";
+const PAD: &str = "<|fim_pad|>";
+const REPOSITORY: &str = "<|repo_name|>";
+const FILE: &str = "<|file_sep|>";
+
+/// Another file, or part of one, that the model is shown first.
+pub struct File {
+    pub name: String,
+    pub text: String,
+}
+
+/// The markers of a model that has them.
+pub struct Fim {
+    /// Any marker ends the middle, since what follows one is another file or another gap.
+    pub stop_tokens: Vec<u32>,
+    separates_files: bool,
+}
+
+impl Fim {
+    /// `param` is the field to blame for a model that has none.
+    pub fn of(model: &Model, param: &str) -> Result<Self> {
+        let token = |marker: &str| match model.tokenizer.encode(marker).ok()?[..] {
+            [token] => Some(token),
+            _ => None,
+        };
+        if let Some(missing) = [PREFIX, SUFFIX, MIDDLE].into_iter().find(|marker| token(marker).is_none()) {
+            let message = format!("{} cannot fill in the middle, since it has no {missing} token", model.id);
+            return Err(Refusal::bad("unsupported_parameter", message).about(param));
+        }
+        Ok(Self {
+            stop_tokens: [PREFIX, SUFFIX, MIDDLE, PAD, REPOSITORY, FILE].into_iter().filter_map(token).collect(),
+            separates_files: token(REPOSITORY).and(token(FILE)).is_some(),
+        })
+    }
+
+    /// The prompt for a prefix that is text, token ids or both.
+    pub fn around(prefix: Prompts, suffix: &str) -> Prompts {
+        let mut parts = vec![Prompts::Text(PREFIX.into())];
+        parts.extend(prefix.parts());
+        parts.push(Prompts::Text(format!("{SUFFIX}{suffix}{MIDDLE}")));
+        Prompts::List(parts)
+    }
+
+    /// The prompt up to the middle. The other files go first, since they change the least from one request to the next.
+    pub fn text(&self, files: &[File], prefix: &str, suffix: &str) -> String {
+        let mut text = String::new();
+        if self.separates_files && !files.is_empty() {
+            // A request names neither the repository nor the file being edited.
+            text.extend([REPOSITORY, "project\n"]);
+            files.iter().for_each(|file| text.extend([FILE, &file.name, "\n", &file.text]));
+            text.extend([FILE, "current\n"]);
+        } else {
+            files.iter().for_each(|file| text.extend([&file.text, "\n"]));
+        }
+        text.extend([PREFIX, prefix, SUFFIX, suffix, MIDDLE]);
+        text
+    }
+}

@@ -1,0 +1,106 @@
+//! Builds a chat request's `messages` and `tools` from an API that gives them in other shapes.
+//!
+//! A reply that went out as several blocks becomes one message again, so the next prompt starts as the last one did.
+
+use serde_json::{Map, Value, json};
+
+use super::fields::Fields;
+use super::{Refusal, Result};
+
+#[derive(Default)]
+pub struct History {
+    messages: Vec<Value>,
+}
+
+impl History {
+    /// A message of any role but the assistant's.
+    pub fn say(&mut self, role: &str, text: String) {
+        self.messages.push(object([("role", role.into()), ("content", text.into())]));
+    }
+
+    pub fn think(&mut self, text: String) {
+        if !text.is_empty() {
+            let has_only_thought = |last: &Value| last["content"] == "" && last["tool_calls"].is_null();
+            append(&mut self.reply_if(has_only_thought)["reasoning_content"], text);
+        }
+    }
+
+    /// Text that follows a call is of the same reply, since no result has come between them.
+    pub fn answer(&mut self, text: String) {
+        let goes_on = |last: &Value| last["content"] == "" || !last["tool_calls"].is_null();
+        append(&mut self.reply_if(goes_on)["content"], text);
+    }
+
+    /// `arguments` is an object, or JSON in a string.
+    pub fn call(&mut self, id: String, name: String, arguments: Value) {
+        let function = object([("name", name.into()), ("arguments", arguments)]);
+        let call = object([("id", id.into()), ("type", "function".into()), ("function", function)]);
+        match &mut self.reply_if(|_| true)["tool_calls"] {
+            Value::Array(calls) => calls.push(call),
+            none => *none = vec![call].into(),
+        }
+    }
+
+    pub fn result(&mut self, id: String, text: String) {
+        self.messages.push(object([("role", "tool".into()), ("tool_call_id", id.into()), ("content", text.into())]));
+    }
+
+    pub fn into_messages(self) -> Value {
+        self.messages.into()
+    }
+
+    /// The last message if it is the assistant's and `goes_on`, or else a new one of the assistant's.
+    fn reply_if(&mut self, goes_on: impl Fn(&Value) -> bool) -> &mut Value {
+        if !self.messages.last().is_some_and(|last| last["role"] == "assistant" && goes_on(last)) {
+            self.messages.push(json!({"role": "assistant", "content": ""}));
+        }
+        self.messages.last_mut().expect("one was found or added")
+    }
+}
+
+fn append(held: &mut Value, more: String) {
+    match held {
+        Value::String(text) => *text += &more,
+        _ => *held = more.into(),
+    }
+}
+
+/// Moves its values, where `json!` would copy them.
+pub fn object<const N: usize>(entries: [(&str, Value); N]) -> Value {
+    entries.into_iter().collect()
+}
+
+/// A tool as a chat request gives it.
+pub fn function(name: String, description: Option<String>, parameters: Option<Value>, strict: bool) -> Value {
+    let mut function = Map::from_iter([("name".into(), name.into())]);
+    function.extend(description.map(|text| ("description".into(), text.into())));
+    function.extend(parameters.map(|schema| ("parameters".into(), schema)));
+    function.extend(strict.then(|| ("strict".into(), true.into())));
+    object([("type", "function".into()), ("function", function.into())])
+}
+
+/// The parts of a field that holds a list of them, or a string that stands for one of text.
+pub fn parts(fields: &mut Fields, key: &str) -> Result<Vec<Fields>> {
+    let name = fields.name(key);
+    let parts = match fields.value(key) {
+        None => Vec::new(),
+        Some(text @ Value::String(_)) => vec![object([("type", "text".into()), ("text", text)])],
+        Some(Value::Array(parts)) => parts,
+        Some(_) => return Err(Refusal::invalid(&name, "must be a string or a list")),
+    };
+    parts.into_iter().enumerate().map(|(index, part)| Fields::of(&format!("{name}[{index}]"), part)).collect()
+}
+
+/// The text of each part of such a field, which may hold nothing else.
+pub fn texts(fields: &mut Fields, key: &str) -> Result<Vec<String>> {
+    let text = |mut part: Fields| match part.need::<String>("type")?.as_str() {
+        "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => part.need("text"),
+        "refusal" => part.need("refusal"),
+        other => Err(not_text(&part, other)),
+    };
+    parts(fields, key)?.into_iter().map(text).collect()
+}
+
+pub fn not_text(part: &Fields, kind: &str) -> Refusal {
+    Refusal::unsupported(&part.name("type"), ", since only text is").quoting(kind)
+}
