@@ -23,6 +23,13 @@ pub fn strict_server() -> (Server, tempfile::TempDir) {
     (Server::start(&[copy.path().to_str().unwrap(), "--slots", "1"]), copy)
 }
 
+/// One slot, whose context a reply takes minutes to fill.
+pub fn roomy_server() -> (Server, tempfile::TempDir) {
+    let copy = tare_tests::copy_of("scripted");
+    edit_json(&copy.path().join("config.json"), |file| file["max_position_embeddings"] = 1_000_000.into());
+    (Server::start(&[copy.path().to_str().unwrap(), "--slots", "1", "-c", "1000000"]), copy)
+}
+
 /// Fails unless `chat` has the prompt of the server's last request, which had `tokens`.
 #[track_caller]
 pub fn assert_last_prompt(server: &Server, chat: &Value, tokens: &Value) {
@@ -58,9 +65,7 @@ pub fn gathered<'a>(events: impl IntoIterator<Item = &'a Value>, pointer: &str) 
 
 #[test]
 fn a_stream_that_waits_is_kept_alive_and_one_that_is_left_gives_up_its_place() {
-    let copy = tare_tests::copy_of("scripted");
-    edit_json(&copy.path().join("config.json"), |file| file["max_position_embeddings"] = 200_000.into());
-    let server = Server::start(&[copy.path().to_str().unwrap(), "--slots", "1", "-c", "200000"]);
+    let (server, _folder) = roomy_server();
     let busy = server.open(TEXT, &endless(json!({})));
     server.await_load(1, 0);
     let messages = json!([{"role": "user", "content": "hi"}]);

@@ -1,8 +1,10 @@
 //! `/v1/responses`. `scripted` thinks `sum` and says `7🦀`, or without thinking says `ok END!`.
 
+use std::io::{BufRead, BufReader};
+
 use serde_json::{Value, json};
 
-use crate::dialects::{RESPONSES, assert_last_prompt, events, gathered, outline, strict_server};
+use crate::dialects::{RESPONSES, assert_last_prompt, events, gathered, outline, roomy_server, strict_server};
 use crate::server::{Server, with};
 use crate::structured::caller;
 
@@ -90,8 +92,8 @@ fn a_call_comes_back_as_the_kind_of_tool_that_was_offered() {
 #[test]
 fn a_schema_and_a_choice_of_tool_are_enforced() {
     let (server, _folder) = caller("<tool_call>", ["x1", "x2", "x3"]);
-    let schema =
-        json!({"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": false});
+    let schema = json!({"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]});
+    let schema = with(&schema, json!({"additionalProperties": false}));
     let format =
         json!({"text": {"format": {"type": "json_schema", "name": "answer", "strict": true, "schema": schema}}});
     assert_eq!(server.ask(RESPONSES, &unthinking(format))["output"][0]["content"][0]["text"], r#"{"a": 1}"#);
@@ -111,6 +113,7 @@ fn items_make_the_prompt_that_the_same_chat_does() {
     let text = |kind: &str, text: &str| json!([{"type": kind, "text": text}]);
     let input = json!([
         {"type": "message", "role": "developer", "content": text("input_text", "Rules.")},
+        {"type": "additional_tools", "tools": [{"type": "tool_search"}, {"type": "function", "name": "h"}]},
         {"role": "user", "content": "Go."},
         {"type": "reasoning", "summary": text("summary_text", "Short."), "content": text("reasoning_text", "Long.")},
         {"type": "message", "role": "assistant", "content": text("output_text", "Well")},
@@ -138,9 +141,27 @@ fn items_make_the_prompt_that_the_same_chat_does() {
         {"role": "tool", "content": "two"},
         {"role": "user", "content": "Later."},
     ]);
-    let chat = json!({"messages": messages, "tools": [{"type": "function", "function": function}]});
+    let tools = [function, json!({"name": "h"})].map(|function| json!({"type": "function", "function": function}));
+    let chat = json!({"messages": messages, "tools": tools});
     assert_last_prompt(&server, &chat, tokens);
     assert_eq!(server.ask(RESPONSES, &request)["usage"]["input_tokens_details"]["cached_tokens"], *tokens);
+}
+
+#[test]
+fn what_a_stream_keeps_is_counted_against_the_buffers_and_given_back() {
+    let (server, _folder) = roomy_server();
+    let used = |memory: &Value| memory["ledger"]["request_buffers_bytes"].as_u64().unwrap();
+    let label = "a".repeat(500_000);
+    let endless = request(json!({"logit_bias": [["#", 1000]], "metadata": {"label": label}, "stream": true}));
+    let stream = server.open(RESPONSES, &endless);
+    // The body has gone by then, so these are the fields to be repeated, and then the reply so far.
+    let at_first = used(&server.await_load(1, 0));
+    assert!(at_first > 500_000);
+    let lines = BufReader::new(&stream).lines().map(Result::unwrap);
+    assert_eq!(lines.filter(|line| line == "event: response.output_text.delta").take(10_000).count(), 10_000);
+    assert!(used(&server.get("/v1/memory").json()) > 500_000 + 3 * 10_000);
+    drop(stream);
+    server.await_memory(|memory| used(memory) == 0);
 }
 
 #[test]

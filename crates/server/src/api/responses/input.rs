@@ -17,8 +17,8 @@ pub struct Translation {
 
 #[rustfmt::skip]
 const REPEATED: [&str; 9] = [
-    "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "text", "tool_choice", "tools",
-    "top_p",
+    "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "text", "tool_choice",
+    "tools", "top_p",
 ];
 
 pub fn translate(fields: &mut Fields, journal: &Journal) -> Result<Translation> {
@@ -26,9 +26,10 @@ pub fn translate(fields: &mut Fields, journal: &Journal) -> Result<Translation> 
     let given = fields.left().iter().filter(|(key, _)| REPEATED.contains(&key.as_str()));
     let settings = given.map(|(key, value)| (key, value.clone())).collect();
 
-    let messages = conversation(fields)?;
+    let mut additional_tools = Vec::new();
+    let messages = conversation(fields, &mut additional_tools)?;
     fields.set("messages", messages);
-    let catalog = tools::translate(fields, journal)?;
+    let catalog = tools::translate(fields, additional_tools, journal)?;
     if let Some(tokens) = fields.value("max_output_tokens") {
         fields.set("max_completion_tokens", tokens);
     }
@@ -70,7 +71,7 @@ fn refuse_what_cannot_be_done(fields: &mut Fields) -> Result<()> {
     Ok(())
 }
 
-fn conversation(fields: &mut Fields) -> Result<Value> {
+fn conversation(fields: &mut Fields, additional_tools: &mut Vec<Fields>) -> Result<Value> {
     let mut history = History::default();
     if let Some(instructions) = fields.take::<String>("instructions")?.filter(|text| !text.is_empty()) {
         history.say("system", instructions);
@@ -79,7 +80,7 @@ fn conversation(fields: &mut Fields) -> Result<Value> {
         Some(Value::String(text)) => history.say("user", text),
         Some(Value::Array(items)) => {
             for (index, item) in items.into_iter().enumerate() {
-                add_item(&mut history, Fields::of(&format!("input[{index}]"), item)?)?;
+                add_item(&mut history, additional_tools, Fields::of(&format!("input[{index}]"), item)?)?;
             }
         }
         Some(_) => return Err(Refusal::invalid("input", "must be a string or a list of items")),
@@ -88,7 +89,7 @@ fn conversation(fields: &mut Fields) -> Result<Value> {
     Ok(history.into_messages())
 }
 
-fn add_item(history: &mut History, mut item: Fields) -> Result<()> {
+fn add_item(history: &mut History, additional_tools: &mut Vec<Fields>, mut item: Fields) -> Result<()> {
     match item.take::<String>("type")?.as_deref().unwrap_or("message") {
         "message" => {
             let role: String = item.need("role")?;
@@ -116,6 +117,8 @@ fn add_item(history: &mut History, mut item: Fields) -> Result<()> {
         "function_call_output" | "custom_tool_call_output" => {
             history.result(item.need("call_id")?, history::texts(&mut item, "output")?.join("\n"));
         }
+        // A template has one place for tools, wherever they came.
+        "additional_tools" => additional_tools.extend(item.objects("tools")?),
         "item_reference" => {
             return Err(Refusal::unsupported(&item.name("type"), ", since the server stores no items; send the item"));
         }

@@ -98,7 +98,8 @@ impl Output {
     }
 
     fn is_custom(&self, index: usize) -> bool {
-        matches!(&self.items[index].kind, Kind::Call(name) if self.catalog.find(name).is_some_and(|tool| tool.is_custom))
+        let Kind::Call(name) = &self.items[index].kind else { return false };
+        self.catalog.find(name).is_some_and(|tool| tool.is_custom)
     }
 
     fn item_id(&self, index: usize) -> String {

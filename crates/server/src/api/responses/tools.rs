@@ -63,13 +63,14 @@ impl Catalog {
     }
 }
 
-/// Rewrites `tools` and `tool_choice`.
-pub fn translate(fields: &mut Fields, journal: &Journal) -> Result<Catalog> {
+/// Rewrites `tools` and `tool_choice`. `additional` are tools that came among the input's items.
+pub fn translate(fields: &mut Fields, additional: Vec<Fields>, journal: &Journal) -> Result<Catalog> {
     let mut catalog = Catalog::default();
     let mut functions = Vec::new();
-    for mut tool in fields.objects("tools")? {
+    for mut tool in fields.objects("tools")?.into_iter().chain(additional) {
         match tool.need::<String>("type")?.as_str() {
-            // Codex offers it to every provider, and works without it.
+            // Codex offers these two unasked, and works without them.
+            "tool_search" => journal.once("the tool `tool_search` is left out".into()),
             kind if kind.starts_with("web_search") => journal.once("the tool `web_search` is left out".into()),
             "namespace" => {
                 let namespace: String = tool.need("name")?;
