@@ -64,3 +64,9 @@ def respelled(tmp_path: Path) -> Respell:
         return str(folder)
 
     return make
+
+
+@pytest.fixture
+def adder(respelled: Respell) -> str:
+    """A model that, with thinking off, says `ok ` and calls `add` with `{"a": 9}`. With it on, it says `7🦀`."""
+    return respelled({"E": '<tool_call>\n{"name": "add", ', "N": '"arguments": {"a": ', "D": "9}}\n</tool_call>"})

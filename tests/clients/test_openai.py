@@ -10,7 +10,7 @@ import jsonschema
 import openai
 import pydantic
 import pytest
-from conftest import Respell, Serve
+from conftest import Serve
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 HI: dict[str, Any] = {"model": "scripted", "messages": [{"role": "user", "content": "hi"}], "temperature": 0}
@@ -142,9 +142,8 @@ def test_the_client_assembles_a_forced_call_from_its_chunks(serve: Serve) -> Non
     assert choice.finish_reason == "tool_calls" and isinstance(call.function.parsed_arguments, Throw)
 
 
-def test_a_call_and_its_result_go_back_into_the_conversation(serve: Serve, respelled: Respell) -> None:
-    model = respelled({"E": '<tool_call>\n{"name": "add", ', "N": '"arguments": {"a": ', "D": "9}}\n</tool_call>"})
-    client = serve(model).client()
+def test_a_call_and_its_result_go_back_into_the_conversation(serve: Serve, adder: str) -> None:
+    client = serve(adder).client()
     request = HI | {"tools": [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]}
     message = client.chat.completions.create(**request | NO_THINK).choices[0].message
     (call,) = message.tool_calls or []
