@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use candle_core::Result;
+use candle_core::{Device, Result, Tensor};
+use candle_nn::ops::rms_norm;
 use tare_plan::steps::Steps;
 
 use crate::backend::{Backend, Feed, Keep};
+use crate::model::Model;
 use crate::profile::Profile;
 
 pub struct Runner {
@@ -48,6 +50,16 @@ impl Runner {
         let started = Instant::now();
         self.backend.logits(first, out)?;
         self.profile.add(Profile::HEAD, started.elapsed());
+        Ok(())
+    }
+
+    /// Sets `rows` to the last pass's kept rows after the final norm.
+    pub fn states(&mut self, model: &Model, rows: &mut Vec<f32>) -> Result<()> {
+        let head = self.steps.program().head;
+        self.backend.read(head.input, rows)?;
+        let weights = model.vector(head.norm.weight).to_device(&Device::Cpu)?;
+        let states = Tensor::from_slice(rows, (rows.len() / weights.elem_count(), ()), &Device::Cpu)?;
+        *rows = rms_norm(&states, &weights, head.norm.eps)?.flatten_all()?.to_vec1()?;
         Ok(())
     }
 

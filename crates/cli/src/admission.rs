@@ -100,6 +100,7 @@ pub struct Worded {
     context: Option<usize>,
     kv: Option<String>,
     slots: Option<usize>,
+    cache_tokens: Option<usize>,
     snapshots: Option<usize>,
     /// Another file, in place of the largest model.
     model: Option<String>,
@@ -124,6 +125,7 @@ impl From<&Remedy> for Worded {
         let changes = [
             remedy.cache_type.map(|kind| (cache, format!("--kv {kind}"))),
             remedy.context_tokens.map(|tokens| ("a shorter context", format!("--ctx {tokens}"))),
+            remedy.cache_tokens.map(|tokens| ("a smaller cache", format!("--cache-tokens {tokens}"))),
             remedy.slots.map(|slots| ("fewer slots", format!("--slots {slots}"))),
             remedy.snapshots.map(|snapshots| ("fewer snapshots", format!("--snapshots {snapshots}"))),
             remedy.experts_on_cpu.then(|| ("experts on the CPU", "--cpu-moe".into())),
@@ -138,6 +140,7 @@ impl From<&Remedy> for Worded {
             context: remedy.context_tokens,
             kv: remedy.cache_type.map(|kind| kind.to_string()),
             slots: remedy.slots,
+            cache_tokens: remedy.cache_tokens,
             snapshots: remedy.snapshots,
             model,
             quant: remedy.mix.as_ref().map(|(mix, _)| mix.to_string()),

@@ -7,7 +7,7 @@ use tare_plan::{CacheType, Extras, Offload, Plan, Settings};
 
 use crate::cache_choice::{Choice, Choices};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Options for every command", next_display_order = 100)]
 pub struct Flags {
     /// auto, cpu or cuda[:N]. A named device that is missing is an error
@@ -52,6 +52,9 @@ pub struct Flags {
     /// Print one JSON value on stdout, and nothing else there
     #[arg(long, global = true)]
     pub json: bool,
+    /// Set by a command that keeps prefixes on disk.
+    #[arg(skip)]
+    uses_disk: bool,
 }
 
 impl Flags {
@@ -91,7 +94,12 @@ impl Flags {
         let mut extras = Extras::default();
         extras.snapshots = self.snapshots.map_or(extras.snapshots, usize::from);
         extras.cpu_moe_layers = self.n_cpu_moe;
+        extras.uses_disk = self.uses_disk;
         extras
+    }
+
+    pub fn with_disk(&self, uses_disk: bool) -> Self {
+        Self { uses_disk, ..self.clone() }
     }
 
     /// With the flags that `settings` has no field for.
@@ -121,6 +129,6 @@ pub fn tokens(text: &str) -> Result<usize, String> {
     count.map(|count| count as usize).ok_or_else(|| "expected a count of tokens, such as 4096 or 32k".into())
 }
 
-fn positive_tokens(text: &str) -> Result<usize, String> {
+pub fn positive_tokens(text: &str) -> Result<usize, String> {
     tokens(text).and_then(|count| if count == 0 { Err("must be at least 1".into()) } else { Ok(count) })
 }

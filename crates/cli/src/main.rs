@@ -3,6 +3,7 @@
 mod admission;
 mod cache_choice;
 mod commands;
+mod disk;
 mod flags;
 mod hints;
 mod interrupt;

@@ -45,9 +45,13 @@ impl Model {
     }
 
     pub fn engine(&self, flags: &Flags, options: &Options) -> Result<Engine> {
-        let engine = loaded(&self.name, self.builder(flags, options).load_unadmitted())?;
+        self.load(&self.builder(flags, options))
+    }
+
+    pub fn load(&self, builder: &Builder) -> Result<Engine> {
+        let engine = loaded(&self.name, builder.load_unadmitted())?;
         cache_choice::note_rings(engine.plan());
-        let capacity = options.settings.context_tokens;
+        let capacity = engine.plan().settings.context_tokens;
         let window = self.spec.window_tokens().unwrap_or(capacity);
         if capacity > window.max(Options::default().settings.context_tokens) {
             let [capacity, window] = [capacity, window].map(|tokens| count(tokens as u64));
@@ -79,7 +83,11 @@ pub fn about<T>(name: &str, result: Result<T, impl Into<anyhow::Error>>) -> Resu
 pub fn admitted(name: &str, flags: &Flags, options: &Options) -> Result<(Source, Option<Split>)> {
     let source = Source::parse(name)?;
     let source = if let Source::Hub(_) = source { source } else { download(&source)? };
-    let split = about(name, admission::admit(&source, &Spec::read(&source)?, flags, options, Backing::File))?;
+    let spec = Spec::read(&source)?;
+    if spec.embeds() {
+        about(name, spec.check_generates())?;
+    }
+    let split = about(name, admission::admit(&source, &spec, flags, options, Backing::File))?;
     Ok((if let Source::Hub(_) = source { download(&source)? } else { source }, split))
 }
 

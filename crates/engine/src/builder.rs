@@ -1,5 +1,7 @@
 //! From a model and what is wanted of it to an engine.
 
+use std::path::PathBuf;
+
 use tare_cuda::Driver;
 use tare_formats::{Spec, Weights};
 use tare_plan::{CacheType, Extras, Plan, Settings, Split};
@@ -20,6 +22,8 @@ pub struct Builder<'a> {
     /// Present where the cache type is to be chosen: the keys' and the values', if either is fixed.
     best_cache: Option<[Option<CacheType>; 2]>,
     backing: Backing,
+    /// A folder for prefixes, and the most that it may hold.
+    disk: Option<(PathBuf, u64)>,
 }
 
 impl Engine {
@@ -32,6 +36,7 @@ impl Engine {
             memory_bytes: None,
             best_cache: None,
             backing: Backing::File,
+            disk: None,
         }
     }
 
@@ -64,10 +69,25 @@ impl Builder<'_> {
         self
     }
 
-    /// Conversations held at once.
+    /// Replies that a [`crate::Scheduler`] writes at once. The plan then has the pool that they share.
     pub fn slots(mut self, slots: usize) -> Self {
         self.options.settings.slots = slots;
+        self.extras.is_pooled = true;
         self
+    }
+
+    /// The size of that pool, in place of a whole context for each slot. It is never less than one context.
+    pub fn cache_tokens(mut self, tokens: usize) -> Self {
+        self.extras.is_pooled = true;
+        self.extras.cache_tokens = Some(tokens);
+        self
+    }
+
+    /// Keeps prefixes in a folder too, within so many bytes, for [`Engine::generate`] and a scheduler to reuse after a
+    /// restart. Loading then reads all of the model's files once.
+    pub fn cache_dir(mut self, folder: impl Into<PathBuf>, limit_bytes: u64) -> Self {
+        self.extras.uses_disk = true;
+        Self { disk: Some((folder.into(), limit_bytes)), ..self }
     }
 
     /// Saved recurrent states that each conversation may hold, so that its next prompt need not be read from the start.
@@ -136,7 +156,12 @@ impl Builder<'_> {
             Backing::File => Weights::map(self.spec)?,
             Backing::Random => Weights::random(self.spec)?,
         };
-        build(admission, &weights)
+        let mut engine = build(admission, &weights)?;
+        // Random weights have no files to key a prefix by.
+        if let Some((folder, limit_bytes)) = self.disk.as_ref().filter(|_| self.backing == Backing::File) {
+            engine.open_disk(folder, *limit_bytes)?;
+        }
+        Ok(engine)
     }
 }
 

@@ -1,5 +1,6 @@
 //! A loaded model with its back end, and the passes that it makes.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -12,9 +13,10 @@ use tare_formats::DecoderShape;
 use tare_formats::Weights;
 use tare_models::Memory;
 use tare_plan::{CacheType, Plan, Settings};
-use tare_state::Sequence;
+use tare_state::{Pool, Sequence};
 
 use crate::device::{Device, Kernel};
+use crate::disk::DiskCache;
 use crate::error::{Error, Result};
 use crate::load::{self, Loaded, explained};
 
@@ -34,6 +36,10 @@ pub struct Engine {
     model: Arc<Model>,
     runner: Runner,
     logits: Vec<f32>,
+    /// The states that a step was asked for, a row for each feed.
+    states: Vec<f32>,
+    rank_direction: Option<Vec<f32>>,
+    pub(crate) disk: Option<DiskCache>,
 }
 
 impl Engine {
@@ -54,7 +60,21 @@ impl Engine {
         let runner = Runner::new(plan.steps().clone(), backend);
         let logits = vec![0.0; plan.scratch.logits];
         let id = ENGINES_LOADED.fetch_add(1, Ordering::Relaxed);
-        Ok(Self { id, plan, shape, kernel, device, gpu, fallback, model, runner, logits })
+        Ok(Self {
+            id,
+            plan,
+            shape,
+            kernel,
+            device,
+            gpu,
+            fallback,
+            model,
+            runner,
+            logits,
+            states: Vec::new(),
+            rank_direction: weights.rank_direction()?,
+            disk: None,
+        })
     }
 
     pub fn plan(&self) -> &Plan {
@@ -64,6 +84,16 @@ impl Engine {
     /// The logits in a row.
     pub fn vocab(&self) -> usize {
         self.plan.steps().model.shape.vocab
+    }
+
+    /// The values in a state, as [`crate::Output::State`] gives one.
+    pub fn hidden(&self) -> usize {
+        self.plan.steps().model.shape.hidden
+    }
+
+    /// For a reranker with a head of two rows: its product with a state is the logit of "yes" less that of "no".
+    pub fn rank_direction(&self) -> Option<&[f32]> {
+        self.rank_direction.as_deref()
     }
 
     #[deprecated = "it has one geometry for all layers; use `vocab`, and the plan's `Spec`"]
@@ -117,6 +147,31 @@ impl Engine {
         self.claim(&mut sequence).and(Ok(sequence))
     }
 
+    /// The plan's pool, and a sequence in it for each slot.
+    pub(crate) fn pool(&mut self) -> Result<(Pool, Vec<Sequence>)> {
+        let mut extras = self.plan.extras();
+        extras.is_pooled = true;
+        self.plan = self.plan.clone().with_extras(extras)?;
+        let planned = self.plan.pool().expect("it is pooled");
+        let made = Pool::new(self.states(), &self.plan.settings, extras, planned);
+        let (pool, mut sequences) = made.map_err(|error| explained(&self.plan, error))?;
+        sequences.iter_mut().try_for_each(|sequence| self.claim(sequence))?;
+        Ok((pool, sequences))
+    }
+
+    /// Keeps prefixes in `folder`, which other models and processes may share. It reads all of the model's files once.
+    pub(crate) fn open_disk(&mut self, folder: &Path, limit_bytes: u64) -> Result<()> {
+        let Settings { key_type, value_type, .. } = self.plan.settings;
+        let mut layout = format!("{key_type}/{value_type}");
+        if self.plan.state_bytes() > 0 {
+            // Each kernel keeps a recurrent state in an order of its own.
+            let gpu_layers = self.plan.gpu.as_ref().map_or(0, |gpu| gpu.layers);
+            layout += &format!(" {} {gpu_layers}", self.kernel);
+        }
+        self.disk = Some(DiskCache::open(folder, limit_bytes, &self.plan.spec().defining_files(), &layout)?);
+        Ok(())
+    }
+
     /// Appends `tokens` a chunk at a time, and returns the last one's logits.
     pub fn feed(&mut self, sequence: &mut Sequence, tokens: &[u32]) -> Result<&mut [f32]> {
         self.check(sequence, tokens)?;
@@ -167,6 +222,29 @@ impl Engine {
         let values = self.project(0, feeds.len())?;
         let vocab = self.vocab();
         Ok(self.logits[..values].chunks_exact_mut(vocab).map(|row| finite(&self.plan, row)))
+    }
+
+    /// The same, but a feed that wants its state gets that in place of logits.
+    pub(crate) fn step_for<'a>(
+        &'a mut self,
+        feeds: &mut [Feed],
+        wants_state: &'a [bool],
+    ) -> Result<impl Iterator<Item = Result<&'a mut [f32]>> + use<'a>> {
+        self.advance(feeds)?;
+        if wants_state.contains(&true) {
+            self.runner.states(&self.model, &mut self.states).map_err(|error| explained(&self.plan, error))?;
+        }
+        if wants_state.contains(&false) {
+            self.project(0, feeds.len())?;
+        }
+        let shape = &self.plan.steps().model.shape;
+        let mut states = self.states.chunks_exact_mut(shape.hidden);
+        let plan = &self.plan;
+        Ok(self
+            .logits
+            .chunks_exact_mut(shape.vocab)
+            .zip(wants_state)
+            .map(move |(logits, &wants_state)| finite(plan, states.next().filter(|_| wants_state).unwrap_or(logits))))
     }
 
     fn advance(&mut self, feeds: &mut [Feed]) -> Result<()> {

@@ -188,15 +188,34 @@ impl Engine {
         mut on_text: impl FnMut(&Delta) -> ControlFlow<()>,
     ) -> Result<Completion> {
         let mut generation = Generation::new(prompt, request, sequence.capacity())?;
+        if self.plan().spec().embeds() {
+            self.plan().spec().check_generates()?;
+        }
         self.claim(sequence)?;
-        let cached_tokens = sequence.keep_prefix_with_forks(&prompt.tokens, &tokenizer.forks(&prompt.tokens));
+        let forks = tokenizer.forks(&prompt.tokens);
+        let mut cached_tokens = sequence.keep_prefix_with_forks(&prompt.tokens, &forks);
+        let mut trail = self.disk.as_mut().and_then(|disk| disk.trail(sequence, None));
+        if let Some((disk, trail)) = self.disk.as_mut().zip(trail.as_ref()) {
+            disk.restore(trail, sequence, &prompt.tokens[..prompt.tokens.len() - 1])?;
+            if sequence.tokens().len() != cached_tokens {
+                cached_tokens = sequence.keep_prefix_with_forks(&prompt.tokens, &forks);
+                sequence.snapshot()?;
+            }
+        }
         let (mut prefill, mut decode) = (Pace::default(), Pace::default());
         let mut advance = |tokens: &[u32], pace: &mut Pace| -> Result<Option<u32>> {
             let started = Instant::now();
             let delta = generation.accept(tokenizer, self.feed(sequence, tokens)?)?;
             pace.tokens += tokens.len();
             pace.time += started.elapsed();
-            Ok(on_text(&delta).continue_value().and(generation.next_token()))
+            let goes_on = on_text(&delta);
+            if let Some((disk, trail)) = self.disk.as_mut().zip(trail.as_mut()) {
+                disk.keep_pages(trail, sequence);
+                if sequence.tokens().len() == prompt.tokens.len() {
+                    disk.keep_snapshots(trail, sequence);
+                }
+            }
+            Ok(goes_on.continue_value().and(generation.next_token()))
         };
         let mut next = advance(&prompt.tokens[cached_tokens..], &mut prefill)?;
         while let Some(token) = next {

@@ -13,6 +13,8 @@ pub struct Remedy {
     pub context_tokens: Option<usize>,
     pub cache_type: Option<CacheType>,
     pub slots: Option<usize>,
+    /// A smaller pool.
+    pub cache_tokens: Option<usize>,
     pub snapshots: Option<usize>,
     pub experts_on_cpu: bool,
     /// The experts of only so many first layers on the CPU.

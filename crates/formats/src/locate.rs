@@ -52,7 +52,7 @@ pub(crate) enum Packing {
 
 impl<'a> Share<'a> {
     /// The `index`th of `of` equal runs of rows.
-    fn part(tensor: &'a Tensor, index: u64, of: u64, packing: Packing) -> Option<Self> {
+    pub fn part(tensor: &'a Tensor, index: u64, of: u64, packing: Packing) -> Option<Self> {
         let all_rows = tensor.values().checked_div(tensor.shape.last().copied().unwrap_or(1)).unwrap_or(0);
         let rows = all_rows.checked_div(of)?;
         (index < of).then(|| Self { tensor, rows: index * rows..(index + 1) * rows, packing })

@@ -1,6 +1,6 @@
 //! From a file to the reader for its format.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use tare_files::gguf::Gguf;
 use tare_files::{Content, Location, Opener, Result, safetensors};
@@ -23,6 +23,13 @@ pub(crate) fn at(opener: &Opener, location: &Location) -> Result<Spec> {
 }
 
 impl Spec {
+    /// The local files that decide what the model computes: its weights, and a checkpoint's config.
+    #[doc(hidden)]
+    pub fn defining_files(&self) -> Vec<PathBuf> {
+        let weights = self.files.iter().filter_map(|file| file.location.local().ok()).map(PathBuf::from);
+        weights.chain((self.format == Format::Safetensors).then(|| PathBuf::from(&self.origin))).collect()
+    }
+
     /// Reads the tokenizer, the chat template and the sampling defaults. `None` where the model has no tokenizer,
     /// or is not on this machine.
     pub fn text(&self) -> Result<Option<TextAssets>> {

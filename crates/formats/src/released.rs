@@ -113,6 +113,7 @@ impl Blueprint {
             window_tokens: self.window_tokens,
             tied: self.tied,
             embeds: self.embeds,
+            pooling: earlier.and_then(|earlier| earlier.shape.pooling).filter(|_| self.embeds),
             biases: Biases { qkv: self.qkv_bias, output: self.output_bias, feed_forward: self.feed_forward_bias },
             layers: self.layers.clone(),
             vision_parameters: self.vision_parameters,

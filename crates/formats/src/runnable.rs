@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use tare_files::{Error, Result, Role, Tensor};
-use tare_models::{Description, Weight, families};
+use tare_models::{Description, Pooling, Weight, families, names};
 use tare_quant::BlockType;
 
 use crate::locate::{Packing, Share};
@@ -16,6 +16,17 @@ impl Spec {
     /// Fails with the reason if the engine cannot run this model. It reads no weight.
     pub fn check_runs(&self) -> Result<()> {
         self.runnable().map(drop)
+    }
+
+    /// Whether it yields embeddings or ranks, and no text.
+    pub fn embeds(&self) -> bool {
+        self.description().is_some_and(|model| model.shape.embeds)
+    }
+
+    /// The same as [`Self::check_runs`], for one who wants text or logits of it.
+    pub fn check_generates(&self) -> Result<()> {
+        self.check_runs()?;
+        if self.embeds() { Err(self.refusal("it is an embedding model, which generates no text")) } else { Ok(()) }
     }
 
     /// The description, once it has a program whose every weight is present, well shaped and decodable.
@@ -44,6 +55,11 @@ impl Spec {
                 used.extend(self.scales(&share)?.map(|scales| scales.tensor.name.as_str()));
             }
         }
+        if model.shape.pooling == Some(Pooling::Rank) {
+            let is_sound = |head: &&Tensor| head.shape == [2, model.shape.hidden as u64];
+            let missing = || self.refusal(&format!("a reranker needs two rows in `{}`", names::RANK_HEAD));
+            used.insert(&self.tensor(names::RANK_HEAD).filter(is_sound).ok_or_else(missing)?.name);
+        }
         // A weight that would be left out means another computation than the model's.
         let ignored = |tensor: &&Tensor| {
             tensor.role.is_resident() && tensor.role != Role::Constants && !used.contains(tensor.name.as_str())
@@ -65,7 +81,7 @@ impl Spec {
         };
         match beyond {
             Some(what) => Err(Error::unsupported(&self.origin, format!("a `DecoderShape` cannot describe {what}"))),
-            None => Ok(DecoderShape::of(&*self.runnable()?)),
+            None => self.check_generates().and_then(|()| Ok(DecoderShape::of(&*self.runnable()?))),
         }
     }
 

@@ -1,9 +1,9 @@
 //! A model's weights, left where they lie in memory-mapped files.
 
 use tare_files::{Error, Map, Result, Stored, Tensor};
-use tare_models::{Change, Weight};
+use tare_models::{Change, Weight, names};
 
-use crate::locate::Share;
+use crate::locate::{Packing, Share};
 use crate::random::Filler;
 use crate::released::Slot;
 use crate::spec::{Format, Spec, no_weights};
@@ -57,6 +57,19 @@ impl Weights {
         let share = spec.share(weight, expert).ok_or_else(absent)?;
         let scales = spec.scales(&share)?.map(|scales| self.part(scales)).transpose()?;
         Ok(self.part(share)?.with_scales(scales))
+    }
+
+    /// A reranker's row for "yes" less its row for "no", where it has a head of just those.
+    #[doc(hidden)]
+    pub fn rank_direction(&self) -> Result<Option<Vec<f32>>> {
+        let head = self.spec.tensor(names::RANK_HEAD).and_then(|tensor| Share::part(tensor, 0, 1, Packing::Whole));
+        let Some(head) = head.map(|share| self.part(share)).transpose()? else { return Ok(None) };
+        let [yes, no] = [0, 1].map(|row| {
+            let mut values = vec![0.0; head.columns];
+            head.decode_row(row, &mut values);
+            values
+        });
+        Ok(Some(yes.iter().zip(no).map(|(yes, no)| yes - no).collect()))
     }
 
     /// What makes a weight's stored values into those that the program uses.

@@ -26,10 +26,11 @@ pub struct Description {
 impl Description {
     pub fn new(family: &'static Family, shape: Shape) -> Self {
         let Page { weights, mut states, nodes, rotaries, head, obstacles } = Page::written_by(family.write, &shape);
-        let embeds = shape.embeds.then(|| "it is an embedding model, which generates no text".to_owned());
+        let is_only_counted = shape.embeds && shape.pooling.is_none();
+        let embeds = is_only_counted.then(|| "it is an embedding model, and not of Qwen3-Embedding's sort".to_owned());
         let no_window = shape.window_tokens.is_none().then(|| "the context length is missing".to_owned());
         let obstacle = shape.obstacles.first().cloned().or(embeds).or(obstacles.into_iter().next()).or(no_window);
-        states.retain(|_| !shape.embeds);
+        states.retain(|_| !is_only_counted);
         let program = head.map(|head| Program { nodes, head, rotaries });
         Self { family, shape, weights, states, program, obstacle }
     }

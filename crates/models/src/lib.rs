@@ -28,6 +28,6 @@ pub use program::{
     Router, Value, WeightId,
 };
 pub use rope::{Rope, RopeScaling, yarn_scale};
-pub use shape::{Biases, DeltaHeads, DeltaLayout, FeedForward, Heads, Layer, Mixer, Shape};
+pub use shape::{Biases, DeltaHeads, DeltaLayout, FeedForward, Heads, Layer, Mixer, Pooling, Shape};
 pub use state::{Memory, Recurrent, State};
 pub use weight::{Change, Merged, Weight};

@@ -4,6 +4,8 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Name(pub &'static str, pub &'static str);
 
+/// Only a GGUF has it.
+pub const RANK_HEAD: &str = "cls.output.weight";
 pub const EMBEDDING: Name = Name("token_embd.weight", "model.embed_tokens.weight");
 pub const FINAL_NORM: Name = Name("output_norm.weight", "model.norm.weight");
 pub const HEAD: Name = Name("output.weight", "lm_head.weight");

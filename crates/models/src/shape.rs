@@ -15,8 +15,9 @@ pub struct Shape {
     pub window_tokens: Option<usize>,
     /// The embedding also serves as the head.
     pub tied: bool,
-    /// An embedding model reads a text in one pass and keeps no state.
+    /// An embedding model generates no text. Without a pooling it does not run, and keeps no state.
     pub embeds: bool,
+    pub pooling: Option<Pooling>,
     pub biases: Biases,
     pub layers: Vec<Layer>,
     /// Parameters outside the decoder: an image encoder with its projector.
@@ -30,6 +31,14 @@ pub struct Shape {
     pub delta_layout: DeltaLayout,
     /// What the headers ask for that no program computes. Such a model is counted, and does not run.
     pub obstacles: Vec<String>,
+}
+
+/// What a decoder that generates no text makes of its last token's state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pooling {
+    Embedding,
+    /// Two logits, for "yes" and "no", by the rows of [`crate::names::RANK_HEAD`].
+    Rank,
 }
 
 /// How a file keeps a Gated DeltaNet's weights. By default each projection is a tensor of its own.

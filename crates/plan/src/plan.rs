@@ -4,16 +4,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tare_formats::{Format, Role, Spec, limits};
-use tare_models::{Description, FeedForward, Shape};
+use tare_models::{Description, FeedForward, Shape, State};
 
 use crate::audit::weights_basis;
 use crate::basis::Basis;
-use crate::cache::CacheFormula;
+use crate::cache::{CacheFormula, Held};
 use crate::cache_type::CacheTypeError;
 use crate::error::{Error, Result};
 use crate::gpu::{GpuNeeds, GpuPlan, GpuScratch, HOST_DRIVER_BYTES, LINKED_BYTES};
 use crate::parameters::routed_share;
 use crate::placement::Placement;
+use crate::pool::PoolPlan;
 use crate::scratch::{Needs, Scratch};
 use crate::settings::{Extras, Offload, Settings};
 use crate::steps::{Fusion, Steps};
@@ -29,6 +30,8 @@ const ENCODING_BYTES: u64 = 8_000_000;
 const THREAD_BYTES: u64 = 100_000;
 /// The engine's record of one matrix; a mixture of experts has tens of thousands.
 const MATRIX_BYTES: u64 = 512;
+/// A listing of the folder that prefixes are kept in, and one layer's part of a page on its way there or back.
+const DISK_BYTES: u64 = 6_000_000;
 
 /// Its own weights, cache, scratch, runtime and total are those in main memory; a GPU's are in `gpu`.
 #[derive(Clone, Debug)]
@@ -45,6 +48,9 @@ pub struct Plan {
     extras: Extras,
     weights_bytes: u64,
     sequence_bytes: u64,
+    /// On all devices together.
+    kv_bytes: u64,
+    pool: Option<PoolPlan>,
     state_bytes: u64,
     runtime_bytes: u64,
     read_bytes_per_token: u64,
@@ -91,6 +97,8 @@ impl Plan {
             weights_bytes: resident().map(|tensor| tensor.bytes).sum(),
             extras: Extras::default(),
             sequence_bytes: 0,
+            kv_bytes: 0,
+            pool: None,
             state_bytes: 0,
             runtime_bytes: 0,
             read_bytes_per_token: read_bytes_per_token(spec, &model.shape),
@@ -115,31 +123,73 @@ impl Plan {
         let scratch = Scratch::new(&self.needs, settings);
         let unplannable = |cause| Error::Cache { model: self.spec.name.clone(), cause };
         let sequence_bytes = sequence_bytes.map_err(unplannable)?;
-        let gpu = settings.gpu.map(|offload| self.on_gpu(offload, settings, &scratch)).transpose();
+        let (kv_bytes, pool) = self.all_caches(&self.model.states, &cache, settings).map_err(unplannable)?;
+        let gpu = settings.gpu.map(|offload| self.on_gpu(offload, &cache, settings, &scratch)).transpose();
+        // A layer's recurrent state is copied whole when it is saved.
+        let states = cache.terms.iter().filter(|term| term.held == Held::State);
+        let copied_bytes = states.map(|term| 4 * (term.heads * term.head_dim) as u64).max().unwrap_or(0);
+        let runtime = [
+            runtime_bytes(&self.spec, &self.model.shape, settings),
+            settings.gpu.map_or(LINKED_BYTES, |_| HOST_DRIVER_BYTES),
+            pool.map_or(0, |pool| pool.index_bytes() + copied_bytes),
+            if self.extras.uses_disk { DISK_BYTES + copied_bytes } else { 0 },
+        ];
         Ok(Self {
             settings: settings.clone(),
             scratch,
             gpu: gpu.map_err(unplannable)?,
             sequence_bytes,
+            kv_bytes,
+            pool,
             state_bytes: cache.state_bytes().map_err(unplannable)?,
-            runtime_bytes: runtime_bytes(&self.spec, &self.model.shape, settings)
-                + settings.gpu.map_or(LINKED_BYTES, |_| HOST_DRIVER_BYTES),
+            runtime_bytes: runtime.into_iter().fold(0, u64::saturating_add),
             cache,
             ..self.clone()
         })
     }
 
+    /// Every slot's cache in some of the layers, and the pool that it is if they share one.
+    fn all_caches(
+        &self,
+        states: &[State],
+        all: &CacheFormula,
+        settings: &Settings,
+    ) -> Result<(u64, Option<PoolPlan>), CacheTypeError> {
+        if !self.extras.is_pooled {
+            let one = CacheFormula::planned(states, settings).bytes(settings.context_tokens as u64)?;
+            return Ok((one * settings.slots as u64, None));
+        }
+        let pool = PoolPlan::new(states, all, settings, self.extras)?;
+        let is_in_range = pool.total_bytes() <= limits::MODEL_SIZE;
+        if is_in_range {
+            Ok((pool.total_bytes(), Some(pool)))
+        } else {
+            Err(CacheTypeError::TooLarge(pool.tokens() as u64))
+        }
+    }
+
     pub fn with_extras(self, extras: Extras) -> Result<Self> {
         extras.check()?;
         let plan = Self { extras, ..self };
-        if plan.gpu.is_some() { plan.with(&plan.settings) } else { Ok(plan) }
+        plan.with(&plan.settings)
+    }
+
+    /// On all devices together, where the slots share one.
+    pub fn pool(&self) -> Option<&PoolPlan> {
+        self.pool.as_ref()
     }
 
     pub fn extras(&self) -> Extras {
         self.extras
     }
 
-    fn on_gpu(&self, offload: Offload, settings: &Settings, scratch: &Scratch) -> Result<GpuPlan, CacheTypeError> {
+    fn on_gpu(
+        &self,
+        offload: Offload,
+        all: &CacheFormula,
+        settings: &Settings,
+        scratch: &Scratch,
+    ) -> Result<GpuPlan, CacheTypeError> {
         let layers = self.model.shape.layers.len();
         let first = offload.first_layer(layers);
         let own_steps = (self.scratch_basis == Basis::Computed).then_some(&*self.steps);
@@ -154,7 +204,7 @@ impl Plan {
             offload,
             layers: layers - first,
             weights_bytes: shares.offloaded_bytes,
-            kv_bytes: cache.bytes(settings.context_tokens as u64)? * settings.slots as u64,
+            kv_bytes: self.all_caches(&states, all, settings)?.0,
             snapshot_bytes: cache.state_bytes()?.saturating_mul((self.extras.snapshots * settings.slots) as u64),
             scratch: GpuScratch::new(&self.needs, &self.gpu_needs, scratch, shares.borrowed_bytes),
             placement,
@@ -182,9 +232,9 @@ impl Plan {
         self.gpu.as_ref().map_or(0, |gpu| gpu.shares.moved_bytes)
     }
 
-    /// Every slot's cache, full.
+    /// Every slot's cache, full, or the pool that they share.
     pub fn kv_bytes(&self) -> u64 {
-        self.sequence_bytes * self.settings.slots as u64 - self.gpu.as_ref().map_or(0, |gpu| gpu.kv_bytes)
+        self.kv_bytes - self.gpu.as_ref().map_or(0, |gpu| gpu.kv_bytes)
     }
 
     /// One slot's cache, full, on all devices together.

@@ -68,21 +68,29 @@ pub struct Extras {
     pub snapshots: usize,
     /// With [`Offload::cpu_moe`]: only the experts of so many first layers stay in main memory.
     pub cpu_moe_layers: Option<usize>,
+    /// The slots share one pool of pages, as a scheduler's do.
+    pub is_pooled: bool,
+    /// The pool's size, which is at least one context. By default it has a whole context for each slot.
+    pub cache_tokens: Option<usize>,
+    /// Prefixes are kept on disk too.
+    pub uses_disk: bool,
 }
 
 impl Default for Extras {
     /// One snapshot each for the system prompt, the first reply to the latest question, and the latest reply.
     fn default() -> Self {
-        Self { snapshots: 3, cpu_moe_layers: None }
+        Self { snapshots: 3, cpu_moe_layers: None, is_pooled: false, cache_tokens: None, uses_disk: false }
     }
 }
 
 impl Extras {
     pub(crate) fn check(self) -> Result<()> {
-        match self.snapshots {
-            ..=MOST_SNAPSHOTS => Ok(()),
-            value => Err(Error::Setting { setting: "a snapshot count other than 0", value, most: MOST_SNAPSHOTS }),
-        }
+        let ranges = [
+            ("a snapshot count other than 0", self.snapshots, MOST_SNAPSHOTS),
+            ("the pool", self.cache_tokens.unwrap_or(0), limits::TOKENS),
+        ];
+        let wrong = ranges.into_iter().find(|&(_, value, most)| value > most);
+        wrong.map_or(Ok(()), |(setting, value, most)| Err(Error::Setting { setting, value, most }))
     }
 }
 

@@ -29,6 +29,7 @@ pub struct Input {
 /// What a request asks for beyond the engine's sampling.
 #[derive(Default)]
 pub struct Rules {
+    pub purpose: Purpose,
     pub bias: Vec<(u32, f32)>,
     /// The end tokens are not drawn before the reply has this many.
     pub min_tokens: usize,
@@ -47,15 +48,28 @@ pub struct Rules {
     pub recent_penalties: Option<RecentPenalties>,
     /// Report each token's log probability, with this many of the likeliest.
     pub top_logprobs: Option<usize>,
+    /// Report them for the prompt's tokens too.
+    pub scores_prompt: bool,
     /// In llguidance's dialect of Lark.
     pub grammar: Option<String>,
     pub calls: Calls,
     /// Present where the calls are in XML.
     pub xml_tools: Option<Arc<ToolTypes>>,
-    /// Reuse nothing that a slot holds.
+    /// Reuse nothing that the cache holds.
     pub afresh: bool,
     /// Reuse only what a request with the same salt left.
     pub cache_salt: Option<String>,
+}
+
+/// What comes of the prompt. All but a reply are one event, with [`Progress::values`].
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Purpose {
+    #[default]
+    Reply,
+    /// The last token's state.
+    Embedding,
+    /// The chance that the next word is "yes" and not "no".
+    Relevance,
 }
 
 /// llama.cpp's penalties, which count the last `tokens` of prompt and reply together.
@@ -83,6 +97,9 @@ pub struct Progress {
     pub reasoning: String,
     pub pieces: Vec<Piece>,
     pub scored: Option<Scored>,
+    /// With the first token, where the prompt is scored: each of its tokens but the first.
+    pub echoed: Vec<Scored>,
+    pub values: Vec<f32>,
     pub ending: Option<Ending>,
 }
 

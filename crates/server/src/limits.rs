@@ -23,6 +23,8 @@ pub const PAUSE_TIME: Duration = Duration::from_secs(3);
 pub const JSON_VALUES: usize = 16_384;
 /// Prompts times `n`.
 pub const CHOICES: usize = 128;
+/// Texts to embed, or documents to rank.
+pub const TEXTS: usize = 2048;
 pub const STOPS: usize = 64;
 pub const STOP_BYTES: usize = 256;
 pub const TOP_LOGPROBS: usize = 20;

@@ -30,6 +30,7 @@ pub struct ModelMetrics {
     pub decode_steps: Counter,
     pub abandoned: Counter,
     pub failed: Counter,
+    pub recomputed: Counter,
     pub first_token: Histogram,
     slots: Gauge,
     running: Gauge,
@@ -61,11 +62,12 @@ impl Metrics {
         let registry = &mut self.registry;
         let mut counter = |name, help| add::<ByModel<Counter>>(registry, name, help);
         let prompt_tokens = counter("prompt_tokens", "Tokens in the prompts that reached a slot");
-        let cached_tokens = counter("cached_tokens", "Prompt tokens that a slot already held");
+        let cached_tokens = counter("cached_tokens", "Prompt tokens that were not read again");
         let completion_tokens = counter("completion_tokens", "Tokens drawn");
         let decode_steps = counter("decode_steps", "Passes over the weights for running replies");
         let abandoned = counter("replies_abandoned", "Replies whose client left or stopped reading");
         let failed = counter("replies_failed", "Replies that ended in an error");
+        let recomputed = counter("replies_recomputed", "Times that a reply gave its pages up, to be read again");
         let mut gauge = |name, help| add::<ByModel<Gauge>>(registry, name, help);
         let slots = gauge("slots", "Replies that can run at once");
         let running = gauge("requests_running", "Slots in use");
@@ -84,6 +86,7 @@ impl Metrics {
                 decode_steps: decode_steps.get_or_create_owned(&label),
                 abandoned: abandoned.get_or_create_owned(&label),
                 failed: failed.get_or_create_owned(&label),
+                recomputed: recomputed.get_or_create_owned(&label),
                 first_token: first_token.get_or_create_owned(&label),
                 slots: slots.get_or_create_owned(&label),
                 running: running.get_or_create_owned(&label),
@@ -107,8 +110,8 @@ impl Metrics {
             metrics.slots.set(ledger.slots.len() as i64);
             metrics.running.set(ledger.sum(|slot| slot.busy.into()) as i64);
             metrics.waiting.set(ledger.waiting as i64);
-            metrics.used_bytes.set(ledger.sum(|slot| slot.used_bytes) as i64);
-            metrics.allocated_bytes.set(ledger.sum(|slot| slot.allocated_bytes) as i64);
+            metrics.used_bytes.set(ledger.used_bytes() as i64);
+            metrics.allocated_bytes.set(ledger.allocated_bytes() as i64);
         }
         let mut text = String::new();
         encode(&mut text, &self.registry).map(|()| text)

@@ -1,18 +1,18 @@
 //! The server's memory plan: the models' own, and the buffers that requests pass through.
 
 use tare_formats::Spec;
-use tare_plan::{Budget, Extras, Plan, Settings};
+use tare_plan::{Budget, Extras, Plan, PoolPlan, Settings};
 
 use crate::{Result, limits};
 
 const USUAL_SLOTS: usize = 4;
 const MOST_SLOTS: usize = 16;
-/// Slots are given up before the context falls below this.
-const USEFUL_CONTEXT: usize = 4096;
-/// Without a stated amount of memory, the server takes no more than this needs.
-const MODEST_CONTEXT: usize = 8192;
-/// A chosen context is a multiple of this.
-const CONTEXT_STEP: usize = 256;
+/// Slots are given up before each one's share of the pool falls below this.
+const USEFUL_TOKENS: usize = 4096;
+/// Without a stated amount of memory, the pool has this much for each slot, and for no fewer than the usual slots.
+const MODEST_TOKENS: usize = 8192;
+/// A chosen share is a multiple of this.
+const TOKEN_STEP: usize = 256;
 
 const CONNECTION_BYTES: u64 = 2 * limits::HEAD_BYTES as u64 + (8 << 10);
 /// A reply's unsent tokens, each with its text and log probabilities.
@@ -38,6 +38,8 @@ pub struct Requested {
     pub fill_memory: bool,
     pub slots: Option<usize>,
     pub context_tokens: Option<usize>,
+    /// The size of each model's pool.
+    pub cache_tokens: Option<usize>,
     /// Requests that may wait for a slot, for each model.
     pub queue: usize,
     pub body_bytes: Option<usize>,
@@ -51,24 +53,21 @@ pub struct ServerPlan {
 }
 
 impl ServerPlan {
-    /// Every model gets the same slots, and the same context as far as its window allows. Where nothing fits, this
+    /// Every model gets the same slots, and the same pool as far as its window has use for it. Where nothing fits, this
     /// is the smallest plan that the requested limits allow.
     pub fn choose(specs: &[Spec], settings: &Settings, requested: Requested) -> Result<Self> {
-        let plan = |spec| Plan::new(spec, settings)?.with_extras(requested.extras);
-        let models = specs.iter().map(plan).collect::<Result<_, _>>()?;
-        let base = Self { models, requested: requested.clone() };
-        let fits = |slots, context| base.with(slots, context).is_ok_and(|plan| plan.fits());
-        let most_slots = |most: usize, context| {
-            requested.slots.or_else(|| (1..=most).rev().find(|&slots| fits(slots, context))).unwrap_or(1)
+        let base = Self::unsized_for(specs, settings, requested.clone())?;
+        let fits = |slots, share| base.with(slots, share).is_ok_and(|plan| plan.fits());
+        let most_slots = |most: usize, share| {
+            requested.slots.or_else(|| (1..=most).rev().find(|&slots| fits(slots, share))).unwrap_or(1)
         };
-        let window = base.models.iter().map(window_tokens).max().unwrap_or(USEFUL_CONTEXT);
-        let longest = if requested.fill_memory { window } else { window.min(MODEST_CONTEXT) };
-        let context = requested.context_tokens.unwrap_or_else(|| {
-            let slots = most_slots(USUAL_SLOTS, longest.min(USEFUL_CONTEXT));
-            let steps: Vec<_> = (1..=longest.div_ceil(CONTEXT_STEP)).map(|step| step * CONTEXT_STEP).collect();
-            CONTEXT_STEP * steps.partition_point(|&context| fits(slots, context)).max(1)
-        });
-        base.with(most_slots(if requested.fill_memory { MOST_SLOTS } else { USUAL_SLOTS }, context), context)
+        let window = base.models.iter().map(window_tokens).max().unwrap_or(USEFUL_TOKENS);
+        let slots = most_slots(USUAL_SLOTS, window.min(USEFUL_TOKENS));
+        let modest = MODEST_TOKENS * USUAL_SLOTS / slots.min(USUAL_SLOTS);
+        let largest = if requested.fill_memory { window } else { window.min(modest) };
+        let steps: Vec<_> = (1..=largest.div_ceil(TOKEN_STEP)).map(|step| step * TOKEN_STEP).collect();
+        let share = TOKEN_STEP * steps.partition_point(|&share| fits(slots, share)).max(1);
+        base.with(if requested.fill_memory { most_slots(MOST_SLOTS, share) } else { slots }, share)
     }
 
     /// The plan for the requested limits where memory is no object, whether or not it fits.
@@ -77,27 +76,54 @@ impl ServerPlan {
         Ok(Self { requested, ..Self::choose(specs, settings, ample)? })
     }
 
-    fn with(&self, slots: usize, context: usize) -> Result<Self> {
+    /// The plan for one conversation of a modest length, as far as the requested limits leave that open.
+    pub fn modest(specs: &[Spec], settings: &Settings, requested: Requested) -> Result<Self> {
+        let slots = requested.slots.unwrap_or(1);
+        Self::unsized_for(specs, settings, requested)?.with(slots, MODEST_TOKENS)
+    }
+
+    fn unsized_for(specs: &[Spec], settings: &Settings, requested: Requested) -> Result<Self> {
+        let models = specs.iter().map(|spec| Plan::new(spec, settings)).collect::<Result<_, _>>()?;
+        Ok(Self { models, requested })
+    }
+
+    /// `share` is each slot's part of a pool whose size the requested limits leave open.
+    fn with(&self, slots: usize, share: usize) -> Result<Self> {
+        let Requested { context_tokens, cache_tokens, mut extras, .. } = self.requested;
         let sized = |plan: &Plan| {
-            let context_tokens = self.requested.context_tokens.unwrap_or(context.min(window_tokens(plan)));
-            plan.with(&Settings { slots, context_tokens, ..plan.settings.clone() })
+            let window = window_tokens(plan);
+            // An embedding model holds a text only while it reads it.
+            let chosen = if plan.spec().embeds() {
+                MODEST_TOKENS.min(slots * share).min(window)
+            } else {
+                slots * share.min(window)
+            };
+            extras.is_pooled = true;
+            extras.cache_tokens = cache_tokens.or(context_tokens.is_none().then_some(chosen));
+            let context_tokens = context_tokens.unwrap_or(window.min(cache_tokens.unwrap_or(chosen)));
+            plan.with(&Settings { slots, context_tokens, ..plan.settings.clone() })?.with_extras(extras)
         };
         Ok(Self { models: self.models.iter().map(sized).collect::<Result<_, _>>()?, requested: self.requested.clone() })
     }
 
-    /// The largest plans that fit with a shorter context, and with fewer slots.
+    /// The largest plans that fit with a smaller pool or a shorter context, whichever was asked for, and with fewer slots.
     pub fn nearest(&self) -> [Option<Self>; 2] {
-        let (slots, context) = (self.slots(), self.longest_context());
-        let fitting = |(slots, context)| {
-            let requested = Requested { context_tokens: Some(context), ..self.requested.clone() };
-            Self { requested, ..self.clone() }.with(slots, context).ok().filter(Self::fits)
+        let fitting =
+            |slots, requested| Self { requested, ..self.clone() }.with(slots, TOKEN_STEP).ok().filter(Self::fits);
+        let smaller = |tokens: usize| {
+            let mut requested = self.requested.clone();
+            requested.cache_tokens = requested.cache_tokens.and(Some(tokens));
+            requested.context_tokens = requested.context_tokens.map(|context| context.min(tokens));
+            fitting(self.slots(), requested)
         };
-        let largest = |steps: Vec<(usize, usize)>| {
-            steps[..steps.partition_point(|&step| fitting(step).is_some())].last().copied().and_then(fitting)
+        let fewer = |slots: usize| fitting(slots, self.requested.clone());
+        let largest = |steps: Vec<usize>, attempt: &dyn Fn(usize) -> Option<Self>| {
+            steps[..steps.partition_point(|&step| attempt(step).is_some())].last().copied().and_then(attempt)
         };
+        let asked = self.requested.cache_tokens.or(self.requested.context_tokens).unwrap_or(0);
         [
-            largest((CONTEXT_STEP..context).step_by(CONTEXT_STEP).map(|context| (slots, context)).collect()),
-            largest((1..slots).map(|slots| (slots, context)).collect()),
+            largest((TOKEN_STEP..asked).step_by(TOKEN_STEP).collect(), &smaller),
+            largest((1..self.slots()).collect(), &fewer),
         ]
     }
 
@@ -158,6 +184,10 @@ impl ServerPlan {
         self.models.iter().map(|plan| plan.settings.context_tokens).max().unwrap_or(0)
     }
 
+    pub fn largest_pool_tokens(&self) -> usize {
+        self.models.iter().filter_map(Plan::pool).map(PoolPlan::tokens).max().unwrap_or(0)
+    }
+
     /// Requests that a model holds at once, running or waiting.
     pub(crate) fn places(&self, plan: &Plan) -> usize {
         plan.settings.slots + self.requested.queue
@@ -171,5 +201,5 @@ impl ServerPlan {
 }
 
 fn window_tokens(plan: &Plan) -> usize {
-    plan.spec().window_tokens().unwrap_or(USEFUL_CONTEXT)
+    plan.spec().window_tokens().unwrap_or(USEFUL_TOKENS)
 }

@@ -22,7 +22,7 @@ use crate::buffers::Pool;
 use crate::guard::{Access, Guard};
 use crate::journal::{Journal, Writer};
 use crate::metrics::Metrics;
-use crate::model::Model;
+use crate::model::{Judge, Model};
 use crate::scheduler::{Lane, Scheduler};
 use crate::{Error, Result, ServerPlan, limits};
 
@@ -66,7 +66,7 @@ struct Front {
 }
 
 impl Server {
-    /// Allocates every slot's cache, and takes over SIGTERM and Ctrl-C.
+    /// Allocates each model's pool, and takes over SIGTERM and Ctrl-C.
     pub fn new(listener: TcpListener, loaded: Vec<Loaded>, plan: ServerPlan, config: Config) -> Result<Self> {
         config.access.check()?;
         let ids: Vec<&str> = loaded.iter().map(|model| model.id.as_str()).collect();
@@ -80,14 +80,18 @@ impl Server {
         let shares = metrics.add_models(&ids);
         let (mut models, mut lanes) = (Vec::new(), Vec::new());
         for (Loaded { id, source, engine, tokenizer }, metrics) in loaded.into_iter().zip(shares) {
-            if let Ok(Err(fault)) = tokenizer.template().map(|template| helper.check_template(template)) {
+            let generates = !engine.plan().spec().embeds();
+            if generates && let Ok(Err(fault)) = tokenizer.template().map(|template| helper.check_template(template)) {
                 (config.log)(&format!("warning: {id} can serve only /v1/completions, since {fault}"));
             }
             let model = Arc::new(Model {
                 id,
                 source,
+                judge: Judge::of(&engine, &tokenizer),
                 tokenizer,
                 vocab: engine.vocab(),
+                hidden: engine.hidden(),
+                generates,
                 context_tokens: engine.plan().settings.context_tokens,
                 places: Arc::new(Semaphore::new(plan.places(engine.plan()))),
                 metrics,

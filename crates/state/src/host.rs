@@ -24,6 +24,16 @@ pub fn untouched(shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
     }
 }
 
+/// On any device. CUDA refuses an allocation of no bytes, so an empty tensor is in main memory.
+pub fn zeros(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Result<Tensor> {
+    let shape = shape.into();
+    if device.is_cpu() || shape.dims().contains(&0) {
+        untouched(shape, dtype)
+    } else {
+        Tensor::zeros(shape, dtype, device)
+    }
+}
+
 macro_rules! viewed {
     ($storage:expr, $cast:ident) => {
         match $storage {

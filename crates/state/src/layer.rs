@@ -7,9 +7,10 @@
 use candle_core::{Device, Result};
 use tare_models::Heads;
 use tare_plan::{Settings, Side};
+use tare_quant::pages::Spans;
 use tare_quant::tiers::Shift;
 
-use crate::store::Store;
+use crate::store::{Extent, Store};
 
 pub struct Layer {
     pub keys: Store,
@@ -36,16 +37,29 @@ pub struct Room {
 }
 
 impl Layer {
-    pub(crate) fn new(heads: Heads, device: Option<&Device>, settings: &Settings) -> Result<Self> {
+    /// A ring is never in a pool.
+    pub(crate) fn new(
+        heads: Heads,
+        device: Option<&Device>,
+        settings: &Settings,
+        pool: Option<(usize, Spans)>,
+    ) -> Result<Self> {
         let ring = settings.ring_tokens(heads.window).map(|tokens| Ring { tokens, end: 0 });
-        let capacity = ring.map_or(settings.context_tokens, |ring| ring.tokens);
+        let capacity_tokens = ring.map_or(settings.context_tokens, |ring| ring.tokens);
+        let extent = Extent { capacity_tokens, pool: pool.filter(|_| ring.is_none()) };
         let [key_type, value_type] = settings.types_within(heads.window);
         Ok(Self {
-            keys: Store::new(key_type, Side::Key, heads.kv, heads.key_dim, capacity, device)?,
-            values: Store::new(value_type, Side::Value, heads.kv, heads.value_dim, capacity, device)?,
+            keys: Store::new(key_type, Side::Key, heads.kv, heads.key_dim, extent, device)?,
+            values: Store::new(value_type, Side::Value, heads.kv, heads.value_dim, extent, device)?,
             device: device.cloned(),
             ring,
         })
+    }
+
+    /// An empty one for another sequence of the same pool.
+    pub(crate) fn sibling(&self) -> Result<Self> {
+        let ring = self.ring.map(|ring| Ring { end: 0, ..ring });
+        Ok(Self { keys: self.keys.sibling()?, values: self.values.sibling()?, device: self.device.clone(), ring })
     }
 
     pub fn is_ring(&self) -> bool {

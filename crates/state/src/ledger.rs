@@ -1,6 +1,7 @@
 //! What a cache really holds, read from its tensors and their storage. Nothing here knows the formula.
 
 use candle_core::{Result, Tensor};
+use tare_quant::pages::PAGE_TOKENS;
 
 use crate::host;
 use crate::kind::LayerKind;
@@ -17,6 +18,7 @@ pub struct LayerLedger {
     pub k_shape: Vec<usize>,
     pub v_shape: Vec<usize>,
     pub used_bytes: u64,
+    /// In a pool: what it has of its own, and the pages that it lists.
     pub allocated_bytes: u64,
     /// On a GPU, or on the device that stands in for one.
     pub on_gpu: bool,
@@ -26,7 +28,7 @@ fn view_bytes(view: &Tensor) -> u64 {
     (view.elem_count() * view.dtype().size_in_bytes()) as u64
 }
 
-fn storage_bytes(tensor: &Tensor) -> u64 {
+pub(crate) fn storage_bytes(tensor: &Tensor) -> u64 {
     #[cfg(feature = "cuda")]
     if let candle_core::Storage::Cuda(storage) = &*tensor.storage_and_layout().0 {
         use candle_core::cuda_backend::CudaStorageSlice::{BF16, F16, F32, U8};
@@ -42,6 +44,16 @@ fn storage_bytes(tensor: &Tensor) -> u64 {
 }
 
 impl Store {
+    fn pool_pages(&self) -> usize {
+        self.rows.dims()[2] / PAGE_TOKENS
+    }
+
+    /// Its part of one of a pool's pages; 0 outside a pool.
+    fn page_bytes(&self) -> u64 {
+        let shared = self.tiers.iter().map(|tiers| &tiers.means).chain([&self.rows]);
+        self.pages.as_ref().map_or(0, |_| shared.map(storage_bytes).sum::<u64>() / self.pool_pages() as u64)
+    }
+
     /// The shape in use, the bytes in use and the bytes allocated.
     fn measure(&self, tokens: usize) -> Result<(Vec<usize>, u64, u64)> {
         // Each tensor with how much of its third axis is in use.
@@ -55,7 +67,9 @@ impl Store {
             ],
         };
         let views = parts.iter().map(|(tensor, used)| tensor.narrow(2, 0, *used)).collect::<Result<Vec<_>>>()?;
-        let allocated = parts.iter().map(|(tensor, _)| storage_bytes(tensor)).sum();
+        let all: u64 = parts.iter().map(|(tensor, _)| storage_bytes(tensor)).sum();
+        let other_pages = self.pages.as_ref().map_or(0, |pages| self.pool_pages() - pages.table.len());
+        let allocated = all - other_pages as u64 * self.page_bytes();
         Ok((views[0].dims().to_vec(), views.iter().map(view_bytes).sum(), allocated))
     }
 }
@@ -76,6 +90,16 @@ impl Sequence {
     /// In the order of [`Self::ledger`].
     pub fn layer_kinds(&self) -> &[LayerKind] {
         &self.kinds
+    }
+
+    pub(crate) fn page_bytes(&self) -> u64 {
+        self.layers().iter().map(|layer| layer.keys.page_bytes() + layer.values.page_bytes()).sum()
+    }
+
+    /// The pool's pages that it lists, and those of them that [`crate::PoolLedger::full_pages`] counts.
+    #[doc(hidden)]
+    pub fn page_counts(&self) -> [usize; 2] {
+        [self.table.len(), self.full_pages().saturating_sub(self.spans().is_tiered.into())]
     }
 
     /// The bytes of the snapshots that it holds.

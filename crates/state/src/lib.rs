@@ -1,12 +1,17 @@
 //! What a sequence remembers: for each layer that declares them, keys and values that grow or that fill a ring, or a
-//! recurrent state with its snapshots.
+//! recurrent state with its snapshots. Sequences can share one pool of pages, and keep prefixes on disk.
 //!
-//! [`Sequence`], [`LayerKind`] and [`LayerLedger`] are part of the library, through `tare-engine`. The rest is internal to tare.
+//! [`Sequence`], [`LayerKind`], [`LayerLedger`] and [`PoolLedger`] are part of the library, through `tare-engine`. The rest is
+//! internal to tare.
 
+mod disk;
 pub mod host;
 mod kind;
 mod layer;
 mod ledger;
+mod pages;
+mod part;
+mod pool;
 mod portable;
 mod read;
 mod recurrent;
@@ -15,11 +20,13 @@ mod snapshots;
 mod store;
 mod write;
 
+pub use disk::{Disk, Trail};
 pub use kind::LayerKind;
 pub use layer::{Layer, Room};
 pub use ledger::LayerLedger;
+pub use pool::{Pool, PoolLedger, Prefix};
 pub use read::LayerReader;
 pub use recurrent::RecurrentLayer;
-pub use sequence::Sequence;
-pub use store::{Store, Tiers};
+pub use sequence::{LEAST_SAVED_TOKENS, Sequence};
+pub use store::{Pages, Store, Tiers};
 pub use write::Projected;

@@ -7,12 +7,11 @@ use std::ops::Range;
 use candle_core::{D, DType, Device, Result, Tensor};
 use tare_cpu::Isa;
 use tare_cpu::team::{Team, Workers};
-use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, Pairs, WINDOW_TOKENS};
+use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, Pairs};
 use tare_quant::{RowFormat, hadamard};
 
 use crate::layer::Layer;
 use crate::store::{Store, Tiers};
-use crate::write::Projected;
 
 impl Layer {
     /// Readies a tiered type's window for `position`, and returns how many tokens then fit.
@@ -47,6 +46,12 @@ fn fetched(tensor: &Tensor, first: usize, count: usize) -> Result<Tensor> {
     }
 }
 
+/// Some runs of a tensor's third axis, joined on its own device.
+fn gathered(tensor: &Tensor, runs: impl Iterator<Item = Range<usize>>) -> Result<Tensor> {
+    let parts = runs.map(|run| tensor.narrow(2, run.start, run.len())?.force_contiguous());
+    Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 2)
+}
+
 fn send(tensor: &Tensor, first: usize, part: &Tensor) -> Result<()> {
     match part.elem_count() {
         0 => Ok(()),
@@ -71,38 +76,25 @@ fn rotated(heads: &Tensor) -> Result<Vec<f32>> {
 }
 
 impl Store {
-    /// The block that has to come back into the window after a cut, or to leave it because it is full.
-    fn moving_block(&self, position: usize) -> Option<usize> {
-        let (blocks, own) = (self.tiers.as_ref()?.blocks, position.saturating_sub(FIRST_TOKENS) / BLOCK_TOKENS);
-        (own < blocks || position == WINDOW_TOKENS + blocks * BLOCK_TOKENS).then_some(own.min(blocks))
-    }
-
     fn ready(&mut self, position: usize, pairs: Pairs) -> Result<usize> {
-        let moving = self.moving_block(position);
-        let Some(tiers) = &mut self.tiers else { return Ok(usize::MAX) };
-        if let Some(block) = moving {
-            // The CPU's code moves it, in a copy that leaves out earlier blocks. One stays, since the very first
-            // block is special.
-            let skipped = block.saturating_sub(1);
-            let (blocks, skipped_tokens) = (block + 1 - skipped, skipped * BLOCK_TOKENS);
+        if let Some((shift, tiers)) = self.count_shift(position).zip(self.tiers.as_ref()) {
+            // The CPU's code moves the block, in a copy that has no other.
+            let block = self.moving_block(shift);
             let whole = |tensor: &Tensor| fetched(tensor, 0, tensor.dim(2)?);
             let (window, balance) = (whole(&tiers.window)?, whole(&tiers.balance)?);
-            let rows = fetched(&self.rows, skipped_tokens, blocks * BLOCK_TOKENS)?;
-            let means = fetched(&tiers.means, skipped, blocks)?;
-            let copied = Tiers { window, means, balance, blocks: blocks.min(tiers.blocks - skipped) };
-            let mut copy =
-                Self { kind: self.kind, heads: self.heads, head_dim: self.head_dim, rows, tiers: Some(copied) };
+            let rows = fetched(&self.rows, block * BLOCK_TOKENS, BLOCK_TOKENS)?;
+            let copied = Tiers { window, means: fetched(&tiers.means, block, 1)?, balance, blocks: 1 };
+            let copy = Self { rows, tiers: Some(copied), pages: None, ..*self };
 
             let scratch = &mut vec![0.0; tare_cpu::attention::scratch_words(1, self.head_dim)];
-            let next = Projected { position: position - skipped_tokens, queries: &[], keys: &[], values: &[], pairs };
-            copy.make_room(&mut Workers { isa: Isa::best(), team: &mut Team::new(1), scratch }, &next);
+            let workers = &mut Workers { isa: Isa::best(), team: &mut Team::new(1), scratch };
+            copy.shift_block(workers, shift, 0, position, pairs);
 
             let copied = copy.tiers.expect("made above");
-            send(&self.rows, skipped_tokens, &copy.rows)?;
-            send(&tiers.means, skipped, &copied.means)?;
+            send(&self.rows, block * BLOCK_TOKENS, &copy.rows)?;
+            send(&tiers.means, block, &copied.means)?;
             send(&tiers.window, 0, &copied.window)?;
             send(&tiers.balance, 0, &copied.balance)?;
-            tiers.blocks = skipped + copied.blocks;
         }
         Ok(self.room_in_window(position))
     }
@@ -119,7 +111,12 @@ impl Store {
         } else {
             fresh.to_dtype(tensor.dtype())?
         };
-        send(tensor, row - self.retired_tokens(), &rows)
+        let mut done = 0;
+        for run in self.live_rows(row..row + fresh.dim(2)?) {
+            send(tensor, run.start, &rows.narrow(2, done, run.len())?)?;
+            done += run.len();
+        }
+        Ok(())
     }
 
     /// Adds up each channel's power in the queries, but for the very first token's, until a block has retired.
@@ -143,19 +140,25 @@ impl Store {
     pub fn held(&self, positions: Range<usize>) -> Result<Tensor> {
         let (format, head_dim, count) = (self.kind.row_format(), self.head_dim, positions.len());
         let floats = |tensor: &Tensor, first| tensor.narrow(2, first, count)?.to_dtype(DType::F32)?.contiguous();
-        let rows = |first| decoded(&fetched(&self.rows, first, count)?, format, head_dim);
+        let runs = |first: usize| self.paging().runs(first..first + count);
+        let rows = |first| decoded(&gathered(&self.rows, runs(first))?.to_device(&Device::Cpu)?, format, head_dim);
         let turned =
             |rows: Tensor| Tensor::from_vec(rotated(&rows)?, (1, self.heads, count, head_dim), self.rows.device());
         let Some(tiers) = &self.tiers else {
             let first = positions.start;
-            return if self.kind.is_quantized() { turned(rows(first)?) } else { floats(&self.rows, first) };
+            return if self.kind.is_quantized() {
+                turned(rows(first)?)
+            } else {
+                floats(&gathered(&self.rows, runs(first))?, 0)
+            };
         };
         let first = match positions.start.checked_sub(FIRST_TOKENS) {
             None => return floats(&tiers.window, positions.start),
             Some(first) if first < self.retired_tokens() => first,
             Some(_) => return floats(&tiers.window, positions.start - self.retired_tokens()),
         };
-        let means = decoded(&fetched(&tiers.means, first / BLOCK_TOKENS, count / BLOCK_TOKENS)?, MEAN, head_dim)?;
+        let means = gathered(&tiers.means, runs(first).map(|run| run.start / BLOCK_TOKENS..run.end / BLOCK_TOKENS))?;
+        let means = decoded(&means.to_device(&Device::Cpu)?, MEAN, head_dim)?;
         let blocks = rows(first)?.reshape((1, self.heads, (), BLOCK_TOKENS, head_dim))?;
         let held = turned(blocks.broadcast_add(&means.unsqueeze(3)?)?)?;
         if tiers.balance.elem_count() == 0 { Ok(held) } else { held.broadcast_mul(&tiers.balance.narrow(2, 1, 1)?) }

@@ -34,7 +34,10 @@ impl LayerReader<'_> {
     pub fn segments(&self, head: usize, length: usize) -> [Segment<'_>; 3] {
         let [keys, values] = &self.0;
         let retired = keys.store.retired_tokens().max(values.store.retired_tokens());
-        let first = if retired == 0 { 0 } else { FIRST_TOKENS };
+        // Beside a tiered side, a plain one in a pool has the first tokens in a page of their own.
+        let is_apart =
+            [keys, values].iter().any(|side| side.store.tiers.is_none() && side.store.paging().skipped_rows > 0);
+        let first = if retired > 0 || is_apart { FIRST_TOKENS.min(length) } else { 0 };
         [(0..first, false), (first..first + retired, true), (first + retired..length, false)].map(
             |(positions, retired)| {
                 let [keys, values] = [keys, values].map(|side| side.rows(head, positions.start, retired));
@@ -52,14 +55,14 @@ impl StoreReader<'_> {
         }
         let Store { kind, heads, head_dim, .. } = *self.store;
         let (format, bytes) = (kind.row_format(), share(self.rows.slice(), head, heads));
+        let paging = self.store.paging();
         match &self.tiers {
-            None => Rows {
-                rotated: kind.is_quantized(),
-                ..Rows::plain(format, &bytes[position * format.bytes(head_dim)..])
-            },
+            None => {
+                Rows { rotated: kind.is_quantized(), paging: paging.from_row(position), ..Rows::plain(format, bytes) }
+            }
             Some([_, means, balance]) if retired => {
                 let (means, balance) = (share(means.slice(), head, heads), share(balance.slice(), head, heads));
-                Rows { format, bytes, rotated: true, divisors: &balance[balance.len() / 2..], means }
+                Rows { format, bytes, paging, rotated: true, divisors: &balance[balance.len() / 2..], means }
             }
             Some([window, ..]) => {
                 let row = position.saturating_sub(self.store.retired_tokens());

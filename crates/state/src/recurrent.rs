@@ -15,7 +15,7 @@ pub struct RecurrentLayer {
 }
 
 fn zeros(shape: &[usize], device: Option<&Device>) -> Result<Tensor> {
-    device.map_or_else(|| host::untouched(shape, DType::F32), |device| Tensor::zeros(shape, DType::F32, device))
+    host::zeros(shape, DType::F32, device.unwrap_or(&Device::Cpu))
 }
 
 impl RecurrentLayer {

@@ -1,17 +1,21 @@
 //! The tokens that a model has read, with each layer's state.
 
-use candle_core::{Device, Error, Result, bail};
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Error, Result, Tensor, bail};
 use tare_models::{Heads, Memory};
 use tare_plan::{Extras, Settings};
+use tare_quant::pages::Spans;
 use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS};
 
 use crate::kind::LayerKind;
 use crate::layer::Layer;
 use crate::recurrent::RecurrentLayer;
 use crate::snapshots::Snapshots;
+use crate::store::Store;
 
 /// Where a prompt parts from the last one only this soon after a snapshot, another is not worth its pass.
-const LEAST_SAVED_TOKENS: usize = 2 * BLOCK_TOKENS;
+pub const LEAST_SAVED_TOKENS: usize = 2 * BLOCK_TOKENS;
 
 pub struct Sequence {
     /// Those with keys and values.
@@ -26,6 +30,9 @@ pub struct Sequence {
     capacity: usize,
     /// The loaded model whose state this is.
     owner: Option<u64>,
+    /// In a pool: its pages, and when it last let go of them.
+    pub(crate) table: Arc<[u32]>,
+    pub(crate) released_at: u64,
 }
 
 impl Sequence {
@@ -37,20 +44,71 @@ impl Sequence {
         settings: &Settings,
         extras: Extras,
     ) -> Result<Self> {
+        let sequence = Self::within(states, settings, None)?;
+        Ok(Self { snapshots: Snapshots::new(extras.snapshots, &sequence.recurrent)?, ..sequence })
+    }
+
+    fn within<'a>(
+        states: impl Iterator<Item = (Memory, Option<&'a Device>)>,
+        settings: &Settings,
+        pool: Option<(usize, Spans)>,
+    ) -> Result<Self> {
         let (mut layers, mut recurrent, mut kinds) = (Vec::new(), Vec::new(), Vec::new());
         for (memory, device) in states {
             match memory {
-                Memory::KeysAndValues(heads) => layers.push(Layer::new(heads, device, settings)?),
+                Memory::KeysAndValues(heads) => layers.push(Layer::new(heads, device, settings, pool)?),
                 Memory::Recurrent(sizes) => recurrent.push(RecurrentLayer::new(sizes, device)?),
                 Memory::Latent { .. } => bail!("no operation keeps a latent cache"),
             }
             kinds.push(LayerKind::of(memory));
         }
-        let capacity = settings.context_tokens;
+        Self::of(layers, recurrent, kinds, settings.context_tokens)
+    }
+
+    fn of(layers: Vec<Layer>, recurrent: Vec<RecurrentLayer>, kinds: Vec<LayerKind>, capacity: usize) -> Result<Self> {
         let mut tokens = Vec::new();
         tokens.try_reserve_exact(capacity).map_err(Error::msg)?;
-        let snapshots = Snapshots::new(extras.snapshots, &recurrent)?;
-        Ok(Self { layers, recurrent, kinds, snapshots, is_stale: false, tokens, capacity, owner: None })
+        Ok(Self {
+            layers,
+            recurrent,
+            kinds,
+            snapshots: Snapshots::default(),
+            is_stale: false,
+            tokens,
+            capacity,
+            owner: None,
+            table: Arc::default(),
+            released_at: 0,
+        })
+    }
+
+    /// One for each slot, over the same storage of so many pages.
+    pub(crate) fn in_pool<'a>(
+        states: impl Iterator<Item = (Memory, Option<&'a Device>)>,
+        settings: &Settings,
+        pages: usize,
+    ) -> Result<Vec<Self>> {
+        let states: Vec<_> = states.collect();
+        let is_tiered = states.iter().any(|(memory, _)| match memory {
+            Memory::KeysAndValues(heads) => settings.types_within(heads.window).iter().any(|kind| kind.is_tiered()),
+            _ => false,
+        });
+        let spans = Spans { is_tiered };
+        let mut all = vec![Self::within(states.into_iter(), settings, Some((pages, spans)))?];
+        while all.len() < settings.slots {
+            let layers = all[0].layers.iter().map(Layer::sibling).collect::<Result<_>>()?;
+            let recurrent = all[0].recurrent.iter().map(RecurrentLayer::blank).collect::<Result<_>>()?;
+            all.push(Self::of(layers, recurrent, all[0].kinds.clone(), settings.context_tokens)?);
+        }
+        for sequence in &mut all {
+            let Some(device) = sequence.layers.iter().find_map(|layer| layer.device.clone()) else { break };
+            let copy = Tensor::zeros(spans.pages(settings.context_tokens), DType::U32, &device)?;
+            let on_device = sequence.layers.iter_mut().filter(|layer| layer.device.is_some());
+            for pages in on_device.flat_map(|layer| [&mut layer.keys.pages, &mut layer.values.pages]).flatten() {
+                pages.on_device = Some(copy.clone());
+            }
+        }
+        Ok(all)
     }
 
     /// The same for layers that all have full attention of one geometry.
@@ -100,6 +158,16 @@ impl Sequence {
         assert!(self.tokens.len() + tokens.len() <= self.capacity);
         self.tokens.extend_from_slice(tokens);
         self.is_stale = false;
+    }
+
+    pub(crate) fn replace_tokens(&mut self, tokens: &[u32]) {
+        self.snapshots.forget_after(self.shared_with(tokens));
+        self.tokens.clear();
+        self.commit(tokens);
+    }
+
+    pub(crate) fn stores_mut(&mut self) -> impl Iterator<Item = &mut Store> {
+        self.layers.iter_mut().flat_map(|layer| [&mut layer.keys, &mut layer.values])
     }
 
     /// Forgets all but the first `length` tokens. A tiered type does not get back what it had already rounded, so up
@@ -175,8 +243,7 @@ impl Sequence {
 
     /// Keeps that many tokens, and decides where `prompt` gets snapshots: at `forks`, or with none just before its last
     /// token; and where it parts from what was held, since a third prompt is likely to part there too.
-    #[doc(hidden)]
-    pub fn start_prompt(&mut self, prompt: &[u32], kept: usize, forks: &[usize]) {
+    fn start_prompt(&mut self, prompt: &[u32], kept: usize, forks: &[usize]) {
         let last = prompt.len().saturating_sub(1);
         let parting = Some(self.shared_with(prompt).min(last)).filter(|&shared| shared >= kept + LEAST_SAVED_TOKENS);
         self.truncate(kept);
@@ -197,7 +264,7 @@ impl Sequence {
         known.filter(|&at| at <= length && self.reusable_by_caches(at) == at).max().unwrap_or(0)
     }
 
-    fn reusable_by_caches(&self, length: usize) -> usize {
+    pub(crate) fn reusable_by_caches(&self, length: usize) -> usize {
         let mut retired = self.layers.iter().map(Layer::retired_tokens);
         if !self.rings_reach(length) {
             0
@@ -210,7 +277,7 @@ impl Sequence {
 }
 
 /// The most of `length` tokens that end with one of a tiered type's blocks. With no block, the balance starts anew too.
-fn whole_blocks(length: usize) -> usize {
+pub(crate) fn whole_blocks(length: usize) -> usize {
     match length.saturating_sub(FIRST_TOKENS) / BLOCK_TOKENS {
         0 => 0,
         blocks => FIRST_TOKENS + blocks * BLOCK_TOKENS,

@@ -41,6 +41,11 @@ impl Snapshots {
         self.saved.iter().filter(|snapshot| snapshot.position.is_some()).flat_map(|snapshot| &snapshot.layers)
     }
 
+    /// Each that has been taken, after its position.
+    pub fn each(&self) -> impl Iterator<Item = (usize, &[RecurrentLayer])> {
+        self.saved.iter().filter_map(|snapshot| Some((snapshot.position?, &*snapshot.layers)))
+    }
+
     fn find(&self, position: usize) -> Option<usize> {
         self.saved.iter().position(|snapshot| snapshot.position == Some(position))
     }

@@ -1,7 +1,10 @@
 //! One layer's keys, or its values.
 
+use std::sync::Arc;
+
 use candle_core::{DType, Device, Error, Result, Tensor};
 use tare_plan::{CacheType, Side};
+use tare_quant::pages::{PAGE_TOKENS, Paging, Spans};
 use tare_quant::tiers::{self, Shift};
 
 use crate::host;
@@ -14,6 +17,24 @@ pub struct Store {
     /// A tiered type keeps here only the tokens that have left its window.
     pub rows: Tensor,
     pub tiers: Option<Tiers>,
+    /// Present where the rows and the means are a pool's.
+    pub pages: Option<Pages>,
+}
+
+/// Which of a pool's pages are one sequence's.
+pub struct Pages {
+    pub table: Arc<[u32]>,
+    /// A copy for the kernels of the store's device, with room for a whole context.
+    pub on_device: Option<Tensor>,
+    skipped_rows: usize,
+}
+
+/// How many rows a store has.
+#[derive(Clone, Copy)]
+pub(crate) struct Extent {
+    pub capacity_tokens: usize,
+    /// The pages of a pool, and how a sequence's positions fall into them.
+    pub pool: Option<(usize, Spans)>,
 }
 
 /// What a tiered type keeps beside its rows. [`tare_quant::tiers`] gives the scheme.
@@ -36,7 +57,7 @@ impl Store {
         side: Side,
         heads: usize,
         head_dim: usize,
-        capacity: usize,
+        Extent { capacity_tokens: capacity, pool }: Extent,
         device: Option<&Device>,
     ) -> Result<Self> {
         let dtype = match kind {
@@ -46,23 +67,46 @@ impl Store {
             _ => DType::U8,
         };
         kind.growth(head_dim).map_err(Error::msg)?;
-        let tensor = |rows: usize, width: usize, dtype| match device {
-            // CUDA refuses an allocation of no bytes.
-            Some(device) if rows > 0 => Tensor::zeros((1, heads, rows, width), dtype, device),
-            _ => host::untouched((1, heads, rows, width), dtype),
-        };
-        let (mut tokens, mut tiers) = (capacity, None);
+        let device = device.unwrap_or(&Device::Cpu);
+        let tensor = |rows: usize, width: usize, dtype| host::zeros((1, heads, rows, width), dtype, device);
+        let blocks = pool.map_or(tiers::blocks(capacity), |(pages, _)| pages);
+        let mut tiers = None;
         if kind.is_tiered() {
-            tokens = tiers::blocks(capacity) * tiers::BLOCK_TOKENS;
             tiers = Some(Tiers {
                 window: tensor(capacity.min(tiers::WINDOW_TOKENS), head_dim, DType::F16)?,
-                means: tensor(tiers::blocks(capacity), tiers::MEAN.bytes(head_dim), DType::U8)?,
+                means: tensor(blocks, tiers::MEAN.bytes(head_dim), DType::U8)?,
                 balance: tensor(if side == Side::Key { 2 } else { 0 }, head_dim, DType::F32)?,
                 blocks: 0,
             });
         }
+        let tokens = if pool.is_some() || kind.is_tiered() { blocks * PAGE_TOKENS } else { capacity };
         let rows = tensor(tokens, kind.row_format().bytes(head_dim) / dtype.size_in_bytes(), dtype)?;
-        Ok(Self { kind, heads, head_dim, rows, tiers })
+        let pages = pool.map(|(_, spans)| Pages {
+            table: Arc::default(),
+            on_device: None,
+            skipped_rows: if kind.is_tiered() { PAGE_TOKENS } else { spans.lead_rows() },
+        });
+        Ok(Self { kind, heads, head_dim, rows, tiers, pages })
+    }
+
+    /// An empty one for another sequence, in the same pool if this one is in one.
+    pub(crate) fn sibling(&self) -> Result<Self> {
+        let own = |tensor: &Tensor| host::zeros(tensor.shape(), tensor.dtype(), tensor.device());
+        let shared = |tensor: &Tensor| if self.pages.is_some() { Ok(tensor.clone()) } else { own(tensor) };
+        let tiers = self.tiers.as_ref().map(|Tiers { window, means, balance, .. }| {
+            Result::Ok(Tiers { window: own(window)?, means: shared(means)?, balance: own(balance)?, blocks: 0 })
+        });
+        let pages = self.pages.as_ref().map(|pages| Pages { table: Arc::default(), on_device: None, ..*pages });
+        Ok(Self { rows: shared(&self.rows)?, tiers: tiers.transpose()?, pages, ..*self })
+    }
+
+    /// Where its rows are in [`Self::rows`].
+    pub fn paging(&self) -> Paging<'_> {
+        let of = |pages: &Pages| pages.skipped_rows;
+        Paging {
+            table: self.pages.as_ref().map(|pages| &*pages.table),
+            skipped_rows: self.pages.as_ref().map_or(0, of),
+        }
     }
 
     /// What the window needs before `position`, if anything. The retired blocks are counted as they will be after it.

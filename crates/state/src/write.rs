@@ -1,10 +1,13 @@
 //! Appending to a cache in main memory.
 
+use std::ops::Range;
+
 use tare_cpu::attention::{TieredHead, encode_row};
 use tare_cpu::elementwise::hadamard;
 use tare_cpu::parts::{Bands, Grid};
 use tare_cpu::team::Workers;
-use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, Pairs, Shift};
+use tare_quant::pages::Paging;
+use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, Pairs, Shift, WINDOW_TOKENS};
 use tare_quant::{BlockType, RowFormat};
 
 use crate::host;
@@ -45,24 +48,22 @@ impl Layer {
 impl Store {
     /// Readies the window for the next position, after a cut or when it is full. Returns the tokens that then fit.
     pub(crate) fn make_room(&mut self, workers: &mut Workers, fresh: &Projected) -> usize {
-        let isa = workers.isa;
-        let position = fresh.position;
-        let shift = self.count_shift(position);
-        let blocks = self.retired_tokens() / BLOCK_TOKENS;
-        let recalled = position.saturating_sub(FIRST_TOKENS) % BLOCK_TOKENS;
-        match shift {
-            Some(Shift::Recall) => {
-                self.each_head(workers, fresh, |head, scratch| head.recall(isa, blocks, recalled, scratch))
-            }
-            Some(Shift::Retire) => {
-                self.each_head(workers, fresh, |head, scratch| head.retire(isa, blocks - 1, scratch))
-            }
-            None => {}
+        if let Some(shift) = self.count_shift(fresh.position) {
+            let block = self.moving_block(shift);
+            self.shift_block(workers, shift, block, fresh.position, fresh.pairs);
         }
-        self.room_in_window(position)
+        self.room_in_window(fresh.position)
     }
 
-    fn each_head(&self, workers: &mut Workers, fresh: &Projected, work: impl Fn(&mut TieredHead, &mut [f32]) + Sync) {
+    /// The place in storage of the block that a shift moves, once it has been counted.
+    pub(crate) fn moving_block(&self, shift: Shift) -> usize {
+        let row = self.retired_tokens() - if shift == Shift::Retire { BLOCK_TOKENS } else { 0 };
+        self.paging().place(row) / BLOCK_TOKENS
+    }
+
+    pub(crate) fn shift_block(&self, workers: &mut Workers, shift: Shift, block: usize, position: usize, pairs: Pairs) {
+        let isa = workers.isa;
+        let format = self.kind.row_format();
         let tiers = self.tiers.as_ref().expect("only tiered types have blocks");
         let [mut window, mut rows, mut means, mut balance] =
             [&tiers.window, &self.rows, &tiers.means, &tiers.balance].map(host::write);
@@ -72,20 +73,39 @@ impl Store {
         );
         workers.for_each(parts, |((mut window, mut rows), (mut means, mut balance)), scratch| {
             let mut head = TieredHead {
-                format: self.kind.row_format(),
+                format,
                 head_dim: self.head_dim,
                 window: window.row(0),
-                rows: rows.row(0),
-                means: means.row(0),
+                rows: &mut rows.row(0)[block * BLOCK_TOKENS * format.bytes(self.head_dim)..],
+                means: &mut means.row(0)[block * MEAN.bytes(self.head_dim)..],
                 balance: balance.row(0),
-                pairs: fresh.pairs,
+                pairs,
             };
-            work(&mut head, scratch);
+            match shift {
+                Shift::Retire => head.retire(isa, position == WINDOW_TOKENS, scratch),
+                Shift::Recall => head.recall(isa, position.saturating_sub(FIRST_TOKENS) % BLOCK_TOKENS, scratch),
+            }
         });
     }
 
     /// `row` counts the tokens that a tiered type has retired too.
-    fn store(&self, workers: &mut Workers, row: usize, fresh: &[f32]) {
+    fn store(&self, workers: &mut Workers, row: usize, mut fresh: &[f32]) {
+        let width = self.heads * self.head_dim;
+        for rows in self.live_rows(row..row + fresh.len() / width) {
+            let run;
+            (run, fresh) = fresh.split_at(rows.len() * width);
+            self.store_run(workers, rows.start, run);
+        }
+    }
+
+    /// Where positions that are not retired lie: in the window, or with none among the rows.
+    pub(crate) fn live_rows(&self, positions: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let retired = self.retired_tokens();
+        let paging = if self.tiers.is_some() { Paging::default() } else { self.paging() };
+        paging.runs(positions.start - retired..positions.end - retired)
+    }
+
+    fn store_run(&self, workers: &mut Workers, first: usize, fresh: &[f32]) {
         let (tensor, format) = match &self.tiers {
             Some(tiers) => (&tiers.window, RowFormat::Blocks(BlockType::F16)),
             None => (&self.rows, self.kind.row_format()),
@@ -94,7 +114,6 @@ impl Store {
         let isa = workers.isa;
         let head_dim = self.head_dim;
         let width = self.heads * head_dim;
-        let first = row - self.retired_tokens();
         let tokens = fresh.len() / width;
         let row_bytes = format.bytes(head_dim);
 

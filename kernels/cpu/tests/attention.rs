@@ -50,7 +50,7 @@ impl Side {
 
     fn rows(&self) -> Rows<'_> {
         let rotated = !matches!(self.format, Blocks(F32 | F16 | BF16));
-        Rows { format: self.format, bytes: &self.bytes, rotated, divisors: &self.divisors, means: &self.means }
+        Rows { rotated, divisors: &self.divisors, means: &self.means, ..Rows::plain(self.format, &self.bytes) }
     }
 }
 

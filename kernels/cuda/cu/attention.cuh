@@ -6,8 +6,8 @@
 // Query heads that share one pass over a KV head.
 constexpr u32 SHARED_HEADS = 4;
 constexpr u32 FEWEST_SPLIT_TOKENS = 32;
-// Of a split's keys, and of its values.
-constexpr u32 PREFETCHED_CACHE_BYTES = 32768;
+// Of a split.
+constexpr u32 PREFETCHED_PAGES = 3;
 
 struct Attend {
     Runs runs;
@@ -109,9 +109,10 @@ KERNEL(attend, THREADS, 3, Attend) {
     const u32 length = run.seen + token, share = max(FEWEST_SPLIT_TOKENS, (length + gridDim.z - 1) / gridDim.z);
     const u32 splits = (length + share - 1) / share, from = blockIdx.z * share, to = min(from + share, length);
     if (token >= run.tokens || blockIdx.z >= splits) return;
-    if (threadIdx.x < 2 && !run.sides[threadIdx.x].window) {
-        const Side& side = run.sides[threadIdx.x];
-        prefetch(stored_row(side, kv_head, from), min((to - from) * side.row_bytes, PREFETCHED_CACHE_BYTES));
+    if (const Side& side = run.sides[threadIdx.x % 2]; threadIdx.x < 2 * PREFETCHED_PAGES && !side.window) {
+        const u32 edge = ((from + side.skipped_rows) / PAGE_TOKENS + threadIdx.x / 2 + 1) * PAGE_TOKENS - side.skipped_rows;
+        const u32 begin = threadIdx.x < 2 ? from : edge - PAGE_TOKENS, end = min(edge, to);
+        if (begin < end) prefetch(stored_row(side, kv_head, begin), (end - begin) * side.row_bytes);
     }
     wait_for_inputs();
 
@@ -140,8 +141,10 @@ KERNEL(attend, THREADS, 3, Attend) {
             for (u32 h = 0; h < SHARED_HEADS; h++) hadamard(s.queries[h], lanes);
         }
         if (keys.kind == F16 && values.kind == F16) {
-            const u8* rows[2] = {stored_row(keys, kv_head, 0), stored_row(values, kv_head, 0)};
-            attend_over<4>(s, begin, end, lanes, [&](u32 side, u32 at, float* v) { decode<F16>(rows[side] + u64(at) * 2 * dim, unit, v); });
+            const u8* rows[2] = {keys.rows + u64(kv_head) * keys.row_count * 2 * dim, values.rows + u64(kv_head) * values.row_count * 2 * dim};
+            const u32* pages = keys.pages;
+            const u32 skipped = keys.skipped_rows;
+            attend_over<4>(s, begin, end, lanes, [&](u32 side, u32 at, float* v) { decode<F16>(rows[side] + u64(place_of(pages, at + skipped)) * 2 * dim, unit, v); });
         } else {
             attend_over<1>(s, begin, end, lanes, [&](u32 side, u32 at, float* v) { read_row(own, run.sides[side], dim, kv_head, at, retired, unit, v); });
         }

@@ -12,6 +12,7 @@ struct AttendTiles {
     // [token][head]: log₂ of the softmax's divisor so far. With `out`, it is all that the next stretch needs.
     float* logs;
     const u16* sides[2];  // [head][position][channel]
+    const u32* pages;     // of both sides, or null
     u32 head_rows[2];
     u32 tokens, heads, kv_heads, head_dim;
     // The stretch's positions, and how many of them the first token would see if it had no ends.
@@ -23,12 +24,14 @@ struct AttendTiles {
 };
 
 // Past the stretch's end it repeats the last row, which the mask hides.
-template <u32 DIM, u32 KEYS> DEVICE void start_tile(u16* tile, const u16* rows, u32 first, u32 count) {
+template <u32 DIM, u32 KEYS> DEVICE void start_tile(u16* tile, const u16* rows, u32 first, const AttendTiles& p) {
     constexpr u32 LANES = DIM / UNIT;
+    static_assert(PAGE_TOKENS % KEYS == 0);
+    rows += u64(place_of(p.pages, first)) * DIM;
 #pragma unroll
     for (u32 round = 0; round < KEYS * LANES / THREADS; round++) {
         const u32 row = round * (THREADS / LANES) + threadIdx.x / LANES, column = threadIdx.x % LANES * UNIT;
-        start_copy(tile + row * (DIM + UNIT) + column, rows + u64(min(first + row, count - 1)) * DIM + column);
+        start_copy(tile + row * (DIM + UNIT) + column, rows + min(row, p.count - 1 - first) * DIM + column);
     }
 }
 
@@ -45,7 +48,7 @@ template <u32 DIM, u32 TILES, bool BRAIN> DEVICE void attend_stretch(const Atten
     const u32 unmasked = seen_by(first), end = seen_by(first + QUERIES - 1);
     if (end == 0) return;
 
-    start_tile<DIM, KEYS>(keys, all_keys, 0, p.count);
+    start_tile<DIM, KEYS>(keys, all_keys, 0, p);
 #pragma unroll 4
     for (u32 at = UNIT * threadIdx.x; at < QUERIES * DIM; at += UNIT * THREADS) {
         float v[UNIT];
@@ -73,7 +76,7 @@ template <u32 DIM, u32 TILES, bool BRAIN> DEVICE void attend_stretch(const Atten
     for (u32 base = 0; base < end; base += KEYS) {
         finish_copies();
         __syncthreads();
-        start_tile<DIM, KEYS>(values, all_values, base, p.count);
+        start_tile<DIM, KEYS>(values, all_values, base, p);
         float scores[TILES][KEYS / 8][4] = {};
 #pragma unroll
         for (u32 channel = 0; channel < DIM; channel += 16) {
@@ -89,7 +92,7 @@ template <u32 DIM, u32 TILES, bool BRAIN> DEVICE void attend_stretch(const Atten
         }
         finish_copies();
         __syncthreads();
-        if (base + KEYS < end) start_tile<DIM, KEYS>(keys, all_keys, base + KEYS, p.count);
+        if (base + KEYS < end) start_tile<DIM, KEYS>(keys, all_keys, base + KEYS, p);
 
         if (base + KEYS > unmasked) {
 #pragma unroll

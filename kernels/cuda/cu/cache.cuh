@@ -6,7 +6,7 @@
 #include "cache_rows.cuh"
 
 // As `tare_quant::tiers` has them.
-constexpr u32 FIRST_TOKENS = 12, BLOCK_TOKENS = 64;
+constexpr u32 FIRST_TOKENS = 12, BLOCK_TOKENS = 64, PAGE_TOKENS = BLOCK_TOKENS;
 
 // One layer's keys, or its values. Each array has a share for every KV head.
 struct Side {
@@ -14,7 +14,8 @@ struct Side {
     u8* window;  // null unless the type is tiered
     u8* means;
     float* balance;  // [head][power, divisor][channel], or null
-    u32 kind, row_bytes, row_count, window_count, mean_count, rotated;
+    const u32* pages;  // as in `Paging`, or null
+    u32 kind, row_bytes, row_count, window_count, mean_count, rotated, skipped_rows, unused;
 };
 
 enum Shift : u32 { STAY, RETIRE, RECALL };
@@ -53,9 +54,13 @@ DEVICE const Fetched& fetch_run(const Runs& runs, u32 index) {
     return own;
 }
 
-DEVICE u8* stored_row(const Side& side, u32 head, u32 row) { return side.rows + (u64(head) * side.row_count + row) * side.row_bytes; }
+DEVICE u32 place_of(const u32* pages, u32 row) { return pages ? load<u32>(pages + row / PAGE_TOKENS) * PAGE_TOKENS + row % PAGE_TOKENS : row; }
+DEVICE u32 place_of(const Side& side, u32 row) { return place_of(side.pages, row + side.skipped_rows); }
+DEVICE u8* stored_row(const Side& side, u32 head, u32 row) { return side.rows + (u64(head) * side.row_count + place_of(side, row)) * side.row_bytes; }
 DEVICE u8* window_row(const Side& side, u32 dim, u32 head, u32 row) { return side.window + u64(head * side.window_count + row) * 2 * dim; }
-DEVICE u8* mean_row(const Side& side, u32 dim, u32 head, u32 block) { return side.means + (u64(head) * side.mean_count + block) * (2 + dim); }
+DEVICE u8* mean_row(const Side& side, u32 dim, u32 head, u32 block) {
+    return side.means + (u64(head) * side.mean_count + place_of(side, block * BLOCK_TOKENS) / BLOCK_TOKENS) * (2 + dim);
+}
 
 // The row of a position that is not retired.
 DEVICE u8* live_row(const Run& run, const Side& side, u32 dim, u32 head, u32 position) {

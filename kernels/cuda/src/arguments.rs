@@ -26,7 +26,10 @@ structs! {
     Grouped { inputs, experts, lists, out: u64; input_stride, out_stride, tokens, choices_a_token, down, is_bf16: u32; }
     Gather { results, choices, residual: u64; choices_a_token, hidden: u32; }
 
-    Side { rows, window, means, balance: u64; kind, row_bytes, row_count, window_count, mean_count, rotated: u32; }
+    Side {
+        rows, window, means, balance, pages: u64;
+        kind, row_bytes, row_count, window_count, mean_count, rotated, skipped_rows, unused: u32;
+    }
     Run { sides: [Side; 2]; row, position, seen, tokens, retired, shift: u32; }
     Runs { table, queries: u64; longest, heads, kv_heads, head_dim: u32; levels: [f32; 28]; }
     Pairs { channels, interleaved: u32; }
@@ -37,6 +40,7 @@ structs! {
     AttendTiles {
         queries, out, logs: u64;
         sides: [u64; 2];
+        pages: u64;
         head_rows: [u32; 2];
         tokens, heads, kv_heads, head_dim, count: u32;
         seen: i32;

@@ -130,7 +130,8 @@ impl Queue {
         let (row, tokens) = (run.row as usize, run.tokens as usize);
         let length = run.seen as usize + tokens - 1;
         let [keys, values] = run.sides;
-        let is_ready = keys.kind == values.kind && [BlockType::F16.id(), BlockType::BF16.id()].contains(&keys.kind);
+        let is_alike = keys.kind == values.kind && keys.skipped_rows == 0;
+        let is_ready = is_alike && [BlockType::F16.id(), BlockType::BF16.id()].contains(&keys.kind);
         let stretch =
             if is_ready { length } else { (self.workspace.unpacked.elem_count() / (kv_heads * head_dim)).max(1) };
 
@@ -144,6 +145,7 @@ impl Queue {
             out: self.bind(attention.out, &[row + tokens, heads, head_dim, 4])? + skipped_bytes,
             logs: self.bind_own(|own| &own.partials, &[tokens, heads, 4])?,
             sides: [keys.rows, values.rows],
+            pages: if is_ready { keys.pages } else { 0 },
             head_rows: [keys.row_count, values.row_count],
             tokens: run.tokens,
             heads: stored.heads,

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use candle_core::{Result, Tensor, bail};
+use tare_quant::pages::{PAGE_TOKENS, Paging};
 use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, Shift, WINDOW_TOKENS};
 use tare_quant::{BlockType, RowFormat};
 
@@ -17,6 +18,8 @@ pub struct Side<'a> {
     pub format: RowFormat,
     pub rows: &'a Tensor,
     pub tiers: Option<Tiers<'a>>,
+    /// Where the rows are a pool's: which are this sequence's, and the same table on the device. Both sides have one table.
+    pub pages: Option<(Paging<'a>, &'a Tensor)>,
 }
 
 /// What [`tare_quant::tiers`] keeps beside the rows.
@@ -98,6 +101,18 @@ impl Queue {
             (bound.means, bound.mean_count) = part(tiers.means, MEAN.bytes(head_dim))?;
             (bound.balance, balance_count) = part(tiers.balance, 4 * head_dim)?;
             has_room = matches!(balance_count, 0 | 2) && tiers_hold(&bound, run);
+        }
+        if let Some((Paging { table, skipped_rows }, on_device)) = side.pages {
+            let table = table.unwrap_or_default();
+            let rows = if side.tiers.is_some() {
+                run.retired.max(run.position.saturating_sub(FIRST_TOKENS))
+            } else {
+                run.end()
+            };
+            let is_within = |&page: &u32| (page as usize + 1) * PAGE_TOKENS <= row_count as usize;
+            has_room &= (rows == 0 || rows + skipped_rows <= table.len() * PAGE_TOKENS) && table.iter().all(is_within);
+            bound.pages = self.bind(on_device, &[table.len(), 4])?;
+            bound.skipped_rows = word(skipped_rows)?;
         }
         if !has_room {
             bail!("this cache cannot hold {} tokens, of which {} are retired", run.end(), run.retired);

@@ -16,7 +16,7 @@ const MOST_REMEMBERED: usize = 8192;
 const GRID_LIMITS: [usize; 3] = [i32::MAX as usize, 65_535, 65_535];
 /// For the kernels in which the last block to finish completes the work.
 pub(crate) const COUNTERS: usize = 4096;
-/// Room for 16 sequences in each of 200 layers. A longer list starts early.
+/// Room for 16 sequences in each of 190 layers. A longer list starts early.
 const TABLE_WORDS: usize = 1 << 16;
 /// In a block of most kernels.
 pub(crate) const THREADS: usize = 128;
@@ -82,11 +82,6 @@ impl Queue {
 
     pub fn device(&self) -> &Device {
         self.driver.device()
-    }
-
-    /// The launches that have not started.
-    pub fn waiting(&self) -> usize {
-        self.waiting.len()
     }
 
     /// Starts what is waiting. Call it before Candle reads or writes a tensor that a launch touches.

@@ -13,6 +13,7 @@ macro_rules! unrolled {
 
 mod cache_rows;
 mod format;
+pub mod pages;
 mod rounding;
 mod types;
 mod vector;

@@ -8,9 +8,10 @@ use crate::{all_logits, load, logits_after, options};
 fn the_tuned_kernels_match_transformers_in_decode_and_in_prefill() {
     for (model, few) in HYBRID_MODELS.into_iter().chain([HYBRID_FP8_MODEL]).zip([1, 4, 3].into_iter().cycle()) {
         // Any rounding to bf16 makes the FP8 one choose other experts at some positions.
-        let long = (model != HYBRID_FP8_MODEL).then_some((23, tolerance::HALF));
-        for (chunk_tokens, tolerance) in [(few, tolerance::F32)].into_iter().chain(long) {
-            let found = all_logits(&mut load(model, &options(Kernel::Tuned, "f32", chunk_tokens)), &tokens(model));
+        let long = (model != HYBRID_FP8_MODEL).then_some((23, "f16", tolerance::HALF));
+        // An f32 cache would keep a long pass off the tiled attention.
+        for (chunk_tokens, cache, tolerance) in [(few, "f32", tolerance::F32)].into_iter().chain(long) {
+            let found = all_logits(&mut load(model, &options(Kernel::Tuned, cache, chunk_tokens)), &tokens(model));
             tolerance.assert(&found, &expected_logits(model), &format!("{model}, chunks of {chunk_tokens}"));
         }
     }

@@ -15,9 +15,9 @@ fn a_bound_admits_the_plan_to_the_byte_and_says_what_else_would_fit() {
     assert_eq!((shortfall.needed_bytes, shortfall.memory.host_bytes, shortfall.on_gpu), (planned, planned - 1, false));
     assert!(format!("{shortfall:?}").len() < 200);
     let remedies = shortfall.remedies(&Source::Local { path: fixtures().join("dense"), name: None });
-    assert_eq!(remedies.iter().find_map(|remedy| remedy.context_tokens), Some(8191));
+    assert_eq!(remedies.iter().find_map(|remedy| remedy.context_tokens), Some(8192 - 64));
     assert_eq!(remedies.iter().find_map(|remedy| remedy.slots), Some(3));
-    assert!(tight.clone().context_tokens(8191).admit().is_ok() && tight.slots(3).admit().is_ok());
+    assert!(tight.clone().context_tokens(8192 - 64).admit().is_ok() && tight.slots(3).admit().is_ok());
 }
 
 #[test]

@@ -1,6 +1,9 @@
 //! Admission and scheduling, through `tare-engine` alone.
 
 mod admission;
+mod disk;
+mod pool;
+mod recorder;
 mod scheduler;
 
 use tare_engine::{Builder, Device, Engine, Kernel, Options, Spec};

@@ -1,39 +1,9 @@
-use std::sync::Arc;
-
 use tare_engine::{Answer, Error, Prompt, Request, Scheduler, Task, Tokenizer};
 use tare_tests::planted::Planted;
 use tare_tests::{expected_reply, tokens};
 
+use crate::recorder::{Recorder, finish};
 use crate::{builder, spec};
-
-/// Draws the same token again and again, and keeps every row of logits.
-#[derive(Default)]
-struct Recorder {
-    prompt: Vec<u32>,
-    draws: usize,
-    rows: Vec<Vec<f32>>,
-    is_paused: bool,
-    failure: Option<Arc<Error>>,
-}
-
-impl Task for Recorder {
-    fn prompt(&self) -> &[u32] {
-        &self.prompt
-    }
-
-    fn draw(&mut self, logits: &mut [f32]) -> Option<u32> {
-        self.rows.push(logits.into());
-        (self.rows.len() < self.draws).then_some(11)
-    }
-
-    fn fail(&mut self, error: Arc<Error>) {
-        self.failure = Some(error);
-    }
-
-    fn is_ready(&self) -> bool {
-        !self.is_paused
-    }
-}
 
 fn recorder(length: u32, draws: usize) -> Recorder {
     Recorder { prompt: (0..length).map(|at| 10 + (at * at + length) % 290).collect(), draws, ..Recorder::default() }
@@ -41,14 +11,6 @@ fn recorder(length: u32, draws: usize) -> Recorder {
 
 fn scheduler<T: Task>(model: &str, slots: usize) -> Scheduler<T> {
     Scheduler::new(builder(&spec(model)).slots(slots).load().unwrap()).unwrap()
-}
-
-fn finish<T: Task>(scheduler: &mut Scheduler<T>, tasks: impl IntoIterator<Item = T>) -> Vec<T> {
-    tasks.into_iter().for_each(|task| scheduler.submit(task));
-    while !scheduler.is_idle() {
-        scheduler.step();
-    }
-    std::iter::from_fn(|| scheduler.take_ended()).collect()
 }
 
 #[test]

@@ -11,7 +11,8 @@ use crate::backend::Feed;
 
 fn side(store: &Store) -> Side<'_> {
     let tiers = store.tiers.as_ref().map(|own| Tiers { window: &own.window, means: &own.means, balance: &own.balance });
-    Side { format: store.kind.row_format(), rows: &store.rows, tiers }
+    let pages = store.pages.as_ref().and_then(|pages| Some((store.paging(), pages.on_device.as_ref()?)));
+    Side { format: store.kind.row_format(), rows: &store.rows, tiers, pages }
 }
 
 impl Cuda {

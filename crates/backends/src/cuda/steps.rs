@@ -17,9 +17,6 @@ use crate::reference::{Products, Reference, embedded};
 const _: () = assert!(FEW_TOKENS == GpuScratch::FEW_TOKENS && BATCH_TOKENS == GpuScratch::BATCH_TOKENS);
 const _: () = assert!(tare_cuda::SPLITS == GpuScratch::SPLITS && Queue::OWN_BYTES == GpuScratch::QUEUE_BYTES);
 
-/// A pass starts once this many launches wait, so that the GPU works while the host lists the rest.
-const HEAD_START_LAUNCHES: usize = 24;
-
 pub struct Cuda {
     pub(super) model: Arc<Model>,
     pub(super) queue: Queue,
@@ -27,7 +24,6 @@ pub struct Cuda {
     /// In the current pass, and in the longest.
     rows: usize,
     pub(super) most_rows: usize,
-    has_started: bool,
     /// These have a row for each token of the longest pass: one for each value and each rotary.
     /// Values share tensors.
     pub(super) activations: HashMap<Value, Tensor>,
@@ -90,7 +86,6 @@ impl Cuda {
             portable: Reference::new(model.clone(), &device, Products::Stored),
             rows: 0,
             most_rows: scratch.rows,
-            has_started: false,
             activations,
             angles: model.rotaries.iter().map(|rotary| rows(rotary.turned())).collect::<Result<_>>()?,
             logits: words(scratch.logits)?,
@@ -211,7 +206,6 @@ impl Backend for Cuda {
         self.queue.flush()?;
         let positions: Vec<usize> = positions(feeds).collect();
         self.rows = positions.len();
-        self.has_started = false;
         for (rotary, angles) in self.model.rotaries.iter().zip(&self.angles) {
             self.queue.write(angles, &rotary.table(&positions))?;
         }
@@ -220,13 +214,7 @@ impl Backend for Cuda {
 
     fn run(&mut self, step: &Step, feeds: &mut [Feed], keep: Keep) -> Result<()> {
         self.queue_step(step, feeds, keep).inspect_err(|_| self.queue.clear())?;
-        if self.rows > BATCH_TOKENS {
-            self.queue.flush_once()?;
-        } else if !self.has_started && self.queue.waiting() >= HEAD_START_LAUNCHES {
-            self.has_started = true;
-            self.queue.flush()?;
-        }
-        Ok(())
+        if self.rows > BATCH_TOKENS { self.queue.flush_once() } else { Ok(()) }
     }
 
     fn borrows(&self, step: &Step) -> bool {

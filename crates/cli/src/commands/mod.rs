@@ -11,6 +11,7 @@ mod logits;
 mod quantize;
 mod run;
 mod serve;
+mod sizing;
 mod tokenize;
 
 use std::process::ExitCode;

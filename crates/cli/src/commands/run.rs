@@ -7,6 +7,7 @@ use serde_json::json;
 use tare_engine::{Completion, Engine, Request, Sampling, Sequence, Stop, peak_rss_bytes};
 use tare_text::{Chat, Delta, Prompt, Tokenizer};
 
+use crate::disk::DiskArgs;
 use crate::flags::{self, Flags};
 use crate::model::{self, Model, about};
 use crate::prompt::PromptArgs;
@@ -54,6 +55,8 @@ pub struct Args {
     stop: Vec<String>,
     #[command(flatten)]
     sampling: SamplingArgs,
+    #[command(flatten)]
+    disk: DiskArgs,
 }
 
 #[derive(clap::Args)]
@@ -103,6 +106,7 @@ impl SamplingArgs {
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+        let flags = &self.disk.planned(flags);
         let text = self.prompt.open()?;
         ensure!(text.is_some() || !(self.raw || flags.json), "--raw and --json need a PROMPT, --file or a pipe");
         let options = cache_choice::for_model(flags, flags.options(), &self.model)?;
@@ -137,7 +141,8 @@ impl Args {
             None => None,
         };
 
-        let engine = model.engine(flags, &options)?;
+        let engine = model.load(&self.disk.apply(model.builder(flags, &options)))?;
+        self.disk.note_if_unused(engine.plan());
         let request = Request { sampling, max_tokens: self.max_tokens, stop: self.stop };
         let mut speaker = Speaker { sequence: engine.sequence()?, engine, tokenizer, request, name: self.model };
         let load_s = started.elapsed().as_secs_f64();
@@ -165,12 +170,14 @@ impl Speaker {
     }
 
     fn report(&mut self, prompt: &Prompt, load_s: f64) -> Result<()> {
-        let Completion { reply, prefill, decode, .. } = self.generate(prompt, |_| ControlFlow::Continue(()))?;
+        let Completion { reply, prefill, decode, cached_tokens } =
+            self.generate(prompt, |_| ControlFlow::Continue(()))?;
         output::json(&json!({
             "text": reply.content,
             "reasoning": reply.reasoning,
             "tokens": reply.tokens,
             "prompt_tokens": prompt.tokens.len(),
+            "cached_tokens": cached_tokens,
             "stop": reply.stop,
             "device": self.engine.device().to_string(),
             "kernel": self.engine.kernel().to_string(),

@@ -7,30 +7,31 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use tare_engine::{Options, Remedy};
+use tare_engine::Options;
 use tare_formats::{Source, Spec};
-use tare_plan::{Advice, FreeMemory, Plan};
-use tare_server::{Access, Config, Loaded, Requested, Server, ServerPlan};
+use tare_plan::{FreeMemory, Settings};
+use tare_server::{Access, Config, Loaded, Server, ServerPlan};
 
+use super::sizing::{self, Room, Sizing};
 use crate::admission::{self, DoesNotFit};
+use crate::disk::DiskArgs;
 use crate::flags::Flags;
 use crate::model::{Model, about};
 use crate::table::{count, size};
-use crate::{cache_choice, memory, output};
-
-/// Running replies wait while a chunk of someone's prompt is read, so on the CPU it is shorter than elsewhere.
-const CPU_CHUNK_TOKENS: usize = 128;
+use crate::{memory, output};
 
 const EXAMPLES: &str = "\
-Without --memory, each model gets up to 4 slots of up to 8,192 tokens, as far as free memory allows. With it, the
-context grows towards the model's window, and then the slots towards 16. --slots and --ctx fix either.
+Without --memory, each model gets up to 4 slots and a cache of up to 32,768 tokens that they share, as far as free memory
+allows. With it, the cache grows towards a whole window for each slot, and then the slots towards 16. A conversation may
+grow to the model's window, as far as the cache goes. `tare fit --serve` shows the plan.
 
 Examples:
   tare serve Qwen/Qwen3-0.6B
   tare serve chat.gguf code.gguf --alias chat --alias code --memory 12GB --kv q8_0
+  tare serve coder.gguf --cache-tokens 64k --cache-dir ~/.cache/tare/prefixes
   TARE_API_KEY=secret tare serve m.gguf --host 0.0.0.0 --allow-host llm.example.com";
 
-/// Serve models over the OpenAI API, within a memory plan
+/// Serve models over OpenAI's and Anthropic's APIs, within a memory plan
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -46,18 +47,12 @@ pub struct Args {
     /// 0 takes any free port
     #[arg(long, default_value_t = 8080)]
     port: u16,
-    /// Main memory for everything, such as 8GB or 8GiB. The plan turns it into context and slots
+    /// Main memory for everything, such as 8GB or 8GiB. The plan turns it into cache and slots
     #[arg(long, value_name = "SIZE", value_parser = memory::parse_memory)]
     memory: Option<u64>,
-    /// Replies that each model writes at once, each with a cache of its own
+    /// Replies that each model writes at once
     #[arg(long, value_name = "N")]
     slots: Option<NonZeroUsize>,
-    /// Requests that may wait for each model's slots. More get 429
-    #[arg(long, value_name = "N", default_value_t = 32)]
-    queue: u16,
-    /// The largest request body [default: 1MiB, or 16 bytes for each token of context if that is more]
-    #[arg(long, value_name = "SIZE", value_parser = body_size)]
-    max_body: Option<usize>,
     /// Required of every request but /health. The variable keeps it out of the process list
     #[arg(long, value_name = "K", env = "TARE_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
@@ -70,11 +65,10 @@ pub struct Args {
     /// Seconds that requests have to finish after SIGTERM or Ctrl-C
     #[arg(long, value_name = "S", default_value_t = 300)]
     drain_timeout: u32,
-}
-
-fn body_size(text: &str) -> Result<usize, String> {
-    let bytes = memory::parse_size(text)?;
-    if bytes <= 1 << 30 { Ok(bytes as usize) } else { Err("must be at most 1GiB".into()) }
+    #[command(flatten)]
+    sizing: Sizing,
+    #[command(flatten)]
+    disk: DiskArgs,
 }
 
 impl Args {
@@ -83,10 +77,8 @@ impl Args {
         ensure!(aliases == 0 || aliases == models, "there are {models} models, and --alias names {aliases}");
         let access = self.access();
         access.check()?;
+        let flags = &self.disk.planned(flags);
         let mut options = flags.options().resolved()?;
-        if flags.chunk.is_none() && options.settings.gpu.is_none() {
-            options.settings.chunk_tokens = CPU_CHUNK_TOKENS;
-        }
         let plan = self.plan(flags, &mut options)?;
         // Before the download, so that a port in use is known at once. Connections wait until the models are loaded.
         let listener = TcpListener::bind((self.host.trim_matches(['[', ']']), self.port))
@@ -96,14 +88,20 @@ impl Args {
 
         let mut rows = Vec::new();
         for (Loaded { id, engine, .. }, plan) in loaded.iter().zip(&plan.models) {
-            let (slots, context) = (plan.settings.slots, plan.settings.context_tokens);
-            let (tokens, each, device) = (count(context as u64), size(plan.sequence_bytes()), engine.device());
-            output::note(format!("{id}: {slots} × {tokens} tokens of cache at {each} each (computed), on {device}"));
+            let Settings { slots, context_tokens: context, .. } = plan.settings;
+            let pool = plan.pool().context("a server's plans have pools")?;
+            output::note(format!(
+                "{id}: {slots} slots of up to {} tokens share a cache of {} at {} (computed), on {}",
+                count(context as u64),
+                count(pool.tokens() as u64),
+                size(pool.total_bytes()),
+                engine.device()
+            ));
             if plan.sequence_snapshot_bytes() > 0 {
                 let (snapshots, each) = (plan.extras().snapshots, size(plan.state_bytes()));
                 output::note(format!("{id}: {slots} × {snapshots} snapshots at {each} each (computed)"));
             }
-            rows.push(json!({"id": id, "slots": slots, "context": context, "snapshot_bytes": plan.snapshot_bytes()}));
+            rows.push(json!({"id": id, "slots": slots, "context": context, "cache_tokens": pool.tokens(), "snapshot_bytes": plan.snapshot_bytes()}));
         }
         if !address.ip().is_loopback() && access.api_key.is_none() {
             output::note("warning: anyone who can reach this address can use the server; see --api-key");
@@ -139,35 +137,9 @@ impl Args {
             self.models.iter().zip(tare_engine::read_all(&sources)).map(runnable).collect::<Result<Vec<_>>>()?;
         let free_bytes = FreeMemory::now().map_or(u64::MAX, |free| free.bytes);
         let (gpu_memory_bytes, gpu_origin) = memory::on_gpu(options)?;
-        let mut requested = Requested {
-            memory_bytes: self.memory.unwrap_or(free_bytes),
-            gpu_memory_bytes,
-            fill_memory: self.memory.is_some(),
-            slots: self.slots.map(NonZeroUsize::get),
-            context_tokens: flags.ctx,
-            queue: self.queue.into(),
-            body_bytes: self.max_body,
-            extras: flags.extras(),
-        };
-        if flags.kv_is_auto() {
-            cache_choice::choose(
-                flags,
-                options,
-                &ServerPlan::usual(&specs, &options.settings, requested.clone())?.budget(),
-            )?;
-        }
-        let mut plan = ServerPlan::choose(&specs, &options.settings, requested.clone())?;
-        if !plan.fits() && flags.options().leave_split_open() {
-            // One conversation of the usual length has a claim on the GPU before the last of the weights.
-            let one = Requested { slots: requested.slots.or(Some(1)), ..requested.clone() };
-            let fastest = ServerPlan::usual(&specs, &options.settings, one)?.budget().fastest_split();
-            if let Some(split) = fastest.and_then(|budget| budget.plans.first().map(Plan::split)) {
-                admission::note_split(&self.models.join(" and "), split);
-                *options = options.clone().with_split(split);
-                requested.extras.cpu_moe_layers = split.cpu_moe_layers;
-                plan = ServerPlan::choose(&specs, &options.settings, requested)?;
-            }
-        }
+        let memory_bytes = self.memory.unwrap_or(free_bytes);
+        let room = Room { memory_bytes, is_given: self.memory.is_some(), gpu_memory_bytes, slots: self.slots };
+        let plan = self.sizing.choose(&specs, room, flags, options)?;
         if !plan.fits() {
             return Err(misfit(&plan, &sources, &gpu_origin).into());
         } else if plan.total_bytes() > free_bytes {
@@ -183,8 +155,9 @@ impl Args {
         let mut aliases = self.alias.iter().cloned();
         let mut loaded = Vec::new();
         for ((model, tokenizer), plan) in models.into_iter().zip(tokenizers).zip(&plan.models) {
-            let model = Model { split: plan.gpu.as_ref().map(|_| plan.split()), ..model };
-            let engine = model.engine(flags, &Options { settings: plan.settings.clone(), ..options.clone() })?;
+            let options = Options { settings: plan.settings.clone(), ..options.clone() };
+            let engine = model.load(&self.disk.apply(model.builder(flags, &options).extras(plan.extras())))?;
+            self.disk.note_if_unused(plan);
             let id = aliases.next().unwrap_or_else(|| plan.spec().name.clone());
             loaded.push(Loaded { id, source: model.name, engine, tokenizer });
         }
@@ -201,19 +174,6 @@ fn misfit(plan: &ServerPlan, sources: &[Source], gpu_origin: &str) -> DoesNotFit
         let origin = if plan.requested.fill_memory { "given" } else { "free" };
         format!("{total}, of which {own} is for requests, and {memory} is {origin}")
     };
-    // The server's own buffers shrink with the context and the slots, which the models' advice cannot know.
-    let smaller = plan.nearest().into_iter().flatten().map(|near| Advice {
-        context_tokens: Some(near.longest_context()).filter(|&tokens| tokens != plan.longest_context()),
-        cache_type: None,
-        slots: Some(near.slots()).filter(|&slots| slots != plan.slots()),
-        total_bytes: near.total_bytes() + near.budget().gpu_bytes(),
-    });
-    let others =
-        tare_engine::remedies(sources, &budget).into_iter().filter(|it| it.context_tokens.or(it.slots).is_none());
-    let others = others.map(|mut remedy| {
-        remedy.total_bytes += plan.server_bytes();
-        remedy
-    });
-    let remedies: Vec<_> = smaller.map(Remedy::from).chain(others).collect();
+    let remedies = sizing::remedies(plan, sources);
     DoesNotFit(format!("the server does not fit: it needs {need}\n{}", admission::describe(&remedies)))
 }

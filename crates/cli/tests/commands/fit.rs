@@ -16,7 +16,7 @@ fn number(value: &Value) -> u64 {
 
 #[test]
 fn the_parts_make_the_total_and_one_byte_less_does_not_fit() {
-    let (chat, embedder) = (file(Gguf::qwen3(2).bytes()), file(Gguf::qwen3(1).number("qwen3.pooling_type", 3).bytes()));
+    let (chat, embedder) = (file(Gguf::qwen3(2).bytes()), file(Gguf::qwen3(1).number("qwen3.pooling_type", 1).bytes()));
     let models = ["fit", name(&chat), name(&embedder), "--slots", "3", "--memory"];
     let report = json(&[&models[..], &["8GiB"]].concat());
     let parts =

@@ -122,14 +122,14 @@ fn what_cannot_be_honoured_is_refused_by_name() {
     for (name, value) in faults.as_object().unwrap() {
         assert_eq!(server.post(CHAT, &chat(json!({name: value}))).error(400)["param"], **name);
     }
-    for (name, value) in json!({"suffix": "x", "best_of": 2, "prompt": [320], "echo": true}).as_object().unwrap() {
+    for (name, value) in json!({"suffix": "x", "best_of": 2, "prompt": [320]}).as_object().unwrap() {
         let request = with(&json!({"prompt": "a", "logprobs": 0}), json!({name: value}));
         assert_eq!(server.post(TEXT, &request).error(400)["param"], **name);
     }
     for body in [&b""[..], b"[]", b"{\"prompt\":", b"{\"prompt\": \"\xff\"}", "[".repeat(9999).as_bytes()] {
         assert_eq!(server.send("POST", TEXT, &[], body).error(400)["code"], "invalid_json");
     }
-    server.get("/v1/embeddings").error(404);
+    server.get("/v1/images").error(404);
     server.get(CHAT).error(405);
     server.ask(CHAT, &chat(json!({"store": false, "user": "me", "audio": null, "tools": [], "n": 1})));
 }

@@ -54,7 +54,7 @@ fn a_a_b_a_and_a_prefix_of_a_each_match_a_fresh_process() {
         let start = || Server::start(&["dense", "--slots", "1", "--kv", cache, "--device", "cpu"]);
         let (server, a) = (start(), ids(1, 150));
         let b = [&a[..70], &ids(2, 30)].concat();
-        for (prompt, reused) in [(&a[..], 0), (&a, 150), (&b, 64), (&a, 64), (&a[..110], 96), (&a[..9], 0)] {
+        for (prompt, reused) in [(&a[..], 0), (&a, 150), (&b, 64), (&a, 128), (&a[..110], 96), (&a[..9], 0)] {
             let answer = server.ask(TEXT, &greedy(prompt));
             assert_eq!(cached(&answer), reused);
             assert_eq!(answer["choices"], start().ask(TEXT, &greedy(prompt))["choices"], "{cache}, {reused} reused");

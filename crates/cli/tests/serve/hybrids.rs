@@ -38,7 +38,7 @@ fn a_turn_reads_what_is_new_and_gives_the_answer_of_a_fresh_process() {
     let memory = server.get("/v1/memory").json();
     let [plan, ledger] = ["plan", "ledger"].map(|side| &memory["models"][0][side]);
     let state_bytes = plan["state_bytes"].as_u64().unwrap();
-    assert_eq!([&plan["snapshot_bytes"], &ledger["snapshot_bytes"]], [4 * state_bytes, 2 * state_bytes]);
+    assert_eq!([&plan["snapshot_bytes"], &ledger["snapshot_bytes"]], [4 * state_bytes; 2]);
     assert_eq!([&plan["kv_bytes"], &plan["kv_used_bytes"]], [&ledger["kv_allocated_bytes"], &ledger["kv_used_bytes"]]);
 
     let salted = server.ask(CHAT, &with(&request(&first), json!({"cache_salt": "other"})));

@@ -11,8 +11,8 @@ fn memory(arguments: &[&str]) -> Value {
     Server::start(&[arguments, &["--device", "cpu"]].concat()).get("/v1/memory").json()
 }
 
-fn sizes(memory: &Value, model: usize) -> [u64; 2] {
-    ["slots", "context_tokens"].map(|key| memory["models"][model]["plan"][key].as_u64().unwrap())
+fn sizes(memory: &Value, model: usize) -> [u64; 3] {
+    ["slots", "context_tokens", "cache_tokens"].map(|key| memory["models"][model]["plan"][key].as_u64().unwrap())
 }
 
 fn total(memory: &Value) -> u64 {
@@ -20,25 +20,29 @@ fn total(memory: &Value) -> u64 {
 }
 
 #[test]
-fn memory_sets_the_context_and_then_the_slots() {
-    assert_eq!(sizes(&memory(&["dense"]), 0), [4, 8192]);
+fn memory_sets_the_pool_and_then_the_slots() {
+    assert_eq!(sizes(&memory(&["dense"]), 0), [4, 32_768, 32_768]);
+    assert_eq!(sizes(&memory(&["dense", "--slots", "1"]), 0), [1, 32_768, 32_768]);
+    assert_eq!(sizes(&memory(&["dense", "--cache-tokens", "100k"]), 0), [4, 40_960, 102_400]);
     let roomy = memory(&["dense", "scripted", "--memory", "4GB"]);
-    assert_eq!([sizes(&roomy, 0), sizes(&roomy, 1)], [[16, 40_960], [16, 4096]]);
-    for (slots, context) in [(4, 10_240), (2, 4096), (1, 1024)] {
-        let fixed = memory(&["dense", "dense/model.gguf", "--slots", &slots.to_string(), "-c", &context.to_string()]);
-        let chosen = memory(&["dense", "dense/model.gguf", "--memory", &total(&fixed).to_string()]);
-        assert_eq!((sizes(&chosen, 0), total(&chosen)), ([slots, context], total(&fixed)));
-        let less = memory(&["dense", "dense/model.gguf", "--memory", &(total(&fixed) - 1).to_string()]);
+    assert_eq!([sizes(&roomy, 0), sizes(&roomy, 1)], [[16, 40_960, 16 * 40_960], [16, 4096, 16 * 4096]]);
+    for (slots, pool) in [(4, 20_480), (2, 8192), (1, 1024)] {
+        let models = ["dense", "dense/model.gguf"];
+        let fixed =
+            memory(&[&models[..], &["--slots", &slots.to_string(), "--cache-tokens", &pool.to_string()]].concat());
+        let chosen = memory(&[&models[..], &["--memory", &total(&fixed).to_string()]].concat());
+        assert_eq!((sizes(&chosen, 0), total(&chosen)), ([slots, pool, pool], total(&fixed)));
+        let less = memory(&[&models[..], &["--memory", &(total(&fixed) - 1).to_string()]].concat());
         assert!(total(&less) < total(&fixed));
     }
-    assert_eq!(sizes(&memory(&["dense", "--memory", "4GB", "--slots", "3", "-c", "100"]), 0), [3, 100]);
+    assert_eq!(sizes(&memory(&["dense", "--memory", "4GB", "--slots", "3", "-c", "100"]), 0), [3, 100, 3 * 128]);
 }
 
 #[test]
 fn kv_auto_shrinks_the_cache_before_the_context() {
     let in_f16 = memory(&["dense"]);
     let auto = memory(&["dense", "--kv", "auto", "--memory", &(total(&in_f16) - 1).to_string()]);
-    assert!(sizes(&auto, 0)[0] == 4 && sizes(&auto, 0)[1] > sizes(&in_f16, 0)[1], "{auto}");
+    assert!(sizes(&auto, 0)[0] == 4 && sizes(&auto, 0)[2] > sizes(&in_f16, 0)[2], "{auto}");
 }
 
 #[test]
@@ -52,6 +56,8 @@ fn what_cannot_be_served_is_refused_before_listening() {
             1,
             "a shorter context: --ctx",
         ),
+        (&["dense", "-c", "2k", "--cache-tokens", "1k"], 2, "does not fit in --cache-tokens"),
+        (&["dense", "--cache-dir", "README.md"], 2, "cannot keep prefixes in README.md"),
         (&["dense", "dense"], 2, "--alias"),
         (&["dense", "--api-key", ""], 2, "API key"),
         (&["dense", "--allow-origin", "app.test"], 2, "not an origin"),
@@ -76,7 +82,7 @@ fn the_ledger_follows_each_models_cache() {
         server.await_memory(|memory| memory["models"][1]["ledger"]["slots"][0]["tokens"] == 110)["models"].take();
     let (plan, ledger) = (&models[1]["plan"], &models[1]["ledger"]);
     assert_eq!([&plan["kv_used_bytes"], &ledger["kv_used_bytes"]], [110 * TOKEN_BYTES; 2]);
-    assert_eq!(ledger["kv_allocated_bytes"], 600 * TOKEN_BYTES);
+    assert_eq!(ledger["kv_allocated_bytes"], 2 * 320 * TOKEN_BYTES);
     assert_eq!(models[0]["ledger"]["kv_used_bytes"], 0);
     assert_eq!(server.metric("tare_completion_tokens_total{model=\"d\"}"), 11.0);
     assert_eq!(server.metric(r#"tare_slots{model="a/\"b\""}"#), 2.0);

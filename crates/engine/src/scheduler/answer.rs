@@ -48,7 +48,7 @@ impl<'a> Answer<'a> {
         self.label
     }
 
-    /// The part of the prompt that its slot already held.
+    /// The part of the prompt that was not read again.
     pub fn cached_tokens(&self) -> usize {
         self.cached_tokens
     }

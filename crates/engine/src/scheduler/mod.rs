@@ -1,27 +1,28 @@
 //! Continuous batching. In each pass over the weights, every running reply advances by a token, and prompts are read in
-//! the rows that are left.
+//! the rows that are left. All share one pool of pages.
 
 mod answer;
+mod cache;
+mod queue;
 mod slot;
 mod task;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
-use tare_state::Sequence;
+use tare_state::{PoolLedger, Sequence};
 
 pub use self::answer::Answer;
+use self::cache::Cache;
+use self::queue::Queue;
 use self::slot::Slot;
-pub use self::task::{Reuse, Task};
+pub use self::task::{Output, Reuse, Task};
 use crate::engine::Engine;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
-/// An engine with all its slots, and the tasks that hold one or wait for one.
+/// An engine with its pool and its slots, and the tasks that hold a slot or wait for one.
 pub struct Scheduler<T> {
     engine: Engine,
-    slots: Vec<Slot<T>>,
-    waiting: VecDeque<T>,
-    ended: VecDeque<T>,
+    queue: Queue<T>,
     passes: u64,
 }
 
@@ -34,35 +35,25 @@ pub struct Pass {
 }
 
 impl<T: Task> Scheduler<T> {
-    /// Allocates the cache of each slot in the engine's plan.
-    pub fn new(engine: Engine) -> Result<Self> {
-        let slots =
-            (0..engine.plan().settings.slots).map(|_| engine.sequence().map(Slot::new)).collect::<Result<_>>()?;
-        Ok(Self { engine, slots, waiting: VecDeque::new(), ended: VecDeque::new(), passes: 0 })
+    /// Allocates the pool in the engine's plan. A plan that has none gets one with a whole context for each slot.
+    pub fn new(mut engine: Engine) -> Result<Self> {
+        let (pool, sequences) = engine.pool()?;
+        let cache = Cache { pool, disk: engine.disk.take(), snapshots: engine.plan().extras().snapshots };
+        Ok(Self { engine, queue: Queue::new(cache, sequences.into_iter().map(Slot::new).collect()), passes: 0 })
     }
 
     pub fn engine(&self) -> &Engine {
         &self.engine
     }
 
-    /// Tasks get slots in the order that they were submitted.
+    /// Tasks get slots in the order that they were submitted, except that one waits while another reads their common start.
     pub fn submit(&mut self, task: T) {
-        self.waiting.push_back(task);
+        self.queue.waiting.push_back(task);
     }
 
-    /// Gives the free slots to waiting tasks. [`Self::step`] starts with this.
+    /// Gives pages to running tasks, and the free slots to waiting ones. [`Self::step`] starts with this.
     pub fn fill_slots(&mut self) {
-        while let Some(index) = self.waiting.front().and_then(|task| slot::choose(&self.slots, task))
-            && let Some(mut task) = self.waiting.pop_front()
-        {
-            match self.engine.check_tokens(0, task.prompt()) {
-                Ok(()) => self.ended.extend(self.slots[index].begin(task, self.passes)),
-                Err(error) => {
-                    task.fail(Arc::new(error));
-                    self.ended.push_back(task);
-                }
-            }
-        }
+        self.queue.fill(&self.engine, self.passes);
     }
 
     /// One pass over the weights. The plan has rows for a chunk of one prompt beside every other slot's token.
@@ -77,17 +68,17 @@ impl<T: Task> Scheduler<T> {
         let chunk = self.engine.plan().settings.chunk_tokens;
         let mut rows_left = self.engine.plan().scratch.rows;
         let mut pass = Pass::default();
-        let mut chosen: Vec<&mut Slot<T>> = self.slots.iter_mut().collect();
+        let Queue { slots, cache, ended, .. } = &mut self.queue;
+        let mut chosen: Vec<&mut Slot<T>> = slots.iter_mut().filter(|slot| slot.can_advance()).collect();
         // Of the prompts, whichever has waited longest goes first, so a short one does not wait for all of a long one.
-        chosen.sort_by_key(|slot| (slot.is_reading_prompt(), slot.last_pass));
+        chosen.sort_by_key(|slot| (slot.is_reading(), slot.last_pass));
         chosen.retain_mut(|slot| {
-            let tally = if slot.is_reading_prompt() { &mut pass.prompt_tokens } else { &mut pass.reply_tokens };
-            let is_ready = slot.task.as_ref().is_some_and(Task::is_ready);
-            let Some(feed) = slot.feed(chunk).filter(|feed| is_ready && feed.tokens.len() <= rows_left) else {
+            let tally = if slot.is_reading() { &mut pass.prompt_tokens } else { &mut pass.reply_tokens };
+            let feed = slot.feed(chunk);
+            if feed.tokens.len() > rows_left {
                 return false;
-            };
-            if let Err(error) = self.engine.check_tokens(feed.sequence.tokens().len(), feed.tokens) {
-                self.ended.extend(slot.fail(Arc::new(error)));
+            } else if let Err(error) = self.engine.check_tokens(feed.sequence.tokens().len(), feed.tokens) {
+                ended.extend(cache.fail(slot, Arc::new(error)));
                 return false;
             }
             *tally += feed.tokens.len();
@@ -96,53 +87,95 @@ impl<T: Task> Scheduler<T> {
         });
 
         announce(pass);
-        let mut feeds: Vec<_> = chosen.iter_mut().filter_map(|slot| slot.feed(chunk)).collect();
-        let rows: Vec<_> = match self.engine.step_apart(&mut feeds) {
+        let mut finish = |slot: &mut Slot<T>, row: Result<&mut [f32], Arc<Error>>| {
+            slot.last_pass = self.passes;
+            let row = row.and_then(|row| cache.record(slot).map_err(Arc::new).and(Ok(row)));
+            ended.extend(match row.map(|row| slot.fed(row)) {
+                Ok(true) => None,
+                Ok(false) => cache.end(slot),
+                Err(error) => cache.fail(slot, error),
+            });
+        };
+        let (scoring, mut chosen): (Vec<_>, Vec<_>) = chosen.into_iter().partition(|slot| slot.is_scoring());
+        let wants_state = |slot: &&mut Slot<T>| slot.task.as_ref().is_some_and(|task| task.output() == Output::State);
+        let wanted_states: Vec<bool> = chosen.iter().map(wants_state).collect();
+        let mut feeds: Vec<_> = chosen.iter_mut().map(|slot| slot.feed(chunk)).collect();
+        let rows: Vec<_> = match self.engine.step_for(&mut feeds, &wanted_states) {
             Ok(rows) => rows.map(|row| row.map_err(Arc::new)).collect(),
             Err(error) => std::iter::repeat_n(Arc::new(error), feeds.len()).map(Err).collect(),
         };
-        for (slot, row) in chosen.into_iter().zip(rows) {
-            slot.last_pass = self.passes;
-            self.ended.extend(match row {
-                Ok(logits) => slot.fed(logits),
-                Err(error) => slot.fail(error),
-            });
+        chosen.into_iter().zip(rows).for_each(|(slot, row)| finish(slot, row));
+        for slot in scoring {
+            match score(&mut self.engine, slot, chunk) {
+                Ok(mut last) => finish(slot, Ok(&mut last)),
+                Err(error) => finish(slot, Err(Arc::new(error))),
+            }
         }
         pass
     }
 
     /// The next task that has ended, in the order that they did.
     pub fn take_ended(&mut self) -> Option<T> {
-        self.ended.pop_front()
+        self.queue.ended.pop_front()
     }
 
     /// Whether no task runs or waits.
     pub fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.slots.iter().all(|slot| slot.task.is_none())
+        self.queue.waiting.is_empty() && self.queue.slots.iter().all(|slot| slot.task.is_none())
     }
 
-    /// Each slot's cache, with the task that holds it.
+    /// Whether a task was kept back for want of pages when the slots were last filled.
+    pub fn is_short_of_pages(&self) -> bool {
+        self.queue.is_short_of_pages
+    }
+
+    /// Each slot's sequence, with the task that holds it.
     pub fn slots(&self) -> impl Iterator<Item = (&Sequence, Option<&T>)> {
-        self.slots.iter().map(|slot| (&slot.sequence, slot.task.as_ref()))
+        self.queue.slots.iter().map(|slot| (&slot.sequence, slot.task.as_ref()))
+    }
+
+    pub fn pool_ledger(&self) -> PoolLedger {
+        self.queue.cache.pool.ledger()
     }
 
     pub fn running(&mut self) -> impl Iterator<Item = &mut T> {
-        self.slots.iter_mut().filter_map(|slot| slot.task.as_mut())
+        self.queue.slots.iter_mut().filter_map(|slot| slot.task.as_mut())
     }
 
     pub fn waiting(&self) -> impl ExactSizeIterator<Item = &T> {
-        self.waiting.iter()
+        self.queue.waiting.iter()
     }
 
     /// Takes out the waiting tasks that `is_unwanted` picks.
     pub fn cancel_waiting(&mut self, mut is_unwanted: impl FnMut(&T) -> bool) -> Vec<T> {
-        let (cancelled, kept): (Vec<T>, Vec<T>) = self.waiting.drain(..).partition(|task| is_unwanted(task));
-        self.waiting = kept.into();
+        let (cancelled, kept): (Vec<T>, Vec<T>) = self.queue.waiting.drain(..).partition(|task| is_unwanted(task));
+        self.queue.waiting = kept.into();
         cancelled
     }
 
-    /// The same for running tasks. Their slots keep their tokens, for the next task to reuse.
+    /// The same for running tasks. What they have read stays in the pool, for the next task to reuse.
     pub fn cancel_running(&mut self, mut is_unwanted: impl FnMut(&T) -> bool) -> Vec<T> {
-        self.slots.iter_mut().filter_map(|slot| slot.task.take_if(|task| is_unwanted(task))).collect()
+        let Queue { slots, cache, .. } = &mut self.queue;
+        let unwanted = slots.iter_mut().filter(|slot| slot.task.as_ref().is_some_and(&mut is_unwanted));
+        unwanted.filter_map(|slot| cache.end(slot)).collect()
     }
+}
+
+/// Reads a chunk in a pass of its own, shows the task the logits before each next token of its prompt, and returns the last.
+fn score<T: Task>(engine: &mut Engine, slot: &mut Slot<T>, chunk: usize) -> Result<Vec<f32>> {
+    let mut task = slot.task.take().expect("a slot that scores has a task");
+    let (mut next, prompt_tokens) = (slot.held_tokens(), slot.prompt_tokens);
+    let feed = slot.feed(chunk);
+    let mut last = Vec::new();
+    let fed = engine.feed_all(feed.sequence, feed.tokens, &mut |logits| {
+        next += 1;
+        if next < prompt_tokens {
+            task.score(next, logits)
+        } else {
+            last = logits.into()
+        }
+        Ok(())
+    });
+    slot.task = Some(task);
+    fed.and(Ok(last))
 }

@@ -1,38 +1,51 @@
-//! A cache that tasks use in turn, and how much of it the next one keeps.
+//! A sequence that tasks use in turn, and what it is fed next.
 //!
 //! Attention's rounding depends on where a prompt is cut. So the cuts depend only on positions, never on the load, and a
 //! prefix is kept in a way that repeats a fresh run's bits wherever that costs little.
 
-use std::sync::Arc;
-
 use tare_backends::{Feed, exact_prefix};
-use tare_state::Sequence;
+use tare_state::{LEAST_SAVED_TOKENS, Pool, Prefix, Sequence, Trail};
 
-use super::task::Task;
-use crate::error::Error;
+use super::task::{Output, Task};
 
 pub(super) struct Slot<T> {
     pub sequence: Sequence,
     pub task: Option<T>,
-    /// What the task has drawn and the sequence does not hold yet.
-    drawn: Option<u32>,
+    pub pages: Pages,
+    /// The prompt, and then what the task has drawn. The sequence holds a start of it.
+    pub script: Vec<u32>,
     /// The length of the latest prompt, and of the part that the conversation's next prompt will start with.
-    prompt_tokens: usize,
+    pub prompt_tokens: usize,
     lasting_tokens: usize,
     /// What that prompt ended in; empty if it was not read to its end.
-    prompt_logits: Vec<f32>,
-    salt: Option<String>,
+    pub prompt_logits: Vec<f32>,
+    pub salt: Option<String>,
+    /// The positions still to come at which the recurrent state is saved.
+    pub forks: Vec<usize>,
+    pub trail: Option<Trail>,
+    /// Tasks are numbered as they get slots.
+    pub number: u64,
     /// The number of the pass that it was last in. 0, which sorts first, if its task has been in none.
     pub last_pass: u64,
 }
 
-/// The free slot that holds most of the task's prompt, unless taking it would throw away much more than it saves. Then it
-/// is the slot that has been unused longest.
-pub(super) fn choose<T: Task>(slots: &[Slot<T>], task: &T) -> Option<usize> {
-    let free = || (0..slots.len()).filter(|&index| slots[index].task.is_none());
-    let kept = free().map(|index| (slots[index].reusable(task), index));
-    let worthwhile = kept.filter(|&(kept, index)| kept > 0 && 2 * kept >= slots[index].lasting_tokens).max();
-    worthwhile.map(|(_, index)| index).or_else(|| free().min_by_key(|&index| slots[index].last_pass))
+/// How a slot stands with the pool.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Pages {
+    /// It has no task, or its task has had to give its pages up.
+    Released,
+    Held,
+    /// Its reply needs one more than it holds.
+    Short,
+}
+
+/// The most of what a prompt shares with another sequence that it can take over.
+pub(super) fn wanted_prefix(pool: &Pool, shared: usize, length: usize) -> usize {
+    if pool.has_own_cuts() { shared.min(length - 1) } else { exact_prefix(shared, length) }
+}
+
+pub(super) fn may_reuse(task: &impl Task) -> bool {
+    !task.reuse().afresh && task.output() != Output::EveryToken
 }
 
 impl<T: Task> Slot<T> {
@@ -40,102 +53,115 @@ impl<T: Task> Slot<T> {
         Self {
             sequence,
             task: None,
-            drawn: None,
+            pages: Pages::Released,
+            script: Vec::new(),
             prompt_tokens: 0,
             lasting_tokens: 0,
             prompt_logits: Vec::new(),
             salt: None,
+            forks: Vec::new(),
+            trail: None,
+            number: 0,
             last_pass: 0,
         }
     }
 
-    pub fn is_reading_prompt(&self) -> bool {
-        self.sequence.tokens().len() < self.prompt_tokens
+    pub fn held_tokens(&self) -> usize {
+        self.sequence.tokens().len()
     }
 
-    fn may_share(&self, task: &T) -> bool {
-        let reuse = task.reuse();
-        !reuse.afresh && reuse.salt == self.salt.as_deref()
+    /// Whether it is in its prompt, or is reading its reply again.
+    pub fn is_reading(&self) -> bool {
+        self.held_tokens() < self.prompt_tokens || self.held_tokens() + 1 < self.script.len()
     }
 
-    /// The tokens that it would keep for a task.
-    fn reusable(&self, task: &T) -> usize {
-        self.sequence.reusable(self.wanted_prefix(task))
+    /// Whether it needs the logits of every token that it is fed next.
+    pub fn is_scoring(&self) -> bool {
+        self.script.len() == self.prompt_tokens
+            && self.task.as_ref().is_some_and(|it| it.output() == Output::EveryToken)
     }
 
-    fn wanted_prefix(&self, task: &T) -> usize {
+    pub fn is_ready(&self) -> bool {
+        self.task.as_ref().is_some_and(Task::is_ready)
+    }
+
+    pub fn can_advance(&self) -> bool {
+        self.pages == Pages::Held && self.is_ready()
+    }
+
+    /// What its own sequence offers a new task.
+    pub fn own_prefix(&self, pool: &Pool, task: &T) -> Prefix {
         let prompt = task.prompt();
         let shared = self.sequence.shared_with(prompt);
-        if !self.may_share(task) {
+        let is_same_again = shared == prompt.len() && shared == self.prompt_tokens && !self.prompt_logits.is_empty();
+        let wanted = if !may_reuse(task) || task.reuse().salt != self.salt.as_deref() {
             0
-        } else if shared == prompt.len() && shared == self.prompt_tokens && !self.prompt_logits.is_empty() {
-            // The same prompt again.
+        } else if is_same_again && task.output() == Output::LastToken {
             shared
         } else if shared >= self.lasting_tokens && prompt.len() > self.prompt_tokens {
             // The same conversation, a turn later.
             shared.min(prompt.len() - 1)
-        } else if !self.sequence.recurrent_layers().is_empty() {
-            // It can go back only to a snapshot, where a fresh run is cut too.
+        } else if pool.is_recurrent() {
             shared.min(prompt.len() - 1)
         } else {
             exact_prefix(shared, prompt.len())
-        }
+        };
+        pool.own_prefix(&self.sequence, wanted)
     }
 
-    /// Starts a task whose prompt is not empty, after that many passes, and returns it if that also ends it.
-    pub fn begin(&mut self, mut task: T, passes: u64) -> Option<T> {
-        let cached_tokens = self.reusable(&task);
-        if task.begin(cached_tokens).is_break() {
-            return Some(task);
-        }
-        if !self.may_share(&task) {
-            self.sequence.truncate(0);
-        }
-        self.sequence.start_prompt(task.prompt(), cached_tokens, task.reuse().forks);
-        self.prompt_tokens = task.prompt().len();
+    /// Whether keeping so many tokens saves about as much as it throws away of the conversation that is here.
+    pub fn is_worth_taking(&self, kept_tokens: usize) -> bool {
+        kept_tokens > 0 && 2 * kept_tokens >= self.lasting_tokens
+    }
+
+    pub fn assign(&mut self, task: T, number: u64) {
+        task.prompt().clone_into(&mut self.script);
+        self.prompt_tokens = self.script.len();
         self.lasting_tokens = self.prompt_tokens.saturating_sub(task.reuse().passing_tokens);
         self.salt = task.reuse().salt.map(String::from);
-        self.task = Some(task);
-        if cached_tokens == self.prompt_tokens {
-            self.last_pass = passes;
-            return self.fed(&mut self.prompt_logits.clone());
-        }
-        self.prompt_logits.clear();
+        self.number = number;
         self.last_pass = 0;
-        None
+        self.task = Some(task);
     }
 
-    /// The prompt up to the next multiple of `chunk` or the next snapshot, or else the token last drawn. `None` if it has no task.
-    pub fn feed(&mut self, chunk: usize) -> Option<Feed<'_>> {
-        let task = self.task.as_ref()?;
-        let held = self.sequence.tokens().len();
-        let stop = self.sequence.next_fork().unwrap_or(usize::MAX).min(self.prompt_tokens);
-        let tokens = match self.is_reading_prompt() {
-            true => &task.prompt()[held..(held + 1).next_multiple_of(chunk).min(stop)],
-            false => self.drawn.as_slice(),
-        };
-        Some(Feed { sequence: &mut self.sequence, tokens })
-    }
-
-    /// Takes the logits that [`Self::feed`] led to, and returns the task if they end it.
-    pub fn fed(&mut self, logits: &mut [f32]) -> Option<T> {
-        let held = self.sequence.tokens().len();
-        let task = self.task.as_mut()?;
-        if held < self.prompt_tokens {
-            task.advance(held);
-            return None;
-        } else if held == self.prompt_tokens {
-            logits.clone_into(&mut self.prompt_logits);
+    /// Decides where the prompt gets snapshots: at the task's forks, or with none just before its last token; and where it
+    /// parts from what the pool had, since a third prompt is likely to part there too.
+    pub fn choose_forks(&mut self, pool: &mut Pool, shared_tokens: usize, most: usize) {
+        let held = self.held_tokens();
+        let last = self.prompt_tokens - 1;
+        let given = self.task.as_ref().map_or(&[][..], |task| task.reuse().forks);
+        let parting = Some(shared_tokens.min(last)).filter(|&shared| shared >= held + LEAST_SAVED_TOKENS);
+        let wanted = given.iter().copied().chain(given.is_empty().then_some(last)).chain(parting);
+        self.forks.clear();
+        for (rank, fork) in wanted.enumerate() {
+            // The first is for this conversation's next turn, and the others may be for any.
+            match pool.place_fork(fork, (rank > 0).then_some(self.prompt_tokens)) {
+                Some(fork) if fork <= held => pool.keep_snapshot(&self.sequence, fork),
+                Some(fork) if self.forks.len() < most && !self.forks.contains(&fork) => self.forks.push(fork),
+                _ => {}
+            }
         }
-        self.drawn = task.draw(logits);
-        self.task.take_if(|_| self.drawn.is_none())
     }
 
-    /// Ends the task after a failed pass, which may have left anything in the cache.
-    pub fn fail(&mut self, error: Arc<Error>) -> Option<T> {
-        self.sequence.truncate(0);
-        let mut task = self.task.take()?;
-        task.fail(error);
-        Some(task)
+    /// What it lacks of the script, up to the next multiple of `chunk` or the next snapshot.
+    pub fn feed(&mut self, chunk: usize) -> Feed<'_> {
+        let held = self.held_tokens();
+        let stop = self.forks.iter().copied().filter(|&fork| fork > held).fold(self.script.len(), usize::min);
+        Feed { sequence: &mut self.sequence, tokens: &self.script[held..(held + 1).next_multiple_of(chunk).min(stop)] }
+    }
+
+    /// Takes the row that [`Self::feed`] led to. Returns whether the task goes on.
+    pub fn fed(&mut self, row: &mut [f32]) -> bool {
+        let held = self.held_tokens();
+        let Some(task) = &mut self.task else { return false };
+        if held < self.script.len() {
+            if held < self.prompt_tokens {
+                task.advance(held);
+            }
+            return true;
+        } else if held == self.prompt_tokens && task.output() != Output::State {
+            row.clone_into(&mut self.prompt_logits);
+        }
+        task.draw(row).inspect(|&token| self.script.push(token)).is_some()
     }
 }

@@ -21,7 +21,19 @@ pub trait Task {
         Reuse::default()
     }
 
-    /// The task has a slot, which already holds that much of the prompt. A break ends it.
+    /// The same for as long as the scheduler has the task.
+    fn output(&self) -> Output {
+        Output::LastToken
+    }
+
+    /// Under [`Output::EveryToken`]: the logits that come before the prompt's token at `position`. They come in order, and
+    /// from the start again if the task loses its pages meanwhile.
+    fn score(&mut self, _position: usize, _logits: &[f32]) {}
+
+    /// The pool was full and an older task needed this one's pages. It keeps its slot, and what is lost is read again.
+    fn lose_pages(&mut self) {}
+
+    /// The task has a slot, and that much of the prompt need not be read. A break ends it.
     fn begin(&mut self, _cached_tokens: usize) -> ControlFlow<()> {
         ControlFlow::Continue(())
     }
@@ -33,6 +45,18 @@ pub trait Task {
     fn is_ready(&self) -> bool {
         true
     }
+}
+
+/// What a task needs of its prompt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Output {
+    /// The logits after it.
+    LastToken,
+    /// Those, and the logits before each of its tokens but the first. None of it is reused.
+    EveryToken,
+    /// In place of logits, [`Task::draw`] gets the last token's state after the final norm: an embedding.
+    State,
 }
 
 /// Which prefix of an earlier task's tokens a task may take over.

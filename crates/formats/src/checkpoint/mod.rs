@@ -9,7 +9,7 @@ mod tokenizer;
 use serde_json::{Map, Value};
 use tare_files::safetensors::Checkpoint;
 use tare_files::{Error, Fields, Opener, Result, Role, Stream, optional, printable};
-use tare_models::{Config, Description, Family, Shape, families};
+use tare_models::{Config, Description, Family, Pooling, Shape, families};
 
 pub(crate) use self::file_names::{CONFIG, SIDECARS, SPLIT_TOKENIZER, TOKENIZER};
 pub(crate) use self::tokenizer::{text_assets, tokenizer_files};
@@ -28,6 +28,13 @@ pub(crate) fn describe(opener: &Opener, Checkpoint { entry, files, tensors }: Ch
         }
         None => spec.incomplete = Some(format!("there is no {CONFIG} beside it")),
     }
+    // sentence-transformers keeps there how a text's states become one.
+    if let Some(model) = spec.description().filter(|model| model.shape.pooling.is_some())
+        && let Some(stream) = optional(opener.open(&entry.sibling("1_Pooling/config.json")?))?
+        && stream.json()?.get("pooling_mode_lasttoken") == Some(&false.into())
+    {
+        spec.describe(Description::new(model.family, Shape { pooling: None, ..model.shape.clone() }));
+    }
     Ok(spec)
 }
 
@@ -45,11 +52,15 @@ pub(crate) fn describe_config(stream: Stream) -> Result<Spec> {
     Ok(spec)
 }
 
+fn class_of<'a>(config: Fields<'a>) -> Result<Option<&'a str>> {
+    Ok(config.list("architectures")?.and_then(|classes| classes.first()?.as_str()))
+}
+
 fn apply_config(spec: &mut Spec, config: &Map<String, Value>) -> Result<()> {
     let origin = spec.origin.clone();
     let config = Fields::new(&origin, config);
-    let class = config.list("architectures")?.and_then(|classes| classes.first()?.as_str());
-    let by_class = class.map(|class| families::of_class(class).model_types.first().copied().unwrap_or(class));
+    let by_class =
+        class_of(config)?.map(|class| families::of_class(class).model_types.first().copied().unwrap_or(class));
     let Some(model_type) = config.text("model_type")?.or(by_class) else {
         spec.incomplete = Some("`model_type` is missing".into());
         return Ok(());
@@ -82,6 +93,11 @@ fn shape(spec: &Spec, family: &Family, outer: Fields) -> Result<Shape> {
     if lacks_head && spec.tensor("embed_tokens.weight").is_some() {
         shape.embeds = true;
         shape.tied = true;
+    }
+    let classifies =
+        spec.tensor("score.weight").is_some() || class_of(outer)?.is_some_and(|it| it.ends_with("Classification"));
+    if shape.embeds && !classifies && spec.architecture == "qwen3" {
+        shape.pooling = Some(Pooling::Embedding);
     }
     if packing::has_foreign_fp8_blocks(outer)? {
         shape.obstacles.push("its FP8 `weight_block_size` is not Qwen's, [128, 128]; use the model's GGUF".into());

@@ -18,7 +18,7 @@ pub static FAMILY: Family = Family {
     architectures: &["bert", "nomic-bert", "nomic-bert-moe", "jina-bert-v2"],
     defaults: &[],
     from_config,
-    from_gguf: |gguf| Ok(Shape { embeds: true, ..gguf.usual_shape(|_| true)? }),
+    from_gguf: |gguf| Ok(Shape { embeds: true, pooling: None, ..gguf.usual_shape(|_| true)? }),
     write,
     export: None,
 };

@@ -7,7 +7,7 @@ use tare_files::{Fields, Result, Tensor};
 
 use crate::names::{self, Name, bias_of};
 use crate::rope::{Rope, RopeScaling, yarn_scale};
-use crate::shape::{Biases, FeedForward, Heads, Layer, Mixer, Shape, derived_head_dim, routed};
+use crate::shape::{Biases, FeedForward, Heads, Layer, Mixer, Pooling, Shape, derived_head_dim, routed};
 
 pub struct GgufHeader<'a> {
     pub keys: Fields<'a>,
@@ -51,14 +51,21 @@ impl GgufHeader<'_> {
         let rows = self.tensor(names::EMBEDDING, None).and_then(|table| table.shape.first().copied());
         let listed = keys.count("vocab_size", VOCAB)?.map(|vocab| vocab as u64);
         let tokens = keys.map.get(TOKENS).and_then(|tokens| tokens["length"].as_u64());
+        let is_causal = keys.flag("attention.causal")? != Some(false);
+        let pooling_type = keys.number("pooling_type")?.unwrap_or(0.0);
         let has_bias = |name: Name| (self.find)(&bias_of(&name.in_gguf(Some(0)))).is_some();
         Ok(Shape {
             hidden,
             vocab: rows.or(listed).or(tokens).filter(|&vocab| vocab <= VOCAB as u64).unwrap_or(0) as usize,
             window_tokens: declared.map(|declared| rope.as_ref().map_or(declared, |rope| rope.window_tokens(declared))),
             tied: self.tensor(names::HEAD, None).is_none(),
-            embeds: keys.flag("attention.causal")? == Some(false)
-                || keys.number("pooling_type")?.is_some_and(|pooling| pooling > 0.0),
+            embeds: !is_causal || pooling_type > 0.0,
+            // llama.cpp's numbers.
+            pooling: match pooling_type {
+                3.0 if is_causal => Some(Pooling::Embedding),
+                4.0 if is_causal => Some(Pooling::Rank),
+                _ => None,
+            },
             biases: Biases {
                 qkv: has_bias(names::QUERY),
                 output: has_bias(names::OUTPUT),

@@ -4,6 +4,7 @@ mod blocks;
 mod body;
 mod chat;
 mod closing;
+mod embeddings;
 mod fields;
 mod fim;
 mod foreign;
@@ -17,6 +18,7 @@ mod prompts;
 mod record;
 mod refusal;
 mod request;
+mod rerank;
 mod respond;
 mod responses;
 mod run;
@@ -77,18 +79,28 @@ pub struct App {
 }
 
 impl App {
-    /// The model for a request. Any name or none reaches the only model, since agents send names of their own.
-    fn chosen(&self, fields: &mut Fields) -> Result<usize> {
+    /// The model for a request, among those that `can` do its `job`. Any name or none reaches the only one, since agents
+    /// send names of their own.
+    fn chosen_for(&self, fields: &mut Fields, job: &str, can: fn(&Model) -> bool) -> Result<usize> {
         let name = fields.take::<String>("model")?.filter(|name| !name.is_empty());
-        match (name.as_deref().map(|name| self.find(name)), &self.models[..]) {
-            (Some(Err(_)), [only]) => {
-                self.journal.once(format!("requests that name another model go to {}", only.id));
-                Ok(0)
+        let able: Vec<usize> = (0..self.models.len()).filter(|&index| can(&self.models[index])).collect();
+        let unable = |message: String| Err(Refusal::bad("model_not_supported", message).about("model"));
+        match (name.as_deref().map(|name| self.find(name)), &able[..]) {
+            (Some(Ok(index)), _) if !able.contains(&index) => unable(format!("{} cannot {job}", self.models[index].id)),
+            (_, []) => unable(format!("no model here can {job}")),
+            (Some(Err(_)), &[only]) => {
+                self.journal.once(format!("requests that name another model go to {}", self.models[only].id));
+                Ok(only)
             }
             (Some(found), _) => found,
-            (None, [_]) => Ok(0),
+            (None, &[only]) => Ok(only),
             (None, _) => Err(Refusal::invalid("model", format!("is required; choose from {}", self.ids()))),
         }
+    }
+
+    /// The model for a reply.
+    fn chosen(&self, fields: &mut Fields) -> Result<usize> {
+        self.chosen_for(fields, "generate text", |model| model.generates)
     }
 
     /// The same, for a dialect that needs the model before the request is read. The field stays.
@@ -122,6 +134,8 @@ pub fn router(app: Arc<App>, guard: Arc<Guard>) -> Router {
         .route("/v1/responses", post(responses::respond))
         .route("/v1/messages", post(messages::respond))
         .route("/v1/messages/count_tokens", post(|app, request| convert(app, messages::count_tokens, request)))
+        .route("/v1/embeddings", post(embeddings::respond))
+        .route("/v1/rerank", post(rerank::respond))
         .route("/infill", post(infill::respond))
         .route("/tokenize", post(|app, request| convert(app, tokens::tokenize, request)))
         .route("/detokenize", post(|app, request| convert(app, tokens::detokenize, request)))

@@ -14,7 +14,7 @@ use super::prompts::Prompts;
 use super::tools::Tools;
 use super::{App, Refusal, Result, chat, foreign, format, sampling, wire};
 use crate::buffers::Lease;
-use crate::job::{Input, Rules};
+use crate::job::{Input, Purpose, Rules};
 use crate::limits;
 use crate::model::Model;
 
@@ -61,6 +61,39 @@ impl Work {
         Self::from_fields(app, endpoint, prompts, fields)
     }
 
+    /// For texts of which only an embedding or a score is wanted. Each is counted against the pool as it is tokenized.
+    pub fn for_values(
+        app: &App,
+        model: usize,
+        purpose: Purpose,
+        param: &str,
+        texts: impl ExactSizeIterator<Item = Result<Input>>,
+    ) -> Result<Self> {
+        if !(1..=limits::TEXTS).contains(&texts.len()) {
+            return Err(Refusal::invalid(param, format!("must have from 1 to {} texts", limits::TEXTS)));
+        }
+        let mut lease = app.pool.lease(4 * app.models[model].hidden)?;
+        let mut inputs = Vec::new();
+        for input in texts {
+            let input = input?;
+            lease.grow(4 * input.prompt.tokens.capacity() + 2 * size_of::<Input>())?;
+            inputs.push(Arc::new(input));
+        }
+        Ok(Self {
+            endpoint: Endpoint::Text,
+            model,
+            inputs,
+            n: 1,
+            request: Request::default(),
+            rules: Arc::new(Rules { purpose, ..Rules::default() }),
+            echo: false,
+            stream: false,
+            stream_usage: false,
+            lease,
+            _place: place(&app.models[model])?,
+        })
+    }
+
     fn from_fields(app: &App, endpoint: Endpoint, prompts: Option<Prompts>, mut fields: Fields) -> Result<Self> {
         lift_options(&mut fields);
         let index = app.chosen(&mut fields)?;
@@ -97,17 +130,22 @@ impl Work {
             app.pool.could_hold(tokens.saturating_mul(wire::least_bytes_per_token(endpoint, &rules)))?;
         }
 
-        let place = model.places.clone().try_acquire_owned();
-        let _place = place.map_err(|_| Refusal::busy(format!("the queue for {} is full", model.id)))?;
+        let _place = place(model)?;
+        let longest = inputs.iter().map(|input| input.prompt.tokens.len()).max().unwrap_or(0);
         let held = inputs.iter().map(|input| 4 * input.prompt.tokens.capacity()).sum::<usize>()
             + rules.grammar.as_ref().map_or(0, String::capacity)
             + rules.xml_tools.as_ref().map_or(0, |tools| tools.bytes())
             + 2 * (size_of_val(&rules.bias[..]) + size_of_val(&rules.stop_tokens[..]))
+            + if rules.scores_prompt { longest * wire::least_bytes_per_token(endpoint, &rules) } else { 0 }
             + 2 * request.stop.iter().map(String::len).sum::<usize>();
         let (inputs, rules, lease) =
             (inputs.into_iter().map(Arc::new).collect(), Arc::new(rules), app.pool.lease(held)?);
         Ok(Self { endpoint, model: index, inputs, n, request, rules, echo, stream, stream_usage, lease, _place })
     }
+}
+
+fn place(model: &Model) -> Result<OwnedSemaphorePermit> {
+    model.places.clone().try_acquire_owned().map_err(|_| Refusal::busy(format!("the queue for {} is full", model.id)))
 }
 
 /// Ollama's clients put the sampling fields in `options`. A field at the top level wins.
@@ -126,7 +164,8 @@ fn lift_options(fields: &mut Fields) {
 /// reply may well be short.
 fn promised_tokens(model: &Model, input: &Input, request: &Request, rules: &Rules) -> usize {
     let room = model.context_tokens - input.prompt.tokens.len() + 1;
-    request.max_tokens.filter(|&most| most <= room).unwrap_or(rules.min_tokens.min(room))
+    let echoed = if rules.scores_prompt { input.prompt.tokens.len() } else { 0 };
+    echoed + request.max_tokens.filter(|&most| most <= room).unwrap_or(rules.min_tokens.min(room))
 }
 
 /// Reads what only `/v1/completions` has.
@@ -145,9 +184,7 @@ fn text(
         _ => fields.count("logprobs", 0..=limits::TOP_LOGPROBS)?,
     }
     .max(counted);
-    if echo && rules.top_logprobs.is_some() {
-        return Err(Refusal::unsupported("echo", " together with `logprobs`"));
-    }
+    rules.scores_prompt = echo && rules.top_logprobs.is_some();
     let prompts = prompts.ok_or_else(|| Refusal::invalid("prompt", "is required"))?.each();
     if prompts.len() * n > limits::CHOICES {
         return Err(Refusal::invalid("prompt", format!("and `n` ask for more than {} choices", limits::CHOICES)));

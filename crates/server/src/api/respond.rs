@@ -34,7 +34,8 @@ fn opening(run: &Run, index: usize) -> Stretch {
     let mut stretch = Stretch::default();
     if echo || endpoint == Endpoint::Text && rules.top_logprobs.is_some() {
         let prompt = run.model().tokenizer.decode(run.prompt(index));
-        stretch.offset = prompt.chars().count();
+        stretch.first_echoed = run.prompt(index).first().copied().filter(|_| rules.scores_prompt);
+        stretch.offset = if rules.scores_prompt { 0 } else { prompt.chars().count() };
         stretch.content = if echo { prompt } else { String::new() };
     }
     stretch
@@ -42,7 +43,8 @@ fn opening(run: &Run, index: usize) -> Stretch {
 
 fn choice<'a>(run: &'a Run, index: usize, stretch: &'a Stretch) -> Choice<'a> {
     let Work { endpoint, stream, ref rules, .. } = run.work;
-    let is_scored = rules.top_logprobs.is_some() && !(stream && stretch.scored.is_empty());
+    let is_scored =
+        rules.top_logprobs.is_some() && !(stream && stretch.scored.is_empty() && stretch.first_echoed.is_none());
     let logprobs = is_scored.then(|| Logprobs { endpoint, tokenizer: &run.model().tokenizer, stretch });
     Choice { index, said: stretch.said(endpoint, stream), logprobs, finish_reason: stretch.finish_reason }
 }

@@ -67,12 +67,16 @@ pub async fn memory(State(app): State<Arc<App>>) -> Response {
 
 fn model_memory(model: &Model, plan: &Plan) -> Value {
     let ledger = model.ledger();
-    let formula_bytes = ledger.sum(|slot| plan.cache.bytes(slot.tokens as u64).unwrap_or(0));
+    let pool = plan.pool().expect("a server's plans have pools");
+    let formula_bytes = ledger.used_by(pool.page_bytes, |slot| plan.cache.bytes(slot.tokens as u64).unwrap_or(0));
     json!({
         "id": model.id,
         "plan": {
             "slots": plan.settings.slots,
             "context_tokens": plan.settings.context_tokens,
+            "cache_tokens": pool.tokens(),
+            "pages": pool.pages,
+            "page_bytes": pool.page_bytes,
             "weights_bytes": plan.weights_bytes(),
             "kv_bytes": plan.kv_bytes(),
             "kv_used_bytes": formula_bytes,
@@ -96,9 +100,10 @@ fn model_memory(model: &Model, plan: &Plan) -> Value {
         },
         "ledger": {
             "basis": "read",
-            "kv_allocated_bytes": ledger.sum(|slot| slot.allocated_bytes),
-            "kv_used_bytes": ledger.sum(|slot| slot.used_bytes),
-            "snapshot_bytes": ledger.sum(|slot| slot.snapshot_bytes),
+            "kv_allocated_bytes": ledger.allocated_bytes(),
+            "kv_used_bytes": ledger.used_bytes(),
+            "snapshot_bytes": ledger.pool.snapshot_bytes,
+            "pages": {"held": ledger.pool.held_pages, "idle": ledger.pool.idle_pages, "free": ledger.pool.free_pages},
             "running": ledger.sum(|slot| slot.busy.into()),
             "waiting": ledger.waiting,
             "slots": ledger.slots,

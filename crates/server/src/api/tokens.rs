@@ -38,7 +38,7 @@ impl Serialize for Listing<'_> {
 pub fn tokenize(app: &App, body: &mut [u8]) -> Result<Buffer> {
     let Body { prompts, fields } = json_text::parse(body)?;
     let mut fields = Fields::new(String::new(), fields);
-    let model = &app.models[app.chosen(&mut fields)?];
+    let model = &app.models[app.chosen_for(&mut fields, "tokenize", |_| true)?];
     fields.only("parse_special", &[json!(true)])?;
     fields.only("return_token_strs", &[json!(false)])?;
     let with_pieces = fields.flag("with_pieces")?;
@@ -84,7 +84,7 @@ pub fn detokenize(app: &App, body: &mut [u8]) -> Result<Buffer> {
         prompt: &'a str,
     }
     let mut fields = Fields::new(String::new(), json_text::parse(body)?.fields);
-    let model = &app.models[app.chosen(&mut fields)?];
+    let model = &app.models[app.chosen_for(&mut fields, "tokenize", |_| true)?];
     let ids: Vec<u32> = fields.need("tokens")?;
     fields.finish(&app.journal);
     prompts::check_ids(model, &ids, "tokens")?;

@@ -85,6 +85,9 @@ pub struct Stretch {
     calls: Vec<Call>,
     /// Calls begun so far, in this stretch or before it.
     calls_begun: usize,
+    /// A scored prompt's first token, which has no probability, and how many more of its tokens begin `scored`.
+    pub first_echoed: Option<u32>,
+    echoed: usize,
     pub scored: Vec<Scored>,
     /// Characters of the tokens before this stretch.
     pub offset: usize,
@@ -119,8 +122,10 @@ impl Stretch {
                 }
             }
         }
-        bytes += progress.scored.as_ref().map_or(0, |scored| scored_bytes(scored.likeliest.len()));
-        self.scored.extend(progress.scored);
+        bytes +=
+            progress.echoed.iter().chain(&progress.scored).map(|it| scored_bytes(it.likeliest.len())).sum::<usize>();
+        self.echoed += progress.echoed.len();
+        self.scored.extend(progress.echoed.into_iter().chain(progress.scored));
         self.finish_reason = progress.ending.map(|ending| ending.reason);
         3 * bytes
     }
@@ -131,8 +136,21 @@ impl Stretch {
 
     /// The empty stretch that follows this one.
     pub fn following(&self, tokenizer: &Tokenizer) -> Self {
-        let characters = self.scored.iter().map(|scored| characters(tokenizer, scored.drawn.0));
-        Self { calls_begun: self.calls_begun, offset: self.offset + characters.sum::<usize>(), ..Self::default() }
+        let offset = self.offset + self.characters(tokenizer).sum::<usize>();
+        Self { calls_begun: self.calls_begun, offset, ..Self::default() }
+    }
+
+    fn tokens(&self) -> impl Iterator<Item = u32> {
+        self.first_echoed.into_iter().chain(self.scored.iter().map(|scored| scored.drawn.0))
+    }
+
+    /// The characters that begin in each of its tokens. An echo spells out special tokens, and a reply does not.
+    fn characters(&self, tokenizer: &Tokenizer) -> impl Iterator<Item = usize> {
+        let echoed = self.echoed + usize::from(self.first_echoed.is_some());
+        self.tokens().enumerate().map(move |(index, token)| {
+            let bytes = if index < echoed { tokenizer.token_bytes(token) } else { tokenizer.reply_bytes(token) };
+            bytes.iter().filter(|&&byte| byte & 0xC0 != 0x80).count()
+        })
     }
 
     /// The keys of a choice that hold the text.
@@ -169,11 +187,6 @@ impl Call {
         }
         call
     }
-}
-
-/// The characters that begin in a token.
-fn characters(tokenizer: &Tokenizer, token: u32) -> usize {
-    tokenizer.reply_bytes(token).iter().filter(|&&byte| byte & 0xC0 != 0x80).count()
 }
 
 /// Spelled out a token at a time while it is written, since it is a hundred times the size of the text.
@@ -224,13 +237,13 @@ impl Serialize for Logprobs<'_> {
                 }
                 listed
             };
-            let advance = |offset: &mut usize, scored: &Scored| {
-                Some(std::mem::replace(offset, *offset + characters(self.tokenizer, scored.drawn.0)))
-            };
-            map.serialize_entry("tokens", &Each(|| scored.iter().map(|it| self.spelling(it.drawn.0))))?;
-            map.serialize_entry("token_logprobs", &Each(|| scored.iter().map(|it| f64::from(it.drawn.1))))?;
-            map.serialize_entry("top_logprobs", &Each(|| scored.iter().map(likeliest)))?;
-            map.serialize_entry("text_offset", &Each(|| scored.iter().scan(self.stretch.offset, advance)))?;
+            let Self { stretch, tokenizer, .. } = self;
+            let advance = |offset: &mut usize, count: usize| Some(std::mem::replace(offset, *offset + count));
+            let each = || stretch.first_echoed.map(|_| None).into_iter().chain(scored.iter().map(Some));
+            map.serialize_entry("tokens", &Each(|| stretch.tokens().map(|token| self.spelling(token))))?;
+            map.serialize_entry("token_logprobs", &Each(|| each().map(|it| Some(f64::from(it?.drawn.1)))))?;
+            map.serialize_entry("top_logprobs", &Each(|| each().map(|it| it.map(likeliest))))?;
+            map.serialize_entry("text_offset", &Each(|| stretch.characters(tokenizer).scan(stretch.offset, advance)))?;
         }
         map.end()
     }

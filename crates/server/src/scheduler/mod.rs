@@ -82,11 +82,11 @@ impl Lane {
         if pass.prompt_tokens + pass.reply_tokens > 0 { Duration::ZERO } else { POLL_TIME }
     }
 
-    /// Drops the work of clients that have left, and of those that hold a wanted slot without reading.
+    /// Drops the work of clients that have left, and of those that hold a wanted slot or wanted pages without reading.
     fn sweep(&mut self) {
         let mut abandoned = self.tasks.cancel_waiting(Running::is_abandoned).len();
         let free = self.tasks.slots().filter(|(_, task)| task.is_none()).count();
-        let mut wanted = self.tasks.waiting().len().saturating_sub(free);
+        let mut wanted = self.tasks.waiting().len().saturating_sub(free).max(self.tasks.is_short_of_pages().into());
         let cancelled = self.tasks.cancel_running(|task| {
             let goes = task.is_abandoned() || wanted > 0 && task.paused_for() > limits::PAUSE_TIME;
             wanted = wanted.saturating_sub(goes.into());
@@ -101,7 +101,7 @@ impl Lane {
         let load = [self.tasks.running().count(), waiting];
         if self.published.is_none_or(|(when, before)| before != load || when.elapsed() > LEDGER_TIME) {
             let slots = self.tasks.slots().map(|(sequence, task)| SlotLedger::of(sequence, task.is_some())).collect();
-            self.model.publish(Ledger { slots, waiting });
+            self.model.publish(Ledger { slots, waiting, pool: self.tasks.pool_ledger() });
             self.published = Some((Instant::now(), load));
         }
     }

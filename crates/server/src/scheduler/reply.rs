@@ -111,7 +111,8 @@ impl Reply {
         let stop_string = (stop == Some(Stop::StopString) && !is_past_last_line)
             .then(|| matched_stop(&model.tokenizer, self.generation.tokens(), &job.request.stop))
             .flatten();
-        let shown = token.filter(|token| !ends.contains(token));
+        // Those who score a prompt drop the last entry unseen.
+        let shown = token.filter(|token| rules.scores_prompt || !ends.contains(token));
         Ok(Progress {
             reasoning: if rules.hides_reasoning { String::new() } else { delta.reasoning },
             pieces,
@@ -123,6 +124,7 @@ impl Reply {
                 completion_tokens,
                 reasoning_tokens,
             }),
+            ..Progress::default()
         })
     }
 }
@@ -196,7 +198,7 @@ fn penalise<'a>(logits: &mut [f32], penalties: &RecentPenalties, tokens: impl Do
 }
 
 /// The log probabilities of `drawn` and of the `count` likeliest tokens.
-fn score(logits: &[f32], drawn: u32, count: usize) -> Scored {
+pub fn score(logits: &[f32], drawn: u32, count: usize) -> Scored {
     let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     let log_total = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum::<f64>().ln() as f32;
     let mut likeliest: Vec<(u32, f32)> = Vec::with_capacity(count + 1);

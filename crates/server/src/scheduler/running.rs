@@ -4,12 +4,12 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tare_engine::{Error, Reuse, Task};
+use tare_engine::{Error, Output, Reuse, Task};
 
-use super::reply::Reply;
-use crate::job::{Event, Failure, Job};
+use super::reply::{self, Reply};
+use crate::job::{Ending, Event, Failure, Job, Progress, Purpose, Scored};
 use crate::journal::Journal;
-use crate::model::Model;
+use crate::model::{Judge, Model};
 
 /// Reading a prompt is logged this often, and also after each quarter of one that has [`LONG_PROMPT_TOKENS`].
 const PROGRESS_TIME: Duration = Duration::from_secs(5);
@@ -21,6 +21,9 @@ pub struct Running {
     journal: Journal,
     /// Made once the job has a slot, since its grammar is in that slot's share of the plan.
     reply: Option<Reply>,
+    cached_tokens: usize,
+    /// The prompt's tokens that have been scored. The request has counted them against its buffers.
+    echoed: Vec<Scored>,
     last_sent: Instant,
     /// When the prompt's progress was last logged, and the tokens then held.
     logged_at: Instant,
@@ -30,7 +33,17 @@ pub struct Running {
 impl Running {
     pub fn new(model: Arc<Model>, job: Job, journal: Journal) -> Self {
         let now = Instant::now();
-        Self { model, job, journal, reply: None, last_sent: now, logged_at: now, logged_tokens: 0 }
+        Self {
+            model,
+            job,
+            journal,
+            reply: None,
+            cached_tokens: 0,
+            echoed: Vec::new(),
+            last_sent: now,
+            logged_at: now,
+            logged_tokens: 0,
+        }
     }
 
     pub fn is_abandoned(&self) -> bool {
@@ -71,18 +84,35 @@ impl Task for Running {
         reuse
     }
 
+    fn output(&self) -> Output {
+        match (self.job.rules.purpose, &self.model.judge) {
+            (Purpose::Embedding, _) | (Purpose::Relevance, Some(Judge::Direction(_))) => Output::State,
+            _ if self.job.rules.scores_prompt => Output::EveryToken,
+            _ => Output::LastToken,
+        }
+    }
+
+    fn score(&mut self, position: usize, logits: &[f32]) {
+        let scored = reply::score(logits, self.prompt()[position], self.job.rules.top_logprobs.unwrap_or(0));
+        self.echoed.truncate(position - 1);
+        self.echoed.reserve_exact(self.prompt().len() - position);
+        self.echoed.push(scored);
+    }
+
     fn is_ready(&self) -> bool {
         self.job.events.capacity() > 0 && !self.is_abandoned()
     }
 
     fn begin(&mut self, cached_tokens: usize) -> ControlFlow<()> {
-        match Reply::new(&self.model, &self.job, cached_tokens) {
-            Ok(reply) => self.reply = Some(reply),
+        let is_reply = self.job.rules.purpose == Purpose::Reply;
+        match is_reply.then(|| Reply::new(&self.model, &self.job, cached_tokens)).transpose() {
+            Ok(reply) => self.reply = reply,
             Err(failure) => {
                 self.send(Err(failure));
                 return ControlFlow::Break(());
             }
         }
+        self.cached_tokens = cached_tokens;
         self.model.metrics.prompt_tokens.inc_by(self.prompt().len() as u64);
         self.model.metrics.cached_tokens.inc_by(cached_tokens as u64);
         self.logged_at = Instant::now();
@@ -104,12 +134,27 @@ impl Task for Running {
         }
     }
 
+    fn lose_pages(&mut self) {
+        self.model.metrics.recomputed.inc();
+        self.journal
+            .once(format!("{}'s cache is full, so some replies are read again; see --cache-tokens", self.model.id));
+    }
+
     fn draw(&mut self, logits: &mut [f32]) -> Option<u32> {
-        let reply = self.reply.as_mut()?;
+        let Some(reply) = &mut self.reply else {
+            let judge = self.model.judge.as_ref().filter(|_| self.job.rules.purpose == Purpose::Relevance);
+            let values = judge.map_or_else(|| logits.to_vec(), |judge| vec![judge.relevance(logits)]);
+            let cached_tokens = self.cached_tokens;
+            let ending =
+                Ending { reason: "stop", stop_string: None, cached_tokens, completion_tokens: 0, reasoning_tokens: 0 };
+            self.send(Ok(Progress { values, ending: Some(ending), ..Progress::default() }));
+            return None;
+        };
         if reply.last_token().is_none() {
             self.model.metrics.first_token.observe(self.job.submitted.elapsed().as_secs_f64());
         }
-        let event = reply.draw(&self.model, &self.job, logits);
+        let echoed = std::mem::take(&mut self.echoed);
+        let event = reply.draw(&self.model, &self.job, logits).map(|progress| Progress { echoed, ..progress });
         let token = reply.last_token().copied();
         if self.send(event) { token } else { None }
     }

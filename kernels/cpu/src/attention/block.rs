@@ -201,8 +201,8 @@ impl Pass<'_> {
         let (stride, channels) = (R::FORMAT.bytes(self.head_dim), self.queries.len());
         let mean = if R::PREFIX > 0 { rows.mean(s, range.start, self.mean) } else { None };
         let (filled, rest) = self.decoded.split_at_mut(range.len() * channels);
-        for (row, out) in rows.bytes[range.start * stride..].chunks_exact(stride).zip(filled.chunks_exact_mut(channels))
-        {
+        let stored = &rows.bytes[rows.paging.place(range.start) * stride..];
+        for (row, out) in stored.chunks_exact(stride).zip(filled.chunks_exact_mut(channels)) {
             Streams { first: row.as_ptr(), stride }.lines(TOKENS, 0, stride).for_each(prefetch::near);
             decode_row::<S, R, UNIT>(s, row, &mut out[..self.head_dim]);
             for (out, mean) in out.chunks_exact_mut(S::LANES).zip(mean.unwrap_or(&[]).chunks_exact(S::LANES)) {

@@ -1,6 +1,7 @@
 //! Reading the rows of a cache.
 
 use crate::simd::Simd;
+use tare_quant::pages::Paging;
 use tare_quant::{BlockType, RowFormat, levels, tiers};
 
 /// One head's rows, a token each.
@@ -8,6 +9,8 @@ use tare_quant::{BlockType, RowFormat, levels, tiers};
 pub struct Rows<'a> {
     pub format: RowFormat,
     pub bytes: &'a [u8],
+    /// Where each row is among them. No tile straddles two pages.
+    pub paging: Paging<'a>,
     /// Rows were multiplied by [`tare_quant::hadamard`].
     pub rotated: bool,
     /// Before that, their channels were divided by these. Empty when they were not.
@@ -19,7 +22,7 @@ pub struct Rows<'a> {
 impl<'a> Rows<'a> {
     /// Rows that hold values as they are.
     pub fn plain(format: RowFormat, bytes: &'a [u8]) -> Self {
-        Self { format, bytes, rotated: false, divisors: &[], means: &[] }
+        Self { format, bytes, paging: Paging::default(), rotated: false, divisors: &[], means: &[] }
     }
 
     /// Decodes the mean that goes with a row into `mean`, if there is one.
@@ -28,7 +31,7 @@ impl<'a> Rows<'a> {
         if self.means.is_empty() {
             return None;
         }
-        let stored = &self.means[row / tiers::BLOCK_TOKENS * tiers::MEAN.bytes(mean.len())..];
+        let stored = &self.means[self.paging.place(row) / tiers::BLOCK_TOKENS * tiers::MEAN.bytes(mean.len())..];
         decode_row::<S, Levels<8>, 32>(s, stored, mean);
         Some(mean)
     }

@@ -103,7 +103,7 @@ struct Tile<'a> {
 impl<'a> Tile<'a> {
     fn new(rows: &Rows<'a>, head_dim: usize, range: &Range<usize>) -> Self {
         let stride = rows.format.bytes(head_dim);
-        Self { bytes: &rows.bytes[range.start * stride..], stride, count: range.len() }
+        Self { bytes: &rows.bytes[rows.paging.place(range.start) * stride..], stride, count: range.len() }
     }
 
     /// Fetches the `turn`th `bytes` of the tile after next, whose quarters are streams, and as much from just ahead.

@@ -51,6 +51,7 @@ pub struct TieredHead<'a> {
     pub format: RowFormat,
     pub head_dim: usize,
     pub window: &'a mut [u8],
+    /// These two start at the block that moves.
     pub rows: &'a mut [u8],
     pub means: &'a mut [u8],
     /// For keys, each channel's power in the queries and then its divisor. Empty for values.
@@ -59,11 +60,11 @@ pub struct TieredHead<'a> {
 }
 
 impl TieredHead<'_> {
-    /// Moves the oldest recent tokens of a full window into `block`.
-    pub fn retire(&mut self, isa: Isa, block: usize, scratch: &mut [f32]) {
+    /// Moves the oldest recent tokens of a full window into the block.
+    pub fn retire(&mut self, isa: Isa, is_first: bool, scratch: &mut [f32]) {
         let (dim, row_bytes) = (self.head_dim, self.format.bytes(self.head_dim));
         let (mean, tokens) = scratch[..scratch_words(dim)].split_at_mut(dim);
-        let balancing = block == 0 && !self.balance.is_empty();
+        let balancing = is_first && !self.balance.is_empty();
         let tokens = &mut tokens[..if balancing { 2 } else { 1 } * BLOCK_TOKENS * dim];
         for (halves, token) in self.window.chunks_exact(2 * dim).skip(FIRST_TOKENS).zip(tokens.chunks_exact_mut(dim)) {
             vectorized!(isa, |s| decode_row::<_, F16, 32>(s, halves, token));
@@ -80,10 +81,10 @@ impl TieredHead<'_> {
             mean.iter_mut().zip(&*token).for_each(|(mean, value)| *mean += value / BLOCK_TOKENS as f32);
         }
         // Rows are centred on the mean as stored, so its rounding costs nothing.
-        let stored = &mut self.means[block * MEAN.bytes(dim)..][..MEAN.bytes(dim)];
+        let stored = &mut self.means[..MEAN.bytes(dim)];
         MEAN.encode(mean, stored);
         vectorized!(isa, |s| decode_row::<_, Levels<8>, 32>(s, stored, mean));
-        let rows = self.rows[block * BLOCK_TOKENS * row_bytes..].chunks_exact_mut(row_bytes);
+        let rows = self.rows.chunks_exact_mut(row_bytes);
         for (token, row) in tokens.chunks_exact_mut(dim).zip(rows) {
             token.iter_mut().zip(&*mean).for_each(|(value, mean)| *value -= mean);
             self.format.encode(token, row);
@@ -92,13 +93,13 @@ impl TieredHead<'_> {
         self.window.copy_within(kept, FIRST_TOKENS * 2 * dim);
     }
 
-    /// Brings the first `tokens` of `block` back into the window, as they were quantised, after a cut.
-    pub fn recall(&mut self, isa: Isa, block: usize, tokens: usize, scratch: &mut [f32]) {
+    /// Brings the first `tokens` of the block back into the window, as they were quantised, after a cut.
+    pub fn recall(&mut self, isa: Isa, tokens: usize, scratch: &mut [f32]) {
         let (dim, row_bytes) = (self.head_dim, self.format.bytes(self.head_dim));
         let (mean, token) = scratch[..2 * dim].split_at_mut(dim);
-        MEAN.decode(&self.means[block * MEAN.bytes(dim)..], mean);
+        MEAN.decode(self.means, mean);
         for index in 0..tokens {
-            self.format.decode(&self.rows[(block * BLOCK_TOKENS + index) * row_bytes..], token);
+            self.format.decode(&self.rows[index * row_bytes..], token);
             token.iter_mut().zip(&*mean).for_each(|(value, mean)| *value += mean);
             hadamard(isa, token);
             token.iter_mut().zip(self.divisors()).for_each(|(value, divisor)| *value *= divisor);

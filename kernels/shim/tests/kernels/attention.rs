@@ -59,7 +59,7 @@ impl Cache {
 
     fn side(&self) -> Side<'_> {
         let tiers = self.tiers.as_ref().map(|[window, means, balance]| Tiers { window, means, balance });
-        Side { format: self.format, rows: &self.rows, tiers }
+        Side { format: self.format, rows: &self.rows, tiers, pages: None }
     }
 
     /// What the cache now holds, by the scalar decoders.

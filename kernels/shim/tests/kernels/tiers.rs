@@ -5,7 +5,7 @@ use tare_cpu::Isa;
 use tare_cpu::attention::{TieredHead, scratch_words};
 use tare_cuda::HEAD_SIZES;
 use tare_quant::RowFormat::Levels;
-use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, Shift, WINDOW_TOKENS};
+use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, Shift, WINDOW_TOKENS};
 
 use crate::attention::{Cache, Case, KV_HEADS, PLAIN, step};
 use crate::{Random, dot, queue};
@@ -27,21 +27,21 @@ fn shift_on_the_cpu(cache: &Cache, case: Case) {
     let [mut window_bytes, mut rows, mut mean_bytes] =
         [window, &cache.rows, means].map(|tensor| tensor.flatten_all().unwrap().to_vec1::<u8>().unwrap());
     let mut balances = balance.flatten_all().unwrap().to_vec1::<f32>().unwrap();
+    let block = case.retired / BLOCK_TOKENS - usize::from(case.shift == Some(Shift::Retire));
     for head in 0..KV_HEADS {
         let mut own = TieredHead {
             format: case.formats[0],
             head_dim: case.head_dim,
             window: share(&mut window_bytes, head),
-            rows: share(&mut rows, head),
-            means: share(&mut mean_bytes, head),
+            rows: &mut share(&mut rows, head)[block * BLOCK_TOKENS * case.formats[0].bytes(case.head_dim)..],
+            means: &mut share(&mut mean_bytes, head)[block * MEAN.bytes(case.head_dim)..],
             balance: share(&mut balances, head),
             pairs: case.pairs(),
         };
         let scratch = &mut vec![0.0; scratch_words(1, case.head_dim)];
-        let blocks = case.retired / BLOCK_TOKENS;
         match case.shift {
-            Some(Shift::Retire) => own.retire(Isa::best(), blocks - 1, scratch),
-            _ => own.recall(Isa::best(), blocks, case.position - FIRST_TOKENS - case.retired, scratch),
+            Some(Shift::Retire) => own.retire(Isa::best(), block == 0, scratch),
+            _ => own.recall(Isa::best(), case.position - FIRST_TOKENS - case.retired, scratch),
         }
     }
     for (tensor, bytes) in [(window, window_bytes), (&cache.rows, rows), (means, mean_bytes)] {

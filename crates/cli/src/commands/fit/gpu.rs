@@ -70,12 +70,13 @@ pub(super) fn text(plan: &Plan) -> Option<String> {
     Some(format!("{} on the GPU\n{}", plan.spec().name, table(&["", ">bytes", ">", "", ""], rows.chain([total]))))
 }
 
-/// One line for each device.
+/// A device's line under a verdict.
+pub(super) fn line(device: &str, total: u64, memory: u64, origin: &str) -> String {
+    let margin = format!("{} {}", size(total.abs_diff(memory)), if total <= memory { "to spare" } else { "over" });
+    format!("\n  {device}: {} of {} {origin}, {margin}.", size(total), size(memory))
+}
+
 pub(super) fn verdict(budget: &Budget, host_origin: &str, gpu_origin: &str) -> String {
-    let line = |device: &str, total: u64, memory: u64, origin: &str| {
-        let margin = format!("{} {}", size(total.abs_diff(memory)), if total <= memory { "to spare" } else { "over" });
-        format!("\n  {device}: {} of {} {origin}, {margin}.", size(total), size(memory))
-    };
     format!(
         "{}:{}{}",
         if budget.fits() { "Fits" } else { "Does not fit" },

@@ -2,21 +2,25 @@ mod gpu;
 mod job;
 mod measure;
 mod plot;
+mod server;
 mod text;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tare_engine::{LayerKind, Remedy};
 use tare_formats::{Mix, Source, Spec};
-use tare_plan::{Basis, Budget, Plan};
+use tare_plan::{Basis, Budget, Plan, PoolPlan};
 
 use self::job::{Job, Rates, Throughput};
 use self::measure::Measurement;
+use self::server::Served;
+use super::sizing::{self, Room, Sizing};
 use crate::admission::Worded;
+use crate::disk::DiskArgs;
 use crate::flags::Flags;
 use crate::saving::{Inputs, Saving};
 use crate::{cache_choice, memory, output};
@@ -27,6 +31,7 @@ Examples:
   tare fit chat.gguf embed.gguf --memory 8GB --slots 4
   tare fit config.json --quant Q4_K_M --kv q8_0 --plot memory.svg
   tare fit Qwen/Qwen3-30B-A3B --quant Q4_K_M --gpu-memory 12GB --cpu-moe
+  tare fit m.gguf --serve --cache-tokens 64k          what `tare serve` takes with the same flags
   tare fit m.gguf --measure --job 120+27
 
 Exits 1 if the models do not fit, or if --measure finds a peak above the plan.";
@@ -44,9 +49,12 @@ pub struct Args {
     /// Plan for a GPU of this size, whether or not there is one here [default: what is free on the device]
     #[arg(long, value_name = "SIZE", value_parser = memory::parse_memory)]
     gpu_memory: Option<u64>,
-    /// Conversations that each model holds at once
-    #[arg(long, value_name = "N", default_value = "1")]
-    slots: NonZeroUsize,
+    /// Conversations that each model holds at once [default: 1, or as `serve` chooses]
+    #[arg(long, value_name = "N")]
+    slots: Option<NonZeroUsize>,
+    /// Plan what `tare serve` takes with the same flags, its own buffers included. Any flag of its size implies this
+    #[arg(long)]
+    serve: bool,
     /// Plan for a GGUF of this type, such as Q4_K_M, whatever the model is stored in
     #[arg(long, value_name = "TYPE")]
     quant: Option<Mix>,
@@ -63,6 +71,10 @@ pub struct Args {
     /// Draw main memory against context
     #[arg(long, value_name = "F.svg")]
     plot: Option<PathBuf>,
+    #[command(flatten)]
+    sizing: Sizing,
+    #[command(flatten)]
+    disk: DiskArgs,
 }
 
 /// Everything that is shown.
@@ -106,17 +118,28 @@ fn context_of(budget: &Budget) -> usize {
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+        let flags = &self.disk.planned(flags);
         let (mut options, gpu_memory_bytes, gpu_origin) = gpu::target(flags.options(), self.gpu_memory)?;
         let gpu_origin = options.settings.gpu.and(Some(gpu_origin));
-        options.settings.slots = self.slots.get();
         let (memory_bytes, memory_origin) = memory::to_plan_against(self.memory)?;
         let sources = self.models.iter().map(|name| Source::parse(name)).collect::<Result<Vec<_>, _>>()?;
-        let plan = |source| {
+        let read = |source| {
             let spec = Spec::read(source)?;
-            let spec = self.quant.map(|mix| spec.with_mix(mix)).transpose()?.unwrap_or(spec);
-            Ok(flags.plan(&spec, &options.settings)?)
+            Ok(self.quant.map(|mix| spec.with_mix(mix)).transpose()?.unwrap_or(spec))
         };
-        let budget = Budget { plans: sources.iter().map(plan).collect::<Result<_>>()?, memory_bytes, gpu_memory_bytes };
+        let specs = sources.iter().map(read).collect::<Result<Vec<_>>>()?;
+        if self.serve || self.sizing.is_given() {
+            let is_plain = !self.measure && self.job.is_none() && self.plot.is_none();
+            ensure!(is_plain, "--measure, --job and --plot do not take a server's plan; /v1/memory measures a server");
+            let room = Room { memory_bytes, is_given: self.memory.is_some(), gpu_memory_bytes, slots: self.slots };
+            let plan = self.sizing.choose(&specs, room, flags, &mut options)?;
+            let served = Served { remedies: sizing::remedies(&plan, &sources), plan, memory_origin, gpu_origin };
+            if flags.json { output::json(&served.json()) } else { output::line(served.report()) }?;
+            return Ok(if served.plan.fits() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+        }
+        options.settings.slots = self.slots.map_or(1, NonZeroUsize::get);
+        let plans = specs.iter().map(|spec| flags.plan(spec, &options.settings)).collect::<Result<_, _>>()?;
+        let budget = Budget { plans, memory_bytes, gpu_memory_bytes };
         cache_choice::choose(flags, &mut options, &budget)?;
         let budget = budget.with(|settings| settings.clone_from(&options.settings))?;
         budget.plans.iter().for_each(cache_choice::note_rings);
@@ -139,35 +162,46 @@ impl Args {
     }
 }
 
+fn cache_tokens(plan: &Plan) -> usize {
+    plan.pool().map_or(plan.settings.slots.saturating_mul(plan.settings.context_tokens), PoolPlan::tokens)
+}
+
+fn models_json(budget: &Budget) -> Value {
+    let models = budget.plans.iter().map(|plan| {
+        let [weights, kv, scratch, runtime, snapshots] = parts(plan);
+        let states = plan.spec().description().map(|model| model.states.clone()).unwrap_or_default();
+        let layers = states.iter().map(|state| json!({ "kind": LayerKind::of(state.memory).name() }));
+        json!({
+            "model": plan.spec().name,
+            "weights_bytes": weights.0,
+            "kv_bytes": kv.0,
+            "state_bytes": plan.state_bytes(),
+            "snapshots": plan.extras().snapshots,
+            "snapshot_bytes": snapshots.0,
+            "scratch_bytes": scratch.0,
+            "runtime_bytes": runtime.0,
+            "total_bytes": plan.total_bytes(),
+            "gpu": gpu::json(plan),
+            "kv": cache_choice::name([plan.settings.key_type, plan.settings.value_type]),
+            "slot_parts": plan.cache.parts(plan.settings.context_tokens as u64).ok(),
+            "kv_bits_per_value": plan.cache.bits_per_value(plan.settings.context_tokens as u64).ok(),
+            "slots": plan.settings.slots,
+            "context": plan.settings.context_tokens,
+            "cache_tokens": cache_tokens(plan),
+            "slot_bytes": plan.sequence_bytes(),
+            "spare_slots": budget.spare_slots_of(plan),
+            "runs": plan.scratch_basis == Basis::Computed,
+            "basis": { "weights": weights.1, "kv": kv.1, "scratch": scratch.1, "runtime": runtime.1 },
+            "layers": layers.collect::<Vec<_>>(),
+        })
+    });
+    models.collect()
+}
+
 impl Findings {
     fn json(&self) -> Value {
         let budget = &self.budget;
         let on_gpu = |bytes: u64| self.gpu_origin.as_ref().and(Some(bytes));
-        let models = budget.plans.iter().map(|plan| {
-            let [weights, kv, scratch, runtime, snapshots] = parts(plan);
-            let states = plan.spec().description().map(|model| model.states.clone()).unwrap_or_default();
-            let layers = states.iter().map(|state| json!({ "kind": LayerKind::of(state.memory).name() }));
-            json!({
-                "model": plan.spec().name,
-                "weights_bytes": weights.0,
-                "kv_bytes": kv.0,
-                "state_bytes": plan.state_bytes(),
-                "snapshots": plan.extras().snapshots,
-                "snapshot_bytes": snapshots.0,
-                "scratch_bytes": scratch.0,
-                "runtime_bytes": runtime.0,
-                "total_bytes": plan.total_bytes(),
-                "gpu": gpu::json(plan),
-                "kv": cache_choice::name([plan.settings.key_type, plan.settings.value_type]),
-                "slot_parts": plan.cache.parts(plan.settings.context_tokens as u64).ok(),
-                "kv_bits_per_value": plan.cache.bits_per_value(plan.settings.context_tokens as u64).ok(),
-                "slot_bytes": plan.sequence_bytes(),
-                "spare_slots": budget.spare_slots_of(plan),
-                "runs": plan.scratch_basis == Basis::Computed,
-                "basis": { "weights": weights.1, "kv": kv.1, "scratch": scratch.1, "runtime": runtime.1 },
-                "layers": layers.collect::<Vec<_>>(),
-            })
-        });
         let ladder = self.ladder.iter().map(|rung| {
             let (context, kv_bytes) = (context_of(rung), summed_parts(rung)[1]);
             json!({
@@ -189,11 +223,12 @@ impl Findings {
             "gpu_memory_bytes": on_gpu(budget.gpu_memory_bytes),
             "gpu_memory_origin": self.gpu_origin,
             "context": context_of(budget),
+            "cache_tokens": budget.plans.first().map(cache_tokens),
             "max_context": budget.max_context(),
             "memory_context": budget.memory_context(),
             "window_tokens": budget.window_tokens(),
             "spare_slots": budget.spare_slots(),
-            "models": models.collect::<Vec<_>>(),
+            "models": models_json(budget),
             "ladder": ladder.collect::<Vec<_>>(),
             "advice": Vec::from_iter(self.remedies.iter().map(Worded::from)),
             "peak_rss_bytes": self.measurement.as_ref().map(|measurement| measurement.peak_rss_bytes),

@@ -9,20 +9,19 @@ use crate::table::{count, size, table};
 const BAR_CELLS: usize = 60;
 const FILLS: [char; 5] = ['█', '▓', '▒', '░', '▚'];
 
-pub(super) fn report(findings: &Findings) -> String {
-    let budget = &findings.budget;
-    let mut sections: Vec<String> = budget
-        .plans
-        .iter()
-        .flat_map(|plan| [Some(model(plan)), gpu::text(plan), cache_parts(plan)])
-        .flatten()
-        .collect();
+pub(super) fn models(plans: &[Plan]) -> Vec<String> {
     // Scratch is computed just for a model that runs, so its tensors need no second check.
-    let obstacles = budget.plans.iter().filter(|plan| plan.scratch_basis != Basis::Computed).filter_map(|plan| {
+    let obstacles = plans.iter().filter(|plan| plan.scratch_basis != Basis::Computed).filter_map(|plan| {
         let cause = admission::obstacle(plan.spec())?;
         Some(format!("{}: tare cannot run it, and only counts it: {cause}.", plan.spec().name))
     });
-    sections.splice(..0, obstacles);
+    let tables = plans.iter().flat_map(|plan| [Some(model(plan)), gpu::text(plan), cache_parts(plan)]).flatten();
+    obstacles.chain(tables).collect()
+}
+
+pub(super) fn report(findings: &Findings) -> String {
+    let budget = &findings.budget;
+    let mut sections = models(&budget.plans);
     sections.extend(findings.gpu_origin.is_none().then(|| bar(budget)));
     sections.extend([verdict(findings), ladder(findings)]);
     sections.extend(findings.measurement.as_ref().map(ToString::to_string));
@@ -38,11 +37,19 @@ fn model(plan: &Plan) -> String {
         0 => String::new(),
         bytes => format!(", each with {} of recurrent state", size(bytes)),
     };
+    let context = count(settings.context_tokens as u64);
     let remarks = [
         String::new(),
-        match plan.sequence_bytes() {
-            0 => "an embedding model keeps none".into(),
-            _ => format!("{} × {} tokens, {kinds}{state}", settings.slots, count(settings.context_tokens as u64)),
+        match (plan.sequence_bytes(), plan.pool()) {
+            (0, _) => "an embedding model keeps none".into(),
+            (_, None) => format!("{} × {context} tokens, {kinds}{state}", settings.slots),
+            (_, Some(pool)) => {
+                format!(
+                    "{} tokens of {kinds} for {} slots of up to {context}{state}",
+                    count(pool.tokens() as u64),
+                    settings.slots
+                )
+            }
         },
         match plan.scratch_basis {
             Basis::Computed => format!("steps of {} tokens", plan.scratch.rows),

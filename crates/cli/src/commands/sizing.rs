@@ -1,0 +1,114 @@
+//! How large a server is to be. `serve` and `fit --serve` both decide it here.
+
+use std::num::NonZeroUsize;
+
+use anyhow::{Result, ensure};
+use tare_engine::{Options, Remedy};
+use tare_formats::{Source, Spec};
+use tare_plan::{Advice, Plan};
+use tare_server::{Requested, ServerPlan};
+
+use crate::flags::{self, Flags};
+use crate::{admission, cache_choice, memory};
+
+/// Running replies wait while a chunk of someone's prompt is read, so on the CPU it is shorter than elsewhere.
+const CPU_CHUNK_TOKENS: usize = 128;
+const QUEUE: u16 = 32;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "The server's size")]
+pub struct Sizing {
+    /// The cache that all of a model's conversations share; 32k is 32768 [default: a whole --ctx for each slot, or else 32k]
+    #[arg(long, value_name = "N", value_parser = flags::positive_tokens)]
+    cache_tokens: Option<usize>,
+    /// Requests that may wait for each model's slots. More get 429 [default: 32]
+    #[arg(long, value_name = "N")]
+    queue: Option<u16>,
+    /// The largest request body [default: 1MiB, or 16 bytes for each token of context if that is more]
+    #[arg(long, value_name = "SIZE", value_parser = body_size)]
+    max_body: Option<usize>,
+}
+
+/// What a server has to fit in.
+pub struct Room {
+    pub memory_bytes: u64,
+    /// The user has set that memory aside, and it is not just what is free.
+    pub is_given: bool,
+    pub gpu_memory_bytes: u64,
+    pub slots: Option<NonZeroUsize>,
+}
+
+fn body_size(text: &str) -> Result<usize, String> {
+    let bytes = memory::parse_size(text)?;
+    if bytes <= 1 << 30 { Ok(bytes as usize) } else { Err("must be at most 1GiB".into()) }
+}
+
+impl Sizing {
+    pub fn is_given(&self) -> bool {
+        self.cache_tokens.is_some() || self.queue.is_some() || self.max_body.is_some()
+    }
+
+    /// The plan, whether or not it fits. `options` gains what was chosen.
+    pub fn choose(&self, specs: &[Spec], room: Room, flags: &Flags, options: &mut Options) -> Result<ServerPlan> {
+        if let Some((context, pool)) = flags.ctx.zip(self.cache_tokens) {
+            ensure!(context <= pool, "a context of {context} tokens does not fit in --cache-tokens {pool}");
+        }
+        if flags.chunk.is_none() && options.settings.gpu.is_none() {
+            options.settings.chunk_tokens = CPU_CHUNK_TOKENS;
+        }
+        let mut requested = Requested {
+            memory_bytes: room.memory_bytes,
+            gpu_memory_bytes: room.gpu_memory_bytes,
+            fill_memory: room.is_given,
+            slots: room.slots.map(NonZeroUsize::get),
+            context_tokens: flags.ctx,
+            cache_tokens: self.cache_tokens,
+            queue: self.queue.unwrap_or(QUEUE).into(),
+            body_bytes: self.max_body,
+            extras: flags.extras(),
+        };
+        if flags.kv_is_auto() {
+            let usual = ServerPlan::usual(specs, &options.settings, requested.clone())?;
+            cache_choice::choose(flags, options, &usual.budget())?;
+        }
+        let plan = ServerPlan::choose(specs, &options.settings, requested.clone())?;
+        if plan.fits() || !flags.options().leave_split_open() {
+            return Ok(plan);
+        }
+        // One conversation of a useful length has a claim on the GPU before the last of the weights.
+        let fastest = ServerPlan::modest(specs, &options.settings, requested.clone())?.budget().fastest_split();
+        let Some(split) = fastest.and_then(|budget| budget.plans.first().map(Plan::split)) else { return Ok(plan) };
+        admission::note_split(&Vec::from_iter(specs.iter().map(|spec| &*spec.name)).join(" and "), split);
+        *options = options.clone().with_split(split);
+        requested.extras.cpu_moe_layers = split.cpu_moe_layers;
+        Ok(ServerPlan::choose(specs, &options.settings, requested)?)
+    }
+}
+
+/// What would make a plan fit.
+pub fn remedies(plan: &ServerPlan, sources: &[Source]) -> Vec<Remedy> {
+    if plan.fits() {
+        return Vec::new();
+    }
+    // The server's own buffers shrink with the context and the slots, which the models' advice cannot know.
+    let smaller = plan.nearest().into_iter().flatten().map(|near| {
+        let is_pool = near.requested.cache_tokens != plan.requested.cache_tokens;
+        let mut remedy = Remedy::from(Advice {
+            context_tokens: near
+                .requested
+                .context_tokens
+                .filter(|&tokens| Some(tokens) != plan.requested.context_tokens),
+            cache_type: None,
+            slots: Some(near.slots()).filter(|&slots| slots != plan.slots()),
+            total_bytes: near.total_bytes() + near.budget().gpu_bytes(),
+        });
+        remedy.cache_tokens = near.requested.cache_tokens.filter(|_| is_pool);
+        remedy
+    });
+    let others = tare_engine::remedies(sources, &plan.budget());
+    let others = others.into_iter().filter(|it| it.context_tokens.or(it.slots).is_none()).map(|mut remedy| {
+        remedy.total_bytes += plan.server_bytes();
+        remedy
+    });
+    smaller.chain(others).collect()
+}

@@ -1,0 +1,113 @@
+//! `/v1/embeddings`, as Qwen3-Embedding defines them: the state after a text and its end token, at a length of 1.
+
+use std::sync::Arc;
+
+use axum::Extension;
+use axum::extract::{Request, State};
+use axum::response::Response;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Serialize, Serializer};
+use serde_json::{Value, json};
+
+use super::fields::Fields;
+use super::prompts::{self, Prompts};
+use super::record::Record;
+use super::request::Work;
+use super::run::Run;
+use super::{App, Refusal, Result, json_text, read_with, whole};
+use crate::job::Purpose;
+use crate::model::Model;
+
+const END_TOKEN: &str = "<|endoftext|>";
+
+#[derive(Clone, Copy)]
+struct Form {
+    dimensions: usize,
+    in_base64: bool,
+}
+
+#[derive(Serialize)]
+struct List<'a> {
+    object: &'static str,
+    data: Vec<Item>,
+    model: &'a str,
+    usage: Value,
+}
+
+#[derive(Serialize)]
+struct Item {
+    object: &'static str,
+    index: usize,
+    embedding: Vector,
+}
+
+struct Vector {
+    values: Vec<f32>,
+    in_base64: bool,
+}
+
+impl Serialize for Vector {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if !self.in_base64 {
+            return self.values.serialize(serializer);
+        }
+        let bytes: Vec<u8> = self.values.iter().flat_map(|value| value.to_le_bytes()).collect();
+        serializer.serialize_str(&BASE64_STANDARD.encode(bytes))
+    }
+}
+
+pub async fn respond(
+    State(app): State<Arc<App>>,
+    Extension(record): Extension<Arc<Record>>,
+    request: Request,
+) -> Result<Response> {
+    let ((work, Form { dimensions, in_base64 }), in_flight) = read_with(&app, request, read).await?;
+    let mut run = Run::start(app, work, record, in_flight)?;
+    let mut data = Vec::new();
+    while !run.is_done() {
+        let state = &run.next().await?.values[..dimensions];
+        // As PyTorch's `normalize` does, so that zeros stay zeros.
+        let length = state.iter().map(|value| f64::from(*value).powi(2)).sum::<f64>().sqrt().max(1e-12) as f32;
+        let values = state.iter().map(|value| value / length).collect();
+        data.push(Item { object: "embedding", index: data.len(), embedding: Vector { values, in_base64 } });
+    }
+    let usage = json!({"prompt_tokens": run.usage.prompt_tokens, "total_tokens": run.usage.prompt_tokens});
+    let list = List { object: "list", data, model: &run.model().id, usage };
+    whole::leased(&run.app.pool, run.work.lease.bytes(), &list).map(whole::response)
+}
+
+fn read(app: &App, body: &mut [u8]) -> Result<(Work, Form)> {
+    let mut fields = Fields::new(String::new(), json_text::parse(body)?.fields);
+    let index = app.chosen_for(&mut fields, "give embeddings", Model::embeds)?;
+    let model = &app.models[index];
+    let in_base64 = match fields.take::<String>("encoding_format")?.as_deref() {
+        None | Some("float") => false,
+        Some("base64") => true,
+        Some(_) => return Err(Refusal::invalid("encoding_format", "must be float or base64")),
+    };
+    let dimensions = fields.count("dimensions", 1..=model.hidden)?.unwrap_or(model.hidden);
+    fields.only("truncate_prompt_tokens", &[])?;
+    fields.only("normalize", &[json!(true)])?;
+    fields.value("user");
+    let texts = fields.need::<Prompts>("input")?.each();
+    fields.finish(&app.journal);
+
+    let held_bytes = texts.len() * (2 * size_of::<Item>() + 4 * dimensions);
+    let inputs = texts.into_iter().map(|text| prompts::input(model, tokens(model, text)?.into(), 0, "input"));
+    let mut work = Work::for_values(app, index, Purpose::Embedding, "input", inputs)?;
+    work.lease.grow(held_bytes)?;
+    Ok((work, Form { dimensions, in_base64 }))
+}
+
+/// A text gets the end token. Ids are taken as they are, since the model's own tokenizer has already added it.
+fn tokens(model: &Model, input: Prompts) -> Result<Vec<u32>> {
+    match <[Prompts; 1]>::try_from(input.parts()) {
+        Ok([Prompts::Text(text)]) if text.is_empty() => Err(Refusal::invalid("input", "has an empty text")),
+        Ok([Prompts::Text(text)]) => {
+            let end = model.token(END_TOKEN).ok_or_else(|| Refusal::invalid("model", format!("has no {END_TOKEN}")))?;
+            Ok([prompts::encode(model, &text, 1, "input")?, vec![end]].concat())
+        }
+        Ok([Prompts::Ids(ids)]) => Ok(ids),
+        _ => Err(Refusal::invalid("input", "must be a text, token ids, or a list of either")),
+    }
+}

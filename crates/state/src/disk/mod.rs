@@ -1,0 +1,237 @@
+//! Prefixes on disk: a file for each full page, and one for each saved recurrent state.
+//!
+//! A page's key is a hash of the key before it and of its tokens, and the chain starts from the model, the cache types and
+//! the salt. So conversations share the files of a common prefix. Under a tiered type the first page's file also has the
+//! opening, whose hash is its note and joins the chain, since later pages are rounded against it.
+
+mod folder;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use candle_core::Result;
+use ring::digest::{Context, SHA256};
+use tare_quant::tiers;
+
+use self::folder::{Digest, Folder, Name};
+use crate::pages::state_parts;
+use crate::part::Part;
+use crate::recurrent::RecurrentLayer;
+use crate::sequence::{Sequence, whole_blocks};
+
+/// A model's files are summed in stretches of this size.
+const STRETCH_BYTES: u64 = 16 << 20;
+
+pub struct Disk {
+    folder: Folder,
+    identity: Digest,
+}
+
+/// How far one sequence's pages are known to be on disk.
+pub struct Trail {
+    seed: Digest,
+    pages: usize,
+    began: SystemTime,
+    /// The folder is full of what is newer.
+    is_cut_off: bool,
+}
+
+fn hash(parts: &[&[u8]]) -> Digest {
+    let mut context = Context::new(&SHA256);
+    parts.iter().for_each(|part| context.update(part));
+    finished(context)
+}
+
+fn finished(context: Context) -> Digest {
+    context.finish().as_ref().try_into().expect("SHA-256 has 32 bytes")
+}
+
+fn hash_tokens(before: &Digest, tokens: &[u32]) -> Digest {
+    hash(&[before, &Vec::from_iter(tokens.iter().flat_map(|token| token.to_le_bytes()))])
+}
+
+impl Trail {
+    /// Each page counts as older than the one before it, so that a prefix is removed from its end.
+    fn time_of(&self, page: usize) -> SystemTime {
+        self.began - Duration::from_micros(page as u64)
+    }
+
+    /// The names of the pages that `tokens` fill.
+    fn names(&self, sequence: &Sequence, tokens: &[u32], opening: &Digest) -> Vec<Name> {
+        let spans = sequence.spans();
+        let next = |before: &mut Digest, page| {
+            let key = hash_tokens(before, &tokens[spans.positions(page)]);
+            *before = if page == 0 { hash(&[&key, opening]) } else { key };
+            Some(Name { key, position: None })
+        };
+        (0..spans.page_of(tokens.len())).scan(self.seed, next).collect()
+    }
+
+    /// `pages` has at least those that `tokens` fill.
+    fn state_name(&self, sequence: &Sequence, pages: &[Name], tokens: &[u32]) -> Name {
+        let full = sequence.spans().page_of(tokens.len());
+        let before = pages[..full].last().map_or(&self.seed, |page| &page.key);
+        Name { key: hash_tokens(before, &tokens[sequence.spans().tokens(full)..]), position: Some(tokens.len()) }
+    }
+}
+
+fn opening_hash(sequence: &Sequence) -> Result<Digest> {
+    let mut context = Context::new(&SHA256);
+    sequence.opening_parts().iter().try_for_each(|part| part.with_bytes(|bytes| context.update(bytes)))?;
+    Ok(finished(context))
+}
+
+fn page_parts(sequence: &Sequence, page: usize) -> Vec<Part<'_>> {
+    let opening = if page == 0 { sequence.opening_parts() } else { Vec::new() };
+    opening.into_iter().chain(sequence.page_parts(page, usize::MAX)).collect()
+}
+
+/// A state comes with the rows of the page that it is in the middle of.
+fn parts_with_state<'a>(sequence: &'a Sequence, state: &'a [RecurrentLayer], position: usize) -> Vec<Part<'a>> {
+    let page = sequence.spans().page_of(position);
+    let rows = (sequence.spans().tokens(page) < position).then(|| sequence.page_parts(page, position));
+    state_parts(state).into_iter().chain(rows.into_iter().flatten()).collect()
+}
+
+impl Disk {
+    /// Reads every byte of the model's `files`. `layout` names whatever else decides what a cache's bytes mean.
+    pub fn open(path: &Path, limit_bytes: u64, files: &[PathBuf], layout: &str) -> io::Result<Self> {
+        let folder = Folder::open(path, limit_bytes)?;
+        let mut context = Context::new(&SHA256);
+        for file in files {
+            let mut file = File::open(file)?;
+            let length = file.metadata()?.len();
+            context.update(&length.to_le_bytes());
+            for _ in 0..length.div_ceil(STRETCH_BYTES) {
+                context.update(&folder::checksum_of(file.by_ref().take(STRETCH_BYTES))?.to_le_bytes());
+            }
+        }
+        context.update(layout.as_bytes());
+        Ok(Self { folder, identity: finished(context) })
+    }
+
+    pub fn path(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// For a sequence that is about to read a prompt. `None` if it has a ring, which no page holds.
+    pub fn trail(&mut self, sequence: &Sequence, salt: Option<&str>) -> Option<Trail> {
+        // Other processes may share the folder. One that cannot be listed shows when it is written.
+        let _ = self.folder.make_room(0, None);
+        let seed = hash(&[&self.identity, &[salt.is_some().into()], salt.unwrap_or_default().as_bytes()]);
+        (!sequence.has_rings()).then(|| Trail { seed, pages: 0, began: SystemTime::now(), is_cut_off: false })
+    }
+
+    /// Takes a sequence that holds a start of `tokens`, and has room for them all, as far along them as the files go.
+    pub fn restore(&mut self, trail: &Trail, sequence: &mut Sequence, tokens: &[u32]) -> Result<()> {
+        let spans = sequence.spans();
+        // The newest tokens of a full context never leave a tiered type's window, so there are no rows for them.
+        let most = if spans.is_tiered { spans.tokens(1 + tiers::blocks(sequence.capacity())) } else { usize::MAX };
+        let tokens = &tokens[..tokens.len().min(most)];
+        let first = sequence.full_pages();
+        let mut opening = opening_hash(sequence)?;
+        if spans.is_tiered && first == 0 {
+            let Some(&root) = trail.names(sequence, tokens, &opening).first() else { return Ok(()) };
+            let Some((_, note)) = self.folder.verified(root, &page_parts(sequence, 0)) else { return Ok(()) };
+            opening = note;
+        }
+        let names = trail.names(sequence, tokens, &opening);
+        let mut reach = first + names.iter().skip(first).take_while(|&&name| self.folder.has(name)).count();
+        let mut loaded = first;
+        let mut positions = if sequence.recurrent.is_empty() { Vec::new() } else { self.folder.state_positions() };
+        loop {
+            let state_name = |position: usize| trail.state_name(sequence, &names, &tokens[..position]);
+            positions.retain(|&it| it <= tokens.len() && spans.page_of(it) <= reach);
+            let position = match sequence.recurrent.is_empty() {
+                true if spans.is_tiered => whole_blocks(spans.tokens(reach)),
+                true => spans.tokens(reach),
+                false => positions.iter().copied().find(|&it| self.folder.has(state_name(it))).unwrap_or(0),
+            };
+            if position <= sequence.tokens().len() {
+                return Ok(());
+            }
+            let state_name = state_name(position);
+            if spans.is_tiered && loaded == 0 {
+                // What its window holds goes with another opening.
+                sequence.clear()?;
+            }
+            while loaded < spans.page_of(position) {
+                let parts = page_parts(sequence, loaded);
+                match self.folder.verified(names[loaded], &parts) {
+                    Some((file, note)) if note == opening => folder::load(file, &parts)?,
+                    _ => break,
+                }
+                loaded += 1;
+            }
+            if loaded < spans.page_of(position) {
+                reach = loaded;
+            } else if sequence.recurrent.is_empty() || self.load_state(sequence, state_name, position)? {
+                sequence.assume(&tokens[..position]);
+                return Ok(());
+            } else {
+                positions.retain(|&other| other < position);
+            }
+        }
+    }
+
+    fn load_state(&self, sequence: &Sequence, name: Name, position: usize) -> Result<bool> {
+        let parts = parts_with_state(sequence, &sequence.recurrent, position);
+        let Some((file, _)) = self.folder.verified(name, &parts) else { return Ok(false) };
+        self.folder.touch(name, SystemTime::now());
+        folder::load(file, &parts).and(Ok(true))
+    }
+
+    /// Writes the sequence's full pages that are not there yet.
+    pub fn keep_pages(&mut self, trail: &mut Trail, sequence: &Sequence) -> Result<()> {
+        let full = sequence.full_pages();
+        if trail.is_cut_off || full <= trail.pages {
+            return Ok(());
+        }
+        let opening = opening_hash(sequence)?;
+        let names = trail.names(sequence, sequence.tokens(), &opening);
+        for (page, &name) in names.iter().enumerate().take(full).skip(trail.pages) {
+            // The file that is there may have another opening.
+            let is_there = !(page == 0 && sequence.spans().is_tiered) && self.folder.touch(name, trail.time_of(page));
+            trail.is_cut_off = true;
+            if !is_there && !self.folder.write(name, &opening, &page_parts(sequence, page), trail.time_of(page))? {
+                return Ok(());
+            }
+            trail.is_cut_off = false;
+        }
+        trail.pages = full;
+        Ok(())
+    }
+
+    /// Writes the sequence's recurrent state as it is now.
+    pub fn keep_state(&mut self, trail: &Trail, sequence: &Sequence) -> Result<()> {
+        self.keep_saved(trail, sequence, &sequence.recurrent, sequence.tokens().len())
+    }
+
+    /// Writes each snapshot that the sequence has of its own.
+    pub fn keep_snapshots(&mut self, trail: &Trail, sequence: &Sequence) -> Result<()> {
+        sequence.snapshots.each().try_for_each(|(position, state)| self.keep_saved(trail, sequence, state, position))
+    }
+
+    fn keep_saved(
+        &mut self,
+        trail: &Trail,
+        sequence: &Sequence,
+        state: &[RecurrentLayer],
+        position: usize,
+    ) -> Result<()> {
+        let has_opening =
+            !sequence.spans().is_tiered || sequence.full_pages() > 0 && position == whole_blocks(position);
+        if trail.is_cut_off || !has_opening || position == 0 {
+            return Ok(());
+        }
+        let (tokens, opening) = (&sequence.tokens()[..position], opening_hash(sequence)?);
+        let name = trail.state_name(sequence, &trail.names(sequence, tokens, &opening), tokens);
+        let time = trail.time_of(sequence.spans().page_of(position));
+        if !self.folder.touch(name, time) {
+            self.folder.write(name, &opening, &parts_with_state(sequence, state, position), time)?;
+        }
+        Ok(())
+    }
+}
