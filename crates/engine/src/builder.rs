@@ -157,8 +157,9 @@ impl Builder<'_> {
             Backing::Random => Weights::random(self.spec)?,
         };
         let mut engine = build(admission, &weights)?;
-        // Random weights have no files to key a prefix by.
-        if let Some((folder, limit_bytes)) = self.disk.as_ref().filter(|_| self.backing == Backing::File) {
+        // Random weights have no files to key a prefix by, and a text that is embedded does not come again.
+        let has_use = self.backing == Backing::File && !self.spec.embeds();
+        if let Some((folder, limit_bytes)) = self.disk.as_ref().filter(|_| has_use) {
             engine.open_disk(folder, *limit_bytes)?;
         }
         Ok(engine)
