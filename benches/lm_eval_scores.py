@@ -70,7 +70,9 @@ def main() -> int:
             try:
                 assert server.stdout
                 url = json.loads(server.stdout.readline())["url"]
-                served = evaluate(task, "local-completions", {"model": given.model, "base_url": f"{url}/v1/completions"})
+                served = evaluate(
+                    task, "local-completions", {"model": given.model, "base_url": f"{url}/v1/completions"}
+                )
             finally:
                 server.terminate()
         direct = evaluate(task, "hf", {"pretrained": given.model, "dtype": "float32"})

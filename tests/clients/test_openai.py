@@ -10,7 +10,7 @@ import jsonschema
 import openai
 import pydantic
 import pytest
-from conftest import Serve
+from conftest import ROOT, Serve
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 HI: dict[str, Any] = {"model": "scripted", "messages": [{"role": "user", "content": "hi"}], "temperature": 0}
@@ -175,6 +175,15 @@ def test_a_full_queue_is_a_rate_limit_until_the_stream_is_closed(serve: Serve) -
         client.chat.completions.create(**HI)
     assert refused.value.response.headers["retry-after"] == "1"
     assert client.with_options(max_retries=5).chat.completions.create(**HI).choices[0].message.content == "7🦀"
+
+
+def test_embeddings_arrive_through_the_client_s_base64(serve: Serve) -> None:
+    expected = json.loads((ROOT / "fixtures/embedding/expected.json").read_bytes())
+    # Strict validation would refuse the base64 that the client itself asks for.
+    client = openai.OpenAI(base_url=f"{serve('embedding', '--kv', 'f32').url}/v1", api_key="unused")
+    found = client.embeddings.create(model="any", input=expected["texts"]).data
+    for row, wanted in zip(found, expected["embeddings"], strict=True):
+        assert sum(a * b for a, b in zip(row.embedding, wanted, strict=True)) == pytest.approx(1, abs=1e-3)
 
 
 def test_prometheus_reads_the_metrics(serve: Serve) -> None:

@@ -87,6 +87,21 @@ pub fn copy_of(model: &str) -> tempfile::TempDir {
     copy
 }
 
+/// A checkpoint of any size, whose weights are all 0.
+pub fn write_zero_checkpoint(folder: &Path, config: &serde_json::Value) {
+    fs::write(folder.join("config.json"), config.to_string()).unwrap();
+    let model = tare_formats::Spec::open(folder.join("config.json")).unwrap().description().unwrap();
+    let mut end = 0;
+    let entries = model.weights.iter().map(|weight| {
+        let offsets = [end, end + 2 * weight.values()];
+        end = offsets[1];
+        (&*weight.in_checkpoint, serde_json::json!({"dtype": "F16", "shape": weight.shape, "data_offsets": offsets}))
+    });
+    let header = entries.collect::<serde_json::Value>().to_string();
+    let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &vec![0; end as usize]].concat();
+    fs::write(folder.join("model.safetensors"), file).unwrap();
+}
+
 /// Changes a JSON file in place.
 pub fn edit_json(path: &Path, change: impl FnOnce(&mut serde_json::Value)) {
     let mut value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();

@@ -23,4 +23,4 @@ pub use profile::Profile;
 pub use reference::{Products, Reference};
 pub use runner::Runner;
 pub use split::Split;
-pub use threads::measure_bandwidth;
+pub use threads::{Threads, measure_bandwidth};

@@ -3,9 +3,12 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use candle_core::{Device, Result, Tensor};
-use candle_nn::ops::rms_norm;
-use tare_plan::steps::Steps;
+use candle_core::{Device, Result};
+use tare_cpu::Isa;
+use tare_cpu::elementwise::rms_norm;
+use tare_models::Op;
+use tare_plan::steps::{Steps, Work};
+use tare_state::{RecurrentLayer, host};
 
 use crate::backend::{Backend, Feed, Keep};
 use crate::model::Model;
@@ -15,32 +18,74 @@ pub struct Runner {
     steps: Arc<Steps>,
     backend: Box<dyn Backend>,
     profile: Profile,
+    /// The recurrent state from before a trial, for a back end that cannot replay one.
+    saved: Vec<RecurrentLayer>,
+    /// One row of [`Self::states`].
+    normed: Vec<f32>,
 }
 
 impl Runner {
     pub fn new(steps: Arc<Steps>, backend: Box<dyn Backend>) -> Self {
-        Self { steps, backend, profile: Profile::default() }
+        Self { steps, backend, profile: Profile::default(), saved: Vec::new(), normed: Vec::new() }
     }
 
     /// Appends each feed's tokens to its sequence, and leaves the kept rows in the back end for [`Self::logits`].
     pub fn pass(&mut self, feeds: &mut [Feed], keep: Keep) -> Result<()> {
+        self.pass_given(feeds, keep, &[])
+    }
+
+    /// The same for a program that is given a row for each token.
+    pub fn pass_given(&mut self, feeds: &mut [Feed], keep: Keep, given: &[f32]) -> Result<()> {
+        self.run(feeds, keep, given)?;
+        for feed in feeds {
+            feed.sequence.commit(feed.tokens);
+        }
+        Ok(())
+    }
+
+    /// A pass that appends nothing until [`Self::settle`] says how much. The feed must be within the sequence's room for a
+    /// trial.
+    pub fn trial(&mut self, feed: &mut Feed) -> Result<()> {
+        if !self.backend.replays() {
+            if self.saved.is_empty() {
+                self.saved = feed.sequence.blank_state()?;
+            }
+            feed.sequence.save_state(&mut self.saved)?;
+        }
+        self.run(std::slice::from_mut(feed), Keep::Trial, &[])
+    }
+
+    /// Appends the first `kept` tokens of the last trial's feed. Its rows are gone after this.
+    pub fn settle(&mut self, feed: Feed, kept: usize) -> Result<()> {
+        let is_whole = kept == feed.tokens.len();
+        let mut feed = Feed { tokens: &feed.tokens[..kept], ..feed };
+        if self.backend.replays() {
+            self.backend.replay(&mut feed);
+        } else if !is_whole && !self.saved.is_empty() {
+            feed.sequence.restore_state(&self.saved)?;
+            self.run(std::slice::from_mut(&mut feed), Keep::Last, &[])?;
+        }
+        feed.sequence.commit(feed.tokens);
+        Ok(())
+    }
+
+    fn run(&mut self, feeds: &mut [Feed], keep: Keep, given: &[f32]) -> Result<()> {
         // Once the last state is stored, only rows that need logits have work left.
-        let cut = (keep == Keep::Last).then(|| self.steps.last_with_state().unwrap_or(0));
+        let cut = self.steps.last_with_state().unwrap_or(0);
         let mut started = Instant::now();
         self.backend.begin(feeds)?;
         for (index, step) in self.steps.list.iter().enumerate() {
-            if Some(index) == cut {
-                self.backend.run(step, feeds, Keep::Last)?;
-                self.backend.keep_last(feeds, &step.live)?;
+            if let Work::Single(Op::Given) = step.work {
+                self.backend.write(step.outputs[0], given)?;
             } else {
-                self.backend.run(step, feeds, Keep::All)?;
+                self.backend.run(step, feeds, if index == cut || keep == Keep::Trial { keep } else { Keep::All })?;
+            }
+            if index == cut && keep == Keep::Last {
+                self.backend.keep_last(feeds, &step.live)?;
             }
             let ended = Instant::now();
             self.profile.add(step.work.kind(), ended - started);
             started = ended;
-        }
-        for feed in feeds {
-            feed.sequence.commit(feed.tokens);
         }
         Ok(())
     }
@@ -58,8 +103,13 @@ impl Runner {
         let head = self.steps.program().head;
         self.backend.read(head.input, rows)?;
         let weights = model.vector(head.norm.weight).to_device(&Device::Cpu)?;
-        let states = Tensor::from_slice(rows, (rows.len() / weights.elem_count(), ()), &Device::Cpu)?;
-        *rows = rms_norm(&states, &weights, head.norm.eps)?.flatten_all()?.to_vec1()?;
+        let weights = host::read(&weights);
+        let weights = weights.slice::<f32>();
+        self.normed.resize(weights.len(), 0.0);
+        for row in rows.chunks_exact_mut(weights.len()) {
+            rms_norm(Isa::best(), row, weights, head.norm.eps, &mut self.normed);
+            row.copy_from_slice(&self.normed);
+        }
         Ok(())
     }
 

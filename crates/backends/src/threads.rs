@@ -2,14 +2,29 @@
 
 use candle_core::{Error, Result};
 use std::hint::black_box;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 use tare_cpu::limits::read_lines;
 use tare_cpu::parts::Grid;
 use tare_cpu::team::Team;
 
+/// One team for back ends that take turns. With a team each, the idle helpers of one would spin on the other's cores.
+#[derive(Clone)]
+pub struct Threads(Arc<Mutex<Team>>);
+
+impl Threads {
+    pub fn start(threads: usize) -> Result<Self> {
+        Ok(Self(Arc::new(Mutex::new(start_team(threads)?))))
+    }
+
+    pub(crate) fn team(&self) -> MutexGuard<'_, Team> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 /// A team of the caller and `threads − 1` helpers. Handing rayon a job allocates, so each helper gets one job that
 /// lasts as long as the team.
-pub(crate) fn start_team(threads: usize) -> Result<Team> {
+fn start_team(threads: usize) -> Result<Team> {
     let team = Team::new(threads);
     if threads > 1 {
         let builder = rayon::ThreadPoolBuilder::new().num_threads(threads - 1).thread_name(|i| format!("tare-{i}"));

@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::Result;
 use serde::Serialize;
-use tare_engine::{AdmissionError, Backing, Options, Remedy, Shortfall, Split};
+use tare_engine::{Admission, AdmissionError, Backing, Options, Remedy, Shortfall, Split};
 use tare_formats::{Source, Spec};
 use tare_plan::Side;
 
@@ -25,14 +25,8 @@ impl fmt::Display for DoesNotFit {
 
 impl std::error::Error for DoesNotFit {}
 
-/// Refuses a model that cannot run or cannot fit, and warns of one that will page. Returns a split that was chosen.
-pub fn admit(
-    source: &Source,
-    spec: &Spec,
-    flags: &Flags,
-    options: &Options,
-    backing: Backing,
-) -> Result<Option<Split>> {
+/// Refuses a model that cannot run or cannot fit, and warns of one that will page.
+pub fn admit(source: &Source, spec: &Spec, flags: &Flags, options: &Options, backing: Backing) -> Result<Admission> {
     let admission = match flags.builder(spec, options).backing(backing).admit() {
         Ok(admission) => admission,
         Err(AdmissionError::DoesNotFit(shortfall)) => {
@@ -50,7 +44,8 @@ pub fn admit(
             spec.name
         ));
     }
-    Ok(admission.chosen_split().inspect(|&split| note_split(&spec.name, split)))
+    admission.chosen_split().inspect(|&split| note_split(&spec.name, split));
+    Ok(admission)
 }
 
 /// Says what `--device auto` has chosen, in the flags that would ask for it.
@@ -63,9 +58,9 @@ pub fn note_split(subject: &str, split: Split) {
     note(format!("the GPU is too small for {subject}; using {flags}, which fits and is estimated to be fastest"));
 }
 
-/// As a part of a list, if there are any.
-fn snapshots(bytes: u64) -> String {
-    if bytes == 0 { String::new() } else { format!(", snapshots {}", size(bytes)) }
+/// As a part of a list, if it takes anything.
+fn part(name: &str, bytes: u64) -> String {
+    if bytes == 0 { String::new() } else { format!(", {name} {}", size(bytes)) }
 }
 
 fn misfit(shortfall: &Shortfall, options: &Options) -> Result<String> {
@@ -77,7 +72,7 @@ fn misfit(shortfall: &Shortfall, options: &Options) -> Result<String> {
         return Ok(format!(
             "does not fit the GPU: it needs {total} (weights {weights}, cache {cache}, scratch {scratch}, driver \
              {driver}{}) and {} is {}; --device cpu leaves the GPU out",
-            snapshots(gpu.snapshot_bytes),
+            part("snapshots", gpu.snapshot_bytes),
             size(shortfall.memory.gpu_bytes),
             memory::on_gpu(&options.resolved()?)?.1,
         ));
@@ -85,10 +80,10 @@ fn misfit(shortfall: &Shortfall, options: &Options) -> Result<String> {
     let weights_bytes = plan.weights_bytes() + shortfall.needed_bytes - plan.total_bytes();
     let [weights, cache, scratch, runtime] =
         [weights_bytes, plan.kv_bytes(), plan.scratch_bytes(), plan.runtime_bytes()].map(size);
-    let snapshots = snapshots(plan.snapshot_bytes());
+    let others = part("snapshots", plan.snapshot_bytes()) + &part("draft", plan.draft_bytes());
     Ok(format!(
         "does not fit: it needs {total} (weights {weights}, cache {cache}, scratch {scratch}, runtime {runtime}\
-         {snapshots}) and {} is free",
+         {others}) and {} is free",
         size(shortfall.memory.host_bytes)
     ))
 }

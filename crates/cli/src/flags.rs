@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use tare_engine::{Builder, Device, Engine, Kernel, Options, Spec};
+use tare_engine::{Builder, Device, Draft, Engine, Kernel, Options, Spec};
 use tare_plan::{CacheType, Extras, Offload, Plan, Settings};
 
 use crate::cache_choice::{Choice, Choices};
@@ -55,6 +55,11 @@ pub struct Flags {
     /// Set by a command that keeps prefixes on disk.
     #[arg(skip)]
     uses_disk: bool,
+    /// Set by a command that speculates.
+    #[arg(skip)]
+    pub draft: Draft,
+    #[arg(skip)]
+    pub draft_tokens: Option<usize>,
 }
 
 impl Flags {
@@ -102,14 +107,19 @@ impl Flags {
         Self { uses_disk, ..self.clone() }
     }
 
+    pub fn with_draft(&self, draft: Draft, draft_tokens: Option<usize>) -> Self {
+        Self { draft, draft_tokens, ..self.clone() }
+    }
+
     /// With the flags that `settings` has no field for.
     pub fn plan(&self, spec: &Spec, settings: &Settings) -> tare_plan::Result<Plan> {
-        Plan::new(spec, settings)?.with_extras(self.extras())
+        Plan::new(spec, settings)?.with_extras(self.extras())?.with_draft(&self.draft, self.draft_tokens)
     }
 
     /// With the flags that `options` has no field for.
     pub fn builder<'a>(&self, spec: &'a Spec, options: &Options) -> Builder<'a> {
-        Engine::builder(spec).options(options.clone()).extras(self.extras())
+        let builder = Engine::builder(spec).options(options.clone()).extras(self.extras()).draft(self.draft.clone());
+        self.draft_tokens.into_iter().fold(builder, Builder::draft_tokens)
     }
 
     /// For a command that knows how many tokens it will feed: a cache of just that size, unless `--ctx` says more.

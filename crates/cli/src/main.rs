@@ -4,6 +4,7 @@ mod admission;
 mod cache_choice;
 mod commands;
 mod disk;
+mod draft;
 mod flags;
 mod hints;
 mod interrupt;

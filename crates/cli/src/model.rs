@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
-use tare_engine::{Backing, Builder, Engine, Options, Split};
+use tare_engine::{Admission, Backing, Builder, Engine, Options, Split};
 use tare_formats::{HubSettings, Source, Spec};
 use tare_text::Tokenizer;
 
@@ -27,8 +27,8 @@ impl Model {
 
     /// As [`Self::open`], for a model that is to be loaded with `options`.
     pub fn open_to_run(name: &str, flags: &Flags, options: &Options) -> Result<Self> {
-        let (source, split) = admitted(name, flags, options)?;
-        Ok(Self { split, ..Self::read(name, &source)? })
+        let (source, admission) = admitted(name, flags, options)?;
+        Ok(Self { split: admission.chosen_split(), ..Self::read(name, &source)? })
     }
 
     pub fn read(name: &str, source: &Source) -> Result<Self> {
@@ -80,15 +80,15 @@ pub fn about<T>(name: &str, result: Result<T, impl Into<anyhow::Error>>) -> Resu
 }
 
 /// The model's files on this machine. Its headers come first, so that what cannot run or fit is not downloaded.
-pub fn admitted(name: &str, flags: &Flags, options: &Options) -> Result<(Source, Option<Split>)> {
+pub fn admitted(name: &str, flags: &Flags, options: &Options) -> Result<(Source, Admission)> {
     let source = Source::parse(name)?;
     let source = if let Source::Hub(_) = source { source } else { download(&source)? };
     let spec = Spec::read(&source)?;
     if spec.embeds() {
         about(name, spec.check_generates())?;
     }
-    let split = about(name, admission::admit(&source, &spec, flags, options, Backing::File))?;
-    Ok((if let Source::Hub(_) = source { download(&source)? } else { source }, split))
+    let admission = about(name, admission::admit(&source, &spec, flags, options, Backing::File))?;
+    Ok((if let Source::Hub(_) = source { download(&source)? } else { source }, admission))
 }
 
 /// The model's files on this machine, with a progress bar for each that has to be fetched.

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use tare_formats::{Source, Spec};
-use tare_plan::{Budget, CacheType, DRIVER_BYTES, Extras, FreeMemory, Plan, Split};
+use tare_plan::{Budget, CacheType, DRIVER_BYTES, Draft, FreeMemory, Plan, Split};
 
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -97,10 +97,15 @@ pub struct Shortfall {
 }
 
 impl Admission {
-    pub(crate) fn unchecked(spec: &Spec, options: &Options, extras: Extras) -> Result<Self> {
+    /// `complete` adds to a plan what the options do not hold.
+    pub(crate) fn unchecked(
+        spec: &Spec,
+        options: &Options,
+        complete: impl FnOnce(Plan) -> Result<Plan>,
+    ) -> Result<Self> {
         let may_split = options.leave_split_open();
         let options = options.resolved()?;
-        let plan = Plan::new(spec, &options.settings)?.with_extras(extras)?;
+        let plan = complete(Plan::new(spec, &options.settings)?)?;
         Ok(Self { options, plan, pages_within: None, may_split, chosen_split: None })
     }
 
@@ -121,6 +126,7 @@ impl Admission {
             self.chosen_split = Some(plan.split());
             self.plan = plan;
         }
+        self.plan = memory.holding(self.plan).with_fitting_drafts().plans.remove(0);
         let host_bytes = backing.host_bytes(&self.plan);
         // Mapped weights that exceed what is free only run slowly. A bound is on everything.
         let can_page = backing == Backing::File && !memory.is_bound;
@@ -146,6 +152,11 @@ impl Admission {
 
     pub fn plan(&self) -> &Plan {
         &self.plan
+    }
+
+    /// What [`Draft::Auto`] has come to, or else what was asked for.
+    pub fn chosen_draft(&self) -> Draft {
+        self.plan.draft().chosen()
     }
 
     /// The split that [`Device::Auto`] took because the GPU is too small for the whole model.

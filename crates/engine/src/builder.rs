@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use tare_cuda::Driver;
 use tare_formats::{Spec, Weights};
-use tare_plan::{CacheType, Extras, Plan, Settings, Split};
+use tare_plan::{Budget, CacheType, Draft, Extras, Plan, Settings, Split};
 
 use crate::admission::{Admission, AdmissionError, Backing, Memory};
-use crate::device::Device;
+use crate::device::{Device, Kernel};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::options::Options;
@@ -18,6 +18,8 @@ pub struct Builder<'a> {
     spec: &'a Spec,
     options: Options,
     extras: Extras,
+    draft: Draft,
+    draft_tokens: Option<usize>,
     memory_bytes: Option<u64>,
     /// Present where the cache type is to be chosen: the keys' and the values', if either is fixed.
     best_cache: Option<[Option<CacheType>; 2]>,
@@ -33,6 +35,8 @@ impl Engine {
             spec,
             options: Options::default(),
             extras: Extras::default(),
+            draft: Draft::Off,
+            draft_tokens: None,
             memory_bytes: None,
             best_cache: None,
             backing: Backing::File,
@@ -96,6 +100,17 @@ impl Builder<'_> {
         self
     }
 
+    /// Guesses tokens ahead in [`Engine::generate`], and in a scheduler's pass that has one reply alone. On the CPU kernels
+    /// that changes no token. The default is [`Draft::Off`].
+    pub fn draft(self, draft: Draft) -> Self {
+        Self { draft, ..self }
+    }
+
+    /// Guesses so many in every pass that can, in place of as many as have been paying.
+    pub fn draft_tokens(self, tokens: usize) -> Self {
+        Self { draft_tokens: Some(tokens), ..self }
+    }
+
     /// Replaces all the settings that [`Options`] has no field for.
     pub fn extras(self, extras: Extras) -> Self {
         Self { extras, ..self }
@@ -125,7 +140,7 @@ impl Builder<'_> {
 
     /// Makes the plan and holds it against the memory. It needs only headers, so it can come before a download.
     pub fn admit(&self) -> Result<Admission, AdmissionError> {
-        let unadmitted = self.unadmitted()?;
+        let unadmitted = self.unadmitted(self.backing == Backing::File)?;
         let free = Memory::free(unadmitted.options())?;
         let memory = self.memory_bytes.map_or(free, |bytes| free.bounded(bytes));
         unadmitted.within(memory, self.best_cache, self.backing)
@@ -138,17 +153,24 @@ impl Builder<'_> {
 
     /// Loads the model whatever memory there is, as [`Engine::load`] does.
     pub fn load_unadmitted(&self) -> Result<Engine> {
-        self.load_as(&self.unadmitted()?)
+        self.load_as(&self.unadmitted(self.backing == Backing::File)?)
     }
 
     /// The same with weights that the caller has made.
     pub fn load_weights(&self, weights: &Weights) -> Result<Engine> {
-        build(&self.unadmitted()?, weights)
+        build(&self.unadmitted(weights.is_mapped())?, weights)
     }
 
-    fn unadmitted(&self) -> Result<Admission> {
+    /// Random weights have no prediction layer, and nothing to guess.
+    fn unadmitted(&self, is_real: bool) -> Result<Admission> {
         self.spec.check_runs()?;
-        Admission::unchecked(self.spec, &self.options, self.extras)
+        let is_ruled_out = matches!(self.draft, Draft::Auto) && (!is_real || self.options.kernel == Kernel::Reference);
+        let draft = if is_ruled_out { &Draft::Off } else { &self.draft };
+        Admission::unchecked(self.spec, &self.options, |plan| {
+            let plans = vec![plan.with_extras(self.extras)?.with_draft(draft, self.draft_tokens)?];
+            let ample = Budget { plans, memory_bytes: u64::MAX, gpu_memory_bytes: u64::MAX };
+            Ok(ample.with_fitting_drafts().plans.remove(0))
+        })
     }
 
     fn load_as(&self, admission: &Admission) -> Result<Engine> {

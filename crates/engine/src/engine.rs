@@ -19,13 +19,14 @@ use crate::device::{Device, Kernel};
 use crate::disk::DiskCache;
 use crate::error::{Error, Result};
 use crate::load::{self, Loaded, explained};
+use crate::speculation::Speculator;
 
 static ENGINES_LOADED: AtomicU64 = AtomicU64::new(0);
 
 pub struct Engine {
     /// Marks its sequences. No other engine of the process has it.
     id: u64,
-    plan: Plan,
+    pub(crate) plan: Plan,
     #[allow(deprecated)]
     shape: DecoderShape,
     kernel: Kernel,
@@ -34,12 +35,17 @@ pub struct Engine {
     gpu: Option<candle_core::Device>,
     fallback: Option<String>,
     model: Arc<Model>,
-    runner: Runner,
-    logits: Vec<f32>,
-    /// The states that a step was asked for, a row for each feed.
-    states: Vec<f32>,
+    pub(crate) runner: Runner,
+    pub(crate) logits: Vec<f32>,
+    /// The states of the last pass's rows, where they were asked for.
+    pub(crate) states: Vec<f32>,
     rank_direction: Option<Vec<f32>>,
     pub(crate) disk: Option<DiskCache>,
+    pub(crate) speculator: Option<Speculator>,
+    /// A reply's next token, and the guesses after it.
+    pub(crate) row: Vec<u32>,
+    /// The rows of the last pass that come before the first whose logits are wanted.
+    pub(crate) skipped_rows: usize,
 }
 
 impl Engine {
@@ -56,7 +62,12 @@ impl Engine {
             Some(gpu) => load::on_gpu(&plan, gpu, weights, kernel, driver),
             None => load::on_host(&plan, weights, kernel),
         };
-        let Loaded { model, backend, kernel, gpu, fallback } = loaded.map_err(|error| explained(&plan, error))?;
+        let Loaded { model, backend, kernel, gpu, fallback, threads } =
+            loaded.map_err(|error| explained(&plan, error))?;
+        let draft = plan.draft();
+        let speculator = Speculator::load(draft, weights, kernel.isa()?.unwrap_or_else(Isa::best), threads)?;
+        let row = Vec::with_capacity(draft.tokens + 1);
+        let states = Vec::with_capacity(draft.guesser().map_or(0, |guesser| guesser.state_words[0]));
         let runner = Runner::new(plan.steps().clone(), backend);
         let logits = vec![0.0; plan.scratch.logits];
         let id = ENGINES_LOADED.fetch_add(1, Ordering::Relaxed);
@@ -71,9 +82,12 @@ impl Engine {
             model,
             runner,
             logits,
-            states: Vec::new(),
+            states,
             rank_direction: weights.rank_direction()?,
             disk: None,
+            speculator,
+            row,
+            skipped_rows: 0,
         })
     }
 
@@ -233,6 +247,7 @@ impl Engine {
         self.advance(feeds)?;
         if wants_state.contains(&true) {
             self.runner.states(&self.model, &mut self.states).map_err(|error| explained(&self.plan, error))?;
+            self.states.drain(..self.skipped_rows * self.hidden());
         }
         if wants_state.contains(&false) {
             self.project(0, feeds.len())?;
@@ -262,9 +277,28 @@ impl Engine {
 
     fn forward(&mut self, feeds: &mut [Feed], keep: Keep) -> Result<()> {
         feeds.iter_mut().try_for_each(|feed| self.resume(feed.sequence))?;
-        let passed = self.runner.pass(feeds, keep);
+        // A prediction layer follows a conversation that has the pass to itself.
+        let is_followed = keep == Keep::Last && feeds.len() == 1 && self.reads_states();
+        self.skipped_rows = if is_followed { feeds[0].tokens.len() - 1 } else { 0 };
+        let passed = self.runner.pass(feeds, if is_followed { Keep::AllAndLast } else { keep });
         let saved = passed.and_then(|()| feeds.iter_mut().try_for_each(|feed| feed.sequence.snapshot_if_at_fork()));
-        saved.map_err(|error| explained(&self.plan, error))
+        saved.map_err(|error| explained(&self.plan, error))?;
+        if is_followed { self.read_states().and_then(|()| self.show_states(feeds[0].sequence)) } else { Ok(()) }
+    }
+
+    fn reads_states(&self) -> bool {
+        self.speculator.as_ref().is_some_and(Speculator::reads_states)
+    }
+
+    /// Takes the last pass's states, if a prediction layer needs them.
+    pub(crate) fn read_states(&mut self) -> Result<()> {
+        let read = if self.reads_states() { self.runner.states(&self.model, &mut self.states) } else { Ok(()) };
+        read.map_err(|error| explained(&self.plan, error))
+    }
+
+    /// Hands it those, as the states of the sequence's last tokens.
+    pub(crate) fn show_states(&mut self, sequence: &Sequence) -> Result<()> {
+        Ok(self.speculator.iter_mut().try_for_each(|it| it.follow(sequence.tokens(), &self.states))?)
     }
 
     /// Reads some of a sequence's tokens again, if a cut went further back than its state does. Every feed starts with this.
@@ -296,7 +330,7 @@ impl Engine {
     }
 
     /// Refuses a feed before any of it reaches the cache.
-    fn check(&self, sequence: &mut Sequence, tokens: &[u32]) -> Result<()> {
+    pub(crate) fn check(&self, sequence: &mut Sequence, tokens: &[u32]) -> Result<()> {
         self.claim(sequence)?;
         let capacity_tokens = sequence.capacity().min(self.plan.settings.context_tokens);
         self.check_within(capacity_tokens, sequence.tokens().len(), tokens)
@@ -325,15 +359,16 @@ impl Engine {
     }
 
     /// Puts the logits of some rows of the last step at the start of the buffer, and returns their length.
-    fn project(&mut self, first: usize, rows: usize) -> Result<usize> {
+    pub(crate) fn project(&mut self, first: usize, rows: usize) -> Result<usize> {
         let values = rows * self.vocab();
         if rows > 0 {
-            self.runner.logits(first, &mut self.logits[..values]).map_err(|error| explained(&self.plan, error))?;
+            let projected = self.runner.logits(self.skipped_rows + first, &mut self.logits[..values]);
+            projected.map_err(|error| explained(&self.plan, error))?;
         }
         Ok(values)
     }
 }
 
-fn finite<'a>(plan: &Plan, logits: &'a mut [f32]) -> Result<&'a mut [f32]> {
+pub(crate) fn finite<'a>(plan: &Plan, logits: &'a mut [f32]) -> Result<&'a mut [f32]> {
     if all_finite(Isa::best(), logits) { Ok(logits) } else { Err(Error::NotFinite { model: plan.spec().name.clone() }) }
 }

@@ -10,6 +10,7 @@ use tare_text::{Delta, Prompt, ReplyStream, Thinking, Tokenizer};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::sample::{Sampler, Sampling};
+use crate::trial::{Drawn, Guesses};
 
 /// How to write a reply. The default is greedy, and goes on until the model ends it or the cache is full.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -185,8 +186,20 @@ impl Engine {
         tokenizer: &Tokenizer,
         prompt: &Prompt,
         request: &Request,
-        mut on_text: impl FnMut(&Delta) -> ControlFlow<()>,
+        on_text: impl FnMut(&Delta) -> ControlFlow<()>,
     ) -> Result<Completion> {
+        Ok(self.generate_counting_guesses(sequence, tokenizer, prompt, request, on_text)?.0)
+    }
+
+    /// The same, with what speculation came to.
+    pub fn generate_counting_guesses(
+        &mut self,
+        sequence: &mut Sequence,
+        tokenizer: &Tokenizer,
+        prompt: &Prompt,
+        request: &Request,
+        mut on_text: impl FnMut(&Delta) -> ControlFlow<()>,
+    ) -> Result<(Completion, Guesses)> {
         let mut generation = Generation::new(prompt, request, sequence.capacity())?;
         if self.plan().spec().embeds() {
             self.plan().spec().check_generates()?;
@@ -202,25 +215,38 @@ impl Engine {
                 sequence.snapshot()?;
             }
         }
-        let (mut prefill, mut decode) = (Pace::default(), Pace::default());
-        let mut advance = |tokens: &[u32], pace: &mut Pace| -> Result<Option<u32>> {
+        let started = Instant::now();
+        let unread = &prompt.tokens[cached_tokens..];
+        let delta = generation.accept(tokenizer, self.feed(sequence, unread)?)?;
+        let prefill = Pace { tokens: unread.len(), time: started.elapsed() };
+        let mut next = on_text(&delta).continue_value().and(generation.next_token());
+        if let Some((disk, trail)) = self.disk.as_mut().zip(trail.as_mut()) {
+            disk.keep_pages(trail, sequence);
+            disk.keep_snapshots(trail, sequence);
+        }
+
+        let mut decode = Pace::default();
+        let mut guesses = Guesses::default();
+        while let Some(token) = next {
             let started = Instant::now();
-            let delta = generation.accept(tokenizer, self.feed(sequence, tokens)?)?;
-            pace.tokens += tokens.len();
-            pace.time += started.elapsed();
-            let goes_on = on_text(&delta);
+            let mut showing = Duration::ZERO;
+            let mut accepted = Ok(());
+            let room = generation.limit.0 - generation.tokens.len() - 1;
+            let step = self.reply_step(sequence, token, room, |logits, _| {
+                let delta = generation.accept(tokenizer, logits).map_err(|error| accepted = Err(error));
+                let drawn_at = Instant::now();
+                next = delta.ok().and_then(|delta| on_text(&delta).continue_value()).and(generation.next_token());
+                showing += drawn_at.elapsed();
+                next.map_or(Drawn::End, Drawn::Token)
+            })?;
+            accepted?;
+            decode.tokens += 1 + step.accepted_tokens;
+            decode.time += started.elapsed() - showing;
+            guesses += step;
             if let Some((disk, trail)) = self.disk.as_mut().zip(trail.as_mut()) {
                 disk.keep_pages(trail, sequence);
-                if sequence.tokens().len() == prompt.tokens.len() {
-                    disk.keep_snapshots(trail, sequence);
-                }
             }
-            Ok(goes_on.continue_value().and(generation.next_token()))
-        };
-        let mut next = advance(&prompt.tokens[cached_tokens..], &mut prefill)?;
-        while let Some(token) = next {
-            next = advance(&[token], &mut decode)?;
         }
-        Ok(Completion { reply: generation.into_reply(), cached_tokens, prefill, decode })
+        Ok((Completion { reply: generation.into_reply(), cached_tokens, prefill, decode }, guesses))
     }
 }

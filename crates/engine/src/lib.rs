@@ -1,4 +1,4 @@
-//! Runs Qwen within a memory plan: admit, load, schedule, sample and score, and set the ledger beside the plan.
+//! Runs Qwen within a memory plan: admit, load, schedule, speculate, sample and score, and set the ledger beside the plan.
 //!
 //! `examples/answer.rs` goes from a model's name to its answer, and `examples/conversations.rs` serves several at once
 //! under a bound on memory. This crate exports all that the second needs.
@@ -7,6 +7,7 @@ mod admission;
 mod builder;
 mod device;
 mod disk;
+mod draft_tokens;
 mod engine;
 mod error;
 mod eval;
@@ -19,11 +20,14 @@ mod pass_key;
 mod remedies;
 mod sample;
 mod scheduler;
+mod speculation;
 mod target;
+mod trial;
 
 pub use admission::{Admission, AdmissionError, Backing, Memory, Shortfall};
 pub use builder::Builder;
 pub use device::{Device, Kernel};
+pub use draft_tokens::check_draft_tokens;
 pub use engine::Engine;
 pub use error::{Error, Result};
 pub use eval::{Progress, Score, comparison_bytes};
@@ -38,7 +42,8 @@ pub use scheduler::{Answer, Output, Pass, Reuse, Scheduler, Task};
 pub use tare_backends::{Feed, Profile};
 pub use tare_cuda::Card;
 pub use tare_formats::{Source, Spec};
-pub use tare_plan::{CacheType, Extras, Offload, Plan, PoolPlan, Settings, Split};
+pub use tare_plan::{CacheType, Draft, Extras, Offload, Plan, PoolPlan, Settings, Split};
 pub use tare_state::{LayerKind, LayerLedger, PoolLedger, Sequence};
 pub use tare_text::{Chat, Delta, Prompt, Tokenizer};
 pub use target::{card, check_gpu_types};
+pub use trial::Guesses;

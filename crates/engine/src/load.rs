@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use candle_core::Device;
-use tare_backends::{Backend, Cpu, Cuda, Model, Products, Reference, Split, check_products};
+use tare_backends::{Backend, Cpu, Cuda, Model, Products, Reference, Split, Threads, check_products};
 use tare_cpu::Isa;
 use tare_cuda::Driver;
 use tare_formats::Weights;
@@ -20,17 +20,23 @@ pub(crate) struct Loaded {
     pub gpu: Option<Device>,
     /// Why the portable path runs where the tuned one would have.
     pub fallback: Option<String>,
+    /// Those of the CPU kernels, where any step runs on them.
+    pub threads: Option<Threads>,
 }
 
 pub(crate) fn on_host(plan: &Plan, weights: &Weights, kernel: Kernel) -> Result<Loaded> {
     let isa = kernel.isa()?;
     weights.populate();
     let model = Arc::new(Model::new(plan.steps().clone(), weights)?);
-    let (kernel, backend): (_, Box<dyn Backend>) = match isa {
-        Some(isa) => (Kernel::Cpu(isa.name()), Box::new(Cpu::new(model.clone(), isa, &plan.scratch)?)),
+    let threads = isa.map(|_| Threads::start(plan.settings.threads)).transpose()?;
+    let (kernel, backend): (_, Box<dyn Backend>) = match isa.zip(threads.clone()) {
+        Some((isa, threads)) => {
+            let backend = Cpu::new(model.clone(), isa, &plan.scratch, threads)?;
+            (Kernel::Cpu(isa.name()), Box::new(backend.with_journal(plan.draft().journal_words)?))
+        }
         None => (Kernel::Reference, Box::new(Reference::new(model.clone(), &Device::Cpu, Products::Exact))),
     };
-    Ok(Loaded { model, backend, kernel, gpu: None, fallback: None })
+    Ok(Loaded { model, backend, kernel, gpu: None, fallback: None, threads })
 }
 
 /// Without a driver, Candle's CPU device takes the GPU's place, on the portable path.
@@ -61,11 +67,13 @@ pub(crate) fn on_gpu(
         }
     };
     driver.map_or(Ok(()), |driver| driver.trim())?;
-    if !steps.list.iter().all(|step| steps.is_offloaded(step, gpu.placement)) {
-        let host = Box::new(Cpu::new(model.clone(), Isa::best(), &plan.scratch)?);
+    let is_split = !steps.list.iter().all(|step| steps.is_offloaded(step, gpu.placement));
+    let threads = is_split.then(|| Threads::start(plan.settings.threads)).transpose()?;
+    if let Some(threads) = threads.clone() {
+        let host = Box::new(Cpu::new(model.clone(), Isa::best(), &plan.scratch, threads)?);
         backend = Box::new(Split::new(steps.clone(), gpu.placement, host, backend));
     }
-    Ok(Loaded { model, backend, kernel, gpu: Some(device), fallback })
+    Ok(Loaded { model, backend, kernel, gpu: Some(device), fallback, threads })
 }
 
 /// The inner error says why the kernels cannot run this model, or ran it wrongly.

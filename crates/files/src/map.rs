@@ -42,6 +42,10 @@ impl Map {
         Ok(Self { memory: Arc::new(memory.make_read_only()?), is_file: false })
     }
 
+    pub fn is_file(&self) -> bool {
+        self.is_file
+    }
+
     /// The matrix at `offset`. `None` if it is not whole blocks of a type that decodes, all inside the map.
     pub fn stored(&self, offset: u64, kind: BlockType, rows: u64, columns: u64) -> Option<Stored> {
         let end = offset + kind.checked_bytes(rows * columns)?;

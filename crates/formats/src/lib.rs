@@ -12,6 +12,7 @@ mod locate;
 mod mix;
 mod ollama;
 mod open;
+mod predictor;
 mod random;
 mod released;
 mod runnable;

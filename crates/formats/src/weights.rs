@@ -44,6 +44,18 @@ impl Weights {
         Ok(Self { spec, maps: vec![map] })
     }
 
+    /// Whether they are the files' own, and not random.
+    #[doc(hidden)]
+    pub fn is_mapped(&self) -> bool {
+        self.maps.iter().all(Map::is_file)
+    }
+
+    /// Those of [`Spec::predictor`], in the same maps. Random weights have none.
+    #[doc(hidden)]
+    pub fn predictor(&self) -> Result<Self> {
+        Ok(Self { spec: self.spec.predictor()?, maps: self.maps.clone() })
+    }
+
     pub fn get(&self, slot: Slot) -> Result<Stored> {
         let (weight, expert) = slot.weight();
         self.stored(&weight, expert)

@@ -8,7 +8,7 @@ use crate::rope::{Rope, RopeScaling};
 use crate::shape::{Biases, Heads, Layer, Mixer, Shape};
 use crate::state::{Memory, State};
 use crate::weight::Weight;
-use crate::writer::Page;
+use crate::writer::{Page, Writer};
 
 #[derive(Debug)]
 pub struct Description {
@@ -25,7 +25,18 @@ pub struct Description {
 
 impl Description {
     pub fn new(family: &'static Family, shape: Shape) -> Self {
-        let Page { weights, mut states, nodes, rotaries, head, obstacles } = Page::written_by(family.write, &shape);
+        Self::written_by(family.write, family, shape)
+    }
+
+    /// The family's prediction layer, whether or not a file holds it. It has the geometry of the model's last attention.
+    pub fn predictor(&self) -> Option<Self> {
+        let layer = self.shape.layers.iter().rfind(|layer| matches!(layer.mixer, Mixer::Attention { .. }))?;
+        let shape = Shape { layers: vec![*layer], vision_parameters: 0, ..self.shape.clone() };
+        Some(Self::written_by(self.family.write_predictor?, self.family, shape))
+    }
+
+    fn written_by(write: fn(&Writer), family: &'static Family, shape: Shape) -> Self {
+        let Page { weights, mut states, nodes, rotaries, head, obstacles } = Page::written_by(write, &shape);
         let is_only_counted = shape.embeds && shape.pooling.is_none();
         let embeds = is_only_counted.then(|| "it is an embedding model, and not of Qwen3-Embedding's sort".to_owned());
         let no_window = shape.window_tokens.is_none().then(|| "the context length is missing".to_owned());

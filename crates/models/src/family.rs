@@ -22,6 +22,8 @@ pub struct Family {
     pub from_gguf: fn(&GgufHeader) -> Result<Shape>,
     /// Declares the weights and the state. A family that runs does so by writing its program.
     pub(crate) write: fn(&Writer),
+    /// Writes the program of the layer that guesses the token after next, as a model of that one layer.
+    pub(crate) write_predictor: Option<fn(&Writer)>,
     /// Present for a family that runs.
     pub export: Option<ExportRule>,
 }

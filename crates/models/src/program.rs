@@ -34,6 +34,8 @@ pub struct Node {
 pub enum Op {
     /// The table's row for each token.
     Embed(WeightId),
+    /// A row for each token, which comes with the pass.
+    Given,
     Norm(Value, Norm),
     Linear(Value, Linear),
     /// Turns each head by its token's position. The number is an index into [`Program::rotaries`].
@@ -165,7 +167,7 @@ pub struct Rotary {
 impl Op {
     pub fn inputs(&self) -> Vec<Value> {
         match *self {
-            Self::Embed(_) => vec![],
+            Self::Embed(_) | Self::Given => vec![],
             Self::Norm(input, _) | Self::Linear(input, _) | Self::Rotate(input, _) => vec![input],
             Self::Activate(input, _) | Self::Route(input, _) => vec![input],
             Self::Convolve(input, _) | Self::Select(input, _) => vec![input],
@@ -186,7 +188,7 @@ impl Op {
             Self::Convolve(_, convolution) => vec![convolution.weight],
             Self::Delta(rule) => vec![rule.step_bias, rule.decay],
             Self::Rotate(..) | Self::Attend(_) | Self::Activate(..) | Self::Multiply(..) | Self::Add(..) => vec![],
-            Self::Select(..) | Self::Join(..) => vec![],
+            Self::Given | Self::Select(..) | Self::Join(..) => vec![],
         }
     }
 }

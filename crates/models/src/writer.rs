@@ -108,6 +108,10 @@ impl Writer<'_> {
         self.push(Op::Embed(table), self.shape.hidden)
     }
 
+    pub fn given(&self, width: usize) -> Value {
+        self.push(Op::Given, width)
+    }
+
     pub fn norm(&self, input: Value, name: Name) -> Value {
         self.norm_heads(input, name, self.width(input))
     }

@@ -51,7 +51,21 @@ impl Budget {
             change(&mut settings);
             plan.with(&settings)
         };
-        Ok(Self { plans: self.plans.iter().map(changed).collect::<Result<_>>()?, ..*self })
+        Ok(Self { plans: self.plans.iter().map(changed).collect::<Result<_>>()?, ..*self }.with_fitting_drafts())
+    }
+
+    /// Gives each model under [`crate::Draft::Auto`] the guessers that fit or cost nothing: every lookup first.
+    pub fn with_fitting_drafts(mut self) -> Self {
+        for guessers in [[false, false], [true, false], [true, true]] {
+            for index in 0..self.plans.len() {
+                let Some(plan) = self.plans[index].taking(guessers) else { continue };
+                let before = std::mem::replace(&mut self.plans[index], plan);
+                if self.plans[index].total_bytes() > before.total_bytes() && !self.fits() {
+                    self.plans[index] = before;
+                }
+            }
+        }
+        self
     }
 
     pub fn at_context(&self, tokens: usize) -> Result<Self> {

@@ -1,35 +1,26 @@
-//! Everything that a run keeps in memory: weights + cache + snapshots + scratch + runtime.
+//! Everything that a run keeps in memory: weights + cache + snapshots + scratch + runtime + speculation.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tare_formats::{Format, Role, Spec, limits};
-use tare_models::{Description, FeedForward, Shape, State};
+use tare_models::{Description, Shape, State};
 
 use crate::audit::weights_basis;
 use crate::basis::Basis;
 use crate::cache::{CacheFormula, Held};
 use crate::cache_type::CacheTypeError;
+use crate::draft::{Draft, DraftPlan};
 use crate::error::{Error, Result};
 use crate::gpu::{GpuNeeds, GpuPlan, GpuScratch, HOST_DRIVER_BYTES, LINKED_BYTES};
 use crate::parameters::routed_share;
 use crate::placement::Placement;
 use crate::pool::PoolPlan;
+use crate::runtime;
 use crate::scratch::{Needs, Scratch};
 use crate::settings::{Extras, Offload, Settings};
 use crate::steps::{Fusion, Steps};
 
-/// The program's code and heap, before any model.
-const PROCESS_BYTES: u64 = 22_000_000;
-/// The tokenizer's tables at the peak of building them, for each token and for each merge.
-const TOKEN_BYTES: u64 = 170;
-const MERGE_BYTES: u64 = 120;
-/// Encoding the longest run of text that is not cut. A larger tokenizer has more than this to spare once it is built.
-const ENCODING_BYTES: u64 = 8_000_000;
-/// A worker's stack and allocator arena, as far as it touches them.
-const THREAD_BYTES: u64 = 100_000;
-/// The engine's record of one matrix; a mixture of experts has tens of thousands.
-const MATRIX_BYTES: u64 = 512;
 /// A listing of the folder that prefixes are kept in, and one layer's part of a page on its way there or back.
 const DISK_BYTES: u64 = 6_000_000;
 
@@ -46,6 +37,7 @@ pub struct Plan {
     /// Computed for a model that the engine runs; for another, estimated from a decoder of its size.
     pub scratch_basis: Basis,
     extras: Extras,
+    draft: DraftPlan,
     weights_bytes: u64,
     sequence_bytes: u64,
     /// On all devices together.
@@ -96,6 +88,7 @@ impl Plan {
             scratch_basis,
             weights_bytes: resident().map(|tensor| tensor.bytes).sum(),
             extras: Extras::default(),
+            draft: DraftPlan::default(),
             sequence_bytes: 0,
             kv_bytes: 0,
             pool: None,
@@ -124,12 +117,14 @@ impl Plan {
         let unplannable = |cause| Error::Cache { model: self.spec.name.clone(), cause };
         let sequence_bytes = sequence_bytes.map_err(unplannable)?;
         let (kv_bytes, pool) = self.all_caches(&self.model.states, &cache, settings).map_err(unplannable)?;
-        let gpu = settings.gpu.map(|offload| self.on_gpu(offload, &cache, settings, &scratch)).transpose();
+        let draft = self.draft.sized(&self.steps, settings, &scratch)?;
+        let snapshots = self.extras.snapshots * settings.slots + usize::from(draft.copies_state);
+        let gpu = settings.gpu.map(|offload| self.on_gpu(offload, &cache, settings, &scratch, snapshots)).transpose();
         // A layer's recurrent state is copied whole when it is saved.
         let states = cache.terms.iter().filter(|term| term.held == Held::State);
         let copied_bytes = states.map(|term| 4 * (term.heads * term.head_dim) as u64).max().unwrap_or(0);
         let runtime = [
-            runtime_bytes(&self.spec, &self.model.shape, settings),
+            runtime::bytes(&self.spec, &self.model.shape, settings),
             settings.gpu.map_or(LINKED_BYTES, |_| HOST_DRIVER_BYTES),
             pool.map_or(0, |pool| pool.index_bytes() + copied_bytes),
             if self.extras.uses_disk { DISK_BYTES + copied_bytes } else { 0 },
@@ -137,6 +132,7 @@ impl Plan {
         Ok(Self {
             settings: settings.clone(),
             scratch,
+            draft,
             gpu: gpu.map_err(unplannable)?,
             sequence_bytes,
             kv_bytes,
@@ -174,6 +170,29 @@ impl Plan {
         plan.with(&plan.settings)
     }
 
+    /// With speculation, and with `tokens` guesses in every pass if that is given. [`Draft::Auto`] takes no guesser until a
+    /// [`crate::Budget`] finds room for it.
+    pub fn with_draft(self, draft: &Draft, tokens: Option<usize>) -> Result<Self> {
+        let plan = Self { draft: DraftPlan::new(&self.spec, draft, tokens)?, ..self };
+        plan.with(&plan.settings)
+    }
+
+    /// Under [`Draft::Auto`]: with or without the lookup and the prediction layer.
+    pub(crate) fn taking(&self, guessers: [bool; 2]) -> Option<Self> {
+        let is_open = self.draft.is_auto() && self.scratch_basis == Basis::Computed;
+        is_open.then(|| Self { draft: self.draft.taking(guessers), ..self.clone() }.with(&self.settings).ok())?
+    }
+
+    #[doc(hidden)]
+    pub fn draft(&self) -> &DraftPlan {
+        &self.draft
+    }
+
+    /// What speculation takes of main memory: a guesser, and what undoes a wrong guess.
+    pub fn draft_bytes(&self) -> u64 {
+        self.draft.total_bytes()
+    }
+
     /// On all devices together, where the slots share one.
     pub fn pool(&self) -> Option<&PoolPlan> {
         self.pool.as_ref()
@@ -189,6 +208,7 @@ impl Plan {
         all: &CacheFormula,
         settings: &Settings,
         scratch: &Scratch,
+        snapshots: usize,
     ) -> Result<GpuPlan, CacheTypeError> {
         let layers = self.model.shape.layers.len();
         let first = offload.first_layer(layers);
@@ -205,7 +225,7 @@ impl Plan {
             layers: layers - first,
             weights_bytes: shares.offloaded_bytes,
             kv_bytes: self.all_caches(&states, all, settings)?.0,
-            snapshot_bytes: cache.state_bytes()?.saturating_mul((self.extras.snapshots * settings.slots) as u64),
+            snapshot_bytes: cache.state_bytes()?.saturating_mul(snapshots as u64),
             scratch: GpuScratch::new(&self.needs, &self.gpu_needs, scratch, shares.borrowed_bytes),
             placement,
             shares,
@@ -250,7 +270,8 @@ impl Plan {
     /// Every slot's snapshots, all taken, of the layers in main memory.
     pub fn snapshot_bytes(&self) -> u64 {
         let all = self.sequence_snapshot_bytes().saturating_mul(self.settings.slots as u64);
-        all - self.gpu.as_ref().map_or(0, |gpu| gpu.snapshot_bytes)
+        let for_trials = if self.draft.copies_state { self.state_bytes } else { 0 };
+        all.saturating_add(for_trials) - self.gpu.as_ref().map_or(0, |gpu| gpu.snapshot_bytes)
     }
 
     /// One slot's snapshots, all taken, on all devices together.
@@ -268,7 +289,7 @@ impl Plan {
     }
 
     pub fn total_bytes(&self) -> u64 {
-        let working = self.scratch_bytes().saturating_add(self.snapshot_bytes());
+        let working = self.scratch_bytes().saturating_add(self.snapshot_bytes()).saturating_add(self.draft_bytes());
         (self.weights_bytes() + self.kv_bytes() + self.runtime_bytes).saturating_add(working)
     }
 
@@ -281,16 +302,6 @@ impl Plan {
     pub fn read_bytes_per_token(&self) -> u64 {
         self.read_bytes_per_token
     }
-}
-
-fn runtime_bytes(spec: &Spec, shape: &Shape, settings: &Settings) -> u64 {
-    let (tokens, merges) = spec.likely_tokenizer_size();
-    let tokenizer_bytes = if tokens == 0 { 0 } else { ENCODING_BYTES.max(TOKEN_BYTES * tokens + MERGE_BYTES * merges) };
-    let matrices = shape.layers.iter().map(|layer| match layer.feed_forward {
-        FeedForward::Dense { .. } => 16,
-        FeedForward::Routed { experts, .. } => 16 + 3 * experts as u64,
-    });
-    PROCESS_BYTES + tokenizer_bytes + THREAD_BYTES * settings.threads as u64 + MATRIX_BYTES * matrices.sum::<u64>()
 }
 
 fn read_bytes_per_token(spec: &Spec, shape: &Shape) -> u64 {

@@ -3,7 +3,7 @@
 use tare_cpu::input::Layout;
 use tare_cpu::{attention, delta, matmul};
 use tare_formats::{Role, Spec};
-use tare_models::{Description, Heads, Op, WeightId};
+use tare_models::{DeltaRule, Description, Heads, Op, WeightId};
 use tare_quant::BlockType;
 
 use crate::settings::Settings;
@@ -90,7 +90,10 @@ impl Needs {
             let products = step.products(model);
             needs.inputs = products.iter().map(|it| input_words(it, model, spec)).fold(needs.inputs, usize::max);
             let taps = step.convolution().map(|convolution| model.weight(convolution.weight).columns());
-            let rule = step.delta_rule().map(|rule| delta::scratch_words(rule.heads.key_dim, rule.heads.value_dim));
+            // A trial works on a copy of a head's matrix.
+            let rule = step.delta_rule().map(|DeltaRule { heads, .. }| {
+                delta::scratch_words(heads.key_dim, heads.value_dim) + heads.key_dim * heads.value_dim
+            });
             needs.recurring =
                 taps.map(delta::convolution_words).into_iter().chain(rule).fold(needs.recurring, usize::max);
             let matrices = step.delta_rule().map_or(0, |rule| rule.heads.value_width() * rule.heads.key_dim);

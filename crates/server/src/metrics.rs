@@ -28,6 +28,8 @@ pub struct ModelMetrics {
     pub cached_tokens: Counter,
     pub completion_tokens: Counter,
     pub decode_steps: Counter,
+    pub drafted_tokens: Counter,
+    pub accepted_tokens: Counter,
     pub abandoned: Counter,
     pub failed: Counter,
     pub recomputed: Counter,
@@ -65,6 +67,8 @@ impl Metrics {
         let cached_tokens = counter("cached_tokens", "Prompt tokens that were not read again");
         let completion_tokens = counter("completion_tokens", "Tokens drawn");
         let decode_steps = counter("decode_steps", "Passes over the weights for running replies");
+        let drafted_tokens = counter("drafted_tokens", "Guesses that a pass checked");
+        let accepted_tokens = counter("accepted_tokens", "Guesses that saved a pass");
         let abandoned = counter("replies_abandoned", "Replies whose client left or stopped reading");
         let failed = counter("replies_failed", "Replies that ended in an error");
         let recomputed = counter("replies_recomputed", "Times that a reply gave its pages up, to be read again");
@@ -84,6 +88,8 @@ impl Metrics {
                 cached_tokens: cached_tokens.get_or_create_owned(&label),
                 completion_tokens: completion_tokens.get_or_create_owned(&label),
                 decode_steps: decode_steps.get_or_create_owned(&label),
+                drafted_tokens: drafted_tokens.get_or_create_owned(&label),
+                accepted_tokens: accepted_tokens.get_or_create_owned(&label),
                 abandoned: abandoned.get_or_create_owned(&label),
                 failed: failed.get_or_create_owned(&label),
                 recomputed: recomputed.get_or_create_owned(&label),

@@ -1,7 +1,7 @@
 //! The server's memory plan: the models' own, and the buffers that requests pass through.
 
 use tare_formats::Spec;
-use tare_plan::{Budget, Extras, Plan, PoolPlan, Settings};
+use tare_plan::{Budget, Draft, Extras, Plan, PoolPlan, Settings};
 
 use crate::{Result, limits};
 
@@ -44,6 +44,8 @@ pub struct Requested {
     pub queue: usize,
     pub body_bytes: Option<usize>,
     pub extras: Extras,
+    pub draft: Draft,
+    pub draft_tokens: Option<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -56,23 +58,32 @@ impl ServerPlan {
     /// Every model gets the same slots, and the same pool as far as its window has use for it. Where nothing fits, this
     /// is the smallest plan that the requested limits allow.
     pub fn choose(specs: &[Spec], settings: &Settings, requested: Requested) -> Result<Self> {
-        let base = Self::unsized_for(specs, settings, requested.clone())?;
-        let fits = |slots, share| base.with(slots, share).is_ok_and(|plan| plan.fits());
+        // A guesser has no claim on memory before a server of the usual size, but it has before a larger one.
+        let plain = Self::unsized_for(specs, settings, Requested { fill_memory: false, ..requested.clone() })?;
+        let models = plain.largest()?.budget().with_fitting_drafts().plans;
+        let plan = Self { models, requested };
+        if plan.requested.fill_memory { plan.largest() } else { Ok(plan) }
+    }
+
+    fn largest(&self) -> Result<Self> {
+        let requested = &self.requested;
+        let fits = |slots, share| self.with(slots, share).is_ok_and(|plan| plan.fits());
         let most_slots = |most: usize, share| {
             requested.slots.or_else(|| (1..=most).rev().find(|&slots| fits(slots, share))).unwrap_or(1)
         };
-        let window = base.models.iter().map(window_tokens).max().unwrap_or(USEFUL_TOKENS);
+        let window = self.models.iter().map(window_tokens).max().unwrap_or(USEFUL_TOKENS);
         let slots = most_slots(USUAL_SLOTS, window.min(USEFUL_TOKENS));
         let modest = MODEST_TOKENS * USUAL_SLOTS / slots.min(USUAL_SLOTS);
         let largest = if requested.fill_memory { window } else { window.min(modest) };
         let steps: Vec<_> = (1..=largest.div_ceil(TOKEN_STEP)).map(|step| step * TOKEN_STEP).collect();
         let share = TOKEN_STEP * steps.partition_point(|&share| fits(slots, share)).max(1);
-        base.with(if requested.fill_memory { most_slots(MOST_SLOTS, share) } else { slots }, share)
+        self.with(if requested.fill_memory { most_slots(MOST_SLOTS, share) } else { slots }, share)
     }
 
     /// The plan for the requested limits where memory is no object, whether or not it fits.
     pub fn usual(specs: &[Spec], settings: &Settings, requested: Requested) -> Result<Self> {
-        let ample = Requested { memory_bytes: u64::MAX, gpu_memory_bytes: u64::MAX, fill_memory: false, ..requested };
+        let ample =
+            Requested { memory_bytes: u64::MAX, gpu_memory_bytes: u64::MAX, fill_memory: false, ..requested.clone() };
         Ok(Self { requested, ..Self::choose(specs, settings, ample)? })
     }
 
@@ -83,7 +94,8 @@ impl ServerPlan {
     }
 
     fn unsized_for(specs: &[Spec], settings: &Settings, requested: Requested) -> Result<Self> {
-        let models = specs.iter().map(|spec| Plan::new(spec, settings)).collect::<Result<_, _>>()?;
+        let plan = |spec| Plan::new(spec, settings)?.with_draft(&requested.draft, requested.draft_tokens);
+        let models = specs.iter().map(plan).collect::<Result<_, _>>()?;
         Ok(Self { models, requested })
     }
 

@@ -93,6 +93,11 @@ impl Layer {
         self.ring.map_or(usize::MAX, |ring| ring.tokens.saturating_sub(position).max(1))
     }
 
+    pub(crate) fn room_for_trial(&self, position: usize) -> usize {
+        let in_ring = self.ring.map_or(usize::MAX, |ring| ring.tokens.saturating_sub(position));
+        in_ring.min(self.keys.room_for_trial(position)).min(self.values.room_for_trial(position))
+    }
+
     /// Gives `count` tokens from `position` on their rows, and returns the first.
     pub(crate) fn take_rows(&mut self, position: usize, count: usize) -> usize {
         let Some(ring) = &mut self.ring else { return position };

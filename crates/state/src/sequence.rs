@@ -153,6 +153,30 @@ impl Sequence {
         &mut self.recurrent[state]
     }
 
+    /// The most tokens that a pass can store and then take back, leaving no trace. A tiered type must not round a block or
+    /// learn from their queries, and a ring must not overwrite a row.
+    #[doc(hidden)]
+    pub fn room_for_trial(&self) -> usize {
+        let position = self.tokens.len();
+        self.layers.iter().map(|layer| layer.room_for_trial(position)).fold(self.capacity - position, usize::min)
+    }
+
+    /// Room for a copy of the recurrent state.
+    #[doc(hidden)]
+    pub fn blank_state(&self) -> Result<Vec<RecurrentLayer>> {
+        self.recurrent.iter().map(RecurrentLayer::blank).collect()
+    }
+
+    #[doc(hidden)]
+    pub fn save_state(&self, copy: &mut [RecurrentLayer]) -> Result<()> {
+        copy.iter_mut().zip(&self.recurrent).try_for_each(|(copy, live)| copy.copy_from(live))
+    }
+
+    #[doc(hidden)]
+    pub fn restore_state(&mut self, copy: &[RecurrentLayer]) -> Result<()> {
+        self.recurrent.iter_mut().zip(copy).try_for_each(|(live, copy)| live.copy_from(copy))
+    }
+
     /// Records tokens that every layer has just taken in.
     pub fn commit(&mut self, tokens: &[u32]) {
         assert!(self.tokens.len() + tokens.len() <= self.capacity);

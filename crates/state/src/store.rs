@@ -129,6 +129,13 @@ impl Store {
         if self.tiers.is_some() { tiers::WINDOW_TOKENS + self.retired_tokens() - position } else { usize::MAX }
     }
 
+    /// The same, but none while the keys' balance is being learned or a block is to be recalled.
+    pub(crate) fn room_for_trial(&self, position: usize) -> usize {
+        let retired = self.retired_tokens();
+        let is_settled = self.tiers.is_none() || retired > 0 && position >= tiers::FIRST_TOKENS + retired;
+        if is_settled { self.room_in_window(position) } else { 0 }
+    }
+
     /// Tokens that have left the window.
     pub fn retired_tokens(&self) -> usize {
         self.tiers.as_ref().map_or(0, |tiers| tiers.blocks * tiers::BLOCK_TOKENS)

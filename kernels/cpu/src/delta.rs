@@ -30,14 +30,15 @@ pub fn scratch_words(key_dim: usize, value_dim: usize) -> usize {
 
 /// Replaces each token's values by their convolution, and with `silu` by its SiLU.
 ///
-/// `tokens` and `past` are the same channels of the new rows and of those before them, oldest first. `past` moves on.
-/// `weights` is `[tap][channel]`, for all channels.
+/// `tokens` and `past` are the same channels of the new rows and of those before them, oldest first. With
+/// `moves_on`, `past` then has the newest. `weights` is `[tap][channel]`, for all channels.
 pub fn convolve(
     isa: Isa,
     weights: &[f32],
     silu: bool,
     tokens: &mut Tile<f32>,
     past: &mut Tile<f32>,
+    moves_on: bool,
     scratch: &mut [f32],
 ) {
     let taps = past.rows().len() + 1;
@@ -60,7 +61,7 @@ pub fn convolve(
             add_tap(Scalar, &weights[done..], &inputs[done..], ends, &mut row[done..]);
         }
     }
-    for row in 0..taps - 1 {
+    for row in (0..taps - 1).filter(|_| moves_on) {
         past.row(row).copy_from_slice(&ring[(count + row) % taps][..channels.len()]);
     }
 }

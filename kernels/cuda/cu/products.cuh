@@ -175,19 +175,20 @@ template <u32 TOKENS> DEVICE void gate_tokens(const Gate& p) {
     if (!p.experts) wait_for_inputs();
     // Matrices of two kinds take a pass each.
     const bool alike = gate->kind == up->kind;
-    Dots<TOKENS> sums = {};
+    // Lane `t` keeps token `t`'s, which leaves the second pass its registers.
+    const u32 lane = threadIdx.x % WARP;
+    float gated = 0, raised = 0;
 #pragma unroll 1
     for (u32 pass = 0; pass < (alike ? 1 : 2); pass++) {
         const Matrix& own = *(pass == 0 ? gate : up);
         const Dots<TOKENS> found = dots<true, TOKENS>(own, row_of(own, row), row_of(alike ? *up : own, row), p.input, token);
 #pragma unroll
-        for (u32 t = 0; t < TOKENS; t++) sums.first[t] = pass == 0 ? found.first[t] : sums.first[t], sums.second[t] = found.second[t];
+        for (u32 t = 0; t < TOKENS; t++) {
+            if (lane == t) gated = pass == 0 ? found.first[t] : gated, raised = found.second[t];
+        }
     }
-#pragma unroll
-    for (u32 t = 0; t < TOKENS; t++) {
-        float* at = p.inner + u64(blockIdx.y * TOKENS + t) * p.inner_stride + row;
-        if (threadIdx.x % WARP == 0 && token + t < p.input.tokens) *at = silu(sums.first[t]) * sums.second[t];
-    }
+    if (lane >= TOKENS || token + lane >= p.input.tokens) return;
+    p.inner[u64(blockIdx.y * TOKENS + lane) * p.inner_stride + row] = silu(gated) * raised;
 }
 
 KERNEL(gate, THREADS, 4, Gate) { gate_tokens<1>(p); }

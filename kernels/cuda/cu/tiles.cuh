@@ -118,9 +118,12 @@ struct Batch {
 // Products for up to TILE_TOKENS. A block takes TILE_ROWS, and its warps share out the columns.
 KERNEL(batch, WIDE_THREADS, 2, Batch) {
     __shared__ __align__(8) float results[WIDE_WARPS][TILE_TOKENS][RESULT_STRIDE];
+    // The block's matrix and first row wait here, since the products leave no register for them.
+    __shared__ u32 place[2];
     const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     u32 first_row = blockIdx.x * TILE_ROWS, which = 0;
     for (; first_row >= p.matrices[which].rows; which++) first_row -= (p.matrices[which].rows + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS;
+    if (threadIdx.x == 0) place[0] = which, place[1] = first_row;
     const u32 parts = p.ending == GATE ? WIDE_WARPS / 2 : WIDE_WARPS, part = warp % parts;
     const Matrix& m = p.matrices[which + warp / parts];
     const u32 steps = steps_of(m), units = m.columns / UNIT;
@@ -131,8 +134,9 @@ KERNEL(batch, WIDE_THREADS, 2, Batch) {
     multiply_tile(m, tile, results[warp]);
     __syncthreads();
 
+    which = place[0];
     const Matrix& first = p.matrices[which];
-    const u32 row = first_row + lane;
+    const u32 row = place[1] + lane;
     for (u32 token = warp; token < p.tokens && row < first.rows; token += WIDE_WARPS) {
         float front = 0, back = 0;
 #pragma unroll

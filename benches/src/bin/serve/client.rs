@@ -18,11 +18,6 @@ pub fn greedy(prompt: impl Into<Value>, max_tokens: usize) -> Value {
     json!({"prompt": prompt.into(), "max_tokens": max_tokens, "temperature": 0})
 }
 
-pub fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
-}
-
 pub fn in_parallel(threads: usize, work: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
     std::thread::scope(|scope| {
         let work = &work;
@@ -46,7 +41,9 @@ fn tare(command: &str) -> Result<Command> {
 }
 
 pub fn run(model: &str, prompt: &str, tokens: usize) -> Result<Value> {
-    let output = tare("run")?.args([model, prompt, "--raw", "--temp", "0", "-n", &tokens.to_string()]).output();
+    let output = tare("run")?
+        .args([model, prompt, "--raw", "--draft", "off", "--temp", "0", "-n", &tokens.to_string()])
+        .output();
     serde_json::from_slice(&output.context("cannot run tare; build it first")?.stdout).context("`tare run` failed")
 }
 

@@ -14,7 +14,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::client::{Server, TOPICS, greedy, in_parallel, median, run};
+use tare_benches::median;
+
+use crate::client::{Server, TOPICS, greedy, in_parallel, run};
 
 const ROUNDS: usize = 5;
 const REPLY_TOKENS: usize = 64;
@@ -33,7 +35,7 @@ fn main() -> Result<()> {
 }
 
 fn streams(model: &str) -> Result<()> {
-    let server = Server::start(&[model, "--slots", "4", "--ctx", "4096"])?;
+    let server = Server::start(&[model, "--slots", "4", "--ctx", "4096", "--draft", "off"])?;
     let prompts = [0, 1, 2, 3].map(|index| format!("{} is known for many things, among them", TOPICS[index]));
     // With its prompt already read, a request's time is all decode steps: one for each token after the first.
     let rate = |prompts: &[String]| -> Result<f64> {

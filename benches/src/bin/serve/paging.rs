@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use tare_engine::{Engine, Error, Scheduler, Source, Spec, Task};
 
-use crate::client::median;
+use tare_benches::median;
 
 const DEPTHS: [usize; 2] = [16, 4096];
 const TURNS: usize = 101;

@@ -36,18 +36,23 @@ pub(super) fn feed(workers: &mut Workers, heads: Heads, cache: &mut Layer, fresh
         let values = &fresh.values[done * heads.value_width()..];
         let stored = cache.append(workers, Projected { position, queries, keys, values, pairs: fresh.pairs });
         done += stored;
-        let wanted = match fresh.keep {
-            Keep::All => stored,
-            Keep::Last => usize::from(done == rows),
+        // The rows that are wanted, and of those the last ones that attend alone.
+        let last = usize::from(done == rows);
+        let (wanted, alone) = match fresh.keep {
+            Keep::All => (stored, 0),
+            Keep::Last => (last, last),
+            Keep::AllAndLast => (stored, last),
+            Keep::Trial => (stored, stored),
         };
+        let together = Some(wanted - alone).filter(|&rows| rows > 1 && rows * heads.group() >= FEWEST_IN_A_BLOCK);
         let queries = &mut queries[(stored - wanted) * width..stored * width];
+        let (in_blocks, singly) = queries.split_at_mut(together.unwrap_or(0) * width);
         let last_seen = cache.last_row_seen(position + stored - wanted);
-        if wanted > 1 && wanted * heads.group() >= FEWEST_IN_A_BLOCK {
-            blocks(workers, heads, &cache.read(), last_seen, queries);
-        } else {
-            for (last_seen, queries) in (last_seen..).zip(queries.chunks_exact_mut(width)) {
-                single(workers, heads, &cache.read(), last_seen + 1, queries, partials);
-            }
+        if together.is_some() {
+            blocks(workers, heads, &cache.read(), last_seen, in_blocks);
+        }
+        for (last_seen, queries) in (last_seen + together.unwrap_or(0)..).zip(singly.chunks_exact_mut(width)) {
+            single(workers, heads, &cache.read(), last_seen + 1, queries, partials);
         }
     }
 }

@@ -8,16 +8,17 @@ use tare_state::host;
 
 use super::buffers::take;
 use super::products::Normer;
-use crate::backend::Feed;
+use crate::backend::{Feed, Keep};
 use crate::model::Model;
 
-/// In place. With `silu`, the result is activated.
+/// In place. With `silu`, the result is activated. A trial leaves the state as it is, as it does in [`rule`].
 pub(super) fn convolve(
     workers: &mut Workers,
     model: &Model,
     convolution: Convolution,
     silu: bool,
     feeds: &mut [Feed],
+    keep: Keep,
     mut rows: &mut [f32],
 ) {
     let isa = workers.isa;
@@ -30,7 +31,7 @@ pub(super) fn convolve(
         let mut past = host::write(&feed.sequence.recurrent_mut(convolution.state).past);
         let by_channels = |rows| Grid::new(rows, width, CONVOLVED_CHANNELS, Bands::Every(usize::MAX));
         workers.for_each((by_channels(own), by_channels(past.slice())), |(mut tokens, mut past), scratch| {
-            delta::convolve(isa, weights, silu, &mut tokens, &mut past, scratch);
+            delta::convolve(isa, weights, silu, &mut tokens, &mut past, keep != Keep::Trial, scratch);
         });
     }
 }
@@ -40,6 +41,7 @@ pub(super) struct Inputs<'a> {
     pub mixed: &'a [f32],
     pub strengths: &'a [f32],
     pub steps: &'a [f32],
+    pub keep: Keep,
 }
 
 /// Sets `out` to the rule's results. With a norm, `out` holds gates, and becomes `norm(result) × silu(gate)`.
@@ -83,12 +85,14 @@ pub(super) fn rule(
                     Some((weights, eps)) => delta::gate_normed(isa, result, weights, eps, results.row(row)),
                     None => results.row(row).copy_from_slice(result),
                 };
-                let mut head = Head {
-                    state: matrix.row(0),
-                    key_dim: heads.key_dim,
-                    step_bias: step_biases[index],
-                    decay: decays[index],
-                };
+                let (copy, scratch) = scratch.split_at_mut(heads.key_dim * heads.value_dim);
+                let mut state = matrix.row(0);
+                if inputs.keep == Keep::Trial {
+                    copy.copy_from_slice(state);
+                    state = copy;
+                }
+                let mut head =
+                    Head { state, key_dim: heads.key_dim, step_bias: step_biases[index], decay: decays[index] };
                 head.advance(isa, count, |row| token(first_row + row, index), scratch, emit);
             },
         );

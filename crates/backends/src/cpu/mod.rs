@@ -10,9 +10,9 @@ mod rowwise;
 
 use std::sync::Arc;
 
-use candle_core::Result;
+use candle_core::{Error, Result};
 use tare_cpu::Isa;
-use tare_cpu::team::{Team, Workers};
+use tare_cpu::team::Workers;
 use tare_models::Value;
 use tare_plan::Scratch;
 use tare_plan::steps::{Place, Step};
@@ -23,26 +23,34 @@ use self::pass::{Pass, angles_place};
 use self::products::{Normer, Put, multiply, prepare};
 use crate::backend::{Backend, Feed, Keep, last_rows};
 use crate::model::Model;
-use crate::threads::start_team;
+use crate::threads::Threads;
 
 pub struct Cpu {
     model: Arc<Model>,
     isa: Isa,
-    team: Team,
+    threads: Threads,
     buffers: Buffers,
     rows: Rows,
+    /// The inputs of a trial's recurrent steps, one after another. It never grows past the room that it was given.
+    journal: Vec<f32>,
 }
 
 impl Cpu {
-    pub fn new(model: Arc<Model>, isa: Isa, scratch: &Scratch) -> Result<Self> {
-        let team = start_team(scratch.threads)?;
-        Ok(Self { model, isa, team, buffers: Buffers::new(scratch)?, rows: Rows::default() })
+    /// `threads` has as many members as `scratch` was sized for.
+    pub fn new(model: Arc<Model>, isa: Isa, scratch: &Scratch, threads: Threads) -> Result<Self> {
+        Ok(Self { model, isa, threads, buffers: Buffers::new(scratch)?, rows: Rows::default(), journal: Vec::new() })
     }
 
-    fn pass(&mut self) -> Pass<'_> {
+    /// Lets it replay trials.
+    pub fn with_journal(mut self, words: usize) -> Result<Self> {
+        self.journal.try_reserve_exact(words).map_err(Error::msg)?;
+        Ok(self)
+    }
+
+    fn with_pass(&mut self, work: impl FnOnce(Pass)) {
         let Buffers { activations, inputs, angles, partials, routing, tiles } = &mut self.buffers;
-        let workers = Workers { isa: self.isa, team: &mut self.team, scratch: tiles };
-        Pass { model: &self.model, workers, rows: self.rows, activations, inputs, angles, partials, routing }
+        let workers = Workers { isa: self.isa, team: &mut self.threads.team(), scratch: tiles };
+        work(Pass { model: &self.model, workers, rows: self.rows, activations, inputs, angles, partials, routing });
     }
 }
 
@@ -50,20 +58,49 @@ impl Backend for Cpu {
     fn begin(&mut self, feeds: &[Feed]) -> Result<()> {
         let count = feeds.iter().map(|feed| feed.tokens.len()).sum();
         self.rows = Rows { laid_out: count, count };
-        let Pass { model, mut workers, rows, angles, .. } = self.pass();
-        for (index, rotary) in model.rotaries.iter().enumerate() {
-            rowwise::angles(&mut workers, rotary, feeds, &mut angles[rows.words(angles_place(model, index))]);
-        }
+        self.journal.clear();
+        self.with_pass(|Pass { model, mut workers, rows, angles, .. }| {
+            for (index, rotary) in model.rotaries.iter().enumerate() {
+                rowwise::angles(&mut workers, rotary, feeds, &mut angles[rows.words(angles_place(model, index))]);
+            }
+        });
         Ok(())
     }
 
-    fn run(&mut self, step: &Step, feeds: &mut [Feed], keep: Keep) -> Result<()> {
-        self.pass().run(step, feeds, keep);
+    fn run(&mut self, step: &Step, feeds: &mut [Feed], mut keep: Keep) -> Result<()> {
+        if keep == Keep::Trial && step.has_recurrent_state() {
+            if self.replays() {
+                for &input in &step.inputs {
+                    self.journal.extend(&self.buffers.activations[self.rows.words(self.model.steps.place(input))]);
+                }
+            } else {
+                keep = Keep::All;
+            }
+        }
+        self.with_pass(|mut pass| pass.run(step, feeds, keep));
         Ok(())
+    }
+
+    fn replays(&self) -> bool {
+        self.journal.capacity() > 0
+    }
+
+    fn replay(&mut self, feed: &mut Feed) {
+        let steps = self.model.steps.clone();
+        self.rows.count = feed.tokens.len();
+        let mut start = 0;
+        for step in steps.recurring() {
+            for place in step.inputs.iter().map(|&input| steps.place(input)) {
+                let kept = &self.journal[start..][..self.rows.count * place.width];
+                self.buffers.activations[self.rows.words(place)].copy_from_slice(kept);
+                start += self.rows.laid_out * place.width;
+            }
+            self.with_pass(|mut pass| pass.run(step, std::slice::from_mut(feed), Keep::All));
+        }
     }
 
     fn keep_last(&mut self, feeds: &[Feed], live: &[Value]) -> Result<()> {
-        let Pass { model, rows, activations, angles, .. } = self.pass();
+        let Self { model, rows, buffers: Buffers { activations, angles, .. }, .. } = self;
         let close_up = |buffer: &mut [f32], place: Place| {
             let own = &mut buffer[rows.words(place)];
             for (index, row) in last_rows(feeds).enumerate() {
@@ -77,14 +114,16 @@ impl Backend for Cpu {
     }
 
     fn logits(&mut self, first: usize, out: &mut [f32]) -> Result<()> {
-        let Pass { model, mut workers, rows, activations, inputs, .. } = self.pass();
-        let head = model.program().head;
-        let matrix = model.head();
-        let width = matrix.columns();
-        let all = &activations[rows.words(model.steps.place(head.input))];
-        let wanted = &all[first * width..][..out.len() / matrix.rows() * width];
-        let inputs = prepare(&mut workers, wanted, width, Some(Normer::of(model, head.norm)), [matrix.kind()], inputs);
-        multiply(&mut workers, &inputs, [matrix.into()], [out], Put::Set);
+        self.with_pass(|Pass { model, mut workers, rows, activations, inputs, .. }| {
+            let head = model.program().head;
+            let matrix = model.head();
+            let width = matrix.columns();
+            let all = &activations[rows.words(model.steps.place(head.input))];
+            let wanted = &all[first * width..][..out.len() / matrix.rows() * width];
+            let norm = Some(Normer::of(model, head.norm));
+            let inputs = prepare(&mut workers, wanted, width, norm, [matrix.kind()], inputs);
+            multiply(&mut workers, &inputs, [matrix.into()], [out], Put::Set);
+        });
         Ok(())
     }
 

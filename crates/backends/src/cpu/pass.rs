@@ -61,8 +61,8 @@ impl Pass<'_> {
             }
             Work::Delta { convolution, rule, norm, .. } => {
                 let mixed = &mut self.activations[rows.words(place(rule.mixed))];
-                delta::convolve(workers, model, convolution, true, feeds, mixed);
-                self.delta_rule(&rule, Some(Normer::of(model, norm)), result, feeds);
+                delta::convolve(workers, model, convolution, true, feeds, keep, mixed);
+                self.delta_rule(&rule, Some(Normer::of(model, norm)), result, feeds, keep);
             }
             Work::Output { input, linear, .. } => {
                 let [input, residual] = rows.at(self.activations, [place(input), result]);
@@ -93,6 +93,7 @@ impl Pass<'_> {
             Op::Embed(table) => {
                 rowwise::embed(workers, model.matrix(table), feeds, &mut self.activations[rows.words(result)]);
             }
+            Op::Given => unreachable!("the runner writes given rows"),
             Op::Norm(_, norm) => {
                 let values = &mut self.activations[rows.words(result)];
                 rowwise::normalize(workers, values, result.width, Normer::of(model, norm));
@@ -113,9 +114,17 @@ impl Pass<'_> {
                 self.attend(&attention, result, model.pairs(&attention), feeds, keep);
             }
             Op::Convolve(_, convolution) => {
-                delta::convolve(workers, model, convolution, false, feeds, &mut self.activations[rows.words(result)]);
+                delta::convolve(
+                    workers,
+                    model,
+                    convolution,
+                    false,
+                    feeds,
+                    keep,
+                    &mut self.activations[rows.words(result)],
+                );
             }
-            Op::Delta(rule) => self.delta_rule(&rule, None, result, feeds),
+            Op::Delta(rule) => self.delta_rule(&rule, None, result, feeds, keep),
             Op::Activate(_, activation) => {
                 let activate = match activation {
                     Activation::Silu => silu,
@@ -201,10 +210,11 @@ impl Pass<'_> {
         }
     }
 
-    fn delta_rule(&mut self, rule: &DeltaRule, norm: Option<Normer>, result: Place, feeds: &mut [Feed]) {
+    fn delta_rule(&mut self, rule: &DeltaRule, norm: Option<Normer>, result: Place, feeds: &mut [Feed], keep: Keep) {
         let [mixed, strengths, steps] = [rule.mixed, rule.strengths, rule.steps].map(|it| self.model.steps.place(it));
         let [mixed, strengths, steps, out] = self.rows.at(self.activations, [mixed, strengths, steps, result]);
-        delta::rule(&mut self.workers, self.model, rule, norm, feeds, delta::Inputs { mixed, strengths, steps }, out);
+        let inputs = delta::Inputs { mixed, strengths, steps, keep };
+        delta::rule(&mut self.workers, self.model, rule, norm, feeds, inputs, out);
     }
 
     /// The queries are at `result`, already scaled, and attention's results replace them.

@@ -40,6 +40,7 @@ impl Reference {
     fn compute(&mut self, op: Op, feeds: &mut [Feed]) -> Result<Tensor> {
         match op {
             Op::Embed(table) => self.embed(table, feeds),
+            Op::Given => unreachable!("the runner writes given rows"),
             Op::Norm(input, norm) => normed(&self.model, self.get(input)?, norm),
             Op::Linear(input, linear) => self.linear(self.get(input)?, linear),
             Op::Rotate(input, rotary) => self.rotate(input, rotary),

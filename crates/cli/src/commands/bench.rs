@@ -129,8 +129,11 @@ impl Args {
             let spec = Model::read(name, &Source::parse(name)?)?.spec;
             Ok(self.quant.map(|mix| spec.with_mix(mix)).transpose()?.unwrap_or(spec))
         })?;
-        let (source, split) =
-            if self.random_weights { (Source::parse(name)?, None) } else { model::admitted(name, flags, &options)? };
+        let (source, split) = if self.random_weights {
+            (Source::parse(name)?, None)
+        } else {
+            model::admitted(name, flags, &options).map(|(source, admission)| (source, admission.chosen_split()))?
+        };
         let mut started = Instant::now();
         let mut model = Model { split, ..Model::read(name, &source)? };
         if let Some(mix) = self.quant {
@@ -139,7 +142,7 @@ impl Args {
         // Unused, but a real run pays for it in time and memory. A model that has none can still be timed.
         let tokenizer = model.tokenizer().ok();
         let mut engine = if self.random_weights {
-            model.split = admission::admit(&source, &model.spec, flags, &options, Backing::Random)?;
+            model.split = admission::admit(&source, &model.spec, flags, &options, Backing::Random)?.chosen_split();
             let weights = Weights::random(&model.spec)?;
             started = Instant::now();
             model::loaded(name, model.builder(flags, &options).load_weights(&weights))?

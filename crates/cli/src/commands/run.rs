@@ -4,10 +4,11 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use tare_engine::{Completion, Engine, Request, Sampling, Sequence, Stop, peak_rss_bytes};
+use tare_engine::{Completion, Engine, Guesses, Request, Sampling, Sequence, Stop, peak_rss_bytes};
 use tare_text::{Chat, Delta, Prompt, Tokenizer};
 
 use crate::disk::DiskArgs;
+use crate::draft::DraftArgs;
 use crate::flags::{self, Flags};
 use crate::model::{self, Model, about};
 use crate::prompt::PromptArgs;
@@ -55,6 +56,8 @@ pub struct Args {
     stop: Vec<String>,
     #[command(flatten)]
     sampling: SamplingArgs,
+    #[command(flatten)]
+    draft: DraftArgs,
     #[command(flatten)]
     disk: DiskArgs,
 }
@@ -106,13 +109,15 @@ impl SamplingArgs {
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
-        let flags = &self.disk.planned(flags);
+        let flags = &self.draft.planned(&self.disk.planned(flags))?;
         let text = self.prompt.open()?;
         ensure!(text.is_some() || !(self.raw || flags.json), "--raw and --json need a PROMPT, --file or a pipe");
         let options = cache_choice::for_model(flags, flags.options(), &self.model)?;
-        let (source, split) = model::admitted(&self.model, flags, &options)?;
+        let (source, admission) = model::admitted(&self.model, flags, &options)?;
         let started = Instant::now();
-        let model = Model { split, ..Model::read(&self.model, &source)? };
+        let model = Model { split: admission.chosen_split(), ..Model::read(&self.model, &source)? };
+        let draft = self.draft.fetched(admission.chosen_draft(), &model.spec)?;
+        drop(admission);
         let tokenizer = model.tokenizer()?;
         if !self.raw {
             template::check(&tokenizer).with_context(|| format!("{} needs --raw", self.model))?;
@@ -141,7 +146,7 @@ impl Args {
             None => None,
         };
 
-        let engine = model.load(&self.disk.apply(model.builder(flags, &options)))?;
+        let engine = model.load(&self.disk.apply(model.builder(flags, &options).draft(draft)))?;
         self.disk.note_if_unused(engine.plan());
         let request = Request { sampling, max_tokens: self.max_tokens, stop: self.stop };
         let mut speaker = Speaker { sequence: engine.sequence()?, engine, tokenizer, request, name: self.model };
@@ -165,12 +170,17 @@ pub struct Speaker {
 }
 
 impl Speaker {
-    fn generate(&mut self, prompt: &Prompt, on_text: impl FnMut(&Delta) -> ControlFlow<()>) -> Result<Completion> {
-        about(&self.name, self.engine.generate(&mut self.sequence, &self.tokenizer, prompt, &self.request, on_text))
+    fn generate(
+        &mut self,
+        prompt: &Prompt,
+        on_text: impl FnMut(&Delta) -> ControlFlow<()>,
+    ) -> Result<(Completion, Guesses)> {
+        let Self { name, engine, sequence, tokenizer, request } = self;
+        about(name, engine.generate_counting_guesses(sequence, tokenizer, prompt, request, on_text))
     }
 
     fn report(&mut self, prompt: &Prompt, load_s: f64) -> Result<()> {
-        let Completion { reply, prefill, decode, cached_tokens } =
+        let (Completion { reply, prefill, decode, cached_tokens }, guesses) =
             self.generate(prompt, |_| ControlFlow::Continue(()))?;
         output::json(&json!({
             "text": reply.content,
@@ -178,6 +188,8 @@ impl Speaker {
             "tokens": reply.tokens,
             "prompt_tokens": prompt.tokens.len(),
             "cached_tokens": cached_tokens,
+            "drafted_tokens": guesses.drafted_tokens,
+            "accepted_tokens": guesses.accepted_tokens,
             "stop": reply.stop,
             "device": self.engine.device().to_string(),
             "kernel": self.engine.kernel().to_string(),
@@ -216,14 +228,18 @@ impl Speaker {
         } else if mid_line {
             output::line("")?;
         }
-        let completion = completion?;
+        let (completion, guesses) = completion?;
         if !output::reader_left() {
-            output::aside(&self.summary(&completion));
+            output::aside(&self.summary(&completion, guesses));
         }
         Ok(completion)
     }
 
-    fn summary(&self, Completion { reply, cached_tokens, prefill, decode }: &Completion) -> String {
+    fn summary(&self, Completion { reply, cached_tokens, prefill, decode }: &Completion, guesses: Guesses) -> String {
+        let guessed = match guesses.drafted_tokens {
+            0 => String::new(),
+            drafted => format!(", {} of {drafted} guesses kept", guesses.accepted_tokens),
+        };
         let cached = if *cached_tokens == 0 { String::new() } else { format!(" after {cached_tokens} cached") };
         let pace = if decode.tokens == 0 { String::new() } else { format!(" at {:.1}/s", decode.tokens_per_s()) };
         let cut = match reply.stop {
@@ -233,7 +249,7 @@ impl Speaker {
             Stop::Cancelled => ", interrupted".into(),
         };
         format!(
-            "[prompt {} tokens at {:.1}/s{cached} | reply {} tokens{pace}{cut} | {} planned, {} measured peak | {} {}]\n",
+            "[prompt {} tokens at {:.1}/s{cached} | reply {} tokens{pace}{guessed}{cut} | {} planned, {} measured peak | {} {}]\n",
             prefill.tokens,
             prefill.tokens_per_s(),
             reply.tokens.len(),

@@ -9,12 +9,13 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use tare_engine::Options;
 use tare_formats::{Source, Spec};
-use tare_plan::{FreeMemory, Settings};
+use tare_plan::{FreeMemory, Plan, Settings};
 use tare_server::{Access, Config, Loaded, Server, ServerPlan};
 
 use super::sizing::{self, Room, Sizing};
 use crate::admission::{self, DoesNotFit};
 use crate::disk::DiskArgs;
+use crate::draft::DraftArgs;
 use crate::flags::Flags;
 use crate::model::{Model, about};
 use crate::table::{count, size};
@@ -68,6 +69,8 @@ pub struct Args {
     #[command(flatten)]
     sizing: Sizing,
     #[command(flatten)]
+    draft: DraftArgs,
+    #[command(flatten)]
     disk: DiskArgs,
 }
 
@@ -77,7 +80,7 @@ impl Args {
         ensure!(aliases == 0 || aliases == models, "there are {models} models, and --alias names {aliases}");
         let access = self.access();
         access.check()?;
-        let flags = &self.disk.planned(flags);
+        let flags = &self.draft.planned(&self.disk.planned(flags))?;
         let mut options = flags.options().resolved()?;
         let plan = self.plan(flags, &mut options)?;
         // Before the download, so that a port in use is known at once. Connections wait until the models are loaded.
@@ -151,12 +154,15 @@ impl Args {
 
     fn load(&self, flags: &Flags, plan: &ServerPlan, options: &Options) -> Result<Vec<Loaded>> {
         let models = self.models.iter().map(|name| Model::open(name)).collect::<Result<Vec<_>>>()?;
+        let fetched = |(model, plan): (&Model, &Plan)| self.draft.fetched(plan.draft().chosen(), &model.spec);
+        let mut drafts = models.iter().zip(&plan.models).map(fetched).collect::<Result<Vec<_>>>()?.into_iter();
         let tokenizers = models.iter().map(Model::tokenizer).collect::<Result<Vec<_>>>()?;
         let mut aliases = self.alias.iter().cloned();
         let mut loaded = Vec::new();
         for ((model, tokenizer), plan) in models.into_iter().zip(tokenizers).zip(&plan.models) {
             let options = Options { settings: plan.settings.clone(), ..options.clone() };
-            let engine = model.load(&self.disk.apply(model.builder(flags, &options).extras(plan.extras())))?;
+            let builder = model.builder(flags, &options).extras(plan.extras()).draft(drafts.next().unwrap_or_default());
+            let engine = model.load(&self.disk.apply(builder))?;
             self.disk.note_if_unused(plan);
             let id = aliases.next().unwrap_or_else(|| plan.spec().name.clone());
             loaded.push(Loaded { id, source: model.name, engine, tokenizer });

@@ -66,6 +66,8 @@ impl Sizing {
             queue: self.queue.unwrap_or(QUEUE).into(),
             body_bytes: self.max_body,
             extras: flags.extras(),
+            draft: flags.draft.clone(),
+            draft_tokens: flags.draft_tokens,
         };
         if flags.kv_is_auto() {
             let usual = ServerPlan::usual(specs, &options.settings, requested.clone())?;

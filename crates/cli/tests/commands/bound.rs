@@ -69,6 +69,37 @@ fn with_every_cache_full_the_peak_is_under_the_plan_and_near_it() {
     }
 }
 
+/// The guesser's weights, its cache and the journal each outweigh the plan's slack.
+#[test]
+fn with_a_guesser_the_peak_is_under_the_plan_and_near_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = |more: Value| {
+        let mut config = json!({
+            "model_type": "qwen3", "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "rope_theta": 1e6,
+            "num_attention_heads": 1, "head_dim": 128, "vocab_size": 64, "max_position_embeddings": 1024,
+            "rms_norm_eps": 1e-6, "tie_word_embeddings": true,
+        });
+        config.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+        config
+    };
+    let hybrid = json!({
+        "model_type": "qwen3_5_text", "num_hidden_layers": 16, "linear_num_key_heads": 4, "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4,
+    });
+    let small = config(json!({"num_hidden_layers": 24, "num_attention_heads": 32}));
+    tare_tests::write_zero_checkpoint(folder.path(), &small);
+    let main = file(config(hybrid).to_string());
+    let mut fit = command(&["fit", name(&main), "--measure", "--json", "--device", "cpu", "-t", "2", "-c", "80"]);
+    let (ran, seen_bytes) = watched(fit.args(["--draft", name(&folder), "--draft-tokens", "63"]).spawn().unwrap());
+    let report: Value = serde_json::from_str(&ran.stdout).unwrap_or_else(|_| panic!("{ran:?}"));
+    let number = |value: &Value| value.as_u64().unwrap();
+    let (planned, peak) = (number(&report["total_bytes"]), number(&report["peak_rss_bytes"]).max(seen_bytes));
+    assert!(peak <= planned && planned - peak <= SLACK_BYTES, "{peak} of {planned}");
+    for part in ["weights_bytes", "cache_bytes", "journal_bytes"] {
+        assert!(number(&report["models"][0]["draft"][part]) > planned - peak, "{part} is too small to tell");
+    }
+}
+
 #[test]
 fn a_long_prompt_is_tokenized_within_the_plan() {
     // Just too long, so that all of it is tokenized and none of it is run.

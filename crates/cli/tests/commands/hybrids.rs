@@ -36,7 +36,7 @@ fn fit_counts_each_slots_snapshots_and_advises_fewer() {
         assert_eq!([&model["state_bytes"], &model["kv_bytes"]], [STATE_BYTES, 2 * (STATE_BYTES + 100 * TOKEN_BYTES)]);
         assert_eq!(total(report) - total(&none), 2 * snapshots * STATE_BYTES);
     }
-    let memory = (total(&usual) + STATE_BYTES).to_string();
+    let memory = (total(&usual) - usual["draft_bytes"].as_u64().unwrap() + STATE_BYTES).to_string();
     let arguments = ["fit", "hybrid", "-c", "100", "--slots", "2", "--snapshots", "500", "--memory", &memory];
     let ran = crate::finish(&mut crate::command(&arguments));
     assert!(ran.status == Some(1) && ran.stdout.contains("fewer snapshots: --snapshots 3"), "{ran:?}");

@@ -3,6 +3,7 @@
 mod bad_input;
 mod bench;
 mod bound;
+mod draft;
 mod eval;
 mod fit;
 mod gpu;

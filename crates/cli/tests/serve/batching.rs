@@ -16,7 +16,7 @@ fn cached(answer: &Value) -> u64 {
 #[test]
 fn an_answer_is_the_same_alone_and_in_a_batch() {
     for model in ["dense", "moe"] {
-        let server = Server::start(&[model, "--slots", "4", "--chunk", "48", "--device", "cpu"]);
+        let server = Server::start(&[model, "--slots", "4", "--chunk", "48", "--device", "cpu", "--draft", "off"]);
         let more = json!({"max_tokens": 300, "cache_prompt": false});
         let requests = [(1, 5), (1, 5), (2, 700), (3, 49), (4, 1), (5, 200)];
         let requests = requests.map(|(seed, count)| with(&greedy(&ids(seed, count)), more.clone()));

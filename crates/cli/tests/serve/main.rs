@@ -5,6 +5,7 @@ mod batching;
 mod bound;
 mod clients;
 mod dialects;
+mod draft;
 mod guards;
 mod hybrids;
 mod infill;

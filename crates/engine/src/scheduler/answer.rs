@@ -8,6 +8,7 @@ use tare_text::{Delta, Prompt, Tokenizer};
 use super::task::{Reuse, Task};
 use crate::error::{Error, Result};
 use crate::generate::{Generation, Reply, Request};
+use crate::trial::Guesses;
 
 pub struct Answer<'a> {
     label: usize,
@@ -16,6 +17,7 @@ pub struct Answer<'a> {
     forks: Vec<usize>,
     generation: Generation,
     cached_tokens: usize,
+    guesses: Guesses,
     /// Settled since [`Self::take_text`] was last called.
     text: Delta,
     failure: Option<Arc<Error>>,
@@ -39,6 +41,7 @@ impl<'a> Answer<'a> {
             forks,
             generation,
             cached_tokens: 0,
+            guesses: Guesses::default(),
             text: Delta::default(),
             failure: None,
         })
@@ -51,6 +54,10 @@ impl<'a> Answer<'a> {
     /// The part of the prompt that was not read again.
     pub fn cached_tokens(&self) -> usize {
         self.cached_tokens
+    }
+
+    pub fn guesses(&self) -> Guesses {
+        self.guesses
     }
 
     /// The text that has been settled since this was last called, for streaming.
@@ -75,6 +82,10 @@ impl Task for Answer<'_> {
             Err(error) => self.fail(Arc::new(error)),
         }
         self.generation.next_token().filter(|_| self.failure.is_none())
+    }
+
+    fn count_guesses(&mut self, guesses: Guesses) {
+        self.guesses += guesses;
     }
 
     fn fail(&mut self, error: Arc<Error>) {

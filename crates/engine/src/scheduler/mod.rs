@@ -18,6 +18,7 @@ use self::slot::Slot;
 pub use self::task::{Output, Reuse, Task};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
+use crate::trial::Drawn;
 
 /// An engine with its pool and its slots, and the tasks that hold a slot or wait for one.
 pub struct Scheduler<T> {
@@ -26,7 +27,7 @@ pub struct Scheduler<T> {
     passes: u64,
 }
 
-/// What one pass fed. Both are 0 if no task was ready.
+/// What one pass fed, with the guesses that it kept. Both are 0 if no task was ready.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Pass {
@@ -61,7 +62,7 @@ impl<T: Task> Scheduler<T> {
         self.step_announced(|_| ())
     }
 
-    /// As [`Self::step`]. `announce` hears of the pass before any task does.
+    /// As [`Self::step`]. `announce` hears of the pass before any task does, and so before any guess is kept.
     pub fn step_announced(&mut self, announce: impl FnOnce(Pass)) -> Pass {
         self.fill_slots();
         self.passes += 1;
@@ -87,6 +88,19 @@ impl<T: Task> Scheduler<T> {
         });
 
         announce(pass);
+        if let [slot] = &mut chosen[..]
+            && pass.reply_tokens == 1
+            && self.engine.speculator.is_some()
+            && !slot.wants_state()
+        {
+            slot.last_pass = self.passes;
+            ended.extend(match reply_alone(&mut self.engine, slot, cache, &mut pass) {
+                Ok(true) => None,
+                Ok(false) => cache.end(slot),
+                Err(error) => cache.fail(slot, Arc::new(error)),
+            });
+            return pass;
+        }
         let mut finish = |slot: &mut Slot<T>, row: Result<&mut [f32], Arc<Error>>| {
             slot.last_pass = self.passes;
             let row = row.and_then(|row| cache.record(slot).map_err(Arc::new).and(Ok(row)));
@@ -97,8 +111,7 @@ impl<T: Task> Scheduler<T> {
             });
         };
         let (scoring, mut chosen): (Vec<_>, Vec<_>) = chosen.into_iter().partition(|slot| slot.is_scoring());
-        let wants_state = |slot: &&mut Slot<T>| slot.task.as_ref().is_some_and(|task| task.output() == Output::State);
-        let wanted_states: Vec<bool> = chosen.iter().map(wants_state).collect();
+        let wanted_states: Vec<bool> = chosen.iter().map(|slot| slot.wants_state()).collect();
         let mut feeds: Vec<_> = chosen.iter_mut().map(|slot| slot.feed(chunk)).collect();
         let rows: Vec<_> = match self.engine.step_for(&mut feeds, &wanted_states) {
             Ok(rows) => rows.map(|row| row.map_err(Arc::new)).collect(),
@@ -159,6 +172,23 @@ impl<T: Task> Scheduler<T> {
         let unwanted = slots.iter_mut().filter(|slot| slot.task.as_ref().is_some_and(&mut is_unwanted));
         unwanted.filter_map(|slot| cache.end(slot)).collect()
     }
+}
+
+/// A reply that has the pass to itself fills it with guesses, as far as its pages go. Returns whether the task goes on.
+fn reply_alone<T: Task>(engine: &mut Engine, slot: &mut Slot<T>, cache: &mut Cache, pass: &mut Pass) -> Result<bool> {
+    let held = slot.held_tokens();
+    let to_fork = slot.forks.iter().filter_map(|fork| fork.checked_sub(held + 1)).min();
+    let room = cache.pool.room_in_pages(&slot.sequence).saturating_sub(1).min(to_fork.unwrap_or(usize::MAX));
+    let Slot { sequence, script, task: Some(task), .. } = slot else { return Ok(false) };
+    let guesses = engine.reply_step(sequence, script[held], room, |logits, guesses| {
+        task.count_guesses(guesses);
+        let Some(token) = task.draw(logits) else { return Drawn::End };
+        script.push(token);
+        if task.is_ready() { Drawn::Token(token) } else { Drawn::TokenAndPause(token) }
+    })?;
+    pass.reply_tokens += guesses.accepted_tokens;
+    cache.record(slot)?;
+    Ok(slot.script.len() > slot.held_tokens())
 }
 
 /// Reads a chunk in a pass of its own, shows the task the logits before each next token of its prompt, and returns the last.

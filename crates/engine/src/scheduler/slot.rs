@@ -81,6 +81,10 @@ impl<T: Task> Slot<T> {
             && self.task.as_ref().is_some_and(|it| it.output() == Output::EveryToken)
     }
 
+    pub fn wants_state(&self) -> bool {
+        self.task.as_ref().is_some_and(|task| task.output() == Output::State)
+    }
+
     pub fn is_ready(&self) -> bool {
         self.task.as_ref().is_some_and(Task::is_ready)
     }

@@ -4,6 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use crate::error::Error;
+use crate::trial::Guesses;
 
 /// One reply to write. The scheduler feeds the prompt and then each token that the task draws; what is drawn and where
 /// the text goes are the task's own. [`crate::Answer`] is one that is ready to use.
@@ -29,6 +30,9 @@ pub trait Task {
     /// Under [`Output::EveryToken`]: the logits that come before the prompt's token at `position`. They come in order, and
     /// from the start again if the task loses its pages meanwhile.
     fn score(&mut self, _position: usize, _logits: &[f32]) {}
+
+    /// Comes before [`Self::draw`] in a pass with guesses, with what that row adds to the reply's count.
+    fn count_guesses(&mut self, _guesses: Guesses) {}
 
     /// The pool was full and an older task needed this one's pages. It keeps its slot, and what is lost is read again.
     fn lose_pages(&mut self) {}

@@ -20,6 +20,7 @@ pub static FAMILY: Family = Family {
     from_config,
     from_gguf: |gguf| Ok(Shape { embeds: true, pooling: None, ..gguf.usual_shape(|_| true)? }),
     write,
+    write_predictor: None,
     export: None,
 };
 

@@ -30,6 +30,7 @@ pub static FAMILY: Family = Family {
     from_config,
     from_gguf: |gguf| gguf.usual_shape(|index| !(index + 1).is_multiple_of(6)),
     write,
+    write_predictor: None,
     export: None,
 };
 

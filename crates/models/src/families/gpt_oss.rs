@@ -19,6 +19,7 @@ pub static FAMILY: Family = Family {
     from_config,
     from_gguf: |gguf| gguf.usual_shape(|index| index.is_multiple_of(2)),
     write,
+    write_predictor: None,
     export: None,
 };
 

@@ -19,6 +19,7 @@ pub static FAMILY: Family = Family {
     from_config,
     from_gguf,
     write,
+    write_predictor: None,
     export: Some(export),
 };
 

@@ -15,6 +15,7 @@ pub static FAMILY: Family = Family {
     from_config,
     from_gguf: llama::from_gguf,
     write: llama::write,
+    write_predictor: None,
     export: Some(llama::export),
 };
 

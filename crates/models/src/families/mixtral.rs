@@ -17,6 +17,7 @@ pub static FAMILY: Family = Family {
     from_config,
     from_gguf: llama::from_gguf,
     write,
+    write_predictor: None,
     export: None,
 };
 

@@ -17,6 +17,7 @@ pub static FAMILY: Family = Family {
     from_config,
     from_gguf,
     write: llama::write,
+    write_predictor: None,
     export: Some(export),
 };
 

@@ -20,6 +20,7 @@ pub static DENSE: Family = Family {
     from_config: dense_from_config,
     from_gguf: qwen2::from_gguf,
     write,
+    write_predictor: None,
     export: Some(|shape| export("qwen3", shape)),
 };
 
@@ -31,6 +32,7 @@ pub static MOE: Family = Family {
     from_config: moe_from_config,
     from_gguf: moe_from_gguf,
     write,
+    write_predictor: None,
     export: Some(export_moe),
 };
 

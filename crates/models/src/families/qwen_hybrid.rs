@@ -33,6 +33,10 @@ const MERGED_INPUTS: Name = Name("attn_qkv_gate.weight", "");
 const MERGED_SCALARS: Name = Name("ssm_beta_alpha.weight", "");
 const FEED_FORWARD_NORM: Name = Name("post_attention_norm.weight", "post_attention_layernorm.weight");
 const SHARED_SCALE: Name = Name("ffn_gate_inp_shexp.weight", "mlp.shared_expert_gate.weight");
+/// The prediction layer's, without `nextn.` and with `model.` for `mtp.`.
+const TOKEN_NORM: Name = Name("enorm.weight", "model.pre_fc_norm_embedding.weight");
+const STATE_NORM: Name = Name("hnorm.weight", "model.pre_fc_norm_hidden.weight");
+const TOKEN_AND_STATE: Name = Name("eh_proj.weight", "model.fc.weight");
 
 const DEFAULTS: &[(&str, u64)] = &[("full_attention_interval", 4)];
 
@@ -44,6 +48,7 @@ pub static DENSE: Family = Family {
     from_config: |config| from_config(config, true),
     from_gguf: |gguf| from_gguf(gguf, TILED),
     write,
+    write_predictor: Some(write_predictor),
     export: Some(|shape| export("qwen35", shape, TILED)),
 };
 
@@ -63,6 +68,7 @@ pub static NEXT: Family = Family {
     from_config: next_from_config,
     from_gguf: next_from_gguf,
     write,
+    write_predictor: Some(write_predictor),
     export: Some(|shape| export("qwen3next", shape, NEXT_IN_GGUF)),
 };
 
@@ -72,7 +78,19 @@ const NEXT_IN_GGUF: DeltaLayout = DeltaLayout { joins_inputs: false, joins_scala
 fn write(p: &Writer) {
     // These models multiply by 1 + w.
     let p = p.with_norms(Change::PlusOne);
-    let mut residual = p.embed();
+    p.logits(layers(&p, p.embed()));
+    counted::image_encoder(&p);
+}
+
+/// From a token and the state that predicted it to the logits of the token after.
+fn write_predictor(p: &Writer) {
+    let p = p.with_norms(Change::PlusOne);
+    let token = p.norm(p.embed(), TOKEN_NORM);
+    let state = p.norm(p.given(p.shape.hidden), STATE_NORM);
+    p.logits(layers(&p, p.linear(p.join(token, state), TOKEN_AND_STATE, p.shape.hidden, false)));
+}
+
+fn layers(p: &Writer, mut residual: Value) -> Value {
     for (p, layer) in p.layers() {
         let x = p.norm(residual, ATTENTION_NORM);
         let mixed = match p.shape.delta(layer) {
@@ -89,8 +107,7 @@ fn write(p: &Writer) {
         }
         residual = p.add(residual, change);
     }
-    p.logits(residual);
-    counted::image_encoder(&p);
+    residual
 }
 
 fn gated_attention(p: &Writer, x: Value, heads: Heads) -> Value {

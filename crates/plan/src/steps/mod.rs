@@ -59,6 +59,11 @@ impl Steps {
         buffers.into_values().collect()
     }
 
+    /// Those that change a recurrent state.
+    pub fn recurring(&self) -> impl Iterator<Item = &Step> {
+        self.list.iter().filter(|step| step.has_recurrent_state())
+    }
+
     /// The last step that adds to a sequence's state. After it, only the tokens that need logits have work left.
     pub fn last_with_state(&self) -> Option<usize> {
         self.list.iter().rposition(|step| step.attention().is_some() || step.has_recurrent_state())

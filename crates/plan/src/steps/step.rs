@@ -118,7 +118,7 @@ impl Work {
     /// Its place in [`Self::NAMES`].
     pub fn kind(&self) -> usize {
         match self {
-            Self::Single(Op::Embed(_)) => 0,
+            Self::Single(Op::Embed(_) | Op::Given) => 0,
             Self::Project { .. } => 1,
             Self::Attend(..) => 2,
             Self::Delta { .. } => 3,
@@ -155,7 +155,7 @@ impl Work {
             Self::Single(Op::Multiply(left, _) | Op::Add(left, _)) => Some(left),
             Self::Project { .. } => None,
             Self::Single(Op::Embed(_) | Op::Linear(..) | Op::Route(..) | Op::Experts { .. }) => None,
-            Self::Single(Op::Delta(_) | Op::Select(..) | Op::Join(..)) => None,
+            Self::Single(Op::Given | Op::Delta(_) | Op::Select(..) | Op::Join(..)) => None,
         }
     }
 

@@ -45,7 +45,7 @@ impl Refusal {
         Self { quotation: shortened(&format!(": {cause}")), ..self }
     }
 
-    /// For a request that was rewritten before it was read: `own_name` gives the client's name for a field, if it differs.
+    /// For a request that was rewritten before it was read. `own_name` gives the client's other name for a field.
     pub fn renamed(self, own_name: impl Fn(&str) -> Option<String>) -> Self {
         let Some((old, new)) = self.param.as_deref().and_then(|old| Some((old, own_name(old)?))) else { return self };
         let message = self.message.replace(&format!("`{old}`"), &format!("`{new}`"));

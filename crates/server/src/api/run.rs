@@ -57,7 +57,7 @@ impl Run {
         self.index == self.work.inputs.len() * self.work.n
     }
 
-    /// The current choice's next token. After its last, the next choice is current. A wait that is given up loses nothing.
+    /// The current choice's next token. After its last, the next choice is current. A cancelled wait loses nothing.
     pub async fn next(&mut self) -> Result<Progress> {
         let progress = self.events.recv().await.ok_or_else(|| {
             let message = "the reply was not being read, so its slot went to another request";

@@ -83,6 +83,7 @@ fn model_memory(model: &Model, plan: &Plan) -> Value {
             "state_bytes": plan.state_bytes(),
             "snapshots": plan.extras().snapshots,
             "snapshot_bytes": plan.snapshot_bytes(),
+            "draft_bytes": plan.draft_bytes(),
             "scratch_bytes": plan.scratch_bytes(),
             "runtime_bytes": plan.runtime_bytes(),
             "gpu": plan.gpu.as_ref().map(|gpu| json!({

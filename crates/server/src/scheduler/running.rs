@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tare_engine::{Error, Output, Reuse, Task};
+use tare_engine::{Error, Guesses, Output, Reuse, Task};
 
 use super::reply::{self, Reply};
 use crate::job::{Ending, Event, Failure, Job, Progress, Purpose, Scored};
@@ -132,6 +132,11 @@ impl Task for Running {
             self.logged_at = Instant::now();
             self.logged_tokens = held;
         }
+    }
+
+    fn count_guesses(&mut self, guesses: Guesses) {
+        self.model.metrics.drafted_tokens.inc_by(guesses.drafted_tokens as u64);
+        self.model.metrics.accepted_tokens.inc_by(guesses.accepted_tokens as u64);
     }
 
     fn lose_pages(&mut self) {

@@ -212,6 +212,11 @@ impl Pool {
         self.grow_with(sequence, tokens, None)
     }
 
+    /// The tokens that a sequence can still take in the pages that it holds.
+    pub fn room_in_pages(&self, sequence: &Sequence) -> usize {
+        self.spans.tokens(sequence.table.len()).saturating_sub(sequence.tokens().len())
+    }
+
     fn grow_with(&mut self, sequence: &mut Sequence, tokens: usize, salt: Option<&str>) -> Result<bool> {
         let wanted = self.spans.pages(tokens);
         if wanted <= sequence.table.len() {

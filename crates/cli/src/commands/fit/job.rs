@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde::Serialize;
-use tare_engine::Options;
+use tare_engine::{Draft, Options};
 use tare_formats::Source;
 use tare_plan::{Plan, Settings};
 
@@ -71,6 +71,7 @@ impl Job {
         let (prompt, steps) = (self.prompt_tokens.max(1), self.reply_tokens.clamp(1, TIMED_STEPS));
         let settings = Settings { context_tokens: prompt + steps, slots: 1, ..options.settings.clone() };
         let backing = measure::backing(plan.spec());
+        let flags = &flags.with_draft(Draft::Off, None);
         let options = Options { settings, ..options.clone() };
         admission::admit(source, plan.spec(), flags, &options, backing)?;
         let mut engine = measure::load(plan.spec(), flags, &options)?;

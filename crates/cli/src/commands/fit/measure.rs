@@ -7,7 +7,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde::Serialize;
-use tare_engine::{Device, Engine, Options, peak_rss_bytes};
+use tare_engine::{Device, Draft, Engine, Options, peak_rss_bytes};
 use tare_formats::{Location, Spec, Weights};
 use tare_plan::{Budget, FreeMemory, Plan};
 use tare_text::Tokenizer;
@@ -70,11 +70,18 @@ pub(super) fn peak(budget: &Budget, flags: &Flags, options: &Options) -> Result<
     let style = ProgressStyle::with_template("filling the cache {wide_bar} {human_pos}/{human_len} tokens")?;
     let bar = ProgressBar::new(all_tokens).with_style(style);
     let (mut random, mut held) = (StdRng::seed_from_u64(1), Vec::new());
-    for spec in specs() {
-        let mut engine = load(spec, flags, options)?;
+    for plan in &budget.plans {
+        let spec = plan.spec();
+        // Random weights have no prediction layer.
+        let is_lacking = !is_on_disk(spec) && plan.draft().guesser().is_some_and(|guesser| guesser.is_predictor);
+        let draft = if is_lacking { Draft::Ngram } else { plan.draft().chosen() };
+        let mut engine = load(spec, &flags.with_draft(draft, flags.draft_tokens), options)?;
         let (vocab, mut sequences) = (engine.vocab() as u32, Vec::new());
         for _ in 0..settings.slots {
             let mut sequence = engine.sequence()?;
+            if sequences.is_empty() {
+                engine.fill_draft(&mut sequence)?;
+            }
             let tokens: Vec<u32> = (0..settings.context_tokens).map(|_| random.random_range(0..vocab)).collect();
             // The last tokens go alone, down the decode path. Each snapshot needs a position of its own.
             let singly = if engine.plan().sequence_snapshot_bytes() > 0 { engine.plan().extras().snapshots } else { 1 };

@@ -21,6 +21,7 @@ use self::server::Served;
 use super::sizing::{self, Room, Sizing};
 use crate::admission::Worded;
 use crate::disk::DiskArgs;
+use crate::draft::{self, DraftArgs};
 use crate::flags::Flags;
 use crate::saving::{Inputs, Saving};
 use crate::{cache_choice, memory, output};
@@ -74,6 +75,8 @@ pub struct Args {
     #[command(flatten)]
     sizing: Sizing,
     #[command(flatten)]
+    draft: DraftArgs,
+    #[command(flatten)]
     disk: DiskArgs,
 }
 
@@ -89,26 +92,27 @@ struct Findings {
     jobs: Vec<Throughput>,
 }
 
-/// The parts of a total, in the order that they are stacked. The last is shown only where there is any.
-const PARTS: [&str; 5] = ["weights", "cache", "scratch", "runtime", "snapshots"];
+/// The parts of a total, in the order that they are stacked. The last two are shown only where they take anything.
+const PARTS: [&str; 6] = ["weights", "cache", "scratch", "runtime", "snapshots", "draft"];
 
-fn parts(plan: &Plan) -> [(u64, Basis); 5] {
+fn parts(plan: &Plan) -> [(u64, Basis); 6] {
     [
         (plan.weights_bytes(), plan.weights_basis),
         (plan.kv_bytes(), plan.kv_basis),
         (plan.scratch_bytes(), plan.scratch_basis),
         (plan.runtime_bytes(), Basis::Estimated),
         (plan.snapshot_bytes(), plan.kv_basis),
+        // A guesser has a runtime of its own.
+        (plan.draft_bytes(), if plan.draft().guesser().is_some() { Basis::Estimated } else { Basis::Computed }),
     ]
 }
 
-/// How many of the parts these plans show.
-fn shown_parts(plans: &[Plan]) -> usize {
-    PARTS.len() - usize::from(plans.iter().all(|plan| plan.snapshot_bytes() == 0))
+fn is_shown(plans: &[Plan], part: usize) -> bool {
+    part < 4 || plans.iter().any(|plan| parts(plan)[part].0 > 0)
 }
 
 /// Each part, over all models.
-fn summed_parts(budget: &Budget) -> [u64; 5] {
+fn summed_parts(budget: &Budget) -> [u64; 6] {
     std::array::from_fn(|part| budget.plans.iter().fold(0u64, |sum, plan| sum.saturating_add(parts(plan)[part].0)))
 }
 
@@ -118,7 +122,7 @@ fn context_of(budget: &Budget) -> usize {
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
-        let flags = &self.disk.planned(flags);
+        let flags = &self.draft.planned(&self.disk.planned(flags))?;
         let (mut options, gpu_memory_bytes, gpu_origin) = gpu::target(flags.options(), self.gpu_memory)?;
         let gpu_origin = options.settings.gpu.and(Some(gpu_origin));
         let (memory_bytes, memory_origin) = memory::to_plan_against(self.memory)?;
@@ -168,7 +172,7 @@ fn cache_tokens(plan: &Plan) -> usize {
 
 fn models_json(budget: &Budget) -> Value {
     let models = budget.plans.iter().map(|plan| {
-        let [weights, kv, scratch, runtime, snapshots] = parts(plan);
+        let [weights, kv, scratch, runtime, snapshots, draft] = parts(plan);
         let states = plan.spec().description().map(|model| model.states.clone()).unwrap_or_default();
         let layers = states.iter().map(|state| json!({ "kind": LayerKind::of(state.memory).name() }));
         json!({
@@ -178,6 +182,8 @@ fn models_json(budget: &Budget) -> Value {
             "state_bytes": plan.state_bytes(),
             "snapshots": plan.extras().snapshots,
             "snapshot_bytes": snapshots.0,
+            "draft_bytes": draft.0,
+            "draft": draft::json(plan),
             "scratch_bytes": scratch.0,
             "runtime_bytes": runtime.0,
             "total_bytes": plan.total_bytes(),
@@ -217,6 +223,7 @@ impl Findings {
             "total_bytes": budget.total_bytes(),
             "state_bytes": budget.plans.iter().map(Plan::state_bytes).fold(0, u64::saturating_add),
             "snapshot_bytes": summed_parts(budget)[4],
+            "draft_bytes": summed_parts(budget)[5],
             "memory_bytes": budget.memory_bytes,
             "memory_origin": self.memory_origin,
             "gpu_bytes": on_gpu(budget.gpu_bytes()),

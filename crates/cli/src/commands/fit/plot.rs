@@ -4,20 +4,21 @@ use anyhow::Result;
 use plotters::prelude::*;
 use tare_plan::Budget;
 
-use super::{PARTS, context_of, shown_parts, summed_parts};
+use super::{PARTS, context_of, is_shown, summed_parts};
 use crate::saving::Saving;
 use crate::table::{count, size};
 
 const STEPS: usize = 128;
 /// Indexes into `PARTS` from the bottom up: the cache goes on top, as the only part that grows.
-const STACK: [usize; 5] = [0, 3, 2, 4, 1];
+const STACK: [usize; 6] = [0, 3, 2, 4, 5, 1];
 /// From Okabe and Ito's palette, which readers with any colour vision can tell apart.
-const COLOURS: [RGBColor; 5] = [
+const COLOURS: [RGBColor; 6] = [
     RGBColor(0, 114, 178),
     RGBColor(230, 159, 0),
     RGBColor(0, 158, 115),
     RGBColor(204, 121, 167),
     RGBColor(86, 180, 233),
+    RGBColor(240, 228, 66),
 ];
 
 pub(super) fn write(file: Saving, budget: &Budget, ladder: &[Budget]) -> Result<()> {
@@ -52,7 +53,7 @@ fn draw(budget: &Budget, longest: usize) -> Result<String> {
             .y_desc("memory, GB")
             .draw()?;
         // Tallest first, so that each area covers the lower part of the one before.
-        for (height, &part) in STACK.iter().enumerate().rev().filter(|&(_, &part)| part < shown_parts(&budget.plans)) {
+        for (height, &part) in STACK.iter().enumerate().rev().filter(|&(_, &part)| is_shown(&budget.plans, part)) {
             let top = |rung: &Budget| STACK[..=height].iter().map(|&part| gigabytes(summed_parts(rung)[part])).sum();
             let points = rungs.iter().map(|rung| (context_of(rung) as f64, top(rung)));
             chart

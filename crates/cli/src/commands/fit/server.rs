@@ -28,6 +28,7 @@ impl Served {
             "total_bytes": plan.total_bytes(),
             "state_bytes": sum(Plan::state_bytes),
             "snapshot_bytes": sum(Plan::snapshot_bytes),
+            "draft_bytes": sum(Plan::draft_bytes),
             "server_bytes": plan.server_bytes(),
             "server": plan.server_parts().into_iter().map(|(name, bytes)| (format!("{name}_bytes"), bytes)).collect::<Value>(),
             "memory_bytes": plan.requested.memory_bytes,

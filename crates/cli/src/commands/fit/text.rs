@@ -2,12 +2,12 @@
 
 use tare_plan::{Basis, Budget, Plan};
 
-use super::{Findings, PARTS, context_of, gpu, parts, shown_parts, summed_parts};
+use super::{Findings, PARTS, context_of, gpu, is_shown, parts, summed_parts};
 use crate::admission;
 use crate::table::{count, size, table};
 
 const BAR_CELLS: usize = 60;
-const FILLS: [char; 5] = ['█', '▓', '▒', '░', '▚'];
+const FILLS: [char; 6] = ['█', '▓', '▒', '░', '▚', '▞'];
 
 pub(super) fn models(plans: &[Plan]) -> Vec<String> {
     // Scratch is computed just for a model that runs, so its tensors need no second check.
@@ -57,11 +57,12 @@ fn model(plan: &Plan) -> String {
         },
         "program, tokenizer, threads".into(),
         format!("{} × {} saved states", settings.slots, plan.extras().snapshots),
+        format!("up to {} guesses by {}", plan.draft().tokens, plan.draft().guessers().join(" and ")),
     ];
     let rows = PARTS.into_iter().zip(parts(plan)).zip(remarks).map(|((name, (bytes, basis)), remark)| {
         [format!("  {name}"), count(bytes), size(bytes), basis.to_string(), remark]
     });
-    let rows = rows.take(shown_parts(std::slice::from_ref(plan)));
+    let rows = rows.enumerate().filter(|&(part, _)| is_shown(std::slice::from_ref(plan), part)).map(|(_, row)| row);
     let total = ["  total".into(), count(plan.total_bytes()), size(plan.total_bytes()), String::new(), String::new()];
     let place = if plan.gpu.is_some() { " on the host" } else { "" };
     format!("{}{place}\n{}", plan.spec().name, table(&["", ">bytes", ">", "", ""], rows.chain([total])))
@@ -89,12 +90,8 @@ fn bar(budget: &Budget) -> String {
     }
     cells.resize(BAR_CELLS, '·');
     cells.insert(cell_of(budget.memory_bytes), '|');
-    let legend: String = FILLS
-        .iter()
-        .zip(PARTS)
-        .take(shown_parts(&budget.plans))
-        .map(|(fill, name)| format!("{fill} {name}  "))
-        .collect();
+    let shown = (0..PARTS.len()).filter(|&part| is_shown(&budget.plans, part));
+    let legend: String = shown.map(|part| format!("{} {}  ", FILLS[part], PARTS[part])).collect();
     format!("{}\n{legend}· free  | {}", String::from_iter(cells), size(budget.memory_bytes))
 }
 

@@ -1,0 +1,171 @@
+//! A model that guesses: a small one with the same tokens, or a hybrid's prediction layer.
+//!
+//! It has one cache, which follows whichever conversation guessed last. A guess need not be exact, so that cache may start
+//! anywhere in the conversation.
+
+use std::sync::Arc;
+
+use candle_core::Result;
+use tare_backends::{Cpu, Feed, Keep, Model, Runner, Threads};
+use tare_cpu::Isa;
+use tare_formats::Weights;
+use tare_plan::{Extras, GuesserPlan};
+use tare_state::Sequence;
+
+/// A draft model that is further behind than this starts again, from so many tokens back.
+const CATCH_UP_TOKENS: usize = 512;
+
+pub(super) struct Guesser {
+    model: Arc<Model>,
+    runner: Runner,
+    sequence: Sequence,
+    /// The position in the conversation of the sequence's first token.
+    start: usize,
+    /// The sequence's tokens that were the conversation's, and not guesses.
+    known_tokens: usize,
+    logits: Vec<f32>,
+    chunk_tokens: usize,
+    /// For a prediction layer: the length of a state, and the states that go with the tokens after the known ones.
+    hidden: usize,
+    states: Vec<f32>,
+    /// What it is about to read.
+    unread: Vec<u32>,
+}
+
+impl Guesser {
+    pub fn load(plan: &GuesserPlan, weights: &Weights, isa: Isa, threads: Threads) -> crate::error::Result<Self> {
+        weights.populate();
+        let model = Arc::new(Model::new(plan.steps.clone(), weights)?);
+        let backend = Cpu::new(model.clone(), isa, &plan.scratch, threads)?;
+        let mut extras = Extras::default();
+        extras.snapshots = 1;
+        let states = plan.steps.model.states.iter().map(|state| (state.memory, None));
+        Ok(Self {
+            model,
+            runner: Runner::new(plan.steps.clone(), Box::new(backend)),
+            sequence: Sequence::new(states, &plan.settings, extras)?,
+            start: 0,
+            known_tokens: 0,
+            logits: vec![0.0; plan.scratch.logits],
+            chunk_tokens: plan.scratch.rows,
+            hidden: if plan.is_predictor { plan.steps.model.shape.hidden } else { 0 },
+            states: Vec::with_capacity(plan.state_words[1]),
+            unread: Vec::with_capacity(plan.scratch.rows),
+        })
+    }
+
+    pub fn is_predictor(&self) -> bool {
+        self.hidden > 0
+    }
+
+    /// How many of its known tokens a conversation has too.
+    fn shared_with(&self, tokens: &[u32]) -> usize {
+        self.sequence.shared_with(tokens.get(self.start..).unwrap_or(&[])).min(self.known_tokens)
+    }
+
+    fn restart(&mut self, start: usize) {
+        self.sequence.truncate(0);
+        self.states.clear();
+        self.known_tokens = 0;
+        self.start = start;
+    }
+
+    /// For a prediction layer: takes the states of a conversation's last tokens. It reads them once it has a chunk.
+    pub fn follow(&mut self, tokens: &[u32], states: &[f32]) -> Result<()> {
+        let first = tokens.len() - states.len() / self.hidden;
+        let shared = self.shared_with(&tokens[..=first]);
+        if shared < self.known_tokens {
+            self.states.clear();
+        }
+        self.known_tokens = shared;
+        self.sequence.truncate(shared);
+        // A state goes with the token after its own.
+        match (first + 1).checked_sub(self.start + shared) {
+            // Where a conversation goes another way, the state before its first new token is lost.
+            Some(due) if due <= self.states.len() / self.hidden + 1 && due <= self.chunk_tokens => {
+                self.states.resize(due * self.hidden, 0.0);
+            }
+            _ => self.restart(first + 1),
+        }
+        for state in states.chunks_exact(self.hidden) {
+            if self.states.len() == self.chunk_tokens * self.hidden {
+                self.read(tokens[self.start + self.known_tokens..][..self.chunk_tokens].iter().copied())?;
+                self.known_tokens += self.chunk_tokens;
+            }
+            self.states.extend(state);
+        }
+        Ok(())
+    }
+
+    /// Reads what it lacks of a conversation that is `held` and then `next`. Returns whether it can guess from there.
+    pub fn catch_up(&mut self, held: &[u32], next: u32) -> Result<bool> {
+        let mut kept = self.shared_with(held);
+        if self.is_predictor() {
+            let rows = self.states.len() / self.hidden;
+            if rows == 0 || kept < self.known_tokens || self.start + kept + rows != held.len() + 1 {
+                return Ok(false);
+            }
+            self.sequence.truncate(kept);
+        } else {
+            // Guesses that were right need not be read again.
+            kept = self.sequence.reusable(self.sequence.shared_with(held.get(self.start..).unwrap_or(&[])));
+            self.sequence.truncate(kept);
+            let capacity = self.sequence.capacity();
+            let is_near = (self.start + kept..self.start + kept + CATCH_UP_TOKENS).contains(&held.len());
+            if !is_near || held.len() - self.start >= capacity || kept == 0 {
+                self.restart(held.len().saturating_sub(CATCH_UP_TOKENS.min(capacity - capacity.div_ceil(4))));
+            }
+            if !self.sequence.can_resume() {
+                self.sequence.rewind()?;
+            }
+        }
+        let unread = &held[self.start + self.sequence.tokens().len()..];
+        let (chunks, rest) = unread.split_at(unread.len() / self.chunk_tokens * self.chunk_tokens);
+        chunks.chunks(self.chunk_tokens).try_for_each(|chunk| self.read(chunk.iter().copied()))?;
+        self.read(rest.iter().copied().chain([next]))?;
+        self.known_tokens = self.sequence.tokens().len();
+        self.sequence.snapshot().and(Ok(true))
+    }
+
+    /// Reads its own guess, to guess further. Returns whether it had room.
+    pub fn go_on(&mut self, guess: u32) -> Result<bool> {
+        if self.sequence.tokens().len() == self.sequence.capacity() {
+            return Ok(false);
+        } else if self.is_predictor() {
+            self.runner.states(&self.model, &mut self.states)?;
+        }
+        self.read([guess].into_iter()).and(Ok(true))
+    }
+
+    /// The likeliest next token of the first `vocab`, and its probability.
+    pub fn guess(&mut self, vocab: usize) -> Result<(u32, f32)> {
+        self.runner.logits(0, &mut self.logits)?;
+        let logits = &self.logits[..vocab.min(self.logits.len())];
+        let top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let token = logits.iter().position(|&logit| logit == top).unwrap_or(0);
+        // The tail changes too little to be worth its exponentials.
+        let total: f32 = logits.iter().filter(|&&logit| logit > top - 8.0).map(|logit| (logit - top).exp()).sum();
+        Ok((token as u32, 1.0 / total.max(1.0)))
+    }
+
+    fn read(&mut self, tokens: impl Iterator<Item = u32>) -> Result<()> {
+        // The model's embedding may have more padding than this one.
+        let last = self.logits.len() as u32 - 1;
+        self.unread.clear();
+        self.unread.extend(tokens.map(|token| token.min(last)));
+        let feed = Feed { sequence: &mut self.sequence, tokens: &self.unread };
+        let passed = self.runner.pass_given(&mut [feed], Keep::Last, &self.states);
+        self.states.clear();
+        passed
+    }
+
+    /// Makes all of its memory resident, to measure it.
+    pub fn fill(&mut self) -> Result<()> {
+        self.restart(0);
+        while let room @ 1.. = self.chunk_tokens.min(self.sequence.capacity() - self.sequence.tokens().len()) {
+            self.states.resize(room * self.hidden, 1.0);
+            self.read(std::iter::repeat_n(0, room))?;
+        }
+        self.sequence.snapshot().and_then(|()| self.guess(1)).map(drop)
+    }
+}

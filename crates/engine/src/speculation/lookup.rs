@@ -1,0 +1,82 @@
+//! Guessing by n-grams: finds the conversation's last tokens earlier in it, and copies what followed.
+
+use super::odds::Odds;
+
+/// A longer match is no surer.
+const LONGEST_MATCH: usize = 32;
+/// The shortest match of each class, and the share of its guesses that is assumed right until some have been seen.
+#[rustfmt::skip]
+const CLASSES: [(usize, f32); 9] =
+    [(1, 0.1), (2, 0.2), (3, 0.35), (4, 0.5), (6, 0.7), (8, 0.85), (12, 0.92), (20, 0.95), (LONGEST_MATCH, 0.97)];
+
+pub(super) struct Lookup {
+    odds: [Odds; CLASSES.len()],
+    /// The latest search's match: its length, and the position after it.
+    found: Option<(usize, usize)>,
+}
+
+impl Lookup {
+    pub fn new() -> Self {
+        Self { odds: CLASSES.map(|(_, share)| Odds::new(share)), found: None }
+    }
+
+    /// Finds the longest earlier run of `held` that ends as `held` and then `next` do, and of those the latest.
+    pub fn search(&mut self, held: &[u32], next: u32) {
+        let mut best = (0, 0);
+        for end in (0..held.len()).rev().filter(|&end| held[end] == next) {
+            let pairs = held[..end].iter().rev().zip(held.iter().rev()).take(LONGEST_MATCH - 1);
+            let length = 1 + pairs.take_while(|(earlier, later)| earlier == later).count();
+            if length > best.0 {
+                best = (length, end + 1);
+            }
+            if length == LONGEST_MATCH {
+                break;
+            }
+        }
+        self.found = Some(best).filter(|&(length, _)| length > 0);
+    }
+
+    /// The match's guesses without end, each with its chance if those before it are right.
+    pub fn guesses(&self, held: &[u32], next: u32) -> impl Iterator<Item = (u32, f32)> {
+        self.found.into_iter().flat_map(move |(length, start)| {
+            let tokens = held[start..].iter().copied().chain([next]).cycle();
+            tokens.zip(length..).map(|(token, length)| (token, self.odds[class(length)].chance()))
+        })
+    }
+
+    /// Learns from the tokens that came after `next`, whether or not a guess was checked.
+    pub fn learn(&mut self, held: &[u32], next: u32, drawn: impl Iterator<Item = u32>) {
+        let Some((length, start)) = self.found.take() else { return };
+        let guesses = held[start..].iter().copied().chain([next]).cycle();
+        for (length, (guess, token)) in (length..).zip(guesses.zip(drawn)) {
+            self.odds[class(length)].note(guess == token);
+            if guess != token {
+                break;
+            }
+        }
+    }
+}
+
+fn class(length: usize) -> usize {
+    CLASSES.partition_point(|&(shortest, _)| shortest <= length) - 1
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Lookup;
+
+    fn guesses(held: &[u32], next: u32) -> Vec<u32> {
+        let mut lookup = Lookup::new();
+        lookup.search(held, next);
+        lookup.guesses(held, next).map(|(token, _)| token).take(4).collect()
+    }
+
+    #[test]
+    fn it_copies_from_the_longest_match_and_then_the_latest() {
+        assert_eq!(guesses(&[1, 2, 3, 4, 9, 2, 7, 1], 2), [3, 4, 9, 2]);
+        assert_eq!(guesses(&[5, 1, 5, 2, 3, 4, 6], 5), [2, 3, 4, 6]);
+        assert_eq!(guesses(&[7, 8], 7), [8, 7, 8, 7]);
+        assert_eq!(guesses(&[7], 7), [7; 4]);
+        assert_eq!(guesses(&[1, 2], 3), [0; 0]);
+    }
+}
