@@ -63,7 +63,7 @@ fn products_match_the_scalar_decoders_at_odd_sizes() {
     let rng = &mut StdRng::seed_from_u64(1);
     for kind in runnable() {
         for (rows, blocks, tokens) in
-            [(64, 1, 1), (1, 3, 2), (37, 9, 7), (64, 17, 5), (19, 5, 1), (48, 2, 3), (35, 64, 2)]
+            [(64, 1, 1), (1, 3, 2), (37, 9, 7), (64, 17, 5), (19, 5, 1), (48, 2, 3), (41, 11, 4), (35, 64, 2)]
         {
             // Rows of floats end inside a group, except for the last size, whose rows are whole vectors of groups.
             let columns = blocks * if kind.block_values() > 1 { kind.block_values() } else { 23 + blocks / 64 };
@@ -96,11 +96,13 @@ fn products_match_the_scalar_decoders_at_odd_sizes() {
 fn fp8_products_take_the_scale_of_each_square() {
     let rng = &mut StdRng::seed_from_u64(3);
     let (kind, columns) = (BlockType::F8_E4M3, 300);
-    let (bytes, values) = (random_blocks(rng, kind, 165 * columns), noise(rng, 2 * columns));
+    let (bytes, values) = (random_blocks(rng, kind, 165 * columns), noise(rng, 5 * columns));
     let squares = [0.5f32, 3.0, 0.25, 7.0, 0.125, 2.0];
     let scales = BlockScales { kind: BlockType::F32, bytes: bytemuck::cast_slice(&squares), across: 3, first_row: 0 };
     let matrix = Matrix { scales: Some(scales), ..Matrix::new(kind, columns, &bytes) };
-    for (isa, first, count) in Isa::available().flat_map(|isa| [(isa, 64, 1), (isa, 128, 1), (isa, 128, 2)]) {
+    for (isa, first, count) in
+        Isa::available().flat_map(|isa| [(isa, 64, 1), (isa, 128, 1), (isa, 128, 2), (isa, 128, 5)])
+    {
         let tile = matrix.rows(first, 64);
         let got = product(isa, tile, &values, Tokens::Run { first: 0, count }, count);
         for (got, row) in got[0].iter().zip(decoded(kind, tile.bytes).chunks(columns)) {
@@ -124,9 +126,9 @@ fn the_largest_products_do_not_saturate() {
                 block[scale_at..scale_at + 2].copy_from_slice(&[0, 0x3c]);
             }
             let want = sign * decoded(kind, &bytes)[..256].iter().sum::<f32>();
-            for (isa, count) in Isa::available().flat_map(|isa| [(isa, 1), (isa, 2)]) {
+            for (isa, count) in Isa::available().flat_map(|isa| [(isa, 1), (isa, 2), (isa, 5)]) {
                 let matrix = Matrix::new(kind, 256, &bytes);
-                let got = product(isa, matrix, &[sign; 512], Tokens::Run { first: 0, count }, count)[0][0];
+                let got = product(isa, matrix, &[sign; 5 * 256], Tokens::Run { first: 0, count }, count)[0][0];
                 assert!((got - want).abs() <= 1e-5 * want.abs(), "{kind} {isa:?}: {got} for {want}");
             }
         }

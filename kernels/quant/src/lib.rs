@@ -23,4 +23,4 @@ pub use format::{Decode, Encode, Form, Format, Sink, Visitor};
 pub use types::BlockType;
 pub use types::float::{Bf16Pairs, F32};
 pub use types::fp8::BlockScales;
-pub use vector::{Block, Grid, Vector};
+pub use vector::{Block, Grid, Indices, Vector};

@@ -41,10 +41,29 @@ pub trait Vector: Copy {
         index
     }
 
+    /// The four codes of the entry that each half picks, a byte each.
+    #[inline(always)]
+    fn codes_of_fours<const N: usize>(self, grid: &Grid<N>, indices: &Indices<Self, N>) -> [Self::I; 2] {
+        let [low, high] = nibbles(self, grid, indices.0);
+        [self.field(low, 0, 3, 0), self.field(high, 0, 3, 0)]
+    }
+
+    /// The eight codes of the entry that each half picks, a byte each.
+    #[inline(always)]
+    fn codes_of_eights<const N: usize>(self, grid: &Grid<N>, indices: &Indices<Self, N>) -> [[Self::I; 2]; 2] {
+        let [low, high] = nibbles(self, grid, indices.0);
+        [[self.field(low, 0, 2, 0), self.field(low, 2, 2, 0)], [self.field(high, 0, 2, 0), self.field(high, 2, 2, 0)]]
+    }
+
     /// Readies signed bytes to be the weights of an 8-bit product.
     #[inline(always)]
     fn signed_bytes(self, weights: Self::I) -> Self::I {
         weights
+    }
+
+    #[inline(always)]
+    fn f16_pair(self, a: Self::I) -> [Self::F; 2] {
+        [self.low_f16(a), self.low_f16(self.shr(a, 16))]
     }
 
     #[inline(always)]
@@ -75,11 +94,37 @@ pub trait Vector: Copy {
         self.masked(moved, (((1 << count) - 1) << to) * 0x0101_0101)
     }
 
-    /// Bit `from + k` of each lane, moved to bit `to` of byte `k`, for the four bytes.
+    /// Bit `from + k` of each lane, moved to bit `to` of byte `k`, for the four bytes. `from` is a multiple of 4,
+    /// and `to` is at most 4.
     #[inline(always)]
     fn bit_to_each_byte(self, a: Self::I, from: usize, to: usize) -> Self::I {
         self.masked(self.mul_i(self.number(a, from, 4), self.splat_i(0x0020_4081 << to)), 0x0101_0101 << to)
     }
+}
+
+/// Two indices a lane into a grid of `N` entries, a half each. All are under `N`.
+#[derive(Clone, Copy)]
+pub struct Indices<S: Vector, const N: usize>(S::I);
+
+impl<S: Vector, const N: usize> Indices<S, N> {
+    /// Counts modulo `N`.
+    #[inline(always)]
+    pub(crate) fn new(s: S, halves: S::I) -> Self {
+        Self(s.masked(halves, (N as u32 - 1) * 0x0001_0001))
+    }
+
+    #[inline(always)]
+    pub fn halves(&self) -> &S::I {
+        &self.0
+    }
+}
+
+/// The nibbles of the two entries that a lane's halves pick, a byte each. The bytes' upper halves are left over.
+#[inline(always)]
+fn nibbles<S: Vector, const N: usize>(s: S, grid: &Grid<N>, indices: S::I) -> [S::I; 2] {
+    let both = s.lookup_halves(grid, indices);
+    let (low, high) = (s.masked(both, 0xffff), s.shr(both, 16));
+    [s.or(low, s.shl(low, 12)), s.or(high, s.shl(high, 12))]
 }
 
 /// The same block of as many rows as a vector has lanes.
@@ -89,21 +134,33 @@ pub trait Block<S: Vector>: Copy {
     fn words8(self, offset: usize) -> [S::I; 8];
 }
 
-/// A table of `N` 16-bit entries, where `N` is a power of two from 64 to 2,048.
+/// A table of `N` entries of four or eight *codes*, where `N` is a power of two from 64 to 2,048.
 #[repr(C, align(64))]
 pub struct Grid<const N: usize> {
+    /// Four nibbles, for values 0, 2, 1 and 3. In a grid of eights, a nibble's upper two bits are for the value four
+    /// places on.
     pub entries: [u16; N],
+    /// The same with a byte for each code, from the lowest on.
+    pub codes: [u64; N],
 }
 
 impl<const N: usize> Grid<N> {
-    /// From little-endian entries.
-    pub(crate) const fn new(bytes: &[u8]) -> Self {
+    /// From little-endian entries of `values` codes.
+    pub(crate) const fn new(bytes: &[u8], values: usize) -> Self {
         assert!(N.is_power_of_two() && N >= 64 && N <= 2048 && bytes.len() == 2 * N);
-        let (mut entries, mut at) = ([0; N], 0);
+        let mut grid = Self { entries: [0; N], codes: [0; N] };
+        let mask = if values == 8 { 3 } else { 7 };
+        let mut at = 0;
         while at < N {
-            entries[at] = u16::from_le_bytes([bytes[2 * at], bytes[2 * at + 1]]);
+            let entry = u16::from_le_bytes([bytes[2 * at], bytes[2 * at + 1]]);
+            grid.entries[at] = entry;
+            let mut i = 0;
+            while i < values {
+                grid.codes[at] |= (entry as u64 >> ([0, 8, 4, 12][i % 4] + i / 4 * 2) & mask) << (8 * i);
+                i += 1;
+            }
             at += 1;
         }
-        Self { entries }
+        grid
     }
 }

@@ -4,7 +4,8 @@
 //! from further out defeats the processor's own prefetcher. Here lanes are consecutive groups, so memory is read in
 //! order. The groups' sums are then added as the other paths add them, and the result is the same to the bit.
 
-use super::{Job, TileRow, float_step};
+use super::groups::float_step;
+use super::{Job, TileRow};
 use crate::prefetch::{self, NEAR_BYTES};
 use crate::simd::{Lanes, MAX_LANES, Simd};
 use bytemuck::{Pod, Zeroable, cast_slice};

@@ -2,7 +2,7 @@
 
 use super::{MAX_LANES, Simd, Strided, intrinsics};
 use std::arch::x86_64::*;
-use tare_quant::Vector;
+use tare_quant::{Grid, Indices, Vector};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2<const VNNI: bool>(());
@@ -48,6 +48,72 @@ impl<const VNNI: bool> Vector for Avx2<VNNI> {
         fn lookup_bytes(self, table: &[u8; 16], index: __m256i) -> __m256i =
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), index);
     }
+
+    intrinsics! {
+        fn f16_pair(self, a: __m256i) -> [__m256; 2] = {
+            let lows_then_highs = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+            let sorted = _mm256_shuffle_epi8(a, _mm256_broadcastsi128_si256(lows_then_highs));
+            let sorted = _mm256_permute4x64_epi64::<0b11_01_10_00>(sorted);
+            [_mm256_cvtph_ps(_mm256_castsi256_si128(sorted)), _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(sorted))]
+        };
+        fn bit_to_each_byte(self, a: __m256i, from: usize, to: usize) -> __m256i = {
+            let firsts = _mm_setr_epi8(0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12);
+            let picks = _mm256_add_epi8(_mm256_broadcastsi128_si256(firsts), _mm256_set1_epi8((from / 8) as i8));
+            let kept = self.masked(_mm256_shuffle_epi8(a, picks), 0x0804_0201 << (from % 8));
+            let bit = _mm256_set1_epi8(1 << to);
+            // A bit of the low nibble is positive, and one of the high nibble is no smaller than `bit`.
+            if from % 8 == 0 { _mm256_sign_epi8(bit, kept) } else { _mm256_min_epu8(bit, kept) }
+        };
+    }
+
+    // An entry takes two loads here. A gather takes longer on Zen, and far longer under Intel's Downfall microcode.
+    #[inline(always)]
+    fn codes_of_fours<const N: usize>(self, grid: &Grid<N>, indices: &Indices<Self, N>) -> [__m256i; 2] {
+        let mut codes = [[0u32; 8]; 2];
+        for half in 0..2 {
+            for lane in 0..8 {
+                codes[half][lane] = *picked(grid, indices, 2 * lane + half) as u32;
+            }
+        }
+        bytemuck::cast(codes)
+    }
+
+    #[inline(always)]
+    fn codes_of_eights<const N: usize>(self, grid: &Grid<N>, indices: &Indices<Self, N>) -> [[__m256i; 2]; 2] {
+        let mut codes = [[self.splat_i(0); 2]; 2];
+        for half in 0..2 {
+            let mut pairs = [<__m128 as bytemuck::Zeroable>::zeroed(); 4];
+            for (pair, at) in pairs.iter_mut().zip([half, half + 4, half + 8, half + 12]) {
+                // SAFETY: `self` proves the instructions present.
+                *pair = unsafe { load_pair(picked(grid, indices, at), picked(grid, indices, at + 2)) };
+            }
+            // SAFETY: likewise.
+            codes[half] = bytemuck::cast(unsafe {
+                let (a, b) = (_mm256_set_m128(pairs[2], pairs[0]), _mm256_set_m128(pairs[3], pairs[1]));
+                [_mm256_shuffle_ps::<0x88>(a, b), _mm256_shuffle_ps::<0xdd>(a, b)]
+            });
+        }
+        codes
+    }
+}
+
+/// The codes that one of a vector's sixteen halves picks.
+#[inline(always)]
+fn picked<'a, S: Vector, const N: usize>(grid: &'a Grid<N>, indices: &Indices<S, N>, half: usize) -> &'a u64 {
+    let halves: &[u16; 16] = bytemuck::cast_ref(indices.halves());
+    // SAFETY: the read is of a reference, and `Indices` keeps each half under `N`. Only a volatile read stops the
+    // compiler from taking the vector apart instead.
+    unsafe { grid.codes.get_unchecked(usize::from(std::ptr::read_volatile(&halves[half]))) }
+}
+
+/// In two instructions, where the compiler would take three.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn load_pair(low: &u64, high: &u64) -> __m128 {
+    let mut pair = _mm_set_sd(f64::from_bits(*low));
+    // SAFETY: there are no instructions.
+    unsafe { std::arch::asm!("/* {} */", inout(xmm_reg) pair, options(pure, nomem, nostack, preserves_flags)) };
+    _mm_castpd_ps(_mm_unpacklo_pd(pair, _mm_set_sd(f64::from_bits(*high))))
 }
 
 impl<const VNNI: bool> Simd for Avx2<VNNI> {

@@ -1,9 +1,8 @@
 //! What IQ1, IQ2 and IQ3 share: an index picks four or eight *codes* from a grid, and a code with a sign bit picks a level.
 //!
-//! The grids are ggml's; `fixtures/make_blocks.py` reads them off the `gguf` package's decoder. An entry is four
-//! nibbles, for values 0, 2, 1 and 3. In a grid of eights, a nibble's upper two bits are for the value four places on.
+//! The grids are ggml's; `fixtures/make_blocks.py` reads them off the `gguf` package's decoder.
 
-use crate::{Grid, Vector};
+use crate::{Grid, Indices, Vector};
 
 /// Levels as the bytes that stand for them, counted from `zero`.
 pub(super) const fn bytes(levels: [i8; 16], zero: i32) -> [u8; 16] {
@@ -37,49 +36,40 @@ pub(super) fn eight_signs(seven: usize) -> usize {
 }
 
 /// Decodes a grid's entry into its four or eight values. Bit `i` of `signs` is value `i`'s.
-pub(super) fn decode_entry(entry: u16, signs: usize, levels: &[i8; 16], scale: f32, values: &mut [f32]) {
-    let mask = if values.len() == 8 { 3 } else { 7 };
+pub(super) fn decode_entry(codes: u64, signs: usize, levels: &[i8; 16], scale: f32, values: &mut [f32]) {
     for (i, value) in values.iter_mut().enumerate() {
-        let code = usize::from(entry) >> ([0, 8, 4, 12][i % 4] + i / 4 * 2) & mask;
+        let code = usize::from(codes.to_le_bytes()[i]);
         *value = scale * f32::from(levels[code | (signs >> i & 1) << 3]);
     }
 }
 
-/// The nibbles of the two entries that a lane's halves pick, a byte each. The bytes' upper halves are left over.
+/// `indices` for each 32 values of a block. They are all made before any is used: a processor that reads them back from
+/// memory would otherwise wait for each.
 #[inline(always)]
-pub(super) fn two_entries<S: Vector, const N: usize>(s: S, grid: &Grid<N>, indices: S::I) -> [S::I; 2] {
-    let both = s.lookup_halves(grid, indices);
-    let (low, high) = (s.masked(both, 0xffff), s.shr(both, 16));
-    [s.or(low, s.shl(low, 12)), s.or(high, s.shl(high, 12))]
+pub(super) fn for_each_32<T>(indices: impl Fn(usize) -> T) -> [T; 8] {
+    [indices(0), indices(1), indices(2), indices(3), indices(4), indices(5), indices(6), indices(7)]
 }
 
-/// As [`two_entries`], for four indices: byte `k` of `lows`, topped by the bits of `tops` from `k × step` on.
+/// Indices 0 and 2, then 1 and 3.
+pub(super) type Four<S, const N: usize> = [Indices<S, N>; 2];
+
+/// Index `k` is byte `k` of `lows`, topped by the bits of `tops` from `k × step` on.
 #[inline(always)]
-pub(super) fn four_entries<S: Vector, const N: usize>(
-    s: S,
-    grid: &Grid<N>,
-    lows: S::I,
-    tops: S::I,
-    step: usize,
-) -> [S::I; 4] {
+pub(super) fn four_indices<S: Vector, const N: usize>(s: S, lows: S::I, tops: S::I, step: usize) -> Four<S, N> {
     let (mut even, mut odd) = (s.masked(lows, 0x00ff_00ff), s.masked(s.shr(lows, 8), 0x00ff_00ff));
     if step > 0 {
         let tops = s.number(tops, 0, 4 * step);
         let (tops, mask) = (s.or(s.shl(tops, 8), s.shl(tops, 24 - 2 * step)), (N as u32 - 256) * 0x0001_0001);
         (even, odd) = (s.or(even, s.masked(tops, mask)), s.or(odd, s.masked(s.shr(tops, step), mask)));
     }
-    let (even, odd) = (two_entries(s, grid, even), two_entries(s, grid, odd));
-    [even[0], odd[0], even[1], odd[1]]
+    [Indices::new(s, even), Indices::new(s, odd)]
 }
 
-/// The codes of four entries of eight, a byte each.
+/// The codes of the four entries of eight that [`four_indices`] picks, a byte each.
 #[inline(always)]
-pub(super) fn codes_of_eights<S: Vector>(s: S, entries: [S::I; 4]) -> [S::I; 8] {
-    let mut codes = [entries[0]; 8];
-    for i in 0..8 {
-        codes[i] = s.field(entries[i / 2], i % 2 * 2, 2, 0);
-    }
-    codes
+pub(super) fn four_eights<S: Vector, const N: usize>(s: S, grid: &Grid<N>, [even, odd]: &Four<S, N>) -> [S::I; 8] {
+    let ([a, c], [b, d]) = (s.codes_of_eights(grid, even), s.codes_of_eights(grid, odd));
+    bytemuck::cast([a, b, c, d])
 }
 
 /// The bytes for 32 codes, where bit `i` of `signs` is code `i`'s.

@@ -78,8 +78,7 @@ impl<const BRAIN: bool> Format for Widened<BRAIN> {
         let pairs = block.words8(0);
         let mut words = [pairs[0]; 16];
         for i in 0..8 {
-            let [low, high] =
-                if BRAIN { s.bf16_pair(pairs[i]) } else { [s.low_f16(pairs[i]), s.low_f16(s.shr(pairs[i], 16))] };
+            let [low, high] = if BRAIN { s.bf16_pair(pairs[i]) } else { s.f16_pair(pairs[i]) };
             (words[2 * i], words[2 * i + 1]) = (s.bits(low), s.bits(high));
         }
         sink.group(0, &words, s.zero(), s.zero());

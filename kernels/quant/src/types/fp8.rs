@@ -35,9 +35,9 @@ impl Format for E4M3 {
             let tops = s.or(s.masked(packed[i], 0x8080_8080), nans);
             let even = s.or(s.masked(s.shl(packed[i], 7), 0x3f80_3f80), s.masked(s.shl(tops, 8), 0xc000_c000));
             let odd = s.or(s.masked(s.shr(packed[i], 1), 0x3f80_3f80), s.masked(tops, 0xc000_c000));
-            let halves = [even, odd, s.shr(even, 16), s.shr(odd, 16)];
+            let pairs = [s.f16_pair(even), s.f16_pair(odd)];
             for k in 0..4 {
-                words[4 * i + k] = s.bits(s.mul(s.low_f16(halves[k]), s.splat(256.0)));
+                words[4 * i + k] = s.bits(s.mul(pairs[k % 2][k / 2], s.splat(256.0)));
             }
         }
         sink.group(0, &words, s.zero(), s.zero());

@@ -5,18 +5,18 @@ use super::codebook::*;
 use super::float::half;
 use crate::{Block, Form, Format, Grid, Sink, Vector};
 
-static GRID: Grid<2048> = Grid::new(include_bytes!("grids/iq1.u16"));
+static GRID: Grid<2048> = Grid::new(include_bytes!("grids/iq1.u16"), 8);
 const EIGHTHS: [i8; 16] = [-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0];
 const ZERO: i32 = 16;
 
 fn decode_run(scale: f32, index: usize, down: usize, small: usize, values: &mut [f32]) {
-    decode_entry(GRID.entries[index], 255 * down, &EIGHTHS, scale * (1 + 2 * small) as f32 / 8.0, values);
+    decode_entry(GRID.codes[index], 255 * down, &EIGHTHS, scale * (1 + 2 * small) as f32 / 8.0, values);
 }
 
-/// The bytes for four runs. Run `k`'s index is topped as in [`four_entries`], and its sign is bit `downs[k]` of `tops`.
+/// The bytes for four runs. Run `k`'s sign is bit `downs[k]` of `tops`.
 #[inline(always)]
-fn four_runs<S: Vector>(s: S, indices: S::I, tops: S::I, step: usize, downs: [usize; 4]) -> [S::I; 8] {
-    let mut words = codes_of_eights(s, four_entries(s, &GRID, indices, tops, step));
+fn four_runs<S: Vector>(s: S, indices: &Four<S, 2048>, tops: S::I, downs: [usize; 4]) -> [S::I; 8] {
+    let mut words = four_eights(s, &GRID, indices);
     for i in 0..8 {
         let down = s.masked(s.shr_signed(s.shl(tops, 31 - downs[i / 2]), 31), 0x0808_0808);
         words[i] = s.lookup_bytes(&const { bytes(EIGHTHS, ZERO) }, s.or(words[i], down));
@@ -47,10 +47,14 @@ impl Format for Iq1S {
     #[inline(always)]
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
         let scale = s.mul(s.low_f16(block.words4(0)[0]), s.splat(0.125));
-        let (indices, rest) = (block.words8(2), block.words4(34));
+        let (lows, rest) = (block.words8(2), block.words4(34));
+        let indices = for_each_32(
+            #[inline(always)]
+            |at| four_indices::<S, 2048>(s, lows[at], s.shr(rest[at / 2], at % 2 * 16), 3),
+        );
         for group in 0..8 {
             let rest = s.shr(rest[group / 2], group % 2 * 16);
-            let words = four_runs(s, indices[group], rest, 3, [15; 4]);
+            let words = four_runs(s, &indices[group], rest, [15; 4]);
             sink.group(group, &words, odd_multiple(s, scale, s.number(rest, 12, 3)), s.zero());
         }
     }
@@ -79,12 +83,16 @@ impl Format for Iq1M {
 
     #[inline(always)]
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
-        let (indices, tops, [_, _, a, b]) = (block.words8(0), block.words4(32), block.words4(40));
+        let (lows, tops, [_, _, a, b]) = (block.words8(0), block.words4(32), block.words4(40));
         let low = s.or(s.number(a, 12, 4), s.masked(s.shr(a, 24), 0xf0));
         let high = s.or(s.masked(s.shr(b, 4), 0x0f00), s.masked(s.shr(b, 16), 0xf000));
         let scale = s.mul(s.low_f16(s.or(low, high)), s.splat(0.125));
+        let indices = for_each_32(
+            #[inline(always)]
+            |at| four_indices::<S, 2048>(s, lows[at], s.shr(tops[at / 2], at % 2 * 16), 4),
+        );
         for at in 0..8 {
-            let words = four_runs(s, indices[at], s.shr(tops[at / 2], at % 2 * 16), 4, [3, 7, 11, 15]);
+            let words = four_runs(s, &indices[at], s.shr(tops[at / 2], at % 2 * 16), [3, 7, 11, 15]);
             let smalls = s.shr([a, b][at / 4], at / 2 % 2 * 16 + at % 2 * 6);
             sink.group(2 * at, &words[..4], odd_multiple(s, scale, s.number(smalls, 0, 3)), s.zero());
             sink.group(2 * at + 1, &words[4..], odd_multiple(s, scale, s.number(smalls, 3, 3)), s.zero());

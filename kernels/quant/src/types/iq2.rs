@@ -2,16 +2,16 @@
 
 use super::codebook::*;
 use super::float::half;
-use crate::{Block, Form, Format, Grid, Sink, Vector};
+use crate::{Block, Form, Format, Grid, Indices, Sink, Vector};
 
-static XXS: Grid<256> = Grid::new(include_bytes!("grids/iq2_xxs.u16"));
-static XS: Grid<512> = Grid::new(include_bytes!("grids/iq2_xs.u16"));
-static SMALL: Grid<1024> = Grid::new(include_bytes!("grids/iq2_s.u16"));
+static XXS: Grid<256> = Grid::new(include_bytes!("grids/iq2_xxs.u16"), 8);
+static XS: Grid<512> = Grid::new(include_bytes!("grids/iq2_xs.u16"), 8);
+static SMALL: Grid<1024> = Grid::new(include_bytes!("grids/iq2_s.u16"), 8);
 const LEVELS: [i8; 16] = mirrored(&[8, 25, 43]);
 const ZERO: i32 = 64;
 const LEVEL_BYTES: [u8; 16] = bytes(LEVELS, ZERO);
 
-fn decode_run(block: &[u8], entry: u16, signs: usize, small: usize, values: &mut [f32]) {
+fn decode_run(block: &[u8], entry: u64, signs: usize, small: usize, values: &mut [f32]) {
     decode_entry(entry, signs, &LEVELS, half(block) * (0.5 + small as f32) * 0.25, values);
 }
 
@@ -42,15 +42,20 @@ impl Format for Iq2Xxs {
         for (run, values) in values.chunks_exact_mut(8).enumerate() {
             let group = &block[2 + run / 4 * 8..];
             let signs = eight_signs(bits(group, 32 + run % 4 * 7, 7));
-            decode_run(block, XXS.entries[usize::from(group[run % 4])], signs, bits(group, 60, 4), values);
+            decode_run(block, XXS.codes[usize::from(group[run % 4])], signs, bits(group, 60, 4), values);
         }
     }
 
     #[inline(always)]
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
         let (scale, packed) = (eighth_of_scale(s, block), [block.words8(2), block.words8(34)]);
-        for (group, &[indices, rest]) in packed.as_flattened().as_chunks().0.iter().enumerate() {
-            let codes = codes_of_eights(s, four_entries(s, &XXS, indices, indices, 0));
+        let packed: [[S::I; 2]; 8] = bytemuck::cast(packed);
+        let indices = for_each_32(
+            #[inline(always)]
+            |at| four_indices::<S, 256>(s, packed[at][0], s.splat_i(0), 0),
+        );
+        for (group, &[_, rest]) in packed.iter().enumerate() {
+            let codes = four_eights(s, &XXS, &indices[group]);
             let words = with_signs(s, codes, packed_signs(s, rest), &LEVEL_BYTES);
             sink.group(group, &words, odd_multiple(s, scale, s.shr(rest, 28)), s.zero());
         }
@@ -71,7 +76,7 @@ impl Format for Iq2Xs {
     fn decode(block: &[u8], values: &mut [f32]) {
         for (run, values) in values.chunks_exact_mut(8).enumerate() {
             let (index, signs) = (bits(&block[2..], 16 * run, 9), eight_signs(bits(&block[2..], 16 * run + 9, 7)));
-            decode_run(block, XS.entries[index], signs, bits(&block[66..], run / 2 * 4, 4), values);
+            decode_run(block, XS.codes[index], signs, bits(&block[66..], run / 2 * 4, 4), values);
         }
     }
 
@@ -79,9 +84,14 @@ impl Format for Iq2Xs {
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
         let (scale, packed) = (eighth_of_scale(s, block), [block.words8(2), block.words8(34)]);
         let tail = block.words4(58);
-        for (at, &[a, b]) in packed.as_flattened().as_chunks().0.iter().enumerate() {
-            let (front, back) = (two_entries(s, &XS, a), two_entries(s, &XS, b));
-            let codes = codes_of_eights(s, [front[0], front[1], back[0], back[1]]);
+        let packed: [[S::I; 2]; 8] = bytemuck::cast(packed);
+        let indices = for_each_32(
+            #[inline(always)]
+            |at| [Indices::new(s, packed[at][0]), Indices::new(s, packed[at][1])],
+        );
+        for (at, &[a, b]) in packed.iter().enumerate() {
+            let [front, back] = &indices[at];
+            let codes = bytemuck::cast([s.codes_of_eights(&XS, front), s.codes_of_eights(&XS, back)]);
             let low = s.or(s.number(a, 9, 7), s.masked(s.shr(a, 17), 0x7f00));
             let high = s.or(s.masked(s.shl(b, 7), 0x007f_0000), s.masked(s.shr(b, 1), 0x7f00_0000));
             let words = with_signs(s, codes, with_parity(s, s.or(low, high)), &LEVEL_BYTES);
@@ -105,16 +115,20 @@ impl Format for Iq2S {
     fn decode(block: &[u8], values: &mut [f32]) {
         for (run, values) in values.chunks_exact_mut(8).enumerate() {
             let index = usize::from(block[2 + run]) | bits(&block[66..], 2 * run, 2) << 8;
-            decode_run(block, SMALL.entries[index], block[34 + run].into(), bits(&block[74..], run / 2 * 4, 4), values);
+            decode_run(block, SMALL.codes[index], block[34 + run].into(), bits(&block[74..], run / 2 * 4, 4), values);
         }
     }
 
     #[inline(always)]
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
-        let (indices, signs, tail) = (block.words8(2), block.words8(34), block.words4(66));
+        let (lows, signs, tail) = (block.words8(2), block.words8(34), block.words4(66));
         let scale = eighth_of_scale(s, block);
+        let indices = for_each_32(
+            #[inline(always)]
+            |at| four_indices::<S, 1024>(s, lows[at], s.shr(tail[at / 4], at % 4 * 8), 2),
+        );
         for at in 0..8 {
-            let codes = codes_of_eights(s, four_entries(s, &SMALL, indices[at], s.shr(tail[at / 4], at % 4 * 8), 2));
+            let codes = four_eights(s, &SMALL, &indices[at]);
             let words = with_signs(s, codes, signs[at], &LEVEL_BYTES);
             two_groups(s, sink, at, &words, scale, s.shr(tail[2 + at / 4], at % 4 * 8));
         }
