@@ -4,13 +4,12 @@
     benches/block_types.py [--kernel NAME] [TYPE...]
 
 Both engines round activations to 8 bits, so each is held against tare's f32 reference: the spread of the difference,
-over that of the logits. Exits 1 if llama.cpp is 5% away, if tare is 1.2 times as far, or if decode is under 0.9 of
-llama.cpp's. Needs numpy and gguf, and the `llama` harness that benches/peers.py uses.
+over that of the logits. Exits 1 if llama.cpp is 5% away, if tare is 1.2 times as far, or if it decodes slower than
+llama.cpp. Needs numpy and gguf, and the `llama` harness that benches/peers.py uses.
 """
 
 import argparse
 import json
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -18,17 +17,19 @@ from pathlib import Path
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
-from peers import BANDWIDTH, ROOT, TARE, output
+from peers import BIN, RATES, ROOT, TARE, output, versus
 
 SHARED = ROOT.parent / "shared"
-TYPES = "Q4_1 Q5_1 Q2_K Q3_K IQ4_NL IQ4_XS MXFP4 IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_S IQ1_M"
-LLAMA = BANDWIDTH.with_name("llama")
-ROUNDS = 3
+TYPES = "F16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K IQ4_NL IQ4_XS MXFP4 IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_S IQ1_M"
+LLAMA = BIN / "llama"
+TURNS = 6
 rng = np.random.default_rng(0)
 
 
 def sifted(kind: Type, spread: float) -> np.ndarray:
     """Random blocks whose values are centred, and of about the given spread."""
+    if kind == Type.F16:
+        return rng.normal(0, spread, (1 << 16, 1)).astype("<f2").view(np.uint8)
     values, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = rng.integers(0, 256, ((1 << 24) // values, size), np.uint8)
     with np.errstate(all="ignore"):
@@ -44,7 +45,7 @@ def write_model(path: Path, kind: Type) -> None:
     config = json.loads((SHARED / "data/configs/Qwen3-0.6B.json").read_text())
     writer, pools = gguf.GGUFWriter(path, "qwen3"), {}
     synth.add_model(writer, config)
-    synth.add_tokenizer(writer, config["vocab_size"])
+    synth.add_tokenizer(writer, config["vocab_size"], "qwen2")
     for name, shape, _, spread in synth.tensors(config, "Q8_0"):
         if len(shape) == 1:
             writer.add_tensor(name, np.ones(shape, np.float32))
@@ -79,18 +80,11 @@ def distances(model: Path, kernel: str) -> tuple[float, float]:
 def measure(name: str, kernel: str, model: Path) -> bool:
     write_model(model, Type[name])
     ours, theirs = distances(model, kernel)
-    work = (model, "-p", "128", "-n", "32", "-r", "1", "-t", "2")
-    rounds = [
-        (json.loads(output(TARE, "bench", *work, "--kernel", kernel, "--json"))[0], json.loads(output(LLAMA, *work)))
-        for _ in range(ROUNDS)
-    ]
-    cells, ratio = [name, f"{ours:.1%} / {theirs:.1%}"], 0.0
-    for key in ("prefill_tokens_per_s", "decode_tokens_per_s"):
-        tare, llama = (statistics.median(run[key] for run in runs) for runs in zip(*rounds, strict=True))
-        ratio = tare / llama
-        cells += [f"{tare:.0f} / {llama:.0f}", f"{ratio:.2f}"]
-    print(f"| {' | '.join(cells)} |", flush=True)
-    return theirs < 0.05 and ours < 1.2 * theirs and ratio >= 0.9
+    work = [str(model), "-p", "64", "-n", "16", "-r", "1", "-t", "2"]
+    ratios = versus([str(LLAMA), *work], [TARE, "bench", *work, "--kernel", kernel, "--json"], TURNS)
+    prefill, decode = (ratios[key] for key in RATES)
+    print(f"| {name} | {ours:.1%} / {theirs:.1%} | {prefill.cells()} | {decode.cells()} |", flush=True)
+    return theirs < 0.05 and ours < 1.2 * theirs and decode.high >= 1
 
 
 if __name__ == "__main__":

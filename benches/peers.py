@@ -1,79 +1,77 @@
 #!/usr/bin/env python3
-"""Time tare beside llama.cpp and ik_llama.cpp, and draw the table of docs/performance.md.
+"""Time tare beside llama.cpp and ik_llama.cpp, and print a row of docs/performance.md.
 
-    benches/peers.py time results.jsonl "Qwen3-0.6B" m.gguf [flags of compare.py]
-    benches/peers.py show results.jsonl docs/performance.svg
+    benches/peers.py m.gguf [--turns 10] [-p 256] [-n 32] [flags that `tare bench` and the peers share]
 
-`time` appends one row, from `compare.py` in the `peers` folder beside the checkout, with memory bandwidth measured
-before and after it. `show` needs matplotlib.
+Two trials find the fastest peer for prefill and for decode. `versus` then takes turns between tare and that one.
+Needs a release build of the workspace, and the harness in the `peers` folder beside the checkout.
 """
 
+import argparse
 import json
 import os
+import shlex
 import subprocess
-import sys
 from pathlib import Path
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-COMPARE = ROOT.parent / "shared" / "peers" / "compare.py"
-BANDWIDTH = Path(os.environ.get("PEERS", Path.home() / ".cache" / "tare-peers")) / "bin" / "bandwidth"
+BIN = Path(os.environ.get("PEERS", Path.home() / ".cache" / "tare-peers")) / "bin"
 TARE = os.environ.get("TARE", str(ROOT / "target" / "release" / "tare"))
-COLUMNS = ("prefill", "decode", "first_s", "peak_mb")
+RATES = ("prefill_tokens_per_s", "decode_tokens_per_s")
+TRIALS = 2
+
+
+class Ratio(NamedTuple):
+    """The median rates, and tare's over the peer's with its 95% interval."""
+
+    theirs: float
+    ours: float
+    estimate: float
+    low: float
+    high: float
+
+    def cells(self) -> str:
+        return f"{self.ours:.3g} / {self.theirs:.3g} | {self.estimate:.2f} ({self.low:.2f}–{self.high:.2f})"
 
 
 def output(*command: str | Path) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def time(results: Path, label: str, model: str, flags: list[str]) -> None:
-    bandwidth = [json.loads(output(BANDWIDTH))["read_bytes_per_s"]]
-    lines = output(COMPARE, model, "--tare", TARE, *flags).splitlines()[1:-1]
-    bandwidth.append(json.loads(output(BANDWIDTH))["read_bytes_per_s"])
-    cells = (line.rsplit(maxsplit=len(COLUMNS)) for line in lines)
-    engines = {name: dict(zip(COLUMNS, map(float, figures), strict=True)) for name, *figures in cells}
-    row = json.dumps({"label": label, "flags": flags, "bandwidth": bandwidth, "engines": engines})
-    print(row)
-    with results.open("a") as file:
-        print(row, file=file)
+def versus(peer: list[str], tare: list[str], turns: int) -> dict[str, Ratio]:
+    table = output(Path(TARE).with_name("versus"), "--turns", str(turns), shlex.join(peer), shlex.join(tare))
+    rows = (line.replace(" to ", " ").split() for line in table.splitlines()[1:])
+    return {key: Ratio(*map(float, figures)) for key, *figures in rows}
 
 
-def show(results: Path, plot: Path) -> None:
-    from matplotlib import pyplot
-
-    rows = [json.loads(line) for line in results.read_text().splitlines()]
-    ratios: dict[str, list[float]] = {"prefill": [], "decode": []}
-    print("| Work | Prefill | Ratio | Decode | Ratio | First token, s | Peak, MB | Memory, GB/s |")
-    print("|---|---:|---:|---:|---:|---:|---:|---:|")
-    for row in rows:
-        ours, cells = row["engines"].pop("tare"), [row["label"]]
-        for column, digits in zip(COLUMNS, (0, 1, 2, 0), strict=True):
-            best = (max if column in ratios else min)(peer[column] for peer in row["engines"].values())
-            cells.append(f"{ours[column]:.{digits}f} / {best:.{digits}f}")
-            if column in ratios:
-                ratios[column].append(ours[column] / best)
-                cells.append(f"{ours[column] / best:.2f}")
-        cells.append(", ".join(f"{rate / 1e9:.0f}" for rate in row["bandwidth"]))
-        print(f"| {' | '.join(cells)} |")
-
-    pyplot.rcParams["svg.fonttype"] = "none"
-    figure, axes = pyplot.subplots(figsize=(8, 4.2), layout="constrained")
-    for shift, (phase, values) in zip((-0.2, 0.2), ratios.items(), strict=True):
-        bars = axes.barh([at + shift for at in range(len(rows))], values, 0.4, label=phase)
-        axes.bar_label(bars, fmt="%.2f", padding=3)
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set_yticks(range(len(rows)), [row["label"].replace("`", "") for row in rows])
-    axes.invert_yaxis()
-    axes.margins(x=0.1)
-    axes.set_xlabel("tare's tokens a second over the best peer's")
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
-    figure.savefig(plot, metadata={"Date": None})
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("--turns", type=int, default=10)
+    parser.add_argument("-p", default="256")
+    parser.add_argument("-n", default="32")
+    parser.add_argument("-t", default="2")
+    given, flags = parser.parse_known_args()
+    work = [given.model, "-r", "1", "-p", given.p, "-n", given.n, "-t", given.t, *flags]
+    tare = [TARE, "bench", *work, "--device", "cpu", "--json"]
+    peers = {
+        "llama.cpp": [str(BIN / "llama"), *work],
+        "ik": [str(BIN / "ik"), *work, "--repack", "0"],
+        "ik repacked": [str(BIN / "ik"), *work, "--repack", "1"],
+    }
+    trials: list[tuple[str, dict[str, Any]]] = [
+        (name, json.loads(output(*command))) for _ in range(TRIALS) for name, command in peers.items()
+    ]
+    best = {key: max((trial[key], name) for name, trial in trials)[1] for key in RATES}
+    ratios = {name: versus(peers[name], tare, given.turns) for name in set(best.values())}
+    ours = json.loads(output(*tare))[0]
+    lowest_peak = min(trial["peak_rss_bytes"] for _, trial in trials)
+    cells = [ratios[name][key].cells() for key, name in best.items()]
+    cells.append(f"{ours['decode_bandwidth_share']:.0%}")
+    cells.append(f"{ours['peak_rss_bytes'] / 1e6:.0f} / {lowest_peak / 1e6:.0f}")
+    print(f"| {given.model} | {' | '.join(cells)} | {', '.join(best.values())} |")
 
 
 if __name__ == "__main__":
-    match sys.argv[1:]:
-        case ["time", results, label, model, *flags]:
-            time(Path(results), label, model, flags)
-        case ["show", results, plot]:
-            show(Path(results), Path(plot))
-        case _:
-            sys.exit(__doc__)
+    main()
