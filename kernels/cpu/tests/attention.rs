@@ -124,6 +124,28 @@ fn both_kernels_match_a_plain_softmax() {
 }
 
 #[test]
+fn a_prompt_cut_between_tiles_gives_the_same_bits_with_any_group() {
+    let rng = &mut StdRng::seed_from_u64(4);
+    let (dim, length) = (32, 88);
+    let [keys, values] = [true, false].map(|keys| Side::new(rng, Blocks(F16), dim, length, keys));
+    for (isa, group) in Isa::available().flat_map(|isa| (1..=8).map(move |group| (isa, group))) {
+        let width = group * dim;
+        let queries = noise(rng, length * width);
+        let mut scratch = vec![0.0; attention::scratch_words(group, dim)];
+        let mut attend = |rows: std::ops::Range<usize>| {
+            let segments = [Segment { keys: keys.rows(), values: values.rows(), positions: 0..rows.end }];
+            let mut block = queries[rows.start * width..rows.end * width].to_vec();
+            Team::new(1).for_each(Grid::rows(&mut block, width, rows.len()), &mut scratch, |mut tile, scratch| {
+                attention::attend_block(isa, &mut tile, dim, rows.start, &segments, scratch);
+            });
+            block
+        };
+        let cut = attention::TILE_TOKENS;
+        assert!(attend(0..length) == [attend(0..cut), attend(cut..length)].concat(), "{isa:?}, {group} heads");
+    }
+}
+
+#[test]
 fn vector_encoders_and_rotations_match_the_scalar_ones() {
     let rng = &mut StdRng::seed_from_u64(5);
     for (isa, dim) in Isa::available().flat_map(|isa| [32, 96, 128].map(|dim| (isa, dim))) {

@@ -148,10 +148,12 @@ fn troublesome(server: &Server, turn: usize) -> Result<()> {
             ensure!(content == format!("{{\"n\": {turn}}}"), "the answer is {content}");
             Ok(())
         }
-        // These outgrow their pages.
-        28..30 => server
-            .streamed_text(named(json!({"prompt": format!("Long {turn}"), "max_tokens": 140, "ignore_eos": true})))
-            .map(drop),
+        // These outgrow their pages, and two of the longer ones outgrow the pool.
+        28..30 => {
+            let tokens = if turn % 250 < 50 { 270 } else { 70 };
+            let request = json!({"prompt": format!("Long {turn}"), "max_tokens": tokens, "ignore_eos": true});
+            server.streamed_text(named(request)).map(drop)
+        }
         _ => {
             let (path, mut request) = match turn % 3 {
                 0 => (TEXT, json!({"prompt": format!("Left {turn}"), "max_tokens": 400})),

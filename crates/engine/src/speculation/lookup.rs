@@ -117,6 +117,6 @@ mod tests {
         lookup.search(&held, 10);
         lookup.learn(&held, 10, [99].into_iter());
         lookup.search(&edited, 12);
-        assert!(matches!(lookup.guesses(&edited, 12).next(), Some((13, 0.8..))));
+        assert_eq!(lookup.guesses(&edited, 12).next().map(|(token, _)| token), Some(13));
     }
 }

@@ -162,7 +162,10 @@ impl Pass<'_> {
         if PAIRS {
             compiled!(s, self.pair_queries(s));
         }
-        for rows in segment.tiles(0..self.seers.end) {
+        // A tile's values share one step. The last is taken whole, so that no query's rounding depends on where its
+        // block ends.
+        let seen_rows = self.seers.end.saturating_sub(positions.start);
+        for rows in segment.tiles(0..positions.start + seen_rows.next_multiple_of(TOKENS)) {
             self.decode(s, keys, &rows);
             compiled!(s, self.score::<S, V, PAIRS>(s, rows.len()));
             self.decode(s, values, &rows);

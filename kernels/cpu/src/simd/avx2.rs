@@ -62,7 +62,7 @@ impl<const VNNI: bool> Vector for Avx2<VNNI> {
             let kept = self.masked(_mm256_shuffle_epi8(a, picks), 0x0804_0201 << (from % 8));
             let bit = _mm256_set1_epi8(1 << to);
             // A bit of the low nibble is positive, and one of the high nibble is no smaller than `bit`.
-            if from % 8 == 0 { _mm256_sign_epi8(bit, kept) } else { _mm256_min_epu8(bit, kept) }
+            if from.is_multiple_of(8) { _mm256_sign_epi8(bit, kept) } else { _mm256_min_epu8(bit, kept) }
         };
     }
 
