@@ -41,7 +41,7 @@ impl Lookup {
     }
 
     /// Finds the longest earlier run of `held` that ends as `held` and then `next` do, and of those the latest. One that
-    /// resumes a copy counts as longer.
+    /// resumes a copy counts as longer, and of those the earliest is taken.
     pub fn search(&mut self, held: &[u32], next: u32) {
         let mut best = (0, 0);
         for end in (0..held.len()).rev().filter(|&end| held[end] == next) {
@@ -49,7 +49,7 @@ impl Lookup {
             let length = 1 + pairs.take_while(|(earlier, later)| earlier == later).count();
             let is_resumed = self.broken.is_some_and(|broken| broken.is_resumed(end, held.len()));
             let length = if is_resumed { length + COPY } else { length };
-            if length > best.0 {
+            if length > best.0 || is_resumed && length == best.0 {
                 best = (length, end + 1);
             }
             if length >= LONGEST_MATCH {
