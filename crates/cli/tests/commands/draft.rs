@@ -29,8 +29,8 @@ fn every_guesser_gives_the_same_tokens_and_counts_its_guesses() {
         let sum: u64 = parts.iter().map(|part| fit["models"][0][format!("{part}_bytes")].as_u64().unwrap()).sum();
         assert_eq!(fit["total_bytes"], sum);
     }
-    let flags = ["-n", "9", "--temp", "0", "--draft", "dense", "--draft-tokens", "2"];
-    let ran = succeeds(&[&["run", "dense", "--raw", PROMPT], &flags[..]].concat());
+    let flags = ["-n", "9", "--temp", "0", "--draft", "predictor", "--draft-tokens", "2"];
+    let ran = succeeds(&[&["run", "predictor", "--raw", PROMPT], &flags[..]].concat());
     assert!(ran.stderr.contains("guesses kept"), "{ran:?}");
 }
 
