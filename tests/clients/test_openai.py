@@ -182,7 +182,7 @@ def test_embeddings_arrive_through_the_client_s_base64(serve: Serve) -> None:
     # Strict validation would refuse the base64 that the client itself asks for.
     client = openai.OpenAI(base_url=f"{serve('embedding', '--kv', 'f32').url}/v1", api_key="unused")
     found = client.embeddings.create(model="any", input=expected["texts"]).data
-    for row, wanted in zip(found, expected["embeddings"], strict=True):
+    for row, wanted in zip(found, expected["embeddings"]["64"], strict=True):
         assert sum(a * b for a, b in zip(row.embedding, wanted, strict=True)) == pytest.approx(1, abs=1e-3)
 
 

@@ -41,8 +41,8 @@ def test_a_chat_behind_a_key_moves_the_bar_and_fetches_nothing_else(serve: Serve
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda message: faults.append(message.text))
     page.goto(url)
-    # 100 tokens of 2 heads of 32 keys and 32 values, in f16.
-    expect(page.locator("#reserved")).to_have_text("25.6 kB")
+    # Two pages of 64 tokens, of 2 heads of 32 keys and 32 values, in f16.
+    expect(page.locator("#reserved")).to_have_text("32.8 kB")
     expect(page.locator("#used")).to_have_text("0 B")
 
     say(page, "hi")
