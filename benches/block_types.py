@@ -4,8 +4,8 @@
     benches/block_types.py [--kernel NAME] [TYPE...]
 
 Both engines round activations to 8 bits, so each is held against tare's f32 reference: the spread of the difference,
-over that of the logits. Exits 1 if llama.cpp is 5% away, if tare is 1.2 times as far, or if it decodes slower than
-llama.cpp. Needs numpy and gguf, and the `llama` harness that benches/peers.py uses.
+over that of the logits. Exits 1 if llama.cpp is 5% away, if tare is 1.2 times as far, or if decode is under 0.9 of
+llama.cpp's or has its whole interval under 1. Needs numpy and gguf, and the `llama` harness that benches/peers.py uses.
 """
 
 import argparse
@@ -17,11 +17,10 @@ from pathlib import Path
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
-from peers import BIN, RATES, ROOT, TARE, output, versus
+from peers import LLAMA, RATES, ROOT, TARE, output, versus
 
 SHARED = ROOT.parent / "shared"
 TYPES = "F16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K IQ4_NL IQ4_XS MXFP4 IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_S IQ1_M"
-LLAMA = BIN / "llama"
 TURNS = 6
 rng = np.random.default_rng(0)
 
@@ -84,7 +83,7 @@ def measure(name: str, kernel: str, model: Path) -> bool:
     ratios = versus([str(LLAMA), *work], [TARE, "bench", *work, "--kernel", kernel, "--json"], TURNS)
     prefill, decode = (ratios[key] for key in RATES)
     print(f"| {name} | {ours:.1%} / {theirs:.1%} | {prefill.cells()} | {decode.cells()} |", flush=True)
-    return theirs < 0.05 and ours < 1.2 * theirs and decode.high >= 1
+    return theirs < 0.05 and ours < 1.2 * theirs and decode.estimate >= 0.9 and decode.high >= 1
 
 
 if __name__ == "__main__":

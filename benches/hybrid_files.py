@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from peers import BIN, ROOT, TARE
+from peers import LLAMA, ROOT, TARE
 
 MODELS = ["hybrid", "hybrid-moe", "next", "next-whole"]
 # llama.cpp rounds activations to f16 for weights in f16, and for attention.
@@ -26,7 +26,7 @@ def distances(gguf: Path, fixture: Path, out: Path) -> list[float]:
     given: list[str | Path] = [gguf, "--tokens", fixture / "tokens.txt", "--kv", "f32"]
     commands: list[list[str | Path]] = [
         [TARE, "logits", *given, "--out", out],
-        [BIN / "llama", *given, "--logits", out],
+        [LLAMA, *given, "--logits", out],
     ]
     found = []
     for command in commands:

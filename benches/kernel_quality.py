@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from peers import BIN, TARE, output
+from peers import LLAMA, TARE, output
 
 TOKENS = 512
 
@@ -35,7 +35,7 @@ def compare(text: str, model: str, folder: Path) -> dict[str, float]:
 
     ours: list[str | Path] = [TARE, "logits", model, "--tokens", tokens, "--out", out]
     reference = run(*ours, "--kernel", "reference", "--kv", "f32")
-    theirs: list[str | Path] = [BIN / "llama", model, "--tokens", tokens, "--logits", out]
+    theirs: list[str | Path] = [LLAMA, model, "--tokens", tokens, "--logits", out]
     return {
         name: float((np.exp(reference) * (reference - run(*command))).sum(axis=1).mean())
         for name, command in (("tare", ours), ("llama.cpp", theirs))

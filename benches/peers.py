@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(os.environ.get("PEERS", Path.home() / ".cache" / "tare-peers")) / "bin"
+LLAMA = BIN / "llama"
 TARE = os.environ.get("TARE", str(ROOT / "target" / "release" / "tare"))
 RATES = ("prefill_tokens_per_s", "decode_tokens_per_s")
 TRIALS = 2
@@ -56,7 +57,7 @@ def main() -> None:
     work = [given.model, "-r", "1", "-p", given.p, "-n", given.n, "-t", given.t, *flags]
     tare = [TARE, "bench", *work, "--device", "cpu", "--json"]
     peers = {
-        "llama.cpp": [str(BIN / "llama"), *work],
+        "llama.cpp": [str(LLAMA), *work],
         "ik": [str(BIN / "ik"), *work, "--repack", "0"],
         "ik repacked": [str(BIN / "ik"), *work, "--repack", "1"],
     }

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 from kernel_quality import log_probabilities
-from peers import BIN, TARE, output
+from peers import LLAMA, TARE, output
 
 MIXES = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0"]
 PASSAGES, TOKENS = 4, 512
@@ -51,7 +51,7 @@ def compare(text: str, checkpoint: Path, quantizer: str, folder: Path) -> list[t
 
     def passage(file: Path, at: int) -> np.ndarray:
         tokens.write_text(" ".join(map(str, ids[at * TOKENS :][:TOKENS])))
-        output(BIN / "llama", file, "--tokens", tokens, "--logits", out)
+        output(LLAMA, file, "--tokens", tokens, "--logits", out)
         return log_probabilities(out)
 
     def divergence(*command: str | Path) -> float:
