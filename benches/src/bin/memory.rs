@@ -13,9 +13,9 @@ use serde_json::Value;
 
 const CONTEXTS: &str = "1024,8192,32768";
 const CACHE_TYPES: [&str; 3] = ["f16", "q8_0", "t4"];
-/// A dense model's plan may be above its peak by this share, or by [`SLACK_BYTES`] if that is more.
-const SLACK_SHARE: f64 = 0.03;
-const SLACK_BYTES: f64 = 32e6;
+/// A plan may be above its peak by this share, or by [`SLACK_BYTES`] if that is more.
+const SLACK_SHARE: f64 = 0.01;
+const SLACK_BYTES: f64 = 8e6;
 /// What is neither weights nor cache, for a model as wide as Qwen3-0.6B or narrower.
 const RESIDUE_BYTES: f64 = 128e6;
 const SMALL_PARAMETERS: f64 = 600e6;
@@ -55,7 +55,6 @@ fn main() -> Result<ExitCode> {
 fn measure(model: &str, contexts: &str) -> Result<Vec<String>> {
     let report = tare(&["inspect", model])?;
     let (name, parameters) = (report["model"].as_str().unwrap_or(model), number(&report, "/parameters/total")?);
-    let is_dense = number(&report, "/parameters/active")? == parameters;
     let mut faults = Vec::new();
     for cache in CACHE_TYPES {
         let mut first_residue = None;
@@ -68,7 +67,7 @@ fn measure(model: &str, contexts: &str) -> Result<Vec<String>> {
             println!("| {name} | {cache} | {context} | {} |", figures.join(" | "));
             let checks = [
                 (peak <= plan, "the peak is above the plan"),
-                (!is_dense || plan - peak <= SLACK_BYTES.max(SLACK_SHARE * peak), "the plan is too far above the peak"),
+                (plan - peak <= SLACK_BYTES.max(SLACK_SHARE * peak), "the plan is too far above the peak"),
                 (parameters > SMALL_PARAMETERS || residue < RESIDUE_BYTES, "too much is neither weights nor cache"),
                 (residue - *first_residue.get_or_insert(residue) < RESIDUE_GROWTH_BYTES, "the rest grows with context"),
             ];

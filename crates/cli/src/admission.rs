@@ -50,12 +50,16 @@ pub fn admit(source: &Source, spec: &Spec, flags: &Flags, options: &Options, bac
 
 /// Says what `--device auto` has chosen, in the flags that would ask for it.
 pub fn note_split(subject: &str, split: Split) {
-    let flags = split.offload.map_or("--device cpu".into(), |offload| {
+    let flags = split_flags(split);
+    note(format!("the GPU is too small for {subject}; using {flags}, which fits and is estimated to be fastest"));
+}
+
+pub fn split_flags(split: Split) -> String {
+    split.offload.map_or("--device cpu".into(), |offload| {
         let experts = split.cpu_moe_layers.map_or("--cpu-moe".into(), |layers| format!("--n-cpu-moe {layers}"));
         let layers = offload.layers.map(|layers| format!("--gpu-layers {layers}"));
         Vec::from_iter(offload.cpu_moe.then_some(experts).into_iter().chain(layers)).join(" ")
-    });
-    note(format!("the GPU is too small for {subject}; using {flags}, which fits and is estimated to be fastest"));
+    })
 }
 
 /// As a part of a list, if it takes anything.
@@ -104,8 +108,12 @@ pub struct Worded {
     cpu_moe: Option<bool>,
     n_cpu_moe: Option<usize>,
     gpu_layers: Option<usize>,
+    /// The one model that `context` and `kv` are for, counting from 1.
+    r#for: Option<usize>,
     /// On all devices together.
     total_bytes: u64,
+    host_bytes: u64,
+    gpu_bytes: u64,
 }
 
 impl From<&Remedy> for Worded {
@@ -117,21 +125,23 @@ impl From<&Remedy> for Worded {
         let hurts = remedy.cache_type.is_some_and(|kind| kind.harm(Side::Key).is_some());
         let cache = if hurts { "a cache type that costs quality" } else { "a smaller cache type" };
         let file = if remedy.file_does_not_run { "a smaller file, which tare cannot run" } else { "a smaller file" };
+        let number = remedy.only_model.map(|index| index + 1);
+        let flag = |key: &str| number.map_or(format!("--{key} "), |number| format!("--for {number}:{key}="));
         let changes = [
-            remedy.cache_type.map(|kind| (cache, format!("--kv {kind}"))),
-            remedy.context_tokens.map(|tokens| ("a shorter context", format!("--ctx {tokens}"))),
+            model.clone().map(|model| (file, model)),
+            remedy.mix.as_ref().map(|(mix, name)| (file, format!("{name} as a GGUF in {mix}"))),
+            remedy.cache_type.map(|kind| (cache, format!("{}{kind}", flag("kv")))),
+            remedy.context_tokens.map(|tokens| ("a shorter context", format!("{}{tokens}", flag("ctx")))),
             remedy.cache_tokens.map(|tokens| ("a smaller cache", format!("--cache-tokens {tokens}"))),
             remedy.slots.map(|slots| ("fewer slots", format!("--slots {slots}"))),
             remedy.snapshots.map(|snapshots| ("fewer snapshots", format!("--snapshots {snapshots}"))),
             remedy.experts_on_cpu.then(|| ("experts on the CPU", "--cpu-moe".into())),
             remedy.cpu_moe_layers.map(|layers| ("some experts on the CPU", format!("--n-cpu-moe {layers}"))),
             remedy.gpu_layers.map(|layers| ("fewer layers on the GPU", format!("--gpu-layers {layers}"))),
-            model.clone().map(|model| (file, model)),
-            remedy.mix.as_ref().map(|(mix, name)| (file, format!("a {mix} GGUF of {name}"))),
         ];
         let (names, ways): (Vec<_>, Vec<_>) = changes.into_iter().flatten().unzip();
         Self {
-            what: format!("{}: {}", names.join(" and "), ways.join(" ")),
+            what: format!("{}: {}", names.join(" and "), ways.join(if remedy.mix.is_some() { ", with " } else { " " })),
             context: remedy.context_tokens,
             kv: remedy.cache_type.map(|kind| kind.to_string()),
             slots: remedy.slots,
@@ -142,16 +152,23 @@ impl From<&Remedy> for Worded {
             cpu_moe: remedy.experts_on_cpu.then_some(true),
             n_cpu_moe: remedy.cpu_moe_layers,
             gpu_layers: remedy.gpu_layers,
+            r#for: number,
             total_bytes: remedy.total_bytes,
+            host_bytes: remedy.total_bytes - remedy.gpu_bytes,
+            gpu_bytes: remedy.gpu_bytes,
         }
     }
 }
 
 pub fn describe(remedies: &[Remedy]) -> String {
-    let lines =
-        remedies.iter().map(|remedy| format!("\n  {} ({})", Worded::from(remedy).what, size(remedy.total_bytes)));
+    let lines = remedies.iter().map(Worded::from).map(|Worded { what, host_bytes, gpu_bytes, .. }| match gpu_bytes {
+        0 => format!("\n  {what} ({})", size(host_bytes)),
+        _ => format!("\n  {what} (GPU {}, host {})", size(gpu_bytes), size(host_bytes)),
+    });
     match remedies {
-        [] => "No shorter context, smaller cache type or smaller file is enough; it takes a smaller model.".into(),
+        [] => "Nothing that tare tried fits: shorter contexts, smaller cache types, and any smaller files that it can size of \
+               the largest model, alone and two at once."
+            .into(),
         _ => format!("It fits with any one of:{}", lines.collect::<String>()),
     }
 }

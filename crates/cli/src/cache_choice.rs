@@ -6,7 +6,7 @@ use std::sync::Once;
 use anyhow::Result;
 use tare_engine::Options;
 use tare_formats::{Source, Spec};
-use tare_plan::{Budget, CacheType, CacheTypeError, Plan, Side};
+use tare_plan::{Budget, CacheFormat, Plan, Side};
 
 use crate::flags::Flags;
 use crate::memory;
@@ -18,15 +18,15 @@ use crate::table::{count, size};
 pub enum Choice {
     Auto,
     /// The keys' type and the values'.
-    Types([CacheType; 2]),
+    Types([CacheFormat; 2]),
 }
 
-/// Choices split by commas. Only `eval` takes more than one.
-#[derive(Clone)]
+/// Choices split by commas. Only `eval` and `bench` take more than one.
+#[derive(Clone, PartialEq, Eq)]
 pub struct Choices(pub Vec<Choice>);
 
 impl FromStr for Choices {
-    type Err = CacheTypeError;
+    type Err = String;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let choice = |text: &str| {
@@ -41,46 +41,61 @@ impl FromStr for Choices {
 }
 
 /// As `--kv` spells it.
-pub fn name([keys, values]: [CacheType; 2]) -> String {
-    if keys == values { keys.to_string() } else { format!("{keys}/{values}") }
+pub fn name(formats: [CacheFormat; 2]) -> String {
+    CacheFormat::pair_name(formats)
 }
 
 /// Warns, once a process, if either type is known to hurt.
-pub fn warn([keys, values]: [CacheType; 2]) {
+pub fn warn([keys, values]: [CacheFormat; 2]) {
     static WARNED: Once = Once::new();
     let sides = [(keys, Side::Key), (values, Side::Value)];
-    if let Some((kind, harm)) = sides.into_iter().find_map(|(kind, side)| Some((kind, kind.harm(side)?))) {
-        WARNED.call_once(|| note(format!("warning: the {kind} cache {harm}; `tare eval` measures this on your text")));
-    }
+    let Some((format, harm)) = sides.into_iter().find_map(|(it, side)| Some((it, it.kind().harm(side)?))) else {
+        return;
+    };
+    let shaped = CacheFormat::new(format.kind(), true);
+    let better = if shaped == format { String::new() } else { format!(", and {shaped} less so in the same bytes") };
+    WARNED.call_once(|| {
+        note(format!("warning: the {format} cache {harm}{better}; `tare eval` measures this on your text"))
+    });
 }
 
 /// Says so if a plan's sliding windows do not get the type that was asked for.
 pub fn note_rings(plan: &Plan) {
     let asked = [plan.settings.key_type, plan.settings.value_type];
     if plan.cache.terms.iter().any(|term| term.window.is_some() && !asked.contains(&term.kind)) {
-        note(format!("warning: {} is not for sliding windows, which stay in f16; q8_0 halves them", name(asked)));
+        note(format!(
+            "warning: {} is not for sliding windows, which stay in f16; q8_0 halves them",
+            name(plan.cache_formats())
+        ));
     }
 }
 
 /// Under `--kv auto`, gives `options` the best type in which the models of `budget` fit, and says which. Where none
 /// fits they keep f16, so that what is reported next is about the default.
 pub fn choose(flags: &Flags, options: &mut Options, budget: &Budget) -> Result<()> {
-    if !flags.kv_is_auto() {
+    let follows = |plan: &&Plan| plan.own().cache.is_none();
+    if !flags.kv_is_auto() || !budget.plans.iter().any(|plan| follows(&plan)) {
         return Ok(());
     }
-    let Some(best) = budget.best_cache(flags.cache_type_k, flags.cache_type_v) else {
+    let Some(best) = best(flags, budget) else {
         note("--kv auto: no cache type is small enough, so it stays f16");
         return Ok(());
     };
-    if let Some(settings) = best.plans.first().map(|plan| &plan.settings) {
-        (options.settings.key_type, options.settings.value_type) = (settings.key_type, settings.value_type);
-        let all_slots = |plan: &Plan| plan.sequence_bytes() * plan.settings.slots as u64;
-        let (types, bytes) = ([settings.key_type, settings.value_type], best.plans.iter().map(all_slots).sum());
-        let tokens = count(settings.context_tokens as u64);
-        note(format!("--kv auto: {}, the best that fits ({} for {tokens} tokens)", name(types), size(bytes)));
-        warn(types);
+    if let Some(plan) = best.plans.iter().find(follows) {
+        let formats = plan.cache_formats();
+        options.settings = options.settings.clone().with_cache(formats);
+        let bytes =
+            best.plans.iter().filter(follows).map(|plan| plan.sequence_bytes() * plan.settings.slots as u64).sum();
+        let tokens = count(plan.settings.context_tokens as u64);
+        note(format!("--kv auto: {}, the best that fits ({} for {tokens} tokens)", name(formats), size(bytes)));
+        warn(formats);
     }
     Ok(())
+}
+
+/// The models in the best type that fits. A side that has a flag of its own keeps its type.
+pub fn best(flags: &Flags, budget: &Budget) -> Option<Budget> {
+    budget.best_cache(flags.cache_type_k.map(CacheFormat::kind), flags.cache_type_v.map(CacheFormat::kind))
 }
 
 /// `options` after [`choose`], for one model in the memory that is free now.
@@ -96,5 +111,5 @@ pub fn for_spec(flags: &Flags, mut options: Options, spec: impl FnOnce() -> Resu
 
 /// The same, by the model's name. Only its headers are read.
 pub fn for_model(flags: &Flags, options: Options, model: &str) -> Result<Options> {
-    for_spec(flags, options, || about(model, Spec::read(&Source::parse(model)?)))
+    for_spec(flags, options, || about(model, flags.read(&Source::parse(model)?, None)))
 }

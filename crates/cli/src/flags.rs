@@ -2,8 +2,10 @@
 
 use std::num::NonZeroUsize;
 
+use itertools::Itertools;
 use tare_engine::{Builder, Device, Draft, Engine, Kernel, Options, Spec};
-use tare_plan::{CacheType, Extras, Offload, Plan, Settings};
+use tare_formats::{Mix, Source};
+use tare_plan::{CacheFormat, Extras, Offload, Plan, Settings};
 
 use crate::cache_choice::{Choice, Choices};
 
@@ -26,32 +28,47 @@ pub struct Flags {
     /// With a GPU: put only the last N layers on it, with their caches and the head [default: all]
     #[arg(long, global = true, value_name = "N")]
     pub gpu_layers: Option<usize>,
-    /// [default: the physical cores that this process may use]
-    #[arg(short, long, global = true, value_name = "N")]
-    pub threads: Option<NonZeroUsize>,
+    /// `bench` takes a list [default: the physical cores that this process may use]
+    #[arg(short, long, global = true, value_name = "N", value_delimiter = ',', action = clap::ArgAction::Set)]
+    pub threads: Vec<NonZeroUsize>,
     /// Cache capacity in tokens; 32k is 32768 [default: 4096]
-    #[arg(short, long, visible_alias = "ctx-size", global = true, value_name = "N", value_parser = positive_tokens)]
-    pub ctx: Option<usize>,
-    /// Cache type: f32, f16, bf16; t8, t4, t3, t2; or llama.cpp's q8_0, q5_0, q4_0. KEYS/VALUES gives two, and `auto`
-    /// takes the best that fits. `eval` takes a list [default: f16]
-    #[arg(long, global = true, value_name = "TYPE")]
-    pub kv: Option<Choices>,
+    #[arg(short = 'c', long = "ctx", visible_alias = "ctx-size", global = true, value_name = "N")]
+    #[arg(value_parser = positive_tokens)]
+    every_ctx: Vec<usize>,
+    /// Cache type: f32, f16, bf16; t8, t4, t3, t2; s4, s3, s2; or llama.cpp's q8_0, q5_0, q4_0. KEYS/VALUES gives two, and
+    /// `auto` takes the best that fits. `eval` and `bench` take a list [default: f16]
+    #[arg(long = "kv", global = true, value_name = "TYPE")]
+    every_kv: Vec<Choices>,
     /// Cache type of the keys alone
     #[arg(long, global = true, value_name = "TYPE")]
-    pub cache_type_k: Option<CacheType>,
+    pub cache_type_k: Option<CacheFormat>,
     /// Cache type of the values alone
     #[arg(long, global = true, value_name = "TYPE")]
-    pub cache_type_v: Option<CacheType>,
+    pub cache_type_v: Option<CacheFormat>,
+    /// Stretch the model's window by this factor, with YaRN. It costs some quality at any length
+    #[arg(long, global = true, value_name = "FACTOR", value_parser = yarn_factor)]
+    pub yarn: Option<f64>,
+    /// The window that --yarn stretches [default: the one that the model was trained on]
+    #[arg(long, global = true, value_name = "N", value_parser = positive_tokens, requires = "yarn")]
+    pub yarn_orig_ctx: Option<usize>,
     /// Saved recurrent states that each conversation with a hybrid may hold, so that its next prompt is not read from
     /// the start [default: 3]
     #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u16).range(..=1024))]
-    snapshots: Option<u16>,
+    pub snapshots: Option<u16>,
     /// Tokens per prefill step. 1 sends every token down the decode path
     #[arg(long, global = true, value_name = "N", value_parser = positive_tokens)]
     pub chunk: Option<usize>,
     /// Print one JSON value on stdout, and nothing else there
     #[arg(long, global = true)]
     pub json: bool,
+    /// Print tables in Markdown, ready to paste
+    #[arg(long, global = true, conflicts_with = "json")]
+    pub markdown: bool,
+    /// The last that was given of each.
+    #[arg(skip)]
+    pub ctx: Option<usize>,
+    #[arg(skip)]
+    pub kv: Option<Choices>,
     /// Set by a command that keeps prefixes on disk.
     #[arg(skip)]
     uses_disk: bool,
@@ -63,8 +80,40 @@ pub struct Flags {
 }
 
 impl Flags {
+    /// Call it once they are parsed.
+    pub fn settled(self) -> Self {
+        Self { ctx: self.every_ctx.last().copied(), kv: self.every_kv.last().cloned(), ..self }
+    }
+
+    /// Those that were given with several values, each with its key in `--for`.
+    pub fn repeated(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
+        let context = (!self.every_ctx.iter().all_equal()).then_some(("--ctx", "ctx"));
+        context.into_iter().chain((!self.every_kv.iter().all_equal()).then_some(("--kv", "kv")))
+    }
+
+    /// Those of the list, or else the default.
+    pub fn thread_counts(&self) -> Vec<Option<NonZeroUsize>> {
+        if self.threads.is_empty() { vec![None] } else { self.threads.iter().copied().map(Some).collect() }
+    }
+
+    /// With one member of each list.
+    pub fn with_one_of_each(&self, kv: Choice, threads: Option<NonZeroUsize>) -> Self {
+        Self { kv: Some(Choices(vec![kv])), threads: Vec::from_iter(threads), ..self.clone() }
+    }
+
+    /// A model's headers, with any YaRN, and as a GGUF of another type if that is given.
+    pub fn read(&self, source: &Source, quant: Option<Mix>) -> anyhow::Result<Spec> {
+        let spec = self.scaled(Spec::read(source)?)?;
+        Ok(quant.map(|mix| spec.with_mix(mix)).transpose()?.unwrap_or(spec))
+    }
+
+    /// With any YaRN.
+    pub fn scaled(&self, spec: Spec) -> tare_formats::Result<Spec> {
+        self.yarn.map_or(Ok(spec.clone()), |factor| spec.with_yarn(factor, self.yarn_orig_ctx))
+    }
+
     /// The keys' type and the values'. `auto` stands as the default until [`crate::cache_choice`] decides it.
-    pub fn cache_types(&self) -> [CacheType; 2] {
+    pub fn cache_formats(&self) -> [CacheFormat; 2] {
         match self.kv.as_ref().and_then(|choices| choices.0.first()) {
             Some(&Choice::Types(pair)) => self.sides_over(pair),
             _ => self.sides_over(Default::default()),
@@ -72,7 +121,7 @@ impl Flags {
     }
 
     /// `pair`, but for a side that has a flag of its own.
-    pub fn sides_over(&self, [keys, values]: [CacheType; 2]) -> [CacheType; 2] {
+    pub fn sides_over(&self, [keys, values]: [CacheFormat; 2]) -> [CacheFormat; 2] {
         [self.cache_type_k.unwrap_or(keys), self.cache_type_v.unwrap_or(values)]
     }
 
@@ -84,9 +133,9 @@ impl Flags {
         let mut options = Options { device: self.device, kernel: self.kernel, ..Options::default() };
         let settings = &mut options.settings;
         settings.context_tokens = self.ctx.unwrap_or(settings.context_tokens);
-        [settings.key_type, settings.value_type] = self.cache_types();
+        [settings.key_type, settings.value_type] = self.cache_formats().map(CacheFormat::kind);
         settings.chunk_tokens = self.chunk.unwrap_or(settings.chunk_tokens);
-        settings.threads = self.threads.map_or(settings.threads, NonZeroUsize::get);
+        settings.threads = self.threads.first().map_or(settings.threads, |threads| threads.get());
         let offload = Offload {
             layers: self.gpu_layers,
             cpu_moe: self.cpu_moe || self.n_cpu_moe.is_some_and(|layers| layers > 0),
@@ -96,7 +145,7 @@ impl Flags {
     }
 
     pub fn extras(&self) -> Extras {
-        let mut extras = Extras::default();
+        let mut extras = Extras::default().with_cache(self.cache_formats());
         extras.snapshots = self.snapshots.map_or(extras.snapshots, usize::from);
         extras.cpu_moe_layers = self.n_cpu_moe;
         extras.uses_disk = self.uses_disk;
@@ -141,4 +190,9 @@ pub fn tokens(text: &str) -> Result<usize, String> {
 
 pub fn positive_tokens(text: &str) -> Result<usize, String> {
     tokens(text).and_then(|count| if count == 0 { Err("must be at least 1".into()) } else { Ok(count) })
+}
+
+pub fn yarn_factor(text: &str) -> Result<f64, String> {
+    let factor = text.parse().ok().filter(|factor: &f64| factor.is_finite() && *factor >= 1.0);
+    factor.ok_or_else(|| "expected a factor of at least 1, such as 4".into())
 }

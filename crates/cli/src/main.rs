@@ -5,17 +5,20 @@ mod cache_choice;
 mod commands;
 mod disk;
 mod draft;
+mod each_model;
 mod flags;
 mod hints;
 mod interrupt;
 mod memory;
 mod model;
 mod output;
+mod plot;
 mod prompt;
 mod saving;
 mod table;
 mod template;
 mod text_file;
+mod window;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -34,11 +37,12 @@ MODEL is any of:
   Qwen/Qwen3-8B                  a hub name, downloaded into the standard cache
   unsloth/Qwen3-8B-GGUF:Q4_K_M   one GGUF of a hub repository
   ollama:qwen2.5:7b              read in place from the Ollama store
-  https://host/m.gguf            headers only: inspect, fit, bench --random-weights
+  https://host/m.gguf            headers only: choose, inspect, fit, and with --random-weights
   config.json                    the same, under any name
 
 Examples:
   tare run Qwen/Qwen3-0.6B \"Why is the sky blue?\"
+  tare choose --memory 16GB -c 32k
   tare fit Qwen/Qwen3-8B -c 32k --memory 24GB
   tare kv Qwen/Qwen3-0.6B \"The KV cache stores one key and one value per token.\"
   tare eval Qwen/Qwen3-0.6B --text book.txt --kv f16,q8_0,t4
@@ -62,6 +66,8 @@ struct Cli {
 fn main() -> ExitCode {
     tare_confine::serve_if_helper(&[Handler::of::<Render>(), Handler::of::<TryGrammar>()]);
     let Cli { command, flags } = Cli::parse();
+    let flags = flags.settled();
+    output::set_markdown(flags.markdown);
     output::show_library_warnings();
     tare_formats::exit_on_lost_file();
     command.run(&flags).unwrap_or_else(|error| {

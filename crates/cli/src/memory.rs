@@ -1,7 +1,7 @@
 //! The `--memory` flag, and what stands in for it.
 
-use anyhow::{Context, Result};
-use tare_engine::{Device, Memory, Options, card};
+use anyhow::{Context, Result, ensure};
+use tare_engine::{Device, Kernel, Memory, Options, card};
 use tare_plan::FreeMemory;
 
 /// The memory to plan against, and where the figure comes from.
@@ -20,6 +20,21 @@ pub fn on_gpu(options: &Options) -> Result<(u64, String)> {
         _ => "in main memory, which stands in".into(),
     };
     Ok((Memory::free(options)?.gpu_bytes, origin))
+}
+
+/// The options to plan with, and the GPU's memory with the origin of that figure. A size that is given needs no card.
+pub fn gpu_target(mut options: Options, given: Option<u64>) -> Result<(Options, u64, String)> {
+    let Some(bytes) = given else {
+        let options = options.resolved()?;
+        let (bytes, origin) = on_gpu(&options)?;
+        return Ok((options, bytes, origin));
+    };
+    let on_cpu = matches!(options.kernel, Kernel::Reference | Kernel::Cpu(_))
+        || options.device == Device::Cpu && options.kernel != Kernel::Portable;
+    ensure!(!on_cpu, "--gpu-memory plans for a GPU, but the device or the kernel asked for is the CPU's");
+    options.settings.gpu.get_or_insert_default();
+    ensure!(options.settings.gpu.is_some_and(|gpu| gpu.layers != Some(0)), "--gpu-layers 0 puts nothing on the GPU");
+    Ok((options, bytes, "given".into()))
 }
 
 /// The driver's own count of memory in use on a GPU, by every process.

@@ -4,12 +4,13 @@ use anyhow::Result;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use tare_engine::{Admission, Backing, Builder, Engine, Options, Split};
 use tare_formats::{HubSettings, Source, Spec};
+use tare_plan::Audit;
 use tare_text::Tokenizer;
 
 use crate::flags::Flags;
 use crate::output::{note, printable};
 use crate::table::count;
-use crate::{admission, cache_choice};
+use crate::{admission, cache_choice, window};
 
 pub struct Model {
     /// As the user gave it.
@@ -22,17 +23,17 @@ pub struct Model {
 impl Model {
     /// Downloads the model if it is on the hub and not yet in the cache, and reads its headers.
     pub fn open(name: &str) -> Result<Self> {
-        Self::read(name, &download(&Source::parse(name)?)?)
+        Ok(Self { name: name.into(), spec: Spec::read(&download(&Source::parse(name)?)?)?, split: None })
     }
 
     /// As [`Self::open`], for a model that is to be loaded with `options`.
     pub fn open_to_run(name: &str, flags: &Flags, options: &Options) -> Result<Self> {
         let (source, admission) = admitted(name, flags, options)?;
-        Ok(Self { split: admission.chosen_split(), ..Self::read(name, &source)? })
+        Self::read(name, &source, flags, &admission)
     }
 
-    pub fn read(name: &str, source: &Source) -> Result<Self> {
-        Ok(Self { name: name.into(), spec: Spec::read(source)?, split: None })
+    pub fn read(name: &str, source: &Source, flags: &Flags, admission: &Admission) -> Result<Self> {
+        Ok(Self { name: name.into(), spec: flags.read(source, None)?, split: admission.chosen_split() })
     }
 
     /// Call this before [`Self::engine`], so that the tokenizer's passing peak does not stack on the weights.
@@ -54,11 +55,19 @@ impl Model {
         let capacity = engine.plan().settings.context_tokens;
         let window = self.spec.window_tokens().unwrap_or(capacity);
         if capacity > window.max(Options::default().settings.context_tokens) {
+            let offer = window::offer(&self.spec, capacity, None);
             let [capacity, window] = [capacity, window].map(|tokens| count(tokens as u64));
-            note(format!("warning: the cache holds {capacity} tokens, but the model was made for {window}"));
+            note(format!("warning: the cache holds {capacity} tokens, but the model was made for {window}{offer}"));
         }
         Ok(engine)
     }
+}
+
+/// The mix that a file declares, or else the type that holds the most of its values.
+pub fn file_type(spec: &Spec) -> String {
+    let commonest =
+        || Audit::of(spec).by_type.into_iter().max_by_key(|(_, tally)| tally.values).map(|(kind, _)| kind.to_string());
+    spec.declared_mix.clone().or(spec.quantization.clone()).or_else(commonest).unwrap_or_else(|| "unknown".into())
 }
 
 /// A new engine, with a warning if it could not take the tuned path.
@@ -83,7 +92,7 @@ pub fn about<T>(name: &str, result: Result<T, impl Into<anyhow::Error>>) -> Resu
 pub fn admitted(name: &str, flags: &Flags, options: &Options) -> Result<(Source, Admission)> {
     let source = Source::parse(name)?;
     let source = if let Source::Hub(_) = source { source } else { download(&source)? };
-    let spec = Spec::read(&source)?;
+    let spec = flags.read(&source, None)?;
     if spec.embeds() {
         about(name, spec.check_generates())?;
     }

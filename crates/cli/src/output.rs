@@ -7,9 +7,20 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
+use itertools::Itertools;
 use serde::Serialize;
 
 static READER_LEFT: AtomicBool = AtomicBool::new(false);
+static MARKDOWN: AtomicBool = AtomicBool::new(false);
+
+pub fn set_markdown(is_on: bool) {
+    MARKDOWN.store(is_on, Ordering::Relaxed);
+}
+
+/// Whether tables are to be in Markdown.
+pub fn is_markdown() -> bool {
+    MARKDOWN.load(Ordering::Relaxed)
+}
 
 /// `text` with control characters spelled out, except for newline and tab.
 pub fn printable(text: &str) -> String {
@@ -45,6 +56,11 @@ pub fn reader_left() -> bool {
 }
 
 pub fn line(text: impl Display) -> Result<()> {
+    let mut text = text.to_string();
+    if is_markdown() {
+        // Each table brings blank lines of its own.
+        text = text.trim_matches('\n').lines().dedup_by(|one, next| one.is_empty() && next.is_empty()).join("\n");
+    }
     print(&format!("{text}\n"))
 }
 

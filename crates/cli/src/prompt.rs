@@ -30,6 +30,10 @@ pub struct PromptText {
 }
 
 impl PromptArgs {
+    pub fn is_given(&self) -> bool {
+        self.prompt.is_some() || self.file.is_some()
+    }
+
     fn file(&self) -> Result<Option<TextFile>> {
         match &self.file {
             Some(path) => TextFile::open(path).map(Some),
@@ -98,11 +102,14 @@ fn encode(
     capacity_tokens: usize,
     to_prompt: impl FnOnce(Vec<u32>) -> Prompt,
 ) -> Result<Prompt> {
+    // Neither what sampling has freed nor what encoding frees is to stay beside the other.
+    tare_heap::give_back();
     let prompt = match tokenizer.encode_within(text, capacity_tokens)? {
         Ok(tokens) => to_prompt(tokens),
         Err(overflow) if overflow.uncounted_bytes > 0 => bail!(over(overflow.tokens, capacity_tokens)),
         Err(overflow) => bail!(tare_engine::Error::PromptTooLong { tokens: overflow.tokens, capacity_tokens }),
     };
+    tare_heap::give_back();
     Generation::check_prompt(&prompt, capacity_tokens)?;
     Ok(prompt)
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use tare_cuda::Driver;
 use tare_formats::{Spec, Weights};
-use tare_plan::{Budget, CacheType, Draft, Extras, Plan, Settings, Split};
+use tare_plan::{Budget, CacheFormat, CacheType, Draft, Extras, Plan, Settings, Split};
 
 use crate::admission::{Admission, AdmissionError, Backing, Memory};
 use crate::device::{Device, Kernel};
@@ -71,6 +71,12 @@ impl Builder<'_> {
     pub fn context_tokens(mut self, tokens: usize) -> Self {
         self.options.settings.context_tokens = tokens;
         self
+    }
+
+    /// How keys and values are stored.
+    pub fn cache(mut self, keys: CacheFormat, values: CacheFormat) -> Self {
+        self.options.settings = self.options.settings.with_cache([keys, values]);
+        Self { extras: self.extras.with_cache([keys, values]), ..self }
     }
 
     /// Replies that a [`crate::Scheduler`] writes at once. The plan then has the pool that they share.

@@ -11,8 +11,8 @@ use tare_cuda::Driver;
 #[allow(deprecated)]
 use tare_formats::DecoderShape;
 use tare_formats::Weights;
-use tare_models::Memory;
-use tare_plan::{CacheType, Plan, Settings};
+use tare_models::{Memory, RopeScaling};
+use tare_plan::{CacheFormat, CacheType, Plan};
 use tare_state::{Pool, Sequence};
 
 use crate::device::{Device, Kernel};
@@ -150,13 +150,21 @@ impl Engine {
 
     /// An empty sequence with the planned cache.
     pub fn sequence(&self) -> Result<Sequence> {
-        self.sequence_in(self.plan.settings.key_type, self.plan.settings.value_type)
+        self.sequence_as(self.plan.cache_formats())
     }
 
     /// An empty sequence of the planned capacity in other cache types, whose bytes the plan does not count.
     pub fn sequence_in(&self, key_type: CacheType, value_type: CacheType) -> Result<Sequence> {
-        let settings = Settings { key_type, value_type, ..self.plan.settings.clone() };
-        let sequence = Sequence::new(self.states(), &settings, self.plan.extras());
+        self.sequence_as([key_type, value_type].map(CacheFormat::plain))
+    }
+
+    /// The same for any formats of the keys and of the values.
+    pub fn sequence_as(&self, formats: [CacheFormat; 2]) -> Result<Sequence> {
+        if self.kernel == Kernel::Tuned && formats.iter().any(|format| format.is_shaped()) {
+            return Err(candle_core::Error::msg(load::NO_SHAPING).into());
+        }
+        let settings = self.plan.settings.clone().with_cache(formats);
+        let sequence = Sequence::new(self.states(), &settings, self.plan.extras().with_cache(formats));
         let mut sequence = sequence.map_err(|error| explained(&self.plan, error))?;
         self.claim(&mut sequence).and(Ok(sequence))
     }
@@ -175,8 +183,14 @@ impl Engine {
 
     /// Keeps prefixes in `folder`, which other models and processes may share. It reads all of the model's files once.
     pub(crate) fn open_disk(&mut self, folder: &Path, limit_bytes: u64) -> Result<()> {
-        let Settings { key_type, value_type, .. } = self.plan.settings;
-        let mut layout = format!("{key_type}/{value_type}");
+        let [keys, values] = self.plan.cache_formats();
+        let mut layout = format!("{keys}/{values}");
+        // The files do not tell of YaRN that was asked for.
+        if let Some(RopeScaling::Yarn { factor, original_tokens, attention_factor, .. }) =
+            self.plan.steps().model.shape.rope.as_ref().map(|rope| &rope.scaling)
+        {
+            layout += &format!(" yarn {factor} {original_tokens} {attention_factor}");
+        }
         if self.plan.state_bytes() > 0 {
             // Each kernel keeps a recurrent state in an order of its own.
             let gpu_layers = self.plan.gpu.as_ref().map_or(0, |gpu| gpu.layers);

@@ -29,11 +29,23 @@ pub struct Score {
     pub decode: Pace,
 }
 
-#[derive(Default)]
+/// The sums over a run of scored tokens. Neighbours' errors go together, so it takes such runs to tell how sure a mean is.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Stretch {
+    pub tokens: usize,
+    /// In nats, of the token that came next.
+    pub surprise: f64,
+    pub divergence: f64,
+    pub agreements: usize,
+}
+
+#[derive(Clone)]
 struct Tally {
-    surprise: f64,
+    /// That will be scored in all.
+    tokens: usize,
+    stretches: Vec<Stretch>,
     divergences: Vec<f64>,
-    agreements: usize,
     decode: Pace,
 }
 
@@ -47,22 +59,29 @@ impl Tally {
             sums = [sums[0] + weight, sums[1] + f64::from(found.exp())];
             gap += weight * (f64::from(wanted) - f64::from(found));
         }
-        self.divergences.push((gap / sums[0] + (sums[1] / sums[0]).ln()).max(0.0));
-        self.surprise += sums[1].ln() - f64::from(logits[next as usize] - peaks[1]);
-        self.agreements += usize::from(tops[0] == tops[1]);
+        let divergence = (gap / sums[0] + (sums[1] / sums[0]).ln()).max(0.0);
+        let place = self.divergences.len() * self.stretches.len() / self.tokens;
+        let stretch = &mut self.stretches[place];
+        stretch.tokens += 1;
+        stretch.surprise += sums[1].ln() - f64::from(logits[next as usize] - peaks[1]);
+        stretch.divergence += divergence;
+        stretch.agreements += usize::from(tops[0] == tops[1]);
+        self.divergences.push(divergence);
     }
 
-    fn score(mut self) -> Score {
+    fn score(mut self) -> (Score, Vec<Stretch>) {
         self.divergences.sort_by(f64::total_cmp);
-        let tokens = self.divergences.len();
-        Score {
+        let tokens = self.tokens;
+        let mean = |of: fn(&Stretch) -> f64| self.stretches.iter().map(of).sum::<f64>() / tokens as f64;
+        let score = Score {
             tokens,
-            perplexity: (self.surprise / tokens as f64).exp(),
+            perplexity: mean(|stretch| stretch.surprise).exp(),
             kl_mean: self.divergences.iter().sum::<f64>() / tokens as f64,
             kl_p99: self.divergences[(tokens * 99).div_ceil(100) - 1],
-            top1_agreement: self.agreements as f64 / tokens as f64,
+            top1_agreement: mean(|stretch| stretch.agreements as f64),
             decode: self.decode,
-        }
+        };
+        (score, self.stretches)
     }
 }
 
@@ -100,6 +119,17 @@ impl Engine {
         passages: &[Vec<u32>],
         progress: Progress,
     ) -> Result<Vec<Score>> {
+        Ok(self.compare_in_stretches(caches, passages, 1, progress)?.into_iter().map(|(score, _)| score).collect())
+    }
+
+    /// The same, and each cache's sums over so many equal runs of the scored tokens, or over each token if they are fewer.
+    pub fn compare_in_stretches(
+        &mut self,
+        caches: &mut [Sequence],
+        passages: &[Vec<u32>],
+        stretches: usize,
+        progress: Progress,
+    ) -> Result<Vec<(Score, Vec<Stretch>)>> {
         let vocab = self.vocab();
         let chunk = self.plan().settings.chunk_tokens;
         if passages.is_empty() || passages.iter().any(|passage| passage.len() < 2) {
@@ -109,7 +139,10 @@ impl Engine {
         }
         caches.iter_mut().try_for_each(|cache| self.claim(cache))?;
         let batched = chunk == 1 && caches.len() <= self.plan().scratch.logit_rows;
-        let mut tallies: Vec<Tally> = caches.iter().map(|_| Tally::default()).collect();
+        let tokens = passages.iter().map(|passage| passage.len() / 2).sum();
+        let stretches = vec![Stretch::default(); stretches.clamp(1, tokens)];
+        let mut tallies =
+            vec![Tally { tokens, stretches, divergences: Vec::new(), decode: Pace::default() }; caches.len()];
         let mut held = Vec::with_capacity(held_rows(vocab) * vocab);
         for passage in passages {
             caches.iter_mut().for_each(|cache| cache.truncate(0));

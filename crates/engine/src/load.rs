@@ -12,6 +12,8 @@ use tare_plan::{GpuPlan, Plan};
 use crate::device::Kernel;
 use crate::error::{Error, Result};
 
+pub(crate) const NO_SHAPING: &str = "the tuned kernels have no s4, s3 or s2 cache, but have t4, t3 and t2";
+
 pub(crate) struct Loaded {
     pub model: Arc<Model>,
     pub backend: Box<dyn Backend>,
@@ -80,6 +82,8 @@ pub(crate) fn on_gpu(
 fn tuned(plan: &Plan, gpu: &GpuPlan, model: &Arc<Model>, driver: Arc<dyn Driver>) -> Result<Result<Cuda, String>> {
     if let Some(need) = Cuda::lacks(plan.steps()) {
         return Ok(Err(format!("the tuned kernels need {need}")));
+    } else if plan.cache_formats().iter().any(|format| format.is_shaped()) {
+        return Ok(Err(NO_SHAPING.into()));
     }
     let mut backend = Cuda::new(model.clone(), driver, &gpu.scratch)?;
     Ok(backend.check(&plan.settings, gpu.placement).map(|()| backend).map_err(|mismatch| mismatch.to_string()))

@@ -11,6 +11,18 @@ pub(crate) fn physical_cores() -> usize {
     num_cpus::get().min(num_cpus::get_physical()).min(quota)
 }
 
+/// As its maker names it, or where the system does not say, its architecture.
+#[doc(hidden)]
+pub fn processor_name() -> String {
+    #[cfg(target_os = "linux")]
+    if let Ok(info) = <procfs::CpuInfo as procfs::Current>::current()
+        && let Some(name) = info.model_name(0)
+    {
+        return name.into();
+    }
+    std::env::consts::ARCH.into()
+}
+
 /// The most memory that this process has had resident, mapped files included. Zero on systems other than Linux
 /// and macOS.
 pub fn peak_rss_bytes() -> u64 {

@@ -1,10 +1,12 @@
 //! What to change when models do not fit.
 
 use tare_formats::{Format, Mix, Source, Spec};
-use tare_plan::{Advice, Budget, CacheType, Parameters, Plan};
+use tare_plan::{Advice, Budget, CacheType, Own, Parameters, Plan, Side};
 
 /// Requests in flight while the headers of a repository's files are read.
 const READERS: usize = 4;
+/// A shorter context than this is offered beside a smaller file only where nothing else fits.
+const USEFUL_TOKENS: usize = 4096;
 
 /// A change that makes a plan fit. What is `None` or false stays as it was.
 #[derive(Clone, Debug, Default)]
@@ -26,81 +28,140 @@ pub struct Remedy {
     pub file_does_not_run: bool,
     /// A type in which the largest model would fit, where no such file is at hand, with that model's name.
     pub mix: Option<(Mix, String)>,
+    /// The context and the cache type are for this one of several models, counting from 0.
+    pub only_model: Option<usize>,
     /// On all devices together.
     pub total_bytes: u64,
+    /// Of those, on the GPU.
+    pub gpu_bytes: u64,
 }
 
 impl From<Advice> for Remedy {
-    fn from(Advice { context_tokens, cache_type, slots, total_bytes }: Advice) -> Self {
-        Self { context_tokens, cache_type, slots, total_bytes, ..Self::default() }
+    fn from(Advice { context_tokens, cache_type, slots, total_bytes, gpu_bytes }: Advice) -> Self {
+        Self { context_tokens, cache_type, slots, total_bytes, gpu_bytes, ..Self::default() }
+    }
+}
+
+impl Remedy {
+    /// With the bytes of the changed models, and as yet no word of the change.
+    fn taking(changed: &Budget) -> Self {
+        let gpu_bytes = changed.gpu_bytes();
+        Self { total_bytes: changed.total_bytes().saturating_add(gpu_bytes), gpu_bytes, ..Self::default() }
     }
 }
 
 /// For several models at once. `sources` lists where each of the budget's plans came from.
 #[doc(hidden)]
 pub fn remedies(sources: &[Source], budget: &Budget) -> Vec<Remedy> {
-    let smaller = (!budget.fits()).then(|| smaller_file(sources, budget)).flatten();
-    let splits = budget.splits().into_iter().filter_map(|split| split_remedy(budget, &split));
-    budget.advice().into_iter().map(Remedy::from).chain(fewer_snapshots(budget)).chain(splits).chain(smaller).collect()
+    if budget.fits() {
+        return Vec::new();
+    }
+    let mut remedies = Vec::from_iter(budget.advice().into_iter().map(Remedy::from));
+    remedies.extend((0..budget.plans.len()).flat_map(|index| own_settings(budget, index)));
+    remedies.extend(fewer_snapshots(budget));
+    remedies.extend(budget.splits().iter().filter_map(|split| split_remedy(budget, split)));
+    remedies.extend(smaller_files(sources, budget, &remedies));
+    remedies
+}
+
+/// For a model that does not follow the others' settings.
+fn own_settings(budget: &Budget, index: usize) -> Vec<Remedy> {
+    let Some(alone) = budget.alone(index).filter(|_| budget.plans[index].own() != Own::default()) else {
+        return Vec::new();
+    };
+    let others_on_gpu = budget.gpu_memory_bytes - alone.gpu_memory_bytes;
+    let others = budget.memory_bytes - alone.memory_bytes + others_on_gpu;
+    let beside_others = |advice: Advice| Remedy {
+        only_model: Some(index),
+        total_bytes: advice.total_bytes + others,
+        gpu_bytes: advice.gpu_bytes + others_on_gpu,
+        ..advice.into()
+    };
+    alone.advice().into_iter().filter(|advice| advice.slots.is_none()).map(beside_others).collect()
 }
 
 fn fewer_snapshots(budget: &Budget) -> Option<Remedy> {
     let fewer = budget.with_fewer_snapshots()?;
-    let snapshots = Some(fewer.plans.first()?.extras().snapshots);
-    Some(Remedy { snapshots, total_bytes: fewer.total_bytes() + fewer.gpu_bytes(), ..Remedy::default() })
+    Some(Remedy { snapshots: Some(fewer.plans.first()?.extras().snapshots), ..Remedy::taking(&fewer) })
 }
 
 fn split_remedy(asked: &Budget, split: &Budget) -> Option<Remedy> {
     let before = asked.plans.first()?.settings.gpu?;
     let after = split.plans.first()?.settings.gpu?;
     let gpu_layers = after.layers.filter(|_| after.layers != before.layers);
-    let total_bytes = split.total_bytes() + split.gpu_bytes();
     let cpu_moe_layers = split.plans.first()?.extras().cpu_moe_layers.filter(|_| gpu_layers.is_none());
-    Some(Remedy {
-        experts_on_cpu: gpu_layers.or(cpu_moe_layers).is_none(),
-        cpu_moe_layers,
-        gpu_layers,
-        total_bytes,
-        ..Remedy::default()
-    })
+    let experts_on_cpu = gpu_layers.or(cpu_moe_layers).is_none();
+    Some(Remedy { experts_on_cpu, cpu_moe_layers, gpu_layers, ..Remedy::taking(split) })
 }
 
-/// The largest file that fits of the largest model, from its own repository or folder if there is one.
-fn smaller_file(sources: &[Source], budget: &Budget) -> Option<Remedy> {
-    let (source, plan) =
-        sources.iter().zip(&budget.plans).max_by_key(|(_, plan)| plan.weights_bytes() + plan.moved_bytes())?;
-    let others = budget.total_bytes() - plan.total_bytes();
-    if others + plan.total_bytes() - plan.weights_bytes() >= budget.memory_bytes {
-        return None;
+/// Whether a change leaves a model of much use.
+fn is_mild(remedy: &Remedy) -> bool {
+    remedy.context_tokens.is_none_or(|tokens| tokens >= USEFUL_TOKENS)
+        && remedy.cache_type.is_none_or(|kind| kind.harm(Side::Key).is_none())
+}
+
+/// The best file of the largest model that fits. If no mild remedy has been `found`, also a better file that fits with one
+/// more change.
+fn smaller_files(sources: &[Source], budget: &Budget, found: &[Remedy]) -> Vec<Remedy> {
+    let Some((index, plan)) = budget.plans.iter().enumerate().max_by_key(|(_, plan)| all_weights_bytes(plan)) else {
+        return Vec::new();
+    };
+    let has_mild = found.iter().any(is_mild);
+    if has_mild && budget.total_bytes() - plan.weights_bytes() >= budget.memory_bytes {
+        return Vec::new();
     }
-    let total_with = |spec: &Spec| {
-        let smaller = Plan::new(spec, &plan.settings).and_then(|smaller| smaller.with_extras(plan.extras())).ok()?;
-        let total = others.saturating_add(smaller.total_bytes());
-        let on_gpu = (budget.gpu_bytes() - plan.gpu_bytes()).saturating_add(smaller.gpu_bytes());
-        (total <= budget.memory_bytes && on_gpu <= budget.gpu_memory_bytes).then(|| total.saturating_add(on_gpu))
+    let files = other_files(&sources[index], budget, index);
+    let fitting = files.iter().position(|(_, changed)| changed.fits());
+    let with_one_more = |(file, changed): &(Remedy, Budget)| {
+        let single = changed.advice().into_iter().filter(|it| it.context_tokens.is_none() || it.cache_type.is_none());
+        let Remedy { file, file_does_not_run, mix, .. } = file.clone();
+        Vec::from_iter(single.map(|it| Remedy { file: file.clone(), file_does_not_run, mix: mix.clone(), ..it.into() }))
+    };
+    let better = &files[..if has_mild { 0 } else { fitting.unwrap_or(files.len()) }];
+    let mut pairs = better.iter().map(|file| Vec::from_iter(with_one_more(file).into_iter().filter(is_mild)));
+    let mut remedies = pairs.find(|pairs| !pairs.is_empty()).unwrap_or_default();
+    remedies.extend(fitting.map(|at| files[at].0.clone()));
+    if remedies.is_empty() && found.is_empty() {
+        return files.iter().min_by_key(|(file, _)| file.total_bytes).map(with_one_more).unwrap_or_default();
+    }
+    remedies
+}
+
+fn all_weights_bytes(plan: &Plan) -> u64 {
+    plan.weights_bytes() + plan.moved_bytes()
+}
+
+/// The budget with each smaller file of one model, best first: those of its own repository or folder, then the usual types.
+fn other_files(source: &Source, budget: &Budget, index: usize) -> Vec<(Remedy, Budget)> {
+    let plan = &budget.plans[index];
+    let with = |spec: &Spec| {
+        let smaller =
+            Plan::new(spec, &plan.settings).ok()?.with_extras(plan.extras()).ok()?.with_own(plan.own()).ok()?;
+        let mut changed = budget.clone();
+        changed.plans[index] = Some(smaller).filter(|smaller| all_weights_bytes(smaller) < all_weights_bytes(plan))?;
+        Some(changed)
     };
     let runs = plan.spec().check_runs().is_ok();
     let parameters = Parameters::count(plan.spec()).non_embedding;
     // A neighbour that cannot be listed or read is only one piece of advice fewer.
     let neighbours =
         if plan.spec().format == Format::Gguf { source.neighbours().unwrap_or_default() } else { Vec::new() };
-    let files = neighbours.iter().zip(read_all(&neighbours)).filter_map(|(neighbour, spec)| {
+    let at_hand = neighbours.iter().zip(read_all(&neighbours)).filter_map(|(neighbour, spec)| {
         let spec = spec.ok().filter(|spec| Parameters::count(spec).non_embedding == parameters)?;
-        // Of the files that fit, prefer those that run.
-        Some((spec.check_runs().is_ok() || !runs, total_with(&spec)?, neighbour))
+        let changed = with(&spec)?;
+        let file_does_not_run = runs && spec.check_runs().is_err();
+        Some((Remedy { file: Some(neighbour.clone()), file_does_not_run, ..Remedy::taking(&changed) }, changed))
     });
-    if let Some((runs, total_bytes, neighbour)) = files.max_by_key(|&(runs, total, _)| (runs, total)) {
-        return Some(Remedy {
-            file: Some(neighbour.clone()),
-            file_does_not_run: !runs,
-            total_bytes,
-            ..Remedy::default()
-        });
-    }
-    Mix::ALL.into_iter().find_map(|mix| {
-        let total_bytes = total_with(&plan.spec().with_mix(mix).ok()?)?;
-        Some(Remedy { mix: Some((mix, plan.spec().name.clone())), total_bytes, ..Remedy::default() })
-    })
+    let mut files = Vec::from_iter(at_hand);
+    files.sort_by_key(|(file, _)| (file.file_does_not_run, std::cmp::Reverse(file.total_bytes)));
+    // One that stands for a GGUF has that in its name.
+    let as_now = plan.spec().declared_mix.as_ref().map_or(String::new(), |mix| format!(" as {mix}"));
+    let name = plan.spec().name.strip_suffix(&as_now).unwrap_or(&plan.spec().name);
+    files.extend(Mix::usual().filter_map(|mix| {
+        let changed = with(&plan.spec().with_mix(mix).ok()?)?;
+        Some((Remedy { mix: Some((mix, name.into())), ..Remedy::taking(&changed) }, changed))
+    }));
+    files
 }
 
 /// Each source's headers, in order, a few at a time.

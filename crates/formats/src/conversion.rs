@@ -11,7 +11,7 @@ use tare_models::{Change, Description, Export, Origin, Rope, RopeScaling, Weight
 use tare_quant::BlockType;
 
 use crate::gguf::export::{self, Target};
-use crate::mix::Mix;
+use crate::mix::{Mix, Traits};
 use crate::spec::{Format, Spec};
 use crate::text::TextAssets;
 use crate::weights::Weights;
@@ -35,6 +35,7 @@ pub struct Conversion {
 impl Conversion {
     /// Reads no weight. A checkpoint's `text` must have a [`crate::TokenizerSource::Gguf`]; a GGUF keeps its own.
     pub fn new(spec: &Spec, mix: Mix, text: Option<&TextAssets>) -> Result<Self> {
+        mix.check_writes()?;
         let model = spec.runnable()?;
         let export = (spec.format != Format::Gguf).then(|| export::rule(spec, &model)).transpose()?;
         let mut shape = export.as_ref().map_or(&model.shape, |export| &export.shape).clone();
@@ -46,7 +47,8 @@ impl Conversion {
             rope.scaling = RopeScaling::Stored;
             plain.iter().zip(scaled).map(|(plain, scaled)| plain / scaled).collect()
         });
-        let typed = |tensor| Target { kind: mix.type_of(&tensor, model.shape.layers.len(), model.shape.tied), tensor };
+        let traits = Traits::of(&model.shape);
+        let typed = |tensor| Target { kind: mix.type_of(&tensor, traits), tensor };
         let targets: Vec<Target> = Description::new(model.family, shape).used_weights().cloned().map(typed).collect();
         let header = export::header(spec, export.as_ref(), mix, text, &targets)?;
         Ok(Self { spec: spec.clone(), header, targets, source: model, export, divisors })

@@ -15,6 +15,7 @@ mod open;
 mod predictor;
 mod random;
 mod released;
+mod reshaped;
 mod runnable;
 mod source;
 mod spec;

@@ -5,7 +5,7 @@ use tare_formats::limits;
 use crate::cache_type::{CacheType, Side};
 use crate::error::Result;
 use crate::plan::Plan;
-use crate::settings::{Extras, MOST_SLOTS, Settings};
+use crate::settings::{Extras, MOST_SLOTS, Own, Settings};
 
 /// Models that are loaded at once. Each counts its own runtime, so the total also holds for separate processes.
 #[derive(Clone, Debug)]
@@ -23,6 +23,7 @@ pub struct Advice {
     pub slots: Option<usize>,
     /// On all devices together.
     pub total_bytes: u64,
+    pub gpu_bytes: u64,
 }
 
 impl Budget {
@@ -68,15 +69,43 @@ impl Budget {
         self
     }
 
-    pub fn at_context(&self, tokens: usize) -> Result<Self> {
-        self.with(|settings| settings.context_tokens = tokens)
+    /// The models whose context is not their own; if there are none, all.
+    fn following(&self) -> impl Iterator<Item = &Plan> + Clone {
+        let follows = |plan: &Plan| plan.own().context_tokens.is_none();
+        let is_any = self.plans.iter().any(follows);
+        self.plans.iter().filter(move |plan| !is_any || follows(plan))
     }
 
-    /// The shortest window among the models that keep a cache, or failing those, among all.
+    /// The context that the models share.
+    pub fn context_tokens(&self) -> usize {
+        self.following().next().map_or(1, |plan| plan.settings.context_tokens)
+    }
+
+    /// A model with a context of its own keeps it, unless they all have one.
+    pub fn at_context(&self, tokens: usize) -> Result<Self> {
+        let mut budget = self.clone();
+        if self.plans.iter().all(|plan| plan.own().context_tokens.is_some()) {
+            let freed = |plan: &Plan| plan.clone().with_own(Own { context_tokens: None, ..plan.own() });
+            budget.plans = self.plans.iter().map(freed).collect::<Result<_>>()?;
+        }
+        budget.with(|settings| settings.context_tokens = tokens)
+    }
+
+    /// One of the models, free to change any setting, in the memory that the others leave.
+    pub fn alone(&self, index: usize) -> Option<Self> {
+        let plan = self.plans.get(index)?;
+        Some(Self {
+            memory_bytes: self.memory_bytes.checked_sub(self.total_bytes() - plan.total_bytes())?,
+            gpu_memory_bytes: self.gpu_memory_bytes.checked_sub(self.gpu_bytes() - plan.gpu_bytes())?,
+            plans: vec![plan.clone().with_own(Own::default()).ok()?],
+        })
+    }
+
+    /// The shortest window among the models that share a context and keep a cache, or failing those, that keep none.
     pub fn window_tokens(&self) -> Option<usize> {
         let window = |plan: &Plan| plan.spec().window_tokens();
-        let caching = self.plans.iter().filter(|plan| plan.sequence_bytes() > 0);
-        caching.filter_map(window).min().or_else(|| self.plans.iter().filter_map(window).min())
+        let caching = self.following().filter(|plan| plan.sequence_bytes() > 0);
+        caching.filter_map(window).min().or_else(|| self.following().filter_map(window).min())
     }
 
     /// The largest context that memory allows, whatever the models support; 0 if none does.
@@ -86,8 +115,7 @@ impl Budget {
 
     /// The largest context that fits, up to the models' window, or up to the context asked for if that is longer.
     pub fn max_context(&self) -> usize {
-        let asked = self.plans.iter().map(|plan| plan.settings.context_tokens).max().unwrap_or(0);
-        let most = self.window_tokens().unwrap_or(limits::TOKENS).max(asked);
+        let most = self.window_tokens().unwrap_or(limits::TOKENS).max(self.context_tokens());
         largest(most, |tokens| self.at_context(tokens).is_ok_and(|budget| budget.fits()))
     }
 
@@ -113,7 +141,7 @@ impl Budget {
 
     /// Contexts that double from 1,024 to the window, with the window and the context asked for among them.
     pub fn ladder(&self) -> Vec<Self> {
-        let asked = self.plans.first().map_or(1, |plan| plan.settings.context_tokens);
+        let asked = self.context_tokens();
         let window = self.window_tokens().unwrap_or(1 << 17);
         let doubling = (10..=30).map(|power| 1 << power).filter(|&tokens| tokens < window.max(asked));
         let mut contexts: Vec<usize> = doubling.chain([window, asked]).collect();
@@ -126,7 +154,7 @@ impl Budget {
     pub fn with_fewer_snapshots(&self) -> Option<Self> {
         let asked = self.plans.first().filter(|_| !self.fits())?.extras();
         let fitting = |snapshots| {
-            let plans = self.plans.iter().map(|plan| plan.clone().with_extras(Extras { snapshots, ..asked }));
+            let plans = self.plans.iter().map(|plan| plan.clone().with_extras(Extras { snapshots, ..plan.extras() }));
             Some(Self { plans: plans.collect::<Result<_>>().ok()?, ..*self }).filter(Self::fits)
         };
         fitting(largest(asked.snapshots, |snapshots| fitting(snapshots).is_some()))
@@ -154,10 +182,10 @@ impl Budget {
             });
             let changed = changed.ok().filter(Self::fits)?;
             let total_bytes = changed.total_bytes() + changed.gpu_bytes();
-            Some(Advice { context_tokens, cache_type, slots, total_bytes })
+            Some(Advice { context_tokens, cache_type, slots, total_bytes, gpu_bytes: changed.gpu_bytes() })
         };
         let shorter = |cache_type| {
-            let tokens = largest(asked.context_tokens, |tokens| attempt(Some(tokens), cache_type, None).is_some());
+            let tokens = largest(self.context_tokens(), |tokens| attempt(Some(tokens), cache_type, None).is_some());
             attempt(Some(tokens), cache_type, None)
         };
         let plain = shorter(None);

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tare_formats::{Format, Role, Spec, limits};
+use tare_formats::{Format, Role, Spec, TensorType, limits};
 use tare_models::{Description, Shape, State};
 
 use crate::audit::weights_basis;
 use crate::basis::Basis;
 use crate::cache::{CacheFormula, Held};
+use crate::cache_format::CacheFormat;
 use crate::cache_type::CacheTypeError;
 use crate::draft::{Draft, DraftPlan};
 use crate::error::{Error, Result};
@@ -18,7 +19,7 @@ use crate::placement::Placement;
 use crate::pool::PoolPlan;
 use crate::runtime;
 use crate::scratch::{Needs, Scratch};
-use crate::settings::{Extras, Offload, Settings};
+use crate::settings::{Extras, Offload, Own, Settings};
 use crate::steps::{Fusion, Steps};
 
 /// A listing of the folder that prefixes are kept in, and one layer's part of a page on its way there or back.
@@ -37,6 +38,7 @@ pub struct Plan {
     /// Computed for a model that the engine runs; for another, estimated from a decoder of its size.
     pub scratch_basis: Basis,
     extras: Extras,
+    own: Own,
     draft: DraftPlan,
     weights_bytes: u64,
     sequence_bytes: u64,
@@ -88,13 +90,14 @@ impl Plan {
             scratch_basis,
             weights_bytes: resident().map(|tensor| tensor.bytes).sum(),
             extras: Extras::default(),
+            own: Own::default(),
             draft: DraftPlan::default(),
             sequence_bytes: 0,
             kv_bytes: 0,
             pool: None,
             state_bytes: 0,
             runtime_bytes: 0,
-            read_bytes_per_token: read_bytes_per_token(spec, &model.shape),
+            read_bytes_per_token: read_bytes_by_type(spec, &model.shape).values().sum(),
             spec: spec.clone(),
             model,
             needs: Needs::of(&steps, spec),
@@ -106,6 +109,7 @@ impl Plan {
 
     /// The same model's plan under other settings. Cheaper than [`Plan::new`], which checks every tensor.
     pub fn with(&self, settings: &Settings) -> Result<Self> {
+        let settings = &self.own.over(settings);
         settings.check()?;
         let cache = CacheFormula::planned(&self.model.states, settings);
         let tokens = settings.context_tokens as u64;
@@ -129,7 +133,7 @@ impl Plan {
             pool.map_or(0, |pool| pool.index_bytes() + copied_bytes),
             if self.extras.uses_disk { DISK_BYTES + copied_bytes } else { 0 },
         ];
-        Ok(Self {
+        let mut plan = Self {
             settings: settings.clone(),
             scratch,
             draft,
@@ -141,7 +145,10 @@ impl Plan {
             runtime_bytes: runtime.into_iter().fold(0, u64::saturating_add),
             cache,
             ..self.clone()
-        })
+        };
+        // Beside very small weights, the peak comes before they are loaded.
+        plan.runtime_bytes += (runtime::starting_bytes(&self.spec) + LINKED_BYTES).saturating_sub(plan.total_bytes());
+        Ok(plan)
     }
 
     /// Every slot's cache in some of the layers, and the pool that it is if they share one.
@@ -199,7 +206,27 @@ impl Plan {
     }
 
     pub fn extras(&self) -> Extras {
-        self.extras
+        self.own.cache.into_iter().fold(self.extras, Extras::with_cache)
+    }
+
+    #[doc(hidden)]
+    pub fn with_own(self, own: Own) -> Result<Self> {
+        let plan = Self { own, ..self };
+        plan.with(&plan.settings)
+    }
+
+    #[doc(hidden)]
+    pub fn own(&self) -> Own {
+        self.own
+    }
+
+    /// How it stores keys, and how values.
+    pub fn cache_formats(&self) -> [CacheFormat; 2] {
+        let Extras { shapes_keys, shapes_values, .. } = self.extras();
+        [
+            CacheFormat::new(self.settings.key_type, shapes_keys),
+            CacheFormat::new(self.settings.value_type, shapes_values),
+        ]
     }
 
     fn on_gpu(
@@ -302,17 +329,34 @@ impl Plan {
     pub fn read_bytes_per_token(&self) -> u64 {
         self.read_bytes_per_token
     }
+
+    /// The same bytes, by the type that they are stored in.
+    #[doc(hidden)]
+    pub fn read_bytes_by_type(&self) -> BTreeMap<TensorType, u64> {
+        read_bytes_by_type(&self.spec, &self.model.shape)
+    }
+
+    /// Of those, the bytes on a GPU.
+    #[doc(hidden)]
+    pub fn gpu_read_bytes(&self) -> u64 {
+        self.gpu.as_ref().map_or(0, |gpu| gpu.shares.read_bytes.min(self.read_bytes_per_token))
+    }
 }
 
-fn read_bytes_per_token(spec: &Spec, shape: &Shape) -> u64 {
+fn read_bytes_by_type(spec: &Spec, shape: &Shape) -> BTreeMap<TensorType, u64> {
     let has_head = spec.tensors.iter().any(|tensor| tensor.role == Role::Head);
-    let (mut whole, mut experts) = (0, BTreeMap::new());
+    let mut read = BTreeMap::new();
+    let mut experts = BTreeMap::new();
     for tensor in spec.tensors.iter().filter(|tensor| tensor.role.is_resident()) {
+        let rows = tensor.shape.first().map_or(1, |&rows| rows.max(1));
         match tensor.role {
-            Role::Embedding if has_head => whole += tensor.bytes / tensor.shape.first().map_or(1, |&rows| rows.max(1)),
-            Role::Experts => *experts.entry(tensor.layer).or_insert(0) += tensor.bytes,
-            _ => whole += tensor.bytes,
+            Role::Embedding if has_head => *read.entry(tensor.kind).or_insert(0) += tensor.bytes / rows,
+            Role::Experts => *experts.entry((tensor.layer, tensor.kind)).or_insert(0) += tensor.bytes,
+            _ => *read.entry(tensor.kind).or_insert(0) += tensor.bytes,
         }
     }
-    whole + experts.into_iter().map(|(layer, bytes)| routed_share(shape, layer, bytes).unwrap_or(bytes)).sum::<u64>()
+    for ((layer, kind), bytes) in experts {
+        *read.entry(kind).or_insert(0) += routed_share(shape, layer, bytes).unwrap_or(bytes);
+    }
+    read
 }

@@ -2,6 +2,7 @@
 
 use tare_formats::limits;
 
+use crate::cache_format::CacheFormat;
 use crate::cache_type::CacheType;
 use crate::error::{Error, Result};
 
@@ -48,6 +49,12 @@ impl Settings {
         [self.key_type, self.value_type].map(|kind| if is_ring && kind.is_tiered() { CacheType::F16 } else { kind })
     }
 
+    /// Stores keys and values so, as far as that is in the settings. [`Extras::with_cache`] has the rest.
+    #[doc(hidden)]
+    pub fn with_cache(self, [keys, values]: [CacheFormat; 2]) -> Self {
+        Self { key_type: keys.kind(), value_type: values.kind(), ..self }
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let ranges = [
             ("the context", self.context_tokens, limits::TOKENS),
@@ -74,16 +81,32 @@ pub struct Extras {
     pub cache_tokens: Option<usize>,
     /// Prefixes are kept on disk too.
     pub uses_disk: bool,
+    /// Keys in `t4`, `t3` or `t2` become `s4`, `s3` or `s2`, which take the same bytes.
+    pub shapes_keys: bool,
+    pub shapes_values: bool,
 }
 
 impl Default for Extras {
     /// One snapshot each for the system prompt, the first reply to the latest question, and the latest reply.
     fn default() -> Self {
-        Self { snapshots: 3, cpu_moe_layers: None, is_pooled: false, cache_tokens: None, uses_disk: false }
+        Self {
+            snapshots: 3,
+            cpu_moe_layers: None,
+            is_pooled: false,
+            cache_tokens: None,
+            uses_disk: false,
+            shapes_keys: false,
+            shapes_values: false,
+        }
     }
 }
 
 impl Extras {
+    #[doc(hidden)]
+    pub fn with_cache(self, [keys, values]: [CacheFormat; 2]) -> Self {
+        Self { shapes_keys: keys.is_shaped(), shapes_values: values.is_shaped(), ..self }
+    }
+
     pub(crate) fn check(self) -> Result<()> {
         let ranges = [
             ("a snapshot count other than 0", self.snapshots, MOST_SNAPSHOTS),
@@ -91,6 +114,21 @@ impl Extras {
         ];
         let wrong = ranges.into_iter().find(|&(_, value, most)| value > most);
         wrong.map_or(Ok(()), |(setting, value, most)| Err(Error::Setting { setting, value, most }))
+    }
+}
+
+/// What one of several models keeps, whatever settings they are all given.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Own {
+    pub context_tokens: Option<usize>,
+    /// The keys' and the values'.
+    pub cache: Option<[CacheFormat; 2]>,
+}
+
+impl Own {
+    pub fn over(self, settings: &Settings) -> Settings {
+        let context_tokens = self.context_tokens.unwrap_or(settings.context_tokens);
+        self.cache.into_iter().fold(Settings { context_tokens, ..settings.clone() }, Settings::with_cache)
     }
 }
 

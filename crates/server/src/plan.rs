@@ -1,7 +1,7 @@
 //! The server's memory plan: the models' own, and the buffers that requests pass through.
 
 use tare_formats::Spec;
-use tare_plan::{Budget, Draft, Extras, Plan, PoolPlan, Settings};
+use tare_plan::{Budget, Draft, Extras, Own, Plan, PoolPlan, Settings};
 
 use crate::{Result, limits};
 
@@ -44,6 +44,8 @@ pub struct Requested {
     pub queue: usize,
     pub body_bytes: Option<usize>,
     pub extras: Extras,
+    /// What each of the first models has in place of the common settings.
+    pub own: Vec<Own>,
     pub draft: Draft,
     pub draft_tokens: Option<usize>,
 }
@@ -94,8 +96,12 @@ impl ServerPlan {
     }
 
     fn unsized_for(specs: &[Spec], settings: &Settings, requested: Requested) -> Result<Self> {
-        let plan = |spec| Plan::new(spec, settings)?.with_draft(&requested.draft, requested.draft_tokens);
-        let models = specs.iter().map(plan).collect::<Result<_, _>>()?;
+        let plan = |(index, spec): (usize, &Spec)| {
+            let own = requested.own.get(index).copied().unwrap_or_default();
+            let plan = Plan::new(spec, &own.over(settings))?.with_own(own)?;
+            plan.with_draft(&requested.draft, requested.draft_tokens)
+        };
+        let models = specs.iter().enumerate().map(plan).collect::<Result<_, _>>()?;
         Ok(Self { models, requested })
     }
 
@@ -104,6 +110,7 @@ impl ServerPlan {
         let Requested { context_tokens, cache_tokens, mut extras, .. } = self.requested;
         let sized = |plan: &Plan| {
             let window = window_tokens(plan);
+            let context_tokens = plan.own().context_tokens.or(context_tokens);
             // An embedding model holds a text only while it reads it.
             let chosen = if plan.spec().embeds() {
                 MODEST_TOKENS.min(slots * share).min(window)

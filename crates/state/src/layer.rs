@@ -6,7 +6,7 @@
 
 use candle_core::{Device, Result};
 use tare_models::Heads;
-use tare_plan::{Settings, Side};
+use tare_plan::{CacheFormat, Extras, Settings, Side};
 use tare_quant::pages::Spans;
 use tare_quant::tiers::Shift;
 
@@ -42,15 +42,18 @@ impl Layer {
         heads: Heads,
         device: Option<&Device>,
         settings: &Settings,
+        extras: Extras,
         pool: Option<(usize, Spans)>,
     ) -> Result<Self> {
         let ring = settings.ring_tokens(heads.window).map(|tokens| Ring { tokens, end: 0 });
         let capacity_tokens = ring.map_or(settings.context_tokens, |ring| ring.tokens);
         let extent = Extent { capacity_tokens, pool: pool.filter(|_| ring.is_none()) };
         let [key_type, value_type] = settings.types_within(heads.window);
+        let keys = Store::new(key_type, Side::Key, heads.kv, heads.key_dim, extent, device)?;
+        let values = Store::new(value_type, Side::Value, heads.kv, heads.value_dim, extent, device)?;
         Ok(Self {
-            keys: Store::new(key_type, Side::Key, heads.kv, heads.key_dim, extent, device)?,
-            values: Store::new(value_type, Side::Value, heads.kv, heads.value_dim, extent, device)?,
+            keys: Store { is_shaped: CacheFormat::new(key_type, extras.shapes_keys).is_shaped(), ..keys },
+            values: Store { is_shaped: CacheFormat::new(value_type, extras.shapes_values).is_shaped(), ..values },
             device: device.cloned(),
             ring,
         })

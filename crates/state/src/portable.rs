@@ -7,7 +7,7 @@ use std::ops::Range;
 use candle_core::{D, DType, Device, Result, Tensor};
 use tare_cpu::Isa;
 use tare_cpu::team::{Team, Workers};
-use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, Pairs};
+use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, Pairs, flip};
 use tare_quant::{RowFormat, hadamard};
 
 use crate::layer::Layer;
@@ -142,12 +142,11 @@ impl Store {
         let floats = |tensor: &Tensor, first| tensor.narrow(2, first, count)?.to_dtype(DType::F32)?.contiguous();
         let runs = |first: usize| self.paging().runs(first..first + count);
         let rows = |first| decoded(&gathered(&self.rows, runs(first))?.to_device(&Device::Cpu)?, format, head_dim);
-        let turned =
-            |rows: Tensor| Tensor::from_vec(rotated(&rows)?, (1, self.heads, count, head_dim), self.rows.device());
+        let placed = |values| Tensor::from_vec(values, (1, self.heads, count, head_dim), self.rows.device());
         let Some(tiers) = &self.tiers else {
             let first = positions.start;
             return if self.kind.is_quantized() {
-                turned(rows(first)?)
+                placed(rotated(&rows(first)?)?)
             } else {
                 floats(&gathered(&self.rows, runs(first))?, 0)
             };
@@ -160,7 +159,11 @@ impl Store {
         let means = gathered(&tiers.means, runs(first).map(|run| run.start / BLOCK_TOKENS..run.end / BLOCK_TOKENS))?;
         let means = decoded(&means.to_device(&Device::Cpu)?, MEAN, head_dim)?;
         let blocks = rows(first)?.reshape((1, self.heads, (), BLOCK_TOKENS, head_dim))?;
-        let held = turned(blocks.broadcast_add(&means.unsqueeze(3)?)?)?;
+        let mut held = rotated(&blocks.broadcast_add(&means.unsqueeze(3)?)?)?;
+        for (index, head) in held.chunks_exact_mut(head_dim).enumerate().filter(|_| self.is_shaped) {
+            flip(first + index % count, head, 1);
+        }
+        let held = placed(held)?;
         if tiers.balance.elem_count() == 0 { Ok(held) } else { held.broadcast_mul(&tiers.balance.narrow(2, 1, 1)?) }
     }
 }

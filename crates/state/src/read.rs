@@ -62,7 +62,8 @@ impl StoreReader<'_> {
             }
             Some([_, means, balance]) if retired => {
                 let (means, balance) = (share(means.slice(), head, heads), share(balance.slice(), head, heads));
-                Rows { format, bytes, paging, rotated: true, divisors: &balance[balance.len() / 2..], means }
+                let divisors = &balance[balance.len() / 2..];
+                Rows { format, bytes, paging, rotated: true, divisors, is_flipped: self.store.is_shaped, means }
             }
             Some([window, ..]) => {
                 let row = position.saturating_sub(self.store.retired_tokens());

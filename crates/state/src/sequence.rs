@@ -44,19 +44,20 @@ impl Sequence {
         settings: &Settings,
         extras: Extras,
     ) -> Result<Self> {
-        let sequence = Self::within(states, settings, None)?;
+        let sequence = Self::within(states, settings, extras, None)?;
         Ok(Self { snapshots: Snapshots::new(extras.snapshots, &sequence.recurrent)?, ..sequence })
     }
 
     fn within<'a>(
         states: impl Iterator<Item = (Memory, Option<&'a Device>)>,
         settings: &Settings,
+        extras: Extras,
         pool: Option<(usize, Spans)>,
     ) -> Result<Self> {
         let (mut layers, mut recurrent, mut kinds) = (Vec::new(), Vec::new(), Vec::new());
         for (memory, device) in states {
             match memory {
-                Memory::KeysAndValues(heads) => layers.push(Layer::new(heads, device, settings, pool)?),
+                Memory::KeysAndValues(heads) => layers.push(Layer::new(heads, device, settings, extras, pool)?),
                 Memory::Recurrent(sizes) => recurrent.push(RecurrentLayer::new(sizes, device)?),
                 Memory::Latent { .. } => bail!("no operation keeps a latent cache"),
             }
@@ -86,6 +87,7 @@ impl Sequence {
     pub(crate) fn in_pool<'a>(
         states: impl Iterator<Item = (Memory, Option<&'a Device>)>,
         settings: &Settings,
+        extras: Extras,
         pages: usize,
     ) -> Result<Vec<Self>> {
         let states: Vec<_> = states.collect();
@@ -94,7 +96,7 @@ impl Sequence {
             _ => false,
         });
         let spans = Spans { is_tiered };
-        let mut all = vec![Self::within(states.into_iter(), settings, Some((pages, spans)))?];
+        let mut all = vec![Self::within(states.into_iter(), settings, extras, Some((pages, spans)))?];
         while all.len() < settings.slots {
             let layers = all[0].layers.iter().map(Layer::sibling).collect::<Result<_>>()?;
             let recurrent = all[0].recurrent.iter().map(RecurrentLayer::blank).collect::<Result<_>>()?;

@@ -11,6 +11,7 @@ use crate::host;
 
 pub struct Store {
     pub kind: CacheType,
+    pub(crate) is_shaped: bool,
     pub heads: usize,
     pub head_dim: usize,
     /// `(1, heads, tokens, head_dim)` in a float type; for a quantised type the last axis is a row's bytes.
@@ -86,7 +87,7 @@ impl Store {
             on_device: None,
             skipped_rows: if kind.is_tiered() { PAGE_TOKENS } else { spans.lead_rows() },
         });
-        Ok(Self { kind, heads, head_dim, rows, tiers, pages })
+        Ok(Self { kind, is_shaped: false, heads, head_dim, rows, tiers, pages })
     }
 
     /// An empty one for another sequence, in the same pool if this one is in one.

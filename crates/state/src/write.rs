@@ -7,7 +7,7 @@ use tare_cpu::elementwise::hadamard;
 use tare_cpu::parts::{Bands, Grid};
 use tare_cpu::team::Workers;
 use tare_quant::pages::Paging;
-use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, Pairs, Shift, WINDOW_TOKENS};
+use tare_quant::tiers::{BLOCK_TOKENS, MEAN, Pairs, Shift};
 use tare_quant::{BlockType, RowFormat};
 
 use crate::host;
@@ -80,10 +80,11 @@ impl Store {
                 means: &mut means.row(0)[block * MEAN.bytes(self.head_dim)..],
                 balance: balance.row(0),
                 pairs,
+                is_shaped: self.is_shaped,
             };
             match shift {
-                Shift::Retire => head.retire(isa, position == WINDOW_TOKENS, scratch),
-                Shift::Recall => head.recall(isa, position.saturating_sub(FIRST_TOKENS) % BLOCK_TOKENS, scratch),
+                Shift::Retire => head.retire(isa, position, scratch),
+                Shift::Recall => head.recall(isa, position, scratch),
             }
         });
     }

@@ -16,7 +16,7 @@ const END_MARKERS: [&str; 5] = ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|
 pub const LONGEST_RUN_BYTES: usize = 32 << 10;
 
 /// Where words are of the usual length, a piece is no longer than this.
-const USUAL_PIECE_BYTES: usize = 8 << 10;
+const USUAL_PIECE_BYTES: usize = 2 << 10;
 
 /// A longer text is always encoded in pieces.
 const WHOLE_TEXT_BYTES: usize = 1 << 20;
@@ -54,6 +54,8 @@ pub struct Tokenizer {
     start_token: Option<u32>,
     end_tokens: Vec<u32>,
     sampling: SamplingDefaults,
+    /// The most text that is encoded at once, where it is encoded in pieces.
+    run_bytes: usize,
 }
 
 impl Tokenizer {
@@ -64,6 +66,8 @@ impl Tokenizer {
 
     pub fn new(assets: TextAssets) -> Result<Self> {
         let inner = vocabulary::build(assets.tokenizer)?;
+        // Building it takes half as much again as it keeps.
+        tare_heap::give_back();
         let id = |text: &str| inner.token_to_id(text);
         let is_special = |text: &&str| inner.get_added_vocabulary().is_special_token(text);
 
@@ -84,7 +88,13 @@ impl Tokenizer {
         }
 
         let template = assets.chat_template.map(|source| ChatTemplate::new(source, assets.bos_token, assets.eos_token));
-        Ok(Self { inner, template, start_token, end_tokens, sampling })
+        Ok(Self { inner, template, start_token, end_tokens, sampling, run_bytes: LONGEST_RUN_BYTES })
+    }
+
+    /// From now on a run with no word's end in it is cut after 4 KiB, so that encoding in pieces fits beside a full cache.
+    #[doc(hidden)]
+    pub fn cut_runs_short(&mut self) {
+        self.run_bytes = 4 << 10;
     }
 
     /// `assets` as a GGUF would carry them, for a model with `vocab` rows in its embedding.
@@ -126,7 +136,7 @@ impl Tokenizer {
         let mut tokens = Vec::new();
         while !text.is_empty() && !stops(tokens.len(), text.len()) {
             let piece;
-            (piece, text) = text.split_at(first_piece(text));
+            (piece, text) = text.split_at(first_piece(text, self.run_bytes));
             tokens.extend(self.encode(piece)?);
         }
         Ok((tokens, text.len()))
@@ -214,19 +224,19 @@ impl Tokenizer {
 }
 
 /// The length of the first piece to encode. Every splitting rule cuts between a letter and one of these marks.
-fn first_piece(text: &str) -> usize {
-    if text.len() <= LONGEST_RUN_BYTES {
+fn first_piece(text: &str, run_bytes: usize) -> usize {
+    if text.len() <= USUAL_PIECE_BYTES {
         return text.len();
     }
-    let head = &text[..text.floor_char_boundary(LONGEST_RUN_BYTES)];
+    let head = &text[..text.floor_char_boundary(run_bytes)];
     let last_word_end = |bytes: usize| {
         let mut marks =
             head[..head.floor_char_boundary(bytes)].rmatch_indices([' ', '\n', '，', '。']).map(|(at, _)| at);
         marks.find(|&at| head[..at].ends_with(char::is_alphabetic))
     };
-    let word_end = last_word_end(USUAL_PIECE_BYTES).or_else(|| last_word_end(LONGEST_RUN_BYTES));
+    let word_end = last_word_end(USUAL_PIECE_BYTES).or_else(|| last_word_end(run_bytes));
     // Failing that, a special token is at least not cut in two.
-    word_end.or(head.rfind('<').filter(|&at| at > 0)).unwrap_or(head.len())
+    word_end.or(head.rfind('<').filter(|&at| at > 0 && head.len() < text.len())).unwrap_or(head.len())
 }
 
 /// Undoes GPT-2's alphabet: printable Latin-1 stands for itself, and the other 68 bytes count up from U+0100.

@@ -202,7 +202,8 @@ impl Parts {
         if !kinds.is_empty() && kinds.len() != tokens.len() {
             return Err(Error::Vocabulary(format!("{} tokens have {} types", tokens.len(), kinds.len())));
         }
-        let (mut vocab, mut added) = (Vocab::with_capacity(tokens.len()), Vec::new());
+        let mut vocab = Vocab::with_capacity(tokens.len() - kinds.iter().filter(|&&kind| kind == UNUSED).count());
+        let mut added = Vec::new();
         for (id, text) in (0u32..).zip(tokens) {
             match kinds.get(id as usize) {
                 Some(&UNUSED) => {}

@@ -110,18 +110,32 @@ fn encode_levels<const BITS: usize>(values: &[f32], row: &mut [u8]) {
             overlap[i] += size * level;
             if unit[i] < 0.0 { middle as u32 - 1 - steps } else { middle as u32 + steps }
         });
-        if BITS == 4 {
-            packed.copy_from_slice(&std::array::from_fn::<_, 16, _>(|i| (codes[i] | codes[i + 16] << 4) as u8));
-            continue;
-        }
-        packed[..8]
-            .copy_from_slice(&codes.iter().rev().fold(0, |word, code| word << 2 | u64::from(code & 3)).to_le_bytes());
-        if BITS == 3 {
-            packed[8..].copy_from_slice(&codes.iter().rev().fold(0, |word, code| word << 1 | code >> 2).to_le_bytes());
-        }
+        pack(BITS, &codes, packed);
     }
     let scale = if energy == 0.0 { 0.0 } else { energy / overlap.iter().sum::<f32>() };
     row[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
+}
+
+#[inline(always)]
+fn pack(bits: usize, codes: &[u32; 32], packed: &mut [u8]) {
+    if bits == 4 {
+        return packed.copy_from_slice(&std::array::from_fn::<_, 16, _>(|i| (codes[i] | codes[i + 16] << 4) as u8));
+    }
+    packed[..8]
+        .copy_from_slice(&codes.iter().rev().fold(0, |word, code| word << 2 | u64::from(code & 3)).to_le_bytes());
+    if bits == 3 {
+        packed[8..].copy_from_slice(&codes.iter().rev().fold(0, |word, code| word << 1 | code >> 2).to_le_bytes());
+    }
+}
+
+/// Writes a row of [`RowFormat::Levels`], of 4 bits or fewer, whose level in each channel is already chosen.
+pub fn store_levels(bits: usize, scale: f32, level_of: impl Fn(usize) -> f32, row: &mut [u8]) {
+    let table = &levels(bits)[..1 << bits];
+    let code = |level: f32| table.iter().filter(|&&lower| lower < level).count() as u32;
+    row[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
+    for (unit, packed) in row[2..].chunks_exact_mut(4 * bits).enumerate() {
+        pack(bits, &std::array::from_fn(|i| code(level_of(32 * unit + i))), packed);
+    }
 }
 
 /// Channels that one Hadamard matrix mixes: the largest power of two that divides the head.
@@ -181,6 +195,25 @@ pub mod tiers {
                 true if self.interleaved => channel ^ 1,
                 true => (channel + self.channels / 2) % self.channels,
                 false => channel,
+            }
+        }
+    }
+
+    /// A shaped type stores each *stretch* of so many retired rows under signs of its own.
+    pub const STRETCH_TOKENS: usize = 4 * BLOCK_TOKENS;
+
+    /// Gives a head's channels the signs of the stretch that has `row`, or takes them off again. Each channel is `width`
+    /// values. A token that comes again in other stretches then gets other errors, which attention averages out.
+    #[inline(always)]
+    pub fn flip(row: usize, head: &mut [f32], width: usize) {
+        for (unit, channels) in head.chunks_mut(32 * width).enumerate() {
+            // The finaliser of MurmurHash3.
+            let mut signs = (row / STRETCH_TOKENS * 64 + unit) as u32;
+            signs = (signs ^ signs >> 16).wrapping_mul(0x85EB_CA6B);
+            signs = (signs ^ signs >> 13).wrapping_mul(0xC2B2_AE35);
+            signs ^= signs >> 16;
+            for (channel, values) in channels.chunks_exact_mut(width).enumerate() {
+                values.iter_mut().for_each(|value| *value = f32::from_bits(value.to_bits() ^ signs >> channel << 31));
             }
         }
     }

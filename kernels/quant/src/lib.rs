@@ -18,7 +18,7 @@ mod rounding;
 mod types;
 mod vector;
 
-pub use cache_rows::{RowFormat, hadamard, levels, rotation_size, tiers};
+pub use cache_rows::{RowFormat, hadamard, levels, rotation_size, store_levels, tiers};
 pub use format::{Decode, Encode, Form, Format, Sink, Visitor};
 pub use types::BlockType;
 pub use types::float::{Bf16Pairs, F32};

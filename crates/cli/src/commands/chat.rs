@@ -16,6 +16,7 @@ pub fn converse(speaker: &mut Speaker, opening: &Chat) -> Result<()> {
     let config = Config::builder().behavior(Behavior::PreferTerm).auto_add_history(true).build();
     let mut editor = DefaultEditor::with_config(config)?;
     let mut chat = opening.clone();
+    speaker.tokenizer.cut_runs_short();
     interrupt::catch()?;
     output::aside(HELP);
     while !output::reader_left() {

@@ -1,22 +1,28 @@
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
 use serde_json::json;
-use tare_engine::{CacheCheck, LayerKind, Sequence};
-use tare_plan::{CacheFormula, CacheType, Held, Side, Term};
-use tare_quant::tiers::{BLOCK_TOKENS, MEAN};
+use tare_engine::{Backing, CacheCheck, Engine, LayerKind, Options, Plan, Sequence, Source, Tokenizer};
+use tare_plan::{CacheFormula, Held, Side, Term};
+use tare_quant::BlockType;
+use tare_quant::tiers::{self, BLOCK_TOKENS, FIRST_TOKENS, MEAN, WINDOW_TOKENS};
 
-use crate::cache_choice;
-use crate::flags::Flags;
+use crate::flags::{self, Flags};
 use crate::model::{Model, about};
-use crate::output;
-use crate::prompt::PromptArgs;
+use crate::prompt::{PromptArgs, PromptText};
 use crate::table::{count, table};
+use crate::{admission, cache_choice, output};
 
+/// Enough for a tiered type to retire a block.
+const RANDOM_TOKENS: usize = 200;
 const EXAMPLES: &str = "\
 Examples:
   tare kv Qwen/Qwen3-0.6B \"The KV cache stores one key and one value per token.\"
-  tare kv m.gguf --file story.txt -c 32k --cache-type-k q8_0 --json";
+  tare kv m.gguf --file story.txt -c 32k --cache-type-k q8_0 --json
+  tare kv Qwen/Qwen3.5-122B-A10B --random-weights --kv t4      with no download";
 
 /// Feed a prompt, then set the cache formula beside the live cache
 ///
@@ -29,34 +35,87 @@ pub struct Args {
     model: String,
     #[command(flatten)]
     prompt: PromptArgs,
+    /// Fetch only headers, and feed random tokens to random weights. All that the cache does not depend on is narrowed,
+    /// so that any shape fits
+    #[arg(long)]
+    random_weights: bool,
+    /// With --random-weights and no prompt: how many tokens to feed [default: 200, or --ctx if that is less]
+    #[arg(long, value_name = "N", requires = "random_weights", conflicts_with_all = ["prompt", "file"])]
+    #[arg(value_parser = flags::positive_tokens)]
+    tokens: Option<usize>,
 }
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
-        let text = self.prompt.open()?.context("give a PROMPT or --file")?;
-        let options = cache_choice::for_model(flags, flags.options(), &self.model)?;
-        let model = Model::open_to_run(&self.model, flags, &options)?;
-        let prompt = text.raw(&model.tokenizer()?, options.settings.context_tokens)?;
-        let mut engine = model.engine(flags, &options)?;
+        let text = if self.random_weights && !self.prompt.is_given() { None } else { self.prompt.open()? };
+        ensure!(text.is_some() || self.random_weights, "give a PROMPT or --file, or --random-weights");
+        let mut options = flags.options();
+        options.settings.context_tokens =
+            flags.ctx.unwrap_or(options.settings.context_tokens.max(self.tokens.unwrap_or(0)));
+        let options = cache_choice::for_model(flags, options, &self.model)?;
+        let Loaded { mut engine, plan, tokens } = match text {
+            Some(text) if !self.random_weights => self.real(text, flags, &options)?,
+            text => about(&self.model, self.random(text, flags, &options))?,
+        };
         let mut sequence = engine.sequence()?;
-        about(&self.model, engine.feed(&mut sequence, &prompt.tokens))?;
+        about(&self.model, engine.feed(&mut sequence, &tokens))?;
 
-        let (formula, check) = (&engine.plan().cache, CacheCheck::new(engine.plan(), &sequence));
+        let check = CacheCheck::new(&plan, &sequence);
         if flags.json {
-            print_json(formula, &check, &sequence, [options.settings.key_type, options.settings.value_type])?;
+            print_json(&plan, &check, &sequence, self.random_weights)?;
         } else {
-            output::line(format!(
-                "{}\n\n{}\n",
-                formula_table(formula, &check)?,
-                live_table(&check, sequence.layer_kinds())
-            ))?;
-            output::line(verdict(formula, &check, sequence.capacity())?)?;
+            let mut sections = vec![formula_table(&plan.cache, &check)?, live_table(&check, sequence.layer_kinds())];
+            sections.extend(window_note(&plan.cache, check.tokens));
+            let narrowed =
+                "The weights are random, and narrowed but for each layer's heads; the formula is the whole model's.";
+            sections.extend(self.random_weights.then(|| narrowed.into()));
+            sections.push(verdict(&plan.cache, &check, sequence.capacity())?);
+            output::line(sections.join("\n\n"))?;
         }
         Ok(if check.matches() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
+
+    fn real(&self, text: PromptText, flags: &Flags, options: &Options) -> Result<Loaded> {
+        let model = Model::open_to_run(&self.model, flags, options)?;
+        let tokens = text.raw(&model.tokenizer()?, options.settings.context_tokens)?.tokens;
+        let engine = model.engine(flags, options)?;
+        Ok(Loaded { plan: engine.plan().clone(), engine, tokens })
+    }
+
+    fn random(&self, text: Option<PromptText>, flags: &Flags, options: &Options) -> Result<Loaded> {
+        let source = Source::parse(&self.model)?;
+        let whole = flags.read(&source, None)?;
+        let capacity = options.settings.context_tokens;
+        let count = match text {
+            Some(text) => {
+                let tokenizer =
+                    Tokenizer::load(&whole).context("a prompt needs the model's tokenizer; give --tokens")?;
+                text.raw(&tokenizer, capacity)?.tokens.len()
+            }
+            None => self.tokens.unwrap_or(RANDOM_TOKENS.min(capacity)),
+        };
+        let spec = whole.narrowed()?;
+        let split = admission::admit(&source, &spec, flags, options, Backing::Random)?.chosen_split();
+        let model = Model { name: self.model.clone(), spec, split };
+        let engine = model.load(&model.builder(flags, options).backing(Backing::Random))?;
+        ensure!(count <= capacity, tare_engine::Error::PromptTooLong { tokens: count, capacity_tokens: capacity });
+        let mut random = StdRng::seed_from_u64(1);
+        let tokens = (0..count).map(|_| random.random_range(0..engine.vocab() as u32)).collect();
+        // The cache does not depend on how the weights are packed, and not every packing can be planned.
+        let plan = flags.plan(&whole.with_only(BlockType::F16)?, &engine.plan().settings)?;
+        Ok(Loaded { engine, plan, tokens })
+    }
 }
 
-fn print_json(formula: &CacheFormula, check: &CacheCheck, sequence: &Sequence, types: [CacheType; 2]) -> Result<()> {
+struct Loaded {
+    engine: Engine,
+    /// From the model's own headers.
+    plan: Plan,
+    tokens: Vec<u32>,
+}
+
+fn print_json(plan: &Plan, check: &CacheCheck, sequence: &Sequence, random_weights: bool) -> Result<()> {
+    let formula = &plan.cache;
     let layers = check.layers.iter().zip(sequence.layer_kinds()).map(|(layer, kind)| {
         json!({
             "kind": kind.name(),
@@ -68,7 +127,8 @@ fn print_json(formula: &CacheFormula, check: &CacheCheck, sequence: &Sequence, t
         })
     });
     output::json(&json!({
-        "kv": cache_choice::name(types),
+        "kv": cache_choice::name(plan.cache_formats()),
+        "random_weights": random_weights,
         "tokens": check.tokens,
         "capacity_tokens": sequence.capacity(),
         "bytes_per_token": formula.per_token()?.total(),
@@ -121,17 +181,63 @@ fn formula_table(formula: &CacheFormula, check: &CacheCheck) -> Result<String> {
     Ok(table(&headings, rows))
 }
 
+/// Equal layers share a row.
 fn live_table(check: &CacheCheck, kinds: &[LayerKind]) -> String {
-    let layers = check.layers.iter().zip(kinds).enumerate().map(|(index, (layer, &kind))| {
-        let kind = if kind == LayerKind::Attention { String::new() } else { format!(", {}", kind.name()) };
+    let key = |index: usize| {
+        let layer = &check.layers[index];
+        (kinds[index].name(), layer.on_gpu, &layer.k_shape, &layer.v_shape, layer.used_bytes, layer.allocated_bytes)
+    };
+    let rows = (0..kinds.len()).unique_by(|&index| key(index)).map(|first| {
+        let equal = Vec::from_iter((0..kinds.len()).filter(|&index| key(index) == key(first)));
+        let layer = &check.layers[first];
+        let kind =
+            if kinds[first] == LayerKind::Attention { String::new() } else { format!(", {}", kinds[first].name()) };
+        let name = format!("{}{kind}{}", layer_names(&equal), if layer.on_gpu { ", GPU" } else { "" });
         let [keys, values] = [&layer.k_shape, &layer.v_shape].map(|shape| format!("{shape:?}"));
-        let place = if layer.on_gpu { ", GPU" } else { "" };
-        [format!("layer {index}{kind}{place}"), keys, values, count(layer.used_bytes), count(layer.allocated_bytes)]
+        let all = |bytes: u64| count(bytes * equal.len() as u64);
+        [
+            name,
+            equal.len().to_string(),
+            keys,
+            values,
+            count(layer.used_bytes),
+            all(layer.used_bytes),
+            all(layer.allocated_bytes),
+        ]
     });
-    let total = ["total".into(), String::new(), String::new(), count(check.used_bytes), count(check.allocated_bytes)];
+    let mut total = <[String; 7]>::default();
+    total[0] = "total".into();
+    total[5..].clone_from_slice(&[check.used_bytes, check.allocated_bytes].map(count));
     let is_hybrid = kinds.contains(&LayerKind::Recurrent);
     let [first, second] = if is_hybrid { ["keys, or matrices", "values, or past inputs"] } else { ["keys", "values"] };
-    table(&["live cache (measured)", first, second, ">bytes in use", ">bytes allocated"], layers.chain([total]))
+    let headings =
+        ["live cache (measured)", ">layers", first, second, ">bytes each", ">bytes in use", ">bytes allocated"];
+    table(&headings, rows.chain([total]))
+}
+
+/// `layers 0–2, 4–6, …, 20–22`
+fn layer_names(layers: &[usize]) -> String {
+    let name =
+        |run: &[usize]| if let [first, .., last] = run { format!("{first}–{last}") } else { run[0].to_string() };
+    let mut runs = Vec::from_iter(layers.chunk_by(|one, next| one + 1 == *next).map(name));
+    if runs.len() > 4 {
+        runs.splice(2..runs.len() - 1, ["…".into()]);
+    }
+    format!("{} {}", if layers.len() == 1 { "layer" } else { "layers" }, runs.join(", "))
+}
+
+/// Why a tiered cache's shapes and terms do not show the tokens that were fed.
+fn window_note(formula: &CacheFormula, tokens: usize) -> Option<String> {
+    let retired = tiers::blocks(tokens) * BLOCK_TOKENS;
+    formula.terms.iter().any(|term| term.kind.is_tiered()).then(|| {
+        format!(
+            "A tiered cache keeps its first {FIRST_TOKENS} tokens and its newest in an f16 window of {WINDOW_TOKENS}, which \
+             counts whole once it has filled.\nThe rest leave it {BLOCK_TOKENS} at a time, and only they are in the shapes: \
+             {} of these {}. A shape's last figure is a row's bytes.",
+            count(retired as u64),
+            count(tokens as u64),
+        )
+    })
 }
 
 fn verdict(formula: &CacheFormula, check: &CacheCheck, capacity: usize) -> Result<String> {

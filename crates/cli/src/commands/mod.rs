@@ -2,6 +2,7 @@
 
 mod bench;
 mod chat;
+mod choose;
 mod completions;
 mod eval;
 mod fit;
@@ -25,6 +26,7 @@ use crate::flags::Flags;
 pub enum Command {
     Run(run::Args),
     Serve(serve::Args),
+    Choose(choose::Args),
     Fit(fit::Args),
     Inspect(inspect::Args),
     Kv(kv::Args),
@@ -39,15 +41,27 @@ pub enum Command {
 impl Command {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
         let is_list = flags.kv.as_ref().is_some_and(|choices| choices.0.len() > 1);
-        ensure!(!is_list || matches!(self, Self::Eval(_)), "--kv takes one type here; only `tare eval` takes a list");
+        let is_bench = matches!(self, Self::Bench(_));
+        ensure!(
+            !is_list || is_bench || matches!(self, Self::Eval(_)),
+            "--kv takes one type here; only `tare eval` and `tare bench` take a list"
+        );
+        ensure!(
+            flags.threads.len() <= 1 || is_bench,
+            "--threads takes one number here; only `tare bench` takes a list"
+        );
+        ensure!(
+            flags.yarn.is_none() || !matches!(self, Self::Quantize(_)),
+            "--yarn is not written to a file; give it to `run`"
+        );
         match &self {
-            Self::Eval(_) | Self::Inspect(_) | Self::Tokenize(_) | Self::Quantize(_) => {}
-            Self::Bench(args) if args.is_child() => {}
-            _ => cache_choice::warn(flags.cache_types()),
+            Self::Eval(_) | Self::Bench(_) | Self::Inspect(_) | Self::Tokenize(_) | Self::Quantize(_) => {}
+            _ => cache_choice::warn(flags.cache_formats()),
         }
         match self {
             Self::Run(args) => args.run(flags),
             Self::Serve(args) => args.run(flags),
+            Self::Choose(args) => args.run(flags),
             Self::Fit(args) => args.run(flags),
             Self::Inspect(args) => args.run(flags),
             Self::Kv(args) => args.run(flags),

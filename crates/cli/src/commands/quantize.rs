@@ -39,6 +39,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+        self.mix.check_writes()?;
         // The headers and the new file come first, so that nothing is downloaded in vain.
         let headers = Spec::read(&Source::parse(&self.model)?)?;
         headers.check_runs()?;

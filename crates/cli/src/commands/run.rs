@@ -115,7 +115,7 @@ impl Args {
         let options = cache_choice::for_model(flags, flags.options(), &self.model)?;
         let (source, admission) = model::admitted(&self.model, flags, &options)?;
         let started = Instant::now();
-        let model = Model { split: admission.chosen_split(), ..Model::read(&self.model, &source)? };
+        let model = Model::read(&self.model, &source, flags, &admission)?;
         let draft = self.draft.fetched(admission.chosen_draft(), &model.spec)?;
         drop(admission);
         let tokenizer = model.tokenizer()?;

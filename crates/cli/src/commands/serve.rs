@@ -6,9 +6,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use itertools::izip;
 use serde_json::json;
 use tare_engine::Options;
-use tare_formats::{Source, Spec};
+use tare_formats::{Mix, Source, Spec};
 use tare_plan::{FreeMemory, Plan, Settings};
 use tare_server::{Access, Config, Loaded, Server, ServerPlan};
 
@@ -16,10 +17,11 @@ use super::sizing::{self, Room, Sizing};
 use crate::admission::{self, DoesNotFit};
 use crate::disk::DiskArgs;
 use crate::draft::DraftArgs;
+use crate::each_model::{Apart, EachModel};
 use crate::flags::Flags;
-use crate::model::{Model, about};
+use crate::model::{Model, about, file_type};
 use crate::table::{count, size};
-use crate::{memory, output};
+use crate::{cache_choice, memory, output};
 
 const EXAMPLES: &str = "\
 Without --memory, each model gets up to 4 slots and a cache of up to 32,768 tokens that they share, as far as free memory
@@ -67,6 +69,8 @@ pub struct Args {
     #[arg(long, value_name = "S", default_value_t = 300)]
     drain_timeout: u32,
     #[command(flatten)]
+    each: EachModel,
+    #[command(flatten)]
     sizing: Sizing,
     #[command(flatten)]
     draft: DraftArgs,
@@ -75,19 +79,23 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+    pub fn run(mut self, flags: &Flags) -> Result<ExitCode> {
         let (models, aliases) = (self.models.len(), self.alias.len());
         ensure!(aliases == 0 || aliases == models, "there are {models} models, and --alias names {aliases}");
         let access = self.access();
         access.check()?;
         let flags = &self.draft.planned(&self.disk.planned(flags))?;
         let mut options = flags.options().resolved()?;
-        let plan = self.plan(flags, &mut options)?;
+        let each = self.each.resolve(flags, models)?;
+        for (name, apart) in self.models.iter_mut().zip(&each) {
+            apart.quant.map_or(Ok(()), |mix| take_type(name, mix))?;
+        }
+        let plan = self.plan(flags, &each, &mut options)?;
         // Before the download, so that a port in use is known at once. Connections wait until the models are loaded.
         let listener = TcpListener::bind((self.host.trim_matches(['[', ']']), self.port))
             .with_context(|| format!("cannot listen on {}:{}", self.host, self.port))?;
         let address = listener.local_addr()?;
-        let loaded = self.load(flags, &plan, &options)?;
+        let loaded = self.load(flags, &each, &plan, &options)?;
 
         let mut rows = Vec::new();
         for (Loaded { id, engine, .. }, plan) in loaded.iter().zip(&plan.models) {
@@ -104,7 +112,7 @@ impl Args {
                 let (snapshots, each) = (plan.extras().snapshots, size(plan.state_bytes()));
                 output::note(format!("{id}: {slots} × {snapshots} snapshots at {each} each (computed)"));
             }
-            rows.push(json!({"id": id, "slots": slots, "context": context, "cache_tokens": pool.tokens(), "snapshot_bytes": plan.snapshot_bytes()}));
+            rows.push(json!({"id": id, "slots": slots, "context": context, "kv": cache_choice::name(plan.cache_formats()), "cache_tokens": pool.tokens(), "snapshot_bytes": plan.snapshot_bytes()}));
         }
         if !address.ip().is_loopback() && access.api_key.is_none() {
             output::note("warning: anyone who can reach this address can use the server; see --api-key");
@@ -131,17 +139,18 @@ impl Args {
     }
 
     /// From headers alone, so that what cannot run or fit is not downloaded.
-    fn plan(&self, flags: &Flags, options: &mut Options) -> Result<ServerPlan> {
+    fn plan(&self, flags: &Flags, each: &[Apart], options: &mut Options) -> Result<ServerPlan> {
         let sources = self.models.iter().map(|name| Source::parse(name)).collect::<Result<Vec<_>, _>>()?;
-        let runnable = |(name, spec): (&String, tare_formats::Result<Spec>)| {
-            about(name, spec.and_then(|spec| spec.check_runs().and(Ok(spec))))
+        let runnable = |(name, apart, spec): (&String, &Apart, tare_formats::Result<Spec>)| {
+            about(name, spec.and_then(|spec| spec.check_runs().and(apart.flags.scaled(spec))))
         };
         let specs =
-            self.models.iter().zip(tare_engine::read_all(&sources)).map(runnable).collect::<Result<Vec<_>>>()?;
+            izip!(&self.models, each, tare_engine::read_all(&sources)).map(runnable).collect::<Result<Vec<_>>>()?;
         let free_bytes = FreeMemory::now().map_or(u64::MAX, |free| free.bytes);
         let (gpu_memory_bytes, gpu_origin) = memory::on_gpu(options)?;
         let memory_bytes = self.memory.unwrap_or(free_bytes);
-        let room = Room { memory_bytes, is_given: self.memory.is_some(), gpu_memory_bytes, slots: self.slots };
+        let own = each.iter().map(|apart| apart.own).collect();
+        let room = Room { memory_bytes, is_given: self.memory.is_some(), gpu_memory_bytes, slots: self.slots, own };
         let plan = self.sizing.choose(&specs, room, flags, options)?;
         if !plan.fits() {
             return Err(misfit(&plan, &sources, &gpu_origin).into());
@@ -152,8 +161,12 @@ impl Args {
         Ok(plan)
     }
 
-    fn load(&self, flags: &Flags, plan: &ServerPlan, options: &Options) -> Result<Vec<Loaded>> {
-        let models = self.models.iter().map(|name| Model::open(name)).collect::<Result<Vec<_>>>()?;
+    fn load(&self, flags: &Flags, each: &[Apart], plan: &ServerPlan, options: &Options) -> Result<Vec<Loaded>> {
+        let open = |(name, apart): (&String, &Apart)| {
+            let model = Model::open(name)?;
+            Ok(Model { spec: apart.flags.scaled(model.spec)?, ..model })
+        };
+        let models = self.models.iter().zip(each).map(open).collect::<Result<Vec<_>>>()?;
         let fetched = |(model, plan): (&Model, &Plan)| self.draft.fetched(plan.draft().chosen(), &model.spec);
         let mut drafts = models.iter().zip(&plan.models).map(fetched).collect::<Result<Vec<_>>>()?.into_iter();
         let tokenizers = models.iter().map(Model::tokenizer).collect::<Result<Vec<_>>>()?;
@@ -169,6 +182,21 @@ impl Args {
         }
         Ok(loaded)
     }
+}
+
+/// Makes a repository's name that of its file of one type. Any other model must be of that type already.
+fn take_type(name: &mut String, mix: Mix) -> Result<()> {
+    match Source::parse(name)? {
+        Source::Hub(model) if model.tag.is_none() => *name = format!("{name}:{mix}"),
+        source => {
+            let found = file_type(&Spec::read(&source)?);
+            ensure!(
+                found == mix.to_string(),
+                "{name} is {found}, not {mix}; here quant= picks a file of a hub repository"
+            );
+        }
+    }
+    Ok(())
 }
 
 fn misfit(plan: &ServerPlan, sources: &[Source], gpu_origin: &str) -> DoesNotFit {

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use anyhow::{Result, ensure};
 use tare_engine::{Options, Remedy};
 use tare_formats::{Source, Spec};
-use tare_plan::{Advice, Plan};
+use tare_plan::{Advice, Own, Plan};
 use tare_server::{Requested, ServerPlan};
 
 use crate::flags::{self, Flags};
@@ -36,6 +36,8 @@ pub struct Room {
     pub is_given: bool,
     pub gpu_memory_bytes: u64,
     pub slots: Option<NonZeroUsize>,
+    /// Each model's.
+    pub own: Vec<Own>,
 }
 
 fn body_size(text: &str) -> Result<usize, String> {
@@ -50,7 +52,8 @@ impl Sizing {
 
     /// The plan, whether or not it fits. `options` gains what was chosen.
     pub fn choose(&self, specs: &[Spec], room: Room, flags: &Flags, options: &mut Options) -> Result<ServerPlan> {
-        if let Some((context, pool)) = flags.ctx.zip(self.cache_tokens) {
+        let longest = room.own.iter().filter_map(|own| own.context_tokens.or(flags.ctx)).max();
+        if let Some((context, pool)) = longest.zip(self.cache_tokens) {
             ensure!(context <= pool, "a context of {context} tokens does not fit in --cache-tokens {pool}");
         }
         if flags.chunk.is_none() && options.settings.gpu.is_none() {
@@ -66,6 +69,7 @@ impl Sizing {
             queue: self.queue.unwrap_or(QUEUE).into(),
             body_bytes: self.max_body,
             extras: flags.extras(),
+            own: room.own,
             draft: flags.draft.clone(),
             draft_tokens: flags.draft_tokens,
         };
@@ -103,12 +107,14 @@ pub fn remedies(plan: &ServerPlan, sources: &[Source]) -> Vec<Remedy> {
             cache_type: None,
             slots: Some(near.slots()).filter(|&slots| slots != plan.slots()),
             total_bytes: near.total_bytes() + near.budget().gpu_bytes(),
+            gpu_bytes: near.budget().gpu_bytes(),
         });
         remedy.cache_tokens = near.requested.cache_tokens.filter(|_| is_pool);
         remedy
     });
     let others = tare_engine::remedies(sources, &plan.budget());
-    let others = others.into_iter().filter(|it| it.context_tokens.or(it.slots).is_none()).map(|mut remedy| {
+    let is_known = |it: &Remedy| it.context_tokens.or(it.slots).is_none() || it.only_model.is_some();
+    let others = others.into_iter().filter(is_known).map(|mut remedy| {
         remedy.total_bytes += plan.server_bytes();
         remedy
     });

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use crate::{Ran, command, file, json, name};
 
-/// The manual's promise of how far a dense model's plan may be above its peak.
-const SLACK_BYTES: u64 = 32_000_000;
+/// The manual's promise of how far a plan may be above its peak.
+const SLACK_BYTES: u64 = 8_000_000;
 
 /// Waits for a process, and gives the highest `VmHWM` that was seen in its status while it ran.
 fn watched(mut child: Child) -> (Ran, u64) {

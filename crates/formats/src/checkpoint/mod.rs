@@ -40,16 +40,24 @@ pub(crate) fn describe(opener: &Opener, Checkpoint { entry, files, tensors }: Ch
 
 pub(crate) fn describe_config(stream: Stream) -> Result<Spec> {
     let origin = stream.location.to_string();
-    let config = stream.json()?;
-    let mut spec = Spec::new(origin.clone(), Format::Config, Vec::new(), Vec::new())?;
-    apply_config(&mut spec, &config)?;
-    if spec.architecture == "unknown" {
-        return Err(Error::invalid(origin, "this JSON is not a model's config: it has no `model_type`"));
+    Spec::of_config(&origin, &stream.json()?)
+}
+
+impl Spec {
+    /// The model that a `config.json` with these keys describes.
+    #[doc(hidden)]
+    pub fn of_config(name: &str, config: &Map<String, Value>) -> Result<Self> {
+        let mut spec = Self::new(name.into(), Format::Config, Vec::new(), Vec::new())?;
+        spec.name = printable(name);
+        apply_config(&mut spec, config)?;
+        if spec.architecture == "unknown" {
+            return Err(Error::invalid(name, "this JSON is not a model's config: it has no `model_type`"));
+        }
+        if let Some(model) = spec.description() {
+            spec.set_tensors(implied::tensors(&model.weights, Fields::new(name, config))?)?;
+        }
+        Ok(spec)
     }
-    if let Some(model) = spec.description() {
-        spec.set_tensors(implied::tensors(&model.weights, Fields::new(&origin, &config))?)?;
-    }
-    Ok(spec)
 }
 
 fn class_of<'a>(config: Fields<'a>) -> Result<Option<&'a str>> {

@@ -5,6 +5,7 @@
 mod checkpoint;
 mod downloads;
 mod gguf;
+mod mixes;
 mod random;
 mod remote;
 mod repositories;

@@ -20,7 +20,7 @@ fn spec(mix: Mix) -> Spec {
 
 #[test]
 fn random_weights_are_valid_blocks_of_the_intended_size_in_every_mix() {
-    for mix in Mix::ALL {
+    for mix in Mix::every() {
         let weights = Weights::random(&spec(mix)).unwrap();
         let spreads = [
             (Slot::Embedding, 0.3),

@@ -65,7 +65,7 @@ impl Pool {
         plan: &PoolPlan,
     ) -> Result<(Self, Vec<Sequence>)> {
         let pages = u32::try_from(plan.pages).map_err(Error::msg)?;
-        let sequences = Sequence::in_pool(states, settings, plan.pages)?;
+        let sequences = Sequence::in_pool(states, settings, extras, plan.pages)?;
         let first = &sequences[0];
         let pool = Self {
             index: Index::new(pages),

@@ -8,7 +8,7 @@
 //! rounding is about that of f16. An f32 cache always takes the f32 path.
 
 use super::rows::{Rows, Stored, decode_row, with_stored};
-use super::{MASKED, NO_SCORE, Segment, TOKENS};
+use super::{MASKED, NO_SCORE, Segment, TOKENS, cut};
 use crate::elementwise::butterflies;
 use crate::parts::Tile;
 use crate::prefetch::{self, Streams};
@@ -79,9 +79,14 @@ pub fn attend_block(
             decoded,
             mean,
         };
-        for segment in segments.iter().filter(|segment| !segment.positions.is_empty()) {
-            pass.queries.copy_from_slice(given);
-            with_simd!(isa, |s| pass.select(s, segment));
+        for segment in segments {
+            // A tile's values share one step. The last is taken whole, so that no query's rounding depends on where its
+            // block ends.
+            let seen_rows = pass.seers.end.saturating_sub(segment.positions.start);
+            for stretch in segment.stretches(0..segment.positions.start + seen_rows.next_multiple_of(TOKENS)) {
+                pass.queries.copy_from_slice(given);
+                with_simd!(isa, |s| pass.select(s, segment, stretch));
+            }
         }
         for (lane, (row, at)) in (0..count).map(place).enumerate() {
             let inverse = 1.0 / pass.totals[lane];
@@ -141,31 +146,30 @@ fn length_step(squares: f32) -> f32 {
 }
 
 impl Pass<'_> {
-    fn select<S: Simd>(&mut self, s: S, segment: &Segment) {
+    fn select<S: Simd>(&mut self, s: S, segment: &Segment, stretch: Range<usize>) {
         let exact =
             [&segment.keys, &segment.values].iter().any(|rows| rows.format == RowFormat::Blocks(BlockType::F32));
         match (S::TILE_VECTORS, S::FAST_I16 && !exact && self.head_dim.is_multiple_of(32)) {
-            (4, true) if S::FAST_I16 => self.run::<S, 4, true>(s, segment),
-            (4, _) => self.run::<S, 4, false>(s, segment),
-            (_, true) if S::FAST_I16 => self.run::<S, 2, true>(s, segment),
-            (_, _) => self.run::<S, 2, false>(s, segment),
+            (4, true) if S::FAST_I16 => self.run::<S, 4, true>(s, segment, stretch),
+            (4, _) => self.run::<S, 4, false>(s, segment, stretch),
+            (_, true) if S::FAST_I16 => self.run::<S, 2, true>(s, segment, stretch),
+            (_, _) => self.run::<S, 2, false>(s, segment, stretch),
         }
     }
 
-    fn run<S: Simd, const V: usize, const PAIRS: bool>(&mut self, s: S, segment: &Segment) {
+    fn run<S: Simd, const V: usize, const PAIRS: bool>(&mut self, s: S, segment: &Segment, stretch: Range<usize>) {
         let Segment { keys, values, positions } = segment;
         for (across, divisor) in self.queries.iter_mut().zip(keys.divisors) {
             across.iter_mut().for_each(|value| *value *= divisor);
         }
+        keys.flip(stretch.start, self.queries.as_flattened_mut(), BLOCK_QUERIES);
         turn(s, keys, self.queries);
+        values.flip(stretch.start, self.sums.as_flattened_mut(), BLOCK_QUERIES);
         turn(s, values, self.sums);
         if PAIRS {
             compiled!(s, self.pair_queries(s));
         }
-        // A tile's values share one step. The last is taken whole, so that no query's rounding depends on where its
-        // block ends.
-        let seen_rows = self.seers.end.saturating_sub(positions.start);
-        for rows in segment.tiles(0..positions.start + seen_rows.next_multiple_of(TOKENS)) {
+        for rows in cut(stretch.clone(), TOKENS) {
             self.decode(s, keys, &rows);
             compiled!(s, self.score::<S, V, PAIRS>(s, rows.len()));
             self.decode(s, values, &rows);
@@ -173,6 +177,7 @@ impl Pass<'_> {
             compiled!(s, self.add::<S, V, PAIRS>(s, rows.len()));
         }
         turn(s, values, self.sums);
+        values.flip(stretch.start, self.sums.as_flattened_mut(), BLOCK_QUERIES);
     }
 
     #[inline(always)]

@@ -5,6 +5,7 @@
 
 mod block;
 mod rows;
+mod shaping;
 mod single;
 mod store;
 
@@ -14,6 +15,8 @@ pub use single::{attend_single, merge, partial_words};
 pub use store::{TieredHead, encode_row};
 
 use std::ops::Range;
+
+use tare_quant::tiers::STRETCH_TOKENS;
 
 /// A prompt that is cut at a multiple of this many tokens is attended to as it would be whole.
 pub const TILE_TOKENS: usize = TOKENS;
@@ -51,14 +54,19 @@ pub struct Segment<'a> {
 const TOKENS: usize = 32;
 
 impl Segment<'_> {
-    /// The rows that hold `positions`, cut at multiples of [`TOKENS`].
-    fn tiles(&self, positions: Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
+    /// The rows that hold `positions`, in runs that are each stored in one basis.
+    fn stretches(&self, positions: Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
         let row = |position: usize| position.clamp(self.positions.start, self.positions.end) - self.positions.start;
-        let (start, end) = (row(positions.start), row(positions.end));
-        let tiles = (start / TOKENS..end.div_ceil(TOKENS))
-            .map(move |tile| (tile * TOKENS).max(start)..end.min((tile + 1) * TOKENS));
-        tiles.filter(|tile| !tile.is_empty())
+        let is_flipped = self.keys.is_flipped || self.values.is_flipped;
+        cut(row(positions.start)..row(positions.end), if is_flipped { STRETCH_TOKENS } else { usize::MAX })
     }
+}
+
+/// `rows`, cut at each multiple of `size`.
+fn cut(Range { start, end }: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    let parts =
+        (start / size..end.div_ceil(size)).map(move |part| (part * size).max(start)..end.min((part + 1) * size));
+    parts.filter(|part| !part.is_empty())
 }
 
 /// Where a running maximum starts: under any real score, and far above a masked one.

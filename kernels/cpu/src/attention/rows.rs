@@ -15,14 +15,24 @@ pub struct Rows<'a> {
     pub rotated: bool,
     /// Before that, their channels were divided by these. Empty when they were not.
     pub divisors: &'a [f32],
-    /// After it, each block's mean was taken out and stored here. Empty when it was not.
+    /// And then given their stretch's signs by [`tiers::flip`].
+    pub is_flipped: bool,
+    /// After the rotation, each block's mean was taken out and stored here. Empty when it was not.
     pub means: &'a [u8],
 }
 
 impl<'a> Rows<'a> {
     /// Rows that hold values as they are.
     pub fn plain(format: RowFormat, bytes: &'a [u8]) -> Self {
-        Self { format, bytes, paging: Paging::default(), rotated: false, divisors: &[], means: &[] }
+        Self { format, bytes, paging: Paging::default(), rotated: false, divisors: &[], is_flipped: false, means: &[] }
+    }
+
+    /// Applies the signs that go with a row, if there are any.
+    #[inline(always)]
+    pub(super) fn flip(&self, row: usize, head: &mut [f32], width: usize) {
+        if self.is_flipped {
+            tiers::flip(row, head, width);
+        }
     }
 
     /// Decodes the mean that goes with a row into `mean`, if there is one.

@@ -4,7 +4,7 @@
 //! score, then each one's total weight.
 
 use super::rows::{Rows, Stored, with_stored};
-use super::{MASKED, NO_SCORE, Segment, TOKENS};
+use super::{MASKED, NO_SCORE, Segment, TOKENS, cut};
 use crate::elementwise::hadamard_with;
 use crate::prefetch::{self, NEAR_BYTES, Streams};
 use crate::simd::{MAX_LANES, Scalar, Simd};
@@ -46,12 +46,14 @@ pub fn attend_single(
     tops.fill(NO_SCORE);
     totals.fill(0.0);
     let mut pass = Pass { queries: turned, head_dim, sums, tops, totals, scores: scores.as_chunks_mut().0, mean };
-    for segment in segments.iter().filter(|segment| segment.tiles(part.clone()).next().is_some()) {
-        pass.queries.copy_from_slice(queries);
-        if head_dim.is_multiple_of(32) {
-            with_simd!(isa, |s| pass.run::<_, 32>(s, segment, part.clone()));
-        } else {
-            pass.run::<_, 1>(Scalar, segment, part.clone());
+    for segment in segments {
+        for stretch in segment.stretches(part.clone()) {
+            pass.queries.copy_from_slice(queries);
+            if head_dim.is_multiple_of(32) {
+                with_simd!(isa, |s| pass.run::<_, 32>(s, segment, stretch));
+            } else {
+                pass.run::<_, 1>(Scalar, segment, stretch);
+            }
         }
     }
     out.copy_from_slice(sums);
@@ -118,16 +120,18 @@ impl<'a> Tile<'a> {
 }
 
 impl Pass<'_> {
-    fn run<S: Simd, const UNIT: usize>(&mut self, s: S, segment: &Segment, part: Range<usize>) {
+    fn run<S: Simd, const UNIT: usize>(&mut self, s: S, segment: &Segment, stretch: Range<usize>) {
         let Segment { keys, values, .. } = segment;
         compiled!(s, {
             for query in self.queries.chunks_exact_mut(self.head_dim).filter(|_| keys.rotated) {
                 query.iter_mut().zip(keys.divisors).for_each(|(value, divisor)| *value *= divisor);
+                keys.flip(stretch.start, query, 1);
                 hadamard_with(s, query);
             }
         });
+        self.flip_sums(values, stretch.start);
         self.turn_sums(s, values);
-        for rows in segment.tiles(part) {
+        for rows in cut(stretch.clone(), TOKENS) {
             let [key_tile, value_tile] = [keys, values].map(|side| Tile::new(side, self.head_dim, &rows));
             // Queries go four or two at a time, as registers allow; an odd one out is done twice over and kept once.
             let (group, most) = (self.scores.len(), S::TILE_VECTORS.max(2));
@@ -146,6 +150,11 @@ impl Pass<'_> {
             }
         }
         self.turn_sums(s, values);
+        self.flip_sums(values, stretch.start);
+    }
+
+    fn flip_sums(&mut self, values: &Rows, row: usize) {
+        self.sums.chunks_exact_mut(self.head_dim).for_each(|sums| values.flip(row, sums, 1));
     }
 
     fn turn_sums<S: Simd>(&mut self, s: S, values: &Rows) {

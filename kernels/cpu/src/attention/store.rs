@@ -1,16 +1,18 @@
 //! Writing the rows of a cache.
 
 use super::rows::{F16, Levels, decode_row};
+use super::shaping;
 use crate::Isa;
 use crate::elementwise::hadamard;
 use crate::simd::Simd;
-use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, Pairs, WINDOW_TOKENS};
-use tare_quant::{BlockType, RowFormat};
+use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, Pairs, WINDOW_TOKENS, flip};
+use tare_quant::{BlockType, RowFormat, store_levels};
 
 const HALVES: RowFormat = RowFormat::Blocks(BlockType::F16);
+const TILT: f32 = 0.1;
 
 pub(super) fn scratch_words(head_dim: usize) -> usize {
-    (2 * BLOCK_TOKENS + 1) * head_dim
+    (BLOCK_TOKENS + 1) * head_dim + shaping::scratch_words(head_dim)
 }
 
 /// Writes `values` as one stored row.
@@ -57,15 +59,17 @@ pub struct TieredHead<'a> {
     /// For keys, each channel's power in the queries and then its divisor. Empty for values.
     pub balance: &'a mut [f32],
     pub pairs: Pairs,
+    /// Its rows, of 4 bits or fewer, are flipped and then rounded by a search.
+    pub is_shaped: bool,
 }
 
 impl TieredHead<'_> {
-    /// Moves the oldest recent tokens of a full window into the block.
-    pub fn retire(&mut self, isa: Isa, is_first: bool, scratch: &mut [f32]) {
-        let (dim, row_bytes) = (self.head_dim, self.format.bytes(self.head_dim));
-        let (mean, tokens) = scratch[..scratch_words(dim)].split_at_mut(dim);
-        let balancing = is_first && !self.balance.is_empty();
-        let tokens = &mut tokens[..if balancing { 2 } else { 1 } * BLOCK_TOKENS * dim];
+    /// Moves the oldest recent tokens of a full window into the block, to make room for `position`.
+    pub fn retire(&mut self, isa: Isa, position: usize, scratch: &mut [f32]) {
+        let dim = self.head_dim;
+        let (mean, rest) = scratch[..scratch_words(dim)].split_at_mut(dim);
+        let balancing = position == WINDOW_TOKENS && !self.balance.is_empty();
+        let tokens = &mut rest[..if balancing { 2 } else { 1 } * BLOCK_TOKENS * dim];
         for (halves, token) in self.window.chunks_exact(2 * dim).skip(FIRST_TOKENS).zip(tokens.chunks_exact_mut(dim)) {
             vectorized!(isa, |s| decode_row::<_, F16, 32>(s, halves, token));
         }
@@ -73,10 +77,13 @@ impl TieredHead<'_> {
             self.choose_divisors(tokens);
         }
 
-        let tokens = &mut tokens[..BLOCK_TOKENS * dim];
+        let (tokens, scratch) = rest.split_at_mut(BLOCK_TOKENS * dim);
         mean.fill(0.0);
         for token in tokens.chunks_exact_mut(dim) {
             token.iter_mut().zip(self.divisors()).for_each(|(value, divisor)| *value /= divisor);
+            if self.is_shaped {
+                flip(position - WINDOW_TOKENS, token, 1);
+            }
             hadamard(isa, token);
             mean.iter_mut().zip(&*token).for_each(|(mean, value)| *mean += value / BLOCK_TOKENS as f32);
         }
@@ -84,24 +91,46 @@ impl TieredHead<'_> {
         let stored = &mut self.means[..MEAN.bytes(dim)];
         MEAN.encode(mean, stored);
         vectorized!(isa, |s| decode_row::<_, Levels<8>, 32>(s, stored, mean));
-        let rows = self.rows.chunks_exact_mut(row_bytes);
-        for (token, row) in tokens.chunks_exact_mut(dim).zip(rows) {
+        for token in tokens.chunks_exact_mut(dim) {
             token.iter_mut().zip(&*mean).for_each(|(value, mean)| *value -= mean);
-            self.format.encode(token, row);
         }
+        self.round(isa, tokens, mean, scratch);
         let kept = (FIRST_TOKENS + BLOCK_TOKENS) * 2 * dim..WINDOW_TOKENS * 2 * dim;
         self.window.copy_within(kept, FIRST_TOKENS * 2 * dim);
     }
 
-    /// Brings the first `tokens` of the block back into the window, as they were quantised, after a cut.
-    pub fn recall(&mut self, isa: Isa, tokens: usize, scratch: &mut [f32]) {
+    /// Stores a block's centred tokens. `powers` is room for a head.
+    fn round(&mut self, isa: Isa, tokens: &mut [f32], powers: &mut [f32], scratch: &mut [f32]) {
+        let dim = self.head_dim;
+        for (channel, divisor) in self.divisors().iter().enumerate() {
+            powers[channel] = (self.balance[channel] + self.balance[self.pairs.partner(channel)]) * divisor * divisor;
+        }
+        let powers = (!self.balance.is_empty()).then_some(&*powers);
+        let rows = self.rows.chunks_exact_mut(self.format.bytes(dim));
+        match self.format {
+            RowFormat::Levels(bits) if self.is_shaped => {
+                let scales = vectorized!(isa, |s| shaping::round(s, bits, tokens, powers, scratch));
+                for (token, (scale, row)) in scales.into_iter().zip(rows).enumerate() {
+                    store_levels(bits, scale, |channel| tokens[channel * BLOCK_TOKENS + token], row);
+                }
+            }
+            format => tokens.chunks_exact(dim).zip(rows).for_each(|(token, row)| format.encode(token, row)),
+        }
+    }
+
+    /// Brings the block's tokens before `position` back into the window, as they were quantised, after a cut.
+    pub fn recall(&mut self, isa: Isa, position: usize, scratch: &mut [f32]) {
         let (dim, row_bytes) = (self.head_dim, self.format.bytes(self.head_dim));
         let (mean, token) = scratch[..2 * dim].split_at_mut(dim);
         MEAN.decode(self.means, mean);
-        for index in 0..tokens {
+        let row = position.saturating_sub(FIRST_TOKENS);
+        for index in 0..row % BLOCK_TOKENS {
             self.format.decode(&self.rows[index * row_bytes..], token);
             token.iter_mut().zip(&*mean).for_each(|(value, mean)| *value += mean);
             hadamard(isa, token);
+            if self.is_shaped {
+                flip(row, token, 1);
+            }
             token.iter_mut().zip(self.divisors()).for_each(|(value, divisor)| *value *= divisor);
             encode_row(isa, HALVES, token, &mut self.window[(FIRST_TOKENS + index) * 2 * dim..][..2 * dim]);
         }
@@ -113,6 +142,7 @@ impl TieredHead<'_> {
 
     /// After the rotation a key's error is spread evenly, so a score's error goes as the product of the keys' total
     /// variance and the queries' total power. Dividing a channel by (variance ÷ power)^¼ makes that least.
+    /// Shaping moves error into the channels that matter little, and needs room there, so it tilts the divisors.
     fn choose_divisors(&mut self, keys: &[f32]) {
         let dim = self.head_dim;
         let (powers, divisors) = self.balance.split_at_mut(dim);
@@ -128,8 +158,11 @@ impl TieredHead<'_> {
         let totals = [(0..dim).map(variance).sum::<f32>(), powers.iter().sum()];
         let share = |value: f32, total: f32| 1e-8 + if total > 0.0 { value / total } else { 0.0 };
         for (a, b) in (0..dim).map(|channel| (channel, self.pairs.partner(channel))).filter(|(a, b)| a <= b) {
-            let ratio = share(variance(a) + variance(b), totals[0]) / share(powers[a] + powers[b], totals[1]);
-            (divisors[a], divisors[b]) = (ratio.powf(0.25), ratio.powf(0.25));
+            let variance = share(variance(a) + variance(b), totals[0]);
+            let power = share(powers[a] + powers[b], totals[1]);
+            let tilt = if self.is_shaped { (variance * power * (dim * dim / 4) as f32).powf(TILT) } else { 1.0 };
+            divisors[a] = (variance / power).powf(0.25) * tilt;
+            divisors[b] = divisors[a];
         }
     }
 }

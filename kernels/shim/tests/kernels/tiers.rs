@@ -30,6 +30,7 @@ fn shift_on_the_cpu(cache: &Cache, case: Case) {
     let block = case.retired / BLOCK_TOKENS - usize::from(case.shift == Some(Shift::Retire));
     for head in 0..KV_HEADS {
         let mut own = TieredHead {
+            is_shaped: false,
             format: case.formats[0],
             head_dim: case.head_dim,
             window: share(&mut window_bytes, head),
@@ -40,8 +41,8 @@ fn shift_on_the_cpu(cache: &Cache, case: Case) {
         };
         let scratch = &mut vec![0.0; scratch_words(1, case.head_dim)];
         match case.shift {
-            Some(Shift::Retire) => own.retire(Isa::best(), block == 0, scratch),
-            _ => own.recall(Isa::best(), case.position - FIRST_TOKENS - case.retired, scratch),
+            Some(Shift::Retire) => own.retire(Isa::best(), WINDOW_TOKENS + block * BLOCK_TOKENS, scratch),
+            _ => own.recall(Isa::best(), case.position, scratch),
         }
     }
     for (tensor, bytes) in [(window, window_bytes), (&cache.rows, rows), (means, mean_bytes)] {

@@ -1,5 +1,8 @@
+mod interval;
 mod passages;
 mod plot;
+mod row;
+mod text;
 
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
@@ -8,23 +11,23 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use serde::Serialize;
-use tare_engine::{Device, Engine, Kernel, Options, PassKeyTest, comparison_bytes, peak_rss_bytes};
-use tare_plan::{CacheType, FreeMemory, Plan, Settings};
+use tare_engine::{Device, Kernel, Options, PassKeyTest, comparison_bytes, peak_rss_bytes};
+use tare_plan::{CacheFormat, CacheType, FreeMemory, Plan, Settings};
 
+use self::row::{Intervals, Recalled, Row, Run};
 use crate::admission::DoesNotFit;
 use crate::cache_choice::{self, Choice};
 use crate::flags::Flags;
-use crate::model::{Model, about};
+use crate::model::{Model, about, file_type};
 use crate::output::{self, note};
 use crate::saving::{Inputs, Saving};
-use crate::table::{count, size, table};
+use crate::table::{count, size};
 
 const PASSAGE_TOKENS: usize = 1024;
 const DEFAULT_TYPES: [CacheType; 4] = [CacheType::F16, CacheType::T8, CacheType::Q4_0, CacheType::T4];
-const BASELINE: [CacheType; 2] = [CacheType::F16; 2];
+const BASELINE: [CacheFormat; 2] = [CacheFormat::plain(CacheType::F16); 2];
 /// It holds more than the baseline does, so its divergence is the noise of the arithmetic.
-const CONTROL: [CacheType; 2] = [CacheType::F32; 2];
+const CONTROL: [CacheFormat; 2] = [CacheFormat::plain(CacheType::F32); 2];
 const EXAMPLES: &str = "\
 Examples:
   tare eval m.gguf --text book.txt --kv f16,q8_0,t4
@@ -55,41 +58,6 @@ pub struct Args {
     plot: Option<PathBuf>,
 }
 
-#[derive(Serialize)]
-struct Row {
-    kv: String,
-    #[serde(skip)]
-    types: [CacheType; 2],
-    bits_per_value: f64,
-    cache_bytes: u64,
-    perplexity: f64,
-    kl_mean: f64,
-    kl_p99: f64,
-    top1_agreement: f64,
-    decode_tokens_per_s: f64,
-    pass_keys: Vec<Recalled>,
-    #[serde(flatten)]
-    run: Run,
-}
-
-#[derive(Serialize)]
-struct Recalled {
-    position: usize,
-    recalled: bool,
-}
-
-/// What every row shares.
-#[derive(Clone, Serialize)]
-struct Run {
-    context: usize,
-    scored_tokens: usize,
-    kl_floor: Option<f64>,
-    device: String,
-    kernel: String,
-    planned_bytes: u64,
-    peak_rss_bytes: u64,
-}
-
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
         let plot = self
@@ -103,7 +71,7 @@ impl Args {
         // A token spans at least a byte, and a start token may come first.
         options.settings.context_tokens = length.min(text.len() + 1);
         let asked = self.asked(flags, &options)?;
-        options.settings = typed(&options.settings, BASELINE);
+        options.settings = options.settings.with_cache(BASELINE);
 
         let model = Model::open_to_run(&self.model, flags, &options)?;
         let tokenizer = model.tokenizer()?;
@@ -117,10 +85,15 @@ impl Args {
         let text_bytes =
             (passages.len() * context) as u64 * (3 * passages::TOKEN_BYTES + 16 * (asked.len() as u64 + 3));
         drop((tokenizer, text));
-        if context <= tare_quant::tiers::WINDOW_TOKENS && asked.iter().flatten().any(|kind| kind.is_tiered()) {
+        tare_heap::give_back();
+        if context <= tare_quant::tiers::WINDOW_TOKENS && asked.iter().flatten().any(|it| it.kind().is_tiered()) {
             note(format!("warning: {context} tokens all stay in a tiered type's f16 window, so it is not tested"));
         }
 
+        if asked.iter().flatten().any(|format| format.is_shaped()) && options.resolved()?.settings.gpu.is_some() {
+            // A GPU's tuned kernels lack those types.
+            options.kernel = Kernel::Portable;
+        }
         let rounds = avoid_rounding(&mut options, &model)?;
         let mut types = vec![BASELINE];
         for pair in asked.iter().copied().chain(rounds.then_some(CONTROL)) {
@@ -129,7 +102,7 @@ impl Args {
         (options.settings.context_tokens, options.settings.slots) = (context, types.len());
         let (plans, planned_bytes) = plan(&model, flags, &options, &types, text_bytes)?;
         let mut engine = model.engine(flags, &options)?;
-        let cache = |&[keys, values]: &[CacheType; 2]| engine.sequence_in(keys, values);
+        let cache = |&formats| engine.sequence_as(formats);
         let mut caches = about(&self.model, types.iter().map(cache).collect::<Result<Vec<_>, _>>())?;
 
         let recalling = pass_keys.as_ref().map_or(0, |test| test.prompt.len() * asked.len());
@@ -137,15 +110,29 @@ impl Args {
         let bar = ProgressBar::new((passages.len() * context * types.len() + recalling) as u64);
         let bar = bar.with_style(style).with_message("scoring").with_finish(ProgressFinish::AndClear);
         let progress = &mut |tokens: usize| {
-            bar.inc(tokens as u64);
+            advance(&bar, tokens as u64);
             ControlFlow::Continue(())
         };
-        let scores = about(&self.model, engine.compare(&mut caches, &passages, progress))?;
+        let stretches = interval::stretches(passages.len());
+        let scores = about(&self.model, engine.compare_in_stretches(&mut caches, &passages, stretches, progress))?;
         let place = |pair| types.iter().position(|&known| known == pair).expect("every type has a cache");
+        let run = Run {
+            context,
+            passages: passages.len(),
+            scored_tokens: scores[0].0.tokens,
+            kl_floor: rounds.then(|| scores[place(CONTROL)].0.kl_mean),
+            device: engine.device().to_string(),
+            kernel: engine.kernel().to_string(),
+            planned_bytes,
+            peak_rss_bytes: 0,
+            version: env!("CARGO_PKG_VERSION"),
+        };
         let mut rows = Vec::new();
         bar.set_message("pass keys");
         for &pair in &asked {
-            let (score, formula, mut recalls) = (&scores[place(pair)], &plans[place(pair)].cache, Vec::new());
+            let (score, stretches) = &scores[place(pair)];
+            let formula = &plans[place(pair)].cache;
+            let mut recalls = Vec::new();
             if let Some(test) = &pass_keys {
                 let found = about(&self.model, engine.recall(&mut caches[place(pair)], test, progress))?;
                 let keys = test.keys.iter().zip(found);
@@ -153,7 +140,10 @@ impl Args {
             }
             rows.push(Row {
                 kv: cache_choice::name(pair),
-                types: pair,
+                formats: pair,
+                stretches: stretches.clone(),
+                intervals: Intervals::of(stretches, &scores[0].1, passages.len()),
+                too_close: Vec::new(),
                 bits_per_value: formula.bits_per_value(context as u64)?,
                 cache_bytes: formula.bytes(context as u64)?,
                 perplexity: score.perplexity,
@@ -162,53 +152,43 @@ impl Args {
                 top1_agreement: score.top1_agreement,
                 decode_tokens_per_s: score.decode.tokens_per_s(),
                 pass_keys: recalls,
-                run: Run::of(&engine, score.tokens, rounds.then(|| scores[place(CONTROL)].kl_mean), planned_bytes),
+                run: run.clone(),
             });
         }
         bar.finish_and_clear();
         rows.iter_mut().for_each(|row| row.run.peak_rss_bytes = peak_rss_bytes());
+        row::compare(&mut rows);
 
+        let text_name = self.text.file_name().unwrap_or_default().display();
+        let subject = format!("{} in {}, on {text_name}", model.spec.name, file_type(&model.spec));
         // If either output fails, the other still holds the result.
-        let printed = if flags.json { output::json(&rows) } else { output::line(report(&rows, passages.len())) };
+        let printed = if flags.json { output::json(&rows) } else { output::line(text::report(&rows, &subject)) };
         if let Some(file) = plot {
-            let svg = plot::draw(&format!("{}, {} tokens", model.spec.name, count(context as u64)), &rows)?;
-            file.finish(svg.as_bytes())?;
+            file.finish(plot::draw(&subject, &rows)?.as_bytes())?;
         }
         printed.and(Ok(ExitCode::SUCCESS))
     }
 
     /// The key and value types of each row, in the order given and without repeats.
-    fn asked(&self, flags: &Flags, options: &Options) -> Result<Vec<[CacheType; 2]>> {
+    fn asked(&self, flags: &Flags, options: &Options) -> Result<Vec<[CacheFormat; 2]>> {
         let one_sided = flags.cache_type_k.or(flags.cache_type_v).is_some();
         let defaults = DEFAULT_TYPES[..if one_sided { 1 } else { DEFAULT_TYPES.len() }].iter();
-        let defaults = defaults.map(|&kind| Choice::Types([kind; 2])).collect();
+        let defaults = defaults.map(|&kind| Choice::Types([CacheFormat::plain(kind); 2])).collect();
         let mut asked = Vec::new();
         for choice in flags.kv.as_ref().map_or(defaults, |choices| choices.0.clone()) {
             let pair = match choice {
                 Choice::Types(pair) => flags.sides_over(pair),
                 Choice::Auto => {
                     let mut options = options.clone();
-                    options.settings = typed(&options.settings, flags.sides_over(BASELINE));
+                    options.settings = options.settings.with_cache(flags.sides_over(BASELINE));
                     let settings = cache_choice::for_model(flags, options, &self.model)?.settings;
-                    [settings.key_type, settings.value_type]
+                    flags.sides_over([settings.key_type, settings.value_type].map(CacheFormat::plain))
                 }
             };
             asked.extend((!asked.contains(&pair)).then_some(pair));
         }
         Ok(asked)
     }
-}
-
-impl Run {
-    fn of(engine: &Engine, scored_tokens: usize, kl_floor: Option<f64>, planned_bytes: u64) -> Self {
-        let (device, kernel) = (engine.device().to_string(), engine.kernel().to_string());
-        let context = engine.plan().settings.context_tokens;
-        Self { context, scored_tokens, kl_floor, device, kernel, planned_bytes, peak_rss_bytes: 0 }
-    }
-}
-
-fn typed(settings: &Settings, [key_type, value_type]: [CacheType; 2]) -> Settings {
-    Settings { key_type, value_type, ..settings.clone() }
 }
 
 /// Rounding activations turns any change, however small, into noise of the rounding's size. This takes a kernel that
@@ -229,14 +209,14 @@ fn plan(
     model: &Model,
     flags: &Flags,
     options: &Options,
-    types: &[[CacheType; 2]],
+    types: &[[CacheFormat; 2]],
     text_bytes: u64,
 ) -> Result<(Vec<Plan>, u64)> {
     let options = model.split.into_iter().fold(options.clone(), Options::with_split);
     let mut extras = flags.extras();
     extras.cpu_moe_layers = model.split.map_or(extras.cpu_moe_layers, |split| split.cpu_moe_layers);
     let whole = Plan::new(&model.spec, &options.resolved()?.settings)?.with_extras(extras)?;
-    let alone = |&pair| whole.with(&Settings { slots: 1, ..typed(&whole.settings, pair) });
+    let alone = |&pair| whole.with(&Settings { slots: 1, ..whole.settings.clone().with_cache(pair) });
     let plans = types.iter().map(alone).collect::<Result<Vec<_>, _>>()?;
     let caches: u64 = plans.iter().map(Plan::kv_bytes).sum();
     let own_bytes = text_bytes + comparison_bytes(model.spec.vocab());
@@ -252,51 +232,12 @@ fn plan(
     Ok((plans, planned))
 }
 
-fn report(rows: &[Row], passages: usize) -> String {
-    let mut headings = vec![
-        "cache",
-        ">bits a value\ncomputed",
-        ">bytes\ncomputed",
-        ">perplexity\nmeasured",
-        ">mean KL\nmeasured",
-        ">99% KL\nmeasured",
-        ">same top-1\nmeasured",
-        ">decode/s\nmeasured",
-    ];
-    let Row { pass_keys, run, .. } = &rows[0];
-    headings.extend((!pass_keys.is_empty()).then_some("pass keys\nmeasured"));
-    let cells = rows.iter().map(|row| {
-        let mut cells = vec![
-            row.kv.clone(),
-            format!("{:.2}", row.bits_per_value),
-            count(row.cache_bytes),
-            format!("{:.3}", row.perplexity),
-            format!("{:.6}", row.kl_mean),
-            format!("{:.6}", row.kl_p99),
-            format!("{:.1}%", 100.0 * row.top1_agreement),
-            format!("{:.1}", row.decode_tokens_per_s),
-        ];
-        let marks: Vec<_> = row.pass_keys.iter().map(|key| if key.recalled { "yes" } else { "no " }).collect();
-        cells.extend((!marks.is_empty()).then(|| marks.join(" ")));
-        cells
-    });
-    let mut lines = vec![
-        table(&headings, cells),
-        String::new(),
-        format!(
-            "Scored {} tokens, the second half of {passages} × {}. KL is from the f16 cache, in nats.",
-            count(run.scored_tokens as u64),
-            count(run.context as u64)
-        ),
-    ];
-    if !pass_keys.is_empty() {
-        let positions: Vec<_> = pass_keys.iter().map(|key| key.position.to_string()).collect();
-        lines.push(format!("The pass keys are at tokens {}.", positions.join(", ")));
+/// Where no bar can be drawn, a line for each tenth of the work.
+fn advance(bar: &ProgressBar, tokens: u64) {
+    let all = bar.length().unwrap_or(1);
+    let before = 10 * bar.position() / all;
+    bar.inc(tokens);
+    if bar.is_hidden() && 10 * bar.position() / all > before {
+        note(format!("{}: {} of {} tokens", bar.message(), count(bar.position()), count(all)));
     }
-    lines.extend(run.kl_floor.map(|floor| {
-        format!("This run rounds activations, so even an f32 cache has a mean KL of {floor:.6}; less is only noise.")
-    }));
-    let [planned, peak] = [run.planned_bytes, run.peak_rss_bytes].map(size);
-    lines.push(format!("{} {}; {planned} planned, {peak} measured peak.", run.device, run.kernel));
-    lines.join("\n")
 }

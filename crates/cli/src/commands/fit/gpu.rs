@@ -1,29 +1,11 @@
 //! The GPU's side of `fit`.
 
-use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use tare_engine::{Device, Kernel, Options};
 use tare_plan::{Basis, Budget, GpuPlan, Plan};
 
-use crate::memory;
 use crate::table::{count, size, table};
 
 const PARTS: [&str; 5] = ["weights", "cache", "scratch", "driver", "snapshots"];
-
-/// The options to plan with, and the GPU's memory with the origin of that figure. A size that is given needs no card.
-pub(super) fn target(mut options: Options, given: Option<u64>) -> Result<(Options, u64, String)> {
-    let Some(bytes) = given else {
-        let options = options.resolved()?;
-        let (bytes, origin) = memory::on_gpu(&options)?;
-        return Ok((options, bytes, origin));
-    };
-    let on_cpu = matches!(options.kernel, Kernel::Reference | Kernel::Cpu(_))
-        || options.device == Device::Cpu && options.kernel != Kernel::Portable;
-    ensure!(!on_cpu, "--gpu-memory plans for a GPU, but the device or the kernel asked for is the CPU's");
-    options.settings.gpu.get_or_insert_default();
-    ensure!(options.settings.gpu.is_some_and(|gpu| gpu.layers != Some(0)), "--gpu-layers 0 puts nothing on the GPU");
-    Ok((options, bytes, "given".into()))
-}
 
 fn parts(plan: &Plan, gpu: &GpuPlan) -> [(u64, Basis); 5] {
     [

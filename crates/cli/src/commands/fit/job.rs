@@ -69,12 +69,12 @@ impl Job {
 
     fn measure(self, source: &Source, plan: &Plan, flags: &Flags, options: &Options) -> Result<Rates> {
         let (prompt, steps) = (self.prompt_tokens.max(1), self.reply_tokens.clamp(1, TIMED_STEPS));
-        let settings = Settings { context_tokens: prompt + steps, slots: 1, ..options.settings.clone() };
+        let settings = Settings { context_tokens: prompt + steps, slots: 1, ..plan.settings.clone() };
         let backing = measure::backing(plan.spec());
         let flags = &flags.with_draft(Draft::Off, None);
         let options = Options { settings, ..options.clone() };
         admission::admit(source, plan.spec(), flags, &options, backing)?;
-        let mut engine = measure::load(plan.spec(), flags, &options)?;
+        let mut engine = measure::load(plan, flags, &options)?;
         let mut sequence = engine.sequence()?;
         let (mut random, vocab) = (StdRng::seed_from_u64(1), engine.vocab() as u32);
         let tokens: Vec<u32> = (0..prompt + steps).map(|_| random.random_range(0..vocab)).collect();

@@ -7,10 +7,10 @@ use indicatif::{ProgressBar, ProgressStyle};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde::Serialize;
-use tare_engine::{Device, Draft, Engine, Options, peak_rss_bytes};
+use tare_engine::{Device, Draft, Engine, Options, Sampler, Sampling, peak_rss_bytes};
 use tare_formats::{Location, Spec, Weights};
 use tare_plan::{Budget, FreeMemory, Plan};
-use tare_text::Tokenizer;
+use tare_text::{LONGEST_RUN_BYTES, Tokenizer};
 
 use crate::flags::Flags;
 use crate::memory::used_on_gpu;
@@ -38,10 +38,11 @@ pub(super) fn is_on_disk(spec: &Spec) -> bool {
 }
 
 /// The model's own weights where they are at hand. Random ones take the same memory and time.
-pub(super) fn load(spec: &Spec, flags: &Flags, options: &Options) -> Result<Engine> {
+pub(super) fn load(plan: &Plan, flags: &Flags, options: &Options) -> Result<Engine> {
+    let spec = plan.spec();
     spec.check_runs()?;
     let weights = if is_on_disk(spec) { Weights::map(spec) } else { Weights::random(spec) }?;
-    loaded(&spec.name, flags.builder(spec, options).load_weights(&weights))
+    loaded(&spec.name, flags.builder(spec, options).extras(plan.extras()).load_weights(&weights))
 }
 
 /// `None`, with a note, where the machine has no room for the test.
@@ -63,19 +64,21 @@ pub(super) fn peak(budget: &Budget, flags: &Flags, options: &Options) -> Result<
     let specs = || budget.plans.iter().map(|plan| plan.spec());
     specs().try_for_each(|spec| spec.check_runs()).context("--measure needs models that run")?;
     // A model that has no tokenizer can still be measured.
-    let _tokenizers: Vec<_> = specs().filter_map(|spec| Tokenizer::load(spec).ok()).collect();
+    let mut tokenizers: Vec<_> = specs().filter_map(|spec| Tokenizer::load(spec).ok()).collect();
+    tokenizers.iter_mut().try_for_each(encode_at_worst)?;
 
-    let settings = &options.settings;
-    let all_tokens = (budget.plans.len() * settings.slots * settings.context_tokens) as u64;
+    let all_tokens = budget.plans.iter().map(|plan| (plan.settings.slots * plan.settings.context_tokens) as u64).sum();
     let style = ProgressStyle::with_template("filling the cache {wide_bar} {human_pos}/{human_len} tokens")?;
     let bar = ProgressBar::new(all_tokens).with_style(style);
     let (mut random, mut held) = (StdRng::seed_from_u64(1), Vec::new());
     for plan in &budget.plans {
         let spec = plan.spec();
+        let settings = &plan.settings;
+        let options = &Options { settings: settings.clone(), ..options.clone() };
         // Random weights have no prediction layer.
         let is_lacking = !is_on_disk(spec) && plan.draft().guesser().is_some_and(|guesser| guesser.is_predictor);
         let draft = if is_lacking { Draft::Ngram } else { plan.draft().chosen() };
-        let mut engine = load(spec, &flags.with_draft(draft, flags.draft_tokens), options)?;
+        let mut engine = load(plan, &flags.with_draft(draft, flags.draft_tokens), options)?;
         let (vocab, mut sequences) = (engine.vocab() as u32, Vec::new());
         for _ in 0..settings.slots {
             let mut sequence = engine.sequence()?;
@@ -87,7 +90,10 @@ pub(super) fn peak(budget: &Budget, flags: &Flags, options: &Options) -> Result<
             let singly = if engine.plan().sequence_snapshot_bytes() > 0 { engine.plan().extras().snapshots } else { 1 };
             let (prompt, last) = tokens.split_at(tokens.len().saturating_sub(singly));
             for piece in prompt.chunks(settings.chunk_tokens).chain(last.chunks(1)) {
-                about(&spec.name, engine.feed(&mut sequence, piece))?;
+                let logits = about(&spec.name, engine.feed(&mut sequence, piece))?;
+                if piece.len() == 1 && !tokenizers.is_empty() {
+                    Sampler::new(&Sampling { temperature: 1.0, ..Sampling::default() }, &[])?.sample(logits)?;
+                }
                 sequence.snapshot()?;
                 bar.inc(piece.len() as u64);
             }
@@ -96,6 +102,8 @@ pub(super) fn peak(budget: &Budget, flags: &Flags, options: &Options) -> Result<
         held.push((engine, sequences));
     }
     bar.finish_and_clear();
+    tare_heap::give_back();
+    tokenizers.iter_mut().try_for_each(encode_at_worst)?;
     let peak_rss_bytes = peak_rss_bytes();
     ensure!(peak_rss_bytes > 0, "this system does not report a process's peak memory");
     let gpu_used_bytes = used_on_gpu(device)?;
@@ -113,6 +121,14 @@ pub(super) fn peak(budget: &Budget, flags: &Flags, options: &Options) -> Result<
         within_plan: peak_rss_bytes <= planned_bytes && gpu_used_bytes <= gpu_planned_bytes,
         random_weights: !specs().all(is_on_disk),
     }))
+}
+
+/// The first call stands for a prompt, and later ones for a chat's messages. Digits cost the most, as each is a word.
+fn encode_at_worst(tokenizer: &mut Tokenizer) -> Result<()> {
+    tokenizer.encode_in_pieces(&"1\n".repeat(LONGEST_RUN_BYTES / 2))?;
+    tokenizer.cut_runs_short();
+    tare_heap::give_back();
+    Ok(())
 }
 
 impl fmt::Display for Measurement {

@@ -10,10 +10,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use itertools::Itertools;
 use serde_json::{Value, json};
 use tare_engine::{LayerKind, Remedy};
 use tare_formats::{Mix, Source, Spec};
-use tare_plan::{Basis, Budget, Plan, PoolPlan};
+use tare_plan::{Basis, Budget, Own, Plan, PoolPlan};
 
 use self::job::{Job, Rates, Throughput};
 use self::measure::Measurement;
@@ -22,14 +23,16 @@ use super::sizing::{self, Room, Sizing};
 use crate::admission::Worded;
 use crate::disk::DiskArgs;
 use crate::draft::{self, DraftArgs};
+use crate::each_model::{self, Apart, EachModel};
 use crate::flags::Flags;
+use crate::model::file_type;
 use crate::saving::{Inputs, Saving};
-use crate::{cache_choice, memory, output};
+use crate::{cache_choice, memory, output, window};
 
 const EXAMPLES: &str = "\
 Examples:
   tare fit Qwen/Qwen3-8B -c 32k                       against what is free now; no weight is fetched
-  tare fit chat.gguf embed.gguf --memory 8GB --slots 4
+  tare fit chat.gguf embed.gguf --memory 8GB --slots 4 -c 32k --for 2:ctx=512
   tare fit config.json --quant Q4_K_M --kv q8_0 --plot memory.svg
   tare fit Qwen/Qwen3-30B-A3B --quant Q4_K_M --gpu-memory 12GB --cpu-moe
   tare fit m.gguf --serve --cache-tokens 64k          what `tare serve` takes with the same flags
@@ -58,7 +61,7 @@ pub struct Args {
     serve: bool,
     /// Plan for a GGUF of this type, such as Q4_K_M, whatever the model is stored in
     #[arg(long, value_name = "TYPE")]
-    quant: Option<Mix>,
+    quant: Vec<Mix>,
     /// Load the models, fill their caches, and set the operating system's peak beside the plan. A model that is not
     /// on this machine gets random weights
     #[arg(long)]
@@ -72,6 +75,8 @@ pub struct Args {
     /// Draw main memory against context
     #[arg(long, value_name = "F.svg")]
     plot: Option<PathBuf>,
+    #[command(flatten)]
+    each: EachModel,
     #[command(flatten)]
     sizing: Sizing,
     #[command(flatten)]
@@ -116,33 +121,32 @@ fn summed_parts(budget: &Budget) -> [u64; 6] {
     std::array::from_fn(|part| budget.plans.iter().fold(0u64, |sum, plan| sum.saturating_add(parts(plan)[part].0)))
 }
 
-fn context_of(budget: &Budget) -> usize {
-    budget.plans.first().map_or(0, |plan| plan.settings.context_tokens)
-}
-
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
         let flags = &self.draft.planned(&self.disk.planned(flags))?;
-        let (mut options, gpu_memory_bytes, gpu_origin) = gpu::target(flags.options(), self.gpu_memory)?;
+        let (mut options, gpu_memory_bytes, gpu_origin) = memory::gpu_target(flags.options(), self.gpu_memory)?;
         let gpu_origin = options.settings.gpu.and(Some(gpu_origin));
         let (memory_bytes, memory_origin) = memory::to_plan_against(self.memory)?;
         let sources = self.models.iter().map(|name| Source::parse(name)).collect::<Result<Vec<_>, _>>()?;
-        let read = |source| {
-            let spec = Spec::read(source)?;
-            Ok(self.quant.map(|mix| spec.with_mix(mix)).transpose()?.unwrap_or(spec))
-        };
-        let specs = sources.iter().map(read).collect::<Result<Vec<_>>>()?;
+        let each = self.each.resolve(flags, sources.len())?;
+        if !self.quant.iter().all_equal() {
+            each_model::note_repeated(("--quant", "quant"), sources.len());
+        }
+        let read = |(source, apart): (_, &Apart)| apart.flags.read(source, apart.quant.or(self.quant.last().copied()));
+        let specs = sources.iter().zip(&each).map(read).collect::<Result<Vec<_>>>()?;
+        let own = Vec::from_iter(each.iter().map(|apart| apart.own));
         if self.serve || self.sizing.is_given() {
             let is_plain = !self.measure && self.job.is_none() && self.plot.is_none();
             ensure!(is_plain, "--measure, --job and --plot do not take a server's plan; /v1/memory measures a server");
-            let room = Room { memory_bytes, is_given: self.memory.is_some(), gpu_memory_bytes, slots: self.slots };
+            let room = Room { memory_bytes, is_given: self.memory.is_some(), gpu_memory_bytes, slots: self.slots, own };
             let plan = self.sizing.choose(&specs, room, flags, &mut options)?;
             let served = Served { remedies: sizing::remedies(&plan, &sources), plan, memory_origin, gpu_origin };
             if flags.json { output::json(&served.json()) } else { output::line(served.report()) }?;
             return Ok(if served.plan.fits() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
         }
         options.settings.slots = self.slots.map_or(1, NonZeroUsize::get);
-        let plans = specs.iter().map(|spec| flags.plan(spec, &options.settings)).collect::<Result<_, _>>()?;
+        let plan = |(spec, own): (&Spec, Own)| flags.plan(spec, &own.over(&options.settings))?.with_own(own);
+        let plans = specs.iter().zip(own).map(plan).collect::<Result<_, _>>()?;
         let budget = Budget { plans, memory_bytes, gpu_memory_bytes };
         cache_choice::choose(flags, &mut options, &budget)?;
         let budget = budget.with(|settings| settings.clone_from(&options.settings))?;
@@ -188,7 +192,10 @@ fn models_json(budget: &Budget) -> Value {
             "runtime_bytes": runtime.0,
             "total_bytes": plan.total_bytes(),
             "gpu": gpu::json(plan),
-            "kv": cache_choice::name([plan.settings.key_type, plan.settings.value_type]),
+            "kv": cache_choice::name(plan.cache_formats()),
+            "quant": file_type(plan.spec()),
+            "window_tokens": plan.spec().window_tokens(),
+            "yarn_factor": window::yarn_factor(plan.spec(), plan.settings.context_tokens),
             "slot_parts": plan.cache.parts(plan.settings.context_tokens as u64).ok(),
             "kv_bits_per_value": plan.cache.bits_per_value(plan.settings.context_tokens as u64).ok(),
             "slots": plan.settings.slots,
@@ -209,7 +216,7 @@ impl Findings {
         let budget = &self.budget;
         let on_gpu = |bytes: u64| self.gpu_origin.as_ref().and(Some(bytes));
         let ladder = self.ladder.iter().map(|rung| {
-            let (context, kv_bytes) = (context_of(rung), summed_parts(rung)[1]);
+            let (context, kv_bytes) = (rung.context_tokens(), summed_parts(rung)[1]);
             json!({
                 "context": context,
                 "kv_bytes": kv_bytes,
@@ -229,7 +236,7 @@ impl Findings {
             "gpu_bytes": on_gpu(budget.gpu_bytes()),
             "gpu_memory_bytes": on_gpu(budget.gpu_memory_bytes),
             "gpu_memory_origin": self.gpu_origin,
-            "context": context_of(budget),
+            "context": budget.context_tokens(),
             "cache_tokens": budget.plans.first().map(cache_tokens),
             "max_context": budget.max_context(),
             "memory_context": budget.memory_context(),

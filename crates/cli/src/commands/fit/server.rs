@@ -62,6 +62,7 @@ impl Served {
             verdict += &gpu::line("GPU", plan.budget().gpu_bytes(), gpu_memory_bytes, origin);
         }
         sections.push(verdict);
+        sections.extend(text::past_windows(&plan.models));
         sections.extend((!plan.fits()).then(|| admission::describe(&self.remedies)));
         sections.join("\n\n")
     }

@@ -2,9 +2,9 @@
 
 use tare_plan::{Basis, Budget, Plan};
 
-use super::{Findings, PARTS, context_of, gpu, is_shown, parts, summed_parts};
-use crate::admission;
-use crate::table::{count, size, table};
+use super::{Findings, PARTS, gpu, is_shown, parts, summed_parts};
+use crate::table::{count, size, table, yes_or_no};
+use crate::{admission, output, window};
 
 const BAR_CELLS: usize = 60;
 const FILLS: [char; 6] = ['█', '▓', '▒', '░', '▚', '▞'];
@@ -22,7 +22,7 @@ pub(super) fn models(plans: &[Plan]) -> Vec<String> {
 pub(super) fn report(findings: &Findings) -> String {
     let budget = &findings.budget;
     let mut sections = models(&budget.plans);
-    sections.extend(findings.gpu_origin.is_none().then(|| bar(budget)));
+    sections.extend((findings.gpu_origin.is_none() && !output::is_markdown()).then(|| bar(budget)));
     sections.extend([verdict(findings), ladder(findings)]);
     sections.extend(findings.measurement.as_ref().map(ToString::to_string));
     sections.extend(findings.jobs.iter().map(ToString::to_string));
@@ -31,7 +31,7 @@ pub(super) fn report(findings: &Findings) -> String {
 
 fn model(plan: &Plan) -> String {
     let settings = &plan.settings;
-    let (keys, values) = (settings.key_type, settings.value_type);
+    let [keys, values] = plan.cache_formats();
     let kinds = if keys == values { keys.to_string() } else { format!("{keys} keys, {values} values") };
     let state = match plan.state_bytes() {
         0 => String::new(),
@@ -109,9 +109,7 @@ fn verdict(findings: &Findings) -> String {
         let limit = if Some(largest) == window { ", the model's whole window" } else { "" };
         lines.push(format!("Largest context: {} tokens{limit}.", count(largest as u64)));
     }
-    if let Some(window) = window.filter(|&window| window < context_of(budget)) {
-        lines.push(format!("The context asked for is past the model's window of {} tokens.", count(window as u64)));
-    }
+    lines.extend(past_windows(&budget.plans));
     if budget.fits() {
         let spare = budget.plans.iter().filter(|plan| plan.sequence_bytes() > 0).map(|plan| {
             let whose = if budget.plans.len() > 1 { format!(" of {}", plan.spec().name) } else { String::new() };
@@ -126,17 +124,38 @@ fn verdict(findings: &Findings) -> String {
     lines.join("\n")
 }
 
+/// A line for each model whose context is longer than it was made for.
+pub(super) fn past_windows(plans: &[Plan]) -> impl Iterator<Item = String> {
+    let generating = (1..).zip(plans).filter(|(_, plan)| plan.sequence_bytes() > 0);
+    generating.filter_map(|(number, plan)| {
+        let context = plan.settings.context_tokens;
+        let window = count(plan.spec().window_tokens().filter(|&window| window < context)? as u64);
+        let number = (plans.len() > 1).then_some(number);
+        let whose = number.map_or("the model", |_| &plan.spec().name);
+        let offer = window::offer(plan.spec(), context, number);
+        Some(format!("The context asked for is past {whose}'s window of {window} tokens{offer}."))
+    })
+}
+
 fn ladder(findings: &Findings) -> String {
     if findings.gpu_origin.is_some() {
         let rows = findings.ladder.iter().map(|rung| {
-            let fits = if rung.fits() { "yes" } else { "no" };
-            [count(context_of(rung) as u64), size(rung.total_bytes()), size(rung.gpu_bytes()), fits.into()]
+            [
+                count(rung.context_tokens() as u64),
+                size(rung.total_bytes()),
+                size(rung.gpu_bytes()),
+                yes_or_no(rung.fits()),
+            ]
         });
         return table(&[">context", ">host", ">GPU", "fits"], rows);
     }
     let rows = findings.ladder.iter().map(|rung| {
-        let fits = if rung.fits() { "yes" } else { "no" };
-        [count(context_of(rung) as u64), size(summed_parts(rung)[1]), size(rung.total_bytes()), fits.into()]
+        [
+            count(rung.context_tokens() as u64),
+            size(summed_parts(rung)[1]),
+            size(rung.total_bytes()),
+            yes_or_no(rung.fits()),
+        ]
     });
     table(&[">context", ">cache", ">total", "fits"], rows)
 }

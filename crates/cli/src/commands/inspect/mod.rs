@@ -71,8 +71,8 @@ impl Args {
             return repository::show(&self.model, &models, fetched_bytes, self.memory, flags);
         }
         let spec = match self.quant {
-            Some(mix) => spec?.with_mix(mix)?,
-            None => spec?,
+            Some(mix) => flags.scaled(spec?)?.with_mix(mix)?,
+            None => flags.scaled(spec?)?,
         };
         let mut options = flags.options();
         if flags.kv_is_auto() {

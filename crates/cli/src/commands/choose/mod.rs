@@ -1,0 +1,75 @@
+mod current;
+mod files;
+mod row;
+mod text;
+
+use std::num::NonZeroUsize;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use tare_engine::Speeds;
+use tare_formats::Mix;
+
+use self::row::{Machine, Row};
+use crate::flags::Flags;
+use crate::{memory, output};
+
+const EXAMPLES: &str = "\
+Examples:
+  tare choose -c 32k                                        current Qwen models, in the memory that is free
+  tare choose unsloth/Qwen3-8B-GGUF Qwen/Qwen3-30B-A3B --memory 16GB -c 32k
+  tare choose ~/models --gpu-memory 12GB --kv auto --markdown
+
+No weight is fetched. Exits 1 if no row both runs and fits.";
+
+/// Set models and file types side by side, and say which to run
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// Hub repositories, folders, GGUFs or configs [default: a short list of current Qwen models]
+    #[arg(value_name = "MODEL")]
+    models: Vec<String>,
+    /// 8GB is 8×10⁹ bytes and 8GiB is 8×2³⁰ [default: what is free, within any cgroup limit]
+    #[arg(long, value_name = "SIZE", value_parser = memory::parse_memory)]
+    memory: Option<u64>,
+    /// Plan for a GPU of this size, whether or not there is one here [default: what is free on the device]
+    #[arg(long, value_name = "SIZE", value_parser = memory::parse_memory)]
+    gpu_memory: Option<u64>,
+    /// What the GPU is taken to read in a second
+    #[arg(long, value_name = "SIZE", default_value = "300GB", value_parser = memory::parse_memory)]
+    gpu_bandwidth: u64,
+    /// Only these file types
+    #[arg(long, value_name = "TYPE,...", value_delimiter = ',')]
+    quant: Vec<Mix>,
+    /// The best row is no slower than this many tokens a second, if it can be helped
+    #[arg(long, value_name = "N", default_value = "5")]
+    least_speed: NonZeroUsize,
+}
+
+impl Args {
+    pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+        let (options, gpu_memory_bytes, gpu_origin) = memory::gpu_target(flags.options(), self.gpu_memory)?;
+        let (memory_bytes, memory_origin) = memory::to_plan_against(self.memory)?;
+        let mut machine = Machine {
+            speeds: Speeds::new(&options, self.gpu_bandwidth as f64),
+            gpu_origin: options.settings.gpu.and(Some(gpu_origin)),
+            options,
+            memory_bytes,
+            memory_origin,
+            gpu_memory_bytes,
+            gpu_bytes_per_s: self.gpu_bandwidth,
+        };
+        let mut rows = Vec::new();
+        let mut errors = Vec::new();
+        for file in files::of(&self.models, &self.quant, flags)? {
+            Row::of(file, flags, &mut machine).map_or_else(|error| errors.push(error), |row| rows.push(row));
+        }
+        ensure!(!rows.is_empty(), errors.remove(0));
+        errors.iter().for_each(|error| output::note(format!("warning: left out: {error:#}")));
+
+        let least_speed = self.least_speed.get() as f64;
+        row::mark_best(&mut rows, least_speed);
+        if flags.json { output::json(&rows) } else { output::line(text::report(&rows, &machine, least_speed)) }?;
+        Ok(if rows.iter().any(|row| row.best) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+}
