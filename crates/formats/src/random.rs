@@ -52,7 +52,7 @@ impl Filler {
 fn pool(kind: BlockType, mean: f32, spread: f32, rng: &mut SmallRng) -> Vec<u8> {
     let Some(encode) = kind.encoder() else { return sifted_pool(kind, spread.max(mean), rng) };
     let uniform = |_| mean + spread * 3f32.sqrt() * rng.random_range(-1.0..1.0);
-    let values: Vec<f32> = (0..2048 * RUN_VALUES).map(uniform).collect();
+    let values: Vec<f32> = (0..512 * RUN_VALUES).map(uniform).collect();
     let mut pool = vec![0; kind.bytes(values.len())];
     encode(&values, &mut pool);
     pool

@@ -147,7 +147,8 @@ impl Plan {
             ..self.clone()
         };
         // Beside very small weights, the peak comes before they are loaded.
-        plan.runtime_bytes += (runtime::starting_bytes(&self.spec) + LINKED_BYTES).saturating_sub(plan.total_bytes());
+        let starting_bytes = runtime::starting_bytes(&self.spec) + LINKED_BYTES;
+        plan.runtime_bytes = plan.runtime_bytes.max(starting_bytes.saturating_sub(plan.weights_bytes()));
         Ok(plan)
     }
 

@@ -6,7 +6,9 @@ use tare_models::{FeedForward, Shape};
 use crate::settings::Settings;
 
 /// The program's code as far as it is run, its heap before any model, and the edges of a mapped file.
-const PROCESS_BYTES: u64 = 21_000_000;
+const PROCESS_BYTES: u64 = 19_500_000;
+/// The tokenizer's code, and its tables of Unicode.
+const TOKENIZER_BYTES: u64 = 1_500_000;
 /// A place in the tokenizer's two tables of tokens, and in its table of merges.
 const TOKEN_PLACE_BYTES: u64 = 66;
 const MERGE_PLACE_BYTES: u64 = 17;
@@ -31,15 +33,21 @@ const LAYER_BYTES: u64 = 8192;
 const GUESSER_BYTES: u64 = 2_000_000;
 
 pub(crate) fn bytes(spec: &Spec, shape: &Shape, settings: &Settings) -> u64 {
-    let text_bytes = tokenizer_bytes(spec).map_or(0, |bytes| bytes + MESSAGE_BYTES.max(CANDIDATE_BYTES * shape.vocab as u64));
+    let text_bytes =
+        tokenizer_bytes(spec).map_or(0, |bytes| bytes + MESSAGE_BYTES.max(CANDIDATE_BYTES * shape.vocab as u64));
     let slot_bytes = LAYER_BYTES * shape.layers.len() as u64;
-    PROCESS_BYTES + slot_bytes * settings.slots as u64 + text_bytes + THREAD_BYTES * settings.threads as u64 + record_bytes(shape)
+    PROCESS_BYTES
+        + slot_bytes * settings.slots as u64
+        + text_bytes
+        + THREAD_BYTES * settings.threads as u64
+        + record_bytes(shape)
 }
 
 /// The whole process's peak before the weights are loaded, as it builds the tokenizer or encodes the prompt.
 pub(crate) fn starting_bytes(spec: &Spec) -> u64 {
     let (tokens, merges) = spec.likely_tokenizer_size();
-    PROCESS_BYTES + tokenizer_bytes(spec).map_or(0, |bytes| bytes + PROMPT_BYTES.max(BUILDING_BYTES * (tokens + merges)))
+    PROCESS_BYTES
+        + tokenizer_bytes(spec).map_or(0, |bytes| bytes + PROMPT_BYTES.max(BUILDING_BYTES * (tokens + merges)))
 }
 
 /// Once it is built, where there is one.
@@ -48,7 +56,12 @@ fn tokenizer_bytes(spec: &Spec) -> Option<u64> {
     let kept = tokens.min(merges + UNMADE_TOKENS);
     // A hash table has a power of two of places, and fills seven in eight.
     let places = |entries: u64| (entries * 8 / 7).next_power_of_two();
-    (tokens > 0).then(|| TOKEN_PLACE_BYTES * places(kept) + MERGE_PLACE_BYTES * places(merges) + TOKEN_TEXT_BYTES * kept)
+    (tokens > 0).then(|| {
+        TOKENIZER_BYTES
+            + TOKEN_PLACE_BYTES * places(kept)
+            + MERGE_PLACE_BYTES * places(merges)
+            + TOKEN_TEXT_BYTES * kept
+    })
 }
 
 /// It has no tokenizer, and borrows the model's threads where that has any.

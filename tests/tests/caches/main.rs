@@ -3,6 +3,7 @@
 mod bytes;
 mod rows;
 mod scoring;
+mod shaped;
 mod soundness;
 
 use std::path::Path;

@@ -7,7 +7,7 @@ use tempfile::TempDir;
 use crate::{TIERED, VOCAB, WINDOW, every_pair, exact_kernels, fresh, load, logits, options, text};
 
 /// A copy of a fixture in which `gain` multiplies each row of each tensor.
-fn scaled(model: &str, gain: impl Fn(&str, usize) -> f32) -> TempDir {
+pub fn scaled(model: &str, gain: impl Fn(&str, usize) -> f32) -> TempDir {
     let copy = copy_of(model);
     let path = copy.path().join("model.safetensors");
     let mut tensors = safetensors::load(&path, &Device::Cpu).unwrap();

@@ -60,3 +60,10 @@ fn prefill_on_either_path_costs_what_the_type_costs() {
         assert!(error < 0.02 + 1.2 * cost, "{types:?}, {kernel}: {error}, and the type costs {cost}");
     }
 }
+
+#[test]
+fn the_tuned_path_refuses_a_shaped_cache() {
+    let engine = load("dense", &options(Kernel::Tuned, "t3", 4));
+    let refusal = engine.sequence_as(["s3".parse().unwrap(); 2]).err().unwrap();
+    assert!(refusal.to_string().contains("no s4, s3 or s2"), "{refusal}");
+}

@@ -1,4 +1,8 @@
-use crate::{json, refuses, succeeds};
+use std::collections::HashSet;
+
+use serde_json::Value;
+
+use crate::{json, name, refuses, succeeds};
 
 #[test]
 fn dense_stands_beside_moe() {
@@ -40,4 +44,44 @@ fn zero_skips_a_phase() {
 fn a_run_that_cannot_be_timed_is_refused() {
     refuses(&["bench", "dense", "-p", "60", "-n", "1", "-d", "5", "-c", "64"], &["65", "64"]);
     refuses(&["bench", "dense", "./absent.gguf", "-p", "1", "-n", "1"], &["absent.gguf"]);
+}
+
+#[test]
+fn lists_give_a_row_for_each_combination_and_they_take_turns() {
+    let folder = tempfile::tempdir().unwrap();
+    let plot = folder.path().join("speed.svg");
+    let lists = ["-d", "0,150", "--kv", "f16,s4", "-t", "1,2", "--batch", "1,3"];
+    let ran =
+        succeeds(&[&["bench", "dense", "-p", "4", "-n", "2", "--json", "--plot", name(&plot)], &lists[..]].concat());
+    let rows: Vec<Value> = serde_json::from_str(&ran.stdout).unwrap();
+    let settings = |row: &Value| ["kv", "threads", "batch", "depth"].map(|key| row[key].to_string()).join(" ");
+    assert_eq!(rows.iter().map(settings).collect::<HashSet<_>>().len(), 16);
+    assert_eq!([0, 15].map(|index| settings(&rows[index])), ["\"f16\" 1 1 0", "\"s4\" 2 3 150"]);
+    for row in &rows {
+        let samples = row["samples"].as_array().unwrap();
+        let mut rates = Vec::from_iter(samples.iter().map(|sample| sample["decode_tokens_per_s"].as_f64().unwrap()));
+        rates.sort_by(f64::total_cmp);
+        assert_eq!((rates.len(), &row["decode_tokens_per_s"]), (3, &rates[1].into()));
+        assert!(
+            row["quant"] == "BF16" && row["random_weights"] == false && row["version"] == env!("CARGO_PKG_VERSION")
+        );
+    }
+    assert!(ran.stderr.find("turn 1 of 3, row 16").unwrap() < ran.stderr.find("turn 2 of 3, row 1 ").unwrap());
+    let svg = std::fs::read_to_string(plot).unwrap();
+    for words in ["already in the cache", "dense, BF16, cache s4, threads 2, batch 3", "own weights"] {
+        assert!(svg.contains(words), "{words}: {svg}");
+    }
+    refuses(&["run", "dense", "Hi", "-t", "1,2"], &["only `tare bench`"]);
+}
+
+#[test]
+fn the_table_says_what_was_run() {
+    let arguments =
+        ["bench", "dense/config.json", "--random-weights", "--quant", "IQ4_NL", "-p", "1", "-n", "1", "--kv", "t8"];
+    let text = succeeds(&arguments).stdout;
+    let processor = json(&arguments)[0]["processor"].take();
+    for words in ["IQ4_NL", "Random weights", "cache t8", "–", env!("CARGO_PKG_VERSION"), processor.as_str().unwrap()]
+    {
+        assert!(text.contains(words), "{words}: {text}");
+    }
 }

@@ -62,7 +62,8 @@ fn with_every_cache_full_the_peak_is_under_the_plan_and_near_it() {
         let (ran, seen_bytes) = watched(fit.args(flags.split(' ')).spawn().unwrap());
         let report: Value = serde_json::from_str(&ran.stdout).unwrap();
         let number = |value: &Value| value.as_u64().unwrap();
-        let (planned, peak) = (number(&report["total_bytes"]), number(&report["peak_rss_bytes"]).max(seen_bytes));
+        let (planned, peak) =
+            (number(&report["measured"]["planned_bytes"]), number(&report["peak_rss_bytes"]).max(seen_bytes));
         assert!(peak <= planned && planned - peak <= SLACK_BYTES, "{shape} {flags}: {peak} of {planned}");
         assert!(number(&report["models"][0][format!("{part}_bytes")]) > planned - peak, "{part} is too small to tell");
         assert_eq!((ran.status, &report["measured"]["within_plan"]), (Some(0), &true.into()));
@@ -93,7 +94,8 @@ fn with_a_guesser_the_peak_is_under_the_plan_and_near_it() {
     let (ran, seen_bytes) = watched(fit.args(["--draft", name(&folder), "--draft-tokens", "63"]).spawn().unwrap());
     let report: Value = serde_json::from_str(&ran.stdout).unwrap_or_else(|_| panic!("{ran:?}"));
     let number = |value: &Value| value.as_u64().unwrap();
-    let (planned, peak) = (number(&report["total_bytes"]), number(&report["peak_rss_bytes"]).max(seen_bytes));
+    let (planned, peak) =
+        (number(&report["measured"]["planned_bytes"]), number(&report["peak_rss_bytes"]).max(seen_bytes));
     assert!(peak <= planned && planned - peak <= SLACK_BYTES, "{peak} of {planned}");
     for part in ["weights_bytes", "cache_bytes", "journal_bytes"] {
         assert!(number(&report["models"][0]["draft"][part]) > planned - peak, "{part} is too small to tell");

@@ -120,3 +120,27 @@ fn kv_and_fit_show_every_part_of_a_tiered_cache() {
     let figures: Vec<u64> = shown.lines().skip(1).take_while(|line| !line.is_empty()).map(last_figure).collect();
     assert_eq!((figures[..9].iter().sum::<u64>(), &figures[9..]), (91_680, &[91_680][..]), "{shown}");
 }
+
+#[test]
+fn intervals_narrow_with_more_text_and_rows_too_close_to_tell_are_named() {
+    let text = prose(400);
+    let flags = |passages| ["--kv", "f16,q8_0,t8,t2", "-c", "400", "--pass-keys", "0", "--passages", passages];
+    let [few, many] = ["1", "16"].map(|passages| rows(&text, &flags(passages)));
+    let width = |row: &Value| {
+        let [low, high]: [f64; 2] = serde_json::from_value(row["perplexity_change_interval"].clone()).unwrap();
+        assert!((low..high).contains(&row["perplexity_change"].as_f64().unwrap()), "{row}");
+        high - low
+    };
+    assert!(width(&many[3]) < width(&few[3]), "{} {}", many[3], few[3]);
+    assert!(many[3]["kl_mean_interval"][0].as_f64() > many[1]["kl_mean_interval"][1].as_f64());
+    assert_eq!(many[3]["too_close"], serde_json::json!([]));
+
+    // A random model's perplexity is as likely to fall as to rise, and these two differ in little but their noise.
+    let arguments = ["--kv", "t8,t4,s4/t4", "-c", "160", "--pass-keys", "0"];
+    let close = rows(&text, &arguments);
+    assert!(close[0]["perplexity_passages_needed"].as_u64() > Some(1), "{close:?}");
+    assert!(close[1]["too_close"].as_array().unwrap().iter().any(|other| other["kv"] == "s4/t4"), "{close:?}");
+    let ran = succeeds(&[&["eval", "dense", "--text", name(&file(text))], &arguments[..]].concat());
+    assert!(ran.stdout.contains("more --passages to tell, by perplexity, f16 from t8") && ran.stdout.contains('±'));
+    assert!(ran.stderr.contains("scoring: 640 of 640 tokens") && ran.stderr.lines().count() > 2, "{ran:?}");
+}

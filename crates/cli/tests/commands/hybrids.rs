@@ -21,7 +21,7 @@ fn kv_sets_each_layers_state_beside_the_formula() {
     assert_eq!([&report["state_bytes"], &report["bytes_per_token"]], [STATE_BYTES, TOKEN_BYTES]);
     assert_eq!([&report["formula_bytes"], &report["used_bytes"]], [STATE_BYTES + 3 * TOKEN_BYTES; 2]);
     assert_eq!((&report["match"], &report["bits_per_value"]), (&json!(true), &json!(16.0)));
-    assert!(succeeds(&["kv", "hybrid", "###"]).stdout.contains("layer 2, recurrent"));
+    assert!(succeeds(&["kv", "hybrid", "###"]).stdout.contains("layers 0–2, recurrent"));
 }
 
 #[test]

@@ -96,3 +96,19 @@ fn a_window_is_a_ring_that_stops_growing() {
     assert!(stderr.contains("stay in f16"), "{stderr}");
     assert!(table.lines().any(|line| line.starts_with("keys") && line.ends_with("4,096")), "{table}");
 }
+
+#[test]
+fn random_weights_check_a_shape_with_no_prompt_and_equal_layers_share_a_row() {
+    for model in ["hybrid-moe", "window", "fp8"] {
+        let real = json(&["kv", model, &"7".repeat(200), "--kv", "q8_0/f16", "--cache-type-k", "f32"]);
+        let random = json(&["kv", &format!("{model}/config.json"), "--random-weights", "--kv", "f32/f16"]);
+        assert_eq!([&random["layers"], &random["match"]], [&real["layers"], &true.into()], "{model}");
+    }
+    let shown = succeeds(&["kv", "dense/config.json", "--random-weights", "--tokens", "205", "--kv", "t4"]).stdout;
+    assert!(
+        shown.contains("layers 0–1 ") && shown.contains("window of 140") && shown.contains("128 of these 205"),
+        "{shown}"
+    );
+    refuses(&["kv", "dense/config.json", "--random-weights", "Hi"], &["tokenizer", "--tokens"]);
+    refuses(&["kv", "dense/config.json", "--random-weights", "--tokens", "9", "-c", "8"], &["9 tokens", "8"]);
+}

@@ -44,3 +44,21 @@ fn nan_is_an_error_and_leaves_no_half_file() {
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
     refuses(&["run", name(&model), "Hi"], &["modèle copy", "not finite"]);
 }
+
+#[test]
+fn the_yarn_flag_gives_what_transformers_makes_of_it_in_a_config() {
+    let model = tare_tests::copy_of("yarn");
+    let path = model.path().join("config.json");
+    let mut config: serde_json::Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    config["rope_parameters"] = serde_json::json!({"rope_theta": 10_000.0});
+    config["max_position_embeddings"] = 1024.into();
+    fs::write(path, config.to_string()).unwrap();
+    let error = |model: &str, flags: &[&str]| {
+        let out = file("");
+        let logits = ["logits", model, "--tokens", "yarn/tokens.txt", "--out", name(&out), "--kv", "f32"];
+        json(&[&logits[..], &["--kernel", "scalar"], flags].concat());
+        worst_error(&read_f32(out.path()), &expected_logits("yarn"))
+    };
+    assert!(error(name(&model), &["--yarn", "4"]) < 1e-4 && error("yarn/model.gguf", &["--yarn", "4"]) < 1e-4);
+    assert!(error(name(&model), &[]) > 1e-2 && error(name(&model), &["--yarn", "4", "--yarn-orig-ctx", "64"]) > 1e-2);
+}

@@ -1,8 +1,10 @@
 //! The binary, run as a user would run it, from the fixtures' folder.
 
+mod advice;
 mod bad_input;
 mod bench;
 mod bound;
+mod choose;
 mod draft;
 mod eval;
 mod fit;

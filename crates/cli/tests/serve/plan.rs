@@ -87,3 +87,18 @@ fn the_ledger_follows_each_models_cache() {
     assert_eq!(server.metric("tare_completion_tokens_total{model=\"d\"}"), 11.0);
     assert_eq!(server.metric(r#"tare_slots{model="a/\"b\""}"#), 2.0);
 }
+
+#[test]
+fn each_model_can_have_its_own_context_and_cache_type() {
+    let arguments = ["dense", "scripted", "--slots", "2", "--for", "2:ctx=512,kv=s4"];
+    let served = memory(&arguments);
+    assert_eq!([sizes(&served, 0), sizes(&served, 1)], [[2, 32_768, 32_768], [2, 512, 2 * 576]]);
+    let fit = tare(&[&["fit", "--serve", "--json", "--device", "cpu"], &arguments[..]].concat()).output().unwrap();
+    let fit: Value = serde_json::from_slice(&fit.stdout).unwrap();
+    assert_eq!(
+        json!([fit["total_bytes"], fit["models"][0]["kv"], fit["models"][1]["kv"]]),
+        json!([total(&served), "f16", "s4"])
+    );
+    let wrong = tare(&["serve", "dense/model.gguf", "--port", "0", "--for", "1:quant=Q4_0"]).output().unwrap();
+    assert!(wrong.status.code() == Some(2) && String::from_utf8_lossy(&wrong.stderr).contains("not Q4_0"), "{wrong:?}");
+}

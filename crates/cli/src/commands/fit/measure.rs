@@ -50,7 +50,7 @@ pub(super) fn peak(budget: &Budget, flags: &Flags, options: &Options) -> Result<
     let device = options.resolved()?.device;
     let on_host = |plan: &Plan| {
         let stand_in = if device == Device::Cpu { plan.gpu_bytes() } else { 0 };
-        backing(plan.spec()).host_bytes(plan).saturating_add(stand_in)
+        backing(plan.spec()).host_bytes(plan).saturating_add(stand_in) - absent_tokenizer_bytes(plan)
     };
     let planned_bytes = budget.plans.iter().map(on_host).fold(0, u64::saturating_add);
     if let Some(free) = FreeMemory::now().filter(|free| free.bytes < planned_bytes) {
@@ -121,6 +121,14 @@ pub(super) fn peak(budget: &Budget, flags: &Flags, options: &Options) -> Result<
         within_plan: peak_rss_bytes <= planned_bytes && gpu_used_bytes <= gpu_planned_bytes,
         random_weights: !specs().all(is_on_disk),
     }))
+}
+
+/// What the plan has for the tokenizer of a model that is not at hand, and so gets none.
+fn absent_tokenizer_bytes(plan: &Plan) -> u64 {
+    let mut bare = plan.spec().clone();
+    bare.tokenizer_size = Some((0, 0));
+    let runtime = |spec: &Spec| Plan::new(spec, &plan.settings).map_or(0, |plan| plan.runtime_bytes());
+    if is_on_disk(&bare) { 0 } else { runtime(plan.spec()).saturating_sub(runtime(&bare)) }
 }
 
 /// The first call stands for a prompt, and later ones for a chat's messages. Digits cost the most, as each is a word.
