@@ -30,6 +30,8 @@ pub struct State {
     pub corrupt_bodies: usize,
     /// Between the pieces of a body.
     pub pause: Duration,
+    /// What `main` means, where that is not [`COMMIT`].
+    later_commit: Option<&'static str>,
     /// Each file's, once it has been asked for.
     etags: BTreeMap<String, String>,
     pub requests: Vec<Request>,
@@ -130,25 +132,33 @@ pub fn etag(name: &str, bytes: &[u8]) -> String {
 }
 
 impl State {
+    /// Moves `main` to a commit in which one file is new or changed.
+    pub fn push(&mut self, commit: &'static str, name: &str, bytes: Vec<u8>) {
+        self.later_commit = Some(commit);
+        self.files.insert(name.into(), Arc::new(bytes));
+        self.etags.remove(name);
+    }
+
     /// The status with any headers, a body, and the part of it to send.
     fn reply(&mut self, request: &Request) -> (String, Arc<Vec<u8>>, std::ops::Range<usize>) {
         let bare = |head: &str| (head.to_owned(), Arc::default(), 0..0);
+        let commit = self.later_commit.unwrap_or(COMMIT);
         if self.token.as_ref().is_some_and(|token| request.authorization != Some(format!("Bearer {token}"))) {
             return bare("401 Unauthorized");
         }
         if request.path == format!("/api/models/{REPOSITORY}/revision/main") {
             let siblings: Vec<_> = self.files.keys().map(|name| serde_json::json!({ "rfilename": name })).collect();
-            let body = serde_json::json!({ "sha": COMMIT, "siblings": siblings }).to_string().into_bytes();
+            let body = serde_json::json!({ "sha": commit, "siblings": siblings }).to_string().into_bytes();
             let span = 0..body.len();
             return ("200 OK".into(), Arc::new(body), span);
         }
-        let resolved = request.path.strip_prefix(&format!("/{REPOSITORY}/resolve/{COMMIT}/"));
+        let resolved = request.path.strip_prefix(&format!("/{REPOSITORY}/resolve/{commit}/"));
         let name = resolved.or(request.path.strip_prefix("/files/"));
         let Some((name, file)) = name.and_then(|name| self.files.get_key_value(name)) else {
             return bare("404 Not Found");
         };
         let etag = self.etags.entry(name.clone()).or_insert_with(|| etag(name, file));
-        let etag = format!("\"{etag}\"\r\nX-Repo-Commit: {COMMIT}");
+        let etag = format!("\"{etag}\"\r\nX-Repo-Commit: {commit}");
         if let (Some(target), Some(_)) = (&self.redirect, resolved) {
             return bare(&format!("302 Found\r\nX-Linked-ETag: {etag}\r\nLocation: {target}/files/{name}"));
         }

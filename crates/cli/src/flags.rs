@@ -31,7 +31,7 @@ pub struct Flags {
     /// `bench` takes a list [default: the physical cores that this process may use]
     #[arg(short, long, global = true, value_name = "N", value_delimiter = ',', action = clap::ArgAction::Set)]
     pub threads: Vec<NonZeroUsize>,
-    /// Cache capacity in tokens; 32k is 32768 [default: 4096]
+    /// Cache capacity in tokens; 32k is 32768 [default: 4096; for `run`, up to 32k as the model and memory allow]
     #[arg(short = 'c', long = "ctx", visible_alias = "ctx-size", global = true, value_name = "N")]
     #[arg(value_parser = positive_tokens)]
     every_ctx: Vec<usize>,

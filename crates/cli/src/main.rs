@@ -48,6 +48,7 @@ Examples:
   tare eval Qwen/Qwen3-0.6B --text book.txt --kv f16,q8_0,t4
   tare bench dense.gguf moe.gguf
   tare quantize Qwen/Qwen3-0.6B small.gguf --type Q4_K_M
+  tare list
   tare serve Qwen/Qwen3-0.6B --memory 4GB
 
 Results go to stdout; progress and warnings go to stderr.

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use tare_engine::{Admission, Backing, Builder, Engine, Options, Split};
-use tare_formats::{HubSettings, Source, Spec};
+use tare_formats::{HubSettings, Progress, Source, Spec};
 use tare_plan::Audit;
 use tare_text::Tokenizer;
 
@@ -100,11 +100,16 @@ pub fn admitted(name: &str, flags: &Flags, options: &Options) -> Result<(Source,
     Ok((if let Source::Hub(_) = source { download(&source)? } else { source }, admission))
 }
 
-/// The model's files on this machine, with a progress bar for each that has to be fetched.
+/// The model's files on this machine.
 fn download(source: &Source) -> Result<Source> {
+    with_progress(|progress| source.fetch(progress))
+}
+
+/// Shows a bar for each file that `fetch` has to download.
+pub fn with_progress<T>(fetch: impl FnOnce(&mut Progress) -> tare_formats::Result<T>) -> Result<T> {
     let style = ProgressStyle::with_template("{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {eta}")?;
     let mut current: Option<(String, ProgressBar)> = None;
-    let source = source.fetch(&mut |file, done, total| {
+    let fetched = fetch(&mut |file, done, total| {
         current.take_if(|(shown, _)| shown != file);
         let (_, bar) = current.get_or_insert_with(|| {
             let bar = ProgressBar::new(total).with_style(style.clone()).with_finish(ProgressFinish::Abandon);
@@ -118,5 +123,5 @@ fn download(source: &Source) -> Result<Source> {
         });
         bar.set_position(done);
     })?;
-    Ok(source)
+    Ok(fetched)
 }

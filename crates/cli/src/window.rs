@@ -1,8 +1,36 @@
-//! A context that is longer than its model was made for.
+//! A context against the window that its model was made for.
 
+use anyhow::Result;
+use tare_engine::{Memory, Options};
 use tare_formats::Spec;
+use tare_plan::Budget;
 
+use crate::flags::Flags;
+use crate::output::note;
 use crate::table::count;
+
+/// The most that a conversation gets unasked.
+const ROOMY_TOKENS: usize = 32 << 10;
+const TOKEN_STEP: usize = 1024;
+
+/// Where no context is given: the longest that the model and nine tenths of free memory allow, from the default up to
+/// [`ROOMY_TOKENS`]. A cache's pages cost nothing until tokens reach them.
+pub fn roomy_context(spec: &Spec, flags: &Flags, options: &Options) -> Result<usize> {
+    let least = options.settings.context_tokens;
+    let most = spec.window_tokens().unwrap_or(least).clamp(least, ROOMY_TOKENS);
+    let free = Memory::free(options)?;
+    let plans = vec![flags.plan(spec, &options.resolved()?.settings)?];
+    let budget = Budget { plans, memory_bytes: free.host_bytes / 10 * 9, gpu_memory_bytes: free.gpu_bytes / 10 * 9 };
+    let fitting = budget.max_context();
+    let tokens = if fitting >= most { most } else { least.max(fitting / TOKEN_STEP * TOKEN_STEP) };
+    let limit = match spec.window_tokens() {
+        _ if tokens < most => ", for want of free memory",
+        Some(window) if window == tokens => ", the model's whole window",
+        _ => "",
+    };
+    note(format!("context: {} tokens{limit}; -c sets another", count(tokens as u64)));
+    Ok(tokens)
+}
 
 /// The smallest whole factor of YaRN that reaches `context`, where the window does not.
 pub fn yarn_factor(spec: &Spec, context: usize) -> Option<usize> {

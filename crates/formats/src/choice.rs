@@ -102,6 +102,12 @@ pub(crate) fn nearest_to_default(names: &[String]) -> Option<&str> {
     }
 }
 
+/// The type that picks a GGUF among `names`, or if none does, its whole name.
+pub(crate) fn shortest_tag(names: &[String], file: &str) -> String {
+    let picks = |kind: &&str| entry_file("", names, Some(kind)).is_ok_and(|found| found == file);
+    TYPES_BY_NEARNESS.into_iter().find(picks).map_or(file.into(), str::to_ascii_uppercase)
+}
+
 pub(crate) fn is_named_by(name: &str, tag: &str) -> bool {
     has_word(&stem(name), &stem(tag))
 }

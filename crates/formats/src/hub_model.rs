@@ -30,6 +30,25 @@ struct Cached {
     spec: Spec,
 }
 
+#[doc(hidden)]
+pub struct Latest<'a> {
+    model: &'a HubModel,
+    listing: Listing,
+    entry: String,
+    pub spec: Spec,
+    /// Its weights are here already.
+    pub is_cached: bool,
+    /// The commit at which the cache has it instead.
+    pub earlier_commit: Option<String>,
+}
+
+impl Latest<'_> {
+    /// Downloads the files that have changed, makes the model's name mean them, and returns the first.
+    pub fn fetch(&self, progress: &mut Progress<'_>) -> Result<PathBuf> {
+        self.model.download(&Client::new(self.model.settings.clone()), &self.listing, &self.entry, progress)
+    }
+}
+
 enum Place {
     Cache(Box<Cached>),
     Hub { listing: Listing, entry: String },
@@ -81,16 +100,49 @@ impl HubModel {
     pub(crate) fn fetch(&self, progress: &mut Progress<'_>) -> Result<PathBuf> {
         let client = Client::new(self.settings.clone());
         let has_text = |cached: &Cached| cached.spec.format == Format::Gguf || tokenizer_files(&cached.path).is_some();
-        let (listing, entry) = match self.locate(&client, has_text)? {
-            Place::Cache(cached) => return Ok(cached.path),
-            Place::Hub { listing, entry } => (listing, entry),
-        };
-        let entry = entry.as_str();
+        match self.locate(&client, has_text)? {
+            Place::Cache(cached) => Ok(cached.path),
+            Place::Hub { listing, entry } => self.download(&client, &listing, &entry, progress),
+        }
+    }
+
+    /// The model as the hub has it now, whatever the cache holds.
+    #[doc(hidden)]
+    pub fn latest(&self) -> Result<Latest<'_>> {
+        let opener = Opener { client: Client::new(self.settings.clone()) };
+        let hub = self.hub();
+        let listing = hub.list(&opener.client, Patience::Retries)?;
+        let entry = self.entry(&listing.files)?.to_owned();
+        self.warn_of_other_type(&entry, "the repository");
+        let path = Some(hub.snapshot_of(&listing.commit).join(&entry)).filter(|_| stays_inside(&entry));
+        let cached = path.and_then(|path| open::at(&opener, &Location::Path(path)).ok());
+        let cached = cached.filter(|spec| spec.format != Format::Config && spec.incomplete.is_none());
+        let is_cached = cached.is_some();
+        let spec = cached.map_or_else(|| open::at(&opener, &Location::Url(hub.url(&listing.commit, &entry))), Ok)?;
+        let earlier_commit = hub.snapshot().and_then(|it| Some(it.file_name()?.to_str()?.to_owned()));
+        let earlier_commit =
+            earlier_commit.filter(|commit| *commit != listing.commit && self.cached_at(&entry).is_some());
+        Ok(Latest { model: self, listing, entry, spec, is_cached, earlier_commit })
+    }
+
+    fn warn_of_other_type(&self, entry: &str, choices: &str) {
+        if self.tag.is_none() && choice::is_other_than_default(entry) {
+            log::warn!("{self}: {choices} has no {DEFAULT_TAG}, so this is the nearest: {}", printable(entry));
+        }
+    }
+
+    fn download(
+        &self,
+        client: &Client,
+        listing: &Listing,
+        entry: &str,
+        progress: &mut Progress<'_>,
+    ) -> Result<PathBuf> {
         if entry == CONFIG {
             return Err(no_weights(&format!("{self} (no safetensors or GGUF)")));
         }
         let hub = self.hub();
-        let mut fetch = |file: &str| hub.fetch(&client, &listing.commit, file, progress);
+        let mut fetch = |file: &str| hub.fetch(client, &listing.commit, file, progress);
         // Weights come last, so that a model whose weights are whole is whole.
         if !choice::is_gguf(entry) {
             let has = |name: &&str| listing.files.iter().any(|file| file == name);
@@ -108,6 +160,7 @@ impl HubModel {
         for shard in shards {
             fetch(&shard)?;
         }
+        hub.carry_over(client, listing);
         hub.point_at(&listing.commit)?;
         Ok(path)
     }
@@ -139,9 +192,7 @@ impl HubModel {
             Place::Cache(cached) => (&cached.entry, "the cache"),
             Place::Hub { entry, .. } => (entry, "the repository"),
         };
-        if self.tag.is_none() && choice::is_other_than_default(entry) {
-            log::warn!("{self}: {choices} has no {DEFAULT_TAG}, so this is the nearest: {}", printable(entry));
-        }
+        self.warn_of_other_type(entry, choices);
         Ok(match place {
             // As for any cached model, a newer commit is no reason to download it again.
             Place::Hub { ref entry, .. } if choice::is_gguf(entry) => self.cached_at(entry).map_or(place, Place::Cache),

@@ -5,6 +5,7 @@
 
 mod checkpoint;
 mod choice;
+mod collection;
 mod conversion;
 mod gguf;
 mod hub_model;
@@ -22,8 +23,9 @@ mod spec;
 mod text;
 mod weights;
 
+pub use collection::{Collection, Kept};
 pub use conversion::Conversion;
-pub use hub_model::HubModel;
+pub use hub_model::{HubModel, Latest};
 pub use mix::Mix;
 #[allow(deprecated)]
 pub use released::{Blueprint, DecoderShape, Expected, Family, Part, Slot};

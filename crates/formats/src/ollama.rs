@@ -1,12 +1,15 @@
 //! Finds a model's GGUF in Ollama's store.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::path::PathBuf;
 
 use tare_files::{Location, Opener};
-use tare_hub::{Error, Result, optional, stays_inside};
+use tare_hub::{Error, Result, files_under, optional, stays_inside};
 
 const MODEL_LAYER: &str = "application/vnd.ollama.image.model";
+/// What a name with no, one and two slashes leaves out.
+const DEFAULTS: [&str; 3] = ["registry.ollama.ai/library/", "registry.ollama.ai/", ""];
 
 pub(crate) struct Files {
     pub manifest: PathBuf,
@@ -17,18 +20,12 @@ pub(crate) struct Files {
 pub(crate) fn find(name: &str) -> Result<Files> {
     let shown = format!("ollama:{name}");
     let (model, tag) = name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, "latest"));
-    let defaults = ["registry.ollama.ai/library/", "registry.ollama.ai/", ""][model.matches('/').count().min(2)];
+    let defaults = DEFAULTS[model.matches('/').count().min(2)];
     let relative = format!("{defaults}{model}/{tag}");
     if model.is_empty() || tag.is_empty() || !stays_inside(&relative) {
         return Err(Error::invalid(shown, "not an Ollama name, such as `ollama:qwen2.5:7b`"));
     }
-    let stores = match env::var_os("OLLAMA_MODELS").filter(|store| !store.is_empty()) {
-        Some(store) => vec![PathBuf::from(store)],
-        None => {
-            let home = env::home_dir().map(|home| home.join(".ollama/models"));
-            home.into_iter().chain([PathBuf::from("/usr/share/ollama/.ollama/models")]).collect()
-        }
-    };
+    let stores = stores();
     for store in &stores {
         let manifest = Location::Path(relative.split('/').fold(store.join("manifests"), any_case));
         let Some(stream) = optional(Opener::default().open(&manifest))? else { continue };
@@ -43,6 +40,28 @@ pub(crate) fn find(name: &str) -> Result<Files> {
     }
     let cause = format!("not in the Ollama store at {}; pull it, or set OLLAMA_MODELS", stores[0].display());
     Err(Error::missing(shown, cause))
+}
+
+fn stores() -> Vec<PathBuf> {
+    match env::var_os("OLLAMA_MODELS").filter(|store| !store.is_empty()) {
+        Some(store) => vec![PathBuf::from(store)],
+        None => {
+            let home = env::home_dir().map(|home| home.join(".ollama/models"));
+            home.into_iter().chain([PathBuf::from("/usr/share/ollama/.ollama/models")]).collect()
+        }
+    }
+}
+
+/// Each model's name as commands take it, with its GGUF. One that has none, such as a cloud model, is left out.
+pub(crate) fn all() -> BTreeMap<String, PathBuf> {
+    let manifests = stores().into_iter().flat_map(|store| files_under(&store.join("manifests"), 0));
+    let found = manifests.filter_map(|manifest| {
+        let (model, tag) = manifest.rsplit_once('/')?;
+        let model = DEFAULTS.iter().find_map(|default| model.strip_prefix(default))?;
+        let name = format!("{model}:{tag}");
+        Some((format!("ollama:{name}"), find(&name).ok()?.model))
+    });
+    found.collect()
 }
 
 /// Ollama's names ignore letter case.

@@ -59,6 +59,22 @@ pub(super) fn into_cache(
     }
 }
 
+/// Links a commit's file to the blob that `earlier` links to, if the hub says that they are the same.
+pub(super) fn link_if_same(
+    client: &Client,
+    url: &str,
+    earlier: &Path,
+    repository: &Path,
+    commit: &str,
+    file: &str,
+) -> Option<()> {
+    let pointer = Some(repository.join("snapshots").join(commit).join(file)).filter(|pointer| !pointer.exists())?;
+    let target = earlier.read_link().ok().filter(|_| !super::settings::is_set("HF_HUB_DISABLE_SYMLINKS"))?;
+    let name = Etag::of(&client.request(url, Ask::Head).ok()?).filter(|etag| target.ends_with(&etag.text))?.text;
+    fs::create_dir_all(pointer.parent()?).ok()?;
+    link(&repository.join("blobs").join(&name), &name, &pointer, file).ok()
+}
+
 /// Takes the lock that `huggingface_hub` takes. `None` on a file system that has no locks.
 fn lock(path: &Path, shown: &str) -> Option<same_file::Handle> {
     loop {

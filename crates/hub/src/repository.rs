@@ -62,7 +62,22 @@ impl Repository<'_> {
         }
         let folder = self.folder();
         download::into_cache(client, &self.url(commit, file), &folder, commit, file, progress)?;
-        Ok(folder.join("snapshots").join(commit).join(file))
+        Ok(self.snapshot_of(commit).join(file))
+    }
+
+    /// Gives `listing`'s commit those files of the revision's earlier one that have not changed, so that its other models
+    /// are still found. It downloads nothing, and a file that cannot be asked about stays behind.
+    pub fn carry_over(&self, client: &Client, listing: &Listing) {
+        let Some(earlier) = self.snapshot() else { return };
+        for file in files_under(&earlier, 0).iter().filter(|file| listing.files.contains(file)) {
+            let url = self.url(&listing.commit, file);
+            download::link_if_same(client, &url, &earlier.join(file), &self.folder(), &listing.commit, file);
+        }
+    }
+
+    /// The cache's folder for a commit, whether or not it exists.
+    pub fn snapshot_of(&self, commit: &str) -> PathBuf {
+        self.folder().join("snapshots").join(commit)
     }
 
     /// Makes the revision mean `commit` in the cache.
@@ -104,7 +119,7 @@ impl Repository<'_> {
 }
 
 /// Relative names, with `/` between folders as on the hub.
-fn files_under(folder: &Path, depth: usize) -> Vec<String> {
+pub fn files_under(folder: &Path, depth: usize) -> Vec<String> {
     let mut files = Vec::new();
     for entry in folder.read_dir().into_iter().flatten().flatten() {
         let (path, name) = (entry.path(), entry.file_name().to_string_lossy().into_owned());

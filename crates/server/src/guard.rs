@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::header::{AUTHORIZATION, HOST, ORIGIN, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::header::{ACCEPT, AUTHORIZATION, HOST, ORIGIN, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
@@ -14,7 +14,7 @@ use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use crate::api::Refusal;
-use crate::{Error, Result};
+use crate::{Error, Result, page};
 
 const ANY: &str = "*";
 
@@ -99,13 +99,17 @@ pub(crate) async fn check_site(State(guard): State<Arc<Guard>>, request: Request
 pub(crate) async fn check_key(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
     let path = request.uri().path();
     let matches = |key: &String| given_keys(request.headers()).any(|given| given.ct_eq(key.as_bytes()).into());
-    if path == "/health" || guard.access.api_key.as_ref().is_none_or(matches) {
+    if path == "/health" || page::is_part(path) || guard.access.api_key.as_ref().is_none_or(matches) {
         return next.run(request).await;
     }
-    // A browser then asks its user for the key, as the password.
-    let challenge = if path.starts_with("/v1") { "Bearer" } else { "Basic realm=\"tare\"" };
+    let challenge = [(WWW_AUTHENTICATE, "Bearer")];
+    let accepted = request.headers().get(ACCEPT).and_then(|types| types.to_str().ok()).unwrap_or_default();
+    if path == "/" && accepted.contains("text/html") {
+        // The page has a field for the key.
+        return (StatusCode::UNAUTHORIZED, challenge, page::index()).into_response();
+    }
     let refusal = Refusal::new(StatusCode::UNAUTHORIZED, "invalid_api_key", "the API key is missing or wrong");
-    ([(WWW_AUTHENTICATE, challenge)], refusal).into_response()
+    (challenge, refusal).into_response()
 }
 
 /// Anthropic's clients send `x-api-key`, and may send another key in `Authorization` beside it.

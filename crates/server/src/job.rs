@@ -50,6 +50,8 @@ pub struct Rules {
     pub top_logprobs: Option<usize>,
     /// Report them for the prompt's tokens too.
     pub scores_prompt: bool,
+    /// Report how far the prompt has been read, before the first token.
+    pub reports_reading: bool,
     /// In llguidance's dialect of Lark.
     pub grammar: Option<String>,
     pub calls: Calls,
@@ -94,6 +96,8 @@ pub type Event = Result<Progress, Failure>;
 
 #[derive(Default)]
 pub struct Progress {
+    /// An event that has this has nothing else, and is no token's.
+    pub reading: Option<Reading>,
     pub reasoning: String,
     pub pieces: Vec<Piece>,
     pub scored: Option<Scored>,
@@ -101,6 +105,15 @@ pub struct Progress {
     pub echoed: Vec<Scored>,
     pub values: Vec<f32>,
     pub ending: Option<Ending>,
+}
+
+/// A prompt's tokens, under llama.cpp's names.
+#[derive(Clone, Copy, Serialize)]
+pub struct Reading {
+    pub total: usize,
+    pub cache: usize,
+    /// Those from the cache among them.
+    pub processed: usize,
 }
 
 /// Tokens with their log probabilities.

@@ -84,6 +84,11 @@ impl ChatTemplate {
         self.source.jinja.contains("documents")
     }
 
+    /// Whether a request can switch thinking on and off.
+    pub fn switches_thinking(&self) -> bool {
+        self.source.jinja.contains("enable_thinking")
+    }
+
     /// Whether the template can show the thinking of replies before the latest question.
     pub fn can_preserve_thinking(&self) -> bool {
         self.source.jinja.contains("preserve_thinking")

@@ -8,8 +8,11 @@ mod eval;
 mod fit;
 mod inspect;
 mod kv;
+mod list;
 mod logits;
+mod pull;
 mod quantize;
+mod rm;
 mod run;
 mod serve;
 mod sizing;
@@ -27,6 +30,9 @@ pub enum Command {
     Run(run::Args),
     Serve(serve::Args),
     Choose(choose::Args),
+    Pull(pull::Args),
+    List(list::Args),
+    Rm(rm::Args),
     Fit(fit::Args),
     Inspect(inspect::Args),
     Kv(kv::Args),
@@ -62,6 +68,9 @@ impl Command {
             Self::Run(args) => args.run(flags),
             Self::Serve(args) => args.run(flags),
             Self::Choose(args) => args.run(flags),
+            Self::Pull(args) => args.run(flags),
+            Self::List(args) => args.run(flags),
+            Self::Rm(args) => args.run(flags),
             Self::Fit(args) => args.run(flags),
             Self::Inspect(args) => args.run(flags),
             Self::Kv(args) => args.run(flags),

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use tare_engine::{Completion, Engine, Guesses, Request, Sampling, Sequence, Stop, peak_rss_bytes};
+use tare_engine::{Completion, Engine, Guesses, Request, Sampling, Sequence, Source, Stop, peak_rss_bytes};
 use tare_text::{Chat, Delta, Prompt, Tokenizer};
 
 use crate::disk::DiskArgs;
@@ -13,7 +13,7 @@ use crate::flags::{self, Flags};
 use crate::model::{self, Model, about};
 use crate::prompt::PromptArgs;
 use crate::table::{count, size};
-use crate::{cache_choice, interrupt, output, template};
+use crate::{cache_choice, interrupt, output, template, window};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -112,7 +112,15 @@ impl Args {
         let flags = &self.draft.planned(&self.disk.planned(flags))?;
         let text = self.prompt.open()?;
         ensure!(text.is_some() || !(self.raw || flags.json), "--raw and --json need a PROMPT, --file or a pipe");
-        let options = cache_choice::for_model(flags, flags.options(), &self.model)?;
+        let mut options = flags.options();
+        if flags.ctx.is_none() {
+            let spec = about(&self.model, flags.read(&Source::parse(&self.model)?, None))?;
+            // Admission says what is wrong with one that does not run.
+            if spec.check_generates().is_ok() {
+                options.settings.context_tokens = window::roomy_context(&spec, flags, &options)?;
+            }
+        }
+        let options = cache_choice::for_model(flags, options, &self.model)?;
         let (source, admission) = model::admitted(&self.model, flags, &options)?;
         let started = Instant::now();
         let model = Model::read(&self.model, &source, flags, &admission)?;
@@ -170,6 +178,10 @@ pub struct Speaker {
 }
 
 impl Speaker {
+    pub fn max_tokens(&self) -> Option<usize> {
+        self.request.max_tokens
+    }
+
     fn generate(
         &mut self,
         prompt: &Prompt,
@@ -188,6 +200,7 @@ impl Speaker {
             "tokens": reply.tokens,
             "prompt_tokens": prompt.tokens.len(),
             "cached_tokens": cached_tokens,
+            "context": self.sequence.capacity(),
             "drafted_tokens": guesses.drafted_tokens,
             "accepted_tokens": guesses.accepted_tokens,
             "stop": reply.stop,

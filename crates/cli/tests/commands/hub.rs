@@ -9,7 +9,7 @@ use tempfile::tempdir;
 use crate::{Ran, command, finish, name};
 
 /// Runs with only these variables, beside the hub's address and a home.
-fn with(hub: &Hub, home: &impl AsRef<std::path::Path>, variables: &[(&str, &str)], arguments: &[&str]) -> Ran {
+pub fn with(hub: &Hub, home: &impl AsRef<std::path::Path>, variables: &[(&str, &str)], arguments: &[&str]) -> Ran {
     let mut command = command(arguments);
     finish(command.env_clear().env("HOME", name(home)).env("HF_ENDPOINT", &hub.url).envs(variables.iter().copied()))
 }

@@ -5,6 +5,7 @@ mod bad_input;
 mod bench;
 mod bound;
 mod choose;
+mod collection;
 mod draft;
 mod eval;
 mod fit;

@@ -6,7 +6,7 @@ use crate::{command, file, finish, json, name, refuses, succeeds};
 fn the_answer_goes_to_stdout_and_the_rest_to_stderr() {
     let ran = succeeds(&["run", "scripted", "3 + 4?"]);
     assert_eq!(ran.stdout, "7🦀\n");
-    assert!(ran.stderr.starts_with("sum\n"), "{ran:?}");
+    assert_eq!(ran.stderr.lines().nth(1), Some("sum"), "{ran:?}");
     let last = ran.stderr.lines().last().unwrap();
     assert!(["reply 9 tokens at", "planned", "peak"].iter().all(|word| last.contains(word)), "{last}");
 }
@@ -68,6 +68,20 @@ fn a_prompt_is_the_same_from_an_argument_a_saved_file_and_a_pipe() {
 #[test]
 fn a_prompt_past_the_context_is_refused_before_any_output() {
     refuses(&["run", "scripted", "--raw", &"#".repeat(65), "-c", "64"], &["65", "64"]);
+}
+
+#[test]
+fn the_default_context_follows_the_models_window_and_is_said() {
+    for (window, context, words) in [(64, 4096, "4,096"), (8192, 8192, "whole window"), (1 << 20, 32_768, "32,768")] {
+        let model = tare_tests::copy_of("scripted");
+        let path = model.path().join("config.json");
+        let mut config: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+        config["max_position_embeddings"] = window.into();
+        std::fs::write(path, config.to_string()).unwrap();
+        assert_eq!(json(&["run", name(&model), "hi"])["context"], context);
+        assert!(succeeds(&["run", name(&model), "hi"]).stderr.lines().next().unwrap().contains(words));
+        assert!(!succeeds(&["run", name(&model), "hi", "-c", "64"]).stderr.contains("context:"));
+    }
 }
 
 #[test]

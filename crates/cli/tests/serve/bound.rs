@@ -188,3 +188,18 @@ fn the_largest_text_is_tokenized_or_refused_inside_the_plan() {
         server.ask("/tokenize", &with(&request(most / 4), json!({"with_pieces": true})));
     });
 }
+
+#[test]
+fn the_costliest_markdown_is_parsed_or_refused_inside_the_plan() {
+    let server = Server::start(&["dense", "--slots", "1", "--queue", "0", "-c", "64"]);
+    // A row with one cell is filled out to the width of the head.
+    let wide = format!("{}\n{}\n", "|a".repeat(8000), "|-".repeat(8000)) + &"a\n".repeat(16_000);
+    // Each use repeats the whole address.
+    let links = format!("[a]: {}\n\n", "b".repeat(30_000)) + &"[a] ".repeat(8000);
+    within_the_plan(&server, || {
+        for text in [wide, links, ">".repeat(65_536), "*a* ".repeat(16_384), "- ".repeat(32_768), "[".repeat(65_536)] {
+            let answer = server.post("/markdown", &json!({"text": text}));
+            assert!([200, 400].contains(&answer.status), "{}", answer.text);
+        }
+    });
+}

@@ -5,19 +5,24 @@ use serde_json::json;
 use crate::server::{CHAT, Server, TEXT, chat, with};
 
 #[test]
-fn the_key_guards_everything_but_health() {
+fn the_key_guards_everything_but_health_and_the_pages_own_code() {
     let server = Server::start(&["scripted", "--api-key", "sesame"]);
     assert!(server.url.starts_with("http://127.0.0.1:"));
     assert_eq!(server.get("/health").status, 200);
     let status = |path, key| server.send("GET", path, &[("authorization", key)], b"").status;
-    for path in ["/", "/page.js", "/metrics", "/v1/models", "/v1/memory"] {
+    for path in ["/", "/metrics", "/v1/models", "/v1/memory"] {
         assert_eq!(server.get(path).error(401)["code"], "invalid_api_key");
         // The last is `user:sesame`.
         let keys = ["Bearer sesam", "Bearer sesame1", "sesame", "Bearer sesame", "Basic dXNlcjpzZXNhbWU="];
         assert_eq!(keys.map(|key| status(path, key)), [401, 401, 401, 200, 200], "{path}");
     }
     server.post(TEXT, &json!({"prompt": "a"})).error(401);
+    server.post("/markdown", &json!({"text": "a"})).error(401);
     server.get("/unknown").error(401);
+
+    let page = server.send("GET", "/", &[("accept", "text/html,*/*")], b"");
+    assert!(page.status == 401 && page.text.contains("API key"), "{}", page.text);
+    assert_eq!(server.get("/page.js").status, 200);
 }
 
 #[test]

@@ -12,6 +12,7 @@ mod infill;
 mod load;
 mod log;
 mod messages;
+mod page;
 mod plan;
 mod pool;
 mod responses;

@@ -13,6 +13,7 @@ mod history;
 mod infill;
 mod json_text;
 mod lark;
+mod markdown;
 mod messages;
 mod prompts;
 mod record;
@@ -139,6 +140,7 @@ pub fn router(app: Arc<App>, guard: Arc<Guard>) -> Router {
         .route("/infill", post(infill::respond))
         .route("/tokenize", post(|app, request| convert(app, tokens::tokenize, request)))
         .route("/detokenize", post(|app, request| convert(app, tokens::detokenize, request)))
+        .route(markdown::PATH, post(|app, request| convert(app, markdown::parse, request)))
         .route("/v1/models", get(status::models))
         .route("/v1/models/{*id}", get(status::model))
         .route("/v1/memory", get(status::memory))

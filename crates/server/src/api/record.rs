@@ -93,7 +93,10 @@ impl Record {
 
 impl Drop for Record {
     fn drop(&mut self) {
-        self.app.journal.line(self.line().unwrap_or_default());
+        // The page asks for this several times a second while a reply is written.
+        if self.path != super::markdown::PATH || self.facts().refusal.is_some() {
+            self.app.journal.line(self.line().unwrap_or_default());
+        }
         if self.method == Method::POST {
             self.app.ended.notify_one();
         }

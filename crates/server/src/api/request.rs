@@ -58,6 +58,8 @@ impl Work {
         }
         fields.only("logprobs", &[json!(false)])?;
         fields.only("n_probs", &[json!(0)])?;
+        // These dialects have no event for it.
+        fields.left().shift_remove("return_progress");
         Self::from_fields(app, endpoint, prompts, fields)
     }
 
@@ -107,6 +109,7 @@ impl Work {
         fields.only("best_of", &[json!(n)])?;
         foreign::check(&mut fields)?;
         let (mut request, mut rules) = sampling::read(&mut fields, model)?;
+        rules.reports_reading = fields.flag("return_progress")? && stream;
 
         let (inputs, echo) = match endpoint {
             Endpoint::Chat => {

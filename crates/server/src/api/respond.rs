@@ -78,6 +78,12 @@ impl Completion {
 
 impl Dialect for Completion {
     fn advance(&mut self, run: &mut Run, progress: Progress, frames: &mut Frames) -> Result<()> {
+        if let Some(reading) = progress.reading {
+            let mut chunk = json!(self.envelope(run, Vec::new(), run.work.stream_usage.then_some(Value::Null)));
+            chunk["prompt_progress"] = json!(reading);
+            frames.data(&chunk);
+            return Ok(());
+        }
         let index = self.index;
         let is_first = self.stretch.is_none();
         let mut current = self.stretch.take().unwrap_or_else(|| opening(run, index));

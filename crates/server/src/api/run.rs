@@ -71,7 +71,7 @@ impl Run {
                 self.events = submit(&self.app, &self.work, self.index)?;
             }
         }
-        if let Some(facts) = &mut self.record.facts().reply {
+        if let Some(facts) = self.record.facts().reply.as_mut().filter(|_| progress.reading.is_none()) {
             facts.first_token.get_or_insert_with(|| self.record.elapsed());
             facts.cached_tokens = self.usage.cached_tokens;
             // A choice's tokens are counted as they come, in case it is never finished.

@@ -8,6 +8,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use tare_plan::Plan;
+use tare_text::ChatTemplate;
 
 use super::{App, Refusal, Result, json};
 use crate::metrics;
@@ -71,6 +72,8 @@ fn model_memory(model: &Model, plan: &Plan) -> Value {
     let formula_bytes = ledger.used_by(pool.page_bytes, |slot| plan.cache.bytes(slot.tokens as u64).unwrap_or(0));
     json!({
         "id": model.id,
+        "chats": model.generates && model.tokenizer.template().is_ok(),
+        "thinks": model.tokenizer.template().is_ok_and(ChatTemplate::switches_thinking),
         "plan": {
             "slots": plan.settings.slots,
             "context_tokens": plan.settings.context_tokens,

@@ -2,21 +2,46 @@
 
 use axum::Router;
 use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE};
+use axum::response::IntoResponse;
 use axum::routing::get;
 
 /// The page can load nothing from elsewhere, run no inline script, and turn no string into markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
-const FILES: [(&str, &str, &str); 3] = [
-    ("/", "text/html; charset=utf-8", include_str!("index.html")),
-    ("/page.js", "text/javascript; charset=utf-8", include_str!("page.js")),
-    ("/page.css", "text/css; charset=utf-8", include_str!("page.css")),
+macro_rules! files {
+    ($($name:literal),*) => { [$((concat!("/", $name), include_str!($name))),*] };
+}
+
+const FILES: [(&str, &str); 10] = files![
+    "page.css",
+    "page.js",
+    "api.js",
+    "chats.js",
+    "dom.js",
+    "log.js",
+    "markdown.js",
+    "reply.js",
+    "status.js",
+    "store.js"
 ];
 
+fn file(kind: &str, text: &'static str) -> impl IntoResponse + use<> {
+    let policies = [(CONTENT_SECURITY_POLICY, POLICY), (CACHE_CONTROL, "no-cache")];
+    ([(CONTENT_TYPE, format!("text/{kind}; charset=utf-8"))], policies, text)
+}
+
+pub fn index() -> impl IntoResponse {
+    file("html", include_str!("index.html"))
+}
+
+/// Whether a path is that of the page's style or of one of its scripts. They are the same on every server.
+pub fn is_part(path: &str) -> bool {
+    FILES.iter().any(|&(known, _)| known == path)
+}
+
 pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
-    FILES.into_iter().fold(Router::new(), |router, (path, kind, text)| {
-        let headers = [(CONTENT_TYPE, kind), (CONTENT_SECURITY_POLICY, POLICY), (CACHE_CONTROL, "no-cache")];
-        router.route(path, get(async move || (headers, text)))
+    FILES.into_iter().fold(Router::new().route("/", get(async || index())), |router, (path, text)| {
+        router.route(path, get(async move || file(if path.ends_with(".css") { "css" } else { "javascript" }, text)))
     })
 }

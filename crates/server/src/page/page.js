@@ -1,193 +1,290 @@
-// A chat and a memory bar. Whatever the model or the user wrote enters the page as a text node, never as markup.
+// The open chat, and what each control does to it.
+
+import { Failure, setKey } from "./api.js";
+import { showChats } from "./chats.js";
+import { add, addButton, count, find, setText } from "./dom.js";
+import { drawChat, drawTurn, following } from "./log.js";
+import { stream } from "./reply.js";
+import { markStale, poll } from "./status.js";
+import * as store from "./store.js";
 
 /**
- * @typedef {{ role: string, content: string }} Message
- * @typedef {{ prompt_tokens: number, completion_tokens: number, prompt_tokens_details: { cached_tokens: number } }} Usage
- * @typedef {{ delta: { content?: string, reasoning_content?: string }, finish_reason: string | null }} Choice
- * @typedef {{ choices: Choice[], usage: Usage | null, error?: { message: string } }} Chunk
- * @typedef {{ slots: number, weights_bytes: number, gpu: { weights_bytes: number } | null }} ModelPlan
- * @typedef {{ kv_used_bytes: number, kv_allocated_bytes: number, running: number, waiting: number }} ModelLedger
- * @typedef {{ id: string, plan: ModelPlan, ledger: ModelLedger }} Model
- * @typedef {{ plan: { total_bytes: number }, ledger: { rss_bytes: number | null }, models: Model[] }} Memory
+ * @typedef {import("./store.js").Chat} Chat
+ * @typedef {import("./store.js").Turn} Turn
+ * @typedef {Record<string, () => void>} Actions
  */
 
-const POLL_MS = 1000;
-
-/**
- * @template {HTMLElement} T
- * @param {string} id
- * @param {new () => T} kind
- * @returns {T}
- */
-function find(id, kind) {
-  const found = document.getElementById(id);
-  if (!(found instanceof kind)) throw new Error(`the page has no #${id}`);
-  return found;
-}
-
-const log = find("log", HTMLElement);
-const form = find("form", HTMLFormElement);
+const SAVE_MS = 1000;
 const input = find("prompt", HTMLTextAreaElement);
-const send = find("send", HTMLButtonElement);
-const model = find("model", HTMLSelectElement);
+const picker = find("model", HTMLSelectElement);
+const think = find("think", HTMLInputElement);
+const notice = find("notice", HTMLElement);
+const stop = find("stop", HTMLButtonElement);
 
-/** @type {Message[]} */
-let messages = [];
-/** @type {AbortController | null} */
+let chat = store.current();
+/** @type {import("./status.js").Model[]} */
+let models = [];
+/** @type {{ turn: Turn, controller: AbortController } | null} */
 let running = null;
 
-/**
- * @param {HTMLElement} parent
- * @param {string} tag
- * @param {string} className
- * @returns {HTMLElement}
- */
-function add(parent, tag, className, text = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
-}
-
-/**
- * @param {string} path
- * @param {RequestInit} [options]
- * @returns {Promise<Response>}
- */
-async function call(path, options) {
-  // Unlike the document's own address, `location.href` never holds credentials, which `fetch` refuses.
-  const response = await fetch(new URL(path, location.href), options);
-  if (response.ok) return response;
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `the server answered ${response.status}`);
-}
-
-/**
- * @param {Response} response
- * @returns {AsyncGenerator<Chunk>}
- */
-async function* chunks(response) {
-  const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
-  let held = "";
-  for (let read; (read = await reader?.read()) && !read.done; ) {
-    const lines = (held + read.value).split("\n");
-    held = lines.pop() ?? "";
-    for (const line of lines) {
-      if (line === "data: [DONE]") return;
-      if (line.startsWith("data: ")) yield JSON.parse(line.slice("data: ".length));
-    }
+/** @returns {boolean} Whether the browser took it. */
+function save() {
+  const isKept = store.write(chat);
+  if (!isKept && !store.isEmpty(chat)) {
+    tell("The browser has no room to keep this chat. Export it, or delete others.", { Chats: listChats });
   }
-  throw new Error("the connection closed before the reply ended");
+  return isKept;
+}
+
+/**
+ * @param {string} words None clears the notice.
+ * @param {Actions} actions
+ * @returns {void}
+ */
+function tell(words, actions = {}) {
+  following(() => {
+    notice.hidden = !words;
+    notice.replaceChildren();
+    if (words) add(notice, "p", "error", words);
+    for (const [name, act] of Object.entries(actions)) addButton(notice, name, act);
+  });
+}
+
+/** @returns {void} */
+function drawControls() {
+  const ids = models.length ? models.map(({ id }) => id) : [chat.model].filter(Boolean);
+  if (JSON.stringify(ids) !== JSON.stringify([...picker.options].map(({ value }) => value))) {
+    picker.replaceChildren(...ids.map((id) => new Option(id, id)));
+  }
+  if (!ids.includes(chat.model)) chat.model = ids[0] ?? "";
+  if (picker.value !== chat.model) picker.value = chat.model;
+  const model = models.find(({ id }) => id === chat.model);
+  find("think-label", HTMLElement).hidden = !model?.thinks;
+  think.checked = chat.think;
+  const limit = model?.plan.context_tokens;
+  const tokens = limit ? `${count(Math.min(chat.tokens, limit))} of ${count(limit)}` : count(chat.tokens);
+  setText(find("context", HTMLElement), `This chat: ${tokens} tokens.`);
+  stop.hidden = !running;
+  // A disabled button would swallow a second click, and the focus with it.
+  find("send", HTMLButtonElement).ariaDisabled = String(Boolean(running));
+}
+
+/** @returns {void} */
+function fitBox() {
+  following(() => {
+    input.style.height = "auto";
+    input.style.height = `${input.scrollHeight + input.offsetHeight - input.clientHeight}px`;
+  });
+}
+
+/** @returns {void} */
+function draw() {
+  if (input.value !== chat.draft) input.value = chat.draft;
+  fitBox();
+  drawControls();
+  drawChat(chat);
+}
+
+/**
+ * Ends the open turn early. With no reply at all, its question goes back to the box, so that the screen shows only what
+ * the model has seen.
+ * @param {Turn} turn
+ * @param {string} note
+ * @returns {boolean} Whether the turn stays.
+ */
+function cutShort(turn, note) {
+  if (turn.content || turn.reasoning) {
+    Object.assign(turn, { state: "cut", note });
+    return true;
+  }
+  chat.turns.pop();
+  chat.draft = [turn.question, chat.draft].filter(Boolean).join("\n\n");
+  return false;
+}
+
+/** @returns {void} */
+function halt() {
+  if (!running) return;
+  running.controller.abort();
+  cutShort(running.turn, "Stopped");
+  running = null;
+  save();
+  draw();
+  input.focus();
 }
 
 /**
  * @param {string} question
- * @param {AbortSignal} signal
+ * @param {Turn} [replaced] It comes back if no new reply does.
  * @returns {Promise<void>}
  */
-async function ask(question, signal) {
-  const history = messages;
-  const asked = { role: "user", content: question };
-  add(log, "article", "user", question);
-  const reply = add(log, "article", "assistant");
-  const thinking = add(reply, "details", "");
-  thinking.hidden = true;
-  add(thinking, "summary", "", "Thinking");
-  const [reasoning, content, note] = [add(thinking, "div", ""), add(reply, "div", "content"), add(reply, "p", "aside", "…")];
-  log.scrollTop = log.scrollHeight;
-  const body = JSON.stringify({
-    model: model.value || null,
-    messages: [...history, asked],
-    stream: true,
-    stream_options: { include_usage: true },
-    chat_template_kwargs: { enable_thinking: find("think", HTMLInputElement).checked },
-  });
-  try {
-    const options = { method: "POST", headers: { "Content-Type": "application/json" }, body, signal };
-    let ending = "";
-    for await (const { choices, usage, error } of chunks(await call("v1/chat/completions", options))) {
-      if (error) throw new Error(error.message);
-      const following = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-      for (const { delta, finish_reason } of choices) {
-        reasoning.append(delta.reasoning_content ?? "");
-        content.append(delta.content ?? "");
-        if (delta.reasoning_content) thinking.hidden = false;
-        if (finish_reason === "length") ending = "The context is full. ";
-      }
-      if (usage) {
-        const prompt = `${usage.prompt_tokens} prompt tokens, ${usage.prompt_tokens_details.cached_tokens} cached`;
-        note.textContent = `${ending}${prompt}; ${usage.completion_tokens} in the reply`;
-      }
-      if (following) log.scrollTop = log.scrollHeight;
-    }
-  } catch (error) {
-    note.textContent = signal.aborted ? "Stopped" : error instanceof Error ? error.message : String(error);
-    note.classList.toggle("error", !signal.aborted);
+async function ask(question, replaced) {
+  /** @type {Turn} */
+  const turn = { question, content: "", reasoning: "", model: chat.model, note: "Sending…", state: "open" };
+  const controller = new AbortController();
+  const tokensBefore = chat.tokens;
+  running = { turn, controller };
+  chat.turns.push(turn);
+  chat.updated = Date.now();
+  tell("");
+  save();
+  draw();
+  let savedAt = Date.now();
+  const changed = () => {
+    drawTurn(turn);
+    drawControls();
+    if (Date.now() - savedAt < SAVE_MS) return;
+    savedAt = Date.now();
+    save();
+  };
+  const thinks = models.find(({ id }) => id === chat.model)?.thinks ?? true;
+  const failure = await stream(chat, turn, { thinks, signal: controller.signal, changed }).catch((error) => error);
+  if (controller.signal.aborted) return;
+  running = null;
+  if (failure && !turn.content && !turn.reasoning) chat.tokens = tokensBefore;
+  if (failure && replaced && !turn.content && !turn.reasoning) {
+    chat.turns.splice(-1, 1, replaced);
+    explain(failure, true);
+  } else if (failure) {
+    explain(failure, cutShort(turn, "Cut short"));
+  } else if (turn.state === "full") {
+    const earlier = chat.turns.length - 1 - chat.first;
+    tell("The context is full, so the reply was cut.", waysOn(earlier, retry));
   }
-  // A question that got no answer would only be refused again.
-  if (content.textContent) history.push(asked, { role: "assistant", content: content.textContent });
+  save();
+  draw();
 }
 
 /**
- * @param {number} bytes
- * @returns {string}
- */
-function size(bytes) {
-  const power = [3, 2, 1].find((power) => bytes >= 1000 ** power) ?? 0;
-  return `${(bytes / 1000 ** power).toFixed(power && 1)} ${["B", "kB", "MB", "GB"][power]}`;
-}
-
-/**
- * @param {Memory} memory
+ * @param {Error} failure
+ * @param {boolean} turnStays
  * @returns {void}
  */
-function draw({ plan, ledger, models }) {
-  if (models.map(({ id }) => id).join() !== [...model.options].map(({ value }) => value).join()) {
-    model.replaceChildren(...models.map(({ id }) => new Option(id, id)));
+function explain(failure, turnStays) {
+  const again = turnStays ? retry : send;
+  const status = failure instanceof Failure ? failure.status : undefined;
+  if (status === 0 || status === 401) markStale(status === 401);
+  if (failure instanceof Failure && failure.code === "context_length_exceeded") {
+    const earlier = chat.turns.length - Number(turnStays) - chat.first;
+    const cure = earlier > 0 ? "This chat has outgrown the context" : "Shorten the text, which is more than the context holds";
+    tell(`${cure} (${failure.message}).`, waysOn(earlier, again));
+  } else {
+    tell(failure.message, { Retry: again });
   }
-  const sum = (/** @type {(model: Model) => number} */ figure) => models.reduce((all, one) => all + figure(one), 0);
-  const weights = sum(({ plan }) => plan.weights_bytes + (plan.gpu?.weights_bytes ?? 0));
-  const used = sum(({ ledger }) => ledger.kv_used_bytes);
-  const reserved = sum(({ ledger }) => ledger.kv_allocated_bytes);
-  for (const [name, bytes] of Object.entries({ weights, used, reserved })) {
-    find(name, HTMLElement).textContent = size(bytes);
-    // The cache in use is part of the cache reserved.
-    find(`${name}-bar`, HTMLElement).style.flexGrow = String(name === "reserved" ? reserved - used : bytes);
-  }
-  const slots = `${sum(({ ledger }) => ledger.running)} of ${sum(({ plan }) => plan.slots)} slots busy`;
-  const measured = ledger.rss_bytes === null ? "" : `, ${size(ledger.rss_bytes)} measured`;
-  find("load", HTMLElement).textContent =
-    `${slots}, ${sum(({ ledger }) => ledger.waiting)} waiting. Main memory: ${size(plan.total_bytes)} planned${measured}.`;
 }
 
-/** @returns {Promise<void>} */
-async function poll() {
-  try {
-    draw(await (await call("v1/memory")).json());
-  } catch {
-    find("load", HTMLElement).textContent = "The server does not answer.";
-  }
-  setTimeout(poll, POLL_MS);
+/**
+ * @param {number} earlier The turns that are sent before the last question.
+ * @param {() => void} again
+ * @returns {Actions}
+ */
+function waysOn(earlier, again) {
+  const leaveOut = () => {
+    chat.first += Math.ceil(earlier / 2);
+    again();
+  };
+  return earlier > 0 ? { "Leave out the oldest turns": leaveOut, Retry: again } : { Retry: again };
 }
 
-form.addEventListener("submit", async (event) => {
+/** @returns {void} */
+function send() {
+  input.focus();
+  const question = chat.draft;
+  if (running || !question.trim()) return;
+  chat.draft = "";
+  ask(question);
+}
+
+/** @returns {void} */
+function retry() {
+  input.focus();
+  const last = running ? undefined : chat.turns.pop();
+  if (last) ask(last.question, last);
+}
+
+/**
+ * @param {Chat} other
+ * @returns {void}
+ */
+function open(other) {
+  if (other === chat) return input.focus();
+  halt();
+  if (store.isEmpty(chat)) store.remove(chat);
+  else if (store.read(chat.id)?.updated !== chat.updated && !confirm("This chat could not be kept. Leave it?")) return;
+  tell("");
+  take(other);
+  save();
+  input.focus();
+}
+
+/**
+ * @param {Chat} stored Its last reply may have been under way when its page was left.
+ * @returns {void}
+ */
+function take(stored) {
+  chat = stored;
+  const last = chat.turns.at(-1);
+  if (last?.state === "open") cutShort(last, "Cut short");
+  draw();
+}
+
+/** @returns {void} */
+function listChats() {
+  const remove = (/** @type {Chat} */ unwanted) => {
+    if (unwanted.id === chat.id) {
+      halt();
+      take(store.fresh(chat));
+      tell("");
+    }
+    store.remove(unwanted);
+    save();
+  };
+  showChats(chat, { open, remove });
+}
+
+find("form", HTMLFormElement).addEventListener("submit", (event) => {
   event.preventDefault();
-  if (running) return running.abort();
-  const question = input.value;
-  if (!question.trim()) return;
-  [input.value, send.textContent, running] = ["", "Stop", new AbortController()];
-  await ask(question, running.signal);
-  [send.textContent, running] = ["Send", null];
+  send();
 });
-
 input.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  if (!running) form.requestSubmit();
+  send();
 });
-
-find("clear", HTMLButtonElement).addEventListener("click", () => {
-  running?.abort();
-  messages = [];
-  log.replaceChildren();
+input.addEventListener("input", () => {
+  chat.draft = input.value;
+  fitBox();
+  save();
+});
+for (const control of [picker, think]) {
+  control.addEventListener("change", () => {
+    Object.assign(chat, { model: picker.value, think: think.checked });
+    drawControls();
+    save();
+  });
+}
+find("key-form", HTMLFormElement).addEventListener("submit", (event) => {
+  event.preventDefault();
+  setKey(find("key", HTMLInputElement).value.trim());
   input.focus();
 });
+stop.addEventListener("click", halt);
+addEventListener("keydown", ({ key }) => key === "Escape" && !document.querySelector("dialog[open]") && halt());
+addEventListener("pagehide", halt);
+addEventListener("resize", fitBox);
+find("clear", HTMLButtonElement).addEventListener("click", () => open(store.fresh(chat)));
+find("show-chats", HTMLButtonElement).addEventListener("click", listChats);
+// Two tabs on one chat would otherwise write over each other's turns.
+store.watch((id) => {
+  const changed = id === chat.id && !running ? store.read(id) : undefined;
+  if (changed && changed.turns.at(-1)?.state !== "open") take(changed);
+});
 
-poll();
+// A small screen has no room to spare for the figures.
+find("memory", HTMLDetailsElement).open = matchMedia("(min-width: 36rem) and (min-height: 32rem)").matches;
+take(chat);
+poll((served, isBack) => {
+  models = served;
+  drawControls();
+  if (isBack) drawChat(chat);
+});

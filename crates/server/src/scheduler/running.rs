@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tare_engine::{Error, Guesses, Output, Reuse, Task};
 
 use super::reply::{self, Reply};
-use crate::job::{Ending, Event, Failure, Job, Progress, Purpose, Scored};
+use crate::job::{Ending, Event, Failure, Job, Progress, Purpose, Reading, Scored};
 use crate::journal::Journal;
 use crate::model::{Judge, Model};
 
@@ -53,6 +53,14 @@ impl Running {
     /// How long the reply has waited for its client to read.
     pub fn paused_for(&self) -> Duration {
         if self.job.events.capacity() == 0 { self.last_sent.elapsed() } else { Duration::ZERO }
+    }
+
+    /// It leaves room for the first token, so a client that does not read holds nothing up.
+    fn report_reading(&mut self, processed: usize) {
+        if self.job.rules.reports_reading && self.job.events.capacity() > 1 {
+            let reading = Reading { total: self.prompt().len(), cache: self.cached_tokens, processed };
+            self.send(Ok(Progress { reading: Some(reading), ..Progress::default() }));
+        }
     }
 
     /// Returns whether the reply goes on.
@@ -117,10 +125,12 @@ impl Task for Running {
         self.model.metrics.cached_tokens.inc_by(cached_tokens as u64);
         self.logged_at = Instant::now();
         self.logged_tokens = cached_tokens;
+        self.report_reading(cached_tokens);
         ControlFlow::Continue(())
     }
 
     fn advance(&mut self, held: usize) {
+        self.report_reading(held);
         let whole = self.prompt().len();
         let since = self.logged_at.elapsed();
         let read = held - self.logged_tokens;

@@ -1,0 +1,106 @@
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use tare_formats::{HubModel, HubSettings, Spec};
+use tare_plan::Budget;
+
+use crate::flags::Flags;
+use crate::model::{file_type, with_progress};
+use crate::output::{self, note};
+use crate::table::{count, size};
+use crate::{admission, memory};
+
+const EXAMPLES: &str = "\
+Examples:
+  tare pull Qwen/Qwen3-0.6B
+  tare pull unsloth/Qwen3-8B-GGUF:Q4_K_M -c 32k      says first whether it fits at that context
+
+On a terminal it asks before it fetches a model that does not run or fit, and exits 1 if the answer is no.";
+
+/// Fetch a model into the hub's cache, or bring it up to date
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// A hub name, with :TYPE for one GGUF of a repository
+    model: String,
+    /// The memory to hold it against, such as 8GB [default: what is free]
+    #[arg(long, value_name = "SIZE", value_parser = memory::parse_memory)]
+    memory: Option<u64>,
+    /// Do not ask
+    #[arg(short, long)]
+    yes: bool,
+}
+
+impl Args {
+    pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+        let name = &self.model;
+        let model = HubModel::parse(name, HubSettings::from_env())
+            .with_context(|| format!("{name} is not a hub name, such as Qwen/Qwen3-0.6B"))?;
+        ensure!(!model.settings.offline, "{name}: `tare pull` needs the hub, and HF_HUB_OFFLINE is set");
+        let latest = model.latest()?;
+        let bytes = latest.spec.files.iter().filter_map(|file| file.bytes).sum();
+        let obstacle = admission::obstacle(&latest.spec);
+        let fit = obstacle.is_none().then(|| self.fit(&latest.spec, flags)).transpose()?.flatten();
+        let verdict = match (&obstacle, &fit) {
+            (Some(cause), _) => format!("; tare cannot run it: {cause}"),
+            (_, Some((_, words))) => format!("; {words}"),
+            _ => String::new(),
+        };
+        note(format!("{name}: {} of {}{verdict}", size(bytes), file_type(&latest.spec)));
+        let fits = fit.map(|(fits, _)| fits);
+        let is_doubtful = !latest.is_cached && (obstacle.is_some() || fits == Some(false));
+        if is_doubtful && !self.yes && output::can_ask() && !output::ask("Fetch it all the same?")? {
+            return Ok(ExitCode::FAILURE);
+        }
+
+        let mut fetched_any = false;
+        let path = with_progress(|progress| {
+            latest.fetch(&mut |file, done, total| {
+                fetched_any = true;
+                progress(file, done, total);
+            })
+        })?;
+        if let Some(commit) = latest.earlier_commit.as_ref().filter(|_| fetched_any) {
+            note(format!(
+                "the earlier revision stays; `tare list` shows what it holds as {}@{commit}",
+                model.repository
+            ));
+        }
+        if flags.json {
+            let runs = obstacle.is_none();
+            output::json(
+                &json!({"model": name, "bytes": bytes, "path": path.to_string_lossy(), "runs": runs, "fits": fits, "fetched": fetched_any}),
+            )?;
+        } else {
+            output::line(format!(
+                "{name} {} at {}",
+                if fetched_any { "is now" } else { "was up to date" },
+                path.display()
+            ))?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    /// Whether it fits, and that in words. `None` where the system does not say what is free.
+    fn fit(&self, spec: &Spec, flags: &Flags) -> Result<Option<(bool, String)>> {
+        let Ok((memory_bytes, origin)) = memory::to_plan_against(self.memory) else { return Ok(None) };
+        let options = flags.options().resolved()?;
+        let plans = vec![flags.plan(&flags.scaled(spec.clone())?, &options.settings)?];
+        let whole = Budget { plans, memory_bytes, gpu_memory_bytes: memory::on_gpu(&options)?.0 };
+        let budget = whole.fastest_split().unwrap_or(whole);
+        let on_gpu = if budget.gpu_bytes() > 0 {
+            format!(", and {} on the GPU", size(budget.gpu_bytes()))
+        } else {
+            String::new()
+        };
+        let words = format!(
+            "it {}: with {} tokens it needs {} of {} {origin}{on_gpu}",
+            if budget.fits() { "fits" } else { "does not fit" },
+            count(options.settings.context_tokens as u64),
+            size(budget.total_bytes()),
+            size(memory_bytes),
+        );
+        Ok(Some((budget.fits(), words)))
+    }
+}
