@@ -118,10 +118,10 @@ fn reading_stops_once_the_text_cannot_fit() {
     let planned = json(&["fit", "dense", "--memory", "1GB"])["total_bytes"].as_u64().unwrap();
     let out = file("");
     let logits = ["logits", "dense", "--tokens", "/dev/stdin", "--out", name(&out), "-c", "4096"];
-    let raw = ["run", "dense", "--raw", "--file", "/dev/stdin"];
+    let chat = ["run", "dense", "-c", "4096"];
+    let raw = ["run", "dense", "--raw", "--file", "/dev/stdin", "-c", "4096"];
     // Words, and then runs with no word's end in them, which are tokenized in longer pieces.
-    for (arguments, text) in [(&["run", "dense"][..], "y\n"), (&raw, "1\n"), (&["kv", "dense"], "!?"), (&logits, "1\n")]
-    {
+    for (arguments, text) in [(&chat[..], "y\n"), (&raw, "1\n"), (&["kv", "dense"], "!?"), (&logits, "1\n")] {
         let mut child = command(arguments).stdin(Stdio::piped()).spawn().unwrap();
         let mut stdin = child.stdin.take().unwrap();
         let block = text.repeat(1 << 15);

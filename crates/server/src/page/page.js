@@ -130,9 +130,14 @@ async function ask(question, replaced) {
   save();
   draw();
   let savedAt = Date.now();
+  let frame = 0;
   const changed = () => {
-    drawTurn(turn);
-    drawControls();
+    // Tokens may come faster than the screen can be laid out.
+    frame ||= requestAnimationFrame(() => {
+      frame = 0;
+      drawTurn(turn);
+      drawControls();
+    });
     if (Date.now() - savedAt < SAVE_MS) return;
     savedAt = Date.now();
     save();
