@@ -229,15 +229,15 @@ def test_only_stop_or_escape_ends_a_reply(serve: Serve, page: Page, tmp_path: Pa
 
 def test_a_full_context_shows_and_has_a_way_on(serve: Serve, page: Page) -> None:
     page.goto(serve("scripted", "-c", "128").url)
-    converse(page, "a" * 20, "b" * 20)
-    expect(page.locator("#context")).to_have_text(re.compile(r"This chat: (9|1[01])\d of 128 tokens"))
+    converse(page, "a" * 35, "b" * 35)
+    expect(page.locator("#context")).to_have_text("This chat: 102 of 128 tokens.")
     say(page, "c" * 30)
     expect(page.get_by_role("alert")).to_contain_text("outgrown")
     with page.expect_request("**/chat/completions") as request:
         press(page, "Leave out the oldest turns")
-    assert json.loads(request.value.post_data or "")["messages"][0]["content"] == "b" * 20
+    assert json.loads(request.value.post_data or "")["messages"][0]["content"] == "b" * 35
     expect(page.locator(".content")).to_have_text(["7🦀"] * 3)
-    expect(page.locator(".left-out .user")).to_have_text("a" * 20)
+    expect(page.locator(".left-out .user")).to_have_text("a" * 35)
 
 
 @pytest.mark.parametrize(("width", "height"), [(320, 568), (390, 844), (667, 320)])

@@ -13,10 +13,13 @@ fn spec(model: &str) -> Spec {
     Spec::open(fixtures().join(model)).unwrap()
 }
 
-/// On the fastest kernel that can be expected to choose transformers' very tokens.
+/// The fastest that keeps activations in f32, and so can be expected to choose transformers' very tokens.
+fn f32_kernel() -> Kernel {
+    Kernel::available().filter(|kernel| !kernel.to_string().ends_with("bf16")).last().unwrap()
+}
+
 fn builder(spec: &Spec) -> Builder<'_> {
-    let kernel = Kernel::available().filter(|kernel| !kernel.to_string().ends_with("bf16")).last().unwrap();
-    let mut options = Options { kernel, device: Device::Cpu, ..Options::default() };
+    let mut options = Options { kernel: f32_kernel(), device: Device::Cpu, ..Options::default() };
     options.settings.chunk_tokens = 32;
     Engine::builder(spec).options(options).context_tokens(256)
 }
