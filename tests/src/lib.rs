@@ -1,5 +1,6 @@
 //! The fixtures, as the end-to-end tests of the library and of the binary read them.
 
+pub mod experts;
 pub mod gguf;
 pub mod hub;
 pub mod planted;

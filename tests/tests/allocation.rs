@@ -3,7 +3,7 @@
 use std::alloc::System;
 
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
-use tare_engine::{Engine, Kernel, Options};
+use tare_engine::{Engine, Kernel, Options, Stream};
 use tare_formats::Spec;
 use tare_plan::{CacheType, Plan};
 use tare_tests::{BIASED_MODEL, BLOCKS_MODEL, fixtures};
@@ -34,17 +34,26 @@ fn a_decode_step_allocates_nothing() {
             let mut engine = Engine::load(&spec, &options).unwrap();
             assert!(loading.change().allocations > 0, "the allocator does not count");
 
-            // Threads allocate as they start and end, at times of their own. What steps allocate shows in every pass.
-            let mut pass = || {
-                let mut sequence = engine.sequence().unwrap();
-                engine.feed(&mut sequence, &[1, 2]).unwrap();
-                let decoding = Region::new(ALLOCATOR);
-                for step in 0..STEPS {
-                    engine.feed(&mut sequence, &[step as u32 % 200]).unwrap();
-                }
-                decoding.change().allocations + decoding.change().reallocations
-            };
-            assert!((0..10).any(|_| pass() == 0), "{model}, {kernel}, {cache}: {} allocations", pass());
+            assert!(allocates_nothing(&mut engine), "{model}, {kernel}, {cache}");
         }
     }
+
+    let model = tare_tests::experts::many_experts("moe", serde_json::json!({}));
+    let spec = Spec::open(model.path()).unwrap();
+    let options = Options { device: "cpu".parse().unwrap(), ..Options::default() };
+    let mut engine = Engine::builder(&spec).options(options).stream(Stream::least(true)).load_unadmitted().unwrap();
+    assert!(allocates_nothing(&mut engine) && engine.expert_reads().hits == 0);
+}
+
+/// Threads allocate as they start and end, at times of their own. What steps allocate shows in every pass.
+fn allocates_nothing(engine: &mut Engine) -> bool {
+    (0..10).any(|_| {
+        let mut sequence = engine.sequence().unwrap();
+        engine.feed(&mut sequence, &[1, 2]).unwrap();
+        let decoding = Region::new(ALLOCATOR);
+        for step in 0..STEPS {
+            engine.feed(&mut sequence, &[step as u32 % 200]).unwrap();
+        }
+        decoding.change().allocations + decoding.change().reallocations == 0
+    })
 }

@@ -5,6 +5,8 @@ use tare_models::Value;
 use tare_plan::steps::Step;
 use tare_state::Sequence;
 
+use crate::reads::ExpertReads;
+
 /// Tokens to append to a sequence. A pass's rows are its feeds' tokens, one feed after another.
 pub struct Feed<'a> {
     pub sequence: &'a mut Sequence,
@@ -33,6 +35,16 @@ pub trait Backend: Send {
     /// Whether, in this pass, it would rather copy a step's weights from main memory than leave the step to the host.
     fn borrows(&self, _: &Step) -> bool {
         false
+    }
+
+    /// Those since this was last called.
+    fn take_expert_reads(&mut self) -> ExpertReads {
+        ExpertReads::default()
+    }
+
+    /// What it has allocated for streamed experts.
+    fn expert_cache_bytes(&self) -> u64 {
+        0
     }
 
     /// Whether a trial leaves every recurrent state as it was, for [`Self::replay`] to advance.

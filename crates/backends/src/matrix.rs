@@ -71,6 +71,16 @@ impl Matrix {
         }
     }
 
+    /// As [`Self::mapped`], in a room that it has been read into.
+    pub(crate) fn within<'a>(&self, room: &'a [u8]) -> matmul::Matrix<'a> {
+        let (bytes, scales) = self.stored.within(room);
+        matmul::Matrix { kind: self.kind(), columns: self.columns(), bytes, scales }
+    }
+
+    pub(crate) fn stored(&self) -> &Stored {
+        &self.stored
+    }
+
     pub(crate) fn decode_row(&self, row: usize, out: &mut [f32]) {
         self.stored.decode_row(row, out);
     }

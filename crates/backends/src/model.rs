@@ -55,15 +55,17 @@ impl Model {
         Self::load(steps, weights, &homes, None)
     }
 
-    /// Copies to the driver's device the head and the weights of each offloaded step, and makes the rest resident.
+    /// Copies to the driver's device the head and the weights of each offloaded step, and makes the rest resident if
+    /// `populates`.
     pub fn offloaded(
         steps: Arc<Steps>,
         weights: &Weights,
         placement: Placement,
         driver: Option<&Arc<dyn Driver>>,
+        populates: bool,
     ) -> Result<Self, LoadError> {
         let program = steps.program();
-        let mut homes = vec![Home::Resident; steps.model.weights.len()];
+        let mut homes = vec![if populates { Home::Resident } else { Home::Mapped }; steps.model.weights.len()];
         steps.offloaded_weights(placement).into_iter().for_each(|id| homes[id.0] = Home::Device(driver));
         let mut tied_head = None;
         for node in &program.nodes {

@@ -13,6 +13,7 @@ use tare_state::{RecurrentLayer, host};
 use crate::backend::{Backend, Feed, Keep};
 use crate::model::Model;
 use crate::profile::Profile;
+use crate::reads::ExpertReads;
 
 pub struct Runner {
     steps: Arc<Steps>,
@@ -22,11 +23,22 @@ pub struct Runner {
     saved: Vec<RecurrentLayer>,
     /// One row of [`Self::states`].
     normed: Vec<f32>,
+    /// Of all passes that read a prompt, and of all the others.
+    pub prompt_reads: ExpertReads,
+    pub reply_reads: ExpertReads,
 }
 
 impl Runner {
     pub fn new(steps: Arc<Steps>, backend: Box<dyn Backend>) -> Self {
-        Self { steps, backend, profile: Profile::default(), saved: Vec::new(), normed: Vec::new() }
+        Self {
+            steps,
+            backend,
+            profile: Profile::default(),
+            saved: Vec::new(),
+            normed: Vec::new(),
+            prompt_reads: ExpertReads::default(),
+            reply_reads: ExpertReads::default(),
+        }
     }
 
     /// Appends each feed's tokens to its sequence, and leaves the kept rows in the back end for [`Self::logits`].
@@ -87,7 +99,13 @@ impl Runner {
             self.profile.add(step.work.kind(), ended - started);
             started = ended;
         }
+        let is_reply = keep == Keep::Trial || feeds.iter().all(|feed| feed.tokens.len() == 1);
+        *(if is_reply { &mut self.reply_reads } else { &mut self.prompt_reads }) += self.backend.take_expert_reads();
         Ok(())
+    }
+
+    pub fn expert_cache_bytes(&self) -> u64 {
+        self.backend.expert_cache_bytes()
     }
 
     /// Fills `out` with the logits of the last pass's kept rows, from `first` on.

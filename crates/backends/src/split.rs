@@ -8,6 +8,7 @@ use tare_plan::Placement;
 use tare_plan::steps::{Step, Steps, Work};
 
 use crate::backend::{Backend, Feed, Keep};
+use crate::reads::ExpertReads;
 
 const HOST: usize = 0;
 const DEVICE: usize = 1;
@@ -19,12 +20,15 @@ pub struct Split {
     /// By [`Value`]: which sides hold its rows.
     holders: Vec<[bool; 2]>,
     passing: Vec<f32>,
+    /// The host's experts are in memory, for the device to borrow.
+    lends: bool,
 }
 
 impl Split {
     pub fn new(steps: Arc<Steps>, placement: Placement, host: Box<dyn Backend>, device: Box<dyn Backend>) -> Self {
         let holders = vec![[false; 2]; steps.program().nodes.len()];
-        Self { steps, placement, sides: [host, device], holders, passing: Vec::new() }
+        let lends = host.expert_cache_bytes() == 0;
+        Self { steps, placement, lends, sides: [host, device], holders, passing: Vec::new() }
     }
 
     fn bring(&mut self, value: Value, side: usize) -> Result<()> {
@@ -49,12 +53,21 @@ impl Backend for Split {
     fn run(&mut self, step: &Step, feeds: &mut [Feed], keep: Keep) -> Result<()> {
         // The embedding's table is in main memory.
         let is_embedding = matches!(step.work, Work::Single(Op::Embed(_)));
-        let is_borrowed = self.steps.is_in_offloaded_layer(step, self.placement) && self.sides[DEVICE].borrows(step);
+        let is_borrowed =
+            self.lends && self.steps.is_in_offloaded_layer(step, self.placement) && self.sides[DEVICE].borrows(step);
         let is_offloaded = !is_embedding && self.steps.is_offloaded(step, self.placement);
         let side = if is_offloaded || is_borrowed { DEVICE } else { HOST };
         step.inputs.iter().try_for_each(|&input| self.bring(input, side))?;
         step.outputs.iter().for_each(|&output| self.hold_only(output, side));
         self.sides[side].run(step, feeds, keep)
+    }
+
+    fn take_expert_reads(&mut self) -> ExpertReads {
+        self.sides[HOST].take_expert_reads()
+    }
+
+    fn expert_cache_bytes(&self) -> u64 {
+        self.sides[HOST].expert_cache_bytes()
     }
 
     fn keep_last(&mut self, feeds: &[Feed], live: &[Value]) -> Result<()> {

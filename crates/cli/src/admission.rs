@@ -9,9 +9,9 @@ use tare_formats::{Source, Spec};
 use tare_plan::Side;
 
 use crate::flags::Flags;
-use crate::memory;
 use crate::output::note;
 use crate::table::size;
+use crate::{memory, streaming};
 
 /// The answer is no. The process exits 1 for this, and 2 for any other error.
 #[derive(Debug)]
@@ -45,6 +45,7 @@ pub fn admit(source: &Source, spec: &Spec, flags: &Flags, options: &Options, bac
         ));
     }
     admission.chosen_split().inspect(|&split| note_split(&spec.name, split));
+    streaming::note_choice(admission.plan(), flags);
     Ok(admission)
 }
 
@@ -84,11 +85,14 @@ fn misfit(shortfall: &Shortfall, options: &Options) -> Result<String> {
     let weights_bytes = plan.weights_bytes() + shortfall.needed_bytes - plan.total_bytes();
     let [weights, cache, scratch, runtime] =
         [weights_bytes, plan.kv_bytes(), plan.scratch_bytes(), plan.runtime_bytes()].map(size);
-    let others = part("snapshots", plan.snapshot_bytes()) + &part("draft", plan.draft_bytes());
+    let others = part("snapshots", plan.snapshot_bytes())
+        + &part("draft", plan.draft_bytes())
+        + &part("experts", plan.expert_cache_bytes());
     Ok(format!(
         "does not fit: it needs {total} (weights {weights}, cache {cache}, scratch {scratch}, runtime {runtime}\
-         {others}) and {} is free",
-        size(shortfall.memory.host_bytes)
+         {others}) and {} is {}",
+        size(shortfall.memory.host_bytes),
+        if shortfall.memory.is_bound { "given" } else { "free" }
     ))
 }
 
@@ -108,6 +112,9 @@ pub struct Worded {
     cpu_moe: Option<bool>,
     n_cpu_moe: Option<usize>,
     gpu_layers: Option<usize>,
+    stream_experts: Option<bool>,
+    /// With that, where nothing hits.
+    disk_bytes_per_token: Option<u64>,
     /// The one model that `context` and `kv` are for, counting from 1.
     r#for: Option<usize>,
     /// On all devices together.
@@ -138,6 +145,7 @@ impl From<&Remedy> for Worded {
             remedy.experts_on_cpu.then(|| ("experts on the CPU", "--cpu-moe".into())),
             remedy.cpu_moe_layers.map(|layers| ("some experts on the CPU", format!("--n-cpu-moe {layers}"))),
             remedy.gpu_layers.map(|layers| ("fewer layers on the GPU", format!("--gpu-layers {layers}"))),
+            remedy.streamed_bytes_per_token.map(|_| ("experts from disk", "--stream-experts".into())),
         ];
         let (names, ways): (Vec<_>, Vec<_>) = changes.into_iter().flatten().unzip();
         Self {
@@ -152,6 +160,8 @@ impl From<&Remedy> for Worded {
             cpu_moe: remedy.experts_on_cpu.then_some(true),
             n_cpu_moe: remedy.cpu_moe_layers,
             gpu_layers: remedy.gpu_layers,
+            stream_experts: remedy.streamed_bytes_per_token.and(Some(true)),
+            disk_bytes_per_token: remedy.streamed_bytes_per_token,
             r#for: number,
             total_bytes: remedy.total_bytes,
             host_bytes: remedy.total_bytes - remedy.gpu_bytes,
@@ -161,10 +171,18 @@ impl From<&Remedy> for Worded {
 }
 
 pub fn describe(remedies: &[Remedy]) -> String {
-    let lines = remedies.iter().map(Worded::from).map(|Worded { what, host_bytes, gpu_bytes, .. }| match gpu_bytes {
-        0 => format!("\n  {what} ({})", size(host_bytes)),
-        _ => format!("\n  {what} (GPU {}, host {})", size(gpu_bytes), size(host_bytes)),
-    });
+    let lines = remedies.iter().map(Worded::from).map(
+        |Worded { what, host_bytes, gpu_bytes, disk_bytes_per_token, .. }| {
+            let host = match disk_bytes_per_token {
+                Some(bytes) => format!("{} at least; a token reads up to {} from disk", size(host_bytes), size(bytes)),
+                None => size(host_bytes),
+            };
+            match gpu_bytes {
+                0 => format!("\n  {what} ({host})"),
+                _ => format!("\n  {what} (GPU {}, host {host})", size(gpu_bytes)),
+            }
+        },
+    );
     match remedies {
         [] => "Nothing that tare tried fits: shorter contexts, smaller cache types, and any smaller files that it can size of \
                the largest model, alone and two at once."

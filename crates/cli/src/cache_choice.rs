@@ -98,12 +98,12 @@ pub fn best(flags: &Flags, budget: &Budget) -> Option<Budget> {
     budget.best_cache(flags.cache_type_k.map(CacheFormat::kind), flags.cache_type_v.map(CacheFormat::kind))
 }
 
-/// `options` after [`choose`], for one model in the memory that is free now.
+/// `options` after [`choose`], for one model in the memory that is given or free.
 pub fn for_spec(flags: &Flags, mut options: Options, spec: impl FnOnce() -> Result<Spec>) -> Result<Options> {
     if flags.kv_is_auto() {
         let resolved = options.resolved()?;
         let plans = vec![flags.plan(&spec()?, &resolved.settings)?];
-        let (memory_bytes, gpu_memory_bytes) = (memory::to_plan_against(None)?.0, memory::on_gpu(&resolved)?.0);
+        let (memory_bytes, gpu_memory_bytes) = (memory::to_plan_against(flags.memory)?.0, memory::on_gpu(&resolved)?.0);
         choose(flags, &mut options, &Budget { plans, memory_bytes, gpu_memory_bytes })?;
     }
     Ok(options)

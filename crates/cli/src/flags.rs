@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 
 use itertools::Itertools;
-use tare_engine::{Builder, Device, Draft, Engine, Kernel, Options, Spec};
+use tare_engine::{Builder, Device, Draft, Engine, Kernel, Options, Spec, Stream, Streaming};
 use tare_formats::{Mix, Source};
 use tare_plan::{CacheFormat, Extras, Offload, Plan, Settings};
 
@@ -77,6 +77,11 @@ pub struct Flags {
     pub draft: Draft,
     #[arg(skip)]
     pub draft_tokens: Option<usize>,
+    /// Set by a command that can stream experts, and by one that runs within a bound.
+    #[arg(skip)]
+    pub streaming: Streaming,
+    #[arg(skip)]
+    pub memory: Option<u64>,
 }
 
 impl Flags {
@@ -149,6 +154,7 @@ impl Flags {
         extras.snapshots = self.snapshots.map_or(extras.snapshots, usize::from);
         extras.cpu_moe_layers = self.n_cpu_moe;
         extras.uses_disk = self.uses_disk;
+        extras.stream = (self.streaming == Streaming::On).then(|| Stream::least(self.chunk.is_some()));
         extras
     }
 
@@ -168,6 +174,8 @@ impl Flags {
     /// With the flags that `options` has no field for.
     pub fn builder<'a>(&self, spec: &'a Spec, options: &Options) -> Builder<'a> {
         let builder = Engine::builder(spec).options(options.clone()).extras(self.extras()).draft(self.draft.clone());
+        let builder = self.chunk.into_iter().fold(builder.stream_experts(self.streaming), Builder::chunk_tokens);
+        let builder = self.memory.into_iter().fold(builder, Builder::memory_bytes);
         self.draft_tokens.into_iter().fold(builder, Builder::draft_tokens)
     }
 

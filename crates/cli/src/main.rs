@@ -15,6 +15,7 @@ mod output;
 mod plot;
 mod prompt;
 mod saving;
+mod streaming;
 mod table;
 mod template;
 mod text_file;

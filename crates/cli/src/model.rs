@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
-use tare_engine::{Admission, Backing, Builder, Engine, Options, Split};
+use tare_engine::{Admission, Backing, Builder, Engine, Options, Split, Stream};
 use tare_formats::{HubSettings, Progress, Source, Spec};
 use tare_plan::Audit;
 use tare_text::Tokenizer;
@@ -18,12 +18,14 @@ pub struct Model {
     pub spec: Spec,
     /// How it is to be shared with the GPU, where the flags left that open.
     pub split: Option<Split>,
+    /// How its experts are to be streamed, if any are.
+    pub stream: Option<Stream>,
 }
 
 impl Model {
     /// Downloads the model if it is on the hub and not yet in the cache, and reads its headers.
     pub fn open(name: &str) -> Result<Self> {
-        Ok(Self { name: name.into(), spec: Spec::read(&download(&Source::parse(name)?)?)?, split: None })
+        Ok(Self { name: name.into(), spec: Spec::read(&download(&Source::parse(name)?)?)?, split: None, stream: None })
     }
 
     /// As [`Self::open`], for a model that is to be loaded with `options`.
@@ -33,7 +35,11 @@ impl Model {
     }
 
     pub fn read(name: &str, source: &Source, flags: &Flags, admission: &Admission) -> Result<Self> {
-        Ok(Self { name: name.into(), spec: flags.read(source, None)?, split: admission.chosen_split() })
+        Ok(Self::as_admitted(name, flags.read(source, None)?, admission))
+    }
+
+    pub fn as_admitted(name: &str, spec: Spec, admission: &Admission) -> Self {
+        Self { name: name.into(), spec, split: admission.chosen_split(), stream: admission.chosen_stream() }
     }
 
     /// Call this before [`Self::engine`], so that the tokenizer's passing peak does not stack on the weights.
@@ -42,7 +48,8 @@ impl Model {
     }
 
     pub fn builder(&self, flags: &Flags, options: &Options) -> Builder<'_> {
-        self.split.into_iter().fold(flags.builder(&self.spec, options), Builder::split)
+        let builder = self.split.into_iter().fold(flags.builder(&self.spec, options), Builder::split);
+        self.stream.into_iter().fold(builder, Builder::stream)
     }
 
     pub fn engine(&self, flags: &Flags, options: &Options) -> Result<Engine> {

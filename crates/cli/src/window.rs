@@ -1,7 +1,7 @@
 //! A context against the window that its model was made for.
 
 use anyhow::Result;
-use tare_engine::{Memory, Options};
+use tare_engine::{Memory, Options, Streaming};
 use tare_formats::Spec;
 use tare_plan::Budget;
 
@@ -13,18 +13,25 @@ use crate::table::count;
 const ROOMY_TOKENS: usize = 32 << 10;
 const TOKEN_STEP: usize = 1024;
 
-/// Where no context is given: the longest that the model and nine tenths of free memory allow, from the default up to
-/// [`ROOMY_TOKENS`]. A cache's pages cost nothing until tokens reach them.
+/// Where no context is given: the longest that the model and the bound, or nine tenths of free memory, allow, from the
+/// default up to [`ROOMY_TOKENS`]. A cache's pages cost nothing until tokens reach them.
 pub fn roomy_context(spec: &Spec, flags: &Flags, options: &Options) -> Result<usize> {
     let least = options.settings.context_tokens;
     let most = spec.window_tokens().unwrap_or(least).clamp(least, ROOMY_TOKENS);
     let free = Memory::free(options)?;
     let plans = vec![flags.plan(spec, &options.resolved()?.settings)?];
-    let budget = Budget { plans, memory_bytes: free.host_bytes / 10 * 9, gpu_memory_bytes: free.gpu_bytes / 10 * 9 };
+    let memory_bytes = flags.memory.unwrap_or(free.host_bytes);
+    let whole = Budget { plans, memory_bytes, gpu_memory_bytes: free.gpu_bytes };
+    let streams = flags.streaming == Streaming::On || !whole.fits() && whole.fastest_split().is_none();
+    let mut budget = match whole.streaming(false).filter(|_| streams) {
+        Some(least) => Budget { memory_bytes: least.memory_beside_experts(), ..least },
+        None => Budget { memory_bytes: flags.memory.unwrap_or(memory_bytes / 10 * 9), ..whole },
+    };
+    budget.gpu_memory_bytes = free.gpu_bytes / 10 * 9;
     let fitting = budget.max_context();
     let tokens = if fitting >= most { most } else { least.max(fitting / TOKEN_STEP * TOKEN_STEP) };
     let limit = match spec.window_tokens() {
-        _ if tokens < most => ", for want of free memory",
+        _ if tokens < most => ", for want of memory",
         Some(window) if window == tokens => ", the model's whole window",
         _ => "",
     };

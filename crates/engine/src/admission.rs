@@ -3,7 +3,7 @@
 use std::fmt;
 
 use tare_formats::{Source, Spec};
-use tare_plan::{Budget, CacheType, DRIVER_BYTES, Draft, FreeMemory, Plan, Split};
+use tare_plan::{Budget, CacheType, DRIVER_BYTES, Draft, FreeMemory, Plan, Split, Stream};
 
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -26,6 +26,26 @@ impl Backing {
     pub fn host_bytes(self, plan: &Plan) -> u64 {
         plan.total_bytes().saturating_add(if self == Self::Random { plan.moved_bytes() } else { 0 })
     }
+}
+
+/// Whether a mixture's experts stay on disk, with a cache in the memory that is left.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Streaming {
+    #[default]
+    Off,
+    /// Where the model fits only so.
+    Auto,
+    On,
+}
+
+/// What an admission may decide.
+#[derive(Clone, Copy)]
+pub(crate) struct Choices {
+    /// Present where the cache type is to be chosen: the keys' and the values', if either is fixed.
+    pub best_cache: Option<[Option<CacheType>; 2]>,
+    pub may_stream: bool,
+    pub keeps_chunk: bool,
 }
 
 /// What a plan is held against. A figure that the system does not give is `u64::MAX`.
@@ -109,12 +129,8 @@ impl Admission {
         Ok(Self { options, plan, pages_within: None, may_split, chosen_split: None })
     }
 
-    pub(crate) fn within(
-        mut self,
-        memory: Memory,
-        best_cache: Option<[Option<CacheType>; 2]>,
-        backing: Backing,
-    ) -> Result<Self, AdmissionError> {
+    /// With the cache type and the split that suit the memory.
+    fn arranged(mut self, memory: Memory, best_cache: Option<[Option<CacheType>; 2]>) -> Self {
         let best = best_cache.and_then(|[keys, values]| memory.holding(self.plan.clone()).best_cache(keys, values));
         if let Some(plan) = best.and_then(|mut best| best.plans.pop()) {
             self.options.settings = plan.settings.clone();
@@ -127,9 +143,21 @@ impl Admission {
             self.plan = plan;
         }
         self.plan = memory.holding(self.plan).with_fitting_drafts().plans.remove(0);
+        self
+    }
+
+    pub(crate) fn within(mut self, memory: Memory, choices: Choices, backing: Backing) -> Result<Self, AdmissionError> {
+        let fits = |admission: &Self| memory.holding(admission.plan.clone()).fits();
+        let streamed = |asked: Self| {
+            let plan = memory.holding(asked.plan.clone()).streaming(choices.keeps_chunk)?.plans.pop()?;
+            Some(Self { plan, ..asked }.arranged(memory, choices.best_cache)).filter(fits)
+        };
+        let arranged = self.clone().arranged(memory, choices.best_cache);
+        self = if choices.may_stream && !fits(&arranged) { streamed(self).unwrap_or(arranged) } else { arranged };
+        self.plan = memory.holding(self.plan).with_full_expert_caches(memory.is_bound).plans.remove(0);
         let host_bytes = backing.host_bytes(&self.plan);
         // Mapped weights that exceed what is free only run slowly. A bound is on everything.
-        let can_page = backing == Backing::File && !memory.is_bound;
+        let can_page = backing == Backing::File && !memory.is_bound && self.plan.stream().is_none();
         let least_bytes = if can_page { host_bytes - self.plan.weights_bytes() } else { host_bytes };
         let on_gpu = self.plan.gpu_bytes() > memory.gpu_bytes;
         if on_gpu || least_bytes > memory.host_bytes {
@@ -162,6 +190,11 @@ impl Admission {
     /// The split that [`Device::Auto`] took because the GPU is too small for the whole model.
     pub fn chosen_split(&self) -> Option<Split> {
         self.chosen_split
+    }
+
+    /// How experts are streamed, if any are.
+    pub fn chosen_stream(&self) -> Option<Stream> {
+        self.plan.extras().stream.filter(|_| self.plan.stream().is_some())
     }
 
     /// The free memory, if the weights do not all fit in it and so will be read from disk again and again.

@@ -4,12 +4,13 @@ use std::path::PathBuf;
 
 use tare_cuda::Driver;
 use tare_formats::{Spec, Weights};
-use tare_plan::{Budget, CacheFormat, CacheType, Draft, Extras, Plan, Settings, Split};
+use tare_plan::{Budget, CacheFormat, CacheType, Draft, Extras, Plan, Settings, Split, Stream};
 
-use crate::admission::{Admission, AdmissionError, Backing, Memory};
+use crate::admission::{Admission, AdmissionError, Backing, Choices, Memory, Streaming};
 use crate::device::{Device, Kernel};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
+use crate::load::check_stream;
 use crate::options::Options;
 
 /// Made by [`Engine::builder`]. It starts from the default [`Options`], in the memory that is free.
@@ -21,8 +22,8 @@ pub struct Builder<'a> {
     draft: Draft,
     draft_tokens: Option<usize>,
     memory_bytes: Option<u64>,
-    /// Present where the cache type is to be chosen: the keys' and the values', if either is fixed.
-    best_cache: Option<[Option<CacheType>; 2]>,
+    choices: Choices,
+    streaming: Streaming,
     backing: Backing,
     /// A folder for prefixes, and the most that it may hold.
     disk: Option<(PathBuf, u64)>,
@@ -38,7 +39,8 @@ impl Engine {
             draft: Draft::Off,
             draft_tokens: None,
             memory_bytes: None,
-            best_cache: None,
+            choices: Choices { best_cache: None, may_stream: false, keeps_chunk: false },
+            streaming: Streaming::Off,
             backing: Backing::File,
             disk: None,
         }
@@ -70,6 +72,24 @@ impl Builder<'_> {
     /// The capacity of each conversation.
     pub fn context_tokens(mut self, tokens: usize) -> Self {
         self.options.settings.context_tokens = tokens;
+        self
+    }
+
+    /// The tokens of a prompt in each pass. Without this, streamed experts make the options' chunk longer.
+    pub fn chunk_tokens(mut self, tokens: usize) -> Self {
+        self.options.settings.chunk_tokens = tokens;
+        self.choices.keeps_chunk = true;
+        self
+    }
+
+    /// Leaves a mixture's experts on disk, and gives them the memory that is left as a cache. The logits keep their bits.
+    pub fn stream_experts(self, streaming: Streaming) -> Self {
+        Self { streaming, ..self }
+    }
+
+    /// Streams experts as an earlier admission did, for [`Self::load_unadmitted`].
+    pub fn stream(mut self, stream: Stream) -> Self {
+        self.extras.stream = Some(stream);
         self
     }
 
@@ -136,7 +156,7 @@ impl Builder<'_> {
     /// Takes the best cache type in which the plan fits. A side that is given keeps its type. If none fits, the options'
     /// types stay.
     pub fn best_cache(self, keys: Option<CacheType>, values: Option<CacheType>) -> Self {
-        Self { best_cache: Some([keys, values]), ..self }
+        Self { choices: Choices { best_cache: Some([keys, values]), ..self.choices }, ..self }
     }
 
     /// Where the weights come from. The default is the model's files.
@@ -149,7 +169,9 @@ impl Builder<'_> {
         let unadmitted = self.unadmitted(self.backing == Backing::File)?;
         let free = Memory::free(unadmitted.options())?;
         let memory = self.memory_bytes.map_or(free, |bytes| free.bounded(bytes));
-        unadmitted.within(memory, self.best_cache, self.backing)
+        let can_stream = self.backing == Backing::File && self.options.kernel != Kernel::Reference;
+        let choices = Choices { may_stream: can_stream && self.streaming == Streaming::Auto, ..self.choices };
+        unadmitted.within(memory, choices, self.backing)
     }
 
     /// Admits the model and loads it. Its caches are allocated as sequences are made.
@@ -173,7 +195,12 @@ impl Builder<'_> {
         let is_ruled_out = matches!(self.draft, Draft::Auto) && (!is_real || self.options.kernel == Kernel::Reference);
         let draft = if is_ruled_out { &Draft::Off } else { &self.draft };
         Admission::unchecked(self.spec, &self.options, |plan| {
-            let plans = vec![plan.with_extras(self.extras)?.with_draft(draft, self.draft_tokens)?];
+            let mut extras = self.extras;
+            if self.streaming == Streaming::On {
+                extras.stream.get_or_insert(Stream::least(self.choices.keeps_chunk));
+            }
+            let plans = vec![plan.with_extras(extras)?.with_draft(draft, self.draft_tokens)?];
+            check_stream(&plans[0], self.options.kernel, is_real)?;
             let ample = Budget { plans, memory_bytes: u64::MAX, gpu_memory_bytes: u64::MAX };
             Ok(ample.with_fitting_drafts().plans.remove(0))
         })

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use tare_backends::{Feed, Keep, Model, Profile, Runner};
+use tare_backends::{ExpertReads, Feed, Keep, Model, Profile, Runner};
 use tare_cpu::Isa;
 use tare_cpu::elementwise::all_finite;
 use tare_cuda::Driver;
@@ -58,6 +58,9 @@ impl Engine {
             Some(candle_core::DeviceLocation::Cuda { gpu_id }) => Device::Cuda(gpu_id),
             _ => Device::Cpu,
         };
+        load::check_stream(&plan, kernel, weights.is_mapped())?;
+        let held = plan.stream().map(|_| weights.holding(plan.holds())).transpose()?;
+        let weights = held.as_ref().unwrap_or(weights);
         let loaded = match &plan.gpu {
             Some(gpu) => load::on_gpu(&plan, gpu, weights, kernel, driver),
             None => load::on_host(&plan, weights, kernel),
@@ -133,6 +136,28 @@ impl Engine {
     /// The bytes of the matrices on the GPU, read from their tensors.
     pub fn gpu_weights_bytes(&self) -> u64 {
         self.model.resident_bytes()
+    }
+
+    /// The bytes of the cache of streamed experts, read from its storage.
+    pub fn expert_cache_bytes(&self) -> u64 {
+        self.runner.expert_cache_bytes()
+    }
+
+    /// What streamed experts have cost so far.
+    pub fn expert_reads(&self) -> ExpertReads {
+        let mut all = self.prompt_reads();
+        all += self.reply_reads();
+        all
+    }
+
+    /// Their part in passes that read a prompt.
+    pub fn prompt_reads(&self) -> ExpertReads {
+        self.runner.prompt_reads
+    }
+
+    /// Their part in passes that only add to replies.
+    pub fn reply_reads(&self) -> ExpertReads {
+        self.runner.reply_reads
     }
 
     /// What each layer remembers, and on which device.
@@ -212,7 +237,7 @@ impl Engine {
         while !unread.is_empty() {
             let to_fork = sequence.next_fork().map_or(usize::MAX, |fork| fork - sequence.tokens().len());
             let tokens;
-            (tokens, unread) = unread.split_at(unread.len().min(self.plan.settings.chunk_tokens).min(to_fork));
+            (tokens, unread) = unread.split_at(unread.len().min(self.plan.pass_tokens()).min(to_fork));
             self.forward(&mut [Feed { sequence, tokens }], Keep::Last)?;
         }
         Ok(())
@@ -228,7 +253,7 @@ impl Engine {
         self.check(sequence, tokens)?;
         let vocab = self.vocab();
         let most = self.plan.scratch.logit_rows;
-        for tokens in tokens.chunks(self.plan.settings.chunk_tokens) {
+        for tokens in tokens.chunks(self.plan.pass_tokens()) {
             self.forward(&mut [Feed { sequence, tokens }], Keep::All)?;
             for first in (0..tokens.len()).step_by(most) {
                 self.logits(first, most.min(tokens.len() - first))?.chunks_exact(vocab).try_for_each(&mut *sink)?;
@@ -322,7 +347,8 @@ impl Engine {
         }
         self.claim(sequence)?;
         let unread = sequence.rewind().map_err(|error| explained(&self.plan, error))?;
-        self.read(sequence, &unread)
+        let start = sequence.tokens().len();
+        self.read(sequence, &unread).inspect_err(|_| sequence.owe(&unread[sequence.tokens().len() - start..]))
     }
 
     /// Refuses another engine's sequence, even of the same shape. One that no engine made becomes this one's.

@@ -131,7 +131,7 @@ impl Engine {
         progress: Progress,
     ) -> Result<Vec<(Score, Vec<Stretch>)>> {
         let vocab = self.vocab();
-        let chunk = self.plan().settings.chunk_tokens;
+        let chunk = self.plan().pass_tokens();
         if passages.is_empty() || passages.iter().any(|passage| passage.len() < 2) {
             return Err(Error::NothingToScore);
         } else if let Some(&id) = passages.iter().flatten().find(|&&id| id as usize >= vocab) {

@@ -26,14 +26,26 @@ pub(crate) struct Loaded {
     pub threads: Option<Threads>,
 }
 
+/// Refuses a plan that streams experts where they cannot be.
+pub(crate) fn check_stream(plan: &Plan, kernel: Kernel, has_files: bool) -> Result<()> {
+    let cause = match plan.stream() {
+        Some(_) if !has_files => "random weights have no file to stream experts from",
+        Some(_) if kernel == Kernel::Reference => "the reference kernel does not stream experts",
+        _ => return Ok(()),
+    };
+    Err(tare_formats::Error::unsupported(&plan.spec().name, cause).into())
+}
+
 pub(crate) fn on_host(plan: &Plan, weights: &Weights, kernel: Kernel) -> Result<Loaded> {
     let isa = kernel.isa()?;
-    weights.populate();
+    if plan.stream().is_none() {
+        weights.populate();
+    }
     let model = Arc::new(Model::new(plan.steps().clone(), weights)?);
     let threads = isa.map(|_| Threads::start(plan.settings.threads)).transpose()?;
     let (kernel, backend): (_, Box<dyn Backend>) = match isa.zip(threads.clone()) {
         Some((isa, threads)) => {
-            let backend = Cpu::new(model.clone(), isa, &plan.scratch, threads)?;
+            let backend = Cpu::new(model.clone(), isa, &plan.scratch, threads)?.with_stream(plan)?;
             (Kernel::Cpu(isa.name()), Box::new(backend.with_journal(plan.draft().journal_words)?))
         }
         None => (Kernel::Reference, Box::new(Reference::new(model.clone(), &Device::Cpu, Products::Exact))),
@@ -52,7 +64,8 @@ pub(crate) fn on_gpu(
     let steps = plan.steps();
     let driver: Option<Arc<dyn Driver>> = driver.map(Arc::from);
     let device = driver.as_ref().map_or(Device::Cpu, |driver| driver.device().clone());
-    let model = Arc::new(Model::offloaded(steps.clone(), weights, gpu.placement, driver.as_ref())?);
+    let model =
+        Arc::new(Model::offloaded(steps.clone(), weights, gpu.placement, driver.as_ref(), plan.stream().is_none())?);
     if driver.is_some() {
         check_products(&model)?;
     }
@@ -72,7 +85,7 @@ pub(crate) fn on_gpu(
     let is_split = !steps.list.iter().all(|step| steps.is_offloaded(step, gpu.placement));
     let threads = is_split.then(|| Threads::start(plan.settings.threads)).transpose()?;
     if let Some(threads) = threads.clone() {
-        let host = Box::new(Cpu::new(model.clone(), Isa::best(), &plan.scratch, threads)?);
+        let host = Box::new(Cpu::new(model.clone(), Isa::best(), &plan.scratch, threads)?.with_stream(plan)?);
         backend = Box::new(Split::new(steps.clone(), gpu.placement, host, backend));
     }
     Ok(Loaded { model, backend, kernel, gpu: Some(device), fallback, threads })

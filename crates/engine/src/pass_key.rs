@@ -58,7 +58,7 @@ impl Engine {
     pub fn recall(&mut self, cache: &mut Sequence, test: &PassKeyTest, progress: Progress) -> Result<Vec<bool>> {
         self.claim(cache)?;
         cache.truncate(0);
-        for tokens in test.prompt.chunks(self.plan().settings.chunk_tokens) {
+        for tokens in test.prompt.chunks(self.plan().pass_tokens()) {
             self.feed(cache, tokens)?;
             advance(progress, tokens.len())?;
         }

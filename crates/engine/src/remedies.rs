@@ -22,6 +22,8 @@ pub struct Remedy {
     /// The experts of only so many first layers on the CPU.
     pub cpu_moe_layers: Option<usize>,
     pub gpu_layers: Option<usize>,
+    /// Experts streamed from disk, with what a token then reads if none is in the cache. The bytes below are the least bound.
+    pub streamed_bytes_per_token: Option<u64>,
     /// A smaller file of the largest model, from its own repository or folder.
     pub file: Option<Source>,
     /// That file is of a type that tare cannot run.
@@ -61,7 +63,23 @@ pub fn remedies(sources: &[Source], budget: &Budget) -> Vec<Remedy> {
     remedies.extend(fewer_snapshots(budget));
     remedies.extend(budget.splits().iter().filter_map(|split| split_remedy(budget, split)));
     remedies.extend(smaller_files(sources, budget, &remedies));
+    remedies.extend(streamed(budget));
     remedies
+}
+
+/// With a GPU that is too small, it also takes the fastest split.
+fn streamed(budget: &Budget) -> Option<Remedy> {
+    let least = budget.streaming(false).filter(|_| budget.plans.iter().all(|plan| plan.stream().is_none()))?;
+    let split = least.fastest_split().filter(|split| split.plans.iter().all(|plan| plan.gpu.is_some()));
+    let changed = Some(split.as_ref().unwrap_or(&least)).filter(|changed| changed.fits())?;
+    let most_read = changed.plans.iter().filter_map(Plan::stream).map(|stream| stream.disk_bytes_per_token()).max()?;
+    let mut remedy = Remedy::taking(changed);
+    if let Some(split) = split.as_ref().and_then(|split| split.plans.first()).map(Plan::split) {
+        remedy.gpu_layers = split.offload?.layers;
+        remedy.cpu_moe_layers = split.cpu_moe_layers;
+        remedy.experts_on_cpu = split.offload?.cpu_moe && split.cpu_moe_layers.is_none();
+    }
+    Some(Remedy { streamed_bytes_per_token: Some(most_read), ..remedy })
 }
 
 /// For a model that does not follow the others' settings.

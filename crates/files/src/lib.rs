@@ -1,6 +1,8 @@
 //! GGUF, safetensors and JSON as tables of keys and tensors, and the memory map. It knows no family of models. Internal
 //! to tare.
 
+mod arena;
+mod disk;
 mod fields;
 pub mod gguf;
 pub mod limits;
@@ -14,6 +16,8 @@ mod stream;
 mod tensor;
 mod text;
 
+pub use arena::{Arena, Room};
+pub use disk::room_bytes;
 pub use fields::Fields;
 pub use location::Location;
 pub use lost_file::exit_on_lost_file;

@@ -5,18 +5,21 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use memmap2::{Mmap, MmapMut};
+use memmap2::Mmap;
 use tare_hub::{Error, Result};
 use tare_quant::{BlockScales, BlockType};
 
-use crate::lost_file;
+use crate::disk::{DiskFile, SECTOR_BYTES, room_bytes};
 use crate::tensor::ModelFile;
+use crate::{arena, lost_file};
 
 /// Cloning is cheap.
 #[derive(Clone)]
 pub struct Map {
     memory: Arc<Mmap>,
     is_file: bool,
+    /// The same file, for what is read and not taken from the map.
+    disk: Option<Arc<DiskFile>>,
 }
 
 impl Map {
@@ -32,14 +35,28 @@ impl Map {
             return Err(Error::invalid(&file.location, "the file changed size after its header was read"));
         }
         lost_file::watch(&memory, &file.location.to_string());
-        Ok(Self { memory, is_file: true })
+        Ok(Self { memory, is_file: true, disk: None })
+    }
+
+    /// The same, but its bytes can also be read without touching the map.
+    pub fn readable(file: &ModelFile) -> Result<Self> {
+        Ok(Self { disk: Some(Arc::new(DiskFile::open(file)?)), ..Self::of(file)? })
+    }
+
+    /// Fills `out` from a [`Self::readable`] map's file.
+    pub fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        self.disk().read(offset as usize, out)
+    }
+
+    fn disk(&self) -> &DiskFile {
+        self.disk.as_deref().expect("the map was made to be read")
     }
 
     /// Memory that no file backs, as `fill` leaves it.
     pub fn filled(bytes: usize, fill: impl FnOnce(&mut [u8])) -> io::Result<Self> {
-        let mut memory = MmapMut::map_anon(bytes)?;
+        let mut memory = arena::anonymous(bytes)?;
         fill(&mut memory);
-        Ok(Self { memory: Arc::new(memory.make_read_only()?), is_file: false })
+        Ok(Self { memory: Arc::new(memory.make_read_only()?), is_file: false, disk: None })
     }
 
     pub fn is_file(&self) -> bool {
@@ -137,6 +154,41 @@ impl Stored {
             // SAFETY: the map is a read-only view of a file, so a dropped page comes back with the same bytes.
             let _ = unsafe { self.map.memory.unchecked_advise_range(advice, start, end - start) };
         }
+    }
+}
+
+/// For a matrix of a [`Map::readable`] map. These leave the map untouched.
+#[doc(hidden)]
+impl Stored {
+    /// Reads it, and after it any scales, into a room that has [`room_bytes`] for each. Returns the bytes read.
+    pub fn read_into(&self, room: &mut [u8]) -> Result<usize> {
+        let (own, rest) = room.split_at_mut(self.room_bytes());
+        self.map.disk().read_sectors(self.range.clone(), own)?;
+        Ok(self.range.len() + self.scales.as_ref().map_or(Ok(0), |scales| scales.read_into(rest))?)
+    }
+
+    /// [`Self::bytes`] and [`Self::scales`] in a room that it was read into.
+    #[inline]
+    pub fn within<'a>(&self, room: &'a [u8]) -> (&'a [u8], Option<BlockScales<'a>>) {
+        let scales = self.scales.as_deref().map(|scales| BlockScales {
+            kind: scales.kind,
+            bytes: scales.within(&room[self.room_bytes()..]).0,
+            across: scales.columns,
+            first_row: 0,
+        });
+        (&room[self.range.start % SECTOR_BYTES..][..self.range.len()], scales)
+    }
+
+    fn room_bytes(&self) -> usize {
+        room_bytes(self.range.len() as u64) as usize
+    }
+
+    /// As [`Self::decode_row`], by way of `buffer`, for a matrix that has no scales.
+    pub fn read_row(&self, row: usize, buffer: &mut [u8], values: &mut [f32]) -> Result<()> {
+        let bytes = &mut buffer[..self.kind.bytes(self.columns)];
+        self.map.disk().read(self.range.start + row * bytes.len(), bytes)?;
+        self.kind.decoder().expect("a map hands out only types that decode")(bytes, values);
+        Ok(())
     }
 }
 

@@ -31,6 +31,8 @@ pub use mix::Mix;
 pub use released::{Blueprint, DecoderShape, Expected, Family, Part, Slot};
 pub use source::Source;
 pub use spec::{Format, Spec};
+#[doc(hidden)]
+pub use tare_files::{Arena, Room, room_bytes};
 pub use tare_files::{
     Location, ModelFile, Role, Stored, Tensor, TensorType, decode_text, exit_on_lost_file, limits, read_text,
 };

@@ -8,6 +8,9 @@ use crate::random::Filler;
 use crate::released::Slot;
 use crate::spec::{Format, Spec, no_weights};
 
+/// Of a tensor in the process's own memory.
+const ALIGNMENT_BYTES: u64 = 64;
+
 pub struct Weights {
     spec: Spec,
     maps: Vec<Map>,
@@ -29,7 +32,7 @@ impl Weights {
         let (mut tensors, mut end) = (Vec::new(), 0);
         for tensor in spec.tensors.iter().filter(|tensor| tensor.role.is_resident()) {
             tensors.push(Tensor { file: 0, offset: end, ..tensor.clone() });
-            end = (end + tensor.bytes).next_multiple_of(64);
+            end = (end + tensor.bytes).next_multiple_of(ALIGNMENT_BYTES);
         }
         let map = Map::filled(end as usize, |memory| {
             for tensor in &tensors {
@@ -42,6 +45,32 @@ impl Weights {
         let mut spec = spec.clone();
         spec.set_tensors(tensors)?;
         Ok(Self { spec, maps: vec![map] })
+    }
+
+    /// The same weights, with the tensors that are `held` read into the process's own memory. The others stay in the files,
+    /// to be read by [`Stored::read_into`] and its like. A mapped page would bring its neighbours in with it, and could be
+    /// lost with its file.
+    #[doc(hidden)]
+    pub fn holding(&self, held: impl Fn(&Tensor) -> bool) -> Result<Self> {
+        let mut maps = self.spec.files.iter().map(Map::readable).collect::<Result<Vec<_>>>()?;
+        let mut tensors = self.spec.tensors.to_vec();
+        let mut end = 0;
+        for tensor in tensors.iter_mut().filter(|tensor| held(tensor)) {
+            tensor.file = maps.len();
+            tensor.offset = end;
+            end = (end + tensor.bytes).next_multiple_of(ALIGNMENT_BYTES);
+        }
+        let mut read = Ok(());
+        let copy = Map::filled(end as usize, |memory| {
+            let mut moved = self.spec.tensors.iter().zip(&tensors).filter(|(_, to)| to.file == maps.len());
+            read = moved.try_for_each(|(from, to)| {
+                maps[from.file].read(from.offset, &mut memory[to.offset as usize..][..to.bytes as usize])
+            });
+        });
+        maps.push(copy.map_err(|cause| Error::io(format!("{end} bytes of weights for {}", self.spec.name), cause))?);
+        let mut spec = self.spec.clone();
+        read.and_then(|()| spec.set_tensors(tensors))?;
+        Ok(Self { spec, maps })
     }
 
     /// Whether they are the files' own, and not random.

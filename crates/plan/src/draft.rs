@@ -107,6 +107,11 @@ impl DraftPlan {
         Ok(sized)
     }
 
+    /// Under `Auto`, streamed experts have a better use for a prediction layer's memory.
+    pub(crate) fn beside_stream(&self) -> Self {
+        self.taking([self.taken[0], false])
+    }
+
     pub(crate) fn is_auto(&self) -> bool {
         matches!(self.wanted, Draft::Auto)
     }
@@ -130,6 +135,10 @@ impl DraftPlan {
 
     pub fn guesser(&self) -> Option<&GuesserPlan> {
         self.guesser.as_ref().filter(|_| !self.is_auto() || self.taken[1])
+    }
+
+    pub(crate) fn has_predictor(&self) -> bool {
+        self.guesser().is_some_and(|guesser| guesser.is_predictor)
     }
 
     /// Each guesser in use, as `--draft` names it.

@@ -22,6 +22,8 @@ mod scratch;
 mod settings;
 mod split;
 pub mod steps;
+mod stream;
+mod stream_budget;
 
 pub use audit::{Audit, Claim, FileSum, Tally};
 pub use basis::Basis;
@@ -39,5 +41,6 @@ pub use placement::Placement;
 pub use plan::Plan;
 pub use pool::PoolPlan;
 pub use scratch::Scratch;
-pub use settings::{Extras, Offload, Own, Settings};
+pub use settings::{Extras, Offload, Own, Settings, Stream};
 pub use split::Split;
+pub use stream::{ExpertLayer, READERS, StreamPlan};

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use tare_formats::{Role, Spec};
+use tare_formats::{Role, Spec, Tensor};
 use tare_models::{Op, Shape, WeightId};
 
 use crate::parameters::routed_share;
@@ -38,9 +38,28 @@ impl Placement {
         Self { first_layer: offload.first_layer(layers), first_with_experts }
     }
 
-    /// A tensor's role and shape tell where it goes, unless the model has `steps` of its own that know better.
-    pub(crate) fn shares(self, spec: &Spec, shape: &Shape, steps: Option<&Steps>) -> Shares {
+    /// Whether a resident tensor leaves main memory. Its role and shape tell, unless the model has `steps` of its own that
+    /// know better.
+    pub(crate) fn moves<'a>(self, spec: &'a Spec, steps: Option<&Steps>) -> impl Fn(&Tensor) -> bool + use<'a> {
         let known = steps.map(|steps| self.goes_as_a_matrix(steps, spec)).unwrap_or_default();
+        move |tensor| {
+            let is_matrix = tensor.shape.len() > 1;
+            match tensor.layer {
+                Some(layer) if layer >= self.first_layer => {
+                    known.get(tensor.name.as_str()).copied().unwrap_or(is_matrix && !self.stays_with_experts(tensor))
+                }
+                _ => tensor.role == Role::Head && is_matrix,
+            }
+        }
+    }
+
+    fn stays_with_experts(self, tensor: &Tensor) -> bool {
+        tensor.layer.is_some_and(|layer| layer < self.first_with_experts)
+            && matches!(tensor.role, Role::Experts | Role::Router)
+    }
+
+    pub(crate) fn shares(self, spec: &Spec, shape: &Shape, steps: Option<&Steps>) -> Shares {
+        let moves = self.moves(spec, steps);
         let resident = || spec.tensors.iter().filter(|tensor| tensor.role.is_resident());
         let of_role = |role| {
             resident().filter(|tensor| tensor.role == role && tensor.shape.len() > 1).map(|it| it.bytes).sum::<u64>()
@@ -51,15 +70,13 @@ impl Placement {
         let mut with_experts = HashSet::new();
         for tensor in resident() {
             let Some(layer) = tensor.layer.filter(|&layer| layer >= self.first_layer) else { continue };
-            let stays_with_experts =
-                layer < self.first_with_experts && matches!(tensor.role, Role::Experts | Role::Router);
-            if known.get(tensor.name.as_str()).copied().unwrap_or(tensor.shape.len() > 1 && !stays_with_experts) {
+            if moves(tensor) {
                 moved_bytes += tensor.bytes;
                 let routed = routed_share(shape, tensor.layer, tensor.bytes).filter(|_| tensor.role == Role::Experts);
                 read_bytes += routed.unwrap_or(tensor.bytes);
             } else {
                 *left.entry(layer).or_default() += tensor.bytes;
-                with_experts.extend(stays_with_experts.then_some(layer));
+                with_experts.extend(self.stays_with_experts(tensor).then_some(layer));
             }
         }
         let tied_bytes = if of_role(Role::Head) == 0 { of_role(Role::Embedding) } else { 0 };

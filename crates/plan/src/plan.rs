@@ -1,9 +1,9 @@
-//! Everything that a run keeps in memory: weights + cache + snapshots + scratch + runtime + speculation.
+//! Everything that a run keeps in memory: weights + cache + snapshots + scratch + runtime + speculation + streamed experts.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tare_formats::{Format, Role, Spec, TensorType, limits};
+use tare_formats::{Format, Role, Spec, Tensor, TensorType, limits};
 use tare_models::{Description, Shape, State};
 
 use crate::audit::weights_basis;
@@ -21,6 +21,7 @@ use crate::runtime;
 use crate::scratch::{Needs, Scratch};
 use crate::settings::{Extras, Offload, Own, Settings};
 use crate::steps::{Fusion, Steps};
+use crate::stream::{self, ExpertLayer, READERS, StreamPlan};
 
 /// A listing of the folder that prefixes are kept in, and one layer's part of a page on its way there or back.
 const DISK_BYTES: u64 = 6_000_000;
@@ -40,6 +41,10 @@ pub struct Plan {
     extras: Extras,
     own: Own,
     draft: DraftPlan,
+    stream: Option<StreamPlan>,
+    /// None for a model that does not run.
+    expert_layers: Arc<[ExpertLayer]>,
+    table_bytes: Option<u64>,
     weights_bytes: u64,
     sequence_bytes: u64,
     /// On all devices together.
@@ -80,6 +85,7 @@ impl Plan {
         };
         let steps = Steps::new(fused, fusions).expect("a model that runs has a program, and so has a stand-in");
         let resident = || spec.tensors.iter().filter(|tensor| tensor.role.is_resident());
+        let expert_layers = if scratch_basis == Basis::Computed { ExpertLayer::all(&steps, spec) } else { Vec::new() };
         Self {
             settings: settings.clone(),
             scratch: Scratch::default(),
@@ -92,6 +98,9 @@ impl Plan {
             extras: Extras::default(),
             own: Own::default(),
             draft: DraftPlan::default(),
+            stream: None,
+            expert_layers: expert_layers.into(),
+            table_bytes: stream::table_bytes(spec),
             sequence_bytes: 0,
             kv_bytes: 0,
             pool: None,
@@ -117,13 +126,19 @@ impl Plan {
             let in_range = bytes.checked_mul(settings.slots as u64).is_some_and(|all| all <= limits::MODEL_SIZE);
             if in_range { Ok(bytes) } else { Err(CacheTypeError::TooLarge(tokens)) }
         });
-        let scratch = Scratch::new(&self.needs, settings);
+        let stream = self.stream_under(settings);
+        let scratch = match stream {
+            Some(_) => Scratch::streamed(&self.needs, settings, self.streamed_pass_tokens(settings)),
+            None => Scratch::new(&self.needs, settings),
+        };
         let unplannable = |cause| Error::Cache { model: self.spec.name.clone(), cause };
         let sequence_bytes = sequence_bytes.map_err(unplannable)?;
         let (kv_bytes, pool) = self.all_caches(&self.model.states, &cache, settings).map_err(unplannable)?;
-        let draft = self.draft.sized(&self.steps, settings, &scratch)?;
+        let draft = if stream.is_some() { &self.draft.beside_stream() } else { &self.draft };
+        let draft = draft.sized(&self.steps, settings, &scratch)?;
         let snapshots = self.extras.snapshots * settings.slots + usize::from(draft.copies_state);
-        let gpu = settings.gpu.map(|offload| self.on_gpu(offload, &cache, settings, &scratch, snapshots)).transpose();
+        let borrows = stream.is_none();
+        let gpu = settings.gpu.map(|it| self.on_gpu(it, &cache, settings, &scratch, snapshots, borrows)).transpose();
         // A layer's recurrent state is copied whole when it is saved.
         let states = cache.terms.iter().filter(|term| term.held == Held::State);
         let copied_bytes = states.map(|term| 4 * (term.heads * term.head_dim) as u64).max().unwrap_or(0);
@@ -132,11 +147,13 @@ impl Plan {
             settings.gpu.map_or(LINKED_BYTES, |_| HOST_DRIVER_BYTES),
             pool.map_or(0, |pool| pool.index_bytes() + copied_bytes),
             if self.extras.uses_disk { DISK_BYTES + copied_bytes } else { 0 },
+            if stream.is_some() { READERS as u64 * runtime::THREAD_BYTES } else { 0 },
         ];
         let mut plan = Self {
             settings: settings.clone(),
             scratch,
             draft,
+            stream,
             gpu: gpu.map_err(unplannable)?,
             sequence_bytes,
             kv_bytes,
@@ -150,6 +167,18 @@ impl Plan {
         let starting_bytes = runtime::starting_bytes(&self.spec) + LINKED_BYTES;
         plan.runtime_bytes = plan.runtime_bytes.max(starting_bytes.saturating_sub(plan.weights_bytes()));
         Ok(plan)
+    }
+
+    fn stream_under(&self, settings: &Settings) -> Option<StreamPlan> {
+        let placement = settings.gpu.map(|offload| Placement::new(offload, self.extras, self.model.shape.layers.len()));
+        // A prediction layer looks its tokens up in memory.
+        let table_bytes = self.table_bytes.filter(|_| !self.draft.beside_stream().has_predictor());
+        StreamPlan::new(self.extras.stream?, &self.expert_layers, &self.steps, placement, table_bytes)
+    }
+
+    fn streamed_pass_tokens(&self, settings: &Settings) -> usize {
+        let extra_chunks = self.extras.stream.map_or(0, |stream| stream.extra_chunks);
+        settings.chunk_tokens.saturating_mul(extra_chunks.saturating_add(1))
     }
 
     /// Every slot's cache in some of the layers, and the pool that it is if they share one.
@@ -201,6 +230,39 @@ impl Plan {
         self.draft.total_bytes()
     }
 
+    /// Present where some experts stay on disk.
+    #[doc(hidden)]
+    pub fn stream(&self) -> Option<&StreamPlan> {
+        self.stream.as_ref()
+    }
+
+    pub(crate) fn can_stream(&self) -> bool {
+        !self.expert_layers.is_empty()
+    }
+
+    /// The memory that streamed experts are read into; 0 where none are.
+    pub fn expert_cache_bytes(&self) -> u64 {
+        self.stream().map_or(0, StreamPlan::cache_bytes)
+    }
+
+    /// The most tokens of one prompt in a pass: a chunk, or with streamed experts perhaps several.
+    pub fn pass_tokens(&self) -> usize {
+        if self.stream.is_some() { self.streamed_pass_tokens(&self.settings) } else { self.settings.chunk_tokens }
+    }
+
+    /// Whether a tensor is among the weights in main memory, a prediction layer's included.
+    #[doc(hidden)]
+    pub fn holds(&self) -> impl Fn(&Tensor) -> bool {
+        let moves = self.gpu.as_ref().map(|gpu| gpu.placement.moves(&self.spec, Some(&self.steps)));
+        move |tensor| match tensor.role {
+            Role::Prediction => self.draft.has_predictor(),
+            role => {
+                let is_moved = moves.as_ref().is_some_and(|moves| moves(tensor));
+                role.is_resident() && !is_moved && !self.stream().is_some_and(|it| it.leaves_on_disk(tensor))
+            }
+        }
+    }
+
     /// On all devices together, where the slots share one.
     pub fn pool(&self) -> Option<&PoolPlan> {
         self.pool.as_ref()
@@ -237,6 +299,7 @@ impl Plan {
         settings: &Settings,
         scratch: &Scratch,
         snapshots: usize,
+        borrows: bool,
     ) -> Result<GpuPlan, CacheTypeError> {
         let layers = self.model.shape.layers.len();
         let first = offload.first_layer(layers);
@@ -254,7 +317,12 @@ impl Plan {
             weights_bytes: shares.offloaded_bytes,
             kv_bytes: self.all_caches(&states, all, settings)?.0,
             snapshot_bytes: cache.state_bytes()?.saturating_mul(snapshots as u64),
-            scratch: GpuScratch::new(&self.needs, &self.gpu_needs, scratch, shares.borrowed_bytes),
+            scratch: GpuScratch::new(
+                &self.needs,
+                &self.gpu_needs,
+                scratch,
+                if borrows { shares.borrowed_bytes } else { 0 },
+            ),
             placement,
             shares,
         })
@@ -272,7 +340,7 @@ impl Plan {
 
     /// The tensors that decoding needs in memory.
     pub fn weights_bytes(&self) -> u64 {
-        self.weights_bytes - self.moved_bytes()
+        self.weights_bytes - self.moved_bytes() - self.stream().map_or(0, StreamPlan::stored_bytes)
     }
 
     /// The weights that pass through main memory on their way to a GPU.
@@ -318,7 +386,8 @@ impl Plan {
 
     pub fn total_bytes(&self) -> u64 {
         let working = self.scratch_bytes().saturating_add(self.snapshot_bytes()).saturating_add(self.draft_bytes());
-        (self.weights_bytes() + self.kv_bytes() + self.runtime_bytes).saturating_add(working)
+        (self.weights_bytes() + self.expert_cache_bytes() + self.kv_bytes() + self.runtime_bytes)
+            .saturating_add(working)
     }
 
     /// The GPU's total; 0 where none is used.

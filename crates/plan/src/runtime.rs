@@ -24,7 +24,7 @@ const MESSAGE_BYTES: u64 = 2_500_000;
 /// Drawing from the whole vocabulary, for each token.
 const CANDIDATE_BYTES: u64 = 24;
 /// A worker's stack and allocator arena, as far as it touches them.
-const THREAD_BYTES: u64 = 100_000;
+pub(crate) const THREAD_BYTES: u64 = 100_000;
 /// The engine's record of one matrix; a mixture of experts has tens of thousands.
 const MATRIX_BYTES: u64 = 512;
 /// A slot's records of one layer's cache, and the ends of its last pages.

@@ -50,6 +50,8 @@ pub(crate) struct Needs {
     /// The widest result of any operation.
     pub widest: usize,
     pub inputs: usize,
+    /// The inputs of experts' first and second products, which streamed experts need at once.
+    pub expert_inputs: usize,
     pub angles: usize,
     /// The longest run of channels that is normed.
     pub normed: usize,
@@ -89,6 +91,8 @@ impl Needs {
         for step in &steps.list {
             let products = step.products(model);
             needs.inputs = products.iter().map(|it| input_words(it, model, spec)).fold(needs.inputs, usize::max);
+            let both = products.iter().take(2).filter(|_| step.experts().is_some());
+            needs.expert_inputs = needs.expert_inputs.max(both.map(|it| input_words(it, model, spec)).sum());
             let taps = step.convolution().map(|convolution| model.weight(convolution.weight).columns());
             // A trial works on a copy of a head's matrix.
             let rule = step.delta_rule().map(|DeltaRule { heads, .. }| {
@@ -153,6 +157,12 @@ impl Scratch {
             threads: settings.threads,
             vectors: needs.vectors,
         }
+    }
+
+    /// For streamed experts, and passes of `pass_tokens`.
+    pub(crate) fn streamed(needs: &Needs, settings: &Settings, pass_tokens: usize) -> Self {
+        let scratch = Self::new(needs, &Settings { chunk_tokens: pass_tokens, ..settings.clone() });
+        Self { inputs: scratch.inputs.max(scratch.rows.saturating_mul(needs.expert_inputs)), ..scratch }
     }
 
     /// A score for each token and expert, four words for each choice, and three for each band of sorted choices.

@@ -84,6 +84,8 @@ pub struct Extras {
     /// Keys in `t4`, `t3` or `t2` become `s4`, `s3` or `s2`, which take the same bytes.
     pub shapes_keys: bool,
     pub shapes_values: bool,
+    /// Experts that would be in main memory stay on disk instead.
+    pub stream: Option<Stream>,
 }
 
 impl Default for Extras {
@@ -97,6 +99,7 @@ impl Default for Extras {
             uses_disk: false,
             shapes_keys: false,
             shapes_values: false,
+            stream: None,
         }
     }
 }
@@ -114,6 +117,25 @@ impl Extras {
         ];
         let wrong = ranges.into_iter().find(|&(_, value, most)| value > most);
         wrong.map_or(Ok(()), |(setting, value, most)| Err(Error::Setting { setting, value, most }))
+    }
+}
+
+/// How a model's experts are streamed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stream {
+    /// The cache takes whole slots within this, but never less than those that the layers share.
+    pub cache_bytes: u64,
+    /// A prompt is read so many more chunks at a time, since each pass reads nearly every expert.
+    pub extra_chunks: usize,
+    /// The chunk was asked for, so a budget adds none.
+    pub keeps_chunk: bool,
+}
+
+impl Stream {
+    /// In the least memory that works.
+    pub fn least(keeps_chunk: bool) -> Self {
+        Self { cache_bytes: 0, extra_chunks: 0, keeps_chunk }
     }
 }
 

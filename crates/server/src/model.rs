@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use serde::Serialize;
-use tare_engine::{Engine, PoolLedger, Sequence};
+use tare_engine::{Engine, ExpertReads, PoolLedger, Sequence};
 use tare_text::Tokenizer;
 use tokio::sync::Semaphore;
 
@@ -71,6 +71,8 @@ pub struct Ledger {
     pub slots: Vec<SlotLedger>,
     pub waiting: usize,
     pub pool: PoolLedger,
+    pub expert_cache_bytes: u64,
+    pub expert_reads: ExpertReads,
 }
 
 /// Read from a slot's live tensors.

@@ -60,6 +60,21 @@ impl ServerPlan {
     /// Every model gets the same slots, and the same pool as far as its window has use for it. Where nothing fits, this
     /// is the smallest plan that the requested limits allow.
     pub fn choose(specs: &[Spec], settings: &Settings, requested: Requested) -> Result<Self> {
+        let smallest = || Self::unsized_for(specs, settings, requested.clone())?.with(1, TOKEN_STEP);
+        let smallest = requested.extras.stream.map(|_| smallest()).transpose()?;
+        let Some(smallest) = smallest.filter(|it| it.models.iter().any(|plan| plan.stream().is_some())) else {
+            return Self::within(specs, settings, requested);
+        };
+        // Streamed experts have the first claim on what is left.
+        let beside_experts = smallest.server_bytes() + smallest.budget().memory_beside_experts();
+        let memory_bytes = beside_experts.min(requested.memory_bytes);
+        let sized = Self::within(specs, settings, Requested { memory_bytes, fill_memory: false, ..requested.clone() })?;
+        let mut plan = Self { requested, ..sized };
+        plan.models = plan.budget().with_full_expert_caches(plan.requested.fill_memory).plans;
+        Ok(plan)
+    }
+
+    fn within(specs: &[Spec], settings: &Settings, requested: Requested) -> Result<Self> {
         // A guesser has no claim on memory before a server of the usual size, but it has before a larger one.
         let plain = Self::unsized_for(specs, settings, Requested { fill_memory: false, ..requested.clone() })?;
         let models = plain.largest()?.budget().with_fitting_drafts().plans;
@@ -86,7 +101,7 @@ impl ServerPlan {
     pub fn usual(specs: &[Spec], settings: &Settings, requested: Requested) -> Result<Self> {
         let ample =
             Requested { memory_bytes: u64::MAX, gpu_memory_bytes: u64::MAX, fill_memory: false, ..requested.clone() };
-        Ok(Self { requested, ..Self::choose(specs, settings, ample)? })
+        Ok(Self { requested, ..Self::within(specs, settings, ample)? })
     }
 
     /// The plan for one conversation of a modest length, as far as the requested limits leave that open.

@@ -231,6 +231,13 @@ impl Sequence {
         Ok(unread)
     }
 
+    /// After a rewind whose reading failed: takes back the tokens that were not reached, for the next feed to read.
+    #[doc(hidden)]
+    pub fn owe(&mut self, unread: &[u32]) {
+        self.tokens.extend_from_slice(unread);
+        self.is_stale = true;
+    }
+
     /// Saves the recurrent state, so that a cut back to here costs no reading. It takes the place of the snapshot least
     /// worth keeping. It does nothing in a model with no such state, or between a cut and the next feed.
     pub fn snapshot(&mut self) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Storing one feed's keys and values, and attending over its cache.
 
+use std::ops::Range;
+
 use tare_cpu::attention::{self, BLOCK_QUERIES, FEWEST_IN_A_BLOCK, TILE_TOKENS};
 use tare_cpu::parts::{Bands, Grid};
 use tare_cpu::team::Workers;
@@ -17,6 +19,28 @@ pub(super) struct Fresh<'a> {
     pub values: &'a [f32],
     pub pairs: Pairs,
     pub keep: Keep,
+}
+
+/// Where a pass of several chunks is cut for attention, whose rounding depends on that.
+#[derive(Clone, Copy)]
+pub(super) struct Chunks {
+    pub tokens: usize,
+    /// At multiples of that from the sequence's start, as a scheduler cuts, and not from the feed's.
+    pub from_start: bool,
+}
+
+impl Chunks {
+    pub const WHOLE: Self = Self { tokens: usize::MAX, from_start: false };
+
+    /// The positions in each chunk of a feed.
+    pub fn of(self, position: usize, count: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+        let end = position + count;
+        let from = move |start: usize| {
+            let tokens = self.tokens - if self.from_start { start % self.tokens } else { 0 };
+            (start < end).then(|| start..start + tokens.min(end - start))
+        };
+        std::iter::successors(from(position), move |last| from(last.end))
+    }
 }
 
 /// The most of its first `shared` tokens that a prompt of `length` can keep from another, and still be attended to as in a

@@ -8,6 +8,7 @@ use tare_cpu::input::Inputs;
 use tare_cpu::matmul::{self, TILE_TOKENS, Tokens, carve};
 use tare_cpu::parts::{Bands, Grid};
 use tare_cpu::team::{TOKENS_A_PART, Workers};
+use tare_formats::Stored;
 use tare_models::{Experts, Router};
 use tare_plan::steps::Shared;
 use tare_quant::BlockType;
@@ -15,6 +16,7 @@ use tare_quant::BlockType;
 use super::buffers::take;
 use super::products::{GateAndUp, Put, gate, gate_tile, multiply, prepare, tiling};
 use super::rowwise;
+use super::slots::Slots;
 use crate::matrix::Matrix;
 use crate::model::Model;
 
@@ -52,10 +54,13 @@ pub(super) struct Sorted<'a> {
     weights: &'a [f32],
     edges: &'a [u32],
     experts: &'a [u32],
+    /// A token's choices.
+    active: usize,
 }
 
 impl<'a> Sorted<'a> {
-    fn new(choices: &[Choice], count: usize, active: usize, mut words: &'a mut [u32]) -> Self {
+    pub fn new(choices: &[Choice], count: usize, active: usize, words: &'a mut [f32]) -> Self {
+        let mut words: &mut [u32] = cast_slice_mut(words);
         let most_bands = count + choices.len() / TILE_TOKENS + 1;
         let [tokens, weights, edges, experts, cursors] =
             [choices.len(), choices.len(), most_bands, most_bands, count].map(|length| take(&mut words, length));
@@ -79,7 +84,24 @@ impl<'a> Sorted<'a> {
             (tokens[*cursor as usize], weights[*cursor as usize]) = ((index / active) as u32, choice.weight);
             *cursor += 1;
         }
-        Self { tokens, weights, edges: &edges[..=bands], experts: &experts[..bands] }
+        Self { tokens, weights, edges: &edges[..=bands], experts: &experts[..bands], active }
+    }
+
+    /// Each expert that has any choices, with its bands.
+    pub fn by_expert(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
+        self.experts.chunk_by(u32::eq).scan(0, |end, own| {
+            *end += own.len();
+            Some((own[0] as usize, *end - own.len()..*end))
+        })
+    }
+
+    /// Only some bands. Their choices keep their numbers.
+    pub fn part(&self, bands: Range<usize>) -> Self {
+        Self { edges: &self.edges[bands.start..=bands.end], experts: &self.experts[bands], ..*self }
+    }
+
+    fn choices(&self) -> Range<usize> {
+        self.edges[0] as usize..self.edges[self.experts.len()] as usize
     }
 
     /// The expert of a band; past the last band, that of the first.
@@ -119,41 +141,56 @@ pub(super) fn route(
 /// A layer's experts: a matrix of each stack for each.
 #[derive(Clone, Copy)]
 pub(super) struct Stacks<'a> {
-    gate: &'a [Matrix],
-    up: &'a [Matrix],
-    down: &'a [Matrix],
+    pub ids: Experts,
+    /// The gate, up and down matrices.
+    stacks: [&'a [Matrix]; 3],
+    /// Where their bytes are, if not in the map.
+    slots: Option<&'a Slots>,
 }
 
+const GATE: usize = 0;
+const UP: usize = 1;
+const DOWN: usize = 2;
+
 impl<'a> Stacks<'a> {
-    pub fn of(model: &'a Model, experts: Experts) -> Self {
-        Self { gate: model.stack(experts.gate), up: model.stack(experts.up), down: model.stack(experts.down) }
+    pub fn of(model: &'a Model, ids: Experts) -> Self {
+        Self { ids, stacks: [ids.gate, ids.up, ids.down].map(|id| model.stack(id)), slots: None }
+    }
+
+    pub fn within(self, slots: &'a Slots) -> Self {
+        Self { slots: Some(slots), ..self }
+    }
+
+    pub fn count(self) -> usize {
+        self.stacks[GATE].len()
+    }
+
+    pub fn stored(self, expert: usize, matrix: usize) -> &'a Stored {
+        self.stacks[matrix][expert].stored()
+    }
+
+    #[inline]
+    fn weights(self, expert: usize, matrix: usize) -> matmul::Matrix<'a> {
+        let own = &self.stacks[matrix][expert];
+        self.slots.map_or_else(|| own.mapped(), |slots| own.within(slots.room(expert, matrix)))
     }
 
     /// The types of the matrices that multiply the input.
     pub fn first_kinds(self) -> impl Iterator<Item = BlockType> {
-        self.gate.iter().chain(self.up).map(Matrix::kind)
+        self.stacks[GATE].iter().chain(self.stacks[UP]).map(Matrix::kind)
     }
 
-    /// Sorts the choices, in `words`, and fills `inner` with a row of `silu(gate) × up` for each in that order.
-    pub fn gate<'w>(
-        self,
-        workers: &mut Workers,
-        inputs: &Inputs,
-        choices: &[Choice],
-        active: usize,
-        words: &'w mut [f32],
-        inner: &mut [f32],
-    ) -> Sorted<'w> {
+    /// Fills each choice's row of `inner` with `silu(gate) × up`.
+    pub fn gate(self, workers: &mut Workers, inputs: &Inputs, sorted: &Sorted, inner: &mut [f32]) {
         let isa = workers.isa;
-        let width = self.gate[0].rows();
-        let sorted = Sorted::new(choices, self.gate.len(), active, cast_slice_mut(words));
-        let (tile_rows, _) = tiling(workers, width * active, choices.len() / active);
-        let of_band = |band| GateAndUp { gate: &self.gate[sorted.expert(band)], up: &self.up[sorted.expert(band)] };
+        let width = self.stacks[GATE][0].rows();
+        let (tile_rows, _) = tiling(workers, width * sorted.active, sorted.tokens.len() / sorted.active);
         workers.for_each(Grid::new(inner, width, tile_rows, Bands::Between(sorted.edges)), |mut tile, scratch| {
             let tokens = Tokens::Listed(&sorted.tokens[tile.rows()]);
-            gate_tile(isa, of_band(tile.band), of_band(tile.band + 1), inputs, tokens, &mut tile, scratch);
+            let both = [GATE, UP].map(|matrix| self.weights(sorted.expert(tile.band), matrix));
+            let following = self.weights(sorted.expert(tile.band + 1), GATE);
+            gate_tile(isa, both, following, inputs, tokens, &mut tile, scratch);
         });
-        sorted
     }
 
     /// Adds each choice's weighted `down(inner)` to its token's row of `out`.
@@ -162,9 +199,13 @@ impl<'a> Stacks<'a> {
     /// token's sum does not depend on the threads or on the other tokens.
     pub fn add_down(self, workers: &mut Workers, sorted: &Sorted, inner: &[f32], buffer: &mut [f32], out: &mut [f32]) {
         let isa = workers.isa;
-        let width = self.down[0].rows();
+        let downs = self.stacks[DOWN];
+        let width = downs[0].rows();
+        let columns = downs[0].columns();
         let rows = out.len() / width;
-        let inputs = prepare(workers, inner, self.down[0].columns(), None, self.down.iter().map(Matrix::kind), buffer);
+        let own = sorted.choices();
+        let inner = &inner[own.start * columns..own.end * columns];
+        let inputs = prepare(workers, inner, columns, None, downs.iter().map(Matrix::kind), buffer);
         let (tile_rows, _) = tiling(workers, width, rows);
         let band = rows.div_ceil(workers.team.members().div_ceil(width.div_ceil(tile_rows)));
         workers.for_each(Grid::new(out, width, tile_rows, Bands::Every(band)), |mut tile, scratch| {
@@ -173,12 +214,12 @@ impl<'a> Stacks<'a> {
             let (panel, [results, _]) = carve(scratch);
             let down = |band: usize| {
                 let first = channels.start + band / sorted.experts.len() * tile_rows;
-                self.down[sorted.expert(band)].mapped().rows(first, channels.len())
+                self.weights(sorted.expert(band), DOWN).rows(first, channels.len())
             };
             for band in 0..sorted.experts.len() {
                 let choices = sorted.among(band, tokens.clone());
                 if !choices.is_empty() {
-                    let run = Tokens::Run { first: choices.start, count: choices.len() };
+                    let run = Tokens::Run { first: choices.start - own.start, count: choices.len() };
                     matmul::multiply(isa, down(band), down(band + 1).bytes, &inputs, run, panel, results);
                 }
                 for (choice, results) in choices.zip(&*results) {

@@ -6,7 +6,10 @@ mod delta;
 mod experts;
 mod pass;
 mod products;
+mod readers;
 mod rowwise;
+mod slots;
+mod streamed;
 
 use std::sync::Arc;
 
@@ -14,15 +17,18 @@ use candle_core::{Error, Result};
 use tare_cpu::Isa;
 use tare_cpu::team::Workers;
 use tare_models::Value;
-use tare_plan::Scratch;
 use tare_plan::steps::{Place, Step};
+use tare_plan::{Plan, Scratch};
 
+use self::attend::Chunks;
 pub use self::attend::exact_prefix;
 use self::buffers::{Buffers, Rows};
 use self::pass::{Pass, angles_place};
 use self::products::{Normer, Put, multiply, prepare};
+use self::streamed::Streamed;
 use crate::backend::{Backend, Feed, Keep, last_rows};
 use crate::model::Model;
+use crate::reads::ExpertReads;
 use crate::threads::Threads;
 
 pub struct Cpu {
@@ -33,12 +39,32 @@ pub struct Cpu {
     rows: Rows,
     /// The inputs of a trial's recurrent steps, one after another. It never grows past the room that it was given.
     journal: Vec<f32>,
+    streamed: Option<Streamed>,
+    chunks: Chunks,
 }
 
 impl Cpu {
     /// `threads` has as many members as `scratch` was sized for.
     pub fn new(model: Arc<Model>, isa: Isa, scratch: &Scratch, threads: Threads) -> Result<Self> {
-        Ok(Self { model, isa, threads, buffers: Buffers::new(scratch)?, rows: Rows::default(), journal: Vec::new() })
+        Ok(Self {
+            model,
+            isa,
+            threads,
+            buffers: Buffers::new(scratch)?,
+            rows: Rows::default(),
+            journal: Vec::new(),
+            streamed: None,
+            chunks: Chunks::WHOLE,
+        })
+    }
+
+    /// Leaves on disk the experts that the plan does. The model's weights are then those of `Weights::holding`.
+    pub fn with_stream(mut self, plan: &Plan) -> Result<Self> {
+        self.streamed = plan.stream().map(Streamed::new).transpose()?;
+        if plan.pass_tokens() > plan.settings.chunk_tokens {
+            self.chunks = Chunks { tokens: plan.settings.chunk_tokens, from_start: plan.pool().is_some() };
+        }
+        Ok(self)
     }
 
     /// Lets it replay trials.
@@ -47,10 +73,21 @@ impl Cpu {
         Ok(self)
     }
 
-    fn with_pass(&mut self, work: impl FnOnce(Pass)) {
+    fn with_pass<T>(&mut self, work: impl FnOnce(Pass) -> T) -> T {
         let Buffers { activations, inputs, angles, partials, routing, tiles } = &mut self.buffers;
         let workers = Workers { isa: self.isa, team: &mut self.threads.team(), scratch: tiles };
-        work(Pass { model: &self.model, workers, rows: self.rows, activations, inputs, angles, partials, routing });
+        work(Pass {
+            model: &self.model,
+            workers,
+            rows: self.rows,
+            activations,
+            inputs,
+            angles,
+            partials,
+            routing,
+            streamed: self.streamed.as_mut(),
+            chunks: self.chunks,
+        })
     }
 }
 
@@ -77,8 +114,15 @@ impl Backend for Cpu {
                 keep = Keep::All;
             }
         }
-        self.with_pass(|mut pass| pass.run(step, feeds, keep));
-        Ok(())
+        self.with_pass(|mut pass| pass.run(step, feeds, keep))
+    }
+
+    fn take_expert_reads(&mut self) -> ExpertReads {
+        self.streamed.as_mut().map(Streamed::take_reads).unwrap_or_default()
+    }
+
+    fn expert_cache_bytes(&self) -> u64 {
+        self.streamed.as_ref().map_or(0, Streamed::cache_bytes)
     }
 
     fn replays(&self) -> bool {
@@ -95,7 +139,8 @@ impl Backend for Cpu {
                 self.buffers.activations[self.rows.words(place)].copy_from_slice(kept);
                 start += self.rows.laid_out * place.width;
             }
-            self.with_pass(|mut pass| pass.run(step, std::slice::from_mut(feed), Keep::All));
+            let ran = self.with_pass(|mut pass| pass.run(step, std::slice::from_mut(feed), Keep::All));
+            ran.expect("a recurrent step reads nothing from disk");
         }
     }
 

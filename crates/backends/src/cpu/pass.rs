@@ -1,16 +1,20 @@
 //! What each step does: a fused one on its kernels, and any other operation on the plain path.
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use candle_core::Result;
 use tare_cpu::attention::query_scale;
 use tare_cpu::elementwise::{add_scaled, multiply as multiply_values, sigmoid, silu};
+use tare_cpu::input::{Inputs, Layout};
 use tare_cpu::team::Workers;
 use tare_models::{Activation, Attention, DeltaRule, Experts, Linear, Norm, Op, Router, Value};
 use tare_plan::steps::{Place, Projections, Shared, Step, Work};
 use tare_quant::tiers::Pairs;
 
 use super::buffers::{Rows, take};
+use super::experts::{Sorted, Stacks};
 use super::products::{self, GateAndUp, Normer, Product, Put, multiply, prepare};
 use super::rowwise::{self, Turning};
+use super::streamed::{self, Streamed};
 use super::{attend, delta, experts};
 use crate::backend::{Feed, Keep};
 use crate::model::Model;
@@ -25,6 +29,8 @@ pub(super) struct Pass<'a> {
     pub angles: &'a mut [f32],
     pub partials: &'a mut [f32],
     pub routing: &'a mut [f32],
+    pub streamed: Option<&'a mut Streamed>,
+    pub chunks: attend::Chunks,
 }
 
 /// Where a rotary's rows are among the angles.
@@ -34,7 +40,8 @@ pub(super) fn angles_place(model: &Model, rotary: usize) -> Place {
 }
 
 impl Pass<'_> {
-    pub fn run(&mut self, step: &Step, feeds: &mut [Feed], keep: Keep) {
+    /// Only a read from disk can fail.
+    pub fn run(&mut self, step: &Step, feeds: &mut [Feed], keep: Keep) -> Result<()> {
         let Self { model, rows, .. } = *self;
         let place = |value| model.steps.place(value);
         let result = place(step.outputs[0]);
@@ -77,13 +84,14 @@ impl Pass<'_> {
                 products::gate(workers, &normed, both, inner);
                 products::linear(workers, inner, model.matrix(weights.down).into(), self.inputs, residual, Put::Add);
             }
-            Work::Routed { norm, router, experts, shared, .. } => self.routed(step, norm, router, experts, shared),
-            Work::Single(op) => self.single(op, step, feeds, keep),
+            Work::Routed { norm, router, experts, shared, .. } => self.routed(step, norm, router, experts, shared)?,
+            Work::Single(op) => self.single(op, step, feeds, keep)?,
         }
+        Ok(())
     }
 
     /// The plain path. An operation that overwrites its first input finds that at the result's place.
-    fn single(&mut self, op: Op, step: &Step, feeds: &mut [Feed], keep: Keep) {
+    fn single(&mut self, op: Op, step: &Step, feeds: &mut [Feed], keep: Keep) -> Result<()> {
         let Self { model, rows, .. } = *self;
         let place = |value| model.steps.place(value);
         let result = place(step.outputs[0]);
@@ -91,7 +99,12 @@ impl Pass<'_> {
         let isa = workers.isa;
         match op {
             Op::Embed(table) => {
-                rowwise::embed(workers, model.matrix(table), feeds, &mut self.activations[rows.words(result)]);
+                let out = &mut self.activations[rows.words(result)];
+                if self.streamed.as_ref().is_some_and(|streamed| streamed.reads_rows) {
+                    rowwise::embed_from_disk(workers, model.matrix(table), feeds, out)?;
+                } else {
+                    rowwise::embed(workers, model.matrix(table), feeds, out);
+                }
             }
             Op::Given => unreachable!("the runner writes given rows"),
             Op::Norm(_, norm) => {
@@ -166,13 +179,16 @@ impl Pass<'_> {
                 let active = place(choices).width / 2;
                 let places = [place(input), place(choices), step.inner, result];
                 let [input, choices, inner, out] = rows.at(self.activations, places);
-                let stacks = experts::Stacks::of(model, experts);
-                let inputs = prepare(workers, input, places[0].width, None, stacks.first_kinds(), self.inputs);
-                let sorted = stacks.gate(workers, &inputs, cast_slice(choices), active, self.routing, inner);
+                let stacks = Stacks::of(model, experts);
+                let layout = prepare(workers, input, places[0].width, None, stacks.first_kinds(), self.inputs).layout;
+                let sorted = Sorted::new(cast_slice(choices), stacks.count(), active, self.routing);
                 out.fill(0.0);
-                stacks.add_down(workers, &sorted, inner, self.inputs, out);
+                self.streamed.iter_mut().for_each(|streamed| streamed.begin(stacks, &sorted));
+                let mixing = Mixing { layout, tokens: rows.count, inputs: self.inputs, inner, out };
+                mixing.add(workers, stacks, &sorted, self.streamed.as_deref_mut())?;
             }
         }
+        Ok(())
     }
 
     fn project<const N: usize>(&mut self, input: Value, norm: Norm, products: [Linear; N], outputs: &[Value]) {
@@ -188,12 +204,19 @@ impl Pass<'_> {
     }
 
     /// Adds to the residual, which is at the step's result.
-    fn routed(&mut self, step: &Step, norm: Norm, router: Router, experts: Experts, shared: Option<Shared>) {
+    fn routed(
+        &mut self,
+        step: &Step,
+        norm: Norm,
+        router: Router,
+        experts: Experts,
+        shared: Option<Shared>,
+    ) -> Result<()> {
         let Self { model, rows, .. } = *self;
         let workers = &mut self.workers;
         let result = model.steps.place(step.outputs[0]);
         let [residual, mut inner] = rows.at(self.activations, [result, step.inner]);
-        let stacks = experts::Stacks::of(model, experts);
+        let stacks = Stacks::of(model, experts);
         let shared = shared.map(|shared| experts::SharedExpert::new(model, shared, rows.count, &mut inner));
         let beside = shared.iter().flat_map(experts::SharedExpert::first_kinds);
         let kinds = stacks.first_kinds().chain([model.matrix(router.weight).kind()]).chain(beside);
@@ -202,12 +225,15 @@ impl Pass<'_> {
         let mut routing = &mut *self.routing;
         let choices = cast_slice_mut(take(&mut routing, 2 * rows.count * router.active));
         experts::route(workers, &normed, model.matrix(router.weight), router, routing, choices);
+        let sorted = Sorted::new(choices, stacks.count(), router.active, routing);
+        self.streamed.iter_mut().for_each(|streamed| streamed.begin(stacks, &sorted));
         let shared = shared.map(|shared| shared.gate(workers, &normed));
-        let sorted = stacks.gate(workers, &normed, choices, router.active, routing, inner);
-        stacks.add_down(workers, &sorted, inner, self.inputs, residual);
+        let mixing = Mixing { layout: normed.layout, tokens: rows.count, inputs: self.inputs, inner, out: residual };
+        mixing.add(workers, stacks, &sorted, self.streamed.as_deref_mut())?;
         if let Some((inner, down)) = shared {
             products::linear(workers, inner, down.into(), self.inputs, residual, Put::Add);
         }
+        Ok(())
     }
 
     fn delta_rule(&mut self, rule: &DeltaRule, norm: Option<Normer>, result: Place, feeds: &mut [Feed], keep: Keep) {
@@ -223,16 +249,48 @@ impl Pass<'_> {
         let [keys, values] = [attention.keys, attention.values].map(|value| self.model.steps.place(value));
         let [mut queries, mut keys, mut values] = self.rows.at(self.activations, [result, keys, values]);
         for feed in feeds {
-            let count = feed.tokens.len();
-            let fresh = attend::Fresh {
-                position: feed.sequence.tokens().len(),
-                queries: take(&mut queries, count * heads.query_width()),
-                keys: take(&mut keys, count * heads.key_width()),
-                values: take(&mut values, count * heads.value_width()),
-                pairs,
-                keep,
-            };
-            attend::feed(&mut self.workers, heads, feed.sequence.layer_mut(attention.cache), fresh, self.partials);
+            for chunk in self.chunks.of(feed.sequence.tokens().len(), feed.tokens.len()) {
+                let fresh = attend::Fresh {
+                    position: chunk.start,
+                    queries: take(&mut queries, chunk.len() * heads.query_width()),
+                    keys: take(&mut keys, chunk.len() * heads.key_width()),
+                    values: take(&mut values, chunk.len() * heads.value_width()),
+                    pairs,
+                    keep,
+                };
+                attend::feed(&mut self.workers, heads, feed.sequence.layer_mut(attention.cache), fresh, self.partials);
+            }
         }
+    }
+}
+
+/// What a step's experts work on. `inputs` starts with the tokens' prepared rows.
+struct Mixing<'a> {
+    layout: Layout,
+    tokens: usize,
+    inputs: &'a mut [f32],
+    inner: &'a mut [f32],
+    out: &'a mut [f32],
+}
+
+impl Mixing<'_> {
+    /// Adds the experts' weighted results to `out`.
+    fn add(
+        self,
+        workers: &mut Workers,
+        stacks: Stacks,
+        sorted: &Sorted,
+        streamed: Option<&mut Streamed>,
+    ) -> Result<()> {
+        let Self { layout, tokens, inputs, inner, out } = self;
+        let (rows, rest) = inputs.split_at_mut(tokens * layout.row_words());
+        let prepared = Inputs { layout, rows };
+        if let Some(streamed) = streamed {
+            let buffers = streamed::Buffers { inputs: prepared, inner, inner_inputs: rest, out };
+            return streamed.finish(workers, stacks, sorted, buffers);
+        }
+        stacks.gate(workers, &prepared, sorted, inner);
+        stacks.add_down(workers, sorted, inner, inputs, out);
+        Ok(())
     }
 }

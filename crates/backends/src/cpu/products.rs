@@ -153,7 +153,8 @@ pub(super) fn gate(workers: &mut Workers, inputs: &Inputs, weights: GateAndUp, o
     let width = weights.gate.rows();
     let (tile_rows, band) = tiling(workers, width, out.len() / width);
     workers.for_each(Grid::new(out, width, tile_rows, Bands::Every(band)), |mut tile, scratch| {
-        gate_tile(isa, weights, weights, inputs, tokens_of(&tile), &mut tile, scratch);
+        let both = [weights.gate, weights.up].map(Matrix::mapped);
+        gate_tile(isa, both, both[0], inputs, tokens_of(&tile), &mut tile, scratch);
     });
 }
 
@@ -161,22 +162,24 @@ fn tokens_of(tile: &Tile<f32>) -> Tokens<'static> {
     Tokens::Run { first: tile.rows().start, count: tile.rows().len() }
 }
 
-/// Fills one tile of a gated feed-forward's inner activations. `following` is read after the last tile of `weights`.
+/// Fills one tile of a gated feed-forward's inner activations. `following` is read after the last tile of `both`, which
+/// are the gate and up matrices.
 pub(super) fn gate_tile(
     isa: Isa,
-    weights: GateAndUp,
-    following: GateAndUp,
+    both: [matmul::Matrix; 2],
+    following: matmul::Matrix,
     inputs: &Inputs,
     tokens: Tokens,
     tile: &mut Tile<f32>,
     scratch: &mut [f32],
 ) {
     let rows = tile.columns();
-    let [gate, up] = [weights.gate, weights.up].map(|matrix| matrix.mapped().rows(rows.start, rows.len()));
-    let (next, first) = if rows.end < weights.gate.rows() { (weights, rows.end) } else { (following, 0) };
+    let [gate, up] = both.map(|matrix| matrix.rows(rows.start, rows.len()));
+    let rest = both[0].rows(rows.end, rows.len());
+    let next = if rest.bytes.is_empty() { following.rows(0, rows.len()) } else { rest };
     let (panel, [gates, ups]) = carve(scratch);
     matmul::multiply(isa, gate, up.bytes, inputs, tokens, panel, gates);
-    matmul::multiply(isa, up, next.gate.mapped().rows(first, rows.len()).bytes, inputs, tokens, panel, ups);
+    matmul::multiply(isa, up, next.bytes, inputs, tokens, panel, ups);
     for row in 0..tile.rows().len() {
         gated(isa, &gates[row], &ups[row], tile.row(row));
     }

@@ -1,5 +1,6 @@
 //! The light work that takes each token's row by itself.
 
+use candle_core::{Error, Result};
 use tare_cpu::attention::query_scale;
 use tare_cpu::elementwise::{Rotation, rms_norm, rotate};
 use tare_cpu::parts::Grid;
@@ -33,6 +34,14 @@ pub(super) fn embed(workers: &mut Workers, table: &Matrix, feeds: &[Feed], mut o
         let own = take(&mut out, tokens.len() * width);
         each(workers, own, width, |index, row, _| table.decode_row(tokens[index] as usize, row));
     }
+}
+
+/// As [`embed`], from the table's file.
+pub(super) fn embed_from_disk(workers: &mut Workers, table: &Matrix, feeds: &[Feed], out: &mut [f32]) -> Result<()> {
+    let buffer = bytemuck::cast_slice_mut(workers.scratch);
+    let mut rows = feeds.iter().flat_map(|feed| feed.tokens).zip(out.chunks_exact_mut(table.columns()));
+    rows.try_for_each(|(&token, row)| table.stored().read_row(token as usize, buffer, row))
+        .map_err(|error| Error::Msg(error.to_string()))
 }
 
 pub(super) fn angles(workers: &mut Workers, rotary: &Rotary, feeds: &[Feed], mut out: &mut [f32]) {

@@ -41,7 +41,7 @@ fn answer(model: &str, ordinal: usize) -> Result<Vec<f32>, Box<dyn Error>> {
     let plan = Plan::new(&spec, &settings)?;
     let (steps, on_gpu) = (plan.steps(), plan.gpu.as_ref().unwrap());
     let driver: Arc<dyn Driver> = gpu::open(ordinal)?.into();
-    let loaded = Model::offloaded(steps.clone(), &Weights::map(&spec)?, on_gpu.placement, Some(&driver))?;
+    let loaded = Model::offloaded(steps.clone(), &Weights::map(&spec)?, on_gpu.placement, Some(&driver), true)?;
     let mut runner = Runner::new(steps.clone(), Box::new(Cuda::new(loaded.into(), driver.clone(), &on_gpu.scratch)?));
     driver.trim()?;
     let states = steps.model.states.iter().map(|state| (state.memory, Some(driver.device())));

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde_json::json;
-use tare_engine::{Backing, CacheCheck, Engine, LayerKind, Options, Plan, Sequence, Source, Tokenizer};
+use tare_engine::{Backing, CacheCheck, Engine, LayerKind, Options, Plan, Sequence, Source, Streaming, Tokenizer};
 use tare_plan::{CacheFormula, Held, Side, Term};
 use tare_quant::BlockType;
 use tare_quant::tiers::{self, BLOCK_TOKENS, FIRST_TOKENS, MEAN, WINDOW_TOKENS};
@@ -13,6 +13,7 @@ use tare_quant::tiers::{self, BLOCK_TOKENS, FIRST_TOKENS, MEAN, WINDOW_TOKENS};
 use crate::flags::{self, Flags};
 use crate::model::{Model, about};
 use crate::prompt::{PromptArgs, PromptText};
+use crate::streaming::{BoundArgs, Cost};
 use crate::table::{count, table};
 use crate::{admission, cache_choice, output};
 
@@ -43,10 +44,13 @@ pub struct Args {
     #[arg(long, value_name = "N", requires = "random_weights", conflicts_with_all = ["prompt", "file"])]
     #[arg(value_parser = flags::positive_tokens)]
     tokens: Option<usize>,
+    #[command(flatten)]
+    bound: BoundArgs,
 }
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+        let flags = &self.bound.planned(flags, Streaming::Off);
         let text = if self.random_weights && !self.prompt.is_given() { None } else { self.prompt.open()? };
         ensure!(text.is_some() || self.random_weights, "give a PROMPT or --file, or --random-weights");
         let mut options = flags.options();
@@ -62,7 +66,7 @@ impl Args {
 
         let check = CacheCheck::new(&plan, &sequence);
         if flags.json {
-            print_json(&plan, &check, &sequence, self.random_weights)?;
+            print_json(&engine, &plan, &check, &sequence, self.random_weights)?;
         } else {
             let mut sections = vec![formula_table(&plan.cache, &check)?, live_table(&check, sequence.layer_kinds())];
             sections.extend(window_note(&plan.cache, check.tokens));
@@ -95,8 +99,8 @@ impl Args {
             None => self.tokens.unwrap_or(RANDOM_TOKENS.min(capacity)),
         };
         let spec = whole.narrowed()?;
-        let split = admission::admit(&source, &spec, flags, options, Backing::Random)?.chosen_split();
-        let model = Model { name: self.model.clone(), spec, split };
+        let admission = admission::admit(&source, &spec, flags, options, Backing::Random)?;
+        let model = Model::as_admitted(&self.model, spec, &admission);
         let engine = model.load(&model.builder(flags, options).backing(Backing::Random))?;
         ensure!(count <= capacity, tare_engine::Error::PromptTooLong { tokens: count, capacity_tokens: capacity });
         let mut random = StdRng::seed_from_u64(1);
@@ -114,8 +118,15 @@ struct Loaded {
     tokens: Vec<u32>,
 }
 
-fn print_json(plan: &Plan, check: &CacheCheck, sequence: &Sequence, random_weights: bool) -> Result<()> {
+fn print_json(
+    engine: &Engine,
+    plan: &Plan,
+    check: &CacheCheck,
+    sequence: &Sequence,
+    random_weights: bool,
+) -> Result<()> {
     let formula = &plan.cache;
+    let cost = Cost::so_far(engine, check.tokens);
     let layers = check.layers.iter().zip(sequence.layer_kinds()).map(|(layer, kind)| {
         json!({
             "kind": kind.name(),
@@ -138,6 +149,9 @@ fn print_json(plan: &Plan, check: &CacheCheck, sequence: &Sequence, random_weigh
         "bits_per_value": formula.bits_per_value(check.tokens as u64)?,
         "used_bytes": check.used_bytes,
         "allocated_bytes": check.allocated_bytes,
+        "expert_cache_bytes": engine.expert_cache_bytes(),
+        "expert_hit_rate": cost.expert_hit_rate,
+        "disk_bytes_per_token": cost.disk_bytes_per_token,
         "match": check.matches(),
         "layers": layers.collect::<Vec<_>>(),
     }))

@@ -4,10 +4,12 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
+use tare_engine::Streaming;
 
 use crate::flags::Flags;
 use crate::model::{Model, about};
 use crate::saving::{Inputs, Saving};
+use crate::streaming::{BoundArgs, Cost};
 use crate::text_file::TextFile;
 use crate::{cache_choice, interrupt, output};
 
@@ -34,10 +36,13 @@ pub struct Args {
     /// The file to write. An old one is replaced only once the new one is whole
     #[arg(long, value_name = "F")]
     out: PathBuf,
+    #[command(flatten)]
+    bound: BoundArgs,
 }
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+        let flags = &self.bound.planned(flags, Streaming::Off);
         let ids_file = || self.tokens.display().to_string();
         let tokens = read_ids(&self.tokens, flags.ctx)?;
         let options = flags.options_for(tokens.len()).with_context(ids_file)?;
@@ -64,7 +69,15 @@ impl Args {
         file.finish(&[])?;
 
         if flags.json {
-            output::json(&json!({"tokens": tokens.len(), "vocab": vocab, "out": self.out.display().to_string()}))?;
+            let cost = Cost::so_far(&engine, tokens.len());
+            output::json(&json!({
+                "tokens": tokens.len(),
+                "vocab": vocab,
+                "out": self.out.display().to_string(),
+                "expert_cache_bytes": engine.expert_cache_bytes(),
+                "expert_hit_rate": cost.expert_hit_rate,
+                "disk_bytes_per_token": cost.disk_bytes_per_token,
+            }))?;
         } else {
             output::note(format!("wrote [{}, {vocab}] f32 to {}", tokens.len(), self.out.display()));
         }

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use tare_engine::{Completion, Engine, Guesses, Request, Sampling, Sequence, Source, Stop, peak_rss_bytes};
+use tare_engine::{Completion, Engine, Guesses, Request, Sampling, Sequence, Source, Stop, Streaming, peak_rss_bytes};
 use tare_text::{Chat, Delta, Prompt, Tokenizer};
 
 use crate::disk::DiskArgs;
@@ -12,6 +12,7 @@ use crate::draft::DraftArgs;
 use crate::flags::{self, Flags};
 use crate::model::{self, Model, about};
 use crate::prompt::PromptArgs;
+use crate::streaming::{BoundArgs, Cost};
 use crate::table::{count, size};
 use crate::{cache_choice, interrupt, output, template, window};
 
@@ -56,6 +57,8 @@ pub struct Args {
     stop: Vec<String>,
     #[command(flatten)]
     sampling: SamplingArgs,
+    #[command(flatten)]
+    bound: BoundArgs,
     #[command(flatten)]
     draft: DraftArgs,
     #[command(flatten)]
@@ -109,7 +112,7 @@ impl SamplingArgs {
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
-        let flags = &self.draft.planned(&self.disk.planned(flags))?;
+        let flags = &self.draft.planned(&self.disk.planned(&self.bound.planned(flags, Streaming::Auto)))?;
         let text = self.prompt.open()?;
         ensure!(text.is_some() || !(self.raw || flags.json), "--raw and --json need a PROMPT, --file or a pipe");
         let mut options = flags.options();
@@ -186,13 +189,20 @@ impl Speaker {
         &mut self,
         prompt: &Prompt,
         on_text: impl FnMut(&Delta) -> ControlFlow<()>,
-    ) -> Result<(Completion, Guesses)> {
+    ) -> Result<(Completion, Guesses, Cost)> {
         let Self { name, engine, sequence, tokenizer, request } = self;
-        about(name, engine.generate_counting_guesses(sequence, tokenizer, prompt, request, on_text))
+        let earlier_prompts = engine.prompt_reads();
+        let earlier_replies = engine.reply_reads();
+        let (completion, guesses) =
+            about(name, engine.generate_counting_guesses(sequence, tokenizer, prompt, request, on_text))?;
+        // A reply of one token has had no pass of its own.
+        let cost = Cost::of(engine.reply_reads().since(earlier_replies), completion.decode.tokens)
+            .or_else(|| Cost::of(engine.prompt_reads().since(earlier_prompts), completion.prefill.tokens));
+        Ok((completion, guesses, cost.unwrap_or_default()))
     }
 
     fn report(&mut self, prompt: &Prompt, load_s: f64) -> Result<()> {
-        let (Completion { reply, prefill, decode, cached_tokens }, guesses) =
+        let (Completion { reply, prefill, decode, cached_tokens }, guesses, cost) =
             self.generate(prompt, |_| ControlFlow::Continue(()))?;
         output::json(&json!({
             "text": reply.content,
@@ -209,6 +219,9 @@ impl Speaker {
             "load_s": load_s,
             "prefill_tokens_per_s": prefill.tokens_per_s(),
             "decode_tokens_per_s": decode.tokens_per_s(),
+            "expert_cache_bytes": self.engine.expert_cache_bytes(),
+            "expert_hit_rate": cost.expert_hit_rate,
+            "disk_bytes_per_token": cost.disk_bytes_per_token,
             "planned_bytes": self.engine.plan().total_bytes(),
             "peak_rss_bytes": peak_rss_bytes(),
             "gpu_planned_bytes": self.engine.plan().gpu.as_ref().map(|gpu| gpu.total_bytes()),
@@ -241,14 +254,20 @@ impl Speaker {
         } else if mid_line {
             output::line("")?;
         }
-        let (completion, guesses) = completion?;
+        let (completion, guesses, cost) = completion?;
         if !output::reader_left() {
-            output::aside(&self.summary(&completion, guesses));
+            output::aside(&self.summary(&completion, guesses, cost));
         }
         Ok(completion)
     }
 
-    fn summary(&self, Completion { reply, cached_tokens, prefill, decode }: &Completion, guesses: Guesses) -> String {
+    fn summary(
+        &self,
+        Completion { reply, cached_tokens, prefill, decode }: &Completion,
+        guesses: Guesses,
+        cost: Cost,
+    ) -> String {
+        let streamed = cost.words().map_or(String::new(), |words| format!(" | {words}"));
         let guessed = match guesses.drafted_tokens {
             0 => String::new(),
             drafted => format!(", {} of {drafted} guesses kept", guesses.accepted_tokens),
@@ -262,7 +281,7 @@ impl Speaker {
             Stop::Cancelled => ", interrupted".into(),
         };
         format!(
-            "[prompt {} tokens at {:.1}/s{cached} | reply {} tokens{pace}{guessed}{cut} | {} planned, {} measured peak | {} {}]\n",
+            "[prompt {} tokens at {:.1}/s{cached} | reply {} tokens{pace}{guessed}{cut}{streamed} | {} planned, {} measured peak | {} {}]\n",
             prefill.tokens,
             prefill.tokens_per_s(),
             reply.tokens.len(),

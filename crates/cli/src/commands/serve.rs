@@ -20,8 +20,10 @@ use crate::draft::DraftArgs;
 use crate::each_model::{Apart, EachModel};
 use crate::flags::Flags;
 use crate::model::{Model, about, file_type};
+use crate::streaming::StreamArgs;
 use crate::table::{count, size};
 use crate::{cache_choice, memory, output};
+use tare_engine::Streaming;
 
 const EXAMPLES: &str = "\
 Without --memory, each model gets up to 4 slots and a cache of up to 32,768 tokens that they share, as far as free memory
@@ -69,6 +71,8 @@ pub struct Args {
     #[arg(long, value_name = "S", default_value_t = 300)]
     drain_timeout: u32,
     #[command(flatten)]
+    stream: StreamArgs,
+    #[command(flatten)]
     each: EachModel,
     #[command(flatten)]
     sizing: Sizing,
@@ -84,7 +88,7 @@ impl Args {
         ensure!(aliases == 0 || aliases == models, "there are {models} models, and --alias names {aliases}");
         let access = self.access();
         access.check()?;
-        let flags = &self.draft.planned(&self.disk.planned(flags))?;
+        let flags = &self.draft.planned(&self.disk.planned(&self.stream.planned(flags, Streaming::Auto)))?;
         let mut options = flags.options().resolved()?;
         let each = self.each.resolve(flags, models)?;
         for (name, apart) in self.models.iter_mut().zip(&each) {
@@ -112,7 +116,7 @@ impl Args {
                 let (snapshots, each) = (plan.extras().snapshots, size(plan.state_bytes()));
                 output::note(format!("{id}: {slots} × {snapshots} snapshots at {each} each (computed)"));
             }
-            rows.push(json!({"id": id, "slots": slots, "context": context, "kv": cache_choice::name(plan.cache_formats()), "cache_tokens": pool.tokens(), "snapshot_bytes": plan.snapshot_bytes()}));
+            rows.push(json!({"id": id, "slots": slots, "context": context, "kv": cache_choice::name(plan.cache_formats()), "cache_tokens": pool.tokens(), "snapshot_bytes": plan.snapshot_bytes(), "expert_cache_bytes": plan.expert_cache_bytes()}));
         }
         if !address.ip().is_loopback() && access.api_key.is_none() {
             output::note("warning: anyone who can reach this address can use the server; see --api-key");

@@ -3,13 +3,13 @@
 use std::num::NonZeroUsize;
 
 use anyhow::{Result, ensure};
-use tare_engine::{Options, Remedy};
+use tare_engine::{Kernel, Options, Remedy, Split, Stream, Streaming};
 use tare_formats::{Source, Spec};
 use tare_plan::{Advice, Own, Plan};
 use tare_server::{Requested, ServerPlan};
 
 use crate::flags::{self, Flags};
-use crate::{admission, cache_choice, memory};
+use crate::{admission, cache_choice, memory, streaming};
 
 /// Running replies wait while a chunk of someone's prompt is read, so on the CPU it is shorter than elsewhere.
 const CPU_CHUNK_TOKENS: usize = 128;
@@ -77,18 +77,37 @@ impl Sizing {
             let usual = ServerPlan::usual(specs, &options.settings, requested.clone())?;
             cache_choice::choose(flags, options, &usual.budget())?;
         }
-        let plan = ServerPlan::choose(specs, &options.settings, requested.clone())?;
-        if plan.fits() || !flags.options().leave_split_open() {
-            return Ok(plan);
+        let mut chosen = arranged(specs, flags, options, requested.clone())?;
+        if !chosen.0.fits() && flags.streaming == Streaming::Auto && options.kernel != Kernel::Reference {
+            requested.extras.stream = Some(Stream::least(flags.chunk.is_some()));
+            chosen = Some(arranged(specs, flags, options, requested)?).filter(|it| it.0.fits()).unwrap_or(chosen);
         }
-        // One conversation of a useful length has a claim on the GPU before the last of the weights.
-        let fastest = ServerPlan::modest(specs, &options.settings, requested.clone())?.budget().fastest_split();
-        let Some(split) = fastest.and_then(|budget| budget.plans.first().map(Plan::split)) else { return Ok(plan) };
-        admission::note_split(&Vec::from_iter(specs.iter().map(|spec| &*spec.name)).join(" and "), split);
-        *options = options.clone().with_split(split);
-        requested.extras.cpu_moe_layers = split.cpu_moe_layers;
-        Ok(ServerPlan::choose(specs, &options.settings, requested)?)
+        let (plan, split) = chosen;
+        if let Some(split) = split {
+            admission::note_split(&Vec::from_iter(specs.iter().map(|spec| &*spec.name)).join(" and "), split);
+            *options = options.clone().with_split(split);
+        }
+        plan.models.iter().for_each(|model| streaming::note_choice(model, flags));
+        Ok(plan)
     }
+}
+
+/// The plan, with the split that it takes where the flags leave that open and the GPU is too small.
+fn arranged(
+    specs: &[Spec],
+    flags: &Flags,
+    options: &Options,
+    mut requested: Requested,
+) -> Result<(ServerPlan, Option<Split>)> {
+    let plan = ServerPlan::choose(specs, &options.settings, requested.clone())?;
+    if plan.fits() || !flags.options().leave_split_open() {
+        return Ok((plan, None));
+    }
+    // One conversation of a useful length has a claim on the GPU before the last of the weights.
+    let fastest = ServerPlan::modest(specs, &options.settings, requested.clone())?.budget().fastest_split();
+    let Some(split) = fastest.and_then(|budget| budget.plans.first().map(Plan::split)) else { return Ok((plan, None)) };
+    requested.extras.cpu_moe_layers = split.cpu_moe_layers;
+    Ok((ServerPlan::choose(specs, &options.clone().with_split(split).settings, requested)?, Some(split)))
 }
 
 /// What would make a plan fit.

@@ -18,6 +18,7 @@ mod logits;
 mod outputs;
 mod quantize;
 mod run;
+mod streaming;
 mod tokenize;
 
 use std::io::Write;

@@ -18,6 +18,7 @@ mod pool;
 mod responses;
 mod retrieval;
 mod server;
+mod streaming;
 mod structured;
 mod tokens;
 mod xml_calls;

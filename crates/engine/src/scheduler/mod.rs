@@ -66,7 +66,7 @@ impl<T: Task> Scheduler<T> {
     pub fn step_announced(&mut self, announce: impl FnOnce(Pass)) -> Pass {
         self.fill_slots();
         self.passes += 1;
-        let chunk = self.engine.plan().settings.chunk_tokens;
+        let chunk = self.engine.plan().pass_tokens();
         let mut rows_left = self.engine.plan().scratch.rows;
         let mut pass = Pass::default();
         let Queue { slots, cache, ended, .. } = &mut self.queue;

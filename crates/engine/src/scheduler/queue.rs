@@ -120,7 +120,7 @@ impl<T: Task> Queue<T> {
             }
             let (index, prefix) = self.choose(task);
             let tokens = task.prompt().len();
-            if self.waits_for_another(place, prefix.tokens, engine.plan().settings.chunk_tokens) {
+            if self.waits_for_another(place, prefix.tokens, engine.plan().pass_tokens()) {
                 place += 1;
             } else if self.has_room(&prefix, tokens) {
                 let task = self.waiting.remove(place).expect("it is within the queue");

@@ -210,6 +210,14 @@ impl Step {
         }
     }
 
+    /// The experts that it multiplies.
+    pub fn experts(&self) -> Option<Experts> {
+        match self.work {
+            Work::Routed { experts, .. } | Work::Single(Op::Experts { experts, .. }) => Some(experts),
+            _ => None,
+        }
+    }
+
     /// Its matrix products, in order.
     pub fn products(&self, model: &Description) -> Vec<Product> {
         let once = |weights: &[WeightId]| Product { weights: weights.into(), copies: 1 };

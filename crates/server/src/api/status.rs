@@ -87,6 +87,8 @@ fn model_memory(model: &Model, plan: &Plan) -> Value {
             "snapshots": plan.extras().snapshots,
             "snapshot_bytes": plan.snapshot_bytes(),
             "draft_bytes": plan.draft_bytes(),
+            "expert_cache_bytes": plan.expert_cache_bytes(),
+            "disk_bytes_per_token": plan.stream().map(|stream| stream.disk_bytes_per_token()),
             "scratch_bytes": plan.scratch_bytes(),
             "runtime_bytes": plan.runtime_bytes(),
             "gpu": plan.gpu.as_ref().map(|gpu| json!({
@@ -107,6 +109,9 @@ fn model_memory(model: &Model, plan: &Plan) -> Value {
             "kv_allocated_bytes": ledger.allocated_bytes(),
             "kv_used_bytes": ledger.used_bytes(),
             "snapshot_bytes": ledger.pool.snapshot_bytes,
+            "expert_cache_bytes": ledger.expert_cache_bytes,
+            "expert_hit_rate": ledger.expert_reads.hit_rate(),
+            "disk_bytes": ledger.expert_reads.disk_bytes,
             "pages": {"held": ledger.pool.held_pages, "idle": ledger.pool.idle_pages, "free": ledger.pool.free_pages},
             "running": ledger.sum(|slot| slot.busy.into()),
             "waiting": ledger.waiting,

@@ -4,7 +4,7 @@ import { call, Failure } from "./api.js";
 import { find, setText } from "./dom.js";
 
 /**
- * @typedef {{ slots: number, context_tokens: number, weights_bytes: number, gpu: { weights_bytes: number } | null }} ModelPlan
+ * @typedef {{ slots: number, context_tokens: number, weights_bytes: number, expert_cache_bytes: number, gpu: { weights_bytes: number } | null }} ModelPlan
  * @typedef {{ kv_used_bytes: number, kv_allocated_bytes: number, running: number, waiting: number }} ModelLedger
  * @typedef {{ id: string, chats: boolean, thinks: boolean, plan: ModelPlan, ledger: ModelLedger }} Model
  * @typedef {{ plan: { total_bytes: number }, ledger: { rss_bytes: number | null }, models: Model[] }} Memory
@@ -61,7 +61,7 @@ function draw({ plan, ledger, models }) {
   figures.classList.remove("stale");
   keyForm.hidden = true;
   const sum = (/** @type {(model: Model) => number} */ figure) => models.reduce((all, one) => all + figure(one), 0);
-  const weights = sum(({ plan }) => plan.weights_bytes + (plan.gpu?.weights_bytes ?? 0));
+  const weights = sum(({ plan }) => plan.weights_bytes + plan.expert_cache_bytes + (plan.gpu?.weights_bytes ?? 0));
   const used = sum(({ ledger }) => ledger.kv_used_bytes);
   const reserved = sum(({ ledger }) => ledger.kv_allocated_bytes);
   for (const [name, bytes] of Object.entries({ weights, used, reserved })) {

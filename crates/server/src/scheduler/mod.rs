@@ -101,7 +101,16 @@ impl Lane {
         let load = [self.tasks.running().count(), waiting];
         if self.published.is_none_or(|(when, before)| before != load || when.elapsed() > LEDGER_TIME) {
             let slots = self.tasks.slots().map(|(sequence, task)| SlotLedger::of(sequence, task.is_some())).collect();
-            self.model.publish(Ledger { slots, waiting, pool: self.tasks.pool_ledger() });
+            let engine = self.tasks.engine();
+            let expert_cache_bytes = engine.expert_cache_bytes();
+            let expert_reads = engine.expert_reads();
+            self.model.publish(Ledger {
+                slots,
+                waiting,
+                pool: self.tasks.pool_ledger(),
+                expert_cache_bytes,
+                expert_reads,
+            });
             self.published = Some((Instant::now(), load));
         }
     }

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
+use tare_engine::Streaming;
 use tare_formats::Mix;
 
 use self::rig::Case;
@@ -16,6 +17,7 @@ use crate::cache_choice::{self, Choice};
 use crate::flags::{self, Flags};
 use crate::output;
 use crate::saving::{Inputs, Saving};
+use crate::streaming::BoundArgs;
 
 const MOST_ROWS: usize = 256;
 const EXAMPLES: &str = "\
@@ -67,11 +69,13 @@ pub struct Args {
     /// Measure only the row at this place, when the `bench` that started this one says so
     #[arg(long, hide = true)]
     only: Option<usize>,
+    #[command(flatten)]
+    bound: BoundArgs,
 }
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
-        let cases = self.cases(flags)?;
+        let cases = self.cases(&self.bound.planned(flags, Streaming::Off))?;
         if let Some(index) = self.only {
             turns::obey(cases.get(index).context("--only is past the last row")?)?;
             return Ok(ExitCode::SUCCESS);

@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use tare_engine::{Admission, Backing, Device, Engine, Feed, Options, Sequence, Tokenizer};
+use tare_engine::{Admission, Backing, Device, Engine, ExpertReads, Feed, Options, Sequence, Tokenizer};
 use tare_engine::{card, measure_bandwidth, peak_rss_bytes, processor_name};
 use tare_formats::{Mix, Source, Weights};
 use tare_plan::{GpuPlan, Parameters};
@@ -13,6 +13,7 @@ use tare_plan::{GpuPlan, Parameters};
 use super::row::{Phase, Row, Sample, Spent};
 use crate::flags::Flags;
 use crate::model::{self, Model, about};
+use crate::streaming::Cost;
 use crate::{admission, cache_choice, memory};
 
 const WARM_UP_TOKENS: usize = 64;
@@ -43,6 +44,10 @@ pub(super) struct Rig<'a> {
     samples: Vec<Sample>,
     /// Summed over the samples.
     profile: Vec<Spent>,
+    prefill_reads: ExpertReads,
+    decode_reads: ExpertReads,
+    /// Of the last feed.
+    last_reads: ExpertReads,
 }
 
 impl Case<'_> {
@@ -71,10 +76,10 @@ impl Case<'_> {
 impl<'a> Rig<'a> {
     pub fn load(case: &'a Case) -> Result<Self> {
         let flags = &case.flags;
-        let (source, options, split) =
-            case.admit().map(|(source, options, it)| (source, options, it.chosen_split()))?;
+        let (source, options, admission) = case.admit()?;
         let mut started = Instant::now();
-        let model = Model { name: case.model.into(), spec: flags.read(&source, case.quant)?, split };
+        let model = Model::as_admitted(case.model, flags.read(&source, case.quant)?, &admission);
+        drop(admission);
         let tokenizer = model.tokenizer().ok();
         let engine = if case.random_weights {
             let weights = Weights::random(&model.spec)?;
@@ -92,6 +97,9 @@ impl<'a> Rig<'a> {
             first_token_s: 0.0,
             samples: Vec::new(),
             profile: Vec::new(),
+            prefill_reads: ExpertReads::default(),
+            decode_reads: ExpertReads::default(),
+            last_reads: ExpertReads::default(),
         };
         rig.feed(0..1, 0, 1, 1)?;
         rig.first_token_s = started.elapsed().as_secs_f64();
@@ -115,10 +123,12 @@ impl<'a> Rig<'a> {
         self.engine.take_profile();
         let vocab = self.engine.vocab() as u32;
         let tokens = Vec::from_iter((0..sequences.len() * count).map(|_| self.random.random_range(0..vocab)));
+        let earlier_reads = self.engine.expert_reads();
         let begun = Instant::now();
         for piece in tokens.chunks(sequences.len() * step) {
             about(self.case.model, advance(&mut self.engine, sequences, piece))?;
         }
+        self.last_reads = self.engine.expert_reads().since(earlier_reads);
         Ok(tokens.len() as f64 / begun.elapsed().as_secs_f64())
     }
 
@@ -139,6 +149,7 @@ impl<'a> Rig<'a> {
             return Ok(None);
         }
         let rate = self.feed(0..batch, case.depth, count, step)?;
+        *(if phase == Phase::Prefill { &mut self.prefill_reads } else { &mut self.decode_reads }) += self.last_reads;
         for (operation, time) in self.engine.take_profile().operations().filter(|_| case.profile) {
             let seconds_per_token = time.as_secs_f64() / (batch * count) as f64;
             match self.profile.iter_mut().find(|known| known.phase == phase.name() && known.operation == operation) {
@@ -154,7 +165,20 @@ impl<'a> Rig<'a> {
     }
 
     pub fn finish(self) -> Result<Row> {
-        let Self { case, engine, sequences, tokenizer, first_token_s, samples, mut profile, .. } = self;
+        let Self {
+            case,
+            engine,
+            sequences,
+            tokenizer,
+            first_token_s,
+            samples,
+            mut profile,
+            prefill_reads,
+            decode_reads,
+            ..
+        } = self;
+        let prefill_streaming = Cost::of(prefill_reads, samples.len() * case.prompt_tokens);
+        let decode_streaming = Cost::of(decode_reads, samples.len() * case.batch * case.decode_tokens);
         profile.iter_mut().for_each(|spent| spent.seconds_per_token /= samples.len() as f64);
         let plan = engine.plan();
         let parameters = Parameters::count(plan.spec());
@@ -174,7 +198,10 @@ impl<'a> Rig<'a> {
             prompt_tokens: case.prompt_tokens,
             decode_tokens: case.decode_tokens,
             context: plan.settings.context_tokens,
-            chunk: plan.settings.chunk_tokens,
+            chunk: plan.pass_tokens(),
+            expert_cache_bytes: engine.expert_cache_bytes(),
+            streaming: decode_streaming.or(prefill_streaming).unwrap_or_default(),
+            prefill_streaming,
             first_token_s,
             read_bytes_per_token: plan.read_bytes_per_token(),
             read_bytes_per_step: is_step_known.then(|| plan.read_bytes_per_token() + cache_bytes),

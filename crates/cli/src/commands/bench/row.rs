@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::streaming::Cost;
+
 #[derive(Serialize, Deserialize)]
 pub(super) struct Row {
     pub model: String,
@@ -19,6 +21,11 @@ pub(super) struct Row {
     pub decode_tokens: usize,
     pub context: usize,
     pub chunk: usize,
+    pub expert_cache_bytes: u64,
+    /// Decode's, unless that was skipped.
+    #[serde(flatten)]
+    pub streaming: Cost,
+    pub prefill_streaming: Option<Cost>,
     /// From opening the model to the end of its first one-token step.
     pub first_token_s: f64,
     pub read_bytes_per_token: u64,

@@ -1,6 +1,7 @@
 //! `bench` for a reader.
 
 use super::row::{Phase, Row, varied};
+use crate::streaming::Cost;
 use crate::table::{count, size, table};
 
 pub(super) fn report(rows: &[Row]) -> String {
@@ -8,6 +9,16 @@ pub(super) fn report(rows: &[Row]) -> String {
     sections.extend(rows.iter().filter_map(|row| {
         let (planned, used) = row.gpu_planned_bytes.zip(row.gpu_used_bytes)?;
         Some(format!("{} on the GPU: {} planned, {} measured", label(row, varied(rows)), size(planned), size(used)))
+    }));
+    sections.extend(rows.iter().filter(|row| row.expert_cache_bytes > 0).map(|row| {
+        let prefill = row.prefill_streaming.and_then(Cost::words).map(|words| format!("\n  prefill: {words}"));
+        let decode = row.decode_tokens_per_s.and(row.streaming.words()).map(|words| format!("\n  decode: {words}"));
+        let phases: String = prefill.into_iter().chain(decode).collect();
+        format!(
+            "{}, with {} of experts cached (measured):{phases}",
+            label(row, varied(rows)),
+            size(row.expert_cache_bytes)
+        )
     }));
     sections.extend(rows.iter().filter(|row| !row.profile.is_empty()).map(|row| profile(row, varied(rows))));
     sections.join("\n\n")

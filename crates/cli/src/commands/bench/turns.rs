@@ -49,7 +49,7 @@ fn fit_together(cases: &[Case]) -> Result<bool> {
         let (.., admission) = case.admit()?;
         let plan = admission.plan();
         // Rows of one file share its pages, until one puts its probe of the bandwidth in their place.
-        let is_shared = !case.random_weights && !mapped.insert(case.model);
+        let is_shared = !case.random_weights && plan.stream().is_none() && !mapped.insert(case.model);
         bytes = bytes.saturating_add(plan.total_bytes() - if is_shared { plan.weights_bytes() } else { 0 });
         uses_gpu |= plan.gpu.is_some();
     }

@@ -11,8 +11,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use tare_engine::{Device, Kernel, Options, PassKeyTest, comparison_bytes, peak_rss_bytes};
-use tare_plan::{CacheFormat, CacheType, FreeMemory, Plan, Settings};
+use tare_engine::{Device, Kernel, Options, PassKeyTest, Streaming, comparison_bytes, peak_rss_bytes};
+use tare_plan::{Budget, CacheFormat, CacheType, FreeMemory, Plan, Settings};
 
 use self::row::{Intervals, Recalled, Row, Run};
 use crate::admission::DoesNotFit;
@@ -21,6 +21,7 @@ use crate::flags::Flags;
 use crate::model::{Model, about, file_type};
 use crate::output::{self, note};
 use crate::saving::{Inputs, Saving};
+use crate::streaming::{BoundArgs, Cost};
 use crate::table::{count, size};
 
 const PASSAGE_TOKENS: usize = 1024;
@@ -56,10 +57,13 @@ pub struct Args {
     /// Draw divergence against bits
     #[arg(long, value_name = "F.svg")]
     plot: Option<PathBuf>,
+    #[command(flatten)]
+    bound: BoundArgs,
 }
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+        let flags = &self.bound.planned(flags, Streaming::Off);
         let plot = self
             .plot
             .as_deref()
@@ -73,7 +77,7 @@ impl Args {
         let asked = self.asked(flags, &options)?;
         options.settings = options.settings.with_cache(BASELINE);
 
-        let model = Model::open_to_run(&self.model, flags, &options)?;
+        let mut model = Model::open_to_run(&self.model, flags, &options)?;
         let tokenizer = model.tokenizer()?;
         let passages = passages::split(&tokenizer, &text, length, self.passages.get())
             .with_context(|| self.text.display().to_string())?;
@@ -100,7 +104,7 @@ impl Args {
             types.extend((!types.contains(&pair)).then_some(pair));
         }
         (options.settings.context_tokens, options.settings.slots) = (context, types.len());
-        let (plans, planned_bytes) = plan(&model, flags, &options, &types, text_bytes)?;
+        let (plans, planned_bytes) = plan(&mut model, flags, &options, &types, text_bytes)?;
         let mut engine = model.engine(flags, &options)?;
         let cache = |&formats| engine.sequence_as(formats);
         let mut caches = about(&self.model, types.iter().map(cache).collect::<Result<Vec<_>, _>>())?;
@@ -125,6 +129,8 @@ impl Args {
             kernel: engine.kernel().to_string(),
             planned_bytes,
             peak_rss_bytes: 0,
+            expert_cache_bytes: engine.expert_cache_bytes(),
+            streaming: Cost::so_far(&engine, passages.len() * context * types.len()),
             version: env!("CARGO_PKG_VERSION"),
         };
         let mut rows = Vec::new();
@@ -204,9 +210,10 @@ fn avoid_rounding(options: &mut Options, model: &Model) -> Result<bool> {
     Ok(options.kernel != Kernel::Reference && (in_blocks || to_bf16(options.kernel) || !on_cpu))
 }
 
-/// A plan for each cache alone, and the main memory that the run takes with all of them.
+/// A plan for each cache alone, and the main memory that the run takes with all of them. Streamed experts get what those
+/// leave.
 fn plan(
-    model: &Model,
+    model: &mut Model,
     flags: &Flags,
     options: &Options,
     types: &[[CacheFormat; 2]],
@@ -221,15 +228,24 @@ fn plan(
     let caches: u64 = plans.iter().map(Plan::kv_bytes).sum();
     let own_bytes = text_bytes + comparison_bytes(model.spec.vocab());
     let planned = whole.total_bytes() - whole.kv_bytes() + caches + own_bytes;
-    if let Some(free) = FreeMemory::now().filter(|free| planned - whole.weights_bytes() > free.bytes) {
-        let ([planned, caches, free], name) = ([planned, caches, free.bytes].map(size), &model.spec.name);
+    let memory_bytes = flags.memory.or(FreeMemory::now().map(|free| free.bytes)).unwrap_or(u64::MAX);
+    let can_page = flags.memory.is_none() && whole.stream().is_none();
+    let Some(spare_bytes) = memory_bytes.checked_sub(planned - if can_page { whole.weights_bytes() } else { 0 }) else {
+        let [planned, caches, memory] = [planned, caches, memory_bytes].map(size);
         bail!(DoesNotFit(format!(
-            "{name} does not fit: it needs {planned}, {caches} of it for {} caches side by side, and {free} is free; \
+            "{} does not fit: it needs {planned}, {caches} of it for {} caches side by side, and {memory} is {}; \
              give fewer types or a smaller --ctx",
-            types.len()
+            model.spec.name,
+            types.len(),
+            if flags.memory.is_some() { "given" } else { "free" }
         )));
-    }
-    Ok((plans, planned))
+    };
+    let least_bytes = whole.total_bytes();
+    let memory_bytes = least_bytes.saturating_add(spare_bytes);
+    let budget = Budget { gpu_memory_bytes: whole.gpu_bytes(), plans: vec![whole], memory_bytes };
+    let full = budget.with_full_expert_caches(flags.memory.is_some()).plans.remove(0);
+    model.stream = full.extras().stream;
+    Ok((plans, planned + (full.total_bytes() - least_bytes)))
 }
 
 /// Where no bar can be drawn, a line for each tenth of the work.

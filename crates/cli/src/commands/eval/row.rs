@@ -5,6 +5,7 @@ use tare_engine::Stretch;
 use tare_plan::CacheFormat;
 
 use super::interval::Interval;
+use crate::streaming::Cost;
 
 #[derive(Serialize)]
 pub(super) struct Row {
@@ -65,6 +66,9 @@ pub(super) struct Run {
     pub kernel: String,
     pub planned_bytes: u64,
     pub peak_rss_bytes: u64,
+    pub expert_cache_bytes: u64,
+    #[serde(flatten)]
+    pub streaming: Cost,
     pub version: &'static str,
 }
 

@@ -89,7 +89,7 @@ pub(super) fn peak(budget: &Budget, flags: &Flags, options: &Options) -> Result<
             // The last tokens go alone, down the decode path. Each snapshot needs a position of its own.
             let singly = if engine.plan().sequence_snapshot_bytes() > 0 { engine.plan().extras().snapshots } else { 1 };
             let (prompt, last) = tokens.split_at(tokens.len().saturating_sub(singly));
-            for piece in prompt.chunks(settings.chunk_tokens).chain(last.chunks(1)) {
+            for piece in prompt.chunks(plan.pass_tokens()).chain(last.chunks(1)) {
                 let logits = about(&spec.name, engine.feed(&mut sequence, piece))?;
                 if piece.len() == 1 && !tokenizers.is_empty() {
                     Sampler::new(&Sampling { temperature: 1.0, ..Sampling::default() }, &[])?.sample(logits)?;

@@ -12,7 +12,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use serde_json::{Value, json};
-use tare_engine::{LayerKind, Remedy};
+use tare_engine::{LayerKind, Remedy, Streaming};
 use tare_formats::{Mix, Source, Spec};
 use tare_plan::{Basis, Budget, Own, Plan, PoolPlan};
 
@@ -27,7 +27,8 @@ use crate::each_model::{self, Apart, EachModel};
 use crate::flags::Flags;
 use crate::model::file_type;
 use crate::saving::{Inputs, Saving};
-use crate::{cache_choice, memory, output, window};
+use crate::streaming::StreamArgs;
+use crate::{cache_choice, memory, output, streaming, window};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -76,6 +77,8 @@ pub struct Args {
     #[arg(long, value_name = "F.svg")]
     plot: Option<PathBuf>,
     #[command(flatten)]
+    stream: StreamArgs,
+    #[command(flatten)]
     each: EachModel,
     #[command(flatten)]
     sizing: Sizing,
@@ -88,6 +91,8 @@ pub struct Args {
 /// Everything that is shown.
 struct Findings {
     budget: Budget,
+    /// The same with streamed experts in the least memory, which is what any other setting can take from.
+    least: Budget,
     memory_origin: &'static str,
     /// Present where the plan uses a GPU.
     gpu_origin: Option<String>,
@@ -97,10 +102,10 @@ struct Findings {
     jobs: Vec<Throughput>,
 }
 
-/// The parts of a total, in the order that they are stacked. The last two are shown only where they take anything.
-const PARTS: [&str; 6] = ["weights", "cache", "scratch", "runtime", "snapshots", "draft"];
+/// The parts of a total, in the order that they are stacked. The last three are shown only where they take anything.
+const PARTS: [&str; 7] = ["weights", "cache", "scratch", "runtime", "snapshots", "draft", "experts"];
 
-fn parts(plan: &Plan) -> [(u64, Basis); 6] {
+fn parts(plan: &Plan) -> [(u64, Basis); 7] {
     [
         (plan.weights_bytes(), plan.weights_basis),
         (plan.kv_bytes(), plan.kv_basis),
@@ -109,6 +114,7 @@ fn parts(plan: &Plan) -> [(u64, Basis); 6] {
         (plan.snapshot_bytes(), plan.kv_basis),
         // A guesser has a runtime of its own.
         (plan.draft_bytes(), if plan.draft().guesser().is_some() { Basis::Estimated } else { Basis::Computed }),
+        (plan.expert_cache_bytes(), Basis::Computed),
     ]
 }
 
@@ -117,12 +123,14 @@ fn is_shown(plans: &[Plan], part: usize) -> bool {
 }
 
 /// Each part, over all models.
-fn summed_parts(budget: &Budget) -> [u64; 6] {
+fn summed_parts(budget: &Budget) -> [u64; 7] {
     std::array::from_fn(|part| budget.plans.iter().fold(0u64, |sum, plan| sum.saturating_add(parts(plan)[part].0)))
 }
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+        let is_server = self.serve || self.sizing.is_given();
+        let flags = &self.stream.planned(flags, if is_server { Streaming::Auto } else { Streaming::Off });
         let flags = &self.draft.planned(&self.disk.planned(flags))?;
         let (mut options, gpu_memory_bytes, gpu_origin) = memory::gpu_target(flags.options(), self.gpu_memory)?;
         let gpu_origin = options.settings.gpu.and(Some(gpu_origin));
@@ -135,7 +143,7 @@ impl Args {
         let read = |(source, apart): (_, &Apart)| apart.flags.read(source, apart.quant.or(self.quant.last().copied()));
         let specs = sources.iter().zip(&each).map(read).collect::<Result<Vec<_>>>()?;
         let own = Vec::from_iter(each.iter().map(|apart| apart.own));
-        if self.serve || self.sizing.is_given() {
+        if is_server {
             let is_plain = !self.measure && self.job.is_none() && self.plot.is_none();
             ensure!(is_plain, "--measure, --job and --plot do not take a server's plan; /v1/memory measures a server");
             let room = Room { memory_bytes, is_given: self.memory.is_some(), gpu_memory_bytes, slots: self.slots, own };
@@ -156,6 +164,9 @@ impl Args {
             let models: Vec<_> = self.models.iter().map(String::as_str).collect();
             plot::write(Saving::svg(path, &Inputs { models: &models, files: &[] })?, &budget, &ladder)?;
         }
+        let least = budget;
+        let budget = least.clone().with_full_expert_caches(self.memory.is_some());
+        budget.plans.iter().for_each(|plan| streaming::note_choice(plan, flags));
         let measurement = if self.measure { measure::peak(&budget, flags, &options)? } else { None };
         let generating = sources.iter().zip(&budget.plans).filter(|(_, plan)| plan.sequence_bytes() > 0);
         let jobs = match self.job {
@@ -163,7 +174,7 @@ impl Args {
             None => Ok(Vec::new()),
         }?;
         let remedies = tare_engine::remedies(&sources, &budget);
-        let findings = Findings { budget, memory_origin, gpu_origin, ladder, remedies, measurement, jobs };
+        let findings = Findings { budget, least, memory_origin, gpu_origin, ladder, remedies, measurement, jobs };
         if flags.json { output::json(&findings.json()) } else { output::line(text::report(&findings)) }?;
         let holds = findings.measurement.as_ref().is_none_or(|measurement| measurement.within_plan);
         Ok(if findings.budget.fits() && holds { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -174,9 +185,14 @@ fn cache_tokens(plan: &Plan) -> usize {
     plan.pool().map_or(plan.settings.slots.saturating_mul(plan.settings.context_tokens), PoolPlan::tokens)
 }
 
+/// The most that a token of any of the models reads, where nothing hits.
+fn disk_bytes_per_token(budget: &Budget) -> Option<u64> {
+    budget.plans.iter().filter_map(Plan::stream).map(|stream| stream.disk_bytes_per_token()).max()
+}
+
 fn models_json(budget: &Budget) -> Value {
     let models = budget.plans.iter().map(|plan| {
-        let [weights, kv, scratch, runtime, snapshots, draft] = parts(plan);
+        let [weights, kv, scratch, runtime, snapshots, draft, experts] = parts(plan);
         let states = plan.spec().description().map(|model| model.states.clone()).unwrap_or_default();
         let layers = states.iter().map(|state| json!({ "kind": LayerKind::of(state.memory).name() }));
         json!({
@@ -188,6 +204,9 @@ fn models_json(budget: &Budget) -> Value {
             "snapshot_bytes": snapshots.0,
             "draft_bytes": draft.0,
             "draft": draft::json(plan),
+            "expert_cache_bytes": experts.0,
+            "disk_bytes_per_token": plan.stream().map(|stream| stream.disk_bytes_per_token()),
+            "chunk": plan.pass_tokens(),
             "scratch_bytes": scratch.0,
             "runtime_bytes": runtime.0,
             "total_bytes": plan.total_bytes(),
@@ -231,6 +250,9 @@ impl Findings {
             "state_bytes": budget.plans.iter().map(Plan::state_bytes).fold(0, u64::saturating_add),
             "snapshot_bytes": summed_parts(budget)[4],
             "draft_bytes": summed_parts(budget)[5],
+            "expert_cache_bytes": summed_parts(budget)[6],
+            "disk_bytes_per_token": disk_bytes_per_token(budget),
+            "least_memory_bytes": self.least.total_bytes(),
             "memory_bytes": budget.memory_bytes,
             "memory_origin": self.memory_origin,
             "gpu_bytes": on_gpu(budget.gpu_bytes()),
@@ -238,10 +260,10 @@ impl Findings {
             "gpu_memory_origin": self.gpu_origin,
             "context": budget.context_tokens(),
             "cache_tokens": budget.plans.first().map(cache_tokens),
-            "max_context": budget.max_context(),
-            "memory_context": budget.memory_context(),
+            "max_context": self.least.max_context(),
+            "memory_context": self.least.memory_context(),
             "window_tokens": budget.window_tokens(),
-            "spare_slots": budget.spare_slots(),
+            "spare_slots": self.least.spare_slots(),
             "models": models_json(budget),
             "ladder": ladder.collect::<Vec<_>>(),
             "advice": Vec::from_iter(self.remedies.iter().map(Worded::from)),

@@ -13,7 +13,7 @@ use crate::table::{count, size};
 
 const STEPS: usize = 128;
 /// Indexes into `PARTS` from the bottom up: the cache goes on top, as the only part that grows.
-const STACK: [usize; 6] = [0, 3, 2, 4, 5, 1];
+const STACK: [usize; 7] = [0, 6, 3, 2, 4, 5, 1];
 
 pub(super) fn write(file: Saving, budget: &Budget, ladder: &[Budget]) -> Result<()> {
     let longest = ladder.last().unwrap_or(budget).context_tokens();

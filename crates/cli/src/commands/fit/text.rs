@@ -4,10 +4,10 @@ use tare_plan::{Basis, Budget, Plan};
 
 use super::{Findings, PARTS, gpu, is_shown, parts, summed_parts};
 use crate::table::{count, size, table, yes_or_no};
-use crate::{admission, output, window};
+use crate::{admission, output, streaming, window};
 
 const BAR_CELLS: usize = 60;
-const FILLS: [char; 6] = ['█', '▓', '▒', '░', '▚', '▞'];
+const FILLS: [char; 7] = ['█', '▓', '▒', '░', '▚', '▞', '▄'];
 
 pub(super) fn models(plans: &[Plan]) -> Vec<String> {
     // Scratch is computed just for a model that runs, so its tensors need no second check.
@@ -58,6 +58,7 @@ fn model(plan: &Plan) -> String {
         "program, tokenizer, threads".into(),
         format!("{} × {} saved states", settings.slots, plan.extras().snapshots),
         format!("up to {} guesses by {}", plan.draft().tokens, plan.draft().guessers().join(" and ")),
+        streaming::contents(plan),
     ];
     let rows = PARTS.into_iter().zip(parts(plan)).zip(remarks).map(|((name, (bytes, basis)), remark)| {
         [format!("  {name}"), count(bytes), size(bytes), basis.to_string(), remark]
@@ -104,6 +105,13 @@ fn verdict(findings: &Findings) -> String {
         (None, true) => format!("Fits: {against}, with {} to spare.", size(memory - total)),
         (None, false) => format!("Does not fit: {against}, {} over.", size(total - memory)),
     }];
+    if budget.fits() && budget.plans.iter().any(|plan| plan.stream().is_some()) {
+        let least = size(findings.least.total_bytes());
+        lines.push(format!(
+            "The smallest bound that works is {least}. The figures below are for the smallest cache of experts."
+        ));
+    }
+    let budget = &findings.least;
     let (largest, window) = (budget.max_context(), budget.window_tokens());
     if largest > 0 {
         let limit = if Some(largest) == window { ", the model's whole window" } else { "" };

@@ -1,0 +1,103 @@
+//! A model's file, read where asked and not mapped. What goes wrong with it is then an error, and not a signal.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::path::Path;
+use std::time::SystemTime;
+
+use tare_hub::{Error, Result};
+
+use crate::tensor::ModelFile;
+
+/// A direct read's offset, length and address are all multiples of this.
+pub const SECTOR_BYTES: usize = 4096;
+
+/// The room for a direct read of so many bytes, wherever in a file they lie.
+pub fn room_bytes(bytes: u64) -> u64 {
+    bytes.saturating_add(SECTOR_BYTES as u64 - 1).div_ceil(SECTOR_BYTES as u64).saturating_mul(SECTOR_BYTES as u64)
+}
+
+pub(crate) struct DiskFile {
+    name: String,
+    cached: File,
+    /// It passes the system's cache by. `None` where the file system cannot.
+    direct: Option<File>,
+    stamp: Stamp,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Stamp {
+    bytes: u64,
+    modified: Option<SystemTime>,
+}
+
+impl Stamp {
+    fn of(file: &File) -> io::Result<Self> {
+        file.metadata().map(|it| Self { bytes: it.len(), modified: it.modified().ok() })
+    }
+}
+
+impl DiskFile {
+    pub fn open(file: &ModelFile) -> Result<Self> {
+        #[repr(align(4096))]
+        struct Sector([u8; SECTOR_BYTES]);
+
+        let failed = |cause| Error::io(&file.location, cause);
+        let path = file.location.local()?;
+        let cached = File::open(path).map_err(failed)?;
+        let stamp = Stamp::of(&cached).map_err(failed)?;
+        if file.bytes != Some(stamp.bytes) {
+            return Err(Error::invalid(&file.location, "the file changed size after its header was read"));
+        }
+        // Some file systems take the flag, and then refuse every read.
+        let direct = open_direct(path).ok().filter(|it| read_at(it, &mut Sector([0; SECTOR_BYTES]).0, 0).is_ok());
+        Ok(Self { name: file.location.to_string(), cached, direct, stamp })
+    }
+
+    /// Fills `out`, through the system's cache.
+    pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        self.fill(&self.cached, offset, out.len(), out)
+    }
+
+    /// Reads the sectors that hold `range` to the start of `room`, which is aligned to one.
+    pub fn read_sectors(&self, range: Range<usize>, room: &mut [u8]) -> Result<()> {
+        let start = range.start - range.start % SECTOR_BYTES;
+        let needed = range.end - start;
+        let file = self.direct.as_ref().unwrap_or(&self.cached);
+        self.fill(file, start, needed, &mut room[..needed.next_multiple_of(SECTOR_BYTES)])
+    }
+
+    /// The file may end inside `out`, after the bytes that are needed.
+    fn fill(&self, file: &File, offset: usize, needed: usize, out: &mut [u8]) -> Result<()> {
+        let mut done = 0;
+        let read = loop {
+            match read_at(file, &mut out[done..], (offset + done) as u64) {
+                Ok(count) if done + count >= needed => break Ok(()),
+                Ok(0) => break Err(ErrorKind::UnexpectedEof.into()),
+                Ok(count) => done += count,
+                Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
+                Err(cause) => break Err(cause),
+            }
+        };
+        // A writer sets the time before it changes a byte, so the same stamp now vouches for what was read.
+        if Stamp::of(file).map_err(|cause| Error::io(&self.name, cause))? != self.stamp {
+            return Err(Error::invalid(&self.name, "the file has changed since the model was loaded"));
+        }
+        read.map_err(|cause| Error::io(&self.name, cause))
+    }
+}
+
+fn open_direct(path: &Path) -> io::Result<File> {
+    let mut options = OpenOptions::new();
+    #[cfg(target_os = "linux")]
+    std::os::unix::fs::OpenOptionsExt::custom_flags(&mut options, libc::O_DIRECT);
+    options.read(true).open(path)
+}
+
+fn read_at(file: &File, out: &mut [u8], offset: u64) -> io::Result<usize> {
+    #[cfg(unix)]
+    return std::os::unix::fs::FileExt::read_at(file, out, offset);
+    #[cfg(windows)]
+    return std::os::windows::fs::FileExt::seek_read(file, out, offset);
+}
