@@ -98,7 +98,9 @@ def limit(model: Path, work: list[str], turns: int) -> list[bool]:
         plain.append(max(plain_rate(model, threads) for threads in (1, 4, 16)) / 1e9)
         # Repacking would copy the weights out of the map.
         theirs.append(cold(model, [str(LLAMA), *work, "--repack", "0"], limit_bytes))
-    print({key: ours[-1][key] for key in ["planned_bytes", "peak_rss_bytes", "expert_hit_rate", "disk_bytes_per_token"]})
+    print(
+        {key: ours[-1][key] for key in ["planned_bytes", "peak_rss_bytes", "expert_hit_rate", "disk_bytes_per_token"]}
+    )
     reading = [row["disk_bytes_per_s"] / 1e9 for row in ours]
     return [*compare_rates(ours, theirs, 2), compare("GB/s from disk", reading, plain, 0.8)]
 
