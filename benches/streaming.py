@@ -28,7 +28,7 @@ from peers import LLAMA, RATES, TARE
 
 SHARE = 0.4
 LARGE_BYTES = 6 * 10**9
-READ_BYTES = 1 << 20
+READ_BYTES = 2 << 20
 READING_SECONDS = 2
 
 
@@ -66,7 +66,9 @@ def plain_rate(model: Path, threads: int) -> float:
     started = time.monotonic()
 
     def read(_: int) -> int:
-        buffer = mmap.mmap(-1, READ_BYTES)
+        # A disk fills a huge page faster than many small ones. The system aligns a mapping of this size to one.
+        buffer = mmap.mmap(-1, READ_BYTES, flags=mmap.MAP_PRIVATE)
+        buffer.madvise(mmap.MADV_HUGEPAGE)
         done = 0
         while time.monotonic() - started < READING_SECONDS:
             done += os.preadv(file, [buffer], random.randrange(places) * READ_BYTES)

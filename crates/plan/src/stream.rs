@@ -17,7 +17,7 @@ use crate::steps::Steps;
 /// Enough that some are read while others are multiplied.
 const SHARED_SLOTS: usize = 16;
 /// The reads that are under way at once, each on a thread of its own.
-pub const READERS: usize = 4;
+pub const READERS: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]

@@ -49,6 +49,11 @@ impl Budget {
         plans.iter().any(Plan::can_stream).then_some(Self { plans, ..*self })
     }
 
+    /// Whether those fit, as they are or in some split.
+    pub fn fits_by_streaming(&self) -> bool {
+        self.streaming(false).is_some_and(|least| least.fits() || least.fastest_split().is_some())
+    }
+
     fn lacking_bytes(&self) -> u64 {
         self.plans.iter().map(Plan::lacking_bytes).fold(0, u64::saturating_add)
     }

@@ -91,7 +91,7 @@ fn several_conversations_and_guesses_give_the_same_replies() {
         let [found, expected] = [streamed(&builder, 0.4), builder].map(|builder| {
             let mut scheduler = Scheduler::new(builder.load().unwrap()).unwrap();
             for (id, length) in [(0, 97), (1, 5), (2, 49), (3, 30)] {
-                let request = Request { max_tokens: Some(10 + 10 * id as usize), ..Request::default() };
+                let request = Request { max_tokens: Some(10 + 10 * id), ..Request::default() };
                 let prompt = Prompt { tokens: tokens(length), ..tokenizer.raw_prompt("a").unwrap() };
                 scheduler.submit(Answer::new(id, &tokenizer, prompt, &request, 400).unwrap());
             }

@@ -95,11 +95,16 @@ impl Args {
             String::new()
         };
         let words = format!(
-            "it {}: with {} tokens it needs {} of {} {origin}{on_gpu}",
+            "it {}: with {} tokens it needs {} of {} {origin}{on_gpu}{}",
             if budget.fits() { "fits" } else { "does not fit" },
             count(options.settings.context_tokens as u64),
             size(budget.total_bytes()),
             size(memory_bytes),
+            if !budget.fits() && budget.fits_by_streaming() {
+                "; `run` would stream its experts from disk"
+            } else {
+                ""
+            },
         );
         Ok(Some((budget.fits(), words)))
     }

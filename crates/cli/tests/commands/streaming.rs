@@ -23,6 +23,9 @@ fn fit_offers_the_smallest_bound_and_run_takes_it_unasked_with_the_same_reply() 
     let advice = report["advice"].as_array().unwrap().iter().find(|it| it["stream_experts"] == true).unwrap();
     assert_eq!((fit.status, &advice["disk_bytes_per_token"]), (Some(1), &json!(2 * 4 * 3 * 1024 * 256 * 2)));
 
+    let chosen = finish(&mut command(&["choose", name(&model), "--memory", "100MB", "--quant", "F16", "--json"]));
+    assert_eq!(serde_json::from_str::<Value>(&chosen.stdout).unwrap()[0]["streams"], true);
+
     let least = number(&advice["total_bytes"]);
     let run = ["run", name(&model), "The cache", "-n", "20", "--temp", "0", "-c", "256"];
     let expected = json(&run);

@@ -31,6 +31,8 @@ pub(super) struct Row {
     pub quant: String,
     pub runs: bool,
     pub fits: bool,
+    /// It does not, but would with its experts on disk.
+    pub streams: bool,
     /// In main memory.
     pub total_bytes: u64,
     pub max_context: usize,
@@ -66,6 +68,7 @@ impl Row {
         Ok(Self {
             runs,
             fits: budget.fits(),
+            streams: !budget.fits() && budget.fits_by_streaming(),
             total_bytes: budget.total_bytes(),
             max_context: budget.max_context().min(file.spec.window_tokens().unwrap_or(usize::MAX)),
             read_bytes_per_token: plan.read_bytes_per_token(),

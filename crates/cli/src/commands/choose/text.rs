@@ -19,7 +19,8 @@ fn rows_table(rows: &[Row], machine: &Machine) -> String {
     headings.extend([">longest context\ncomputed", ">read/token\ncomputed", ">decode/s\nestimated", ""]);
     let cells = rows.iter().map(|row| {
         let bits = format!("{:.2}", row.bits_per_weight);
-        let mut cells = vec![row.model.clone(), row.quant.clone(), bits, yes_or_no(row.runs), yes_or_no(row.fits)];
+        let fits = if row.streams { "no*".into() } else { yes_or_no(row.fits) };
+        let mut cells = vec![row.model.clone(), row.quant.clone(), bits, yes_or_no(row.runs), fits];
         cells.extend(caches_differ.then(|| row.kv.clone()));
         cells.push(size(row.total_bytes));
         cells.extend(row.gpu_bytes.into_iter().flat_map(|bytes| [size(bytes), row.split.clone().unwrap_or_default()]));
@@ -60,6 +61,9 @@ fn method(rows: &[Row], machine: &Machine) -> Vec<String> {
         lines.push(
             "A type with no file at hand is sized as llama.cpp writes it; a publisher's may differ a little.".into(),
         );
+    }
+    if rows.iter().any(|row| row.streams) {
+        lines.push("* It runs with --stream-experts, but more slowly than estimated, at the pace of the disk.".into());
     }
     let refusals =
         rows.iter().filter_map(|row| Some(format!("{} does not run: {}.", row.model, row.refusal.as_ref()?)));
