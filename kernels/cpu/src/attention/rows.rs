@@ -114,7 +114,7 @@ impl<const BITS: usize> Stored for Levels<BITS> {
         let code = match BITS {
             8 => return s.to_float(s.load_i8(&unit[at..])),
             4 => nibbles(s, unit, at),
-            3 => s.or(s.masked(bit_run(s, unit, at, 2), 3), s.shl(bit_run(s, &unit[8..], at, 1), 2)),
+            3 => return s.lookup_apart(&const { levels(3) }, bit_run(s, unit, at, 2), &unit.as_chunks().0[2], at),
             _ => bit_run(s, unit, at, 2),
         };
         s.lookup(BITS, &const { levels(BITS) }, code)

@@ -238,6 +238,12 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
         };
         fn lookup(self, _bits: usize, table: &[f32; 16], index: __m512i) -> __m512 =
             _mm512_permutexvar_ps(index, self.load(table));
+        fn lookup_apart(self, table: &[f32; 16], low: __m512i, high: &[u8; 4], at: usize) -> __m512 = {
+            let is_upper = u16::from_le_bytes(high.as_chunks().0[at / 16]);
+            let lower = _mm512_broadcast_f32x4(_mm_loadu_ps(table.as_ptr()));
+            let upper = _mm512_broadcast_f32x4(_mm_loadu_ps(table[4..].as_ptr()));
+            _mm512_mask_permutevar_ps(_mm512_permutevar_ps(lower, low), is_upper, upper, low)
+        };
         fn round(self, a: __m512) -> __m512i = _mm512_cvtps_epi32(a);
     }
 }

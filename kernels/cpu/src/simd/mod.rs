@@ -94,6 +94,13 @@ pub(crate) trait Simd: Vector {
     /// The entry that the low four bits of each lane pick from a table that repeats every `2^bits` entries.
     fn lookup(self, bits: usize, table: &[f32; 16], index: Self::I) -> Self::F;
 
+    /// The same for three bits that are kept apart: the two lowest of each lane of `low`, and those of `high` from `at` on.
+    #[inline(always)]
+    fn lookup_apart(self, table: &[f32; 16], low: Self::I, high: &[u8; 4], at: usize) -> Self::F {
+        let high = self.shr(self.spread(u32::from_le_bytes(*high), 1), at);
+        self.lookup(3, table, self.or(self.masked(low, 3), self.shl(high, 2)))
+    }
+
     /// The nearest integer, ties to even.
     fn round(self, a: Self::F) -> Self::I;
 
