@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::Result;
 use serde::Serialize;
-use tare_engine::{Admission, AdmissionError, Backing, Options, Remedy, Shortfall, Split};
+use tare_engine::{Admission, AdmissionError, Backing, Kernel, Options, Remedy, Shortfall, Split};
 use tare_formats::{Source, Spec};
 use tare_plan::Side;
 
@@ -30,7 +30,10 @@ pub fn admit(source: &Source, spec: &Spec, flags: &Flags, options: &Options, bac
     let admission = match flags.builder(spec, options).backing(backing).admit() {
         Ok(admission) => admission,
         Err(AdmissionError::DoesNotFit(shortfall)) => {
-            let advice = describe(&shortfall.remedies(source));
+            let mut remedies = shortfall.remedies(source);
+            let can_stream = backing == Backing::File && options.kernel != Kernel::Reference;
+            remedies.retain(|remedy| can_stream || remedy.streamed_bytes_per_token.is_none());
+            let advice = describe(&remedies);
             return Err(DoesNotFit(format!("{} {}\n{advice}", spec.name, misfit(&shortfall, options)?)).into());
         }
         Err(AdmissionError::Engine(error)) => return Err(error.into()),

@@ -67,19 +67,29 @@ pub fn remedies(sources: &[Source], budget: &Budget) -> Vec<Remedy> {
     remedies
 }
 
-/// With a GPU that is too small, it also takes the fastest split.
-fn streamed(budget: &Budget) -> Option<Remedy> {
-    let least = budget.streaming(false).filter(|_| budget.plans.iter().all(|plan| plan.stream().is_none()))?;
+/// With a GPU that is too small, it also takes the fastest split. Where streaming is not enough, one more change comes with it.
+fn streamed(budget: &Budget) -> Vec<Remedy> {
+    let is_open = budget.plans.iter().all(|plan| plan.stream().is_none());
+    let Some(least) = budget.streaming(false).filter(|_| is_open) else { return Vec::new() };
     let split = least.fastest_split().filter(|split| split.plans.iter().all(|plan| plan.gpu.is_some()));
-    let changed = Some(split.as_ref().unwrap_or(&least)).filter(|changed| changed.fits())?;
-    let most_read = changed.plans.iter().filter_map(Plan::stream).map(|stream| stream.disk_bytes_per_token()).max()?;
-    let mut remedy = Remedy::taking(changed);
-    if let Some(split) = split.as_ref().and_then(|split| split.plans.first()).map(Plan::split) {
-        remedy.gpu_layers = split.offload?.layers;
-        remedy.cpu_moe_layers = split.cpu_moe_layers;
-        remedy.experts_on_cpu = split.offload?.cpu_moe && split.cpu_moe_layers.is_none();
+    let changed = split.as_ref().unwrap_or(&least);
+    let most_read = changed.plans.iter().filter_map(Plan::stream).map(|stream| stream.disk_bytes_per_token()).max();
+    let mut remedies = if changed.fits() {
+        vec![Remedy::taking(changed)]
+    } else {
+        let single = least.advice().into_iter().filter(|it| it.context_tokens.is_none() || it.cache_type.is_none());
+        single.map(Remedy::from).filter(is_mild).collect()
+    };
+    for remedy in &mut remedies {
+        remedy.streamed_bytes_per_token = most_read;
+        if let Some(split) = split.as_ref().and_then(|split| split.plans.first()).map(Plan::split) {
+            remedy.gpu_layers = split.offload.and_then(|offload| offload.layers);
+            remedy.cpu_moe_layers = split.cpu_moe_layers;
+            remedy.experts_on_cpu = split.offload.is_some_and(|it| it.cpu_moe) && split.cpu_moe_layers.is_none();
+        }
     }
-    Some(Remedy { streamed_bytes_per_token: Some(most_read), ..remedy })
+    remedies.retain(|remedy| remedy.streamed_bytes_per_token.is_some());
+    remedies
 }
 
 /// For a model that does not follow the others' settings.

@@ -25,8 +25,9 @@ fn advice_may_change_the_file_and_one_thing_more_and_each_piece_fits() {
     let fit = |memory| ["fit", name(&config), "--quant", "Q4_K_M", "-c", "32k", "--device", "cpu", "--memory", memory];
     let pieces = advice(&fit("16GB"));
     let changes = Vec::from_iter(pieces.iter().map(|it| json!([it["quant"], it["kv"], it["context"].is_u64()])));
-    assert_eq!(json!(changes), json!([["Q3_K_M", null, true], ["Q3_K_M", "t4", false], ["IQ3_XXS", null, false]]));
-    for (memory, pieces) in [("16GB", pieces), ("6.8GB", advice(&fit("6.8GB")))] {
+    let files = json!([["Q3_K_M", null, true], ["Q3_K_M", "t4", false], ["IQ3_XXS", null, false]]);
+    assert_eq!((json!(changes[..3]), &pieces[3]["stream_experts"]), (files, &json!(true)));
+    for (memory, pieces) in [("16GB", pieces), ("6.8GB", advice(&fit("6.8GB"))), ("3GB", advice(&fit("3GB")))] {
         assert!(!pieces.is_empty());
         for piece in pieces {
             let mut taken = command(&fit(memory));
@@ -34,11 +35,13 @@ fn advice_may_change_the_file_and_one_thing_more_and_each_piece_fits() {
                 let value = piece[key].to_string();
                 taken.args([flag, value.trim_matches('"')].into_iter().filter(|_| value != "null"));
             }
+            taken.args(piece["stream_experts"].as_bool().map(|_| "--stream-experts"));
             let report: Value = serde_json::from_str(&finish(taken.arg("--json")).stdout).unwrap();
-            assert_eq!(json!([report["fits"], report["total_bytes"]]), json!([true, piece["total_bytes"]]), "{piece}");
+            let found = json!([report["fits"], report["least_memory_bytes"]]);
+            assert_eq!(found, json!([true, piece["total_bytes"]]), "{piece}");
         }
     }
-    assert!(finish(&mut command(&fit("2GB"))).stdout.contains("Nothing that tare tried fits"));
+    assert!(finish(&mut command(&fit("1GB"))).stdout.contains("Nothing that tare tried fits"));
 }
 
 #[test]

@@ -9,8 +9,9 @@ use serde_json::{Value, json};
 
 use crate::{Ran, command, file, json, name};
 
-/// The manual's promise of how far a plan may be above its peak.
-const SLACK_BYTES: u64 = 8_000_000;
+/// The manual's promise of how far a plan may be above its peak, for models as small as these. Up to 7 MB of it is code that
+/// the system maps or not, by how it has cached the binary.
+const SLACK_BYTES: u64 = 12_000_000;
 
 /// Waits for a process, and gives the highest `VmHWM` that was seen in its status while it ran.
 fn watched(mut child: Child) -> (Ran, u64) {

@@ -52,8 +52,7 @@ fn with_every_slot_filled_the_peak_is_under_the_bound() {
     let peak = number(&report["peak_rss_bytes"]);
     let planned = number(&report["total_bytes"]);
     assert!(peak <= planned && planned <= 120_000_000, "{report}");
-    // Experts that come a few at a time leave some of the scratch untouched.
-    assert!(planned - peak < number(&report["models"][0]["scratch_bytes"]), "{report}");
+    assert!(planned - peak < number(&report["expert_cache_bytes"]), "the cache is too small to tell: {report}");
 }
 
 #[test]

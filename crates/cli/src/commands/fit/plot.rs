@@ -26,7 +26,7 @@ pub(super) fn write(file: Saving, budget: &Budget, ladder: &[Budget]) -> Result<
     let notes = budget.plans.iter().map(|plan| {
         let cache = cache_choice::name(plan.cache_formats());
         format!(
-            "{}: {} weights, {} × a cache in {cache}.",
+            "{}: weights in {}, cache in {cache}, slots: {}.",
             plan.spec().name,
             file_type(plan.spec()),
             plan.settings.slots
