@@ -73,22 +73,17 @@ fn streamed(budget: &Budget) -> Vec<Remedy> {
     let Some(least) = budget.streaming(false).filter(|_| is_open) else { return Vec::new() };
     let split = least.fastest_split().filter(|split| split.plans.iter().all(|plan| plan.gpu.is_some()));
     let changed = split.as_ref().unwrap_or(&least);
-    let most_read = changed.plans.iter().filter_map(Plan::stream).map(|stream| stream.disk_bytes_per_token()).max();
-    let mut remedies = if changed.fits() {
-        vec![Remedy::taking(changed)]
-    } else {
-        let single = least.advice().into_iter().filter(|it| it.context_tokens.is_none() || it.cache_type.is_none());
-        single.map(Remedy::from).filter(is_mild).collect()
-    };
+    let Some(most_read) = changed.disk_bytes_per_token() else { return Vec::new() };
+    let mut remedies =
+        if changed.fits() { vec![Remedy::taking(changed)] } else { single_changes(&least).filter(is_mild).collect() };
     for remedy in &mut remedies {
-        remedy.streamed_bytes_per_token = most_read;
+        remedy.streamed_bytes_per_token = Some(most_read);
         if let Some(split) = split.as_ref().and_then(|split| split.plans.first()).map(Plan::split) {
             remedy.gpu_layers = split.offload.and_then(|offload| offload.layers);
             remedy.cpu_moe_layers = split.cpu_moe_layers;
             remedy.experts_on_cpu = split.offload.is_some_and(|it| it.cpu_moe) && split.cpu_moe_layers.is_none();
         }
     }
-    remedies.retain(|remedy| remedy.streamed_bytes_per_token.is_some());
     remedies
 }
 
@@ -122,6 +117,11 @@ fn split_remedy(asked: &Budget, split: &Budget) -> Option<Remedy> {
     Some(Remedy { experts_on_cpu, cpu_moe_layers, gpu_layers, ..Remedy::taking(split) })
 }
 
+/// The advice that changes only one setting, and so can go with another change.
+fn single_changes(budget: &Budget) -> impl Iterator<Item = Remedy> {
+    budget.advice().into_iter().filter(|it| it.context_tokens.is_none() || it.cache_type.is_none()).map(Remedy::from)
+}
+
 /// Whether a change leaves a model of much use.
 fn is_mild(remedy: &Remedy) -> bool {
     remedy.context_tokens.is_none_or(|tokens| tokens >= USEFUL_TOKENS)
@@ -141,9 +141,13 @@ fn smaller_files(sources: &[Source], budget: &Budget, found: &[Remedy]) -> Vec<R
     let files = other_files(&sources[index], budget, index);
     let fitting = files.iter().position(|(_, changed)| changed.fits());
     let with_one_more = |(file, changed): &(Remedy, Budget)| {
-        let single = changed.advice().into_iter().filter(|it| it.context_tokens.is_none() || it.cache_type.is_none());
         let Remedy { file, file_does_not_run, mix, .. } = file.clone();
-        Vec::from_iter(single.map(|it| Remedy { file: file.clone(), file_does_not_run, mix: mix.clone(), ..it.into() }))
+        Vec::from_iter(single_changes(changed).map(|it| Remedy {
+            file: file.clone(),
+            file_does_not_run,
+            mix: mix.clone(),
+            ..it
+        }))
     };
     let better = &files[..if has_mild { 0 } else { fitting.unwrap_or(files.len()) }];
     let mut pairs = better.iter().map(|file| Vec::from_iter(with_one_more(file).into_iter().filter(is_mild)));

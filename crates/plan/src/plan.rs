@@ -170,10 +170,11 @@ impl Plan {
     }
 
     fn stream_under(&self, settings: &Settings) -> Option<StreamPlan> {
+        let stream = self.extras.stream?;
         let placement = settings.gpu.map(|offload| Placement::new(offload, self.extras, self.model.shape.layers.len()));
         // A prediction layer looks its tokens up in memory.
         let table_bytes = self.table_bytes.filter(|_| !self.draft.beside_stream().has_predictor());
-        StreamPlan::new(self.extras.stream?, &self.expert_layers, &self.steps, placement, table_bytes)
+        StreamPlan::new(stream, &self.expert_layers, &self.steps, placement, table_bytes)
     }
 
     fn streamed_pass_tokens(&self, settings: &Settings) -> usize {

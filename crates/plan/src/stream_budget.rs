@@ -54,6 +54,11 @@ impl Budget {
         self.streaming(false).is_some_and(|least| least.fits() || least.fastest_split().is_some())
     }
 
+    /// The most that a token of any of the models reads from disk, where nothing hits. `None` if none streams.
+    pub fn disk_bytes_per_token(&self) -> Option<u64> {
+        self.plans.iter().filter_map(Plan::stream).map(|stream| stream.disk_bytes_per_token()).max()
+    }
+
     fn lacking_bytes(&self) -> u64 {
         self.plans.iter().map(Plan::lacking_bytes).fold(0, u64::saturating_add)
     }

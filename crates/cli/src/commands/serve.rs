@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use itertools::izip;
 use serde_json::json;
-use tare_engine::Options;
+use tare_engine::{Options, Streaming};
 use tare_formats::{Mix, Source, Spec};
 use tare_plan::{FreeMemory, Plan, Settings};
 use tare_server::{Access, Config, Loaded, Server, ServerPlan};
@@ -23,7 +23,6 @@ use crate::model::{Model, about, file_type};
 use crate::streaming::StreamArgs;
 use crate::table::{count, size};
 use crate::{cache_choice, memory, output};
-use tare_engine::Streaming;
 
 const EXAMPLES: &str = "\
 Without --memory, each model gets up to 4 slots and a cache of up to 32,768 tokens that they share, as far as free memory

@@ -46,8 +46,6 @@ pub(super) struct Rig<'a> {
     profile: Vec<Spent>,
     prefill_reads: ExpertReads,
     decode_reads: ExpertReads,
-    /// Of the last feed.
-    last_reads: ExpertReads,
 }
 
 impl Case<'_> {
@@ -99,7 +97,6 @@ impl<'a> Rig<'a> {
             profile: Vec::new(),
             prefill_reads: ExpertReads::default(),
             decode_reads: ExpertReads::default(),
-            last_reads: ExpertReads::default(),
         };
         rig.feed(0..1, 0, 1, 1)?;
         rig.first_token_s = started.elapsed().as_secs_f64();
@@ -110,8 +107,15 @@ impl<'a> Rig<'a> {
         Ok(rig)
     }
 
-    /// Feeds some sequences `count` random tokens after their first `depth`, `step` a call, and returns the tokens a second.
-    fn feed(&mut self, which: std::ops::Range<usize>, depth: usize, count: usize, step: usize) -> Result<f64> {
+    /// Feeds some sequences `count` random tokens after their first `depth`, `step` a call, and returns the tokens a second
+    /// and what streamed experts cost.
+    fn feed(
+        &mut self,
+        which: std::ops::Range<usize>,
+        depth: usize,
+        count: usize,
+        step: usize,
+    ) -> Result<(f64, ExpertReads)> {
         let sequences = &mut self.sequences[which];
         for sequence in sequences.iter_mut() {
             sequence.truncate(depth);
@@ -128,8 +132,8 @@ impl<'a> Rig<'a> {
         for piece in tokens.chunks(sequences.len() * step) {
             about(self.case.model, advance(&mut self.engine, sequences, piece))?;
         }
-        self.last_reads = self.engine.expert_reads().since(earlier_reads);
-        Ok(tokens.len() as f64 / begun.elapsed().as_secs_f64())
+        let rate = tokens.len() as f64 / begun.elapsed().as_secs_f64();
+        Ok((rate, self.engine.expert_reads().since(earlier_reads)))
     }
 
     pub fn sample(&mut self) -> Result<()> {
@@ -148,8 +152,8 @@ impl<'a> Rig<'a> {
         if count == 0 {
             return Ok(None);
         }
-        let rate = self.feed(0..batch, case.depth, count, step)?;
-        *(if phase == Phase::Prefill { &mut self.prefill_reads } else { &mut self.decode_reads }) += self.last_reads;
+        let (rate, reads) = self.feed(0..batch, case.depth, count, step)?;
+        *(if phase == Phase::Prefill { &mut self.prefill_reads } else { &mut self.decode_reads }) += reads;
         for (operation, time) in self.engine.take_profile().operations().filter(|_| case.profile) {
             let seconds_per_token = time.as_secs_f64() / (batch * count) as f64;
             match self.profile.iter_mut().find(|known| known.phase == phase.name() && known.operation == operation) {

@@ -185,11 +185,6 @@ fn cache_tokens(plan: &Plan) -> usize {
     plan.pool().map_or(plan.settings.slots.saturating_mul(plan.settings.context_tokens), PoolPlan::tokens)
 }
 
-/// The most that a token of any of the models reads, where nothing hits.
-fn disk_bytes_per_token(budget: &Budget) -> Option<u64> {
-    budget.plans.iter().filter_map(Plan::stream).map(|stream| stream.disk_bytes_per_token()).max()
-}
-
 fn models_json(budget: &Budget) -> Value {
     let models = budget.plans.iter().map(|plan| {
         let [weights, kv, scratch, runtime, snapshots, draft, experts] = parts(plan);
@@ -251,7 +246,7 @@ impl Findings {
             "snapshot_bytes": summed_parts(budget)[4],
             "draft_bytes": summed_parts(budget)[5],
             "expert_cache_bytes": summed_parts(budget)[6],
-            "disk_bytes_per_token": disk_bytes_per_token(budget),
+            "disk_bytes_per_token": budget.disk_bytes_per_token(),
             "least_memory_bytes": self.least.total_bytes(),
             "memory_bytes": budget.memory_bytes,
             "memory_origin": self.memory_origin,

@@ -5,7 +5,7 @@ use tare_engine::Remedy;
 use tare_plan::{Basis, Budget, Plan};
 use tare_server::ServerPlan;
 
-use super::{disk_bytes_per_token, gpu, models_json, text};
+use super::{gpu, models_json, text};
 use crate::admission::{self, Worded};
 use crate::table::{count, size, table};
 
@@ -30,7 +30,7 @@ impl Served {
             "snapshot_bytes": sum(Plan::snapshot_bytes),
             "draft_bytes": sum(Plan::draft_bytes),
             "expert_cache_bytes": sum(Plan::expert_cache_bytes),
-            "disk_bytes_per_token": disk_bytes_per_token(&budget),
+            "disk_bytes_per_token": budget.disk_bytes_per_token(),
             "server_bytes": plan.server_bytes(),
             "server": plan.server_parts().into_iter().map(|(name, bytes)| (format!("{name}_bytes"), bytes)).collect::<Value>(),
             "memory_bytes": plan.requested.memory_bytes,
