@@ -80,7 +80,7 @@ fn attend(
             attention::attend_single(isa, &queries, head_dim, &segments, 0..length, &mut partial, &mut scratch);
         } else {
             Team::new(1).for_each(Grid::rows(&mut queries, width, tokens), &mut scratch, |mut tile, scratch| {
-                attention::attend_block(isa, &mut tile, head_dim, length, &segments, scratch);
+                attention::attend_block(isa, &mut tile, head_dim, length, &segments, &[], scratch);
             });
         }
         length

@@ -45,6 +45,10 @@ pub const HYBRID_MODELS: [&str; 7] = [
     "next-whole/model.gguf",
 ];
 pub const HYBRID_FP8_MODEL: &str = "hybrid-fp8";
+/// In f32, with 150 tokens: five times what their indexes choose, or more.
+pub const QWEN4_MODELS: [&str; 4] = ["flash-next", "flash-next/model.gguf", "qwen4-moe", "qwen4"];
+/// With 150 tokens and a window of 16. The first two have experts in MXFP4.
+pub const GPT_OSS_MODELS: [&str; 3] = ["gpt-oss", "gpt-oss/model.gguf", "gpt-oss-bf16"];
 
 pub fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("fixtures")

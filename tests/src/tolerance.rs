@@ -24,7 +24,7 @@ pub const HALF_ONE_ROW: Tolerance = Tolerance::Relative(0.02);
 pub const BLOCKS: Tolerance = Tolerance::Relative(0.025);
 /// The same for one position.
 pub const BLOCKS_ONE_ROW: Tolerance = Tolerance::Relative(0.045);
-/// Activations rounded to 8 bits, in the two layers of [`RARE_BLOCKS_MODEL`].
+/// Activations rounded to 8 bits, in two layers: those of [`RARE_BLOCKS_MODEL`], or of gpt-oss in MXFP4.
 pub const RARE_BLOCKS: Tolerance = Tolerance::Relative(0.04);
 pub const F16_CACHE: Tolerance = Tolerance::Relative(1e-3);
 pub const BF16_CACHE: Tolerance = Tolerance::Relative(5e-3);
@@ -35,7 +35,7 @@ impl Tolerance {
     pub fn rounded(model: &str) -> Self {
         match model {
             BLOCKS_MODEL => BLOCKS,
-            RARE_BLOCKS_MODEL => RARE_BLOCKS,
+            RARE_BLOCKS_MODEL | "gpt-oss" | "gpt-oss/model.gguf" => RARE_BLOCKS,
             _ => HALF,
         }
     }

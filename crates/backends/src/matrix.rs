@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Device, Error, Result, Tensor};
 use tare_cpu::matmul;
 use tare_cuda::Driver;
 use tare_formats::Stored;
@@ -28,10 +28,15 @@ impl Matrix {
     }
 
     pub(crate) fn copied(&self, driver: Option<&Arc<dyn Driver>>) -> Result<tare_cuda::Matrix> {
-        let Stored { kind, rows, columns, .. } = self.stored;
-        let stored =
-            tare_cuda::Stored { kind, rows, columns, bytes: self.stored.bytes(), scales: self.stored.scales() };
+        let own = self.gathered()?;
+        let Stored { kind, rows, columns, .. } = own;
+        let stored = tare_cuda::Stored { kind, rows, columns, bytes: own.bytes(), scales: own.scales() };
         tare_cuda::Matrix::upload(stored, driver)
+    }
+
+    /// One that has gone to a device may still lie scattered in its file.
+    pub(crate) fn gathered(&self) -> Result<Stored> {
+        self.stored.gathered().map_err(Error::msg)
     }
 
     pub fn resident(&self) -> Option<&tare_cuda::Matrix> {
@@ -57,7 +62,8 @@ impl Matrix {
         }
         let shape = (rows.len(), self.columns());
         let mut values = vec![0.0; rows.len() * self.columns()];
-        rows.zip(values.chunks_exact_mut(self.columns())).for_each(|(row, out)| self.decode_row(row, out));
+        let stored = self.gathered()?;
+        rows.zip(values.chunks_exact_mut(self.columns())).for_each(|(row, out)| stored.decode_row(row, out));
         let device = self.resident.as_ref().map_or(&Device::Cpu, tare_cuda::Matrix::device);
         Tensor::from_vec(values, shape, device)
     }

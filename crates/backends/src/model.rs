@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{Device, Tensor};
 use tare_cuda::Driver;
-use tare_formats::{Stored, Weights};
+use tare_formats::{Role, Stored, Table, Weights};
 use tare_models::{Attention, Op, Program, Weight, WeightId};
 use tare_plan::Placement;
 use tare_plan::steps::Steps;
@@ -36,6 +36,7 @@ enum Loaded {
     Vector(Tensor),
     /// One, or one for each expert; none for a weight that text never reaches.
     Matrices(Vec<Matrix>),
+    Table(Table),
 }
 
 /// Where a weight goes.
@@ -97,7 +98,7 @@ impl Model {
     /// Each with its copy on the device.
     pub(crate) fn resident_matrices(&self) -> impl Iterator<Item = (&Matrix, &tare_cuda::Matrix)> {
         let matrices = self.weights.iter().flat_map(|weight| match weight {
-            Loaded::Vector(_) => &[][..],
+            Loaded::Vector(_) | Loaded::Table(_) => &[][..],
             Loaded::Matrices(matrices) => matrices,
         });
         matrices.chain(&self.tied_head).filter_map(|matrix| Some((matrix, matrix.resident()?)))
@@ -127,6 +128,11 @@ impl Model {
         matrices
     }
 
+    pub(crate) fn table(&self, id: WeightId) -> &Table {
+        let Loaded::Table(table) = &self.weights[id.0] else { unreachable!("the program declares a table") };
+        table
+    }
+
     pub(crate) fn head(&self) -> &Matrix {
         self.tied_head.as_ref().unwrap_or_else(|| self.matrix(self.program().head.weight))
     }
@@ -141,16 +147,22 @@ impl Model {
 }
 
 fn widened(weight: &Weight, files: &Weights) -> Result<Tensor, LoadError> {
-    let stored = files.stored(weight, 0)?;
+    let stored = files.stored(weight, 0)?.gathered()?;
     let mut values = vec![0.0; weight.rows() * weight.columns()];
     values.chunks_exact_mut(weight.columns()).enumerate().for_each(|(row, out)| stored.decode_row(row, out));
     files.change(weight).apply(&mut values);
     let values = Tensor::from_vec(values, (weight.rows(), weight.columns()), &Device::Cpu)?;
-    Ok(if weight.shape.len() == 1 { values.flatten_all() } else { values.t()?.force_contiguous() }?)
+    Ok(match weight.shape.len() {
+        1 => values.flatten_all()?,
+        _ if weight.is_taps() => values.t()?.force_contiguous()?,
+        _ => values,
+    })
 }
 
 fn load(weight: &Weight, files: &Weights, home: Home) -> Result<Loaded, LoadError> {
-    if !weight.role.is_resident() {
+    if weight.role == Role::Lookup {
+        return Ok(Loaded::Table(files.table(weight)?));
+    } else if !weight.role.is_resident() {
         return Ok(Loaded::Matrices(Vec::new()));
     } else if weight.is_widened() {
         let values = widened(weight, files)?;

@@ -8,6 +8,7 @@ pub struct Rotary {
     frequencies: Vec<f32>,
     /// YaRN's attention factor, which multiplies both cosines and sines.
     gain: f32,
+    lag: usize,
     pub interleaved: bool,
     pub head_dim: usize,
 }
@@ -21,7 +22,7 @@ impl Rotary {
             _ => 1.0,
         };
         let frequencies = rope.frequencies(rotary.turned, divisors);
-        Self { frequencies, gain, interleaved: rope.interleaved, head_dim: rotary.head_dim }
+        Self { frequencies, gain, lag: rotary.lag, interleaved: rope.interleaved, head_dim: rotary.head_dim }
     }
 
     /// The channels of a head that are turned, and so the length of a row of angles.
@@ -46,7 +47,7 @@ impl Rotary {
     pub fn angles(&self, position: usize, out: &mut [f32]) {
         let (cosines, sines) = out.split_at_mut(self.frequencies.len());
         for ((cos, sin), frequency) in cosines.iter_mut().zip(sines).zip(&self.frequencies) {
-            let (s, c) = (position as f32 * frequency).sin_cos();
+            let (s, c) = (position.saturating_sub(self.lag) as f32 * frequency).sin_cos();
             (*cos, *sin) = (c * self.gain, s * self.gain);
         }
     }

@@ -120,12 +120,13 @@ impl Runner {
     pub fn states(&mut self, model: &Model, rows: &mut Vec<f32>) -> Result<()> {
         let head = self.steps.program().head;
         self.backend.read(head.input, rows)?;
-        let weights = model.vector(head.norm.weight).to_device(&Device::Cpu)?;
+        let Some(norm) = head.norm else { return Ok(()) };
+        let weights = model.vector(norm.weight).to_device(&Device::Cpu)?;
         let weights = host::read(&weights);
         let weights = weights.slice::<f32>();
         self.normed.resize(weights.len(), 0.0);
         for row in rows.chunks_exact_mut(weights.len()) {
-            rms_norm(Isa::best(), row, weights, head.norm.eps, &mut self.normed);
+            rms_norm(Isa::best(), row, weights, norm.eps, &mut self.normed);
             row.copy_from_slice(&self.normed);
         }
         Ok(())

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use candle_core::Result;
-use tare_models::{Op, Value};
+use tare_models::Value;
 use tare_plan::Placement;
-use tare_plan::steps::{Step, Steps, Work};
+use tare_plan::steps::{Step, Steps};
 
 use crate::backend::{Backend, Feed, Keep};
 use crate::reads::ExpertReads;
@@ -51,11 +51,9 @@ impl Backend for Split {
     }
 
     fn run(&mut self, step: &Step, feeds: &mut [Feed], keep: Keep) -> Result<()> {
-        // The embedding's table is in main memory.
-        let is_embedding = matches!(step.work, Work::Single(Op::Embed(_)));
         let is_borrowed =
             self.lends && self.steps.is_in_offloaded_layer(step, self.placement) && self.sides[DEVICE].borrows(step);
-        let is_offloaded = !is_embedding && self.steps.is_offloaded(step, self.placement);
+        let is_offloaded = !step.work.reads_a_table() && self.steps.is_offloaded(step, self.placement);
         let side = if is_offloaded || is_borrowed { DEVICE } else { HOST };
         step.inputs.iter().try_for_each(|&input| self.bring(input, side))?;
         step.outputs.iter().for_each(|&output| self.hold_only(output, side));

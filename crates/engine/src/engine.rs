@@ -59,7 +59,8 @@ impl Engine {
             _ => Device::Cpu,
         };
         load::check_stream(&plan, kernel, weights.is_mapped())?;
-        let held = plan.stream().map(|_| weights.holding(plan.holds())).transpose()?;
+        let held =
+            (plan.stream().is_some() || weights.are_woven()).then(|| weights.holding(plan.holds())).transpose()?;
         let weights = held.as_ref().unwrap_or(weights);
         let loaded = match &plan.gpu {
             Some(gpu) => load::on_gpu(&plan, gpu, weights, kernel, driver),

@@ -61,6 +61,14 @@ impl<'a> Fields<'a> {
         })
     }
 
+    /// A list of `length` whole numbers, in all their 64 bits.
+    pub fn wide(&self, key: &str, length: usize) -> Result<Vec<u64>> {
+        let numbers = |value: &Value| value.as_array()?.iter().map(Value::as_u64).collect::<Option<Vec<_>>>();
+        let wanted = format!("a list of {length} whole numbers");
+        self.typed(key, &wanted, |value| numbers(value).filter(|all| all.len() == length))?
+            .ok_or_else(|| self.absent(key))
+    }
+
     pub fn number(&self, key: &str) -> Result<Option<f64>> {
         self.typed(key, "a number", Value::as_f64)
     }

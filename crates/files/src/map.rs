@@ -10,6 +10,7 @@ use tare_hub::{Error, Result};
 use tare_quant::{BlockScales, BlockType};
 
 use crate::disk::{DiskFile, SECTOR_BYTES, room_bytes};
+use crate::scatter::{self, Strides};
 use crate::tensor::ModelFile;
 use crate::{arena, lost_file};
 
@@ -43,9 +44,13 @@ impl Map {
         Ok(Self { disk: Some(Arc::new(DiskFile::open(file)?)), ..Self::of(file)? })
     }
 
-    /// Fills `out` from a [`Self::readable`] map's file.
+    /// Fills `out` from a [`Self::readable`] map's file, or from any other's memory.
     pub fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        self.disk().read(offset as usize, out)
+        match &self.disk {
+            Some(disk) => return disk.read(offset as usize, out),
+            None => out.copy_from_slice(&self.memory[offset as usize..][..out.len()]),
+        }
+        Ok(())
     }
 
     fn disk(&self) -> &DiskFile {
@@ -73,7 +78,20 @@ impl Map {
             map: self.clone(),
             range: offset as usize..end as usize,
             scales: None,
+            scatter: None,
         })
+    }
+
+    /// A matrix of floats, or with `scales` one of MXFP4, that lies scattered inside the map.
+    pub fn scattered(
+        &self,
+        kind: BlockType,
+        [rows, columns]: [usize; 2],
+        values: Strides,
+        scales: Option<(Self, Strides)>,
+    ) -> Stored {
+        let scatter = Some(Arc::new(Scatter { values, scales }));
+        Stored { kind, rows, columns, map: self.clone(), range: 0..0, scales: None, scatter }
     }
 
     /// Makes pages resident now. A kernel that refuses the advice brings them in on demand instead.
@@ -103,6 +121,13 @@ pub struct Stored {
     map: Map,
     range: Range<usize>,
     scales: Option<Arc<Stored>>,
+    /// Present for one that has no bytes until it is [`Self::gathered`].
+    scatter: Option<Arc<Scatter>>,
+}
+
+struct Scatter {
+    values: Strides,
+    scales: Option<(Map, Strides)>,
 }
 
 impl Stored {
@@ -145,7 +170,7 @@ impl Stored {
     #[allow(unsafe_code)]
     pub fn release(&self) {
         #[cfg(unix)]
-        if self.map.is_file {
+        if self.map.is_file && self.scatter.is_none() {
             // Reading a page also maps its neighbours, as far as a huge page away, even those already given back.
             const NEIGHBOURS_BYTES: usize = 2 << 20;
             let start = self.range.start.saturating_sub(NEIGHBOURS_BYTES);
@@ -160,8 +185,38 @@ impl Stored {
 /// For a matrix of a [`Map::readable`] map. These leave the map untouched.
 #[doc(hidden)]
 impl Stored {
-    /// Reads it, and after it any scales, into a room that has [`room_bytes`] for each. Returns the bytes read.
+    /// Itself, or if it lies scattered, a copy in memory of its own.
+    pub fn gathered(&self) -> Result<Self> {
+        if self.scatter.is_none() {
+            return Ok(self.clone());
+        }
+        let bytes = self.kind.bytes(self.rows * self.columns);
+        let mut read = Ok(0);
+        let map = Map::filled(bytes, |memory| read = self.read_into(memory));
+        let map = map.map_err(|cause| Error::io(format!("{bytes} bytes of weights"), cause))?;
+        read.and(Ok(Self { map, range: 0..bytes, scatter: None, ..self.clone() }))
+    }
+
+    fn gather(&self, Scatter { values, scales }: &Scatter, out: &mut [u8]) -> Result<()> {
+        let read = &|offset: usize, band: &mut [u8]| self.map.read(offset as u64, band);
+        let blocks = self.columns / self.kind.block_values();
+        match scales {
+            None if self.kind == BlockType::F32 => scatter::floats::<4>(*values, read, blocks, out),
+            None => scatter::floats::<2>(*values, read, blocks, out),
+            Some((map, scales)) => {
+                scatter::scales(*scales, &|offset, band| map.read(offset as u64, band), blocks, out)?;
+                scatter::codes(*values, read, blocks, out)
+            }
+        }
+    }
+
+    /// Reads it, and after it any scales, into a room that has [`room_bytes`] for each. One that lies scattered needs only
+    /// room for its bytes. Returns the bytes read.
     pub fn read_into(&self, room: &mut [u8]) -> Result<usize> {
+        if let Some(scatter) = &self.scatter {
+            let out = &mut room[..self.kind.bytes(self.rows * self.columns)];
+            return self.gather(scatter, out).and(Ok(out.len()));
+        }
         let (own, rest) = room.split_at_mut(self.room_bytes());
         self.map.disk().read_sectors(self.range.clone(), own)?;
         Ok(self.range.len() + self.scales.as_ref().map_or(Ok(0), |scales| scales.read_into(rest))?)
@@ -176,7 +231,7 @@ impl Stored {
             across: scales.columns,
             first_row: 0,
         });
-        (&room[self.range.start % SECTOR_BYTES..][..self.range.len()], scales)
+        (&room[self.range.start % SECTOR_BYTES..][..self.kind.bytes(self.rows * self.columns)], scales)
     }
 
     fn room_bytes(&self) -> usize {
@@ -186,7 +241,7 @@ impl Stored {
     /// As [`Self::decode_row`], by way of `buffer`, for a matrix that has no scales.
     pub fn read_row(&self, row: usize, buffer: &mut [u8], values: &mut [f32]) -> Result<()> {
         let bytes = &mut buffer[..self.kind.bytes(self.columns)];
-        self.map.disk().read(self.range.start + row * bytes.len(), bytes)?;
+        self.map.read((self.range.start + row * bytes.len()) as u64, bytes)?;
         self.kind.decoder().expect("a map hands out only types that decode")(bytes, values);
         Ok(())
     }

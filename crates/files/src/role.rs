@@ -62,11 +62,13 @@ pub fn classify(name: &str) -> (Role, Option<usize>) {
         return (Role::Vision, None);
     } else if is(&["mtp", "nextn"]) {
         Role::Prediction
-    } else if has(&["per_layer_token_embd", "embed_tokens_per_layer"]) {
+    } else if has(&["per_layer_token_embd", "embed_tokens_per_layer", "ngram_embedding"]) {
         Role::Lookup
-    } else if has(&["rope_freqs", "rope_factors", "inv_freq", "position_ids", "e_score_correction", "exp_probs_b"]) {
+    } else if has(&["rope_freqs", "rope_factors", "inv_freq", "position_ids", "e_score_correction", "exp_probs_b"])
+        || is(&["ple_embedding"])
+    {
         Role::Constants
-    } else if has(&["q_norm", "k_norm", "_a_norm", "_a_layernorm", "ssm_", "linear_attn"]) {
+    } else if has(&["q_norm", "k_norm", "_a_norm", "_a_layernorm", "ssm_", "linear_attn", "indexer"]) {
         Role::Attention
     } else if has(&["norm", "Norm"]) || pieces.iter().any(|piece| piece.starts_with("ln_")) {
         Role::Norms

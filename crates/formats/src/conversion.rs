@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 use tare_files::gguf::ALIGNMENT;
-use tare_files::{Error, Result, Stored};
+use tare_files::{Error, Result, Role, Stored};
 use tare_models::{Change, Description, Export, Origin, Rope, RopeScaling, Weight, names};
 use tare_quant::BlockType;
 
@@ -20,6 +20,9 @@ use crate::weights::Weights;
 const BATCH_VALUES: usize = 4 << 20;
 /// The largest f16. Every block type keeps its scale in one.
 const LARGEST_HALF: f32 = 65504.0;
+
+/// Takes the next bytes of the file.
+type Emit<'a> = dyn FnMut(&[u8]) -> Result<()> + 'a;
 
 pub struct Conversion {
     spec: Spec,
@@ -64,7 +67,7 @@ impl Conversion {
     pub fn rounds_again(&self) -> bool {
         let is_coarse = |kind: BlockType| kind.block_values() > 1 && kind != BlockType::Q8_0;
         self.targets.iter().any(|target| {
-            let source = self.spec.tensor_of(self.origin(&target.tensor).0, 0).and_then(|tensor| tensor.kind.block());
+            let source = self.spec.type_of(self.origin(&target.tensor).0, 0);
             source.is_some_and(|source| is_coarse(source) && target.kind.block_values() > 1 && source != target.kind)
         })
     }
@@ -91,30 +94,18 @@ impl Conversion {
         (other.unwrap_or(tensor), origin)
     }
 
-    fn convert(&self, weights: &Weights, target: &Target, emit: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        let kind = target.kind;
+    fn convert(&self, weights: &Weights, target: &Target, emit: &mut Emit) -> Result<()> {
         let (weight, origin) = self.origin(&target.tensor);
-        let columns = target.tensor.columns();
-        let all_rows = target.tensor.rows();
-        let row_bytes = kind.bytes(columns);
-        let batch_rows = BATCH_VALUES.div_ceil(columns);
-        let mut buffer = vec![0; batch_rows.min(all_rows) * row_bytes];
-        for expert in 0..weight.experts().unwrap_or(1) {
-            let stored = weights.stored(weight, expert)?;
-            let source = Rows { stored: &stored, origin: &origin, change: weights.change(weight) };
-            for first in (0..all_rows).step_by(batch_rows) {
-                let batch = &mut buffer[..batch_rows.min(all_rows - first) * row_bytes];
-                let rows = batch.par_chunks_exact_mut(row_bytes).enumerate();
-                let encoded = rows.try_for_each_init(
-                    || vec![0.0; columns],
-                    |values, (row, out)| source.encode(first + row, values, kind, out),
-                );
-                encoded.map_err(|value| self.unfit(weight, expert, value, kind))?;
-                emit(batch)?;
-                stored.release();
-            }
+        let write = |stored: &Stored, expert: usize, scale: f32, emit: &mut Emit| {
+            let rows = Rows { stored, origin: &origin, change: weights.change(weight), scale };
+            rows.write(target.kind, emit, |value| self.unfit(weight, expert, value, target.kind))
+        };
+        if weight.role == Role::Lookup {
+            let table = weights.table(weight)?;
+            return table.shards().try_for_each(|shard| write(shard, 0, table.scale(), emit));
         }
-        Ok(())
+        let mut experts = 0..weight.experts().unwrap_or(1);
+        experts.try_for_each(|expert| write(&weights.stored(weight, expert)?.gathered()?, expert, 1.0, emit))
     }
 
     fn unfit(&self, weight: &Weight, expert: usize, value: f32, kind: BlockType) -> Error {
@@ -129,14 +120,34 @@ struct Rows<'a> {
     stored: &'a Stored,
     origin: &'a Origin,
     change: Change,
+    scale: f32,
 }
 
 impl Rows<'_> {
+    /// `unfit` makes the error for a value that the type cannot hold.
+    fn write(&self, kind: BlockType, emit: &mut Emit, unfit: impl Fn(f32) -> Error) -> Result<()> {
+        let columns = self.stored.columns;
+        let all_rows = self.origin.rows.as_ref().map_or(self.stored.rows, Vec::len);
+        let row_bytes = kind.bytes(columns);
+        let batch_rows = BATCH_VALUES.div_ceil(columns);
+        let mut buffer = vec![0; batch_rows.min(all_rows) * row_bytes];
+        for first in (0..all_rows).step_by(batch_rows) {
+            let batch = &mut buffer[..batch_rows.min(all_rows - first) * row_bytes];
+            let rows = batch.par_chunks_exact_mut(row_bytes).enumerate();
+            let encode = |values: &mut Vec<f32>, (row, out)| self.encode(first + row, values, kind, out);
+            rows.try_for_each_init(|| vec![0.0; columns], encode).map_err(&unfit)?;
+            emit(batch)?;
+            self.stored.release();
+        }
+        Ok(())
+    }
+
     /// Fails with a value that the type cannot hold.
     fn encode(&self, row: usize, values: &mut [f32], kind: BlockType, out: &mut [u8]) -> Result<(), f32> {
         let row = self.origin.rows.as_ref().map_or(row, |sources| sources[row]);
         self.stored.decode_row(row, values);
         self.change.apply(values);
+        values.iter_mut().for_each(|value| *value *= self.scale);
         let largest = if matches!(kind, BlockType::F32 | BlockType::BF16) { f32::MAX } else { LARGEST_HALF };
         if let Some(&value) = values.iter().find(|value| value.is_nan() || value.abs() > largest) {
             return Err(value);
@@ -144,7 +155,7 @@ impl Rows<'_> {
         let encode = kind.encoder().expect("a mix has only types that encode");
         match &self.origin.columns {
             Some(sources) => encode(&Vec::from_iter(sources.iter().map(|&column| values[column])), out),
-            None if kind == self.stored.kind && self.change == Change::Same => {
+            None if kind == self.stored.kind && self.change == Change::Same && self.scale == 1.0 => {
                 out.copy_from_slice(self.stored.row(row))
             }
             None => encode(values, out),

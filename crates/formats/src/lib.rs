@@ -20,8 +20,10 @@ mod reshaped;
 mod runnable;
 mod source;
 mod spec;
+mod table;
 mod text;
 mod weights;
+mod woven;
 
 pub use collection::{Collection, Kept};
 pub use conversion::Conversion;
@@ -31,6 +33,8 @@ pub use mix::Mix;
 pub use released::{Blueprint, DecoderShape, Expected, Family, Part, Slot};
 pub use source::Source;
 pub use spec::{Format, Spec};
+#[doc(hidden)]
+pub use table::Table;
 #[doc(hidden)]
 pub use tare_files::{Arena, Room, room_bytes};
 pub use tare_files::{

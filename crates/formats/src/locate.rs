@@ -63,7 +63,14 @@ impl Spec {
     /// The tensor that holds a weight, or one expert of a stack.
     #[doc(hidden)]
     pub fn tensor_of(&self, weight: &Weight, expert: usize) -> Option<&Tensor> {
-        Some(self.share(weight, expert)?.tensor)
+        let woven = || self.tensor(&self.weave(weight)?.values.name);
+        self.share(weight, expert).map(|share| share.tensor).or_else(woven)
+    }
+
+    /// The type in which that is multiplied.
+    #[doc(hidden)]
+    pub fn type_of(&self, weight: &Weight, expert: usize) -> Option<BlockType> {
+        self.weave(weight).map_or_else(|| self.tensor_of(weight, expert)?.kind.block(), |weave| weave.kind())
     }
 
     /// The tensor that holds a slot's weight.
@@ -79,16 +86,29 @@ impl Spec {
 
     /// What this model's format calls a weight.
     pub(crate) fn name_of(&self, weight: &Weight, expert: usize) -> String {
-        match self.format {
-            Format::Safetensors => weight.in_checkpoint.replace(EXPERT, &expert.to_string()),
-            Format::Gguf | Format::Config => weight.name.clone(),
+        match (self.format, self.woven(weight)) {
+            (_, Some(woven)) => woven.name.clone(),
+            (Format::Safetensors, _) if weight.woven.is_none() => {
+                weight.in_checkpoint.replace(EXPERT, &expert.to_string())
+            }
+            _ => weight.name.clone(),
         }
     }
 
+    /// `None` also for a weight that is woven.
     pub(crate) fn share(&self, weight: &Weight, expert: usize) -> Option<Share<'_>> {
-        let is_stack = weight.in_checkpoint.contains(EXPERT);
-        match (self.named(&self.name_of(weight, expert)), self.format) {
-            (Some(tensor), Format::Safetensors) if is_stack => Share::part(tensor, 0, 1, Packing::OneExpert),
+        let is_stack = weight.in_checkpoint.contains(EXPERT) && !weight.is_widened();
+        let name = self.name_of(weight, expert);
+        let merged = weight.merged.as_ref().map(|merged| match self.format {
+            Format::Safetensors => (merged, &merged.in_checkpoint),
+            Format::Gguf | Format::Config => (merged, &merged.name),
+        });
+        let own = self.named(&name).filter(|_| merged.is_none_or(|(_, merged)| *merged != name));
+        match (own, self.format) {
+            _ if self.woven(weight).is_some() => None,
+            (Some(tensor), Format::Safetensors) if is_stack && weight.woven.is_none() => {
+                Share::part(tensor, 0, 1, Packing::OneExpert)
+            }
             (Some(tensor), _) if is_stack => Share::part(tensor, expert as u64, *tensor.shape.first()?, Packing::Whole),
             (Some(tensor), _) => Share::part(tensor, 0, 1, Packing::Whole),
             (None, _) if is_stack => self.fused_share(weight, expert as u64),
@@ -98,15 +118,15 @@ impl Spec {
                 Share::part(head.filter(|head| head.role == Role::Embedding)?, 0, 1, Packing::Whole)
             }
             (None, _) => {
-                let merged = weight.merged.as_ref()?;
+                let (merged, name) = merged?;
                 let rows = merged.first_row..merged.first_row + weight.rows() as u64;
-                Some(Share { tensor: self.tensor(&merged.name)?, rows, packing: Packing::Merged(merged.all_rows) })
+                Some(Share { tensor: self.named(name)?, rows, packing: Packing::Merged(merged.all_rows) })
             }
         }
     }
 
     /// transformers finds a decoder's tensors without their prefix too, and beside an image encoder's under a longer one.
-    fn named(&self, name: &str) -> Option<&Tensor> {
+    pub(crate) fn named(&self, name: &str) -> Option<&Tensor> {
         self.tensor(name).or_else(|| {
             let bare = name.strip_prefix("model.")?;
             self.tensor(bare).or_else(|| self.tensor(&format!("model.language_model.{bare}")))

@@ -51,7 +51,7 @@ impl Traits {
 }
 
 impl Mix {
-    /// Those that [`crate::Conversion`] writes, largest first.
+    /// Those that [`crate::Conversion`] writes of any model, largest first.
     pub const ALL: [Self; 9] = [
         Self::new("F32", F32),
         Self::new("F16", F16),
@@ -64,13 +64,15 @@ impl Mix {
         Self::new("Q4_0", Q4_0),
     ];
 
+    /// It is written too. Experts that are already in MXFP4 keep their bytes.
+    const MXFP4_MOE: Self = Self::new("MXFP4_MOE", MXFP4);
+
     /// The others that run. They can be planned, and not written.
-    const READ_ONLY: [Self; 22] = [
+    const READ_ONLY: [Self; 21] = [
         Self::new("Q5_1", Q5_1),
         Self::new("Q5_K_S", Q5_K),
         Self::new("Q4_1", Q4_1),
         Self::new("Q4_K_S", Q4_K),
-        Self::new("MXFP4_MOE", MXFP4),
         Self::new("IQ4_NL", IQ4_NL),
         Self::new("IQ4_XS", IQ4_XS),
         Self::new("Q3_K_L", Q3_K),
@@ -96,7 +98,11 @@ impl Mix {
 
     /// Every mix that runs.
     pub fn every() -> impl Iterator<Item = Self> {
-        Self::ALL.into_iter().chain(Self::READ_ONLY)
+        Self::written().chain(Self::READ_ONLY)
+    }
+
+    fn written() -> impl Iterator<Item = Self> {
+        Self::ALL.into_iter().chain([Self::MXFP4_MOE])
     }
 
     /// Those that most publishers offer, best first.
@@ -109,8 +115,8 @@ impl Mix {
 
     /// Fails for one that [`crate::Conversion`] does not write.
     pub fn check_writes(self) -> Result<()> {
-        let cause = format!("this type runs, but is not written; choose from {}", listed(Self::ALL));
-        if Self::ALL.contains(&self) { Ok(()) } else { Err(Error::unsupported(self.name, cause)) }
+        let cause = format!("this type runs, but is not written; choose from {}", listed(Self::written()));
+        if Self::written().any(|mix| mix == self) { Ok(()) } else { Err(Error::unsupported(self.name, cause)) }
     }
 
     /// The type of one tensor in a model of `layers`.
@@ -128,11 +134,13 @@ impl Mix {
         let layer = tensor.layer.unwrap_or(0);
         let wanted = if self.bulk.block_values() == 1 {
             None
+        } else if is_named(&[names::INDEX_QUERY, names::INDEX_KEY]) {
+            Some(BF16)
         } else if tensor.name == names::HEAD.0 || model.tied && tensor.name == names::EMBEDDING.0 {
             Some(self.of_head(tensor.columns()))
         } else if self.bulk == MXFP4 {
             (tensor.role != Role::Experts).then_some(Q8_0)
-        } else if tensor.name == names::EMBEDDING.0 {
+        } else if tensor.name == names::EMBEDDING.0 || tensor.role == Role::Lookup {
             self.of_embedding()
         } else if is_named(&[names::VALUE, names::QKV]) {
             self.of_values(layer, model)

@@ -28,7 +28,7 @@ impl Filler {
         let feeds_residual =
             ["attn_output", "o_proj", "ssm_out", "out_proj", "down"].iter().any(|name| tensor.name.contains(name));
         let (mean, spread) = match tensor.role {
-            Role::Embedding => (0.0, 0.3),
+            Role::Embedding | Role::Lookup => (0.0, 0.3),
             // Negative, so that a recurrent state fades.
             _ if tensor.name.ends_with(names::DECAY.0) => (-0.1, 0.0),
             _ if tensor.name.contains("conv1d") => (0.0, 0.5),

@@ -120,9 +120,8 @@ impl Blueprint {
             position_rows: self.position_rows,
             norm_eps: self.norm_eps,
             rope: self.rope.clone(),
-            turned_channels: earlier.and_then(|earlier| earlier.shape.turned_channels),
-            delta_layout: earlier.map(|earlier| earlier.shape.delta_layout).unwrap_or_default(),
             obstacles: self.obstacles.clone(),
+            ..earlier.map(|earlier| earlier.shape.clone()).unwrap_or_default()
         };
         Description::new(family.unwrap_or(&families::unknown::FAMILY), shape)
     }

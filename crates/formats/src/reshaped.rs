@@ -1,7 +1,7 @@
 //! A model with another shape than its headers give it.
 
 use tare_files::{Error, Result, limits};
-use tare_models::{Description, FeedForward, Layer, Rope, RopeScaling, Shape, yarn_scale};
+use tare_models::{Description, FeedForward, Layer, Rope, RopeScaling, Shape, Streams, yarn_scale};
 use tare_quant::BlockType;
 
 use crate::spec::Spec;
@@ -71,7 +71,14 @@ impl Spec {
             ..*layer
         };
         let layers = model.shape.layers.iter().map(narrow).collect();
-        let shape = Shape { hidden: NARROW, vocab: NARROW, layers, vision_parameters: 0, ..model.shape.clone() };
+        // The n-grams' state is as wide as all the streams, so there are more of them as they get narrower.
+        let hidden = if model.shape.streams.is_some() && !model.shape.hidden.is_multiple_of(NARROW) {
+            model.shape.hidden
+        } else {
+            NARROW
+        };
+        let streams = model.shape.streams.map(|it| Streams { count: it.count * model.shape.hidden / hidden, rank: 1 });
+        let shape = Shape { hidden, vocab: NARROW, layers, streams, vision_parameters: 0, ..model.shape.clone() };
         spec.describe(Description::new(model.family, shape));
         let mut spec = spec.with_only(BlockType::F16)?;
         spec.name.clone_from(&self.name);

@@ -41,13 +41,22 @@ impl Spec {
                 return Err(self.refusal(&format!("architecture `{}` is not one of {names}", self.architecture)));
             }
         };
-        if let Some(method) = self.quantization.as_ref().filter(|&method| method != "FP8") {
+        let is_woven = model.weights.iter().any(|weight| weight.woven.is_some());
+        if let Some(method) = self.quantization.as_ref().filter(|&it| it != if is_woven { "MXFP4" } else { "FP8" }) {
             return Err(self.refusal(&format!("its weights are quantised as {method}; {}", self.working_file())));
         } else if let Some(obstacle) = &model.obstacle {
             return Err(self.refusal(obstacle));
         }
         let mut used = HashSet::new();
         for weight in model.used_weights() {
+            if weight.role == Role::Lookup {
+                self.check_table(weight)?;
+                continue;
+            } else if let Some(weave) = self.weave(weight) {
+                weave.check(&self.origin)?;
+                used.extend(weave.tensors().map(|tensor| tensor.name.as_str()));
+                continue;
+            }
             let apart = weight.experts().filter(|_| self.format == Format::Safetensors);
             for expert in 0..apart.unwrap_or(1) {
                 let share = self.check(weight, expert)?;
@@ -66,7 +75,7 @@ impl Spec {
         };
         match self.tensors.iter().find(ignored) {
             Some(tensor) => Err(self.refusal(&format!("the decoder has no use for tensor `{}`", tensor.name))),
-            None => Ok(model),
+            None => Ok(model.clone()),
         }
     }
 

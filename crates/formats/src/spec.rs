@@ -9,9 +9,11 @@ use tare_models::Description;
 #[allow(deprecated)]
 use crate::released::Blueprint;
 
-/// Llama 3's tokenizer, with 280,147 merges. Other vocabularies have about one merge a token.
+/// Llama 3's and gpt-oss's tokenizers list every pair that makes a token. Other vocabularies have about one merge a token.
 const LLAMA_3_VOCAB: u64 = 128_256;
 const LLAMA_3_MERGES: u64 = 280_147;
+const O200K_VOCAB: u64 = 201_088;
+const O200K_MERGES: u64 = 446_189;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -126,6 +128,7 @@ impl Spec {
     pub fn likely_tokenizer_size(&self) -> (u64, u64) {
         self.tokenizer_size.unwrap_or_else(|| match self.vocab() as u64 {
             LLAMA_3_VOCAB => (LLAMA_3_VOCAB, LLAMA_3_MERGES),
+            O200K_VOCAB => (O200K_VOCAB, O200K_MERGES),
             vocab => (vocab, vocab),
         })
     }

@@ -1,15 +1,21 @@
 //! A model's weights, left where they lie in memory-mapped files.
 
-use tare_files::{Error, Map, Result, Stored, Tensor};
-use tare_models::{Change, Weight, names};
+use std::collections::HashSet;
+
+use tare_files::{Error, Map, Result, Role, Stored, Tensor};
+use tare_models::{Change, Description, Weight, names};
 
 use crate::locate::{Packing, Share};
 use crate::random::Filler;
 use crate::released::Slot;
 use crate::spec::{Format, Spec, no_weights};
+use crate::table::Table;
+use crate::woven::Weave;
 
 /// Of a tensor in the process's own memory.
 const ALIGNMENT_BYTES: u64 = 64;
+/// Those that a random table has.
+const TABLE_ROWS: u64 = 251;
 
 pub struct Weights {
     spec: Spec,
@@ -22,18 +28,28 @@ impl Weights {
         if spec.format == Format::Config {
             return Err(no_weights(&spec.origin));
         }
-        Ok(Self { spec: spec.clone(), maps: spec.files.iter().map(Map::of).collect::<Result<_>>()? })
+        let model = spec.description();
+        let weaves = model.iter().flat_map(|model| weaves(spec, model));
+        let tables = spec.tensors.iter().filter(|tensor| tensor.role == Role::Lookup);
+        let woven = weaves.flat_map(|weave| weave.tensors());
+        let read: HashSet<usize> = tables.chain(woven).map(|tensor| tensor.file).collect();
+        let map = |(index, file)| if read.contains(&index) { Map::readable(file) } else { Map::of(file) };
+        Ok(Self { spec: spec.clone(), maps: spec.files.iter().enumerate().map(map).collect::<Result<_>>()? })
     }
 
     /// Random weights in the shapes and types of a runnable `spec`, which may be a config or a remote header.
     /// They are held in memory, and no file backs them.
     pub fn random(spec: &Spec) -> Result<Self> {
-        let mut filler = Filler::new(spec.runnable()?.shape.hidden);
-        let (mut tensors, mut end) = (Vec::new(), 0);
-        for tensor in spec.tensors.iter().filter(|tensor| tensor.role.is_resident()) {
-            tensors.push(Tensor { file: 0, offset: end, ..tensor.clone() });
-            end = (end + tensor.bytes).next_multiple_of(ALIGNMENT_BYTES);
+        let model = spec.runnable()?;
+        let mut filler = Filler::new(model.shape.hidden);
+        let mut tensors = unwoven(spec, |_| true)?;
+        tensors.retain(|tensor| tensor.role.is_resident());
+        for weight in model.weights.iter().filter(|weight| weight.role == Role::Lookup) {
+            let first = spec.shards(weight)[0];
+            let bytes = first.bytes / first.shape[0].max(1) * TABLE_ROWS;
+            tensors.push(Tensor { shape: vec![TABLE_ROWS, weight.shape[1]], bytes, ..first.clone() });
         }
+        let end = place(tensors.iter_mut(), 0);
         let map = Map::filled(end as usize, |memory| {
             for tensor in &tensors {
                 if let Some(kind) = tensor.kind.block() {
@@ -52,25 +68,38 @@ impl Weights {
     /// lost with its file.
     #[doc(hidden)]
     pub fn holding(&self, held: impl Fn(&Tensor) -> bool) -> Result<Self> {
-        let mut maps = self.spec.files.iter().map(Map::readable).collect::<Result<Vec<_>>>()?;
-        let mut tensors = self.spec.tensors.to_vec();
-        let mut end = 0;
-        for tensor in tensors.iter_mut().filter(|tensor| held(tensor)) {
-            tensor.file = maps.len();
-            tensor.offset = end;
-            end = (end + tensor.bytes).next_multiple_of(ALIGNMENT_BYTES);
-        }
+        let maps = self.spec.files.iter().map(Map::readable).collect::<Result<Vec<_>>>()?;
+        let mut source = Self { spec: self.spec.clone(), maps };
+        let own_file = source.maps.len();
+        let mut tensors = unwoven(&self.spec, &held)?;
+        let is_held = |tensor: &&mut Tensor| self.spec.tensor(&tensor.name).is_none_or(&held);
+        let end = place(tensors.iter_mut().filter(is_held), own_file);
         let mut read = Ok(());
         let copy = Map::filled(end as usize, |memory| {
-            let mut moved = self.spec.tensors.iter().zip(&tensors).filter(|(_, to)| to.file == maps.len());
-            read = moved.try_for_each(|(from, to)| {
-                maps[from.file].read(from.offset, &mut memory[to.offset as usize..][..to.bytes as usize])
+            read = tensors.iter().filter(|tensor| tensor.file == own_file).try_for_each(|tensor| {
+                source.read(&tensor.name, &mut memory[tensor.offset as usize..][..tensor.bytes as usize])
             });
         });
-        maps.push(copy.map_err(|cause| Error::io(format!("{end} bytes of weights for {}", self.spec.name), cause))?);
-        let mut spec = self.spec.clone();
-        read.and_then(|()| spec.set_tensors(tensors))?;
-        Ok(Self { spec, maps })
+        let copy = copy.map_err(|cause| Error::io(format!("{end} bytes of weights for {}", self.spec.name), cause))?;
+        source.maps.push(copy);
+        read.and_then(|()| source.spec.set_tensors(tensors)).and(Ok(source))
+    }
+
+    /// A tensor's bytes, or by its name in a GGUF those of a woven weight.
+    fn read(&self, name: &str, out: &mut [u8]) -> Result<()> {
+        if let Some(tensor) = self.spec.tensor(name) {
+            return self.maps[tensor.file].read(tensor.offset, out);
+        }
+        let model = self.spec.description().expect("only a described model has woven weights");
+        let weight = model.weights.iter().find(|weight| weight.name == name).expect("the name is a weight's");
+        let mut experts = out.chunks_mut(out.len() / weight.experts().unwrap_or(1)).enumerate();
+        experts.try_for_each(|(expert, out)| self.stored(weight, expert)?.read_into(out).map(drop))
+    }
+
+    /// Whether some have to be gathered by [`Self::holding`] before the CPU can multiply them.
+    #[doc(hidden)]
+    pub fn are_woven(&self) -> bool {
+        self.spec.description().is_some_and(|model| weaves(&self.spec, &model).next().is_some())
     }
 
     /// Whether they are the files' own, and not random.
@@ -90,14 +119,28 @@ impl Weights {
         self.stored(&weight, expert)
     }
 
-    /// A weight, or one expert of a stack.
+    /// A weight, or one expert of a stack. One that is woven has yet to be [`Stored::gathered`].
     #[doc(hidden)]
     pub fn stored(&self, weight: &Weight, expert: usize) -> Result<Stored> {
         let spec = &self.spec;
+        if let Some(weave) = spec.weave(weight) {
+            return weave.stored(&spec.origin, &self.maps, expert);
+        }
         let absent = || Error::invalid(&spec.origin, format!("tensor `{}` is missing", spec.name_of(weight, expert)));
         let share = spec.share(weight, expert).ok_or_else(absent)?;
         let scales = spec.scales(&share)?.map(|scales| self.part(scales)).transpose()?;
         Ok(self.part(share)?.with_scales(scales))
+    }
+
+    /// A weight of a model that runs, whose role is [`Role::Lookup`].
+    #[doc(hidden)]
+    pub fn table(&self, weight: &Weight) -> Result<Table> {
+        let whole = |tensor| Share::part(tensor, 0, 1, Packing::Whole).map(|share| self.part(share));
+        let mut scale = [1.0];
+        if let Some(stored) = self.spec.table_scale(weight).and_then(whole) {
+            stored?.read_row(0, &mut [0; 4], &mut scale)?;
+        }
+        Ok(Table::new(self.spec.shards(weight).into_iter().filter_map(whole).collect::<Result<_>>()?, scale[0]))
     }
 
     /// A reranker's row for "yes" less its row for "no", where it has a head of just those.
@@ -149,4 +192,26 @@ impl Weights {
         }
         self.maps.iter().for_each(|map| map.use_huge_pages(false));
     }
+}
+
+fn weaves<'a>(spec: &'a Spec, model: &'a Description) -> impl Iterator<Item = Weave<'a>> {
+    model.weights.iter().filter_map(|weight| spec.weave(weight))
+}
+
+/// The model's tensors, with those that are woven and `chosen` replaced by what they are gathered into.
+fn unwoven(spec: &Spec, chosen: impl Fn(&Tensor) -> bool) -> Result<Vec<Tensor>> {
+    let model = spec.description();
+    let weaves = Vec::from_iter(model.iter().flat_map(|model| weaves(spec, model)).filter(|it| chosen(it.values)));
+    let replaced: HashSet<&str> = weaves.iter().flat_map(Weave::tensors).map(|tensor| &*tensor.name).collect();
+    let others = spec.tensors.iter().filter(|tensor| !replaced.contains(&*tensor.name)).cloned().map(Ok);
+    others.chain(weaves.iter().map(|weave| weave.gathered(&spec.origin))).collect()
+}
+
+/// Puts tensors one after another in a file, and returns its length.
+fn place<'a>(tensors: impl Iterator<Item = &'a mut Tensor>, file: usize) -> u64 {
+    tensors.fold(0, |end, tensor| {
+        tensor.file = file;
+        tensor.offset = end;
+        (end + tensor.bytes).next_multiple_of(ALIGNMENT_BYTES)
+    })
 }

@@ -1,7 +1,7 @@
 //! The parts of a layer that several families have in common.
 
 use crate::names::{self, Name};
-use crate::program::Value;
+use crate::program::{Router, Value};
 use crate::shape::FeedForward;
 use crate::writer::Writer;
 
@@ -14,7 +14,8 @@ pub fn feed_forward(p: &Writer, x: Value, kind: FeedForward) -> Value {
     match kind {
         FeedForward::Dense { .. } => gated(p, x, [names::GATE, names::UP, names::DOWN], width),
         FeedForward::Routed { experts, active, normalize, .. } => {
-            p.experts(x, p.route(x, experts, active, normalize), experts, width)
+            let weight = p.weight(names::ROUTER, &[experts, p.width(x)]);
+            p.experts(x, p.route(x, Router { weight, bias: None, active, normalize }), p.stacks(experts, width))
         }
     }
 }

@@ -40,22 +40,14 @@ pub fn gated(p: &Writer, [gate, up, down]: [Name; 3], width: usize) {
 /// With the norm before it.
 pub fn feed_forward(p: &Writer, kind: FeedForward) {
     let hidden = p.shape.hidden;
-    let has_bias = p.shape.biases.feed_forward;
     p.weight(names::FEED_FORWARD_NORM, &[hidden]);
     match kind {
         FeedForward::Dense { width } => gated(p, [names::GATE, names::UP, names::DOWN], width),
         FeedForward::Routed { width, experts, .. } => {
-            p.matrix(names::ROUTER, experts, hidden, has_bias);
-            for (name, rows, columns) in [
-                (names::EXPERT_GATE, width, hidden),
-                (names::EXPERT_UP, width, hidden),
-                (names::EXPERT_DOWN, hidden, width),
-            ] {
-                p.weight(name, &[experts, rows, columns]);
-                if has_bias {
-                    p.bias(name, &[experts, rows]);
-                }
-            }
+            p.weight(names::ROUTER, &[experts, hidden]);
+            p.weight(names::EXPERT_GATE, &[experts, width, hidden]);
+            p.weight(names::EXPERT_UP, &[experts, width, hidden]);
+            p.weight(names::EXPERT_DOWN, &[experts, hidden, width]);
         }
     }
 }

@@ -1,5 +1,7 @@
 //! The one description of a model, from which it is counted, planned and run.
 
+use tare_files::Role;
+
 use crate::families::{llama, qwen3};
 use crate::family::Family;
 use crate::names;
@@ -36,13 +38,13 @@ impl Description {
     }
 
     fn written_by(write: fn(&Writer), family: &'static Family, shape: Shape) -> Self {
-        let Page { weights, mut states, nodes, rotaries, head, obstacles } = Page::written_by(write, &shape);
+        let Page { weights, mut states, nodes, rotaries, hashings, head, obstacles } = Page::written_by(write, &shape);
         let is_only_counted = shape.embeds && shape.pooling.is_none();
         let embeds = is_only_counted.then(|| "it is an embedding model, and not of Qwen3-Embedding's sort".to_owned());
         let no_window = shape.window_tokens.is_none().then(|| "the context length is missing".to_owned());
         let obstacle = shape.obstacles.first().cloned().or(embeds).or(obstacles.into_iter().next()).or(no_window);
         states.retain(|_| !is_only_counted);
-        let program = head.map(|head| Program { nodes, head, rotaries });
+        let program = head.map(|head| Program { nodes, head, rotaries, hashings });
         Self { family, shape, weights, states, program, obstacle }
     }
 
@@ -60,7 +62,7 @@ impl Description {
 
     /// Those that generating text needs.
     pub fn used_weights(&self) -> impl Iterator<Item = &Weight> {
-        self.weights.iter().filter(|weight| weight.role.is_resident())
+        self.weights.iter().filter(|weight| weight.role.is_resident() || weight.role == Role::Lookup)
     }
 
     pub fn has_head_norms(&self) -> bool {

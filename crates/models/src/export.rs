@@ -16,6 +16,8 @@ pub struct Export {
 pub enum Key {
     Count(usize),
     Counts(Vec<usize>),
+    Wide(Vec<u64>),
+    Flag(bool),
     Flags(Vec<bool>),
 }
 

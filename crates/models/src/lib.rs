@@ -11,6 +11,7 @@ pub mod families;
 mod family;
 mod headers;
 pub mod names;
+mod ngrams;
 mod program;
 mod rope;
 mod shape;
@@ -23,11 +24,15 @@ pub use description::Description;
 pub use export::{Export, Key, Origin};
 pub use family::Family;
 pub use headers::{Config, GgufHeader};
+pub use ngrams::{Hashing, Ngrams};
 pub use program::{
-    Activation, Attention, Channels, Convolution, DeltaRule, Experts, Head, Linear, Node, Norm, Op, Program, Rotary,
+    Attention, Channels, Convolution, DeltaRule, Experts, Focus, Head, Index, Linear, Node, Norm, Op, Program, Rotary,
     Router, Value, WeightId,
 };
 pub use rope::{Rope, RopeScaling, yarn_scale};
-pub use shape::{Biases, DeltaHeads, DeltaLayout, FeedForward, Heads, Layer, Mixer, Pooling, Shape};
+pub use shape::{
+    Activation, Biases, DeltaHeads, DeltaLayout, FeedForward, Gating, Heads, IndexHeads, Layer, Mixer, Pooling, Shape,
+    Streams,
+};
 pub use state::{Memory, Recurrent, State};
-pub use weight::{Change, Merged, Weight};
+pub use weight::{Change, Merged, Weight, Woven};

@@ -26,6 +26,8 @@ pub const STEP_BIAS: Name = Name("ssm_dt.bias", "linear_attn.dt_bias");
 pub const DECAY: Name = Name("ssm_a", "linear_attn.A_log");
 
 pub const FEED_FORWARD_NORM: Name = Name("ffn_norm.weight", "post_attention_layernorm.weight");
+/// The same norm, as newer architectures' GGUFs call it.
+pub const POST_ATTENTION_NORM: Name = Name("post_attention_norm.weight", "post_attention_layernorm.weight");
 pub const GATE: Name = Name("ffn_gate.weight", "mlp.gate_proj.weight");
 pub const UP: Name = Name("ffn_up.weight", "mlp.up_proj.weight");
 pub const DOWN: Name = Name("ffn_down.weight", "mlp.down_proj.weight");
@@ -39,6 +41,15 @@ pub const SHARED: [Name; 3] = [
     Name("ffn_up_shexp.weight", "mlp.shared_expert.up_proj.weight"),
     Name("ffn_down_shexp.weight", "mlp.shared_expert.down_proj.weight"),
 ];
+
+/// Only a checkpoint has these, after its layer's prefix. A GGUF has keys for them.
+pub const HASH_MULTIPLIERS: Name = Name("", "ple.ple_embedding.layer_multipliers");
+pub const HASH_OFFSETS: Name = Name("", "ple.ple_embedding.ngram_heads_offsets");
+pub const HASH_SIZES: Name = Name("", "ple.ple_embedding.ngram_heads_vocab_sizes");
+/// A GGUF has only one, which is in no layer.
+pub const NGRAM_TABLE: Name = Name("per_layer_token_embd.weight", "ple.ple_embedding.ngram_embedding.weight");
+pub const INDEX_QUERY: Name = Name("indexer.q_proj.weight", "self_attn.indexer.index_qk_proj.weight");
+pub const INDEX_KEY: Name = Name("indexer.k_proj.weight", INDEX_QUERY.1);
 
 impl Name {
     pub fn in_gguf(self, layer: Option<usize>) -> String {

@@ -1,10 +1,11 @@
 //! What a model computes: a list of operations over activations, weights and a sequence's state.
 //!
 //! Every activation is a row of f32 for each token. Only the operations with state let one token see another:
-//! [`Op::Attend`], [`Op::Convolve`] and [`Op::Delta`].
+//! [`Op::Attend`], [`Op::Index`], [`Op::Convolve`], [`Op::Average`] and [`Op::Delta`]. [`Op::Lookup`] sees earlier ids.
 
+use crate::ngrams::Hashing;
 use crate::rope::Rope;
-use crate::shape::{DeltaHeads, Heads};
+use crate::shape::{Activation, DeltaHeads, Gating, Heads, IndexHeads};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Program {
@@ -12,6 +13,7 @@ pub struct Program {
     pub nodes: Vec<Node>,
     pub head: Head,
     pub rotaries: Vec<Rotary>,
+    pub hashings: Vec<Hashing>,
 }
 
 /// An activation, named by the node that yields it.
@@ -34,6 +36,8 @@ pub struct Node {
 pub enum Op {
     /// The table's row for each token.
     Embed(WeightId),
+    /// The table's row for each head of a hashing, one after another. The number is an index into [`Program::hashings`].
+    Lookup(WeightId, usize),
     /// A row for each token, which comes with the pass.
     Given,
     Norm(Value, Norm),
@@ -41,15 +45,24 @@ pub enum Op {
     /// Turns each head by its token's position. The number is an index into [`Program::rotaries`].
     Rotate(Value, usize),
     Attend(Attention),
+    Index(Index),
     Convolve(Value, Convolution),
+    /// The mean of this token's row and the few before it, which the recurrent state of this number holds.
+    Average(Value, usize),
     Delta(DeltaRule),
     Activate(Value, Activation),
-    /// Channel by channel, unless the right side has one channel, which then scales the whole row.
+    /// Each channel of the right side scales an equal run of the left side's.
     Multiply(Value, Value),
     Add(Value, Value),
     Select(Value, Channels),
     /// The left side's channels, then the right side's.
     Join(Value, Value),
+    /// Copies of the row, as many as fill the result.
+    Repeat(Value),
+    /// Adds together the runs that are each as wide as the result.
+    Fold(Value),
+    /// The sum of each run, of which there are as many as the result has channels.
+    Total(Value),
     /// Chooses experts. A row of the result is a pair for each choice: the expert, and its weight.
     Route(Value, Router),
     /// The weighted sum of the chosen experts' gated feed-forwards.
@@ -60,10 +73,12 @@ pub enum Op {
     },
 }
 
-/// RMS norm of each run of channels that is as long as the weight: a whole row, or a head.
+/// RMS norm of each run of channels: a whole row, a head or a stream.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Norm {
+    /// As long as a run, or as the row.
     pub weight: WeightId,
+    pub run: usize,
     pub eps: f32,
 }
 
@@ -82,6 +97,30 @@ pub struct Attention {
     pub heads: Heads,
     /// Which of a sequence's caches of keys and values, counting from 0.
     pub cache: usize,
+    pub focus: Focus,
+}
+
+/// How attention departs from a softmax over every token that it sees.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Focus {
+    /// A score for each query head, which joins the softmax unscaled and has no value.
+    pub sinks: Option<WeightId>,
+    /// The result of an [`Index`]. A token then sees only the groups that were chosen, and the unfinished one.
+    pub chosen: Option<(Value, IndexHeads)>,
+}
+
+/// Chooses groups of tokens for attention. The key of each token that ends a group is stored as the group's. A group
+/// scores Σ max(0, query · key) over the heads, and on a tie the earlier one wins.
+///
+/// A row of the result has the numbers of the best groups, in rising order. It means nothing for a token that
+/// [`IndexHeads::sees_all`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Index {
+    pub queries: Value,
+    pub keys: Value,
+    pub heads: IndexHeads,
+    /// Which of a sequence's stores of index keys, counting from 0.
+    pub store: usize,
 }
 
 /// Each channel by itself, over this token and the few before it.
@@ -89,6 +128,8 @@ pub struct Attention {
 pub struct Convolution {
     /// `[channels, taps]`. The last tap is the current token's.
     pub weight: WeightId,
+    /// The tokens from one tap to the next.
+    pub dilation: usize,
     /// Which of a sequence's recurrent states holds the earlier inputs, counting from 0.
     pub state: usize,
 }
@@ -115,12 +156,6 @@ pub struct DeltaRule {
     pub state: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Activation {
-    Silu,
-    Sigmoid,
-}
-
 /// From each run of `period` channels, `count` of them from `first` on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Channels {
@@ -133,24 +168,28 @@ pub struct Channels {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Router {
     pub weight: WeightId,
+    pub bias: Option<WeightId>,
     pub active: usize,
     /// The chosen weights are scaled to sum to one.
     pub normalize: bool,
 }
 
-/// Three stacks of matrices. An expert computes `down(silu(gate(x)) × up(x))`.
+/// Three stacks of matrices. An expert computes `down(gating(gate(x), up(x)))`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Experts {
     pub gate: WeightId,
     pub up: WeightId,
     pub down: WeightId,
+    /// In the same order. Each is `[experts, rows]`.
+    pub biases: Option<[WeightId; 3]>,
+    pub gating: Gating,
 }
 
 /// The logits are `weight × norm(input)`. They are apart from the nodes, since only some tokens need them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Head {
     pub input: Value,
-    pub norm: Norm,
+    pub norm: Option<Norm>,
     pub weight: WeightId,
 }
 
@@ -160,6 +199,8 @@ pub struct Rotary {
     pub head_dim: usize,
     /// The channels at the start of each head that are turned. The others pass as they are.
     pub turned: usize,
+    /// A head is turned as the token so many places back would be.
+    pub lag: usize,
     /// For [`crate::RopeScaling::Stored`].
     pub divisors: Option<WeightId>,
 }
@@ -167,28 +208,42 @@ pub struct Rotary {
 impl Op {
     pub fn inputs(&self) -> Vec<Value> {
         match *self {
-            Self::Embed(_) | Self::Given => vec![],
+            Self::Embed(_) | Self::Lookup(..) | Self::Given => vec![],
             Self::Norm(input, _) | Self::Linear(input, _) | Self::Rotate(input, _) => vec![input],
             Self::Activate(input, _) | Self::Route(input, _) => vec![input],
-            Self::Convolve(input, _) | Self::Select(input, _) => vec![input],
+            Self::Convolve(input, _) | Self::Average(input, _) | Self::Select(input, _) => vec![input],
+            Self::Repeat(input) | Self::Fold(input) | Self::Total(input) => vec![input],
             Self::Multiply(left, right) | Self::Add(left, right) | Self::Join(left, right) => vec![left, right],
             Self::Delta(rule) => vec![rule.mixed, rule.strengths, rule.steps],
-            Self::Attend(attention) => vec![attention.queries, attention.keys, attention.values],
+            Self::Attend(Attention { queries, keys, values, focus, .. }) => {
+                [queries, keys, values].into_iter().chain(focus.chosen.map(|(groups, _)| groups)).collect()
+            }
+            Self::Index(index) => vec![index.queries, index.keys],
             Self::Experts { input, choices, .. } => vec![input, choices],
         }
     }
 
     pub fn weights(&self) -> Vec<WeightId> {
         match *self {
-            Self::Embed(table) => vec![table],
+            Self::Embed(table) | Self::Lookup(table, _) => vec![table],
             Self::Norm(_, norm) => vec![norm.weight],
             Self::Linear(_, linear) => [linear.weight].into_iter().chain(linear.bias).collect(),
-            Self::Route(_, router) => vec![router.weight],
-            Self::Experts { experts, .. } => vec![experts.gate, experts.up, experts.down],
+            Self::Route(_, router) => [router.weight].into_iter().chain(router.bias).collect(),
+            Self::Experts { experts: Experts { gate, up, down, biases, .. }, .. } => {
+                [gate, up, down].into_iter().chain(biases.into_iter().flatten()).collect()
+            }
+            Self::Attend(attention) => attention.focus.sinks.into_iter().collect(),
             Self::Convolve(_, convolution) => vec![convolution.weight],
             Self::Delta(rule) => vec![rule.step_bias, rule.decay],
-            Self::Rotate(..) | Self::Attend(_) | Self::Activate(..) | Self::Multiply(..) | Self::Add(..) => vec![],
-            Self::Given | Self::Select(..) | Self::Join(..) => vec![],
+            Self::Rotate(..)
+            | Self::Index(_)
+            | Self::Average(..)
+            | Self::Activate(..)
+            | Self::Multiply(..)
+            | Self::Add(..) => vec![],
+            Self::Given | Self::Select(..) | Self::Join(..) | Self::Repeat(_) | Self::Fold(_) | Self::Total(_) => {
+                vec![]
+            }
         }
     }
 }

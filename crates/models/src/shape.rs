@@ -4,6 +4,7 @@
 
 use tare_files::{Error, Result, limits};
 
+use crate::ngrams::Ngrams;
 use crate::rope::Rope;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -29,8 +30,66 @@ pub struct Shape {
     /// The channels of each head that RoPE turns, in a family that need not turn them all.
     pub turned_channels: Option<usize>,
     pub delta_layout: DeltaLayout,
+    /// What a Gated DeltaNet's gates go through.
+    pub delta_gate: Activation,
+    /// The routed experts'.
+    pub gating: Gating,
+    /// Where the residual is several streams.
+    pub streams: Option<Streams>,
+    /// Where attention looks only at what an index chooses.
+    pub index: Option<IndexHeads>,
+    pub ngrams: Vec<Ngrams>,
     /// What the headers ask for that no program computes. Such a model is counted, and does not run.
     pub obstacles: Vec<String>,
+}
+
+/// What is done to each value by itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Activation {
+    #[default]
+    Silu,
+    Sigmoid,
+    Times(f32),
+    /// sign(x) √max(|x|, 10⁻⁶).
+    SignedRoot,
+}
+
+/// How a feed-forward's gate and up results become its inner activations.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Gating {
+    /// `silu(gate) × up`.
+    #[default]
+    Silu,
+    /// `g × sigmoid(slope × g) × (u + 1)`, where `g` is the gate up to `limit`, and `u` is up within ±`limit`.
+    Clamped { slope: f32, limit: f32 },
+}
+
+/// A residual of `count` streams. A block reads a blend of them, by gates that come through `rank` channels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Streams {
+    pub count: usize,
+    pub rank: usize,
+}
+
+/// The geometry of an index, which has one key for each group of tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct IndexHeads {
+    pub queries: usize,
+    pub dim: usize,
+    pub group_tokens: usize,
+    /// How many it chooses.
+    pub groups: usize,
+}
+
+impl IndexHeads {
+    /// The first position that has more whole groups than are chosen.
+    pub fn first_choosing(self) -> usize {
+        (self.groups + 1) * self.group_tokens - 1
+    }
+
+    pub fn sees_all(self, position: usize) -> bool {
+        position < self.first_choosing()
+    }
 }
 
 /// What a decoder that generates no text makes of its last token's state.

@@ -1,6 +1,6 @@
 //! What a sequence remembers from one pass to the next, as each layer declares it.
 
-use crate::shape::{Heads, Mixer};
+use crate::shape::{Heads, IndexHeads, Mixer};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct State {
@@ -14,6 +14,8 @@ pub struct State {
 pub enum Memory {
     /// A key and a value for each KV head and token. They grow, or with a window they are a ring of that many tokens.
     KeysAndValues(Heads),
+    /// A key for each whole group of tokens.
+    IndexKeys(IndexHeads),
     /// One vector a token, which serves every head as both key and value.
     Latent {
         width: usize,
@@ -21,9 +23,10 @@ pub enum Memory {
     Recurrent(Recurrent),
 }
 
-/// Of fixed size, in f32: a matrix for each head, and the last inputs of a convolution.
+/// Of fixed size, in f32: a matrix for each head, and the last inputs of a convolution or an average.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Recurrent {
+    /// 0 where there are only inputs.
     pub heads: usize,
     pub key_dim: usize,
     pub value_dim: usize,
@@ -32,6 +35,10 @@ pub struct Recurrent {
 }
 
 impl Memory {
+    pub(crate) fn inputs(past_tokens: usize, channels: usize) -> Self {
+        Self::Recurrent(Recurrent { heads: 0, key_dim: 0, value_dim: 0, past_tokens, channels })
+    }
+
     pub fn of(mixer: Mixer) -> Self {
         match mixer {
             Mixer::Attention { heads, kv_heads, key_dim, value_dim, window } => {

@@ -2,8 +2,6 @@
 
 use tare_files::{Role, classify};
 
-use crate::names;
-
 #[derive(Clone, Debug, PartialEq)]
 pub struct Weight {
     /// As in a GGUF, where a layer's experts are one tensor.
@@ -16,8 +14,9 @@ pub struct Weight {
     pub layer: Option<usize>,
     /// What makes a checkpoint's values into those that the program uses. A GGUF holds them ready.
     pub from_checkpoint: Change,
-    /// Where a GGUF may keep it instead of under its own name.
+    /// Where a file may keep it instead of under its own name.
     pub merged: Option<Merged>,
+    pub woven: Option<Woven>,
 }
 
 /// What is done to each value of a vector.
@@ -33,8 +32,22 @@ pub enum Change {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Merged {
     pub name: String,
+    pub in_checkpoint: String,
     pub first_row: u64,
     pub all_rows: u64,
+}
+
+/// The place of a stack of experts, or of their biases, in a checkpoint's tensor where `count` of them take the outputs in
+/// turn.
+///
+/// Biases are `[experts, outputs]`. Matrices of floats are `[experts, inputs, outputs]`. In MXFP4 the codes and the scales
+/// are two tensors of bytes, whose names end in `_blocks` and `_scales`: `[experts, outputs, blocks, 16]` and
+/// `[experts, outputs, blocks]`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Woven {
+    pub name: String,
+    pub place: u64,
+    pub count: u64,
 }
 
 impl Change {
@@ -50,7 +63,7 @@ impl Change {
 impl Weight {
     pub fn new(name: String, in_checkpoint: String, shape: Vec<u64>) -> Self {
         let (role, layer) = classify(&name);
-        Self { name, in_checkpoint, shape, role, layer, from_checkpoint: Change::Same, merged: None }
+        Self { name, in_checkpoint, shape, role, layer, from_checkpoint: Change::Same, merged: None, woven: None }
     }
 
     pub fn values(&self) -> u64 {
@@ -72,6 +85,11 @@ impl Weight {
 
     /// Whether it is small, and is copied to f32 when it is loaded. A matrix stays as it is stored.
     pub fn is_widened(&self) -> bool {
-        self.shape.len() == 1 || self.name.ends_with(names::CONVOLUTION.0)
+        self.shape.len() == 1 || self.is_taps() || self.name.ends_with(".bias")
+    }
+
+    /// Whether it is a convolution's.
+    pub fn is_taps(&self) -> bool {
+        self.name.ends_with("conv1d.weight")
     }
 }

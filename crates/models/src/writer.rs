@@ -2,15 +2,18 @@
 
 use std::cell::RefCell;
 
+use tare_quant::pages::PAGE_TOKENS;
+
 use crate::names::{self, Name, bias_of};
+use crate::ngrams::{Hashing, Ngrams};
 use crate::program::{
-    Activation, Attention, Channels, Convolution, DeltaRule, Experts, Head, Linear, Node, Norm, Op, Rotary, Router,
+    Attention, Channels, Convolution, DeltaRule, Experts, Focus, Head, Index, Linear, Node, Norm, Op, Rotary, Router,
     Value, WeightId,
 };
 use crate::rope::RopeScaling;
-use crate::shape::{DeltaHeads, Heads, Layer, Mixer, Shape};
+use crate::shape::{Activation, DeltaHeads, Heads, IndexHeads, Layer, Mixer, Shape};
 use crate::state::{Memory, State};
-use crate::weight::{Change, Merged, Weight};
+use crate::weight::{Change, Merged, Weight, Woven};
 
 /// Its methods take `&self`, so that calls nest as the formulas do.
 pub struct Writer<'a> {
@@ -27,6 +30,7 @@ pub(crate) struct Page {
     pub states: Vec<State>,
     pub nodes: Vec<Node>,
     pub rotaries: Vec<Rotary>,
+    pub hashings: Vec<Hashing>,
     /// A family that is only counted writes none.
     pub head: Option<Head>,
     pub obstacles: Vec<String>,
@@ -63,6 +67,13 @@ impl Writer<'_> {
 
     pub fn matrix(&self, name: Name, rows: usize, columns: usize, has_bias: bool) -> Linear {
         Linear { weight: self.weight(name, &[rows, columns]), bias: has_bias.then(|| self.bias(name, &[rows])) }
+    }
+
+    /// Says that a checkpoint has a weight as the `place`th of `count` in the layer's tensor `name`.
+    pub fn weave(&self, id: WeightId, name: &'static str, place: u64, count: u64) -> WeightId {
+        let name = Name("", name).in_checkpoint(self.layer);
+        self.page.borrow_mut().weights[id.0].woven = Some(Woven { name, place, count });
+        id
     }
 
     /// Declares something that a sequence would remember of this layer. An operation declares its own.
@@ -108,6 +119,18 @@ impl Writer<'_> {
         self.push(Op::Embed(table), self.shape.hidden)
     }
 
+    pub fn lookup(&self, ngrams: &Ngrams) -> Value {
+        let Ngrams { hashing, rows, row_width, .. } = ngrams;
+        if hashing.heads.iter().any(|head| head.is_empty() || head.end > *rows as u64) {
+            self.refuse(format!("a head of its n-gram hash has no rows, or some beyond the table's {rows}"));
+        }
+        let number = self.page.borrow().hashings.len();
+        self.page.borrow_mut().hashings.push(hashing.clone());
+        let name = names::NGRAM_TABLE.in_gguf(self.layer.filter(|_| number > 0));
+        let table = self.declare(name, names::NGRAM_TABLE.in_checkpoint(self.layer), &[*rows, *row_width]);
+        self.push(Op::Lookup(table, number), hashing.heads.len() * row_width)
+    }
+
     pub fn given(&self, width: usize) -> Value {
         self.push(Op::Given, width)
     }
@@ -120,11 +143,16 @@ impl Writer<'_> {
         self.push(Op::Norm(input, self.norm_of(name, head_dim)), self.width(input))
     }
 
+    /// Each run of so many channels by itself, and with weights of its own.
+    pub fn norm_runs(&self, input: Value, name: Name, run: usize) -> Value {
+        self.push(Op::Norm(input, Norm { run, ..self.norm_of(name, self.width(input)) }), self.width(input))
+    }
+
     pub fn linear(&self, input: Value, name: Name, rows: usize, has_bias: bool) -> Value {
         self.push(Op::Linear(input, self.matrix(name, rows, self.width(input), has_bias)), rows)
     }
 
-    /// Products of one input, each with its name and rows. A GGUF may keep their matrices as one tensor, `merged`.
+    /// Products of one input, each with its name and rows. A file may keep their matrices as one tensor, `merged`.
     pub fn linears<const N: usize>(
         &self,
         input: Value,
@@ -136,7 +164,8 @@ impl Writer<'_> {
         let mut first_row = 0;
         parts.map(|(name, rows)| {
             let linear = self.matrix(name, rows, self.width(input), has_bias);
-            let place = Merged { name: merged.in_gguf(self.layer), first_row, all_rows };
+            let in_checkpoint = merged.in_checkpoint(self.layer);
+            let place = Merged { name: merged.in_gguf(self.layer), in_checkpoint, first_row, all_rows };
             self.page.borrow_mut().weights[linear.weight.0].merged = Some(place);
             first_row += rows as u64;
             self.push(Op::Linear(input, linear), rows)
@@ -145,6 +174,11 @@ impl Writer<'_> {
 
     /// By the model's RoPE.
     pub fn rotate(&self, input: Value, head_dim: usize) -> Value {
+        self.rotate_back(input, head_dim, 0)
+    }
+
+    /// As at the position `lag` tokens back.
+    pub fn rotate_back(&self, input: Value, head_dim: usize, lag: usize) -> Value {
         let Some(rope) = self.shape.rope.clone() else {
             self.refuse("RoPE's base (`rope_theta`, or a GGUF's `rope.freq_base`) is missing");
             return input;
@@ -153,7 +187,7 @@ impl Writer<'_> {
         if turned != head_dim && !((2..head_dim).contains(&turned) && turned.is_multiple_of(2)) {
             self.refuse(format!("RoPE is to turn {turned} of a head's {head_dim} channels, which is not whole pairs"));
         }
-        let rotary = Rotary { rope, head_dim, turned, divisors: None };
+        let rotary = Rotary { rope, head_dim, turned, lag, divisors: None };
         let mut page = self.page.borrow_mut();
         let index = page.rotaries.iter().position(|known| *known == rotary).unwrap_or_else(|| {
             page.rotaries.push(rotary);
@@ -172,6 +206,10 @@ impl Writer<'_> {
     }
 
     pub fn attend(&self, queries: Value, keys: Value, values: Value, heads: Heads) -> Value {
+        self.attend_with(Focus::default(), [queries, keys, values], heads)
+    }
+
+    pub fn attend_with(&self, focus: Focus, [queries, keys, values]: [Value; 3], heads: Heads) -> Value {
         let Heads { key_dim, value_dim, .. } = heads;
         if key_dim != value_dim || !key_dim.is_multiple_of(2) {
             self.refuse(format!("head_dim must be even and the same for keys ({key_dim}) and values ({value_dim})"));
@@ -180,22 +218,51 @@ impl Writer<'_> {
         }
         let cache = self.count_states(|memory| matches!(memory, Memory::KeysAndValues(_)));
         self.declare_state(Memory::KeysAndValues(heads), true);
-        self.push(Op::Attend(Attention { queries, keys, values, heads, cache }), heads.output_width())
+        self.push(Op::Attend(Attention { queries, keys, values, heads, cache, focus }), heads.output_width())
+    }
+
+    pub fn index(&self, queries: Value, keys: Value, heads: IndexHeads) -> Value {
+        if heads.group_tokens < 2 || !PAGE_TOKENS.is_multiple_of(heads.group_tokens) {
+            self.refuse(format!("an index needs groups of 2, 4, 8 … {PAGE_TOKENS} tokens, not {}", heads.group_tokens));
+        }
+        let store = self.count_states(|memory| matches!(memory, Memory::IndexKeys(_)));
+        self.declare_state(Memory::IndexKeys(heads), true);
+        self.push(Op::Index(Index { queries, keys, heads, store }), heads.groups)
     }
 
     /// Declares the layer's recurrent state, and returns its number for the two operations that keep it.
     pub fn recurrent_state(&self, mixer: Mixer) -> usize {
+        self.declare_recurrent(Memory::of(mixer))
+    }
+
+    fn declare_recurrent(&self, memory: Memory) -> usize {
         let state = self.count_states(|memory| matches!(memory, Memory::Recurrent(_)));
-        self.declare_state(Memory::of(mixer), true);
+        self.declare_state(memory, true);
         state
     }
 
+    /// A Gated DeltaNet's, in its recurrent state.
     pub fn convolve(&self, input: Value, taps: usize, state: usize) -> Value {
+        self.convolution(input, names::CONVOLUTION, taps, 1, state)
+    }
+
+    /// With a state of its own.
+    pub fn convolve_dilated(&self, input: Value, name: Name, taps: usize, dilation: usize) -> Value {
+        let state = self.declare_recurrent(Memory::inputs((taps - 1) * dilation, self.width(input)));
+        self.convolution(input, name, taps, dilation, state)
+    }
+
+    fn convolution(&self, input: Value, name: Name, taps: usize, dilation: usize, state: usize) -> Value {
         if taps < 2 {
             self.refuse("a convolution needs 2 taps or more");
         }
-        let weight = self.weight(names::CONVOLUTION, &[self.width(input), taps]);
-        self.push(Op::Convolve(input, Convolution { weight, state }), self.width(input))
+        let weight = self.weight(name, &[self.width(input), taps]);
+        self.push(Op::Convolve(input, Convolution { weight, dilation, state }), self.width(input))
+    }
+
+    pub fn average(&self, input: Value, tokens: usize) -> Value {
+        let state = self.declare_recurrent(Memory::inputs(tokens - 1, self.width(input)));
+        self.push(Op::Average(input, state), self.width(input))
     }
 
     pub fn delta_rule(&self, mixed: Value, strengths: Value, steps: Value, heads: DeltaHeads, state: usize) -> Value {
@@ -207,17 +274,37 @@ impl Writer<'_> {
         self.push(Op::Delta(DeltaRule { mixed, strengths, steps, step_bias, decay, heads, state }), heads.value_width())
     }
 
+    pub fn activate(&self, input: Value, activation: Activation) -> Value {
+        self.push(Op::Activate(input, activation), self.width(input))
+    }
+
     pub fn silu(&self, input: Value) -> Value {
-        self.push(Op::Activate(input, Activation::Silu), self.width(input))
+        self.activate(input, Activation::Silu)
     }
 
     pub fn sigmoid(&self, input: Value) -> Value {
-        self.push(Op::Activate(input, Activation::Sigmoid), self.width(input))
+        self.activate(input, Activation::Sigmoid)
+    }
+
+    pub fn times(&self, input: Value, factor: f32) -> Value {
+        self.activate(input, Activation::Times(factor))
     }
 
     pub fn multiply(&self, left: Value, right: Value) -> Value {
-        let width = if self.width(right) == 1 { self.width(left) } else { self.common_width(left, right) };
-        self.push(Op::Multiply(left, right), width)
+        let is_in_runs = self.width(left).is_multiple_of(self.width(right));
+        self.push(Op::Multiply(left, right), if is_in_runs { self.width(left) } else { self.common_width(left, right) })
+    }
+
+    pub fn repeat(&self, input: Value, times: usize) -> Value {
+        self.push(Op::Repeat(input), times * self.width(input))
+    }
+
+    pub fn fold(&self, input: Value, runs: usize) -> Value {
+        self.push(Op::Fold(input), self.width(input) / runs)
+    }
+
+    pub fn total(&self, input: Value, runs: usize) -> Value {
+        self.push(Op::Total(input), runs)
     }
 
     /// Takes apart a row that is `runs` runs, each made of parts of these widths. A result has its part of every run.
@@ -239,25 +326,37 @@ impl Writer<'_> {
         self.push(Op::Add(left, right), self.common_width(left, right))
     }
 
-    pub fn route(&self, input: Value, experts: usize, active: usize, normalize: bool) -> Value {
-        let weight = self.weight(names::ROUTER, &[experts, self.width(input)]);
-        self.push(Op::Route(input, Router { weight, active, normalize }), 2 * active)
+    pub fn route(&self, input: Value, router: Router) -> Value {
+        self.push(Op::Route(input, router), 2 * router.active)
     }
 
-    /// `count` experts, each `width` wide.
-    pub fn experts(&self, input: Value, choices: Value, count: usize, width: usize) -> Value {
-        let outer = self.width(input);
-        let experts = Experts {
-            gate: self.weight(names::EXPERT_GATE, &[count, width, outer]),
-            up: self.weight(names::EXPERT_UP, &[count, width, outer]),
-            down: self.weight(names::EXPERT_DOWN, &[count, outer, width]),
-        };
-        self.push(Op::Experts { input, choices, experts }, outer)
+    /// The matrices of `count` experts, each `width` wide.
+    pub fn stacks(&self, count: usize, width: usize) -> Experts {
+        let hidden = self.shape.hidden;
+        Experts {
+            gate: self.weight(names::EXPERT_GATE, &[count, width, hidden]),
+            up: self.weight(names::EXPERT_UP, &[count, width, hidden]),
+            down: self.weight(names::EXPERT_DOWN, &[count, hidden, width]),
+            biases: None,
+            gating: self.shape.gating,
+        }
+    }
+
+    pub fn experts(&self, input: Value, choices: Value, experts: Experts) -> Value {
+        self.push(Op::Experts { input, choices, experts }, self.width(input))
     }
 
     /// Ends the program with the final norm and the head.
     pub fn logits(&self, input: Value) {
-        let norm = self.norm_of(names::FINAL_NORM, self.width(input));
+        self.end(input, Some(self.norm_of(names::FINAL_NORM, self.width(input))));
+    }
+
+    /// Ends it with the head alone.
+    pub fn logits_without_norm(&self, input: Value) {
+        self.end(input, None);
+    }
+
+    fn end(&self, input: Value, norm: Option<Norm>) {
         let embedding = self.page.borrow().nodes.iter().find_map(|node| match node.op {
             Op::Embed(table) => Some(table),
             _ => None,
@@ -291,7 +390,11 @@ impl Writer<'_> {
         if self.shape.norm_eps.is_none() {
             self.refuse("the RMS norm's epsilon is missing");
         }
-        Norm { weight: self.changed_weight(name, width, self.norms), eps: self.shape.norm_eps.unwrap_or_default() }
+        Norm {
+            weight: self.changed_weight(name, width, self.norms),
+            run: width,
+            eps: self.shape.norm_eps.unwrap_or_default(),
+        }
     }
 
     fn push(&self, op: Op, width: usize) -> Value {

@@ -67,7 +67,7 @@ impl GpuNeeds {
                 }
                 Work::Single(Op::Embed(_) | Op::Select(..) | Op::Join(..)) | Work::Attend(..) => {}
                 Work::Single(Op::Activate(..) | Op::Multiply(..) | Op::Add(..)) => {}
-                Work::Single(_) => needs.has_unfused = true,
+                Work::Single(_) | Work::Blend { .. } | Work::Spread { .. } => needs.has_unfused = true,
             }
         }
         needs

@@ -28,7 +28,7 @@ mod stream_budget;
 pub use audit::{Audit, Claim, FileSum, Tally};
 pub use basis::Basis;
 pub use budget::{Advice, Budget};
-pub use cache::{CacheFormula, Held, Term};
+pub use cache::{CacheFormula, Held, Term, are_rings_saved};
 pub use cache_format::CacheFormat;
 pub use cache_type::{CacheType, CacheTypeError, HeadBytes, Side};
 pub use cgroup::cpu_quota;

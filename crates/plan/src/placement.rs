@@ -48,6 +48,7 @@ impl Placement {
                 Some(layer) if layer >= self.first_layer => {
                     known.get(tensor.name.as_str()).copied().unwrap_or(is_matrix && !self.stays_with_experts(tensor))
                 }
+                None if tensor.role == Role::Other => known.get(tensor.name.as_str()) == Some(&true),
                 _ => tensor.role == Role::Head && is_matrix,
             }
         }
@@ -64,7 +65,7 @@ impl Placement {
         let of_role = |role| {
             resident().filter(|tensor| tensor.role == role && tensor.shape.len() > 1).map(|it| it.bytes).sum::<u64>()
         };
-        let mut moved_bytes = of_role(Role::Head);
+        let mut moved_bytes = resident().filter(|it| it.layer.is_none() && moves(it)).map(|it| it.bytes).sum();
         let mut read_bytes = moved_bytes;
         let mut left: HashMap<usize, u64> = HashMap::new();
         let mut with_experts = HashSet::new();
@@ -117,8 +118,9 @@ impl Steps {
         let program = self.program();
         let offloaded = self.list.iter().filter(|step| self.is_offloaded(step, placement));
         let ops = offloaded.flat_map(|step| &step.ops).map(|&op| program.node(op).op);
-        let of_steps = ops.filter(|op| !matches!(op, Op::Embed(_))).flat_map(|op| op.weights());
-        let mut weights: Vec<_> = of_steps.chain([program.head.norm.weight, program.head.weight]).collect();
+        let of_steps = ops.filter(|op| !matches!(op, Op::Embed(_) | Op::Lookup(..))).flat_map(|op| op.weights());
+        let of_head = program.head.norm.map(|norm| norm.weight).into_iter().chain([program.head.weight]);
+        let mut weights: Vec<_> = of_steps.chain(of_head).collect();
         weights.sort_by_key(|weight| weight.0);
         weights
     }

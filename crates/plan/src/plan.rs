@@ -51,6 +51,7 @@ pub struct Plan {
     kv_bytes: u64,
     pool: Option<PoolPlan>,
     state_bytes: u64,
+    one_snapshot_bytes: u64,
     runtime_bytes: u64,
     read_bytes_per_token: u64,
     spec: Spec,
@@ -105,6 +106,7 @@ impl Plan {
             kv_bytes: 0,
             pool: None,
             state_bytes: 0,
+            one_snapshot_bytes: 0,
             runtime_bytes: 0,
             read_bytes_per_token: read_bytes_by_type(spec, &model.shape).values().sum(),
             spec: spec.clone(),
@@ -136,9 +138,9 @@ impl Plan {
         let (kv_bytes, pool) = self.all_caches(&self.model.states, &cache, settings).map_err(unplannable)?;
         let draft = if stream.is_some() { &self.draft.beside_stream() } else { &self.draft };
         let draft = draft.sized(&self.steps, settings, &scratch)?;
-        let snapshots = self.extras.snapshots * settings.slots + usize::from(draft.copies_state);
         let borrows = stream.is_none();
-        let gpu = settings.gpu.map(|it| self.on_gpu(it, &cache, settings, &scratch, snapshots, borrows)).transpose();
+        let gpu =
+            settings.gpu.map(|it| self.on_gpu(it, &cache, settings, &scratch, draft.copies_state, borrows)).transpose();
         // A layer's recurrent state is copied whole when it is saved.
         let states = cache.terms.iter().filter(|term| term.held == Held::State);
         let copied_bytes = states.map(|term| 4 * (term.heads * term.head_dim) as u64).max().unwrap_or(0);
@@ -159,6 +161,7 @@ impl Plan {
             kv_bytes,
             pool,
             state_bytes: cache.state_bytes().map_err(unplannable)?,
+            one_snapshot_bytes: cache.snapshot_bytes(&cache, settings).map_err(unplannable)?,
             runtime_bytes: runtime.into_iter().fold(0, u64::saturating_add),
             cache,
             ..self.clone()
@@ -299,7 +302,7 @@ impl Plan {
         all: &CacheFormula,
         settings: &Settings,
         scratch: &Scratch,
-        snapshots: usize,
+        copies_state: bool,
         borrows: bool,
     ) -> Result<GpuPlan, CacheTypeError> {
         let layers = self.model.shape.layers.len();
@@ -312,12 +315,14 @@ impl Plan {
         };
         let states: Vec<_> = self.model.states.iter().copied().filter(|state| state.layer >= first).collect();
         let cache = CacheFormula::planned(&states, settings);
+        let snapshots = (self.extras.snapshots * settings.slots) as u64;
+        let for_trials = if copies_state { cache.state_bytes()? } else { 0 };
         Ok(GpuPlan {
             offload,
             layers: layers - first,
             weights_bytes: shares.offloaded_bytes,
             kv_bytes: self.all_caches(&states, all, settings)?.0,
-            snapshot_bytes: cache.state_bytes()?.saturating_mul(snapshots as u64),
+            snapshot_bytes: cache.snapshot_bytes(all, settings)?.saturating_mul(snapshots).saturating_add(for_trials),
             scratch: GpuScratch::new(
                 &self.needs,
                 &self.gpu_needs,
@@ -359,9 +364,14 @@ impl Plan {
         self.sequence_bytes
     }
 
-    /// The part of one slot's cache that is recurrent state, and so the size of one snapshot.
+    /// The part of one slot's cache that is recurrent state.
     pub fn state_bytes(&self) -> u64 {
         self.state_bytes
+    }
+
+    /// That state, and the rings of windows of up to 256 tokens.
+    pub fn one_snapshot_bytes(&self) -> u64 {
+        self.one_snapshot_bytes
     }
 
     /// Every slot's snapshots, all taken, of the layers in main memory.
@@ -373,7 +383,7 @@ impl Plan {
 
     /// One slot's snapshots, all taken, on all devices together.
     pub fn sequence_snapshot_bytes(&self) -> u64 {
-        self.state_bytes.saturating_mul(self.extras.snapshots as u64)
+        self.one_snapshot_bytes.saturating_mul(self.extras.snapshots as u64)
     }
 
     pub fn scratch_bytes(&self) -> u64 {

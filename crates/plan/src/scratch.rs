@@ -1,13 +1,13 @@
-//! The buffers that a pass works in. None of them grows with the context.
+//! The buffers that a pass works in. Only an index's scores grow with the context, by two words a group.
 
 use tare_cpu::input::Layout;
 use tare_cpu::{attention, delta, matmul};
 use tare_formats::{Role, Spec};
-use tare_models::{DeltaRule, Description, Heads, Op, WeightId};
+use tare_models::{DeltaRule, Description, Heads, Index, Op, WeightId};
 use tare_quant::BlockType;
 
 use crate::settings::Settings;
-use crate::steps::{Product, Steps};
+use crate::steps::{Product, Steps, Work};
 
 /// Rows of logits that one pass over the head yields, unless there are more slots than this.
 const LOGIT_ROWS: usize = 8;
@@ -27,7 +27,7 @@ pub struct Scratch {
     pub inputs: usize,
     /// Each token's RoPE cosines and sines.
     pub angles: usize,
-    /// Attention over each part of a cache, before the parts are merged.
+    /// Attention over each part of a cache, before the parts are merged; or an index's scores.
     pub partials: usize,
     /// Router scores, and the tokens sorted by expert.
     pub routing: usize,
@@ -53,8 +53,11 @@ pub(crate) struct Needs {
     /// The inputs of experts' first and second products, which streamed experts need at once.
     pub expert_inputs: usize,
     pub angles: usize,
-    /// The longest run of channels that is normed.
+    /// The longest run of channels that is normed, or that is read from a table on disk.
     pub normed: usize,
+    /// The tokens in a group of each index, and the most channels that one has.
+    pub index_groups: Vec<usize>,
+    pub index_dim: usize,
     /// The widest inner activations of a dense feed-forward, and of a token's experts together.
     pub dense_inner: usize,
     pub routed_inner: usize,
@@ -74,8 +77,11 @@ impl Needs {
         let (model, program) = (&*steps.model, steps.program());
         let head = Product { weights: vec![program.head.weight], copies: 1 };
         let vectors = model.used_weights().filter(|weight| weight.is_widened() && weight.role != Role::Constants);
-        let norms = program.nodes.iter().filter(|node| matches!(node.op, Op::Norm(..)));
-        let norms = norms.flat_map(|node| node.op.weights()).chain([program.head.norm.weight]);
+        let runs = program.nodes.iter().filter_map(|node| match node.op {
+            Op::Norm(_, norm) => Some(norm.run),
+            Op::Lookup(table, _) => Some(model.weight(table).columns()),
+            _ => None,
+        });
         let mut needs = Self {
             hidden: model.shape.hidden,
             vocab: model.shape.vocab,
@@ -84,7 +90,7 @@ impl Needs {
             widest: program.nodes.iter().map(|node| node.width).max().unwrap_or(0),
             inputs: input_words(&head, model, spec),
             angles: program.rotaries.iter().map(|rotary| rotary.turned).sum(),
-            normed: norms.map(|id| model.weight(id).columns()).max().unwrap_or(0),
+            normed: runs.chain(program.head.norm.map(|norm| norm.run)).max().unwrap_or(0),
             vectors: vectors.map(|weight| weight.values() as usize).sum(),
             ..Self::default()
         };
@@ -93,15 +99,19 @@ impl Needs {
             needs.inputs = products.iter().map(|it| input_words(it, model, spec)).fold(needs.inputs, usize::max);
             let both = products.iter().take(2).filter(|_| step.experts().is_some());
             needs.expert_inputs = needs.expert_inputs.max(both.map(|it| input_words(it, model, spec)).sum());
-            let taps = step.convolution().map(|convolution| model.weight(convolution.weight).columns());
+            let past = step.convolution().map(|it| (model.weight(it.weight).columns() - 1) * it.dilation);
             // A trial works on a copy of a head's matrix.
             let rule = step.delta_rule().map(|DeltaRule { heads, .. }| {
                 delta::scratch_words(heads.key_dim, heads.value_dim) + heads.key_dim * heads.value_dim
             });
             needs.recurring =
-                taps.map(delta::convolution_words).into_iter().chain(rule).fold(needs.recurring, usize::max);
+                past.map(delta::convolution_words).into_iter().chain(rule).fold(needs.recurring, usize::max);
             let matrices = step.delta_rule().map_or(0, |rule| rule.heads.value_width() * rule.heads.key_dim);
             needs.delta_matrices = needs.delta_matrices.max(matrices);
+            if let Work::Single(Op::Index(Index { heads, .. })) = step.work {
+                needs.index_groups.extend(Some(heads.group_tokens).filter(|it| !needs.index_groups.contains(it)));
+                needs.index_dim = needs.index_dim.max(heads.dim);
+            }
             let routing = step.routing(model);
             let inner = if routing.is_some() { &mut needs.routed_inner } else { &mut needs.dense_inner };
             *inner = step.inner.width.max(*inner);
@@ -132,7 +142,7 @@ pub(crate) fn stored_types(id: WeightId, model: &Description, spec: &Spec) -> im
     // The first stands for all unless the last has a tensor of its own. A config can claim millions.
     let [first, last] = [0, experts.saturating_sub(1)].map(|expert| spec.tensor_of(weight, expert));
     let is_apart = first.zip(last).is_some_and(|(first, last)| first.name != last.name);
-    let kind = move |expert| spec.tensor_of(weight, expert).and_then(|it| it.kind.block()).unwrap_or(BlockType::F32);
+    let kind = move |expert| spec.type_of(weight, expert).unwrap_or(BlockType::F32);
     (0..if is_apart { experts } else { 1 }).map(kind)
 }
 
@@ -142,6 +152,8 @@ impl Scratch {
         let logit_rows = LOGIT_ROWS.max(settings.slots).min(rows);
         let partials = |it: Heads| it.kv * attention::MAX_SPLITS * attention::partial_words(it.group(), it.key_dim);
         let attending = needs.most(|heads| attention::scratch_words(heads.group(), heads.key_dim));
+        let attending = attending.max(attention::scratch_words(1, needs.index_dim));
+        let scores = needs.index_groups.iter().map(|tokens| 2 * (settings.context_tokens / tokens));
         let routings = needs.routings.iter().map(|&(experts, active)| Self::routing_words(rows, experts, active));
         Self {
             rows,
@@ -150,7 +162,7 @@ impl Scratch {
             inner: rows.saturating_mul(needs.activations - needs.hidden),
             inputs: rows.saturating_mul(needs.inputs),
             angles: rows.saturating_mul(needs.angles),
-            partials: needs.most(partials),
+            partials: scores.fold(needs.most(partials), usize::max),
             routing: routings.max().unwrap_or(0),
             logits: logit_rows.saturating_mul(needs.vocab),
             per_thread: matmul::SCRATCH_WORDS.max(attending).max(needs.normed).max(needs.recurring),

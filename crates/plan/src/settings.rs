@@ -49,6 +49,12 @@ impl Settings {
         [self.key_type, self.value_type].map(|kind| if is_ring && kind.is_tiered() { CacheType::F16 } else { kind })
     }
 
+    /// The type of an index's keys. Rounding them further would change which tokens are attended to.
+    #[doc(hidden)]
+    pub fn index_type(&self) -> CacheType {
+        if self.key_type == CacheType::F32 { CacheType::F32 } else { CacheType::F16 }
+    }
+
     /// Stores keys and values so, as far as that is in the settings. [`Extras::with_cache`] has the rest.
     #[doc(hidden)]
     pub fn with_cache(self, [keys, values]: [CacheFormat; 2]) -> Self {
@@ -71,7 +77,7 @@ impl Settings {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Extras {
-    /// Saved recurrent states that each sequence may hold. They cost nothing in a model that has no such state.
+    /// Saved recurrent states and small rings that each sequence may hold. They cost nothing in a model that has neither.
     pub snapshots: usize,
     /// With [`Offload::cpu_moe`]: only the experts of so many first layers stay in main memory.
     pub cpu_moe_layers: Option<usize>,

@@ -49,7 +49,7 @@ impl ExpertLayer {
     pub(crate) fn all(steps: &Steps, spec: &Spec) -> Vec<Self> {
         let model = &*steps.model;
         let mut stored_bytes = HashMap::new();
-        for tensor in spec.tensors.iter().filter(|tensor| tensor.role == Role::Experts) {
+        for tensor in spec.tensors.iter().filter(|tensor| is_streamed(tensor)) {
             *stored_bytes.entry(tensor.layer).or_insert(0) += tensor.bytes;
         }
         let room = |id: WeightId| {
@@ -144,10 +144,15 @@ impl StreamPlan {
 
     pub(crate) fn leaves_on_disk(&self, tensor: &Tensor) -> bool {
         match tensor.role {
-            Role::Experts => self.numbers.contains(&tensor.layer),
+            Role::Experts => is_streamed(tensor) && self.numbers.contains(&tensor.layer),
             role => role == Role::Embedding && self.table_bytes.is_some(),
         }
     }
+}
+
+/// Experts' biases are small, and stay in memory.
+fn is_streamed(tensor: &Tensor) -> bool {
+    tensor.role == Role::Experts && !tensor.name.ends_with("bias")
 }
 
 /// The bytes of an embedding that is not also the head, and whose rows need nothing else to be decoded.

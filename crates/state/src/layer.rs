@@ -47,7 +47,7 @@ impl Layer {
     ) -> Result<Self> {
         let ring = settings.ring_tokens(heads.window).map(|tokens| Ring { tokens, end: 0 });
         let capacity_tokens = ring.map_or(settings.context_tokens, |ring| ring.tokens);
-        let extent = Extent { capacity_tokens, pool: pool.filter(|_| ring.is_none()) };
+        let extent = Extent { capacity_tokens, row_tokens: 1, pool: pool.filter(|_| ring.is_none()) };
         let [key_type, value_type] = settings.types_within(heads.window);
         let keys = Store::new(key_type, Side::Key, heads.kv, heads.key_dim, extent, device)?;
         let values = Store::new(value_type, Side::Value, heads.kv, heads.value_dim, extent, device)?;
@@ -67,6 +67,15 @@ impl Layer {
 
     pub fn is_ring(&self) -> bool {
         self.ring.is_some()
+    }
+
+    pub(crate) fn ring_tokens(&self) -> Option<usize> {
+        self.ring.map(|ring| ring.tokens)
+    }
+
+    /// For a ring that has just been given the rows that it had at `position`.
+    pub(crate) fn restored_to(&mut self, position: usize) {
+        self.ring.iter_mut().for_each(|ring| ring.end = position);
     }
 
     /// The last row that the token at `position` attends to.

@@ -14,7 +14,8 @@ use crate::store::Store;
 pub struct LayerLedger {
     /// The part in use: `(1, heads, tokens, head_dim)`, or a row's bytes on the last axis for a
     /// quantised type. A tiered type's window and statistics are not in these shapes, but are in the bytes.
-    /// For a recurrent layer they are the shapes of its matrices and of its convolution's last inputs.
+    /// For a recurrent layer they are the shapes of its matrices and of its convolution's last inputs. An index has no
+    /// values.
     pub k_shape: Vec<usize>,
     pub v_shape: Vec<usize>,
     pub used_bytes: u64,
@@ -45,7 +46,7 @@ pub(crate) fn storage_bytes(tensor: &Tensor) -> u64 {
 
 impl Store {
     fn pool_pages(&self) -> usize {
-        self.rows.dims()[2] / PAGE_TOKENS
+        self.rows.dims()[2] * self.row_tokens / PAGE_TOKENS
     }
 
     /// Its part of one of a pool's pages; 0 outside a pool.
@@ -58,7 +59,7 @@ impl Store {
     fn measure(&self, tokens: usize) -> Result<(Vec<usize>, u64, u64)> {
         // Each tensor with how much of its third axis is in use.
         let parts = match &self.tiers {
-            None => vec![(&self.rows, tokens.min(self.rows.dim(2)?))],
+            None => vec![(&self.rows, self.rows.dim(2)?.min(tokens / self.row_tokens))],
             Some(tiers) => vec![
                 (&self.rows, self.retired_tokens().min(tokens)),
                 (&tiers.window, tokens.min(tiers.window.dim(2)?)),
@@ -79,8 +80,8 @@ impl RecurrentLayer {
         LayerLedger {
             k_shape: self.matrices.dims().to_vec(),
             v_shape: self.past.dims().to_vec(),
-            used_bytes: self.tensors().into_iter().map(view_bytes).sum(),
-            allocated_bytes: self.tensors().into_iter().map(storage_bytes).sum(),
+            used_bytes: self.tensors().map(view_bytes).sum(),
+            allocated_bytes: self.tensors().map(storage_bytes).sum(),
             on_gpu: self.device.is_some(),
         }
     }
@@ -93,7 +94,7 @@ impl Sequence {
     }
 
     pub(crate) fn page_bytes(&self) -> u64 {
-        self.layers().iter().map(|layer| layer.keys.page_bytes() + layer.values.page_bytes()).sum()
+        self.growing().map(Store::page_bytes).sum()
     }
 
     /// The pool's pages that it lists, and those of them that [`crate::PoolLedger::full_pages`] counts.
@@ -104,7 +105,7 @@ impl Sequence {
 
     /// The bytes of the snapshots that it holds.
     pub fn snapshot_bytes(&self) -> u64 {
-        self.snapshots.taken().flat_map(RecurrentLayer::tensors).map(storage_bytes).sum()
+        self.snapshots.each().flat_map(|(_, tensors)| tensors).map(storage_bytes).sum()
     }
 
     /// Each layer's, in the model's order.
@@ -123,7 +124,15 @@ impl Sequence {
         };
         let mut caches = self.layers().iter().map(layer);
         let mut states = self.recurrent.iter().map(RecurrentLayer::measure);
-        let next = |kind: &LayerKind| if *kind == LayerKind::Recurrent { states.next() } else { caches.next() };
+        let mut indexes = self.indexes.iter().map(|index| {
+            let (k_shape, used_bytes, allocated_bytes) = measure(&index.store);
+            LayerLedger { k_shape, v_shape: Vec::new(), used_bytes, allocated_bytes, on_gpu: index.is_on_device }
+        });
+        let next = |kind: &LayerKind| match kind {
+            LayerKind::Attention => caches.next(),
+            LayerKind::Recurrent | LayerKind::Inputs => states.next(),
+            LayerKind::Index => indexes.next(),
+        };
         self.kinds.iter().filter_map(next).collect()
     }
 }

@@ -6,6 +6,7 @@
 
 mod disk;
 pub mod host;
+mod index_keys;
 mod kind;
 mod layer;
 mod ledger;
@@ -21,6 +22,7 @@ mod store;
 mod write;
 
 pub use disk::{Disk, Trail};
+pub use index_keys::{IndexKeys, IndexReader};
 pub use kind::LayerKind;
 pub use layer::{Layer, Room};
 pub use ledger::LayerLedger;

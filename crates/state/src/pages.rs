@@ -6,7 +6,6 @@ use candle_core::{Result, Tensor};
 use tare_quant::pages::{PAGE_TOKENS, Spans};
 use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS};
 
-use crate::layer::Layer;
 use crate::part::Part;
 use crate::recurrent::RecurrentLayer;
 use crate::sequence::Sequence;
@@ -17,13 +16,14 @@ impl Sequence {
         Spans { is_tiered: self.growing().any(|store| store.tiers.is_some()) }
     }
 
-    pub(crate) fn has_rings(&self) -> bool {
-        self.layers().iter().any(Layer::is_ring)
-    }
-
     /// The stores that pages are made of.
-    fn growing(&self) -> impl Iterator<Item = &Store> {
-        self.layers().iter().filter(|layer| !layer.is_ring()).flat_map(|layer| [&layer.keys, &layer.values])
+    pub(crate) fn growing(&self) -> impl Iterator<Item = &Store> {
+        let indexes = self.indexes.iter().map(|index| &index.store);
+        self.layers()
+            .iter()
+            .filter(|layer| !layer.is_ring())
+            .flat_map(|layer| [&layer.keys, &layer.values])
+            .chain(indexes)
     }
 
     /// The pages that will not change, and so can be shared, if it is cut to `length`.
@@ -48,25 +48,27 @@ impl Sequence {
         let span = self.spans().positions(page);
         let mut parts = Vec::new();
         for store in self.growing() {
-            let rows = |first: usize, count: usize| store.paging().place(first)..store.paging().place(first) + count;
             match &store.tiers {
-                None => parts.push(Part::rows(&store.rows, rows(span.start, span.end.min(end) - span.start))),
+                None => parts.push(Part::rows(&store.rows, store.places(span.start..span.end.min(end)))),
                 Some(_) if page == 0 => {}
                 Some(tiers) => {
-                    let rows = rows(span.start - FIRST_TOKENS, BLOCK_TOKENS);
+                    let rows = store.places(span.start - FIRST_TOKENS..span.end - FIRST_TOKENS);
                     let block = rows.start / BLOCK_TOKENS;
                     parts.extend([Part::rows(&store.rows, rows), Part::rows(&tiers.means, block..block + 1)]);
                 }
             }
         }
+        parts.retain(|part| part.bytes() > 0);
         parts
     }
 
     /// Copies a page's first rows to another page of the pool. There is no tiered type.
     pub(crate) fn copy_rows(&self, [from, to]: [u32; 2], count: usize) -> Result<()> {
-        let rows = |page: u32| page as usize * PAGE_TOKENS..page as usize * PAGE_TOKENS + count;
-        let copy = |tensor| Part::rows(tensor, rows(to)).set(&Part::rows(tensor, rows(from)).copied()?);
-        self.growing().try_for_each(|store| copy(&store.rows))
+        self.growing().filter(|store| count >= store.row_tokens).try_for_each(|store| {
+            let first = |page: u32| page as usize * PAGE_TOKENS / store.row_tokens;
+            let rows = |page: u32| Part::rows(&store.rows, first(page)..first(page) + count / store.row_tokens);
+            rows(to).set(&rows(from).copied()?)
+        })
     }
 
     /// Its *opening*: what a tiered type needs beside its full pages.
@@ -78,7 +80,7 @@ impl Sequence {
         all.filter(|part| part.bytes() > 0).collect()
     }
 
-    /// For one whose full pages, opening and recurrent state have just been made those of `tokens`.
+    /// For one whose full pages, opening and fixed state have just been made those of `tokens`.
     pub(crate) fn assume(&mut self, tokens: &[u32]) {
         self.replace_tokens(tokens);
         for tiers in self.stores_mut().filter_map(|store| store.tiers.as_mut()) {
@@ -112,6 +114,6 @@ impl Sequence {
     }
 }
 
-pub(crate) fn state_parts(layers: &[RecurrentLayer]) -> Vec<Part<'_>> {
-    layers.iter().flat_map(RecurrentLayer::tensors).map(Part::whole).collect()
+pub(crate) fn state_parts(fixed: &[Tensor]) -> Vec<Part<'_>> {
+    fixed.iter().map(Part::whole).collect()
 }

@@ -8,7 +8,7 @@ use crate::host;
 pub struct RecurrentLayer {
     /// `(heads, key_dim, value_dim)` in f32. The CPU's kernels keep each head's values in an order of their own.
     pub matrices: Tensor,
-    /// `(tokens, channels)` in f32: the convolution's last inputs, oldest first.
+    /// `(tokens, channels)` in f32: the last inputs of a convolution or an average, oldest first.
     pub past: Tensor,
     /// Absent for a layer that the CPU's kernels work on.
     pub device: Option<Device>,
@@ -33,17 +33,17 @@ impl RecurrentLayer {
         Ok(Self { matrices: blank(&self.matrices)?, past: blank(&self.past)?, device: self.device.clone() })
     }
 
-    pub(crate) fn tensors(&self) -> [&Tensor; 2] {
-        [&self.matrices, &self.past]
+    /// Those that hold anything.
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        [&self.matrices, &self.past].into_iter().filter(|tensor| tensor.elem_count() > 0)
     }
 
     pub(crate) fn copy_from(&mut self, source: &Self) -> Result<()> {
-        let mut pairs = self.tensors().into_iter().zip(source.tensors());
-        pairs.try_for_each(|(own, other)| own.slice_set(other, 0, 0))
+        self.tensors().zip(source.tensors()).try_for_each(|(own, other)| own.slice_set(other, 0, 0))
     }
 
     /// Back to the state before any token.
     pub(crate) fn clear(&mut self) -> Result<()> {
-        self.tensors().into_iter().try_for_each(Tensor::zero_set)
+        self.tensors().try_for_each(Tensor::zero_set)
     }
 }

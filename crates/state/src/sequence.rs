@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Error, Result, Tensor, bail};
 use tare_models::{Heads, Memory};
-use tare_plan::{Extras, Settings};
+use tare_plan::{Extras, Settings, are_rings_saved};
 use tare_quant::pages::Spans;
 use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS};
 
+use crate::index_keys::IndexKeys;
 use crate::kind::LayerKind;
 use crate::layer::Layer;
 use crate::recurrent::RecurrentLayer;
@@ -21,8 +22,12 @@ pub struct Sequence {
     /// Those with keys and values.
     layers: Vec<Layer>,
     pub(crate) recurrent: Vec<RecurrentLayer>,
-    /// The order in which the two sorts come in the model.
+    pub(crate) indexes: Vec<IndexKeys>,
+    /// The order in which those come in the model.
     pub(crate) kinds: Vec<LayerKind>,
+    /// What a snapshot holds: the recurrent layers' tensors, and with `saves_rings` the rings'.
+    pub(crate) fixed: Vec<Tensor>,
+    saves_rings: bool,
     pub(crate) snapshots: Snapshots,
     /// The recurrent state is not that of the tokens, after a cut or a pass that failed.
     is_stale: bool,
@@ -45,7 +50,7 @@ impl Sequence {
         extras: Extras,
     ) -> Result<Self> {
         let sequence = Self::within(states, settings, extras, None)?;
-        Ok(Self { snapshots: Snapshots::new(extras.snapshots, &sequence.recurrent)?, ..sequence })
+        Ok(Self { snapshots: Snapshots::new(extras.snapshots, &sequence.fixed)?, ..sequence })
     }
 
     fn within<'a>(
@@ -54,25 +59,32 @@ impl Sequence {
         extras: Extras,
         pool: Option<(usize, Spans)>,
     ) -> Result<Self> {
-        let (mut layers, mut recurrent, mut kinds) = (Vec::new(), Vec::new(), Vec::new());
+        let mut sequence = Self::empty(settings.context_tokens)?;
         for (memory, device) in states {
             match memory {
-                Memory::KeysAndValues(heads) => layers.push(Layer::new(heads, device, settings, extras, pool)?),
-                Memory::Recurrent(sizes) => recurrent.push(RecurrentLayer::new(sizes, device)?),
+                Memory::KeysAndValues(heads) => {
+                    sequence.layers.push(Layer::new(heads, device, settings, extras, pool)?)
+                }
+                Memory::IndexKeys(heads) => sequence.indexes.push(IndexKeys::new(heads, device, settings, pool)?),
+                Memory::Recurrent(sizes) => sequence.recurrent.push(RecurrentLayer::new(sizes, device)?),
                 Memory::Latent { .. } => bail!("no operation keeps a latent cache"),
             }
-            kinds.push(LayerKind::of(memory));
+            sequence.kinds.push(LayerKind::of(memory));
         }
-        Self::of(layers, recurrent, kinds, settings.context_tokens)
+        let are_small = are_rings_saved(sequence.layers.iter().filter_map(Layer::ring_tokens));
+        Ok(sequence.with_fixed_state(are_small && extras.snapshots > 0))
     }
 
-    fn of(layers: Vec<Layer>, recurrent: Vec<RecurrentLayer>, kinds: Vec<LayerKind>, capacity: usize) -> Result<Self> {
+    fn empty(capacity: usize) -> Result<Self> {
         let mut tokens = Vec::new();
         tokens.try_reserve_exact(capacity).map_err(Error::msg)?;
         Ok(Self {
-            layers,
-            recurrent,
-            kinds,
+            layers: Vec::new(),
+            recurrent: Vec::new(),
+            indexes: Vec::new(),
+            kinds: Vec::new(),
+            fixed: Vec::new(),
+            saves_rings: false,
             snapshots: Snapshots::default(),
             is_stale: false,
             tokens,
@@ -81,6 +93,25 @@ impl Sequence {
             table: Arc::default(),
             released_at: 0,
         })
+    }
+
+    fn with_fixed_state(self, saves_rings: bool) -> Self {
+        let rings = self.layers.iter().filter(|layer| saves_rings && layer.is_ring());
+        let rings = rings.flat_map(|layer| [&layer.keys.rows, &layer.values.rows]);
+        let fixed = self.recurrent.iter().flat_map(RecurrentLayer::tensors).chain(rings).cloned().collect();
+        Self { fixed, saves_rings, ..self }
+    }
+
+    /// An empty one in the same pool.
+    fn sibling(&self) -> Result<Self> {
+        let sibling = Self {
+            layers: self.layers.iter().map(Layer::sibling).collect::<Result<_>>()?,
+            recurrent: self.blank_state()?,
+            indexes: self.indexes.iter().map(IndexKeys::sibling).collect::<Result<_>>()?,
+            kinds: self.kinds.clone(),
+            ..Self::empty(self.capacity)?
+        };
+        Ok(sibling.with_fixed_state(self.saves_rings))
     }
 
     /// One for each slot, over the same storage of so many pages.
@@ -98,9 +129,7 @@ impl Sequence {
         let spans = Spans { is_tiered };
         let mut all = vec![Self::within(states.into_iter(), settings, extras, Some((pages, spans)))?];
         while all.len() < settings.slots {
-            let layers = all[0].layers.iter().map(Layer::sibling).collect::<Result<_>>()?;
-            let recurrent = all[0].recurrent.iter().map(RecurrentLayer::blank).collect::<Result<_>>()?;
-            all.push(Self::of(layers, recurrent, all[0].kinds.clone(), settings.context_tokens)?);
+            all.push(all[0].sibling()?);
         }
         for sequence in &mut all {
             let Some(device) = sequence.layers.iter().find_map(|layer| layer.device.clone()) else { break };
@@ -141,6 +170,11 @@ impl Sequence {
 
     pub fn layer_mut(&mut self, layer: usize) -> &mut Layer {
         &mut self.layers[layer]
+    }
+
+    #[doc(hidden)]
+    pub fn index_keys_mut(&mut self, store: usize) -> &mut IndexKeys {
+        &mut self.indexes[store]
     }
 
     #[doc(hidden)]
@@ -193,14 +227,15 @@ impl Sequence {
     }
 
     pub(crate) fn stores_mut(&mut self) -> impl Iterator<Item = &mut Store> {
-        self.layers.iter_mut().flat_map(|layer| [&mut layer.keys, &mut layer.values])
+        let indexes = self.indexes.iter_mut().map(|index| &mut index.store);
+        self.layers.iter_mut().flat_map(|layer| [&mut layer.keys, &mut layer.values]).chain(indexes)
     }
 
     /// Forgets all but the first `length` tokens. A tiered type does not get back what it had already rounded, so up
     /// to 128 tokens before the cut stay quantised where a fresh run would hold them in f16.
     ///
-    /// A sliding window that has moved on has lost what came before it, so the next feed first reads the kept tokens again.
-    /// With a recurrent state it reads those after the nearest snapshot.
+    /// A sliding window that has moved on has lost what came before it, and a recurrent state cannot go back. The next feed
+    /// then first reads the kept tokens again, from the nearest snapshot on.
     pub fn truncate(&mut self, length: usize) {
         self.is_stale |= length < self.tokens.len() && !self.recurrent.is_empty();
         self.tokens.truncate(length);
@@ -221,14 +256,26 @@ impl Sequence {
     /// to be read again.
     #[doc(hidden)]
     pub fn rewind(&mut self) -> Result<Vec<u32>> {
-        if self.snapshots.positions().max().is_some_and(|latest| !self.rings_reach(latest)) {
+        if self.snapshots.positions().max().is_some_and(|latest| !self.saves_rings && !self.rings_reach(latest)) {
             self.snapshots.forget_after(0);
         }
-        let position = self.snapshots.restore_latest(&mut self.recurrent)?;
+        let position = self.snapshots.restore_latest(&self.fixed)?;
+        self.restored_to(position);
         self.is_stale = false;
         let unread = self.tokens[position..].to_vec();
         self.tokens.truncate(position);
         Ok(unread)
+    }
+
+    /// Whether it has rings that no snapshot holds. Only it can then go on from its tokens.
+    pub(crate) fn has_unsaved_rings(&self) -> bool {
+        !self.saves_rings && self.layers.iter().any(Layer::is_ring)
+    }
+
+    /// For one whose fixed state has just been made that of so many tokens.
+    pub(crate) fn restored_to(&mut self, position: usize) {
+        let saves_rings = self.saves_rings;
+        self.layers.iter_mut().filter(|_| saves_rings).for_each(|layer| layer.restored_to(position));
     }
 
     /// After a rewind whose reading failed: takes back the tokens that were not reached, for the next feed to read.
@@ -238,10 +285,10 @@ impl Sequence {
         self.is_stale = true;
     }
 
-    /// Saves the recurrent state, so that a cut back to here costs no reading. It takes the place of the snapshot least
-    /// worth keeping. It does nothing in a model with no such state, or between a cut and the next feed.
+    /// Saves the recurrent state and small rings, so that a cut back to here costs no reading. It takes the place of the
+    /// snapshot least worth keeping. It does nothing in a model with neither, or between a cut and the next feed.
     pub fn snapshot(&mut self) -> Result<()> {
-        if self.is_stale { Ok(()) } else { self.snapshots.save(self.tokens.len(), &self.recurrent) }
+        if self.can_resume() { self.snapshots.save(self.tokens.len(), &self.fixed) } else { Ok(()) }
     }
 
     /// Where a feed should stop, for a snapshot to be taken.
@@ -288,18 +335,19 @@ impl Sequence {
 
     /// How many of the first `length` tokens to keep for another request. A tiered type keeps only whole blocks of
     /// what it has rounded, since part of one would be rounded again at every reuse. A sliding window that has
-    /// moved past them keeps none. A recurrent state keeps all that it has read, or else those before a snapshot.
+    /// moved past them keeps those before a snapshot, if one holds it. A recurrent state keeps all that it has read, or else
+    /// those before a snapshot.
     pub fn reusable(&self, length: usize) -> usize {
-        if self.recurrent.is_empty() {
-            return self.reusable_by_caches(length);
-        }
-        let known = self.snapshots.positions().chain((!self.is_stale).then_some(self.tokens.len()));
-        known.filter(|&at| at <= length && self.reusable_by_caches(at) == at).max().unwrap_or(0)
+        let known = self.snapshots.positions().chain(self.can_resume().then_some(self.tokens.len()));
+        let by_snapshots = known.filter(|&at| at <= length && self.reusable_by_caches(at) == at).max().unwrap_or(0);
+        let by_cutting = self.recurrent.is_empty() && self.rings_reach(length);
+        by_snapshots.max(if by_cutting { self.reusable_by_caches(length) } else { 0 })
     }
 
+    /// As far as what no snapshot holds allows.
     pub(crate) fn reusable_by_caches(&self, length: usize) -> usize {
         let mut retired = self.layers.iter().map(Layer::retired_tokens);
-        if !self.rings_reach(length) {
+        if !self.saves_rings && !self.rings_reach(length) {
             0
         } else if retired.any(|retired| retired > 0 && length < FIRST_TOKENS + retired) {
             whole_blocks(length)

@@ -1,11 +1,11 @@
-//! Saved copies of a sequence's recurrent state.
+//! Saved copies of a sequence's *fixed state*: its recurrent layers, and its rings if they are small.
 //!
 //! That state cannot be cut back as keys and values can. Going back means restoring the nearest copy, and reading on from
 //! there. So copies are taken at *forks*: positions where a later prompt is likely to differ from this one.
 
-use candle_core::Result;
+use candle_core::{Result, Tensor};
 
-use crate::recurrent::RecurrentLayer;
+use crate::part::Part;
 
 #[derive(Default)]
 pub(crate) struct Snapshots {
@@ -18,15 +18,15 @@ pub(crate) struct Snapshots {
 struct Snapshot {
     /// The tokens that it has read. `None` while it holds nothing.
     position: Option<usize>,
-    layers: Vec<RecurrentLayer>,
+    tensors: Vec<Tensor>,
 }
 
 impl Snapshots {
-    /// None for a sequence that has no recurrent layer.
-    pub fn new(count: usize, live: &[RecurrentLayer]) -> Result<Self> {
+    /// None for a sequence that has no fixed state.
+    pub fn new(count: usize, live: &[Tensor]) -> Result<Self> {
         let blank = |_| {
-            let layers = live.iter().map(RecurrentLayer::blank).collect::<Result<_>>()?;
-            Ok(Snapshot { position: None, layers })
+            let tensors = live.iter().map(|tensor| Part::whole(tensor).blank()).collect::<Result<_>>()?;
+            Ok(Snapshot { position: None, tensors })
         };
         let count = if live.is_empty() { 0 } else { count };
         Ok(Self { saved: (0..count).map(blank).collect::<Result<_>>()?, forks: Vec::new() })
@@ -36,14 +36,9 @@ impl Snapshots {
         self.saved.iter().filter_map(|snapshot| snapshot.position)
     }
 
-    /// The layers of all that have been taken.
-    pub fn taken(&self) -> impl Iterator<Item = &RecurrentLayer> {
-        self.saved.iter().filter(|snapshot| snapshot.position.is_some()).flat_map(|snapshot| &snapshot.layers)
-    }
-
     /// Each that has been taken, after its position.
-    pub fn each(&self) -> impl Iterator<Item = (usize, &[RecurrentLayer])> {
-        self.saved.iter().filter_map(|snapshot| Some((snapshot.position?, &*snapshot.layers)))
+    pub fn each(&self) -> impl Iterator<Item = (usize, &[Tensor])> {
+        self.saved.iter().filter_map(|snapshot| Some((snapshot.position?, &*snapshot.tensors)))
     }
 
     fn find(&self, position: usize) -> Option<usize> {
@@ -75,23 +70,23 @@ impl Snapshots {
     }
 
     /// Takes the place of an empty one, or else of the least recently used, sparing those at forks if it can.
-    pub fn save(&mut self, position: usize, live: &[RecurrentLayer]) -> Result<()> {
+    pub fn save(&mut self, position: usize, live: &[Tensor]) -> Result<()> {
         let worth = |index: &usize| self.saved[*index].position.map(|position| self.is_fork(position));
         let Some(index) = self.find(position).or((0..self.saved.len()).min_by_key(worth)) else { return Ok(()) };
         let snapshot = self.touch(index);
         snapshot.position = None;
-        snapshot.layers.iter_mut().zip(live).try_for_each(|(copy, live)| copy.copy_from(live))?;
+        snapshot.tensors.iter().zip(live).try_for_each(|(copy, live)| copy.slice_set(live, 0, 0))?;
         snapshot.position = Some(position);
         Ok(())
     }
 
     /// Puts the latest one back, or with none the state before any token. Returns the tokens that the state has then read.
-    pub fn restore_latest(&mut self, live: &mut [RecurrentLayer]) -> Result<usize> {
+    pub fn restore_latest(&mut self, live: &[Tensor]) -> Result<usize> {
         let Some((position, index)) = self.positions().max().and_then(|latest| Some((latest, self.find(latest)?)))
         else {
-            return live.iter_mut().try_for_each(RecurrentLayer::clear).and(Ok(0));
+            return live.iter().try_for_each(Tensor::zero_set).and(Ok(0));
         };
-        live.iter_mut().zip(&self.touch(index).layers).try_for_each(|(live, copy)| live.copy_from(copy))?;
+        live.iter().zip(&self.touch(index).tensors).try_for_each(|(live, copy)| live.slice_set(copy, 0, 0))?;
         Ok(position)
     }
 

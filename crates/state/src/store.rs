@@ -1,5 +1,6 @@
-//! One layer's keys, or its values.
+//! One layer's keys, its values, or the keys of its index.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Error, Result, Tensor};
@@ -14,6 +15,8 @@ pub struct Store {
     pub(crate) is_shaped: bool,
     pub heads: usize,
     pub head_dim: usize,
+    /// The tokens that share a row, which is in the page of the last of them.
+    pub(crate) row_tokens: usize,
     /// `(1, heads, tokens, head_dim)` in a float type; for a quantised type the last axis is a row's bytes.
     /// A tiered type keeps here only the tokens that have left its window.
     pub rows: Tensor,
@@ -34,6 +37,7 @@ pub struct Pages {
 #[derive(Clone, Copy)]
 pub(crate) struct Extent {
     pub capacity_tokens: usize,
+    pub row_tokens: usize,
     /// The pages of a pool, and how a sequence's positions fall into them.
     pub pool: Option<(usize, Spans)>,
 }
@@ -58,7 +62,7 @@ impl Store {
         side: Side,
         heads: usize,
         head_dim: usize,
-        Extent { capacity_tokens: capacity, pool }: Extent,
+        Extent { capacity_tokens: capacity, row_tokens, pool }: Extent,
         device: Option<&Device>,
     ) -> Result<Self> {
         let dtype = match kind {
@@ -81,13 +85,13 @@ impl Store {
             });
         }
         let tokens = if pool.is_some() || kind.is_tiered() { blocks * PAGE_TOKENS } else { capacity };
-        let rows = tensor(tokens, kind.row_format().bytes(head_dim) / dtype.size_in_bytes(), dtype)?;
+        let rows = tensor(tokens / row_tokens, kind.row_format().bytes(head_dim) / dtype.size_in_bytes(), dtype)?;
         let pages = pool.map(|(_, spans)| Pages {
             table: Arc::default(),
             on_device: None,
             skipped_rows: if kind.is_tiered() { PAGE_TOKENS } else { spans.lead_rows() },
         });
-        Ok(Self { kind, is_shaped: false, heads, head_dim, rows, tiers, pages })
+        Ok(Self { kind, is_shaped: false, heads, head_dim, row_tokens, rows, tiers, pages })
     }
 
     /// An empty one for another sequence, in the same pool if this one is in one.
@@ -108,6 +112,19 @@ impl Store {
             table: self.pages.as_ref().map(|pages| &*pages.table),
             skipped_rows: self.pages.as_ref().map_or(0, of),
         }
+    }
+
+    /// Where a row lies, counting rows and not tokens.
+    #[inline]
+    pub fn place(&self, row: usize) -> usize {
+        self.paging().place((row + 1) * self.row_tokens - 1) / self.row_tokens
+    }
+
+    /// Where the rows lie that are finished at some positions of one page.
+    pub(crate) fn places(&self, positions: Range<usize>) -> Range<usize> {
+        let rows = positions.start / self.row_tokens..positions.end / self.row_tokens;
+        let first = if rows.is_empty() { 0 } else { self.place(rows.start) };
+        first..first + rows.len()
     }
 
     /// What the window needs before `position`, if anything. The retired blocks are counted as they will be after it.

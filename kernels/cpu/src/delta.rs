@@ -19,8 +19,16 @@ const LENGTH_EPS: f32 = 1e-6;
 const FORGOTTEN: f32 = -50.0;
 
 /// Words of scratch that [`convolve`] needs.
-pub fn convolution_words(taps: usize) -> usize {
-    taps * CONVOLVED_CHANNELS + ALIGNMENT_WORDS
+pub fn convolution_words(past_tokens: usize) -> usize {
+    (past_tokens + 1) * CONVOLVED_CHANNELS + ALIGNMENT_WORDS
+}
+
+#[derive(Clone, Copy)]
+pub struct Taps<'a> {
+    /// `[tap][channel]`, for all channels.
+    pub weights: &'a [f32],
+    /// The tokens from one tap to the next.
+    pub dilation: usize,
 }
 
 /// Words of scratch that [`Head::advance`] needs.
@@ -31,38 +39,39 @@ pub fn scratch_words(key_dim: usize, value_dim: usize) -> usize {
 /// Replaces each token's values by their convolution, and with `silu` by its SiLU.
 ///
 /// `tokens` and `past` are the same channels of the new rows and of those before them, oldest first. With
-/// `moves_on`, `past` then has the newest. `weights` is `[tap][channel]`, for all channels.
+/// `moves_on`, `past` then has the newest.
 pub fn convolve(
     isa: Isa,
-    weights: &[f32],
+    Taps { weights, dilation }: Taps,
     silu: bool,
     tokens: &mut Tile<f32>,
     past: &mut Tile<f32>,
     moves_on: bool,
     scratch: &mut [f32],
 ) {
-    let taps = past.rows().len() + 1;
+    let span = past.rows().len() + 1;
+    let taps = span.div_ceil(dilation);
     let channels = tokens.columns();
-    // The last inputs, in a ring: those of token `t` go to row `(t + taps − 1) % taps`.
-    let ring = &mut aligned(scratch).as_chunks_mut::<CONVOLVED_CHANNELS>().0[..taps];
-    for (row, inputs) in ring[..taps - 1].iter_mut().enumerate() {
+    // The last inputs, in a ring: those of token `t` go to row `(t + span − 1) % span`.
+    let ring = &mut aligned(scratch).as_chunks_mut::<CONVOLVED_CHANNELS>().0[..span];
+    for (row, inputs) in ring[..span - 1].iter_mut().enumerate() {
         inputs[..channels.len()].copy_from_slice(past.row(row));
     }
     let count = tokens.rows().len();
     for token in 0..count {
         let row = tokens.row(token);
-        ring[(token + taps - 1) % taps][..row.len()].copy_from_slice(row);
+        ring[(token + span - 1) % span][..row.len()].copy_from_slice(row);
         row.fill(0.0);
         for (tap, weights) in weights.chunks_exact(weights.len() / taps).enumerate() {
-            let inputs = &ring[(token + tap) % taps];
+            let inputs = &ring[(token + tap * dilation) % span];
             let weights = &weights[channels.clone()];
             let ends = silu && tap + 1 == taps;
             let done = vectorized!(isa, |s| add_tap(s, weights, inputs, ends, row));
             add_tap(Scalar, &weights[done..], &inputs[done..], ends, &mut row[done..]);
         }
     }
-    for row in (0..taps - 1).filter(|_| moves_on) {
-        past.row(row).copy_from_slice(&ring[(count + row) % taps][..channels.len()]);
+    for row in (0..span - 1).filter(|_| moves_on) {
+        past.row(row).copy_from_slice(&ring[(count + row) % span][..channels.len()]);
     }
 }
 
@@ -234,19 +243,20 @@ impl Block<'_> {
     }
 }
 
-/// `gates = silu(gates) × rms_norm(values)`. Spoils `values`.
-pub fn gate_normed(isa: Isa, values: &mut [f32], weights: &[f32], eps: f32, gates: &mut [f32]) {
+/// `gates = sigmoid(gates) × rms_norm(values)`, or with `silu` the SiLU of the gates. Spoils `values`.
+pub fn gate_normed(isa: Isa, values: &mut [f32], weights: &[f32], eps: f32, silu: bool, gates: &mut [f32]) {
     #[inline(always)]
-    fn whole_vectors<S: Simd>(s: S, values: &[f32], gates: &mut [f32]) -> usize {
+    fn whole_vectors<S: Simd>(s: S, values: &[f32], silu: bool, gates: &mut [f32]) -> usize {
         for (gates, values) in gates.chunks_exact_mut(S::LANES).zip(values.chunks_exact(S::LANES)) {
-            s.store(times_sigmoid(s, s.mul(s.load(gates), s.load(values)), s.load(gates)), gates);
+            let numerator = if silu { s.mul(s.load(gates), s.load(values)) } else { s.load(values) };
+            s.store(times_sigmoid(s, numerator, s.load(gates)), gates);
         }
         gates.len() - gates.len() % S::LANES
     }
     let done = vectorized!(isa, |s| {
         let scale = inverse_rms(s, values, eps);
         values.iter_mut().zip(weights).for_each(|(value, weight)| *value *= scale * weight);
-        whole_vectors(s, values, gates)
+        whole_vectors(s, values, silu, gates)
     });
-    whole_vectors(Scalar, &values[done..], &mut gates[done..]);
+    whole_vectors(Scalar, &values[done..], silu, &mut gates[done..]);
 }

@@ -91,6 +91,36 @@ pub fn gated(isa: Isa, gate: &[f32], up: &[f32], out: &mut [f32]) {
     whole_vectors(Scalar, &gate[done..], &up[done..], &mut out[done..]);
 }
 
+/// `out = g × sigmoid(slope × g) × (u + 1)`, where `g` is `gate` up to `limit`, and `u` is `up` within ±`limit`.
+pub fn gated_within(isa: Isa, slope: f32, limit: f32, gate: &[f32], up: &[f32], out: &mut [f32]) {
+    #[inline(always)]
+    fn whole_vectors<S: Simd>(s: S, slope: f32, limit: f32, gate: &[f32], up: &[f32], out: &mut [f32]) -> usize {
+        let inputs = gate.chunks_exact(S::LANES).zip(up.chunks_exact(S::LANES));
+        for (out, (gate, up)) in out.chunks_exact_mut(S::LANES).zip(inputs) {
+            let gate = s.min(s.splat(limit), s.load(gate));
+            let up = s.max(s.splat(-limit), s.min(s.splat(limit), s.load(up)));
+            s.store(times_sigmoid(s, s.mul_add(gate, up, gate), s.mul(gate, s.splat(slope))), out);
+        }
+        out.len() - out.len() % S::LANES
+    }
+    let done = vectorized!(isa, |s| whole_vectors(s, slope, limit, gate, up, out));
+    whole_vectors(Scalar, slope, limit, &gate[done..], &up[done..], &mut out[done..]);
+}
+
+/// `out += weight × sigmoid(gates) × values`.
+pub fn add_gated(isa: Isa, gates: &[f32], values: &[f32], weight: f32, out: &mut [f32]) {
+    #[inline(always)]
+    fn whole_vectors<S: Simd>(s: S, gates: &[f32], values: &[f32], weight: f32, out: &mut [f32]) -> usize {
+        let inputs = gates.chunks_exact(S::LANES).zip(values.chunks_exact(S::LANES));
+        for (out, (gates, values)) in out.chunks_exact_mut(S::LANES).zip(inputs) {
+            s.store(s.mul_add(times_sigmoid(s, s.load(values), s.load(gates)), s.splat(weight), s.load(out)), out);
+        }
+        out.len() - out.len() % S::LANES
+    }
+    let done = vectorized!(isa, |s| whole_vectors(s, gates, values, weight, out));
+    whole_vectors(Scalar, &gates[done..], &values[done..], weight, &mut out[done..]);
+}
+
 /// `values = silu(values)`, as [`gated`] has it.
 pub fn silu(isa: Isa, values: &mut [f32]) {
     const RUN: usize = 64;

@@ -106,7 +106,7 @@ fn both_kernels_match_a_plain_softmax() {
             let mut scratch = vec![f32::NAN; attention::scratch_words(group, dim)];
             let mut block = queries.clone();
             Team::new(1).for_each(Grid::rows(&mut block, width, fresh), &mut scratch, |mut tile, scratch| {
-                attention::attend_block(isa, &mut tile, dim, first, &segments, scratch);
+                attention::attend_block(isa, &mut tile, dim, first, &segments, &[], scratch);
             });
             // Off an f32 cache, a block may be rounded to 13 bits.
             check(&block, if key_format == Blocks(F32) { 2e-5 } else { 1e-3 });
@@ -117,7 +117,7 @@ fn both_kernels_match_a_plain_softmax() {
                 let (last, part) = (&queries[(fresh - 1) * width..], index * split..(index + 1) * split);
                 attention::attend_single(isa, last, dim, &segments, part, partial, &mut scratch);
             }
-            attention::merge(isa, &partials, dim, &mut out);
+            attention::merge(isa, &partials, dim, &[], &mut out);
             check(&out, 2e-5);
         }
     }
@@ -136,7 +136,7 @@ fn a_prompt_cut_between_tiles_gives_the_same_bits_with_any_group() {
             let segments = [Segment { keys: keys.rows(), values: values.rows(), positions: 0..rows.end }];
             let mut block = queries[rows.start * width..rows.end * width].to_vec();
             Team::new(1).for_each(Grid::rows(&mut block, width, rows.len()), &mut scratch, |mut tile, scratch| {
-                attention::attend_block(isa, &mut tile, dim, rows.start, &segments, scratch);
+                attention::attend_block(isa, &mut tile, dim, rows.start, &segments, &[], scratch);
             });
             block
         };

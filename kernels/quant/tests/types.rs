@@ -37,7 +37,7 @@ fn decoding_is_bit_exact() {
 
 #[test]
 fn encodings_are_the_packages_own() {
-    for kind in [F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0] {
+    for kind in [F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, MXFP4] {
         assert!(encoded(kind, &values()) == fixture(&format!("{kind}.encoded")), "{kind}");
     }
 }

@@ -28,9 +28,10 @@ fn files(folder: &Path) -> Vec<PathBuf> {
 #[test]
 fn a_restart_reads_only_what_is_not_on_disk() {
     let dense = [("f16", 512), ("q4_0", 512), ("t4", 460), ("t2/f16", 460)].map(|(cache, kept)| ("dense", cache, kept));
-    for (model, cache, kept) in dense.into_iter().chain([("hybrid", "f16", 539), ("hybrid", "t8", 524)]) {
+    let saved = ["hybrid", "flash-next", "gpt-oss-bf16"].map(|model| [(model, "f16", 539), (model, "t8", 524)]);
+    for (model, cache, kept) in dense.into_iter().chain(saved.concat()) {
         let (spec, folder) = (spec(model), tempfile::tempdir().unwrap());
-        let draws = if model == "hybrid" { 60 } else { 3 };
+        let draws = if model == "dense" { 3 } else { 60 };
         let [first, second] =
             [(); 2].map(|()| restarted(&spec, cache, folder.path(), AMPLE_BYTES, conversation(500, 1, draws)));
         assert_eq!([first.cached_tokens, second.cached_tokens], [0, kept], "{model}, {cache}");

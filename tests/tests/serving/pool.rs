@@ -60,7 +60,8 @@ fn all_caches() -> impl Iterator<Item = String> {
 
 #[test]
 fn a_prefix_that_arrives_in_eight_prompts_at_once_is_read_once_and_stored_once() {
-    let cases = all_caches().map(|cache| ("dense", cache)).chain(["f16", "t4"].map(|cache| ("hybrid", cache.into())));
+    let saved = ["hybrid", "flash-next", "gpt-oss-bf16"].map(|model| ["f16", "t4"].map(|cache| (model, cache.into())));
+    let cases = all_caches().map(|cache| ("dense", cache)).chain(saved.concat());
     for (model, cache) in cases {
         let spec = spec(model);
         let mut scheduler = start(pooled(&spec, &cache, 4));
@@ -79,14 +80,14 @@ fn a_prefix_that_arrives_in_eight_prompts_at_once_is_read_once_and_stored_once()
 
 #[test]
 fn pages_change_no_bit() {
-    for (model, cache) in
-        all_caches().take(CacheType::ALL.len()).map(|it| ("moe", it)).chain([("window", "f16".into())])
-    {
+    let others = ["window", "flash-next", "qwen4", "gpt-oss"].map(|model| (model, "f16".into()));
+    for (model, cache) in all_caches().take(CacheType::ALL.len()).map(|it| ("moe", it)).chain(others) {
         let spec = spec(model);
         let mut engine = lone_engine(&spec, &cache);
         // They grow side by side, so their pages alternate.
         let tasks = [(1, 70), (2, 9), (3, 200)].map(|(seed, length)| Recorder::new(ids(seed, length), 200));
-        for task in finish(&mut start(pooled(&spec, &cache, 3)), tasks) {
+        // A snapshot would end a pass where the lone run does not.
+        for task in finish(&mut start(pooled(&spec, &cache, 3).snapshots(0)), tasks) {
             assert!(task.rows.concat() == unpooled(&mut engine, &task), "{model}, {cache}");
         }
     }
@@ -95,7 +96,9 @@ fn pages_change_no_bit() {
 #[test]
 fn the_pool_allocates_what_the_plan_says() {
     let cases = all_caches().map(|cache| ("dense", cache));
-    for (model, cache) in cases.chain(["hybrid", "window", "mistral"].map(|model| (model, "t3".into()))) {
+    for (model, cache) in
+        cases.chain(["hybrid", "window", "mistral", "flash-next", "gpt-oss"].map(|model| (model, "t3".into())))
+    {
         let spec = spec(model);
         let scheduler = start(pooled(&spec, &cache, 3).cache_tokens(1500));
         let (plan, pool) = (scheduler.engine().plan(), scheduler.pool_ledger());

@@ -37,7 +37,7 @@ fn assert_some_kept_and_some_not(script: &Script, case: &str) {
 fn with_every_cache_type() {
     let names = CacheType::ALL.iter().map(CacheType::to_string).chain(["t4/q8_0".into(), "f16/t3".into()]);
     for cache in names {
-        for model in [BLOCKS_MODEL, "hybrid"] {
+        for model in [BLOCKS_MODEL, "hybrid", "flash-next"] {
             let spec = spec(model);
             let builder = builder(&spec).options(options(Kernel::Auto, &cache));
             let plain = played(builder.load().unwrap(), &conversation());
@@ -52,7 +52,9 @@ fn with_every_cache_type() {
 fn on_every_cpu_kernel() {
     let script = [Script::new(&repetitive(3, 150), 30)];
     for kernel in Kernel::available().filter(|&kernel| kernel != Kernel::Reference) {
-        for model in ["dense", "moe", "llama", "fp8", "rare-blocks/model.gguf", "hybrid-moe", "next/model.gguf"] {
+        for model in
+            ["dense", "moe", "llama", "fp8", "rare-blocks/model.gguf", "hybrid-moe", "next/model.gguf", "qwen4"]
+        {
             let spec = spec(model);
             let builder = builder(&spec).options(options(kernel, "f16"));
             let plain = played(builder.load().unwrap(), &script);

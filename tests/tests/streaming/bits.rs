@@ -5,14 +5,15 @@ use tare_engine::{Answer, Draft, Engine, Kernel, Offload, Options, Prompt, Reque
 use tare_formats::Weights;
 use tare_plan::Plan;
 use tare_tests::experts::many_experts;
-use tare_tests::fixtures;
+use tare_tests::{GPT_OSS_MODELS, QWEN4_MODELS, fixtures};
 
 use crate::{bits, builder, streamed, tokens};
 
 #[test]
 fn every_format_gives_the_bits_of_the_mapped_file() {
     let checkpoints = ["moe", "moe-step", "moe-tied", "fp8", "hybrid-moe", "hybrid-fp8", "next"];
-    for model in checkpoints.into_iter().chain(["moe-tied/model.gguf", "blocks/model.gguf", "next/model.gguf"]) {
+    let ggufs = ["moe-tied/model.gguf", "blocks/model.gguf", "next/model.gguf"];
+    for model in [&checkpoints[..], &ggufs, &QWEN4_MODELS[..3], &GPT_OSS_MODELS].concat() {
         let spec = Spec::open(fixtures().join(model)).unwrap();
         let expected = bits(&mut builder(&spec).load().unwrap(), 41);
         for share in [0.0, 1.0] {

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use tare_cpu::attention::{self, BLOCK_QUERIES, FEWEST_IN_A_BLOCK, TILE_TOKENS};
+use tare_cpu::attention::{self, BLOCK_QUERIES, Chosen, FEWEST_IN_A_BLOCK, TILE_TOKENS};
 use tare_cpu::parts::{Bands, Grid};
 use tare_cpu::team::Workers;
-use tare_models::Heads;
+use tare_models::{Heads, IndexHeads};
 use tare_quant::tiers::Pairs;
 use tare_state::{Layer, LayerReader, Projected};
 
@@ -19,6 +19,23 @@ pub(super) struct Fresh<'a> {
     pub values: &'a [f32],
     pub pairs: Pairs,
     pub keep: Keep,
+    /// One for each query head, or none.
+    pub sinks: &'a [f32],
+    /// Each token's row of groups, where an index chooses them.
+    pub chosen: Option<(&'a [f32], IndexHeads)>,
+}
+
+/// The queries of one layer, as the kernels share them out.
+#[derive(Clone, Copy)]
+struct Queries<'a> {
+    heads: Heads,
+    sinks: &'a [f32],
+}
+
+impl<'a> Queries<'a> {
+    fn sinks_of(self, kv_head: usize) -> &'a [f32] {
+        self.sinks.chunks(self.heads.group()).nth(kv_head).unwrap_or_default()
+    }
 }
 
 /// Where a pass of several chunks is cut for attention, whose rounding depends on that.
@@ -52,12 +69,18 @@ pub fn exact_prefix(shared: usize, length: usize) -> usize {
 pub(super) fn feed(workers: &mut Workers, heads: Heads, cache: &mut Layer, fresh: Fresh, partials: &mut [f32]) {
     let width = heads.query_width();
     let rows = fresh.queries.len() / width;
+    let layer = Queries { heads, sinks: fresh.sinks };
     let mut done = 0;
     while done < rows {
         let position = fresh.position + done;
-        let queries = &mut fresh.queries[done * width..];
-        let keys = &fresh.keys[done * heads.key_width()..];
-        let values = &fresh.values[done * heads.value_width()..];
+        // Tokens that see all go apart from those that choose.
+        let choosing = fresh.chosen.filter(|(_, index)| !index.sees_all(position));
+        let seeing_all =
+            fresh.chosen.filter(|_| choosing.is_none()).map(|(_, index)| index.first_choosing() - position);
+        let end = seeing_all.map_or(rows, |count| rows.min(done + count));
+        let queries = &mut fresh.queries[done * width..end * width];
+        let keys = &fresh.keys[done * heads.key_width()..end * heads.key_width()];
+        let values = &fresh.values[done * heads.value_width()..end * heads.value_width()];
         let stored = cache.append(workers, Projected { position, queries, keys, values, pairs: fresh.pairs });
         done += stored;
         // The rows that are wanted, and of those the last ones that attend alone.
@@ -69,20 +92,28 @@ pub(super) fn feed(workers: &mut Workers, heads: Heads, cache: &mut Layer, fresh
             Keep::Trial => (stored, stored),
         };
         let together = Some(wanted - alone).filter(|&rows| rows > 1 && rows * heads.group() >= FEWEST_IN_A_BLOCK);
+        let together = together.filter(|_| choosing.is_none());
         let queries = &mut queries[(stored - wanted) * width..stored * width];
         let (in_blocks, singly) = queries.split_at_mut(together.unwrap_or(0) * width);
         let last_seen = cache.last_row_seen(position + stored - wanted);
         if together.is_some() {
-            blocks(workers, heads, &cache.read(), last_seen, in_blocks);
+            blocks(workers, layer, &cache.read(), last_seen, in_blocks);
         }
         for (last_seen, queries) in (last_seen + together.unwrap_or(0)..).zip(singly.chunks_exact_mut(width)) {
-            single(workers, heads, &cache.read(), last_seen + 1, queries, partials);
+            let length = last_seen + 1;
+            let chosen = choosing.map(|(all, IndexHeads { groups, group_tokens, .. })| Chosen {
+                groups: &all[(last_seen - fresh.position) * groups..][..groups],
+                group_tokens,
+                length,
+            });
+            single(workers, layer, &cache.read(), length, chosen, queries, partials);
         }
     }
 }
 
 /// The first token sees the cache up to row `last_seen`, and each other one a row more.
-fn blocks(workers: &mut Workers, heads: Heads, cache: &LayerReader, last_seen: usize, queries: &mut [f32]) {
+fn blocks(workers: &mut Workers, layer: Queries, cache: &LayerReader, last_seen: usize, queries: &mut [f32]) {
+    let heads = layer.heads;
     let isa = workers.isa;
     let width = heads.query_width();
     let length = last_seen + queries.len() / width;
@@ -90,33 +121,42 @@ fn blocks(workers: &mut Workers, heads: Heads, cache: &LayerReader, last_seen: u
     workers.for_each(Grid::new(queries, width, width / heads.kv, bands).by_column(), |mut tile, scratch| {
         let segments = cache.segments(tile.column, length);
         let position = last_seen + tile.rows().start;
-        attention::attend_block(isa, &mut tile, heads.key_dim, position, &segments, scratch);
+        let sinks = layer.sinks_of(tile.column);
+        attention::attend_block(isa, &mut tile, heads.key_dim, position, &segments, sinks, scratch);
     });
 }
 
-/// Splits each head's first `length` rows among the threads, and merges the parts.
+/// Splits each head's first `length` rows, or those that are chosen, among the threads, and merges the parts.
 fn single(
     workers: &mut Workers,
-    heads: Heads,
+    layer: Queries,
     cache: &LayerReader,
     length: usize,
+    chosen: Option<Chosen>,
     queries: &mut [f32],
     partials: &mut [f32],
 ) {
     let isa = workers.isa;
+    let heads = layer.heads;
     let head_dim = heads.key_dim;
     let group_width = heads.group() * head_dim;
-    let part_tokens = attention::split_tokens(length);
+    let tokens = chosen.map_or(length, Chosen::tokens);
+    let part_tokens = chosen.map_or(attention::split_tokens(length), Chosen::split_tokens);
     let part_words = attention::partial_words(heads.group(), head_dim);
-    let head_words = length.div_ceil(part_tokens) * part_words;
+    let head_words = tokens.div_ceil(part_tokens) * part_words;
     let partials = &mut partials[..heads.kv * head_words];
     workers.for_each(Grid::new(partials, head_words, part_words, Bands::Every(1)), |mut tile, scratch| {
         let queries = &queries[tile.band * group_width..][..group_width];
         let segments = cache.segments(tile.band, length);
-        let part = tile.column * part_tokens..length.min((tile.column + 1) * part_tokens);
-        attention::attend_single(isa, queries, head_dim, &segments, part, tile.row(0), scratch);
+        let part = tile.column * part_tokens..tokens.min((tile.column + 1) * part_tokens);
+        match chosen {
+            None => attention::attend_single(isa, queries, head_dim, &segments, part, tile.row(0), scratch),
+            Some(it) => attention::attend_chosen(isa, queries, head_dim, &segments, (it, part), tile.row(0), scratch),
+        }
     });
-    for (out, partials) in queries.chunks_exact_mut(group_width).zip(partials.chunks_exact(head_words)) {
-        attention::merge(isa, partials, head_dim, out);
+    for (head, (out, partials)) in
+        queries.chunks_exact_mut(group_width).zip(partials.chunks_exact(head_words)).enumerate()
+    {
+        attention::merge(isa, partials, head_dim, layer.sinks_of(head), out);
     }
 }

@@ -3,18 +3,20 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
+use candle_core::Tensor;
 use tare_cpu::elementwise::{add_scaled, sigmoid};
 use tare_cpu::input::Inputs;
 use tare_cpu::matmul::{self, TILE_TOKENS, Tokens, carve};
 use tare_cpu::parts::{Bands, Grid};
 use tare_cpu::team::{TOKENS_A_PART, Workers};
 use tare_formats::Stored;
-use tare_models::{Experts, Router};
+use tare_models::{Experts, Linear, Router};
 use tare_plan::steps::Shared;
 use tare_quant::BlockType;
+use tare_state::host;
 
 use super::buffers::take;
-use super::products::{GateAndUp, Put, gate, gate_tile, multiply, prepare, tiling};
+use super::products::{Gate, GateAndUp, Product, Put, gate, multiply, prepare, tiling};
 use super::rowwise;
 use super::slots::Slots;
 use crate::matrix::Matrix;
@@ -122,14 +124,15 @@ impl<'a> Sorted<'a> {
 pub(super) fn route(
     workers: &mut Workers,
     inputs: &Inputs,
-    matrix: &Matrix,
+    model: &Model,
     router: Router,
     scores: &mut [f32],
     choices: &mut [Choice],
 ) {
-    let experts = matrix.rows();
+    let product = Product::of(model, Linear { weight: router.weight, bias: router.bias });
+    let experts = product.matrix.rows();
     let scores = &mut scores[..choices.len() / router.active * experts];
-    multiply(workers, inputs, [matrix.into()], [scores], Put::Set);
+    multiply(workers, inputs, [product], [scores], Put::Set);
     let parts = (Grid::rows(scores, experts, TOKENS_A_PART), Grid::rows(choices, router.active, TOKENS_A_PART));
     workers.for_each(parts, |(mut scores, mut choices), _| {
         for row in 0..scores.rows().len() {
@@ -144,6 +147,8 @@ pub(super) struct Stacks<'a> {
     pub ids: Experts,
     /// The gate, up and down matrices.
     stacks: [&'a [Matrix]; 3],
+    /// Each is `(experts, rows)`.
+    biases: Option<[&'a Tensor; 3]>,
     /// Where their bytes are, if not in the map.
     slots: Option<&'a Slots>,
 }
@@ -154,7 +159,8 @@ const DOWN: usize = 2;
 
 impl<'a> Stacks<'a> {
     pub fn of(model: &'a Model, ids: Experts) -> Self {
-        Self { ids, stacks: [ids.gate, ids.up, ids.down].map(|id| model.stack(id)), slots: None }
+        let biases = ids.biases.map(|biases| biases.map(|id| model.vector(id)));
+        Self { ids, stacks: [ids.gate, ids.up, ids.down].map(|id| model.stack(id)), biases, slots: None }
     }
 
     pub fn within(self, slots: &'a Slots) -> Self {
@@ -180,16 +186,19 @@ impl<'a> Stacks<'a> {
         self.stacks[GATE].iter().chain(self.stacks[UP]).map(Matrix::kind)
     }
 
-    /// Fills each choice's row of `inner` with `silu(gate) × up`.
+    /// Fills each choice's row of `inner` with its expert's inner activations.
     pub fn gate(self, workers: &mut Workers, inputs: &Inputs, sorted: &Sorted, inner: &mut [f32]) {
         let isa = workers.isa;
         let width = self.stacks[GATE][0].rows();
         let (tile_rows, _) = tiling(workers, width * sorted.active, sorted.tokens.len() / sorted.active);
+        let biases = self.biases.map(|biases| [GATE, UP].map(|matrix| host::read(biases[matrix])));
         workers.for_each(Grid::new(inner, width, tile_rows, Bands::Between(sorted.edges)), |mut tile, scratch| {
             let tokens = Tokens::Listed(&sorted.tokens[tile.rows()]);
-            let both = [GATE, UP].map(|matrix| self.weights(sorted.expert(tile.band), matrix));
+            let expert = sorted.expert(tile.band);
+            let both = [GATE, UP].map(|matrix| self.weights(expert, matrix));
+            let biases = biases.as_ref().map(|both| both.each_ref().map(|all| &all.slice()[expert * width..]));
             let following = self.weights(sorted.expert(tile.band + 1), GATE);
-            gate_tile(isa, both, following, inputs, tokens, &mut tile, scratch);
+            Gate { both, biases, gating: self.ids.gating }.fill(isa, following, inputs, tokens, &mut tile, scratch);
         });
     }
 
@@ -208,6 +217,7 @@ impl<'a> Stacks<'a> {
         let inputs = prepare(workers, inner, columns, None, downs.iter().map(Matrix::kind), buffer);
         let (tile_rows, _) = tiling(workers, width, rows);
         let band = rows.div_ceil(workers.team.members().div_ceil(width.div_ceil(tile_rows)));
+        let biases = self.biases.map(|biases| host::read(biases[DOWN]));
         workers.for_each(Grid::new(out, width, tile_rows, Bands::Every(band)), |mut tile, scratch| {
             let channels = tile.columns();
             let tokens = tile.rows();
@@ -222,7 +232,10 @@ impl<'a> Stacks<'a> {
                     let run = Tokens::Run { first: choices.start - own.start, count: choices.len() };
                     matmul::multiply(isa, down(band), down(band + 1).bytes, &inputs, run, panel, results);
                 }
-                for (choice, results) in choices.zip(&*results) {
+                for (choice, results) in choices.zip(&mut *results) {
+                    if let Some(biases) = &biases {
+                        add_scaled(isa, &biases.slice()[sorted.expert(band) * width..][channels.clone()], 1.0, results);
+                    }
                     let row = sorted.tokens[choice] as usize - tokens.start;
                     add_scaled(isa, results, sorted.weights[choice], tile.row(row));
                 }

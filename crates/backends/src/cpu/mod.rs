@@ -4,6 +4,7 @@ mod attend;
 mod buffers;
 mod delta;
 mod experts;
+mod index;
 mod pass;
 mod products;
 mod readers;
@@ -165,7 +166,7 @@ impl Backend for Cpu {
             let width = matrix.columns();
             let all = &activations[rows.words(model.steps.place(head.input))];
             let wanted = &all[first * width..][..out.len() / matrix.rows() * width];
-            let norm = Some(Normer::of(model, head.norm));
+            let norm = head.norm.map(|norm| Normer::of(model, norm));
             let inputs = prepare(&mut workers, wanted, width, norm, [matrix.kind()], inputs);
             multiply(&mut workers, &inputs, [matrix.into()], [out], Put::Set);
         });

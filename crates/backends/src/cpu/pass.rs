@@ -3,19 +3,20 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use candle_core::Result;
 use tare_cpu::attention::query_scale;
-use tare_cpu::elementwise::{add_scaled, multiply as multiply_values, sigmoid, silu};
+use tare_cpu::elementwise::{add_scaled, multiply as multiply_values};
 use tare_cpu::input::{Inputs, Layout};
 use tare_cpu::team::Workers;
 use tare_models::{Activation, Attention, DeltaRule, Experts, Linear, Norm, Op, Router, Value};
 use tare_plan::steps::{Place, Projections, Shared, Step, Work};
 use tare_quant::tiers::Pairs;
+use tare_state::host;
 
 use super::buffers::{Rows, take};
 use super::experts::{Sorted, Stacks};
 use super::products::{self, GateAndUp, Normer, Product, Put, multiply, prepare};
 use super::rowwise::{self, Turning};
 use super::streamed::{self, Streamed};
-use super::{attend, delta, experts};
+use super::{attend, delta, experts, index};
 use crate::backend::{Feed, Keep};
 use crate::model::Model;
 
@@ -66,10 +67,10 @@ impl Pass<'_> {
                 let pairs = turning.rotary.pairs();
                 self.attend(&attention, result, pairs, feeds, keep);
             }
-            Work::Delta { convolution, rule, norm, .. } => {
+            Work::Delta { convolution, rule, norm, gate, .. } => {
                 let mixed = &mut self.activations[rows.words(place(rule.mixed))];
                 delta::convolve(workers, model, convolution, true, feeds, keep, mixed);
-                self.delta_rule(&rule, Some(Normer::of(model, norm)), result, feeds, keep);
+                self.delta_rule(&rule, Some((Normer::of(model, norm), gate)), result, feeds, keep);
             }
             Work::Output { input, linear, .. } => {
                 let [input, residual] = rows.at(self.activations, [place(input), result]);
@@ -85,6 +86,15 @@ impl Pass<'_> {
                 products::linear(workers, inner, model.matrix(weights.down).into(), self.inputs, residual, Put::Add);
             }
             Work::Routed { norm, router, experts, shared, .. } => self.routed(step, norm, router, experts, shared)?,
+            Work::Blend { gates, streams, factor } => {
+                let [gates, streams, out] = rows.at(self.activations, [place(gates), place(streams), result]);
+                rowwise::blend(workers, gates, streams, factor, out, result.width);
+            }
+            Work::Spread { change, shares, .. } => {
+                let width = place(change).width;
+                let [change, shares, streams] = rows.at(self.activations, [place(change), place(shares), result]);
+                rowwise::spread(workers, change, shares, streams, width);
+            }
             Work::Single(op) => self.single(op, step, feeds, keep)?,
         }
         Ok(())
@@ -107,9 +117,13 @@ impl Pass<'_> {
                 }
             }
             Op::Given => unreachable!("the runner writes given rows"),
-            Op::Norm(_, norm) => {
-                let values = &mut self.activations[rows.words(result)];
-                rowwise::normalize(workers, values, result.width, Normer::of(model, norm));
+            Op::Lookup(table, hashing) => {
+                let out = &mut self.activations[rows.words(result)];
+                rowwise::lookup(workers, model.table(table), &model.program().hashings[hashing], feeds, out)?;
+            }
+            Op::Norm(input, norm) => {
+                let [input, out] = rows.at(self.activations, [place(input), result]);
+                rowwise::normalize(workers, input, out, result.width, Normer::of(model, norm), norm.run);
             }
             Op::Linear(input, linear) => {
                 let [input, out] = rows.at(self.activations, [place(input), result]);
@@ -138,13 +152,31 @@ impl Pass<'_> {
                 );
             }
             Op::Delta(rule) => self.delta_rule(&rule, None, result, feeds, keep),
+            Op::Index(op) => {
+                let values = rows.at(self.activations, [place(op.queries), place(op.keys), result]);
+                index::choose(workers, &op, feeds, values, self.partials);
+            }
+            Op::Average(input, state) => {
+                let [input, out] = rows.at(self.activations, [place(input), result]);
+                delta::average(state, feeds, keep, input, out);
+            }
             Op::Activate(_, activation) => {
-                let activate = match activation {
-                    Activation::Silu => silu,
-                    Activation::Sigmoid => sigmoid,
-                };
                 let values = &mut self.activations[rows.words(result)];
-                rowwise::each(workers, values, result.width, |_, row, _| activate(isa, row));
+                rowwise::each(workers, values, result.width, |_, row, _| rowwise::activate(isa, activation, row));
+            }
+            Op::Repeat(input) | Op::Fold(input) | Op::Total(input) => {
+                let [input, out] = rows.at(self.activations, [place(input), result]);
+                rowwise::map(workers, input, out, result.width, |input, row| match op {
+                    Op::Repeat(_) => row.chunks_mut(input.len()).for_each(|run| run.copy_from_slice(input)),
+                    Op::Fold(_) => {
+                        row.fill(0.0);
+                        input.chunks(result.width).for_each(|run| add_scaled(isa, run, 1.0, row));
+                    }
+                    _ => {
+                        let runs = input.chunks(input.len() / result.width);
+                        row.iter_mut().zip(runs).for_each(|(total, run)| *total = run.iter().sum());
+                    }
+                });
             }
             Op::Select(input, channels) => {
                 let [input, out] = rows.at(self.activations, [place(input), result]);
@@ -154,7 +186,7 @@ impl Pass<'_> {
                 let [left, right, out] = rows.at(self.activations, [place(left), place(right), result]);
                 rowwise::join(workers, left, right, out, result.width);
             }
-            Op::Multiply(_, right) if place(right).width == 1 => {
+            Op::Multiply(_, right) if place(right).width < result.width => {
                 let [factors, out] = rows.at(self.activations, [place(right), result]);
                 rowwise::scale(workers, factors, out);
             }
@@ -173,7 +205,7 @@ impl Pass<'_> {
                 let [input, choices] = rows.at(self.activations, [place(input), result]);
                 let matrix = model.matrix(router.weight);
                 let inputs = prepare(workers, input, matrix.columns(), None, [matrix.kind()], self.inputs);
-                experts::route(workers, &inputs, matrix, router, self.routing, cast_slice_mut(choices));
+                experts::route(workers, &inputs, model, router, self.routing, cast_slice_mut(choices));
             }
             Op::Experts { input, choices, experts } => {
                 let active = place(choices).width / 2;
@@ -191,13 +223,13 @@ impl Pass<'_> {
         Ok(())
     }
 
-    fn project<const N: usize>(&mut self, input: Value, norm: Norm, products: [Linear; N], outputs: &[Value]) {
+    fn project<const N: usize>(&mut self, input: Value, norm: Option<Norm>, products: [Linear; N], outputs: &[Value]) {
         let Self { model, rows, .. } = *self;
         let place = |value| model.steps.place(value);
         let products = products.map(|linear| Product::of(model, linear));
         let kinds = products.iter().map(|product| product.matrix.kind());
         let values = &self.activations[rows.words(place(input))];
-        let norm = Some(Normer::of(model, norm));
+        let norm = norm.map(|norm| Normer::of(model, norm));
         let inputs = prepare(&mut self.workers, values, place(input).width, norm, kinds, self.inputs);
         let outs = rows.at(self.activations, std::array::from_fn(|index| place(outputs[index])));
         multiply(&mut self.workers, &inputs, products, outs, Put::Set);
@@ -224,7 +256,7 @@ impl Pass<'_> {
 
         let mut routing = &mut *self.routing;
         let choices = cast_slice_mut(take(&mut routing, 2 * rows.count * router.active));
-        experts::route(workers, &normed, model.matrix(router.weight), router, routing, choices);
+        experts::route(workers, &normed, model, router, routing, choices);
         let sorted = Sorted::new(choices, stacks.count(), router.active, routing);
         self.streamed.iter_mut().for_each(|streamed| streamed.begin(stacks, &sorted));
         let shared = shared.map(|shared| shared.gate(workers, &normed));
@@ -236,7 +268,14 @@ impl Pass<'_> {
         Ok(())
     }
 
-    fn delta_rule(&mut self, rule: &DeltaRule, norm: Option<Normer>, result: Place, feeds: &mut [Feed], keep: Keep) {
+    fn delta_rule(
+        &mut self,
+        rule: &DeltaRule,
+        norm: Option<(Normer, Activation)>,
+        result: Place,
+        feeds: &mut [Feed],
+        keep: Keep,
+    ) {
         let [mixed, strengths, steps] = [rule.mixed, rule.strengths, rule.steps].map(|it| self.model.steps.place(it));
         let [mixed, strengths, steps, out] = self.rows.at(self.activations, [mixed, strengths, steps, result]);
         let inputs = delta::Inputs { mixed, strengths, steps, keep };
@@ -247,7 +286,10 @@ impl Pass<'_> {
     fn attend(&mut self, attention: &Attention, result: Place, pairs: Pairs, feeds: &mut [Feed], keep: Keep) {
         let heads = attention.heads;
         let [keys, values] = [attention.keys, attention.values].map(|value| self.model.steps.place(value));
-        let [mut queries, mut keys, mut values] = self.rows.at(self.activations, [result, keys, values]);
+        let groups = attention.focus.chosen.map_or(Place::default(), |(groups, _)| self.model.steps.place(groups));
+        let [mut queries, mut keys, mut values, mut groups] =
+            self.rows.at(self.activations, [result, keys, values, groups]);
+        let sinks = attention.focus.sinks.map(|sinks| host::read(self.model.vector(sinks)));
         for feed in feeds {
             for chunk in self.chunks.of(feed.sequence.tokens().len(), feed.tokens.len()) {
                 let fresh = attend::Fresh {
@@ -257,6 +299,11 @@ impl Pass<'_> {
                     values: take(&mut values, chunk.len() * heads.value_width()),
                     pairs,
                     keep,
+                    sinks: sinks.as_ref().map_or(&[], |sinks| sinks.slice()),
+                    chosen: attention
+                        .focus
+                        .chosen
+                        .map(|(_, index)| (&*take(&mut groups, chunk.len() * index.groups), index)),
                 };
                 attend::feed(&mut self.workers, heads, feed.sequence.layer_mut(attention.cache), fresh, self.partials);
             }

@@ -2,12 +2,12 @@
 
 use candle_core::Tensor;
 use tare_cpu::Isa;
-use tare_cpu::elementwise::{add_scaled, gated, rms_norm};
+use tare_cpu::elementwise::{add_scaled, gated, gated_within, rms_norm};
 use tare_cpu::input::{Inputs, Layout};
 use tare_cpu::matmul::{self, TILE_ROWS, TILE_TOKENS, Tokens, carve};
 use tare_cpu::parts::{Bands, Grid, Tile};
 use tare_cpu::team::{TOKENS_A_PART, Workers};
-use tare_models::{Linear, Norm};
+use tare_models::{Gating, Linear, Norm};
 use tare_quant::BlockType;
 use tare_state::host;
 
@@ -154,7 +154,8 @@ pub(super) fn gate(workers: &mut Workers, inputs: &Inputs, weights: GateAndUp, o
     let (tile_rows, band) = tiling(workers, width, out.len() / width);
     workers.for_each(Grid::new(out, width, tile_rows, Bands::Every(band)), |mut tile, scratch| {
         let both = [weights.gate, weights.up].map(Matrix::mapped);
-        gate_tile(isa, both, both[0], inputs, tokens_of(&tile), &mut tile, scratch);
+        let gating = Gate { both, biases: None, gating: Gating::Silu };
+        gating.fill(isa, both[0], inputs, tokens_of(&tile), &mut tile, scratch);
     });
 }
 
@@ -162,25 +163,42 @@ fn tokens_of(tile: &Tile<f32>) -> Tokens<'static> {
     Tokens::Run { first: tile.rows().start, count: tile.rows().len() }
 }
 
-/// Fills one tile of a gated feed-forward's inner activations. `following` is read after the last tile of `both`, which
-/// are the gate and up matrices.
-pub(super) fn gate_tile(
-    isa: Isa,
-    both: [matmul::Matrix; 2],
-    following: matmul::Matrix,
-    inputs: &Inputs,
-    tokens: Tokens,
-    tile: &mut Tile<f32>,
-    scratch: &mut [f32],
-) {
-    let rows = tile.columns();
-    let [gate, up] = both.map(|matrix| matrix.rows(rows.start, rows.len()));
-    let rest = both[0].rows(rows.end, rows.len());
-    let next = if rest.bytes.is_empty() { following.rows(0, rows.len()) } else { rest };
-    let (panel, [gates, ups]) = carve(scratch);
-    matmul::multiply(isa, gate, up.bytes, inputs, tokens, panel, gates);
-    matmul::multiply(isa, up, next.bytes, inputs, tokens, panel, ups);
-    for row in 0..tile.rows().len() {
-        gated(isa, &gates[row], &ups[row], tile.row(row));
+/// What makes a gated feed-forward's inner activations.
+#[derive(Clone, Copy)]
+pub(super) struct Gate<'a> {
+    /// The gate and up matrices, and their biases.
+    pub both: [matmul::Matrix<'a>; 2],
+    pub biases: Option<[&'a [f32]; 2]>,
+    pub gating: Gating,
+}
+
+impl Gate<'_> {
+    /// Fills one tile. `following` is read after the last.
+    pub fn fill(
+        self,
+        isa: Isa,
+        following: matmul::Matrix,
+        inputs: &Inputs,
+        tokens: Tokens,
+        tile: &mut Tile<f32>,
+        scratch: &mut [f32],
+    ) {
+        let rows = tile.columns();
+        let [gate, up] = self.both.map(|matrix| matrix.rows(rows.start, rows.len()));
+        let rest = self.both[0].rows(rows.end, rows.len());
+        let next = if rest.bytes.is_empty() { following.rows(0, rows.len()) } else { rest };
+        let (panel, [gates, ups]) = carve(scratch);
+        matmul::multiply(isa, gate, up.bytes, inputs, tokens, panel, gates);
+        matmul::multiply(isa, up, next.bytes, inputs, tokens, panel, ups);
+        for (row, (gates, ups)) in gates.iter_mut().zip(ups).take(tile.rows().len()).enumerate() {
+            if let Some([of_gate, of_up]) = self.biases {
+                add_scaled(isa, &of_gate[rows.clone()], 1.0, gates);
+                add_scaled(isa, &of_up[rows.clone()], 1.0, ups);
+            }
+            match self.gating {
+                Gating::Silu => gated(isa, gates, ups, tile.row(row)),
+                Gating::Clamped { slope, limit } => gated_within(isa, slope, limit, gates, ups, tile.row(row)),
+            }
+        }
     }
 }

@@ -1,11 +1,15 @@
 //! The light work that takes each token's row by itself.
 
+use std::sync::OnceLock;
+
 use candle_core::{Error, Result};
+use tare_cpu::Isa;
 use tare_cpu::attention::query_scale;
-use tare_cpu::elementwise::{Rotation, rms_norm, rotate};
+use tare_cpu::elementwise::{Rotation, add_gated, add_scaled, rms_norm, rotate, sigmoid, silu};
 use tare_cpu::parts::Grid;
 use tare_cpu::team::{TOKENS_A_PART, Workers};
-use tare_models::Channels;
+use tare_formats::Table;
+use tare_models::{Activation, Channels, Hashing};
 use tare_state::host;
 
 use super::buffers::take;
@@ -44,6 +48,29 @@ pub(super) fn embed_from_disk(workers: &mut Workers, table: &Matrix, feeds: &[Fe
         .map_err(|error| Error::Msg(error.to_string()))
 }
 
+/// Each row is a read from disk, so the threads share out even one token's.
+pub(super) fn lookup(
+    workers: &mut Workers,
+    table: &Table,
+    hashing: &Hashing,
+    feeds: &[Feed],
+    mut out: &mut [f32],
+) -> Result<()> {
+    let heads = hashing.heads.len();
+    let mut failure = OnceLock::new();
+    for Feed { sequence, tokens } in feeds {
+        let held = sequence.tokens();
+        let own = take(&mut out, tokens.len() * heads * table.columns());
+        each(workers, own, table.columns(), |index, row, scratch| {
+            let number = hashing.row(index % heads, held, &tokens[..=index / heads]);
+            if let Err(error) = table.read_row(number, bytemuck::cast_slice_mut(scratch), row) {
+                failure.get_or_init(|| error);
+            }
+        });
+    }
+    failure.take().map_or(Ok(()), |error| Err(Error::msg(error)))
+}
+
 pub(super) fn angles(workers: &mut Workers, rotary: &Rotary, feeds: &[Feed], mut out: &mut [f32]) {
     let width = rotary.turned();
     for feed in feeds {
@@ -53,15 +80,57 @@ pub(super) fn angles(workers: &mut Workers, rotary: &Rotary, feeds: &[Feed], mut
     }
 }
 
-pub(super) fn normalize(workers: &mut Workers, rows: &mut [f32], width: usize, norm: Normer) {
+/// Calls `work` with each row of `input` and of `out`, whose rows are `width` long.
+pub(super) fn map(
+    workers: &mut Workers,
+    input: &[f32],
+    out: &mut [f32],
+    width: usize,
+    work: impl Fn(&[f32], &mut [f32]) + Sync,
+) {
+    let input_width = input.len() / (out.len() / width);
+    each(workers, out, width, |token, row, _| work(&input[token * input_width..][..input_width], row));
+}
+
+pub(super) fn normalize(workers: &mut Workers, input: &[f32], out: &mut [f32], width: usize, norm: Normer, run: usize) {
     let isa = workers.isa;
     let weight = host::read(norm.weight);
     let weight: &[f32] = weight.slice();
-    each(workers, rows, width, |_, row, scratch| {
-        for run in row.chunks_exact_mut(weight.len()) {
-            rms_norm(isa, run, weight, norm.eps, scratch);
-            run.copy_from_slice(&scratch[..weight.len()]);
+    map(workers, input, out, width, |input, row| {
+        for ((values, out), weight) in input.chunks(run).zip(row.chunks_mut(run)).zip(weight.chunks(run).cycle()) {
+            rms_norm(isa, values, weight, norm.eps, out);
         }
+    });
+}
+
+pub(super) fn activate(isa: Isa, activation: Activation, row: &mut [f32]) {
+    let signed_root = |value: f32| if value == 0.0 { 0.0 } else { value.abs().max(1e-6).sqrt() * value.signum() };
+    match activation {
+        Activation::Silu => silu(isa, row),
+        Activation::Sigmoid => sigmoid(isa, row),
+        Activation::Times(factor) => row.iter_mut().for_each(|value| *value *= factor),
+        Activation::SignedRoot => row.iter_mut().for_each(|value| *value = signed_root(*value)),
+    }
+}
+
+/// `out = factor × fold(sigmoid(gates) × streams)`.
+pub(super) fn blend(workers: &mut Workers, gates: &[f32], streams: &[f32], factor: f32, out: &mut [f32], width: usize) {
+    let isa = workers.isa;
+    let all = streams.len() / (out.len() / width);
+    each(workers, out, width, |token, row, _| {
+        row.fill(0.0);
+        for first in (token * all..(token + 1) * all).step_by(width) {
+            add_gated(isa, &gates[first..], &streams[first..], factor, row);
+        }
+    });
+}
+
+/// `streams += repeat(change) × shares`, where a row of `change` is `width` long.
+pub(super) fn spread(workers: &mut Workers, change: &[f32], shares: &[f32], streams: &mut [f32], width: usize) {
+    let isa = workers.isa;
+    let count = streams.len() / change.len();
+    each(workers, streams, width, |index, stream, _| {
+        add_scaled(isa, &change[index / count * width..][..width], shares[index], stream);
     });
 }
 
@@ -83,7 +152,7 @@ pub(super) fn join(workers: &mut Workers, left: &[f32], right: &[f32], out: &mut
     });
 }
 
-/// Multiplies each row by its one factor.
+/// Multiplies each of as many equal runs as there are factors by its own.
 pub(super) fn scale(workers: &mut Workers, factors: &[f32], rows: &mut [f32]) {
     let width = rows.len() / factors.len();
     each(workers, rows, width, |token, row, _| row.iter_mut().for_each(|value| *value *= factors[token]));

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use candle_core::{Result, Tensor};
 use tare_cuda::{BATCH_TOKENS, FEW_TOKENS, HEAD_SIZES, MOST_EXPERTS, MOST_KEY_CHANNELS, MOST_TAPS, UNIT};
-use tare_models::{Heads, Memory, Op, Value};
+use tare_models::{Activation, Focus, Gating, Heads, Memory, Value};
 use tare_plan::steps::{Step, Steps, Work};
 use tare_plan::{Extras, GpuScratch, Placement, Settings};
 use tare_quant::tiers::WINDOW_TOKENS;
@@ -103,7 +103,8 @@ pub fn check_products(model: &Model) -> Result<()> {
         let columns = matrix.columns();
         let sampled = Vec::from_iter((0..matrix.rows()).rev().step_by(matrix.rows().div_ceil(SAMPLED_ROWS)));
         let mut weights = vec![0.0; sampled.len() * columns];
-        sampled.iter().zip(weights.chunks_mut(columns)).for_each(|(&row, out)| matrix.decode_row(row, out));
+        let stored = matrix.gathered()?;
+        sampled.iter().zip(weights.chunks_mut(columns)).for_each(|(&row, out)| stored.decode_row(row, out));
         for tokens in [1, GpuScratch::CHECKED_TOKENS] {
             let inputs = made_up(tokens * columns, tokens);
             let dot = |row: &[f32], input: &[f32]| row.iter().zip(input).map(|(a, b)| a * b).sum::<f32>();
@@ -150,8 +151,7 @@ impl Trial<'_> {
 /// Each step alone in every form, and then attention with its neighbours for many short passes, so that graphs are
 /// replayed and a tiered cache retires a block.
 fn trials<'a>(steps: &'a Steps, placement: Placement, settings: &Settings, most_rows: usize) -> Vec<Trial<'a>> {
-    let is_elsewhere =
-        |step: &Step| matches!(step.work, Work::Single(Op::Embed(_))) || !steps.is_offloaded(step, placement);
+    let is_elsewhere = |step: &Step| step.work.reads_a_table() || !steps.is_offloaded(step, placement);
     let mut passes = PASSES.map(|tokens| tokens.min(most_rows)).to_vec();
     passes.dedup();
     let alone = steps.list.iter().filter(|step| !is_elsewhere(step)).map(std::slice::from_ref);
@@ -182,7 +182,17 @@ impl Cuda {
             step.delta_rule().is_none_or(|rule| rule.heads.key_dim <= MOST_KEY_CHANNELS)
                 && step.convolution().is_none_or(|it| (2..=MOST_TAPS).contains(&model.weight(it.weight).columns()))
         };
-        if let Some(head_dim) = head_dims.find(|head_dim| !HEAD_SIZES.contains(head_dim)) {
+        let is_plain = |step: &Step| match step.work {
+            Work::Attend(attention, _) => attention.focus == Focus::default(),
+            Work::Routed { router, experts, .. } => {
+                router.bias.is_none() && experts.biases.is_none() && experts.gating == Gating::Silu
+            }
+            Work::Delta { gate, .. } => gate == Activation::Silu,
+            _ => true,
+        };
+        if steps.program().head.norm.is_none() || !steps.list.iter().all(is_plain) {
+            Some("one residual stream, attention with no sinks or index, and experts with no biases".into())
+        } else if let Some(head_dim) = head_dims.find(|head_dim| !HEAD_SIZES.contains(head_dim)) {
             Some(format!("a head size among {HEAD_SIZES:?}, not {head_dim}"))
         } else if !steps.list.iter().all(suits) {
             Some(format!("widths that are multiples of {UNIT}, and at most {MOST_EXPERTS} experts"))

@@ -159,7 +159,9 @@ impl Cuda {
             Op::Select(input, Channels { period, first, count }) => (input, Operation::Select { period, first, count }),
             Op::Activate(input, Activation::Silu) => (input, Operation::Silu),
             Op::Activate(input, Activation::Sigmoid) => (input, Operation::Sigmoid),
-            Op::Multiply(left, right) => (left, Operation::Multiply(rows(right))),
+            Op::Multiply(left, right) if [1, rows(left).width].contains(&rows(right).width) => {
+                (left, Operation::Multiply(rows(right)))
+            }
             Op::Add(left, right) => (left, Operation::Add(rows(right))),
             Op::Join(left, right) => (left, Operation::Join(rows(right))),
             _ => return Ok(false),
@@ -172,14 +174,14 @@ impl Cuda {
         let result = step.outputs[0];
         match step.work {
             Work::Single(Op::Embed(table)) => self.write(result, &embedded(model.matrix(table), feeds)),
-            Work::Project { input: source, norm, products } => {
+            Work::Project { input: source, norm: Some(norm), products } => {
                 let outs = step.outputs.iter().map(|output| &self.activations[output]);
                 let products = products.all().iter().zip(outs).map(|(&linear, out)| product(model, linear, out));
                 let normed = input(model, &self.activations[&source], self.rows, norm);
                 self.queue.project(normed, &products.collect::<Result<Vec<_>>>()?)
             }
             Work::Attend(attention, rotation) => self.attend(attention, rotation, result, feeds),
-            Work::Delta { convolution, rule, norm, gates } => {
+            Work::Delta { convolution, rule, norm, gates, .. } => {
                 self.delta(convolution, &rule, norm, [gates, result], feeds)
             }
             Work::Output { residual, input, linear } => {
@@ -195,7 +197,9 @@ impl Cuda {
                 self.add_routed(&residual, RoutedLayer { norm, router, stacks: experts, shared })
             }
             Work::Single(op) if self.elementwise(op, result)? => Ok(()),
-            Work::Single(_) => self.by_portable_path(step, feeds, keep),
+            Work::Single(_) | Work::Project { .. } | Work::Blend { .. } | Work::Spread { .. } => {
+                self.by_portable_path(step, feeds, keep)
+            }
         }
     }
 }
@@ -236,12 +240,13 @@ impl Backend for Cuda {
     fn logits(&mut self, first: usize, out: &mut [f32]) -> Result<()> {
         let model = &*self.model;
         let head = model.program().head;
+        let norm = head.norm.expect("the tuned kernels take no model without one");
         let vocab = model.head().rows();
         let product = Product { matrix: resident(model.head())?, bias: None, out: &self.logits };
         for (first, out) in (first..).step_by(BATCH_TOKENS).zip(out.chunks_mut(BATCH_TOKENS * vocab)) {
             let tokens = out.len() / vocab;
             let rows = self.activations[&head.input].narrow(0, first, tokens)?;
-            self.queue.project(input(model, &rows, tokens, head.norm), &[product])?;
+            self.queue.project(input(model, &rows, tokens, norm), &[product])?;
             self.queue.read(&self.logits, out)?;
         }
         Ok(())

@@ -3,10 +3,10 @@
 use candle_core::{D, DType, Result, Tensor};
 use tare_models::Attention;
 use tare_plan::GpuScratch;
-use tare_quant::tiers::Pairs;
 use tare_state::Layer;
 
 use crate::backend::Feed;
+use crate::model::Model;
 
 /// `(rows, heads × head_dim)` as `(1, heads, rows, head_dim)`.
 pub(super) fn by_head(x: &Tensor, head_dim: usize) -> Result<Tensor> {
@@ -14,7 +14,16 @@ pub(super) fn by_head(x: &Tensor, head_dim: usize) -> Result<Tensor> {
 }
 
 /// Stores each feed's keys and values, as many at a time as its cache has room for, and attends over the cache.
-pub(super) fn attend(op: &Attention, inputs: [&Tensor; 3], pairs: Pairs, feeds: &mut [Feed]) -> Result<Tensor> {
+pub(super) fn attend(
+    model: &Model,
+    op: &Attention,
+    inputs: [&Tensor; 3],
+    chosen: Option<&Tensor>,
+    feeds: &mut [Feed],
+) -> Result<Tensor> {
+    let pairs = model.pairs(op);
+    let sinks = op.focus.sinks.map(|sinks| model.vector(sinks));
+    let chosen = chosen.map(Tensor::to_vec2::<f32>).transpose()?.unwrap_or_default();
     let mut results = Vec::new();
     let mut row = 0;
     for feed in feeds {
@@ -26,7 +35,15 @@ pub(super) fn attend(op: &Attention, inputs: [&Tensor; 3], pairs: Pairs, feeds: 
             let own = |input: &Tensor| by_head(input, op.heads.key_dim)?.narrow(2, row, count)?.contiguous();
             let fresh = [own(inputs[0])?, own(inputs[1])?, own(inputs[2])?];
             cache.put(position, &fresh)?;
-            results.push(over_cache(&fresh[0], cache.last_row_seen(position), cache)?);
+            let is_chosen = |token: usize, key: usize| {
+                op.focus.chosen.is_none_or(|(_, index)| {
+                    let group = key / index.group_tokens;
+                    index.sees_all(position + token)
+                        || group == (position + token + 1) / index.group_tokens
+                        || chosen[row + token].binary_search_by(|it| it.total_cmp(&(group as f32))).is_ok()
+                })
+            };
+            results.push(over_cache(&fresh[0], cache.last_row_seen(position), cache, sinks, is_chosen)?);
             row += count;
             position += count;
         }
@@ -35,20 +52,35 @@ pub(super) fn attend(op: &Attention, inputs: [&Tensor; 3], pairs: Pairs, feeds: 
 }
 
 /// Attention of `(1, heads, rows, head_dim)` queries, of which the first sees the cache up to row
-/// `position` and each other one a row more. The result is `(rows, heads × head_dim)`.
-fn over_cache(queries: &Tensor, position: usize, cache: &Layer) -> Result<Tensor> {
+/// `position` and each other one a row more, as far as `is_chosen` holds of a query's number and a row. The result is
+/// `(rows, heads × head_dim)`.
+fn over_cache(
+    queries: &Tensor,
+    position: usize,
+    cache: &Layer,
+    sinks: Option<&Tensor>,
+    is_chosen: impl Fn(usize, usize) -> bool,
+) -> Result<Tensor> {
     let ((_, heads, rows, head_dim), device) = (queries.dims4()?, queries.device());
     // The query heads that share a KV head go together, as more rows.
     let queries = (queries / (head_dim as f64).sqrt())?.reshape((cache.keys.heads, (), head_dim))?;
     let column = (cache.keys.heads, queries.dim(1)?, 1);
     let mut top = Tensor::full(f32::MIN, column, device)?;
     let (mut total, mut sum) = (Tensor::zeros(column, DType::F32, device)?, queries.zeros_like()?);
+    if let Some(sinks) = sinks {
+        top = sinks.unsqueeze(1)?.repeat((1, rows))?.reshape(column)?;
+        total = total.ones_like()?;
+    }
     for run in cache.runs(position + rows, GpuScratch::TILE_TOKENS) {
+        let sees = |row: usize, key: usize| key <= position + row && is_chosen(row, key);
+        let hidden = |row: usize| run.clone().map(move |key| if sees(row, key) { 0.0 } else { f32::NEG_INFINITY });
+        let mask: Vec<f32> = (0..rows).flat_map(hidden).collect();
+        if !mask.contains(&0.0) {
+            continue;
+        }
         let mut scores = queries.matmul(&cache.keys.held(run.clone())?.squeeze(0)?.t()?)?;
-        if run.end > position + 1 {
-            let hidden =
-                |row: usize| run.clone().map(move |key| if key > position + row { f32::NEG_INFINITY } else { 0.0 });
-            let mask = Tensor::from_vec((0..rows).flat_map(hidden).collect(), (rows, run.len()), device)?;
+        if mask.contains(&f32::NEG_INFINITY) {
+            let mask = Tensor::from_vec(mask, (rows, run.len()), device)?;
             scores = scores.reshape((heads, rows, run.len()))?.broadcast_add(&mask)?.reshape(scores.shape())?;
         }
         let higher = top.maximum(&scores.max_keepdim(D::Minus1)?)?;

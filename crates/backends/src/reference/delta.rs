@@ -1,4 +1,4 @@
-//! The two operations with a recurrent state: a convolution over tokens, and the gated delta rule.
+//! The operations with a recurrent state: a convolution and an average over tokens, and the gated delta rule.
 
 use candle_core::{D, Result, Tensor};
 use candle_nn::ops::sigmoid;
@@ -9,14 +9,34 @@ use crate::model::Model;
 
 pub(super) fn convolve(model: &Model, x: &Tensor, convolution: Convolution, feeds: &mut [Feed]) -> Result<Tensor> {
     let taps = model.vector(convolution.weight);
+    with_past(x, convolution.state, feeds, |inputs, count| {
+        let term = |tap: usize| inputs.narrow(0, tap * convolution.dilation, count)?.broadcast_mul(&taps.get(tap)?);
+        (1..taps.dim(0)?).try_fold(term(0)?, |sum, tap| sum + term(tap)?)
+    })
+}
+
+pub(super) fn average(x: &Tensor, state: usize, feeds: &mut [Feed]) -> Result<Tensor> {
+    with_past(x, state, feeds, |inputs, count| {
+        let tokens = inputs.dim(0)? - count + 1;
+        (1..tokens).try_fold(inputs.narrow(0, 0, count)?, |sum, first| sum + inputs.narrow(0, first, count)?)?
+            / tokens as f64
+    })
+}
+
+/// `work` is given a feed's rows after those that its state holds, and the count of its own.
+fn with_past(
+    x: &Tensor,
+    state: usize,
+    feeds: &mut [Feed],
+    work: impl Fn(&Tensor, usize) -> Result<Tensor>,
+) -> Result<Tensor> {
     let mut results = Vec::new();
     let mut row = 0;
     for feed in feeds {
         let count = feed.tokens.len();
-        let past = &feed.sequence.recurrent_mut(convolution.state).past;
+        let past = &feed.sequence.recurrent_mut(state).past;
         let inputs = Tensor::cat(&[past, &x.narrow(0, row, count)?], 0)?;
-        let term = |tap: usize| inputs.narrow(0, tap, count)?.broadcast_mul(&taps.get(tap)?);
-        results.push((1..taps.dim(0)?).try_fold(term(0)?, |sum, tap| sum + term(tap)?)?);
+        results.push(work(&inputs, count)?);
         past.slice_set(&inputs.narrow(0, count, past.dim(0)?)?.contiguous()?, 0, 0)?;
         row += count;
     }

@@ -1,8 +1,8 @@
 //! Choosing experts, and running the chosen ones.
 
 use candle_core::{Device, Result, Tensor};
-use candle_nn::ops::softmax_last_dim;
-use tare_models::{Experts, Router};
+use candle_nn::ops::{sigmoid, softmax_last_dim};
+use tare_models::{Experts, Gating, Router};
 
 use super::products::Products;
 use crate::model::Model;
@@ -11,6 +11,7 @@ use crate::model::Model;
 pub(super) fn route(model: &Model, x: &Tensor, router: Router) -> Result<Tensor> {
     // Rounded scores would change the choice wherever two are close.
     let scores = Products::Exact.multiply(x, model.matrix(router.weight))?;
+    let scores = router.bias.map_or(Ok(scores.clone()), |bias| scores.broadcast_add(model.vector(bias)))?;
     let mut choices = Vec::new();
     for shares in softmax_last_dim(&scores)?.to_vec2::<f32>()? {
         let mut chosen: Vec<usize> = (0..shares.len()).collect();
@@ -37,12 +38,26 @@ pub(super) fn mix(model: &Model, products: Products, x: &Tensor, choices: &Tenso
     let inputs = x.index_select(&rows, 0)?;
 
     let results = sorted.chunk_by(|&a, &b| experts[a] == experts[b]).map(|own| {
-        let product = |x: &Tensor, stack| products.multiply(x, &model.stack(stack)[experts[own[0]]]);
+        let expert = experts[own[0]];
+        let [gate, up, down] = [0, 1, 2].map(|matrix| {
+            move |x: &Tensor| {
+                let y = products.multiply(x, &model.stack([stacks.gate, stacks.up, stacks.down][matrix])[expert])?;
+                stacks
+                    .biases
+                    .map_or(Ok(y.clone()), |biases| y.broadcast_add(&model.vector(biases[matrix]).get(expert)?))
+            }
+        });
         let x = inputs.narrow(0, places[own[0]] as usize, own.len())?;
-        product(&(product(&x, stacks.gate)?.silu()? * product(&x, stacks.up)?)?, stacks.down)
+        down(&gated(stacks.gating, gate(&x)?, up(&x)?)?)
     });
     let results = Tensor::cat(&results.collect::<Result<Vec<_>>>()?, 0)?;
     let results = results.index_select(&Tensor::new(&places[..], x.device())?, 0)?;
     let weights = Tensor::from_vec(weights, (tokens, 1, active), x.device())?;
     weights.matmul(&results.reshape((tokens, active, ()))?)?.squeeze(1)
+}
+
+fn gated(gating: Gating, gate: Tensor, up: Tensor) -> Result<Tensor> {
+    let Gating::Clamped { slope, limit } = gating else { return gate.silu()? * up };
+    let gate = gate.minimum(limit)?;
+    (sigmoid(&(&gate * f64::from(slope))?)? * gate)? * (up.clamp(-limit, limit)? + 1.0)?
 }

@@ -4,6 +4,7 @@
 mod attention;
 mod delta;
 mod experts;
+mod index;
 mod products;
 
 use std::collections::HashMap;
@@ -12,7 +13,7 @@ use std::sync::Arc;
 use candle_core::{Device, Error, Result, Tensor};
 use candle_nn::ops::{rms_norm, sigmoid};
 use candle_nn::rotary_emb::{rope, rope_i};
-use tare_models::{Activation, Channels, Linear, Norm, Op, Value, WeightId};
+use tare_models::{Activation, Channels, Hashing, Linear, Node, Norm, Op, Value, WeightId};
 use tare_plan::steps::Step;
 
 pub use self::products::Products;
@@ -37,25 +38,34 @@ impl Reference {
         Self { model, device, products, values: HashMap::new(), positions: Vec::new(), angles: HashMap::new() }
     }
 
-    fn compute(&mut self, op: Op, feeds: &mut [Feed]) -> Result<Tensor> {
+    fn compute(&mut self, Node { op, width, .. }: Node, feeds: &mut [Feed]) -> Result<Tensor> {
         match op {
             Op::Embed(table) => self.embed(table, feeds),
+            Op::Lookup(table, hashing) => self.lookup(table, &self.model.program().hashings[hashing], feeds),
             Op::Given => unreachable!("the runner writes given rows"),
             Op::Norm(input, norm) => normed(&self.model, self.get(input)?, norm),
             Op::Linear(input, linear) => self.linear(self.get(input)?, linear),
             Op::Rotate(input, rotary) => self.rotate(input, rotary),
             Op::Attend(op) => {
                 let inputs = [self.get(op.queries)?, self.get(op.keys)?, self.get(op.values)?];
-                attention::attend(&op, inputs, self.model.pairs(&op), feeds)
+                let chosen = op.focus.chosen.map(|(groups, _)| self.get(groups)).transpose()?;
+                attention::attend(&self.model, &op, inputs, chosen, feeds)
             }
+            Op::Index(op) => index::choose(&op, self.get(op.queries)?, self.get(op.keys)?, feeds),
+            Op::Average(input, state) => delta::average(self.get(input)?, state, feeds),
             Op::Convolve(input, convolution) => delta::convolve(&self.model, self.get(input)?, convolution, feeds),
             Op::Delta(rule) => {
                 let inputs = [self.get(rule.mixed)?, self.get(rule.strengths)?, self.get(rule.steps)?];
                 delta::rule(&self.model, &rule, inputs, feeds)
             }
-            Op::Activate(input, Activation::Silu) => self.get(input)?.silu(),
-            Op::Activate(input, Activation::Sigmoid) => sigmoid(self.get(input)?),
-            Op::Multiply(left, right) => self.get(left)?.broadcast_mul(self.get(right)?),
+            Op::Activate(input, activation) => activated(self.get(input)?, activation),
+            Op::Multiply(left, right) => {
+                let factors = self.get(right)?;
+                in_runs(self.get(left)?, factors.dim(1)?)?.broadcast_mul(&factors.unsqueeze(2)?)?.flatten_from(1)
+            }
+            Op::Repeat(input) => self.get(input)?.repeat((1, width / self.get(input)?.dim(1)?))?.contiguous(),
+            Op::Fold(input) => in_runs(self.get(input)?, self.get(input)?.dim(1)? / width)?.sum(1),
+            Op::Total(input) => in_runs(self.get(input)?, width)?.sum(2),
             Op::Select(input, channels) => select(self.get(input)?, channels),
             Op::Join(left, right) => Tensor::cat(&[self.get(left)?, self.get(right)?], 1)?.contiguous(),
             Op::Add(left, right) => self.get(left)? + self.get(right)?,
@@ -69,6 +79,22 @@ impl Reference {
     fn embed(&self, table: WeightId, feeds: &[Feed]) -> Result<Tensor> {
         let table = self.model.matrix(table);
         Tensor::from_vec(embedded(table, feeds), ((), table.columns()), &self.device)
+    }
+
+    fn lookup(&self, table: WeightId, hashing: &Hashing, feeds: &[Feed]) -> Result<Tensor> {
+        let table = self.model.table(table);
+        let mut buffer = vec![0; 4 * table.columns()];
+        let mut row = vec![0.0; table.columns()];
+        let mut rows = Vec::<f32>::new();
+        for Feed { sequence, tokens } in feeds {
+            for (token, head) in (0..tokens.len()).flat_map(|token| (0..hashing.heads.len()).map(move |it| (token, it)))
+            {
+                let number = hashing.row(head, sequence.tokens(), &tokens[..=token]);
+                table.read_row(number, &mut buffer, &mut row).map_err(Error::msg)?;
+                rows.extend(&row);
+            }
+        }
+        Tensor::from_vec(rows, ((), hashing.heads.len() * table.columns()), &self.device)
     }
 
     fn linear(&self, x: &Tensor, linear: Linear) -> Result<Tensor> {
@@ -108,6 +134,20 @@ impl Reference {
     }
 }
 
+/// `(rows, width)` as `(rows, runs, width ÷ runs)`.
+fn in_runs(x: &Tensor, runs: usize) -> Result<Tensor> {
+    x.reshape((x.dim(0)?, runs, ()))
+}
+
+fn activated(x: &Tensor, activation: Activation) -> Result<Tensor> {
+    match activation {
+        Activation::Silu => x.silu(),
+        Activation::Sigmoid => sigmoid(x),
+        Activation::Times(factor) => x * f64::from(factor),
+        Activation::SignedRoot => x.abs()?.maximum(1e-6)?.sqrt()? * x.sign()?,
+    }
+}
+
 fn select(x: &Tensor, Channels { period, first, count }: Channels) -> Result<Tensor> {
     let rows = x.dim(0)?;
     x.reshape((rows, (), period))?.narrow(2, first, count)?.force_contiguous()?.reshape((rows, ()))
@@ -129,7 +169,11 @@ pub(crate) fn embedded(table: &Matrix, feeds: &[Feed]) -> Vec<f32> {
 
 pub(crate) fn normed(model: &Model, x: &Tensor, norm: Norm) -> Result<Tensor> {
     let weight = model.vector(norm.weight);
-    rms_norm(&x.contiguous()?.reshape(((), weight.elem_count()))?, weight, norm.eps)?.reshape(x.shape())
+    let runs = x.contiguous()?.reshape(((), norm.run))?;
+    if weight.elem_count() == norm.run {
+        return rms_norm(&runs, weight, norm.eps)?.reshape(x.shape());
+    }
+    rms_norm(&runs, &weight.narrow(0, 0, norm.run)?.ones_like()?, norm.eps)?.reshape(x.shape())?.broadcast_mul(weight)
 }
 
 impl Backend for Reference {
@@ -142,7 +186,7 @@ impl Backend for Reference {
 
     fn run(&mut self, step: &Step, feeds: &mut [Feed], _: Keep) -> Result<()> {
         for &value in &step.ops {
-            let rows = self.compute(self.model.program().node(value).op, feeds)?;
+            let rows = self.compute(self.model.program().node(value).clone(), feeds)?;
             self.set(value, rows);
         }
         self.values.retain(|value, _| step.live.contains(value) || step.outputs.contains(value));
@@ -166,7 +210,8 @@ impl Backend for Reference {
     fn logits(&mut self, first: usize, out: &mut [f32]) -> Result<()> {
         let head = self.model.program().head;
         let rows = self.get(head.input)?.narrow(0, first, out.len() / self.model.head().rows())?;
-        let logits = self.products.multiply(&normed(&self.model, &rows, head.norm)?, self.model.head())?;
+        let rows = head.norm.map_or(Ok(rows.clone()), |norm| normed(&self.model, &rows, norm))?;
+        let logits = self.products.multiply(&rows, self.model.head())?;
         out.copy_from_slice(&logits.flatten_all()?.to_vec1()?);
         Ok(())
     }

@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde_json::json;
@@ -127,8 +127,10 @@ fn print_json(
 ) -> Result<()> {
     let formula = &plan.cache;
     let cost = Cost::so_far(engine, check.tokens);
-    let layers = check.layers.iter().zip(sequence.layer_kinds()).map(|(layer, kind)| {
+    let kinds = sequence.layer_kinds();
+    let layers = izip!(&check.layers, kinds, LayerKind::layer_numbers(kinds)).map(|(layer, kind, number)| {
         json!({
+            "layer": number,
             "kind": kind.name(),
             "k_shape": layer.k_shape,
             "v_shape": layer.v_shape,
@@ -184,7 +186,11 @@ fn formula_table(formula: &CacheFormula, check: &CacheCheck) -> Result<String> {
             let bytes = (term.layers * term.heads) as u64 * (values as f64 * value_bytes) as u64 * times;
             let mut row = vec![name];
             row.extend([term.layers, term.heads, values].map(|factor| factor.to_string()));
-            let times = if term.held == Held::State { "once".into() } else { count(times) };
+            let times = match term.held {
+                Held::State => "once".into(),
+                Held::Index => format!("{} groups of {}", count(times), term.row_tokens),
+                _ => count(times),
+            };
             row.extend([value_bytes.to_string(), times, count(bytes)]);
             rows.push(row);
         }
@@ -201,13 +207,16 @@ fn live_table(check: &CacheCheck, kinds: &[LayerKind]) -> String {
         let layer = &check.layers[index];
         (kinds[index].name(), layer.on_gpu, &layer.k_shape, &layer.v_shape, layer.used_bytes, layer.allocated_bytes)
     };
+    let numbers = LayerKind::layer_numbers(kinds);
     let rows = (0..kinds.len()).unique_by(|&index| key(index)).map(|first| {
-        let equal = Vec::from_iter((0..kinds.len()).filter(|&index| key(index) == key(first)));
+        let equal =
+            Vec::from_iter((0..kinds.len()).filter(|&index| key(index) == key(first)).map(|index| numbers[index]));
         let layer = &check.layers[first];
         let kind =
             if kinds[first] == LayerKind::Attention { String::new() } else { format!(", {}", kinds[first].name()) };
         let name = format!("{}{kind}{}", layer_names(&equal), if layer.on_gpu { ", GPU" } else { "" });
-        let [keys, values] = [&layer.k_shape, &layer.v_shape].map(|shape| format!("{shape:?}"));
+        let [keys, values] = [&layer.k_shape, &layer.v_shape]
+            .map(|shape| if shape.iter().all(|&size| size == 0) { String::new() } else { format!("{shape:?}") });
         let all = |bytes: u64| count(bytes * equal.len() as u64);
         [
             name,

@@ -32,7 +32,7 @@ pub struct Args {
     /// The file to write. An old one is replaced only once the new one is whole
     #[arg(value_name = "OUT.gguf")]
     out: PathBuf,
-    /// F32, F16, BF16, Q8_0, Q6_K, Q5_K_M, Q5_0, Q4_K_M or Q4_0
+    /// F32, F16, BF16, Q8_0, Q6_K, Q5_K_M, Q5_0, Q4_K_M, Q4_0 or MXFP4_MOE
     #[arg(long = "type", value_name = "T")]
     mix: Mix,
 }

@@ -46,7 +46,7 @@ pub struct Args {
     /// Ask it to think first, where that is not its habit, as in Qwen3.5-0.8B and 2B
     #[arg(long, conflicts_with = "no_think")]
     think: bool,
-    /// How hard to think, for a template that asks: Qwen3.8 takes low, medium and xhigh
+    /// How hard to think, for a template that asks: Qwen3.8 takes low, medium and xhigh, and gpt-oss low, medium and high
     #[arg(long, value_name = "LEVEL", conflicts_with_all = ["no_think", "raw"])]
     reasoning_effort: Option<String>,
     /// Stop after this many tokens, thinking included [default: when the model ends or the cache is full]

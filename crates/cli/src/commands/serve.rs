@@ -112,7 +112,7 @@ impl Args {
                 engine.device()
             ));
             if plan.sequence_snapshot_bytes() > 0 {
-                let (snapshots, each) = (plan.extras().snapshots, size(plan.state_bytes()));
+                let (snapshots, each) = (plan.extras().snapshots, size(plan.one_snapshot_bytes()));
                 output::note(format!("{id}: {slots} × {snapshots} snapshots at {each} each (computed)"));
             }
             rows.push(json!({"id": id, "slots": slots, "context": context, "kv": cache_choice::name(plan.cache_formats()), "cache_tokens": pool.tokens(), "snapshot_bytes": plan.snapshot_bytes(), "expert_cache_bytes": plan.expert_cache_bytes()}));

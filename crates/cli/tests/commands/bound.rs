@@ -43,12 +43,26 @@ fn with_every_cache_full_the_peak_is_under_the_plan_and_near_it() {
         "model_type": "qwen3_5_text", "num_hidden_layers": 4, "linear_num_key_heads": 4, "linear_num_value_heads": 32,
         "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4,
     });
+    let indexed = json!({
+        "model_type": "qwen4_moe_text", "num_hidden_layers": 16, "full_attention_interval": 2, "num_experts": 2,
+        "num_experts_per_tok": 1, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, "eos_token_id": 1,
+        "linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_key_head_dim": 16, "linear_value_head_dim": 16,
+        "linear_conv_kernel_dim": 4, "indexer_head_dim": 256, "indexer_compress_ratio": 2, "indexer_budget": 64,
+        "ple_layer_ids": [1], "head_dim": 32,
+    });
+    let rings = json!({
+        "model_type": "gpt_oss", "num_hidden_layers": 8, "num_attention_heads": 16, "num_local_experts": 2,
+        "num_experts_per_tok": 1, "sliding_window": 64,
+        "rope_scaling": {"rope_type": "yarn", "factor": 2, "original_max_position_embeddings": 512},
+    });
     // The last layer's feed-forward takes only the rows that need logits. With bf16 weights, a processor that multiplies
     // that type would leave half of the planned inputs untouched.
     let wide = json!({"intermediate_size": 32_768, "num_hidden_layers": 2, "torch_dtype": "float16"});
     for (part, shape, flags) in [
         ("kv", &hybrid, "-c 16 --slots 8 --snapshots 0"),
         ("snapshot", &hybrid, "-c 16 --slots 2 --snapshots 5"),
+        ("kv", &indexed, "-c 1024 --slots 8 --snapshots 0 --chunk 16"),
+        ("snapshot", &rings, "-c 80 --slots 2 --snapshots 5"),
         ("kv", &heads, "-c 64 --slots 8"),
         ("kv", &heads, "-c 96 --slots 8 --kv q8_0"),
         ("kv", &heads, "-c 256 --slots 2 --kv t4"),

@@ -105,7 +105,7 @@ impl<T: Task> Slot<T> {
         } else if shared >= self.lasting_tokens && prompt.len() > self.prompt_tokens {
             // The same conversation, a turn later.
             shared.min(prompt.len() - 1)
-        } else if pool.is_recurrent() {
+        } else if pool.has_fixed_state() {
             shared.min(prompt.len() - 1)
         } else {
             exact_prefix(shared, prompt.len())

@@ -62,6 +62,7 @@ impl Speculator {
         }
         let guesser = plan.guesser().map(|plan| {
             let weights = if plan.is_predictor { weights.predictor() } else { Weights::map(&plan.spec) }?;
+            let weights = if weights.are_woven() { weights.holding(|it| it.role.is_resident())? } else { weights };
             Guesser::load(plan, &weights, isa, threads.map_or_else(|| Threads::start(plan.settings.threads), Ok)?)
         });
         Ok(Some(Self {

@@ -1,6 +1,7 @@
 //! A transformers checkpoint (safetensors beside a `config.json`), or a config alone, read into a [`Spec`].
 
 mod file_names;
+mod hashing;
 mod implied;
 mod packing;
 mod passed_over;
@@ -28,6 +29,7 @@ pub(crate) fn describe(opener: &Opener, Checkpoint { entry, files, tensors }: Ch
         }
         None => spec.incomplete = Some(format!("there is no {CONFIG} beside it")),
     }
+    hashing::take_stored(&mut spec)?;
     // sentence-transformers keeps there how a text's states become one.
     if let Some(model) = spec.description().filter(|model| model.shape.pooling.is_some())
         && let Some(stream) = optional(opener.open(&entry.sibling("1_Pooling/config.json")?))?

@@ -77,12 +77,14 @@ fn carry_over(source: &Location, writer: &mut Writer) -> Result<()> {
 }
 
 fn beyond_llama_cpp(model: &Description, export: &Export) -> Option<&'static str> {
-    if model.caches().any(|(_, heads)| heads.window.is_some()) {
+    let states = |wanted| export.keys.iter().any(|(key, _)| *key == wanted);
+    if !states("attention.sliding_window") && model.caches().any(|(_, heads)| heads.window.is_some()) {
         return Some("a sliding window in this architecture");
     }
-    match model.shape.rope.as_ref()?.scaling {
+    match export.shape.rope.as_ref()?.scaling {
         RopeScaling::Yarn { factor, beta_fast, beta_slow, attention_factor, truncate, .. } => {
-            let is_usual = (beta_fast, beta_slow, truncate) == (32.0, 1.0, true)
+            let is_usual = (beta_fast, beta_slow) == (32.0, 1.0)
+                && (truncate || states("rope.scaling.yarn_truncate"))
                 && (attention_factor - yarn_scale(factor, 1.0)).abs() < 1e-6;
             (!is_usual).then_some("YaRN with settings beyond its factor")
         }
@@ -137,6 +139,8 @@ fn put_shape(Export { architecture, shape, keys, .. }: &Export, writer: &mut Wri
         match value {
             Key::Count(count) => writer.put(key, &(*count as u32)),
             Key::Counts(counts) => writer.put(key, &Vec::from_iter(counts.iter().map(|&count| count as i32))),
+            Key::Wide(numbers) => writer.put(key, numbers),
+            Key::Flag(flag) => writer.put(key, flag),
             Key::Flags(flags) => writer.put(key, flags),
         }
     }

@@ -9,6 +9,7 @@ pub mod mistral;
 pub mod mixtral;
 pub mod qwen2;
 pub mod qwen3;
+pub mod qwen4;
 pub mod qwen_hybrid;
 pub mod unknown;
 
@@ -20,6 +21,9 @@ pub static ALL: &[&Family] = &[
     &qwen_hybrid::DENSE,
     &qwen_hybrid::MOE,
     &qwen_hybrid::NEXT,
+    &qwen4::FLASH_NEXT,
+    &qwen4::DENSE,
+    &qwen4::MOE,
     &qwen2::FAMILY,
     &llama::FAMILY,
     &mistral::FAMILY,

@@ -12,9 +12,10 @@ use crate::export::{Export, Key, Origin};
 use crate::family::Family;
 use crate::headers::{Config, GgufHeader};
 use crate::names::{
-    ATTENTION_NORM, CONVOLUTION, DECAY, KEY, KEY_NORM, Name, OUTPUT, QKV, QUERY, QUERY_NORM, SHARED, STEP_BIAS, VALUE,
+    ATTENTION_NORM, CONVOLUTION, DECAY, KEY, KEY_NORM, Name, OUTPUT, POST_ATTENTION_NORM, QKV, QUERY, QUERY_NORM,
+    SHARED, STEP_BIAS, VALUE,
 };
-use crate::program::Value;
+use crate::program::{Focus, Value};
 use crate::shape::{DeltaHeads, DeltaLayout, FeedForward, Heads, Layer, Mixer, Shape};
 use crate::vision::{Encoder, linear, norm};
 use crate::weight::{Change, Weight};
@@ -31,7 +32,6 @@ const JOINED_SCALARS: Name = Name("ssm_ba.weight", "linear_attn.in_proj_ba.weigh
 /// Only in a GGUF: one matrix under another.
 const MERGED_INPUTS: Name = Name("attn_qkv_gate.weight", "");
 const MERGED_SCALARS: Name = Name("ssm_beta_alpha.weight", "");
-const FEED_FORWARD_NORM: Name = Name("post_attention_norm.weight", "post_attention_layernorm.weight");
 const SHARED_SCALE: Name = Name("ffn_gate_inp_shexp.weight", "mlp.shared_expert_gate.weight");
 /// The prediction layer's, without `nextn.` and with `model.` for `mtp.`.
 const TOKEN_NORM: Name = Name("enorm.weight", "model.pre_fc_norm_embedding.weight");
@@ -72,7 +72,7 @@ pub static NEXT: Family = Family {
     export: Some(|shape| export("qwen3next", shape, NEXT_IN_GGUF)),
 };
 
-const TILED: DeltaLayout = DeltaLayout { joins_inputs: false, joins_scalars: false, tiles_heads: true };
+pub(super) const TILED: DeltaLayout = DeltaLayout { joins_inputs: false, joins_scalars: false, tiles_heads: true };
 const NEXT_IN_GGUF: DeltaLayout = DeltaLayout { joins_inputs: false, joins_scalars: true, tiles_heads: false };
 
 fn write(p: &Writer) {
@@ -93,31 +93,37 @@ fn write_predictor(p: &Writer) {
 fn layers(p: &Writer, mut residual: Value) -> Value {
     for (p, layer) in p.layers() {
         let x = p.norm(residual, ATTENTION_NORM);
-        let mixed = match p.shape.delta(layer) {
-            Some((heads, taps)) => delta_net(&p, x, heads, taps, p.recurrent_state(layer.mixer)),
-            None => gated_attention(&p, x, p.heads(layer)),
-        };
-        residual = p.add(residual, mixed);
-
-        let x = p.norm(residual, FEED_FORWARD_NORM);
-        let mut change = feed_forward(&p, x, layer.feed_forward);
-        if layer.shared_width > 0 {
-            let shared = gated(&p, x, SHARED, layer.shared_width);
-            change = p.add(change, p.multiply(shared, p.sigmoid(p.linear(x, SHARED_SCALE, 1, false))));
-        }
-        residual = p.add(residual, change);
+        residual = p.add(residual, mixer(&p, x, layer, Focus::default()));
+        let x = p.norm(residual, POST_ATTENTION_NORM);
+        residual = p.add(residual, feed_forward_with_shared(&p, x, layer));
     }
     residual
 }
 
-fn gated_attention(p: &Writer, x: Value, heads: Heads) -> Value {
+pub(super) fn mixer(p: &Writer, x: Value, layer: &Layer, focus: Focus) -> Value {
+    match p.shape.delta(layer) {
+        Some((heads, taps)) => delta_net(p, x, heads, taps, p.recurrent_state(layer.mixer)),
+        None => gated_attention(p, x, p.heads(layer), focus),
+    }
+}
+
+pub(super) fn feed_forward_with_shared(p: &Writer, x: Value, layer: &Layer) -> Value {
+    let change = feed_forward(p, x, layer.feed_forward);
+    if layer.shared_width == 0 {
+        return change;
+    }
+    let shared = gated(p, x, SHARED, layer.shared_width);
+    p.add(change, p.multiply(shared, p.sigmoid(p.linear(x, SHARED_SCALE, 1, false))))
+}
+
+fn gated_attention(p: &Writer, x: Value, heads: Heads, focus: Focus) -> Value {
     let Shape { hidden, biases, .. } = *p.shape;
     let widths = [(QUERY, 2 * heads.query_width()), (KEY, heads.key_width()), (VALUE, heads.value_width())];
     let [q_and_gates, k, v] = p.linears(x, widths, QKV, biases.qkv);
     let [q, gates] = p.deal(q_and_gates, heads.queries, [heads.key_dim; 2]);
     let q = p.rotate(p.norm_heads(q, QUERY_NORM, heads.key_dim), heads.key_dim);
     let k = p.rotate(p.norm_heads(k, KEY_NORM, heads.key_dim), heads.key_dim);
-    let mixed = p.attend(q, k, v, heads);
+    let mixed = p.attend_with(focus, [q, k, v], heads);
     p.linear(p.multiply(mixed, p.sigmoid(gates)), OUTPUT, hidden, biases.output)
 }
 
@@ -127,7 +133,7 @@ fn delta_net(p: &Writer, x: Value, heads: DeltaHeads, taps: usize, state: usize)
     let qkv = p.silu(p.convolve(qkv, taps, state));
     let mixed = p.delta_rule(qkv, strengths, steps, heads, state);
     let mixed = p.with_norms(Change::Same).norm_heads(mixed, DELTA_NORM, heads.value_dim);
-    p.linear(p.multiply(mixed, p.silu(gates)), DELTA_OUTPUT, p.shape.hidden, false)
+    p.linear(p.multiply(mixed, p.activate(gates, p.shape.delta_gate)), DELTA_OUTPUT, p.shape.hidden, false)
 }
 
 fn delta_inputs(p: &Writer, x: Value, heads: DeltaHeads) -> [Value; 2] {
@@ -154,8 +160,17 @@ fn delta_scalars(p: &Writer, x: Value, heads: DeltaHeads) -> [Value; 2] {
 
 /// `normalizes` is whether the chosen experts' weights sum to one.
 fn from_config(config: &Config, normalizes: bool) -> Result<Shape> {
-    let mut shape = config.partly_turned_shape(0.25, |index| {
-        let listed = config.layer_type(index, &["full_attention", "linear_attention"])?;
+    let mut shape = decoder_in_config(config, 0.25, &["full_attention", "linear_attention"], normalizes)?;
+    if let Some(gate) = config.keys.text("output_gate_type")?.filter(|name| !matches!(*name, "silu" | "swish")) {
+        shape.obstacles.push(format!("`output_gate_type` `{gate}` is not supported"));
+    }
+    Ok(shape)
+}
+
+/// `turned_share` stands in for `partial_rotary_factor`, and `kinds` are those that `layer_types` may list.
+pub(super) fn decoder_in_config(config: &Config, turned_share: f64, kinds: &[&str], normalizes: bool) -> Result<Shape> {
+    let mut shape = config.partly_turned_shape(turned_share, |index| {
+        let listed = config.layer_type(index, kinds)?;
         let mixer = delta_in_config(config, index, listed)?.map_or_else(|| config.attention(None), Ok)?;
         let mut layer = Layer { mixer, feed_forward: config.experts_or_dense(index)?, shared_width: 0 };
         if let FeedForward::Routed { normalize, .. } = &mut layer.feed_forward {
@@ -167,9 +182,6 @@ fn from_config(config: &Config, normalizes: bool) -> Result<Shape> {
     shape.biases = config.attention_biases(false)?;
     if config.keys.flag("attn_output_gate")? == Some(false) {
         shape.obstacles.push("attention without a gate (`attn_output_gate` false) is not supported".into());
-    }
-    if let Some(gate) = config.keys.text("output_gate_type")?.filter(|name| !matches!(*name, "silu" | "swish")) {
-        shape.obstacles.push(format!("`output_gate_type` `{gate}` is not supported"));
     }
     if let Some(encoder @ Encoder { hidden, patch, .. }) = Encoder::of(config.outer)? {
         let pixels = 3 * encoder.size("temporal_patch_size", 64, 2)? * patch * patch;
@@ -202,7 +214,7 @@ pub(super) fn delta_in_config(config: &Config, index: usize, listed: Option<&str
     }))
 }
 
-fn from_gguf(gguf: &GgufHeader, delta_layout: DeltaLayout) -> Result<Shape> {
+pub(super) fn from_gguf(gguf: &GgufHeader, delta_layout: DeltaLayout) -> Result<Shape> {
     let shape = gguf.partly_turned_shape(|index| {
         let mixer = delta_in_gguf(gguf, index, 4)?.map_or_else(|| gguf.attention(index, None), Ok)?;
         let shared_rows = gguf.tensor(SHARED[0], Some(index)).and_then(|matrix| matrix.shape.first());
@@ -244,7 +256,11 @@ pub(super) fn delta_in_gguf(gguf: &GgufHeader, index: usize, interval: usize) ->
     }))
 }
 
-fn export(architecture: &'static str, shape: &Shape, delta_layout: DeltaLayout) -> Result<Export, &'static str> {
+pub(super) fn export(
+    architecture: &'static str,
+    shape: &Shape,
+    delta_layout: DeltaLayout,
+) -> Result<Export, &'static str> {
     let (heads, taps) =
         shape.layers.iter().find_map(|layer| shape.delta(layer)).ok_or("a hybrid of attention alone")?;
     let recurrent: Vec<bool> = shape.layers.iter().map(|layer| shape.delta(layer).is_some()).collect();

@@ -147,7 +147,7 @@ impl GgufHeader<'_> {
     }
 
     /// A key that holds one number for all layers, or a list with one for each.
-    fn per_layer(&self, key: &str, most: usize, layer: usize) -> Result<Option<usize>> {
+    pub(crate) fn per_layer(&self, key: &str, most: usize, layer: usize) -> Result<Option<usize>> {
         let too_short = || self.keys.wrong(key, "a list as long as the layers");
         match self.keys.counts(key, most)?.as_deref() {
             None => Ok(None),
@@ -173,7 +173,7 @@ impl GgufHeader<'_> {
                     beta_fast: keys.positive("rope.scaling.yarn_beta_fast")?.unwrap_or(32.0),
                     beta_slow: keys.positive("rope.scaling.yarn_beta_slow")?.unwrap_or(1.0),
                     attention_factor: stated.unwrap_or(yarn_scale(factor, 1.0) * multiplier),
-                    truncate: true,
+                    truncate: keys.flag("rope.scaling.yarn_truncate")?.unwrap_or(true),
                 }
             }
             (Some(other), _) => {

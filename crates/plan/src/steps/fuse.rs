@@ -7,7 +7,7 @@ use tare_models::{Activation, Attention, DeltaRule, Description, Linear, Norm, O
 
 use super::step::{Gated, Place, Projections, Rotation, Shared, Step, Work};
 
-/// Each makes the [`Work`] of the same name.
+/// Each makes the [`Work`] of the same name, but for `Streams`, which makes two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fusion {
     Project,
@@ -16,11 +16,13 @@ pub enum Fusion {
     Gated,
     Routed,
     Output,
+    Streams,
 }
 
 impl Fusion {
     /// Where two could take the same operation, the earlier does.
-    pub const ALL: [Self; 6] = [Self::Gated, Self::Routed, Self::Project, Self::Attend, Self::Delta, Self::Output];
+    pub const ALL: [Self; 7] =
+        [Self::Gated, Self::Routed, Self::Project, Self::Attend, Self::Delta, Self::Output, Self::Streams];
 }
 
 struct Graph<'a> {
@@ -88,6 +90,7 @@ impl<'a> Graph<'a> {
     fn find(&self, fusion: Fusion, anchor: Value) -> Option<Found> {
         match (fusion, self.op(anchor)) {
             (Fusion::Project, Op::Norm(input, norm)) => self.project(anchor, input, norm),
+            (Fusion::Project, Op::Linear(input, _)) => self.project_plain(anchor, input),
             (Fusion::Attend, Op::Attend(attention)) => self.attend(attention),
             (Fusion::Delta, Op::Multiply(normed, activated)) => self.delta(normed, activated),
             (Fusion::Gated, Op::Add(residual, change)) => self.gated(residual, change),
@@ -96,19 +99,49 @@ impl<'a> Graph<'a> {
                 Op::Linear(input, linear) => Some((Work::Output { residual, input, linear }, vec![change])),
                 _ => None,
             },
+            (Fusion::Streams, Op::Activate(folded, Activation::Times(factor))) => self.blend(folded, factor),
+            (Fusion::Streams, Op::Add(streams, scaled)) => self.spread(streams, scaled),
             _ => None,
         }
     }
 
     fn spans(&self, norm: Norm, width: usize) -> bool {
-        self.model.weight(norm.weight).columns() == width
+        norm.run == width && self.model.weight(norm.weight).columns() == width
     }
 
     fn project(&self, normed: Value, input: Value, norm: Norm) -> Option<Found> {
         let readers: Vec<Value> = self.readers[normed.0].iter().copied().collect::<Option<_>>()?;
         let linear = |&value| if let Op::Linear(_, linear) = self.op(value) { Some(linear) } else { None };
         let products = Projections::new(&readers.iter().map(linear).collect::<Option<Vec<_>>>()?)?;
-        self.spans(norm, self.program.width(input)).then_some((Work::Project { input, norm, products }, readers))
+        let work = Work::Project { input, norm: Some(norm), products };
+        self.spans(norm, self.program.width(input)).then_some((work, readers))
+    }
+
+    /// The products of `input` that follow one another from `first` on.
+    fn project_plain(&self, first: Value, input: Value) -> Option<Found> {
+        let linears = self.program.nodes[first.0..].iter().map_while(|node| match node.op {
+            Op::Linear(own, linear) if own == input => Some(linear),
+            _ => None,
+        });
+        let products = Projections::new(&Vec::from_iter(linears))?;
+        let others = (first.0 + 1..first.0 + products.all().len()).map(Value).collect();
+        Some((Work::Project { input, norm: None, products }, others))
+    }
+
+    fn blend(&self, folded: Value, factor: f32) -> Option<Found> {
+        let Op::Fold(gated) = self.read(folded, 1)? else { return None };
+        let Op::Multiply(activated, streams) = self.read(gated, 1)? else { return None };
+        let gates = self.activated(activated, Activation::Sigmoid)?;
+        let suits = gates != streams && self.program.width(gates) == self.program.width(streams);
+        suits.then(|| (Work::Blend { gates, streams, factor }, vec![activated, gated, folded]))
+    }
+
+    fn spread(&self, streams: Value, scaled: Value) -> Option<Found> {
+        let Op::Multiply(repeated, shares) = self.read(scaled, 1)? else { return None };
+        let Op::Repeat(change) = self.read(repeated, 1)? else { return None };
+        let [all, one, count] = [streams, change, shares].map(|value| self.program.width(value));
+        (all == one * count && streams != change)
+            .then(|| (Work::Spread { streams, change, shares }, vec![repeated, scaled]))
     }
 
     fn attend(&self, attention: Attention) -> Option<Found> {
@@ -140,14 +173,16 @@ impl<'a> Graph<'a> {
     }
 
     fn delta(&self, normed: Value, activated: Value) -> Option<Found> {
-        let gates = self.activated(activated, Activation::Silu)?;
+        let Op::Activate(gates, gate @ (Activation::Silu | Activation::Sigmoid)) = self.read(activated, 1)? else {
+            return None;
+        };
         let Op::Norm(result, norm) = self.read(normed, 1)? else { return None };
         let Op::Delta(rule) = self.read(result, 1)? else { return None };
         let convolved = self.activated(rule.mixed, Activation::Silu)?;
         let Op::Convolve(mixed, convolution) = self.read(convolved, 1)? else { return None };
         // Both are overwritten where they lie, so nothing else may need them.
         self.read(mixed, 1).and(self.read(gates, 1))?;
-        let work = Work::Delta { convolution, rule: DeltaRule { mixed, ..rule }, norm, gates };
+        let work = Work::Delta { convolution, rule: DeltaRule { mixed, ..rule }, norm, gates, gate };
         let suits = self.spans(norm, rule.heads.value_dim) && self.program.width(gates) == rule.heads.value_width();
         suits.then(|| (work, vec![convolved, rule.mixed, result, normed, activated]))
     }

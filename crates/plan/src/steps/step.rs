@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use tare_models::{Attention, Convolution, DeltaRule, Description, Experts, Linear, Norm, Op, Router, Value, WeightId};
+use tare_models::{
+    Activation, Attention, Convolution, DeltaRule, Description, Experts, Linear, Norm, Op, Router, Value, WeightId,
+};
 
 /// Words of a token's row. In a pass of `n` tokens, the value's rows lie together from word `start × n` of the buffer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -33,18 +35,23 @@ pub struct Step {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Work {
-    /// From two to four products of one normed input.
-    Project { input: Value, norm: Norm, products: Projections },
+    /// From two to four products of one input, after a norm if it has one.
+    Project { input: Value, norm: Option<Norm>, products: Projections },
     /// Attention, after its queries and keys are turned. It spoils the keys.
     Attend(Attention, Rotation),
-    /// `norm(rule(silu(convolve(mixed)))) × silu(gates)`, where the rule names `mixed`, which it spoils.
-    Delta { convolution: Convolution, rule: DeltaRule, norm: Norm, gates: Value },
+    /// `norm(rule(silu(convolve(mixed)))) × gate(gates)`, where the rule names `mixed`, which it spoils. The gate is a SiLU
+    /// or a sigmoid.
+    Delta { convolution: Convolution, rule: DeltaRule, norm: Norm, gates: Value, gate: Activation },
     /// `residual + linear(input)`.
     Output { residual: Value, input: Value, linear: Linear },
     /// `residual + down(silu(gate(x)) × up(x))`, where `x` is the normed residual.
     Gated { residual: Value, norm: Norm, weights: Gated },
     /// The same with experts that a router chooses.
     Routed { residual: Value, norm: Norm, router: Router, experts: Experts, shared: Option<Shared> },
+    /// `factor × fold(sigmoid(gates) × streams)`.
+    Blend { gates: Value, streams: Value, factor: f32 },
+    /// `streams + repeat(change) × shares`.
+    Spread { streams: Value, change: Value, shares: Value },
     /// An operation that no fusion covers.
     Single(Op),
 }
@@ -108,11 +115,11 @@ pub struct Product {
 impl Work {
     /// As a profile lists them, in order.
     #[rustfmt::skip]
-    pub const NAMES: [&str; 20] = [
+    pub const NAMES: [&str; 26] = [
         "embed", "project", "attend", "delta rule", "output", "feed-forward", "experts", "unfused norm",
         "unfused linear", "unfused rotate", "unfused attend", "unfused convolve", "unfused delta rule",
         "unfused activate", "unfused multiply", "unfused add", "unfused select", "unfused join", "unfused route",
-        "unfused experts",
+        "unfused experts", "unfused average", "unfused repeat", "unfused sum", "lookup", "index", "streams",
     ];
 
     /// Its place in [`Self::NAMES`].
@@ -138,6 +145,12 @@ impl Work {
             Self::Single(Op::Join(..)) => 17,
             Self::Single(Op::Route(..)) => 18,
             Self::Single(Op::Experts { .. }) => 19,
+            Self::Single(Op::Average(..)) => 20,
+            Self::Single(Op::Repeat(_)) => 21,
+            Self::Single(Op::Fold(_) | Op::Total(_)) => 22,
+            Self::Single(Op::Lookup(..)) => 23,
+            Self::Single(Op::Index(_)) => 24,
+            Self::Blend { .. } | Self::Spread { .. } => 25,
         }
     }
 
@@ -150,13 +163,22 @@ impl Work {
                 Some(residual)
             }
             Self::Delta { gates, .. } => Some(gates),
-            Self::Single(Op::Norm(input, _) | Op::Rotate(input, _) | Op::Activate(input, _)) => Some(input),
+            Self::Spread { streams, .. } => Some(streams),
+            Self::Single(Op::Rotate(input, _) | Op::Activate(input, _)) => Some(input),
             Self::Single(Op::Convolve(input, _)) => Some(input),
             Self::Single(Op::Multiply(left, _) | Op::Add(left, _)) => Some(left),
-            Self::Project { .. } => None,
+            Self::Project { .. } | Self::Blend { .. } => None,
             Self::Single(Op::Embed(_) | Op::Linear(..) | Op::Route(..) | Op::Experts { .. }) => None,
-            Self::Single(Op::Given | Op::Delta(_) | Op::Select(..) | Op::Join(..)) => None,
+            Self::Single(Op::Given | Op::Delta(_) | Op::Select(..) | Op::Join(..) | Op::Norm(..)) => None,
+            Self::Single(
+                Op::Lookup(..) | Op::Index(_) | Op::Average(..) | Op::Repeat(_) | Op::Fold(_) | Op::Total(_),
+            ) => None,
         }
+    }
+
+    /// Whether it takes rows of a table, which is in main memory or on disk wherever the rest of the model is.
+    pub fn reads_a_table(&self) -> bool {
+        matches!(self, Self::Single(Op::Embed(_) | Op::Lookup(..)))
     }
 
     /// Whether it reads `value` while it overwrites its result, as `x × x` does.
@@ -194,7 +216,9 @@ impl Step {
     }
 
     pub fn has_recurrent_state(&self) -> bool {
-        self.delta_rule().is_some() || self.convolution().is_some()
+        self.delta_rule().is_some()
+            || self.convolution().is_some()
+            || matches!(self.work, Work::Single(Op::Average(..)))
     }
 
     /// How many experts there are, and how many a token takes, if it chooses or runs any.
@@ -238,7 +262,9 @@ impl Step {
             }
             Work::Single(Op::Route(_, router)) => vec![once(&[router.weight])],
             Work::Single(Op::Experts { experts, .. }) => vec![once(&[experts.gate, experts.up]), chosen(experts.down)],
-            Work::Attend(..) | Work::Delta { .. } | Work::Single(_) => Vec::new(),
+            Work::Attend(..) | Work::Delta { .. } | Work::Blend { .. } | Work::Spread { .. } | Work::Single(_) => {
+                Vec::new()
+            }
         }
     }
 

@@ -28,8 +28,9 @@ fn every_family_counts_as_in_transformers_with_or_without_a_quantisation_section
             );
             // Every config with experts takes three a token.
             let all = if case["config"]["model_type"] == "deepseek_v3" { 16 } else { 10 };
-            let vision = count.by_part.get(&Role::Vision).copied().unwrap_or(0);
-            assert_eq!(count.active, count.total - vision - experts / all * (all - 3));
+            let [vision, table] =
+                [Role::Vision, Role::Lookup].map(|role| count.by_part.get(&role).copied().unwrap_or(0));
+            assert_eq!(count.active, count.total - vision - table - experts / all * (all - 3));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Prefixes on disk: a file for each full page, and one for each saved recurrent state.
+//! Prefixes on disk: a file for each full page, and one for each saved fixed state.
 //!
 //! A page's key is a hash of the key before it and of its tokens, and the chain starts from the model, the cache types and
 //! the salt. So conversations share the files of a common prefix. Under a tiered type the first page's file also has the
@@ -11,14 +11,13 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use candle_core::Result;
+use candle_core::{Result, Tensor};
 use ring::digest::{Context, SHA256};
 use tare_quant::tiers;
 
 use self::folder::{Digest, Folder, Name};
 use crate::pages::state_parts;
 use crate::part::Part;
-use crate::recurrent::RecurrentLayer;
 use crate::sequence::{Sequence, whole_blocks};
 
 /// A model's files are summed in stretches of this size.
@@ -89,7 +88,7 @@ fn page_parts(sequence: &Sequence, page: usize) -> Vec<Part<'_>> {
 }
 
 /// A state comes with the rows of the page that it is in the middle of.
-fn parts_with_state<'a>(sequence: &'a Sequence, state: &'a [RecurrentLayer], position: usize) -> Vec<Part<'a>> {
+fn parts_with_state<'a>(sequence: &'a Sequence, state: &'a [Tensor], position: usize) -> Vec<Part<'a>> {
     let page = sequence.spans().page_of(position);
     let rows = (sequence.spans().tokens(page) < position).then(|| sequence.page_parts(page, position));
     state_parts(state).into_iter().chain(rows.into_iter().flatten()).collect()
@@ -116,12 +115,12 @@ impl Disk {
         self.folder.path()
     }
 
-    /// For a sequence that is about to read a prompt. `None` if it has a ring, which no page holds.
+    /// For a sequence that is about to read a prompt. `None` if it has a ring that no snapshot holds.
     pub fn trail(&mut self, sequence: &Sequence, salt: Option<&str>) -> Option<Trail> {
         // Other processes may share the folder. One that cannot be listed shows when it is written.
         let _ = self.folder.make_room(0, None);
         let seed = hash(&[&self.identity, &[salt.is_some().into()], salt.unwrap_or_default().as_bytes()]);
-        (!sequence.has_rings()).then(|| Trail { seed, pages: 0, began: SystemTime::now(), is_cut_off: false })
+        (!sequence.has_unsaved_rings()).then(|| Trail { seed, pages: 0, began: SystemTime::now(), is_cut_off: false })
     }
 
     /// Takes a sequence that holds a start of `tokens`, and has room for them all, as far along them as the files go.
@@ -140,11 +139,11 @@ impl Disk {
         let names = trail.names(sequence, tokens, &opening);
         let mut reach = first + names.iter().skip(first).take_while(|&&name| self.folder.has(name)).count();
         let mut loaded = first;
-        let mut positions = if sequence.recurrent.is_empty() { Vec::new() } else { self.folder.state_positions() };
+        let mut positions = if sequence.fixed.is_empty() { Vec::new() } else { self.folder.state_positions() };
         loop {
             let state_name = |position: usize| trail.state_name(sequence, &names, &tokens[..position]);
             positions.retain(|&it| it <= tokens.len() && spans.page_of(it) <= reach);
-            let position = match sequence.recurrent.is_empty() {
+            let position = match sequence.fixed.is_empty() {
                 true if spans.is_tiered => whole_blocks(spans.tokens(reach)),
                 true => spans.tokens(reach),
                 false => positions.iter().copied().find(|&it| self.folder.has(state_name(it))).unwrap_or(0),
@@ -167,8 +166,9 @@ impl Disk {
             }
             if loaded < spans.page_of(position) {
                 reach = loaded;
-            } else if sequence.recurrent.is_empty() || self.load_state(sequence, state_name, position)? {
+            } else if sequence.fixed.is_empty() || self.load_state(sequence, state_name, position)? {
                 sequence.assume(&tokens[..position]);
+                sequence.restored_to(position);
                 return Ok(());
             } else {
                 positions.retain(|&other| other < position);
@@ -177,7 +177,7 @@ impl Disk {
     }
 
     fn load_state(&self, sequence: &Sequence, name: Name, position: usize) -> Result<bool> {
-        let parts = parts_with_state(sequence, &sequence.recurrent, position);
+        let parts = parts_with_state(sequence, &sequence.fixed, position);
         let Some((file, _)) = self.folder.verified(name, &parts) else { return Ok(false) };
         self.folder.touch(name, SystemTime::now());
         folder::load(file, &parts).and(Ok(true))
@@ -204,9 +204,9 @@ impl Disk {
         Ok(())
     }
 
-    /// Writes the sequence's recurrent state as it is now.
+    /// Writes the sequence's fixed state as it is now.
     pub fn keep_state(&mut self, trail: &Trail, sequence: &Sequence) -> Result<()> {
-        self.keep_saved(trail, sequence, &sequence.recurrent, sequence.tokens().len())
+        self.keep_saved(trail, sequence, &sequence.fixed, sequence.tokens().len())
     }
 
     /// Writes each snapshot that the sequence has of its own.
@@ -214,13 +214,7 @@ impl Disk {
         sequence.snapshots.each().try_for_each(|(position, state)| self.keep_saved(trail, sequence, state, position))
     }
 
-    fn keep_saved(
-        &mut self,
-        trail: &Trail,
-        sequence: &Sequence,
-        state: &[RecurrentLayer],
-        position: usize,
-    ) -> Result<()> {
+    fn keep_saved(&mut self, trail: &Trail, sequence: &Sequence, state: &[Tensor], position: usize) -> Result<()> {
         let has_opening =
             !sequence.spans().is_tiered || sequence.full_pages() > 0 && position == whole_blocks(position);
         if trail.is_cut_off || !has_opening || position == 0 {

@@ -1,7 +1,7 @@
 //! One pool of pages for all of a scheduler's sequences, so that a prefix is stored once.
 //!
 //! A sequence *holds* its pages from [`Pool::start`] to [`Pool::release`]. After that it still lists them, and can go on
-//! from where it was unless one has been taken for other use. Snapshots of recurrent states are the pool's too.
+//! from where it was unless one has been taken for other use. Snapshots of fixed states are the pool's too.
 
 mod index;
 mod shelf;
@@ -21,9 +21,9 @@ use crate::sequence::{Sequence, whole_blocks};
 pub struct Pool {
     index: Index,
     spans: Spans,
-    /// A ring holds what no page does, so only its own sequence can go on from it.
-    has_rings: bool,
-    is_recurrent: bool,
+    /// A ring that no snapshot holds is in no page either, so only its own sequence can go on from it.
+    has_unsaved_rings: bool,
+    has_fixed_state: bool,
     snapshots: Shelf,
     openings: Shelf,
     page_bytes: u64,
@@ -70,28 +70,28 @@ impl Pool {
         let pool = Self {
             index: Index::new(pages),
             spans: first.spans(),
-            has_rings: first.has_rings(),
-            is_recurrent: !first.recurrent.is_empty(),
-            snapshots: Shelf::new(extras.snapshots * settings.slots, &state_parts(&first.recurrent))?,
+            has_unsaved_rings: first.has_unsaved_rings(),
+            has_fixed_state: !first.fixed.is_empty(),
+            snapshots: Shelf::new(extras.snapshots * settings.slots, &state_parts(&first.fixed))?,
             openings: Shelf::new(plan.openings, &first.opening_parts())?,
             page_bytes: first.page_bytes(),
         };
         Ok((pool, sequences))
     }
 
-    pub fn is_recurrent(&self) -> bool {
-        self.is_recurrent
+    pub fn has_fixed_state(&self) -> bool {
+        self.has_fixed_state
     }
 
     /// Whether a shared prefix can end only at a snapshot or at the edge of a block, where a fresh run is cut too.
     pub fn has_own_cuts(&self) -> bool {
-        self.is_recurrent || self.spans.is_tiered
+        self.has_fixed_state || self.spans.is_tiered
     }
 
     /// The most that any sequence can start `prompt` with. `wanted` says how much of what a branch shares is of use.
     pub fn find(&self, prompt: &[u32], salt: Option<&str>, wanted: impl Fn(usize) -> usize) -> Prefix {
         let mut best = Prefix::default();
-        for found in self.index.matches(prompt, salt).filter(|_| !self.has_rings) {
+        for found in self.index.matches(prompt, salt).filter(|_| !self.has_unsaved_rings) {
             let has_opening = self.openings.anchors().any(|anchor| anchor.page == found.path[0]);
             let by_pages = |length: usize| match self.spans.is_tiered {
                 true if has_opening => whole_blocks(length),
@@ -114,9 +114,9 @@ impl Pool {
         Prefix { tokens, shared_tokens: length, path: sequence.table.to_vec(), is_own: true }
     }
 
-    /// `by_pages` gives the most of a length that the keys and values allow. `live` has its recurrent state at hand.
+    /// `by_pages` gives the most of a length that the keys and values allow. `live` has its fixed state at hand.
     fn resumable(&self, path: &[u32], length: usize, live: Option<usize>, by_pages: impl Fn(usize) -> usize) -> usize {
-        if !self.is_recurrent {
+        if !self.has_fixed_state {
             return by_pages(length);
         }
         let saved = self.snapshots.anchors().filter(|&anchor| self.anchor(path, anchor.position) == Some(anchor));
@@ -166,8 +166,9 @@ impl Pool {
 
         if tokens == 0 {
             sequence.clear()?;
-        } else if let Some(anchor) = self.anchor(path, tokens).filter(|_| self.is_recurrent && !is_live) {
-            self.snapshots.restore(anchor, &state_parts(&sequence.recurrent))?;
+        } else if let Some(anchor) = self.anchor(path, tokens).filter(|_| self.has_fixed_state && !is_live) {
+            self.snapshots.restore(anchor, &state_parts(&sequence.fixed))?;
+            sequence.restored_to(tokens);
         }
         if self.spans.is_tiered && !is_own && tokens > 0 {
             self.openings.restore(Anchor { page: path[0], position: 0 }, &sequence.opening_parts())?;
@@ -261,13 +262,13 @@ impl Pool {
 
     /// The tokens that a sequence must have read before others can share its first `tokens`. `None` if they never can.
     pub fn shareable_after(&self, tokens: usize) -> Option<usize> {
-        let is_possible = !(self.has_rings || self.is_recurrent && self.snapshots.0.is_empty());
+        let is_possible = !(self.has_unsaved_rings || self.has_fixed_state && self.snapshots.0.is_empty());
         is_possible.then_some(if self.spans.is_tiered { whole_blocks(tokens) + BLOCK_TOKENS + 1 } else { tokens })
     }
 
     pub fn snapshot(&mut self, sequence: &Sequence) -> Result<()> {
         let Some(anchor) = self.anchor(&sequence.table, sequence.tokens().len()) else { return Ok(()) };
-        self.snapshots.save(anchor, || state_parts(&sequence.recurrent))
+        self.snapshots.save(anchor, || state_parts(&sequence.fixed))
     }
 
     /// Marks the snapshot at a position that the sequence has passed as still in use.

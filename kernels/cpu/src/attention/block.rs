@@ -8,7 +8,7 @@
 //! rounding is about that of f16. An f32 cache always takes the f32 path.
 
 use super::rows::{Rows, Stored, decode_row, with_stored};
-use super::{MASKED, NO_SCORE, Segment, TOKENS, cut};
+use super::{MASKED, NO_SCORE, Segment, TOKENS, cut, start};
 use crate::elementwise::butterflies;
 use crate::parts::Tile;
 use crate::prefetch::{self, Streams};
@@ -40,6 +40,7 @@ pub fn attend_block(
     head_dim: usize,
     position: usize,
     segments: &[Segment],
+    sinks: &[f32],
     scratch: &mut [f32],
 ) {
     let (group, channels) = (tile.columns().len() / head_dim, head_dim.next_multiple_of(SIDE_BY_SIDE));
@@ -66,8 +67,8 @@ pub fn attend_block(
             count,
             seers: position + place(0).0..position + place(count - 1).0 + 1,
             later: std::array::from_fn(|lane| (place(lane.min(count - 1)).0 - place(0).0) as f32),
-            tops: [NO_SCORE; BLOCK_QUERIES],
-            totals: [0.0; BLOCK_QUERIES],
+            tops: std::array::from_fn(|lane| start(sinks, (first + lane) % group).0),
+            totals: std::array::from_fn(|lane| start(sinks, (first + lane) % group).1),
             shrink: [1.0; BLOCK_QUERIES],
             gain: [1.0; BLOCK_QUERIES],
             query_steps: [1.0; BLOCK_QUERIES],

@@ -2,14 +2,19 @@
 //!
 //! Softmax is online, so scratch does not grow with the cache. Scores are in base 2: queries arrive multiplied
 //! by [`query_scale`]. Rotated rows are never rotated back: the queries and the running sums are turned instead.
+//!
+//! A *sink* is a learned score, one for each query head, that joins the softmax and has no value. It comes unscaled. Where
+//! there are none, their slice is empty.
 
 mod block;
+mod indexed;
 mod rows;
 mod shaping;
 mod single;
 mod store;
 
 pub use block::{BLOCK_QUERIES, attend_block};
+pub use indexed::{Chosen, attend_chosen, choose_groups, score_groups};
 pub use rows::Rows;
 pub use single::{attend_single, merge, partial_words};
 pub use store::{TieredHead, encode_row};
@@ -37,8 +42,8 @@ pub fn query_scale(head_dim: usize) -> f32 {
 
 /// Words of scratch that any kernel here needs, for `group` query heads a KV head.
 pub fn scratch_words(group: usize, head_dim: usize) -> usize {
-    let needs =
-        [block::scratch_words(head_dim), single::scratch_words(group, head_dim), store::scratch_words(head_dim)];
+    let alone = single::scratch_words(group, head_dim) + indexed::scratch_words(head_dim);
+    let needs = [block::scratch_words(head_dim), alone, store::scratch_words(head_dim)];
     needs.into_iter().fold(0, usize::max) + crate::ALIGNMENT_WORDS
 }
 
@@ -72,3 +77,8 @@ fn cut(Range { start, end }: Range<usize>, size: usize) -> impl Iterator<Item = 
 /// Where a running maximum starts: under any real score, and far above a masked one.
 const NO_SCORE: f32 = -1e20;
 const MASKED: f32 = -1e30;
+
+/// The top score and the total weight that a query starts from.
+fn start(sinks: &[f32], query: usize) -> (f32, f32) {
+    sinks.get(query).map_or((NO_SCORE, 0.0), |sink| (sink * std::f32::consts::LOG2_E, 1.0))
+}

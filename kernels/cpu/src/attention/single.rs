@@ -4,7 +4,7 @@
 //! score, then each one's total weight.
 
 use super::rows::{Rows, Stored, with_stored};
-use super::{MASKED, NO_SCORE, Segment, TOKENS, cut};
+use super::{MASKED, NO_SCORE, Segment, TOKENS, cut, start};
 use crate::elementwise::hadamard_with;
 use crate::prefetch::{self, NEAR_BYTES, Streams};
 use crate::simd::{MAX_LANES, Scalar, Simd};
@@ -36,37 +36,20 @@ pub fn attend_single(
     partial: &mut [f32],
     scratch: &mut [f32],
 ) {
-    let (width, group) = (queries.len(), queries.len() / head_dim);
-    let (out, rest) = partial.split_at_mut(width);
-    let (tops, totals) = rest.split_at_mut(group);
-    let (scores, rest) = aligned(scratch).split_at_mut(group * TOKENS);
-    let (turned, rest) = rest.split_at_mut(width);
-    let (sums, mean) = rest[..width + head_dim].split_at_mut(width);
-    sums.fill(0.0);
-    tops.fill(NO_SCORE);
-    totals.fill(0.0);
-    let mut pass = Pass { queries: turned, head_dim, sums, tops, totals, scores: scores.as_chunks_mut().0, mean };
-    for segment in segments {
-        for stretch in segment.stretches(part.clone()) {
-            pass.queries.copy_from_slice(queries);
-            if head_dim.is_multiple_of(32) {
-                with_simd!(isa, |s| pass.run::<_, 32>(s, segment, stretch));
-            } else {
-                pass.run::<_, 1>(Scalar, segment, stretch);
-            }
-        }
-    }
-    out.copy_from_slice(sums);
+    let mut pass = Pass::new(queries, head_dim, partial, scratch);
+    segments.iter().for_each(|segment| pass.attend(isa, segment, part.clone()));
+    pass.finish();
 }
 
 /// Combines the partials of one KV head into its queries' outputs.
-pub fn merge(isa: Isa, partials: &[f32], head_dim: usize, out: &mut [f32]) {
+pub fn merge(isa: Isa, partials: &[f32], head_dim: usize, sinks: &[f32], out: &mut [f32]) {
     let (width, group) = (out.len(), out.len() / head_dim);
     let partials = partials.chunks_exact(partial_words(group, head_dim));
     vectorized!(isa, |_s| {
         for (query, out) in out.chunks_exact_mut(head_dim).enumerate() {
-            let top = partials.clone().fold(NO_SCORE, |top, partial| top.max(partial[width + query]));
-            let mut total = 0.0;
+            let (sink, sink_weight) = start(sinks, query);
+            let top = partials.clone().fold(sink, |top, partial| top.max(partial[width + query]));
+            let mut total = sink_weight * (sink - top).exp2();
             out.fill(0.0);
             for partial in partials.clone() {
                 let weight = (partial[width + query] - top).exp2();
@@ -83,7 +66,10 @@ pub fn merge(isa: Isa, partials: &[f32], head_dim: usize, out: &mut [f32]) {
     });
 }
 
-struct Pass<'a> {
+/// A partial in the making.
+pub(super) struct Pass<'a> {
+    given: &'a [f32],
+    out: &'a mut [f32],
     /// In the basis of the current segment's keys; `sums` are in that of its values.
     queries: &'a mut [f32],
     head_dim: usize,
@@ -119,7 +105,37 @@ impl<'a> Tile<'a> {
     }
 }
 
-impl Pass<'_> {
+impl<'a> Pass<'a> {
+    pub(super) fn new(given: &'a [f32], head_dim: usize, partial: &'a mut [f32], scratch: &'a mut [f32]) -> Self {
+        let width = given.len();
+        let group = width / head_dim;
+        let (out, rest) = partial.split_at_mut(width);
+        let (tops, totals) = rest.split_at_mut(group);
+        let (scores, rest) = aligned(scratch).split_at_mut(group * TOKENS);
+        let (queries, rest) = rest.split_at_mut(width);
+        let (sums, mean) = rest[..width + head_dim].split_at_mut(width);
+        sums.fill(0.0);
+        tops.fill(NO_SCORE);
+        totals.fill(0.0);
+        Self { given, out, queries, head_dim, sums, tops, totals, scores: scores.as_chunks_mut().0, mean }
+    }
+
+    /// Takes in what the segment has of some positions.
+    pub(super) fn attend(&mut self, isa: Isa, segment: &Segment, positions: Range<usize>) {
+        for stretch in segment.stretches(positions) {
+            self.queries.copy_from_slice(self.given);
+            if self.head_dim.is_multiple_of(32) {
+                with_simd!(isa, |s| self.run::<_, 32>(s, segment, stretch));
+            } else {
+                self.run::<_, 1>(Scalar, segment, stretch);
+            }
+        }
+    }
+
+    pub(super) fn finish(self) {
+        self.out.copy_from_slice(self.sums);
+    }
+
     fn run<S: Simd, const UNIT: usize>(&mut self, s: S, segment: &Segment, stretch: Range<usize>) {
         let Segment { keys, values, .. } = segment;
         compiled!(s, {

@@ -3,7 +3,8 @@
 use super::codebook::bytes;
 use super::float::half;
 use super::small_blocks::{nibble, nibbles};
-use crate::{Block, Form, Format, Sink, Vector};
+use crate::rounding::peak;
+use crate::{Block, Encode, Form, Format, Sink, Vector};
 
 const LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 /// Twice the values of a 4-bit float.
@@ -77,6 +78,26 @@ impl Format for Iq4Xs {
 /// `exponent: u8`, `nibbles: [u8; 16]`; a value is `2^(exponent − 127)` times a 4-bit float.
 pub struct Mxfp4;
 
+impl Mxfp4 {
+    /// What [`DOUBLED_FP4`] is multiplied by.
+    fn scale(exponent: u8) -> f32 {
+        2f64.powi(i32::from(exponent) - 128) as f32
+    }
+
+    /// The largest value falls among the top two levels, 4 and 6.
+    fn encode(values: &[f32], block: &mut [u8]) {
+        block[0] = (peak(values).abs().log2().floor() + 125.0) as u8;
+        let scale = Self::scale(block[0]);
+        let nearest = |value: f32| {
+            let error = |code: &u8| (scale * f32::from(DOUBLED_FP4[usize::from(*code)]) - value).abs();
+            (0..16).min_by(|a, b| error(a).total_cmp(&error(b))).unwrap_or(0)
+        };
+        for (i, byte) in block[1..].iter_mut().enumerate() {
+            *byte = nearest(values[i]) | nearest(values[i + 16]) << 4;
+        }
+    }
+}
+
 impl Format for Mxfp4 {
     const FORM: Form = Form::Int8By32;
     const BYTES: usize = 17;
@@ -84,9 +105,10 @@ impl Format for Mxfp4 {
     const WORDS: usize = 8;
     const BITS: u32 = 5;
     const ZERO: i32 = 16;
+    const ENCODE: Option<Encode> = Some(Self::encode);
 
     fn decode(block: &[u8], values: &mut [f32]) {
-        decode_group(&block[1..], &DOUBLED_FP4, 2f64.powi(i32::from(block[0]) - 128) as f32, values);
+        decode_group(&block[1..], &DOUBLED_FP4, Self::scale(block[0]), values);
     }
 
     /// An exponent of 0, which is 2⁻¹²⁷, counts as zero.

@@ -189,7 +189,9 @@ fn models_json(budget: &Budget) -> Value {
     let models = budget.plans.iter().map(|plan| {
         let [weights, kv, scratch, runtime, snapshots, draft, experts] = parts(plan);
         let states = plan.spec().description().map(|model| model.states.clone()).unwrap_or_default();
-        let layers = states.iter().map(|state| json!({ "kind": LayerKind::of(state.memory).name() }));
+        let kinds = Vec::from_iter(states.iter().map(|state| LayerKind::of(state.memory)));
+        let numbered = kinds.iter().zip(LayerKind::layer_numbers(&kinds));
+        let layers = numbered.map(|(kind, layer)| json!({ "layer": layer, "kind": kind.name() }));
         json!({
             "model": plan.spec().name,
             "weights_bytes": weights.0,

@@ -66,6 +66,9 @@ fn cache(findings: &Findings, formula: &CacheFormula) -> Result<String> {
     let terms = formula.terms.iter().map(|term| {
         let (bytes, remark) = match (term.held, term.window) {
             (Held::State, _) => (term.bytes(1)?.total(), "once a conversation; it does not grow".into()),
+            (Held::Index, _) => {
+                (term.bytes(term.row_tokens as u64)?.total(), format!("every {} tokens", term.row_tokens))
+            }
             (_, Some(window)) => (term.per_token()?.total(), format!("a token, for the last {}", count(window as u64))),
             (_, None) => (term.per_token()?.total(), "a token".into()),
         };
