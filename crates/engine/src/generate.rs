@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use tare_state::Sequence;
-use tare_text::{Delta, Prompt, ReplyStream, Thinking, Tokenizer};
+use tare_text::{Delta, Piece, Prompt, ReplyStream, Thinking, Tokenizer};
 
 use crate::engine::Engine;
 use crate::error::{Error, Result};
@@ -52,6 +52,7 @@ pub struct Generation {
     stop: Option<Stop>,
     stop_tokens: Vec<u32>,
     shows_special_tokens: bool,
+    finds_calls: bool,
 }
 
 impl Generation {
@@ -73,6 +74,7 @@ impl Generation {
             stop: (limit.0 == 0).then_some(Stop::MaxTokens),
             stop_tokens: Vec::new(),
             shows_special_tokens: false,
+            finds_calls: false,
         })
     }
 
@@ -91,6 +93,16 @@ impl Generation {
         self.shows_special_tokens = true;
     }
 
+    /// Keeps the tool calls of a reply in Harmony out of its text, for [`Self::take_calls`].
+    pub fn find_calls(&mut self) {
+        self.finds_calls = true;
+    }
+
+    /// What has come of those calls since the last time.
+    pub fn take_calls(&mut self) -> Vec<Piece> {
+        self.stream.take_calls()
+    }
+
     /// Lets a caller refuse a prompt before it loads a model or queues a request.
     pub fn check_prompt(prompt: &Prompt, capacity_tokens: usize) -> Result<()> {
         match prompt.tokens.len() {
@@ -106,6 +118,9 @@ impl Generation {
             return Ok(Delta::default());
         }
         let token = self.sampler.sample(logits)?;
+        if self.tokens.is_empty() && tokenizer.speaks_harmony() {
+            self.stream.read_harmony(self.finds_calls);
+        }
         self.tokens.push(token);
         let ends = tokenizer.end_tokens().contains(&token) || self.stop_tokens.contains(&token);
         let bytes = tokenizer.reply_bytes(token);

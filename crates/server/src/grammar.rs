@@ -11,6 +11,7 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use serde::{Deserialize, Serialize};
 use tare_confine::Task;
+use tare_text::harmony::{ANALYSIS, CHANNEL, END, MARKERS, MESSAGE};
 use tare_text::{Thinking, Tokenizer};
 
 use crate::job::Failure;
@@ -28,50 +29,80 @@ impl Task for TryGrammar {
     type Output = Result<(), Failure>;
 
     fn run(self) -> Self::Output {
-        static BYTES: LazyLock<Result<Grammars, Failure>> =
-            LazyLock::new(|| Grammars::over(&ApproximateTokEnv::single_byte_env(), None));
-        BYTES.as_ref().map_err(Failure::clone)?.constraint(&self.0).map(drop)
+        static BYTES: LazyLock<Result<Grammars, Failure>> = LazyLock::new(|| {
+            let words = (0..u8::MAX).map(|byte| vec![byte]).chain(MARKERS.map(special)).chain([Vec::new()]);
+            let words: Vec<_> = words.collect();
+            let end = words.len() as u32 - 1;
+            Grammars::over(words, &[end], None, false)
+        });
+        BYTES.as_ref().map_err(Failure::clone)?.constraint(&self.0, Thinking::Possible).map(drop)
     }
+}
+
+/// How llguidance spells a token that no text matches, and that a grammar names.
+fn special(name: &str) -> Vec<u8> {
+    [&[TokTrie::SPECIAL_TOKEN_MARKER], name.as_bytes()].concat()
 }
 
 /// A model's vocabulary, in the form that grammars are matched against.
 pub struct Grammars {
     factory: ParserFactory,
     think: Option<u32>,
+    is_harmony: bool,
 }
 
 impl Grammars {
     pub fn new(tokenizer: &Tokenizer, vocab: usize) -> Result<Self, Failure> {
         let ends: Vec<u32> = tokenizer.end_tokens().iter().copied().filter(|&end| (end as usize) < vocab).collect();
-        let first_end = *ends.first().ok_or_else(|| failure("the model has no end token"))?;
+        let is_harmony = tokenizer.speaks_harmony();
         // A token that spells nothing is never allowed. No UTF-8 holds the byte that llguidance uses as a marker.
         let spelled = |token| {
             let bytes = tokenizer.reply_bytes(token);
-            if ends.contains(&token) || bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) { Vec::new() } else { bytes }
+            match tokenizer.added_text(token) {
+                Some(name) if is_harmony && MARKERS.contains(&name) => special(name),
+                _ if ends.contains(&token) || bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) => Vec::new(),
+                _ => bytes,
+            }
         };
-        let words: Vec<_> = (0..vocab as u32).map(spelled).collect();
-        let trie = TokTrie::from(&TokRxInfo::new(vocab as u32, first_end), &words);
-        drop(words);
-        let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&ends)));
-        drop(trie);
-        Self::over(&environment, tokenizer.think_token())
+        Self::over((0..vocab as u32).map(spelled).collect(), &ends, tokenizer.think_token(), is_harmony)
     }
 
-    fn over(vocabulary: &TokEnv, think: Option<u32>) -> Result<Self, Failure> {
-        let mut factory = ParserFactory::new_simple(vocabulary).map_err(failure)?;
+    fn over(words: Vec<Vec<u8>>, ends: &[u32], think: Option<u32>, is_harmony: bool) -> Result<Self, Failure> {
+        let first_end = *ends.first().ok_or_else(|| failure("the model has no end token"))?;
+        let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, first_end), &words);
+        drop(words);
+        let vocabulary: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(ends)));
+        drop(trie);
+        let mut factory = ParserFactory::new_simple(&vocabulary).map_err(failure)?;
         let bounds = factory.quiet().limits_mut();
         bounds.max_items_in_row = ITEMS_IN_A_ROW;
         bounds.verbose_errors = false;
-        Ok(Self { factory, think })
+        Ok(Self { factory, think, is_harmony })
     }
 
     /// Fails on a grammar that is faulty, too large, or that nothing matches. Outside the helper process, give it only
-    /// a grammar that has passed [`TryGrammar`].
-    pub fn constraint(&self, grammar: &str) -> Result<Constraint, Failure> {
+    /// a grammar that has passed [`TryGrammar`]. `thinking` is where the prompt leaves the reply.
+    pub fn constraint(&self, grammar: &str, thinking: Thinking) -> Result<Constraint, Failure> {
         let compile = || Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(grammar.into())));
         let (matcher, held_bytes) = tare_heap::growth(compile);
         let vocabulary = self.factory.tok_env().clone();
-        let mut constraint = Constraint { matcher, held_bytes, vocabulary, aside: None, think: self.think };
+        let trie = vocabulary.tok_trie();
+        let marker = |name| trie.get_special_token(name).filter(|_| self.is_harmony);
+        // Harmony's grammar begins before the first header, which the prompt may have written.
+        let channel = match thinking {
+            Thinking::Open if self.is_harmony => Some(ANALYSIS),
+            Thinking::Off if self.is_harmony => Some("final"),
+            _ => None,
+        };
+        let header =
+            channel.map(|name| marker(CHANNEL).into_iter().chain(vocabulary.tokenize(name)).chain(marker(MESSAGE)));
+        let header: Vec<u32> = header.into_iter().flatten().collect();
+        let markers = MARKERS.into_iter().filter(|&name| name != END).filter_map(marker);
+        let not_in_thinking = trie.eos_tokens().iter().copied().chain(markers).collect();
+        let Self { think, is_harmony, .. } = *self;
+        let mut constraint =
+            Constraint { matcher, held_bytes, vocabulary, not_in_thinking, is_harmony, aside: None, think };
+        constraint.step(|matcher| matcher.consume_tokens(&header))?;
         constraint.step(|matcher| matcher.compute_mask().map(drop)).and(Ok(constraint))
     }
 }
@@ -81,6 +112,9 @@ pub struct Constraint {
     /// What the matcher has allocated.
     held_bytes: isize,
     vocabulary: TokEnv,
+    not_in_thinking: Vec<u32>,
+    /// The grammar is of the whole reply but the text of its thinking.
+    is_harmony: bool,
     /// Opens a think block, if it comes first.
     think: Option<u32>,
     /// May come next, outside the grammar: the blank line after a think block.
@@ -102,8 +136,7 @@ impl Constraint {
     /// Rules out the tokens that may not come next.
     pub fn mask(&mut self, logits: &mut [f32], thinking: Thinking) -> Result<(), Failure> {
         if thinking == Thinking::Open {
-            let ends = self.vocabulary.tok_trie().eos_tokens();
-            ends.iter().for_each(|&end| logits[end as usize] = f32::NEG_INFINITY);
+            self.not_in_thinking.iter().for_each(|&token| logits[token as usize] = f32::NEG_INFINITY);
             return Ok(());
         }
         let also = if thinking == Thinking::Possible { self.think } else { self.aside };
@@ -123,6 +156,7 @@ impl Constraint {
         let aside = self.aside.take();
         self.think = None;
         let tokens = match (before, after) {
+            _ if self.is_harmony && [before, after] != [Thinking::Open; 2] => vec![token],
             (_, Thinking::Open) => return Ok(()),
             (Thinking::Open, _) if content.is_empty() => {
                 self.aside = self.vocabulary.tok_trie().token_id(b"\n\n");

@@ -6,6 +6,8 @@ mod dialect;
 mod error;
 mod forks;
 mod fuel;
+#[doc(hidden)]
+pub mod harmony;
 mod merges;
 mod message;
 mod python;

@@ -4,6 +4,8 @@ use std::mem;
 
 use serde::{Deserialize, Serialize};
 
+use crate::calls::Piece;
+use crate::harmony::{self, Messages, Part};
 use crate::stops::{Stops, undecided_from};
 
 pub(crate) const THINK_OPEN: &str = "<think>";
@@ -26,7 +28,11 @@ impl Thinking {
         match prompt.trim_end() {
             end if end.ends_with(THINK_OPEN) => Self::Open,
             end if end.ends_with(THINK_CLOSE) => Self::Off,
-            _ => Self::Possible,
+            end => match end.strip_suffix(harmony::MESSAGE) {
+                Some(header) if header.ends_with(harmony::ANALYSIS) => Self::Open,
+                Some(_) => Self::Off,
+                None => Self::Possible,
+            },
         }
     }
 }
@@ -65,6 +71,8 @@ pub struct ReplyStream {
     stops: Stops,
     partial_character: Vec<u8>,
     held: String,
+    /// Of a reply in Harmony, whose place is in the content until it stops.
+    messages: Option<Messages>,
 }
 
 impl ReplyStream {
@@ -75,7 +83,22 @@ impl ReplyStream {
             Thinking::Possible => Place::Start,
             Thinking::Open => Place::BeforeReasoning,
         };
-        Self { place, stops: Stops::new(stops), partial_character: Vec::new(), held: String::new() }
+        Self { place, stops: Stops::new(stops), partial_character: Vec::new(), held: String::new(), messages: None }
+    }
+
+    /// Reads a reply that has not begun as Harmony, unless all of it is to be content.
+    pub fn read_harmony(&mut self, finds_calls: bool) {
+        let part = match self.thinking() {
+            Thinking::Off => return,
+            Thinking::Possible => Part::Header,
+            Thinking::Open => Part::Reasoning,
+        };
+        (self.place, self.messages) = (Place::Content, Some(Messages::new(part, finds_calls)));
+    }
+
+    /// What has come of Harmony's calls since the last time. They are not part of the content.
+    pub fn take_calls(&mut self) -> Vec<Piece> {
+        self.messages.as_mut().and_then(|messages| messages.calls.as_mut()).map(mem::take).unwrap_or_default()
     }
 
     /// Makes the stop string that ends the content a part of it.
@@ -93,6 +116,14 @@ impl ReplyStream {
             let mut delta = self.finish();
             delta.content += if self.stops.keeps_match && is_shown { token } else { "" };
             self.place = Place::Stopped;
+            delta
+        } else if self.messages.is_some() && harmony::MARKERS.contains(&token) && !self.stopped() {
+            self.give_up_partial_character();
+            let mut delta = self.release(false);
+            if !self.stopped() {
+                delta.content += &self.search("", true, true);
+            }
+            self.messages.iter_mut().for_each(|messages| messages.push_marker(token));
             delta
         } else if is_shown {
             self.push(token.as_bytes())
@@ -129,16 +160,20 @@ impl ReplyStream {
 
     /// The output has ended: gives up what was held back.
     pub fn finish(&mut self) -> Delta {
-        self.held += &String::from_utf8_lossy(&mem::take(&mut self.partial_character));
+        self.give_up_partial_character();
         self.release(true)
+    }
+
+    fn give_up_partial_character(&mut self) {
+        self.held += &String::from_utf8_lossy(&mem::take(&mut self.partial_character));
     }
 
     /// Where the output so far leaves the think block.
     pub fn thinking(&self) -> Thinking {
-        match self.place {
-            Place::Start => Thinking::Possible,
-            Place::BeforeReasoning | Place::Reasoning => Thinking::Open,
-            Place::BeforeContent | Place::Content | Place::Stopped => Thinking::Off,
+        match (self.place, self.messages.as_ref().map(|messages| messages.part)) {
+            (Place::Start, _) | (Place::Content, Some(Part::Header)) => Thinking::Possible,
+            (Place::BeforeReasoning | Place::Reasoning, _) | (Place::Content, Some(Part::Reasoning)) => Thinking::Open,
+            (Place::BeforeContent | Place::Content | Place::Stopped, _) => Thinking::Off,
         }
     }
 
@@ -149,7 +184,10 @@ impl ReplyStream {
 
     fn release(&mut self, ended: bool) -> Delta {
         let mut delta = Delta::default();
-        let held = mem::take(&mut self.held);
+        let mut held = mem::take(&mut self.held);
+        if let (Some(messages), Place::Content) = (&mut self.messages, self.place) {
+            (delta.reasoning, held) = messages.push_text(&held, ended);
+        }
         let mut rest = held.as_str();
         let certain = |text: &str, marker: &str| if ended { text.len() } else { undecided_from(text, marker) };
         let kept = loop {

@@ -10,9 +10,9 @@ use crate::chat::Chat;
 use crate::dialect::Dialect;
 use crate::error::{Error, Result};
 use crate::fuel::{self, TEMPLATE_FUEL, refusal};
-use crate::python;
 use crate::reply::{THINK_CLOSE, THINK_OPEN, Thinking};
 use crate::request::{ChatRequest, EFFORTS};
+use crate::{harmony, python};
 
 /// What a template may write beyond what the conversation accounts for.
 const OWN_BYTES: usize = 1 << 20;
@@ -104,6 +104,11 @@ impl ChatTemplate {
         self.source.jinja.contains(crate::CALL_OPEN) && self.source.jinja.contains(crate::calls::FUNCTION_OPEN)
     }
 
+    /// Whether the template writes gpt-oss's Harmony, in which thinking, the answer and each call are messages.
+    pub fn writes_harmony(&self) -> bool {
+        [harmony::START, harmony::CHANNEL].iter().all(|marker| self.source.jinja.contains(marker))
+    }
+
     /// Fails on a template that does not parse.
     pub fn check(&self) -> Result<()> {
         self.with_parsed(|_| Ok(()))
@@ -119,7 +124,12 @@ impl ChatTemplate {
             let (text_bytes, values) = request.size();
             OWN_BYTES + 16 * (text_bytes + 4 * values)
         };
-        let ChatRequest { chat: Chat { mut messages, tools, mut variables }, effort, continued } = request;
+        let ChatRequest { chat: Chat { mut messages, mut tools, mut variables }, mut effort, continued } = request;
+        if self.writes_harmony() {
+            tools.iter_mut().for_each(harmony::fit_tool);
+            // It always thinks, so the least is the nearest to none.
+            effort = effort.or((variables.get("enable_thinking") == Some(&false.into())).then_some(0));
+        }
         let has_reasoning = messages.iter().any(|message| message.get("reasoning_content").is_some_and(|it| it != ""));
         let mut unfinished = String::new();
         if let (Some(key), Some(last)) = (&continued, messages.last_mut()) {

@@ -4,10 +4,9 @@ use tare_formats::{SamplingDefaults, Spec, TextAssets};
 
 use crate::chat::Chat;
 use crate::error::{Error, Result};
-use crate::forks;
 use crate::reply::{THINK_CLOSE, THINK_OPEN, Thinking};
 use crate::template::ChatTemplate;
-use crate::vocabulary;
+use crate::{forks, harmony, vocabulary};
 
 /// Tokens that end a reply whether or not the model lists them. A Qwen3 GGUF names only one of its two.
 const END_MARKERS: [&str; 5] = ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"];
@@ -54,6 +53,7 @@ pub struct Tokenizer {
     start_token: Option<u32>,
     end_tokens: Vec<u32>,
     sampling: SamplingDefaults,
+    speaks_harmony: bool,
     /// The most text that is encoded at once, where it is encoded in pieces.
     run_bytes: usize,
 }
@@ -73,6 +73,11 @@ impl Tokenizer {
 
         let mut end_tokens = assets.end_tokens;
         end_tokens.extend(END_MARKERS.into_iter().filter(is_special).chain(assets.eos_token.as_deref()).filter_map(id));
+        let has_harmony = harmony::MARKERS.iter().all(|marker| id(marker).is_some());
+        if has_harmony {
+            end_tokens.retain(|&end| Some(end) != id(harmony::END));
+            end_tokens.extend(harmony::ENDS.into_iter().filter_map(id));
+        }
         end_tokens.sort_unstable();
         end_tokens.dedup();
 
@@ -85,10 +90,13 @@ impl Tokenizer {
         let mut sampling = assets.sampling;
         if sampling == SamplingDefaults::default() && id(THINK_OPEN).is_some() {
             (sampling.temperature, sampling.top_k, sampling.top_p) = (Some(0.6), Some(20), Some(0.95));
+        } else if sampling == SamplingDefaults::default() && has_harmony {
+            sampling.temperature = Some(1.0);
         }
 
         let template = assets.chat_template.map(|source| ChatTemplate::new(source, assets.bos_token, assets.eos_token));
-        Ok(Self { inner, template, start_token, end_tokens, sampling, run_bytes: LONGEST_RUN_BYTES })
+        let speaks_harmony = has_harmony && template.as_ref().is_some_and(ChatTemplate::writes_harmony);
+        Ok(Self { inner, template, start_token, end_tokens, sampling, speaks_harmony, run_bytes: LONGEST_RUN_BYTES })
     }
 
     /// From now on a run with no word's end in it is cut after 4 KiB, so that encoding in pieces fits beside a full cache.
@@ -149,7 +157,18 @@ impl Tokenizer {
 
     /// The token that closes a think block, in a model that has one.
     pub fn think_end_token(&self) -> Option<u32> {
-        self.inner.token_to_id(THINK_CLOSE)
+        self.inner.token_to_id(if self.speaks_harmony { harmony::END } else { THINK_CLOSE })
+    }
+
+    /// Whether a chat's reply is in gpt-oss's Harmony.
+    pub fn speaks_harmony(&self) -> bool {
+        self.speaks_harmony
+    }
+
+    /// The token that would begin another message of thinking after `last`, in Harmony.
+    pub fn rethinking_token(&self, last: u32) -> Option<u32> {
+        let names_channel = self.speaks_harmony && self.added_text(last) == Some(harmony::CHANNEL);
+        names_channel.then(|| self.encode(harmony::ANALYSIS).ok()?.first().copied()).flatten()
     }
 
     /// The token that opens a think block, in a model that has one.
@@ -161,7 +180,8 @@ impl Tokenizer {
     /// start of the reply, the end of the system prompt, and the start of the first reply to the latest question. None for
     /// a prompt that is not in turns.
     pub fn forks(&self, prompt: &[u32]) -> Vec<usize> {
-        let Some(opener) = self.inner.token_to_id(forks::TURN_OPEN) else { return Vec::new() };
+        let opener = if self.speaks_harmony { harmony::START } else { forks::TURN_OPEN };
+        let Some(opener) = self.inner.token_to_id(opener) else { return Vec::new() };
         forks::find(prompt, opener, |tokens| self.decode(tokens))
     }
 
@@ -194,7 +214,8 @@ impl Tokenizer {
         &self.end_tokens
     }
 
-    /// How the model's publisher asks for it to be sampled. A thinking model that does not say gets Qwen3's settings.
+    /// How the model's publisher asks for it to be sampled. A thinking model that does not say gets Qwen3's
+    /// settings, and one with Harmony's tokens gpt-oss's.
     pub fn sampling_defaults(&self) -> &SamplingDefaults {
         &self.sampling
     }

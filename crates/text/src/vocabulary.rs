@@ -35,6 +35,8 @@ enum Splitting {
     /// The same, but a combining mark counts as a letter.
     Qwen35,
     Llama3,
+    /// gpt-oss's. A word also ends before a capital that follows a small letter.
+    O200k,
     SmolLm,
     Gpt2,
 }
@@ -46,6 +48,7 @@ const GGUF_RULES: &[(&str, Splitting)] = &[
     ("llama-bpe", Splitting::Llama3),
     ("llama3", Splitting::Llama3),
     ("llama-v3", Splitting::Llama3),
+    ("gpt-4o", Splitting::O200k),
     ("smollm", Splitting::SmolLm),
     ("gpt-2", Splitting::Gpt2),
 ];
@@ -72,12 +75,23 @@ impl Splitting {
         matches!(self, Self::Qwen2 | Self::Qwen35)
     }
 
+    /// Whether a word that is a token is taken whole, whatever the merges would make of it.
+    fn takes_whole_words(self) -> bool {
+        matches!(self, Self::Llama3 | Self::O200k)
+    }
+
     /// `None` for the rules that use GPT-2's own.
     fn pattern(self) -> Option<String> {
         let (letter, letters, digits) = match self {
             Self::Qwen2 => (r"\p{L}", r"\p{L}", r"\p{N}"),
             Self::Qwen35 => (r"[\p{L}\p{M}]", r"\p{L}\p{M}", r"\p{N}"),
             Self::Llama3 => (r"\p{L}", r"\p{L}", r"\p{N}{1,3}"),
+            Self::O200k => {
+                let (lead, ending) = (r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?");
+                let (capital, small) = (r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
+                let rest = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+                return Some(format!("{lead}{capital}*{small}+{ending}|{lead}{capital}+{small}*{ending}|{rest}"));
+            }
             Self::SmolLm | Self::Gpt2 => return None,
         };
         Some(format!(
@@ -161,7 +175,7 @@ impl<'de> Deserialize<'de> for Merge {
 
 impl Parts {
     fn with_rule(rule: Splitting, vocab: Vocab, merges: Vec<Merge>, added_tokens: Vec<Added>) -> Self {
-        let ignore_merges = rule == Splitting::Llama3;
+        let ignore_merges = rule.takes_whole_words();
         Self {
             added_tokens,
             normalizer: rule.composes().then(|| NFC.into()),
@@ -235,7 +249,7 @@ impl Parts {
         }
         let is_same = |rule: Splitting| {
             self.pre_tokenizer.as_ref().map(steps) == Some(steps(&rule.pre_tokenizer()))
-                && self.model.ignore_merges == (rule == Splitting::Llama3)
+                && self.model.ignore_merges == rule.takes_whole_words()
                 && matches!((&self.normalizer, rule.composes()), (None, _) | (Some(NormalizerWrapper::NFC(_)), true))
         };
         GGUF_RULES.iter().find(|(_, rule)| is_same(*rule)).map(|(name, _)| *name)

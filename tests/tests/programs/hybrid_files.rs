@@ -11,9 +11,9 @@ use tempfile::NamedTempFile;
 
 use crate::{all_logits, load, options, spec};
 
-const CHECKPOINTS: [&str; 3] = ["hybrid", "hybrid-moe", "next"];
+const CHECKPOINTS: [&str; 4] = ["hybrid", "hybrid-moe", "next", "flash-next"];
 
-fn converted(model: &str, mix: &str) -> NamedTempFile {
+pub fn converted(model: &str, mix: &str) -> NamedTempFile {
     let file = NamedTempFile::with_suffix(".gguf").unwrap();
     let conversion = Conversion::new(&spec(model), mix.parse::<Mix>().unwrap(), None).unwrap();
     conversion.write(&mut File::create(&file).unwrap(), "out").unwrap();
@@ -21,7 +21,7 @@ fn converted(model: &str, mix: &str) -> NamedTempFile {
     file
 }
 
-fn values(weights: &Weights, weight: &Weight) -> Vec<f32> {
+pub fn values(weights: &Weights, weight: &Weight) -> Vec<f32> {
     let mut values = vec![0.0; weight.values() as usize];
     for (index, row) in values.chunks_exact_mut(weight.columns()).enumerate() {
         weights.stored(weight, index / weight.rows()).unwrap().decode_row(index % weight.rows(), row);
@@ -63,7 +63,13 @@ fn the_converters_files_have_each_form_that_is_read() {
 
 #[test]
 fn a_gguf_can_be_written_again() {
-    for model in ["hybrid/model.gguf", "hybrid-moe/model.gguf", "next-whole/model.gguf"] {
+    for model in [
+        "hybrid/model.gguf",
+        "hybrid-moe/model.gguf",
+        "next-whole/model.gguf",
+        "flash-next/model.gguf",
+        "gpt-oss/model.gguf",
+    ] {
         let file = converted(model, "F32");
         let mut engine = load(file.path().to_str().unwrap(), &options(Kernel::Reference, "f32", 64));
         tolerance::F32.assert(&all_logits(&mut engine, &tokens(model)), &expected_logits(model), model);

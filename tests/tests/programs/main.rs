@@ -1,7 +1,9 @@
 //! What follows from a family's program on every back end: windows, recurrent states, and operations that no fusion covers.
 
+mod gpt_oss;
 mod hybrid_files;
 mod hybrids;
+mod qwen4;
 mod snapshots;
 mod unfused;
 mod views;

@@ -42,6 +42,7 @@ pub fn totals_equal_transformers() {
         ("Qwen3-Next-80B-A3B", 79_674_391_296),
         ("Qwen3.5-27B", 27_356_728_560),
         ("Qwen3.5-35B-A3B", 35_107_181_936),
+        ("Qwen3.8-Flash-Next", 177_392_830_576),
         ("gpt-oss-20b", 20_914_757_184),
     ];
     for (name, total) in totals {
@@ -79,6 +80,7 @@ pub fn cache_bytes_a_token() {
         ("DeepSeek-V3", 61 * (512 + 64) * 2),
         ("Qwen3-Next-80B-A3B", 12 * 2 * 2 * 256 * 2),
         ("Qwen3.5-27B", 16 * 2 * 4 * 256 * 2),
+        ("Qwen3.8-Flash-Next", 12 * (2 * 2 * 256 + 128 / 4) * 2),
     ];
     for (name, bytes) in bytes {
         assert_eq!(per_token(&config(name), F16), bytes, "{name}");

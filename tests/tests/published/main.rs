@@ -39,6 +39,7 @@ fn main() -> ExitCode {
         templates::a_call_that_a_template_writes_in_xml_is_read_back_the_same,
         templates::the_next_turn_parts_from_a_prompt_just_after_one_of_its_forks,
         templates::an_effort_reaches_a_template_in_a_value_that_it_takes,
+        templates::gpt_oss_takes_tools_that_its_template_would_fail_on,
         tokenizer::all_46_vectors_pass_from_tokenizer_json_from_a_gguf_and_from_vocab_and_merges,
         tokenizer::the_qwen35_rule_splits_as_in_llama_cpp,
         tokenizer::merges_that_were_cut_short_are_refused,

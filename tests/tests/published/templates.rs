@@ -141,3 +141,18 @@ pub fn an_effort_reaches_a_template_in_a_value_that_it_takes() {
         }
     }
 }
+
+pub fn gpt_oss_takes_tools_that_its_template_would_fail_on() {
+    let properties = json!({
+        "count": {"type": "integer", "enum": [1, 2], "default": 2},
+        "either": {"oneOf": [{"type": "string"}, {"type": "null"}], "default": null},
+        "list": {"type": "array", "items": {"type": "string"}},
+        "anything": true,
+    });
+    let tools = json!([{"type": "function", "function": {"name": "f", "parameters": {"properties": properties}}}]);
+    let body = json!({"messages": [{"role": "user", "content": "a"}], "tools": tools});
+    let text = render("openai-gpt-oss-120b.jinja", &body).unwrap();
+    for line in ["count?: number, // default: 2,", "// default: null,", "list?: string[],", "anything?: any,"] {
+        assert!(text.contains(line), "{line}: {text}");
+    }
+}

@@ -8,6 +8,7 @@ mod choose;
 mod collection;
 mod draft;
 mod eval;
+mod families;
 mod fit;
 mod gpu;
 mod hub;

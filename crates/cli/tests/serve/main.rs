@@ -7,6 +7,7 @@ mod clients;
 mod dialects;
 mod draft;
 mod guards;
+mod harmony;
 mod hybrids;
 mod infill;
 mod load;

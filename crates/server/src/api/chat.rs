@@ -9,7 +9,7 @@ use tare_text::{ChatRequest, ChatTemplate, Prompt, Rendered, Thinking};
 use super::fields::Fields;
 use super::tools::Tools;
 use super::{App, Refusal, Result, format, prompts};
-use crate::job::{Input, Rules};
+use crate::job::{Calls, Input, Rules};
 use crate::limits;
 use crate::model::Model;
 
@@ -35,8 +35,12 @@ pub fn read(fields: &mut Fields, app: &App, model: &Model, rules: &mut Rules) ->
     let tokens = prompts::encode(model, &rendered.text, 0, "messages")?;
 
     let think = tokens.iter().rev().take(THINK_BLOCK_TOKENS).position(|&it| Some(it) == model.tokenizer.think_token());
-    let thinking =
-        if leaves_thinking_in_content && rules.grammar.is_none() { Thinking::Off } else { rendered.thinking };
+    // Harmony's calls are found only by reading its channels, and its text makes no sense without their markers.
+    let in_harmony = model.tokenizer.speaks_harmony();
+    let is_unread =
+        leaves_thinking_in_content && rules.grammar.is_none() && !(in_harmony && rules.calls != Calls::None);
+    rules.shows_special_tokens |= is_unread && in_harmony;
+    let thinking = if is_unread { Thinking::Off } else { rendered.thinking };
     prompts::input(model, Prompt { tokens, thinking }, think.map_or(0, |back| back + 1), "messages")
 }
 

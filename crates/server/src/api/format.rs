@@ -7,7 +7,7 @@ use tare_text::{CALL_CLOSE, CALL_OPEN};
 use super::fields::Fields;
 use super::lark::{json_rule, literal};
 use super::tools::{Function, Tools};
-use super::{App, Refusal, Result, closing, schema, xml_grammar};
+use super::{App, Refusal, Result, closing, harmony_grammar, schema, xml_grammar};
 use crate::grammar::TryGrammar;
 use crate::job::Failure;
 use crate::journal::Journal;
@@ -139,35 +139,35 @@ fn tried(app: &App, grammar: String, properties: usize, param: &str) -> Result<S
 
 /// A grammar that is known to compile within the limits, or `None` where the reply is free.
 pub fn grammar(app: &App, model: &Model, tools: &Tools, answer: Option<Answer>) -> Result<Option<String>> {
-    let grammar = write(app, tools, answer)?;
+    let grammar = write(app, tools, answer, model.tokenizer.speaks_harmony())?;
     // The vocabulary's tries are built now, so that no running reply waits for them.
     grammar.as_ref().map(|_| model.grammars()).transpose()?;
     Ok(grammar)
 }
 
-fn write(app: &App, tools: &Tools, answer: Option<Answer>) -> Result<Option<String>> {
+fn write(app: &App, tools: &Tools, answer: Option<Answer>, in_harmony: bool) -> Result<Option<String>> {
     if let Some(Answer { param, rule, properties }) = &answer {
         // The top-level field is the one that a client can act on.
         let field = param.split('.').next().unwrap_or(param);
-        let alone = tried(app, format!("start: answer\nanswer: {rule}\n"), *properties, field)?;
+        let alone = if in_harmony {
+            harmony_grammar::start(Some(rule), false)
+        } else {
+            format!("start: answer\nanswer: {rule}\n")
+        };
+        let alone = tried(app, alone, *properties, field)?;
         if tools.callable.is_empty() {
             return Ok(Some(alone));
         }
     }
-    // What starts a call after the opening tag, and what follows its arguments.
-    let (lead, ending) = if tools.in_xml { ("\n<function=", "</function>") } else { ("", "}") };
-    let open = literal(&format!("{CALL_OPEN}{lead}"));
-    let close = literal(&format!("{ending}\n{CALL_CLOSE}"));
-    let calls = format!("{open} call ({} call)*", literal(&format!("\n{CALL_OPEN}{lead}")));
-    let start = match &answer {
-        _ if tools.required => format!("start: {calls}\n"),
-        Some(Answer { rule, .. }) => format!("start: answer | {calls}\nanswer: {rule}\n"),
-        None if tools.narrowed || tools.callable.iter().any(|function| function.strict) => {
-            // A call in XML counts even without its opening tag.
-            let trigger = if tools.in_xml { literal(lead.trim_start()) } else { open };
-            format!("start: (opening call)* TEXT\nopening[lazy]: TEXT {trigger}\nTEXT: /(?s:.*)/\n")
-        }
-        None => return Ok(None),
+    let is_narrow = tools.narrowed || tools.callable.iter().any(|function| function.strict);
+    if !tools.required && !is_narrow && answer.is_none() {
+        return Ok(None);
+    }
+    let rule = answer.as_ref().map(|answer| answer.rule.as_str());
+    let (start, close) = match in_harmony {
+        true if tools.required => (harmony_grammar::start(None, true), String::new()),
+        true => (harmony_grammar::start(rule.or(Some("/(?s:.*)/")), true), String::new()),
+        false => start_with_tags(tools, rule),
     };
     let with_calls = |every_schema: bool| {
         let names: Vec<_> = (0..tools.callable.len()).map(|index| format!("call_{index}")).collect();
@@ -180,6 +180,7 @@ fn write(app: &App, tools: &Tools, answer: Option<Answer>) -> Result<Option<Stri
             closing::close(&mut schema);
             properties += schema::properties(&schema);
             match tools.in_xml {
+                _ if in_harmony => grammar += &harmony_grammar::call(name, function, schema),
                 // It is about to be refused.
                 true if properties > limits::PROPERTIES => {}
                 true => xml_grammar::add_call(&mut grammar, name, function, &schema).map_err(Unfit::Form)?,
@@ -193,6 +194,24 @@ fn write(app: &App, tools: &Tools, answer: Option<Answer>) -> Result<Option<Stri
         Err(Unfit::Form(_)) => Ok(Some(with_calls(false)?)),
         outcome => Ok(Some(outcome?)),
     }
+}
+
+/// The first rules for a model whose calls are between tags in its content, and what closes a call.
+fn start_with_tags(tools: &Tools, answer: Option<&str>) -> (String, String) {
+    // What starts a call after the opening tag, and what follows its arguments.
+    let (lead, ending) = if tools.in_xml { ("\n<function=", "</function>") } else { ("", "}") };
+    let open = literal(&format!("{CALL_OPEN}{lead}"));
+    let calls = format!("{open} call ({} call)*", literal(&format!("\n{CALL_OPEN}{lead}")));
+    let start = match answer {
+        _ if tools.required => format!("start: {calls}\n"),
+        Some(rule) => format!("start: answer | {calls}\nanswer: {rule}\n"),
+        None => {
+            // A call in XML counts even without its opening tag.
+            let trigger = if tools.in_xml { literal(lead.trim_start()) } else { open };
+            format!("start: (opening call)* TEXT\nopening[lazy]: TEXT {trigger}\nTEXT: /(?s:.*)/\n")
+        }
+    };
+    (start, literal(&format!("{ending}\n{CALL_CLOSE}")))
 }
 
 /// The rule `name`: a call from after its opening tag to the end of its arguments.

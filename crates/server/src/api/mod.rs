@@ -9,6 +9,7 @@ mod fields;
 mod fim;
 mod foreign;
 mod format;
+mod harmony_grammar;
 mod history;
 mod infill;
 mod json_text;

@@ -72,12 +72,16 @@ impl Tools {
         let in_xml = template.asks_for_xml_calls();
         if !template.shows_tools() {
             return Err(Refusal::unsupported("tools", " by this model's chat template"));
-        } else if !required && !in_xml && !template.asks_for_json_calls() {
-            let detail =
-                " for this model unless `tool_choice` requires a call: its own calls are in neither of Qwen's formats";
+        } else if !required && !in_xml && !template.asks_for_json_calls() && !template.writes_harmony() {
+            let detail = " for this model unless `tool_choice` requires a call: its own calls are in neither of Qwen's \
+                          formats, nor in Harmony";
             return Err(Refusal::unsupported("tools", detail));
         } else if in_xml && callable.iter().any(|function| !fits_a_tag(&function.name)) {
             return Err(Refusal::invalid("tools", "has a name with `>` or a newline, which this model cannot write"));
+        } else if template.writes_harmony()
+            && callable.iter().any(|function| function.name.contains(char::is_whitespace))
+        {
+            return Err(Refusal::invalid("tools", "has a name with white space, which this model cannot write"));
         }
         let calls = if parallel { Calls::Many } else { Calls::One };
         Ok(Self { narrowed: callable.len() < shown.len(), shown, callable, calls, required, in_xml })

@@ -36,10 +36,15 @@ impl Reply {
         if job.rules.shows_special_tokens {
             generation.show_special_tokens();
         }
+        if *calls != Calls::None {
+            generation.find_calls();
+        }
+        let constraint = |grammar| model.grammars()?.constraint(grammar, job.input.prompt.thinking);
         Ok(Self {
             generation,
-            constraint: grammar.as_deref().map(|grammar| model.grammars()?.constraint(grammar)).transpose()?,
+            constraint: grammar.as_deref().map(constraint).transpose()?,
             calls: (*calls != Calls::None).then(|| match xml_tools {
+                _ if model.tokenizer.speaks_harmony() => CallStream::apart(*calls == Calls::One),
                 Some(tools) => CallStream::xml(*calls == Calls::One, tools.clone()),
                 None => CallStream::new(*calls == Calls::One),
             }),
@@ -68,9 +73,13 @@ impl Reply {
         if let Some(penalties) = &rules.recent_penalties {
             penalise(logits, penalties, job.input.prompt.tokens.iter().chain(self.generation.tokens()));
         }
-        let is_spent =
-            thinking == Thinking::Open && rules.thinking_tokens.is_some_and(|most| self.thought_tokens >= most);
-        if is_spent && let Some(close) = model.tokenizer.think_end_token() {
+        let is_spent = rules.thinking_tokens.is_some_and(|most| self.thought_tokens >= most);
+        let rethinking =
+            self.last_token().filter(|_| is_spent).and_then(|&last| model.tokenizer.rethinking_token(last));
+        if let Some(logit) = rethinking.and_then(|token| logits.get_mut(token as usize)) {
+            *logit = f32::NEG_INFINITY;
+        } else if let Some(close) = model.tokenizer.think_end_token().filter(|_| is_spent && thinking == Thinking::Open)
+        {
             (0..)
                 .zip(&mut *logits)
                 .for_each(|(token, logit)| *logit = if token == close { 0.0 } else { f32::NEG_INFINITY });
@@ -94,7 +103,9 @@ impl Reply {
 
         let is_past_last_line = self.lines.cut(rules, &mut delta.content, stop.is_some());
         let pieces = match &mut self.calls {
-            Some(calls) => calls.push(&delta.content, stop.is_some()),
+            Some(calls) => {
+                [calls.push(&delta.content, stop.is_some()), calls.push_calls(self.generation.take_calls())].concat()
+            }
             None if delta.content.is_empty() => Vec::new(),
             None => vec![Piece::Text(delta.content)],
         };

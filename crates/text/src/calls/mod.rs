@@ -22,6 +22,7 @@ pub struct CallStream {
 enum Form {
     Json(JsonCalls),
     Xml(XmlCalls),
+    Apart { only_one: bool, is_full: bool },
 }
 
 impl Default for CallStream {
@@ -41,6 +42,11 @@ impl CallStream {
         Self { form: Form::Xml(XmlCalls::new(only_one, tools)), calls: 0 }
     }
 
+    /// For calls that are never in the content, and come through [`Self::push_calls`].
+    pub fn apart(only_one: bool) -> Self {
+        Self { form: Form::Apart { only_one, is_full: false }, calls: 0 }
+    }
+
     /// The calls begun so far.
     pub fn calls(&self) -> usize {
         self.calls
@@ -51,15 +57,34 @@ impl CallStream {
         match &self.form {
             Form::Json(calls) => calls.is_full(),
             Form::Xml(calls) => calls.is_full(),
+            Form::Apart { is_full, .. } => *is_full,
         }
     }
 
     /// `ended` says that no more will come.
     pub fn push(&mut self, content: &str, ended: bool) -> Vec<Piece> {
-        let mut pieces = match &mut self.form {
+        let pieces = match &mut self.form {
             Form::Json(calls) => calls.push(content, ended),
             Form::Xml(calls) => calls.push(content, ended),
+            Form::Apart { .. } => vec![Piece::Text(content.into())],
         };
+        self.counted(pieces)
+    }
+
+    /// Takes what [`crate::ReplyStream::take_calls`] gave.
+    pub fn push_calls(&mut self, mut pieces: Vec<Piece>) -> Vec<Piece> {
+        if let Form::Apart { only_one: true, is_full } = &mut self.form {
+            let mut calls = self.calls;
+            pieces.retain(|piece| {
+                calls += usize::from(matches!(piece, Piece::Call(_)));
+                *is_full |= calls > 1;
+                !*is_full
+            });
+        }
+        self.counted(pieces)
+    }
+
+    fn counted(&mut self, mut pieces: Vec<Piece>) -> Vec<Piece> {
         pieces.retain(|piece| !matches!(piece, Piece::Text(text) | Piece::Arguments(text) if text.is_empty()));
         self.calls += pieces.iter().filter(|piece| matches!(piece, Piece::Call(_))).count();
         pieces

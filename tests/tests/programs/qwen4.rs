@@ -1,0 +1,149 @@
+//! Flash-Next and Qwen4: streams, an index and n-grams.
+
+use serde_json::{Value, json};
+use tare_engine::{CacheCheck, CacheType, Feed, Kernel, LayerKind, Offload, Spec};
+use tare_tests::{QWEN4_MODELS, copy_of, edit_json, expected_logits, tokens, tolerance};
+
+use crate::{VOCAB, all_logits, hybrid_kernels, load, load_with, logits_after, options, some_fusions, spec};
+
+#[test]
+fn every_form_matches_transformers_on_every_back_end_however_the_prompt_is_cut() {
+    for (model, kernel) in QWEN4_MODELS.into_iter().flat_map(|model| hybrid_kernels().map(move |it| (model, it))) {
+        for chunk_tokens in [1, 3, 37, 150] {
+            let found = all_logits(&mut load(model, &options(kernel, "f32", chunk_tokens)), &tokens(model));
+            let case = format!("{model}, {kernel}, chunks of {chunk_tokens}");
+            tolerance::F32.assert(&found, &expected_logits(model), &case);
+        }
+    }
+}
+
+#[test]
+fn without_any_one_fusion_or_all_of_them_the_logits_hold() {
+    for model in ["flash-next/model.gguf", "qwen4-moe"] {
+        for (kernel, fusions) in Kernel::available().flat_map(|kernel| some_fusions().map(move |it| (kernel, it))) {
+            let mut engine = load_with(&spec(model), &options(kernel, "f32", 37), &fusions);
+            let case = format!("{model}, {kernel}, {fusions:?}");
+            tolerance::F32.assert(&all_logits(&mut engine, &tokens(model)), &expected_logits(model), &case);
+        }
+    }
+}
+
+/// Otherwise the fixtures could not show a fault in these parts.
+#[test]
+fn another_budget_or_end_token_is_caught() {
+    for (key, value) in [("indexer_budget", 20), ("indexer_budget", 28), ("eos_token_id", 5)] {
+        let copy = copy_of("flash-next");
+        edit_json(&copy.path().join("config.json"), |config| config["text_config"][key] = value.into());
+        let mut engine = load(copy.path().to_str().unwrap(), &options(Kernel::Reference, "f32", 64));
+        let found = all_logits(&mut engine, &tokens("flash-next"));
+        assert!(tolerance::HALF.exceeded(&found, &expected_logits("flash-next")).is_some(), "{key}: {value}");
+    }
+}
+
+#[test]
+fn a_batch_matches_transformers_however_the_model_is_split() {
+    let splits = [(None, false), (None, true), (Some(2), true), (Some(1), false)];
+    for (model, kernel) in QWEN4_MODELS.into_iter().flat_map(|model| hybrid_kernels().map(move |it| (model, it))) {
+        let (tokens, expected) = (tokens(model), expected_logits(model));
+        let row = |count: usize| &expected[(count - 1) * VOCAB..][..VOCAB];
+        let mut options = options(kernel, "f32", 32);
+        let gpu = options.settings.gpu;
+        for (layers, cpu_moe) in splits.into_iter().take(if gpu.is_some() { splits.len() } else { 1 }) {
+            options.settings.gpu = gpu.and(Some(Offload { layers, cpu_moe: cpu_moe && model != "qwen4" }));
+            let mut engine = load(model, &options);
+            let [mut new, mut ahead] = [(); 2].map(|()| engine.sequence().unwrap());
+            engine.feed(&mut ahead, &tokens[..71]).unwrap();
+            let mut feeds = [
+                Feed { sequence: &mut new, tokens: &tokens[..19] },
+                Feed { sequence: &mut ahead, tokens: &tokens[71..77] },
+            ];
+            let case = format!("{model}, {kernel}, {layers:?}, {cpu_moe}");
+            tolerance::F32.assert(engine.step(&mut feeds).unwrap(), &[row(19), row(77)].concat(), &case);
+            let on_gpu = ahead.ledger().iter().filter(|layer| layer.on_gpu).map(|layer| layer.allocated_bytes).sum();
+            let planned = engine.plan().gpu.as_ref().map_or((0, 0), |gpu| (gpu.weights_bytes, gpu.kv_bytes));
+            assert_eq!((engine.gpu_weights_bytes(), on_gpu), planned, "{case}");
+        }
+    }
+}
+
+/// Most cuts are inside a group of the index.
+#[test]
+fn after_any_cut_the_logits_are_those_of_a_fresh_run() {
+    let (tokens, expected) = (tokens("flash-next"), expected_logits("flash-next"));
+    for kernel in hybrid_kernels() {
+        let mut engine = load("flash-next", &options(kernel, "f32", 16));
+        let mut sequence = engine.sequence().unwrap();
+        for (saved, kept) in [(30, 30), (21, 35), (1, 2), (40, 40), (43, 30)] {
+            let fed = [&tokens[..kept], &[9; 50][kept..]].concat();
+            sequence.truncate(0);
+            engine.feed(&mut sequence, &fed[..saved]).unwrap();
+            sequence.snapshot().unwrap();
+            engine.feed(&mut sequence, &fed[saved..]).unwrap();
+            sequence.truncate(kept);
+            let found = logits_after(&mut engine, &mut sequence, &tokens[kept..70]);
+            let case = format!("{kernel}, saved at {saved}, cut to {kept}");
+            tolerance::F32.assert(&found, &expected[kept * VOCAB..70 * VOCAB], &case);
+        }
+    }
+}
+
+#[test]
+fn in_every_cache_type_each_state_holds_what_the_formula_says() {
+    use LayerKind::{Attention, Index, Inputs, Recurrent};
+    for (&kind, kernel) in CacheType::ALL.iter().flat_map(|kind| hybrid_kernels().map(move |it| (kind, it))) {
+        let mut engine = load("flash-next", &options(kernel, kind.name(), 64));
+        let mut sequence = engine.sequence().unwrap();
+        assert_eq!(sequence.layer_kinds(), [Recurrent, Inputs, Recurrent, Recurrent, Inputs, Index, Attention]);
+        for (count, groups) in [(3, 0), (1, 1), (250, 63)] {
+            let logits = engine.feed(&mut sequence, &vec![7; count]).unwrap();
+            assert!(logits.iter().all(|logit| logit.is_finite()), "{kind}, {kernel}");
+            let check = CacheCheck::new(engine.plan(), &sequence);
+            assert!(check.matches(), "{kind}, {kernel}: {check:?}");
+            // 9 past rows of 4 streams of 32, and 3 keys of 32, in f32; and a key for each whole group.
+            let index_bytes = groups * 32 * if kind == CacheType::F32 { 4 } else { 2 };
+            assert_eq!([1, 4, 5].map(|at| check.layers[at].used_bytes), [9 * 128 * 4, 3 * 32 * 4, index_bytes]);
+        }
+    }
+}
+
+/// The index is in f16 under each, so all choose the same groups. The prompt is long enough to retire a block.
+#[test]
+fn an_eight_bit_cache_costs_only_its_rounding() {
+    for kernel in Kernel::available() {
+        let logits = |cache| all_logits(&mut load("flash-next", &options(kernel, cache, 37)), &tokens("flash-next"));
+        for cache in ["q8_0", "t8"] {
+            tolerance::Q8_0_CACHE.assert(&logits(cache), &logits("f16"), &format!("{kernel}, {cache}"));
+        }
+    }
+}
+
+#[test]
+fn no_bit_depends_on_the_threads() {
+    let [one, three] = [1, 3].map(|threads| {
+        let mut options = options(Kernel::available().last().unwrap(), "f16", 37);
+        options.settings.threads = threads;
+        all_logits(&mut load("flash-next", &options), &tokens("flash-next"))
+    });
+    assert!(one == three);
+}
+
+#[test]
+fn a_config_that_cannot_be_right_is_refused_by_its_cause() {
+    let cases: [(&str, Value, &str); 9] = [
+        ("indexer_kv_heads", json!(2), "indexer_kv_heads"),
+        ("indexer_budget", json!(25), "a multiple of the 4 tokens"),
+        ("indexer_compress_ratio", json!(3), "groups of 2, 4, 8"),
+        ("output_gate_type", json!("tanh"), "output_gate_type"),
+        ("ple_layer_ids", json!([0]), "counted from 1"),
+        ("ple_embed_dim", json!(30), "a multiple of the 4 heads"),
+        ("ngram_size", json!(1), "2 or more"),
+        ("ngram_vocab_size_base", json!(200), "ngram_embedding"),
+        ("eos_token_id", Value::Null, "eos_token_id"),
+    ];
+    for (key, value, words) in cases {
+        let copy = copy_of("flash-next");
+        edit_json(&copy.path().join("config.json"), |config| config["text_config"][key] = value);
+        let refusal = Spec::open(&copy).and_then(|spec| spec.check_runs()).unwrap_err().to_string();
+        assert!(refusal.contains(words), "{key}: {refusal}");
+    }
+}
