@@ -1,5 +1,6 @@
 #!/usr/bin/env python3
-"""Check that llama.cpp runs the hybrids that `tare quantize` writes, and that both engines agree on its converter's files.
+"""Check that llama.cpp runs the hybrids and gpt-oss as `tare quantize` writes them, and that both engines agree on its
+converter's files.
 
     benches/hybrid_files.py
 
@@ -15,9 +16,11 @@ from pathlib import Path
 import numpy as np
 from peers import LLAMA, ROOT, TARE
 
-MODELS = ["hybrid", "hybrid-moe", "next", "next-whole"]
+MODELS = ["hybrid", "hybrid-moe", "next", "next-whole", "flash-next", "gpt-oss"]
 # llama.cpp rounds activations to f16 for weights in f16, and for attention.
 MOST = 0.01
+# Both round them to 8 bits for experts in MXFP4.
+MOST_IN_BLOCKS = 0.04
 
 
 def distances(gguf: Path, fixture: Path, out: Path) -> list[float]:
@@ -47,7 +50,8 @@ def main(folder: Path) -> int:
         for label, gguf in files.items():
             ours, theirs = distances(gguf, fixture, folder / "logits.f32")
             print(f"| {fixture.name} | {label} | {ours:.1e} | {theirs:.1e} |")
-            passed &= ours < MOST and theirs < MOST
+            has_blocks = gguf == ROOT / "fixtures" / "gpt-oss" / "model.gguf"
+            passed &= max(ours, theirs) < (MOST_IN_BLOCKS if has_blocks else MOST)
     return int(not passed)
 
 
