@@ -16,6 +16,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import synth
 from gguf import GGMLQuantizationType as Type
 from peers import LLAMA, RATES, ROOT, TARE, output, versus
 
@@ -38,14 +39,12 @@ def sifted(kind: Type, spread: float) -> np.ndarray:
 
 
 def write_model(path: Path, kind: Type) -> None:
-    sys.path.append(str(SHARED / "tools"))
-    import synth
-
     config = json.loads((SHARED / "data/configs/Qwen3-0.6B.json").read_text())
+    model = synth.Model(config, synth.MIXES["Q8_0"])
     writer, pools = gguf.GGUFWriter(path, "qwen3"), {}
-    synth.add_model(writer, config)
-    synth.add_tokenizer(writer, config["vocab_size"], "qwen2")
-    for name, shape, _, spread in synth.tensors(config, "Q8_0"):
+    synth.add_model(writer, model)
+    synth.add_tokenizer(writer, config["vocab_size"])
+    for name, shape, _, spread in model.tensors():
         if len(shape) == 1:
             writer.add_tensor(name, np.ones(shape, np.float32))
             continue

@@ -328,7 +328,9 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--quant", type=str.upper, choices=MIXES, help="default: Q4_K_M, or MXFP4_MOE for gpt-oss")
     parser.add_argument("--layers", type=int, help="keep this many, for quicker runs; 4 or more for a hybrid")
-    parser.add_argument("--ngram-rows", type=int, help="for each head of Flash-Next's table, which is 35 GB as published")
+    parser.add_argument(
+        "--ngram-rows", type=int, help="for each head of Flash-Next's table, which is 35 GB as published"
+    )
     given = parser.parse_args()
     config = json.loads(given.config.read_text("utf-8-sig"))
     config |= config.get("text_config", {})

@@ -148,6 +148,7 @@ class Checks:
             for model in others
             for path, chunk in [*paths, ("tuned", 3), ("tuned", 11)]
         ]
+        cases += [(model, "portable", "f32", 64) for model in ("flash-next", "qwen4", "gpt-oss-bf16")]
         for case in cases:
             yield "logits of {}, {}, {}, chunks of {}".format(*case), partial(self.fixture, *case)
         for split in (["--cpu-moe"], ["--n-cpu-moe", "1"], ["--gpu-layers", "1"]):

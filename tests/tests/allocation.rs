@@ -20,7 +20,9 @@ fn a_decode_step_allocates_nothing() {
     let others =
         Kernel::available().filter(|&kernel| kernel != Kernel::Reference).map(|kernel| (kernel, CacheType::F16));
     for (kernel, cache) in fastest.chain(others) {
-        for model in ["dense", "moe", "window", "hybrid-moe", "next", BIASED_MODEL, BLOCKS_MODEL] {
+        for model in
+            ["dense", "moe", "window", "hybrid-moe", "next", "flash-next", "gpt-oss", BIASED_MODEL, BLOCKS_MODEL]
+        {
             let spec = Spec::open(fixtures().join(model)).unwrap();
             let mut options = Options { kernel, device: "cpu".parse().unwrap(), ..Options::default() };
             let settings = &mut options.settings;

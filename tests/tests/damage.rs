@@ -13,7 +13,7 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
-use tare_formats::{Conversion, Mix, Spec, Weights};
+use tare_formats::{Conversion, Mix, Role, Spec, Weights};
 use tare_plan::{Audit, Budget, Parameters, Plan, Settings};
 use tare_tests::{copy_of, fixtures};
 use tare_text::{CallStream, Chat, ReplyStream, Thinking, Tokenizer};
@@ -47,7 +47,14 @@ fn runs(entry: &Path) -> bool {
     let Ok(model) = spec.runnable() else { return false };
     let weights = Weights::map(&spec).unwrap();
     for weight in &model.weights {
-        let stored = weights.stored(weight, 0).unwrap();
+        if weight.role == Role::Lookup {
+            let table = weights.table(weight).unwrap();
+            table
+                .read_row(weight.shape[0] - 1, &mut vec![0; 4 * table.columns()], &mut vec![0.0; table.columns()])
+                .unwrap();
+            continue;
+        }
+        let stored = weights.stored(weight, 0).unwrap().gathered().unwrap();
         stored.decode_row(stored.rows - 1, &mut vec![0.0; stored.columns]);
     }
     let Ok(Some(text)) = spec.text() else { return false };
@@ -114,25 +121,27 @@ fn damage_json(files: &[(&str, &str)]) {
 
 #[test]
 fn a_damaged_gguf_header() {
-    damage_header("moe-tied", "model.gguf", |bytes, random| {
+    let change = |bytes: &mut [u8], random: &mut SmallRng| {
         let (at, any) = (random.random_range(0..bytes.len() - 8), random.random());
         let word: u64 = *[0, 1, 0x80, 1 << 24, 1 << 32, 1 << 63, u64::MAX, any].choose(random).unwrap();
         let width = *[1, 1, 4, 8].choose(random).unwrap();
         bytes[at..at + width].copy_from_slice(&word.to_le_bytes()[..width]);
-    });
+    };
+    ["moe-tied", "flash-next"].into_iter().for_each(|model| damage_header(model, "model.gguf", change));
 }
 
 #[test]
 fn a_damaged_safetensors_header() {
-    damage_header("fp8", "model.safetensors", |bytes, random| {
+    let change = |bytes: &mut [u8], random: &mut SmallRng| {
         let digits: Vec<usize> = (0..bytes.len()).filter(|&at| bytes[at].is_ascii_digit()).collect();
         bytes[*digits.choose(random).unwrap()] = *b"0123456789-e.".choose(random).unwrap();
-    });
+    };
+    ["fp8", "gpt-oss"].into_iter().for_each(|model| damage_header(model, "model.safetensors", change));
 }
 
 #[test]
 fn a_damaged_config_or_index() {
-    let configs = ["moe", "yarn", "llama", "fp8"].map(|model| (model, "config.json"));
+    let configs = ["moe", "yarn", "llama", "fp8", "qwen4-moe", "gpt-oss"].map(|model| (model, "config.json"));
     damage_json(&[&configs[..], &[("moe-step", "model.safetensors.index.json")]].concat());
 }
 

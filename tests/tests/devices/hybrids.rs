@@ -42,3 +42,17 @@ fn snapshots_are_planned_and_kept_where_their_state_is() {
     let found = logits_after(&mut engine, &mut sequence, &tokens[12..20]);
     tolerance::HALF.assert(&found, &expected_logits("hybrid")[12 * 320..20 * 320], "after a cut");
 }
+
+#[test]
+fn a_family_that_the_tuned_kernels_lack_takes_the_portable_path_and_says_why() {
+    for (model, tolerance) in
+        [("flash-next", tolerance::F32), ("qwen4", tolerance::F32), ("gpt-oss-bf16", tolerance::HALF)]
+    {
+        let mut engine = crate::on_shim(model, &options(Kernel::Tuned, "f32", 37), &tare_shim::Shim::default());
+        assert!(
+            engine.kernel() == Kernel::Portable && engine.fallback().unwrap().contains("no sinks or index"),
+            "{model}"
+        );
+        tolerance.assert(&all_logits(&mut engine, &tokens(model)), &expected_logits(model), model);
+    }
+}

@@ -117,6 +117,23 @@ fn with_a_guesser_the_peak_is_under_the_plan_and_near_it() {
     }
 }
 
+/// Random tokens read rows from all over it, which a map would leave resident.
+#[test]
+fn a_lookup_table_on_disk_is_outside_the_bound() {
+    let mut config: Value =
+        serde_json::from_slice(&fs::read(tare_tests::fixtures().join("flash-next/config.json")).unwrap()).unwrap();
+    let mut config = config["text_config"].take();
+    config["ngram_vocab_size_base"] = 2_000_000.into();
+    let folder = tempfile::tempdir().unwrap();
+    tare_tests::write_zero_checkpoint(folder.path(), &config);
+    let report = json(&["bench", name(&folder), "-p", "2000", "-n", "8", "-r", "1", "--device", "cpu"])[0].take();
+    let [peak, planned] = ["peak_rss_bytes", "planned_bytes"].map(|key| report[key].as_u64().unwrap());
+    assert!(
+        peak <= planned && 2 * planned < folder.path().join("model.safetensors").metadata().unwrap().len(),
+        "{report}"
+    );
+}
+
 #[test]
 fn a_long_prompt_is_tokenized_within_the_plan() {
     // Just too long, so that all of it is tokenized and none of it is run.
