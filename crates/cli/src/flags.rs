@@ -51,7 +51,7 @@ pub struct Flags {
     /// The window that --yarn stretches [default: the one that the model was trained on]
     #[arg(long, global = true, value_name = "N", value_parser = positive_tokens, requires = "yarn")]
     pub yarn_orig_ctx: Option<usize>,
-    /// Saved recurrent states that each conversation with a hybrid may hold, so that its next prompt is not read from
+    /// Saved states that each conversation with a hybrid or gpt-oss may hold, so that its next prompt is not read from
     /// the start [default: 3]
     #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u16).range(..=1024))]
     pub snapshots: Option<u16>,

@@ -120,7 +120,8 @@ impl Builder<'_> {
         Self { disk: Some((folder.into(), limit_bytes)), ..self }
     }
 
-    /// Saved recurrent states and small rings that each conversation may hold, so that its next prompt need not be read from the start.
+    /// Saved recurrent states and small rings that each conversation may hold, so that its next prompt need not be read
+    /// from the start.
     pub fn snapshots(mut self, snapshots: usize) -> Self {
         self.extras.snapshots = snapshots;
         self

@@ -87,8 +87,9 @@ fn a_sink_counts_once_in_a_cache_of_several_parts() {
 #[test]
 fn a_snapshot_takes_a_ring_back() {
     let (tokens, expected) = (tokens(BF16), expected_logits(BF16));
-    for kernel in hybrid_kernels().filter(|kernel| !kernel.to_string().ends_with("bf16")) {
-        let mut engine = load(BF16, &options(kernel, "f32", 16));
+    let in_f32 = converted(BF16, "F32");
+    for kernel in hybrid_kernels() {
+        let mut engine = load(in_f32.path().to_str().unwrap(), &options(kernel, "f32", 16));
         let mut sequence = engine.sequence().unwrap();
         for (saved, kept) in [(30, 30), (21, 35), (5, 9)] {
             sequence.truncate(0);
@@ -98,7 +99,7 @@ fn a_snapshot_takes_a_ring_back() {
             assert_eq!(sequence.reusable(kept), saved);
             sequence.truncate(kept);
             let found = logits_after(&mut engine, &mut sequence, &tokens[kept..]);
-            tolerance_of(kernel).assert(&found, &expected[kept * VOCAB..], &format!("{kernel}, {saved}, {kept}"));
+            tolerance::F32.assert(&found, &expected[kept * VOCAB..], &format!("{kernel}, {saved}, {kept}"));
         }
     }
 }
