@@ -41,6 +41,31 @@ fn another_budget_or_end_token_is_caught() {
 }
 
 #[test]
+fn the_hashs_constants_in_a_checkpoint_win_over_its_config() {
+    let copy = copy_of("flash-next");
+    edit_json(&copy.path().join("config.json"), |config| config["text_config"]["seed"] = 99.into());
+    let mut engine = load(copy.path().to_str().unwrap(), &options(Kernel::Reference, "f32", 64));
+    tolerance::F32.assert(&all_logits(&mut engine, &tokens("flash-next")), &expected_logits("flash-next"), "seed");
+}
+
+/// Threads then share both the scoring of the groups and the tokens that are chosen.
+#[test]
+fn with_a_long_budget_the_kernels_match_the_reference() {
+    let copy = copy_of("qwen4");
+    edit_json(&copy.path().join("config.json"), |config| config["indexer_budget"] = 540.into());
+    let tokens = Vec::from_iter((0..640).map(|at| (at * 7 + at * at / 13) % 300));
+    let logits = |kernel| {
+        let mut options = options(kernel, "f32", 200);
+        options.settings.context_tokens = tokens.len();
+        all_logits(&mut load(copy.path().to_str().unwrap(), &options), &tokens)
+    };
+    let expected = logits(Kernel::Reference);
+    for kernel in Kernel::available().filter(|&kernel| kernel != Kernel::Reference) {
+        tolerance::F32_FAR.assert(&logits(kernel), &expected, &kernel.to_string());
+    }
+}
+
+#[test]
 fn a_batch_matches_transformers_however_the_model_is_split() {
     let splits = [(None, false), (None, true), (Some(2), true), (Some(1), false)];
     for (model, kernel) in QWEN4_MODELS.into_iter().flat_map(|model| hybrid_kernels().map(move |it| (model, it))) {
