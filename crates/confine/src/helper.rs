@@ -52,14 +52,19 @@ impl Helper {
 impl Process {
     fn start() -> io::Result<Self> {
         // This names the running program even after an upgrade has replaced its file.
-        let running = Some(PathBuf::from("/proc/self/exe")).filter(|path| path.exists());
+        let running = Some(PathBuf::from("/proc/self/exe")).filter(|path| cfg!(target_os = "linux") && path.exists());
         let mut command = Command::new(running.map_or_else(std::env::current_exe, Ok)?);
         command.arg(ARGUMENT).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+        // A terminal's Ctrl-C is for the parent, which may still have requests to finish.
         #[cfg(unix)]
         {
             use std::os::unix::process::CommandExt;
-            // A terminal's Ctrl-C is for the parent, which may still have requests to finish.
             command.arg0("tare").process_group(0);
+        }
+        #[cfg(windows)]
+        {
+            const CREATE_NEW_PROCESS_GROUP: u32 = 0x200;
+            std::os::windows::process::CommandExt::creation_flags(&mut command, CREATE_NEW_PROCESS_GROUP);
         }
         command.spawn().map(Self)
     }

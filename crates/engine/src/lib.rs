@@ -34,7 +34,7 @@ pub use error::{Error, Result};
 pub use eval::{Progress, Score, Stretch, comparison_bytes};
 pub use generate::{Completion, Generation, Pace, Reply, Request, Stop};
 pub use ledger::CacheCheck;
-pub use machine::{measure_bandwidth, peak_rss_bytes, processor_name, resident_bytes};
+pub use machine::{measure_bandwidth, peak_rss_bytes, processor_name, resident_bytes, rss_bytes};
 pub use options::Options;
 pub use pass_key::{PassKey, PassKeyTest};
 pub use remedies::{Remedy, read_all, remedies};

@@ -5,51 +5,33 @@ use crate::error::Result;
 /// Far more than any cache holds, and little enough to find room beside a model.
 const PROBE_BYTES: usize = 1 << 30;
 
-/// The physical cores that this process may use.
+/// The physical cores that this process may use, and that are worth using.
 pub(crate) fn physical_cores() -> usize {
     let quota = tare_plan::cpu_quota(std::path::Path::new("/")).unwrap_or(usize::MAX);
-    num_cpus::get().min(num_cpus::get_physical()).min(quota)
+    let cores = tare_system::cores_to_use(num_cpus::get_physical(), tare_system::slow_cores());
+    num_cpus::get().min(cores).min(quota)
 }
 
 /// As its maker names it, or where the system does not say, its architecture.
 #[doc(hidden)]
 pub fn processor_name() -> String {
-    #[cfg(target_os = "linux")]
-    if let Ok(info) = <procfs::CpuInfo as procfs::Current>::current()
-        && let Some(name) = info.model_name(0)
-    {
-        return name.into();
-    }
-    std::env::consts::ARCH.into()
+    tare_system::processor_name().unwrap_or(std::env::consts::ARCH.into())
 }
 
-/// The most memory that this process has had resident, mapped files included. Zero on systems other than Linux
-/// and macOS.
+/// The most memory that this process has had resident, mapped files included. Zero on systems other than Linux, macOS
+/// and Windows.
 pub fn peak_rss_bytes() -> u64 {
-    reported_peak().unwrap_or(0)
+    tare_system::peak_bytes().unwrap_or(0)
 }
 
-/// The memory that this process has resident now, and how much of that is mapped files. Only Linux says.
+/// The memory that this process has resident now, and how much of that is mapped files. Only Linux says both.
 pub fn resident_bytes() -> Option<(u64, u64)> {
-    #[cfg(target_os = "linux")]
-    return procfs::process::Process::myself()
-        .and_then(|it| it.status())
-        .ok()
-        .and_then(|status| Some((status.vmrss? * 1024, (status.rssfile? + status.rssshmem?) * 1024)));
-    #[cfg(not(target_os = "linux"))]
-    None
+    rss_bytes().zip(tare_system::mapped_bytes())
 }
 
-fn reported_peak() -> Option<u64> {
-    // `getrusage` carries the parent's peak across `exec` on Linux; this figure starts afresh.
-    #[cfg(target_os = "linux")]
-    return procfs::process::Process::myself().ok()?.status().ok()?.vmhwm.map(|kib| kib * 1024);
-    #[cfg(target_os = "macos")]
-    return nix::sys::resource::getrusage(nix::sys::resource::UsageWho::RUSAGE_SELF)
-        .ok()
-        .map(|usage| usage.max_rss() as u64);
-    #[cfg(not(any(target_os = "linux", target_os = "macos")))]
-    None
+/// The first of those alone, which macOS and Windows say too.
+pub fn rss_bytes() -> Option<u64> {
+    tare_system::resident_bytes()
 }
 
 /// Bytes a second that `threads` threads read from main memory: the limit on decode. It holds `most_bytes`, or

@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 
 use candle_core::Tensor;
-use candle_transformers::generation::{self, LogitsProcessor};
+use rand::distr::weighted::WeightedIndex;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
 use tare_formats::SamplingDefaults;
 
 use crate::error::{Error, Result};
@@ -90,7 +92,7 @@ pub struct Sampler {
     /// How often the reply has used each token. A token that only the prompt has counts 0.
     uses: HashMap<u32, u32>,
     candidates: Vec<Candidate>,
-    processor: LogitsProcessor,
+    random: StdRng,
 }
 
 impl Sampler {
@@ -102,7 +104,7 @@ impl Sampler {
             sampling: sampling.clone(),
             uses: penalised.iter().map(|&token| (token, 0)).collect(),
             candidates: Vec::new(),
-            processor: LogitsProcessor::from_sampling(seed, generation::Sampling::All { temperature: 1.0 }),
+            random: StdRng::seed_from_u64(seed),
         })
     }
 
@@ -115,7 +117,8 @@ impl Sampler {
             [only] => only.token,
             _ => {
                 let kept = Tensor::from_iter(self.candidates.iter().map(|it| it.logit), &candle_core::Device::Cpu)?;
-                self.candidates[self.processor.sample(&kept)? as usize].token
+                let chances = candle_nn::ops::softmax_last_dim(&kept)?.to_vec1::<f32>()?;
+                self.candidates[self.random.sample(WeightedIndex::new(chances).map_err(|_| Error::NoCandidate)?)].token
             }
         };
         *self.uses.entry(token).or_default() += 1;

@@ -1,9 +1,8 @@
 //! A model's file, read where asked and not mapped. What goes wrong with it is then an error, and not a signal.
 
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::path::Path;
 use std::time::SystemTime;
 
 use tare_hub::{Error, Result};
@@ -51,7 +50,8 @@ impl DiskFile {
             return Err(Error::invalid(&file.location, "the file changed size after its header was read"));
         }
         // Some file systems take the flag, and then refuse every read.
-        let direct = open_direct(path).ok().filter(|it| read_at(it, &mut Sector([0; SECTOR_BYTES]).0, 0).is_ok());
+        let direct =
+            tare_system::open_uncached(path).ok().filter(|it| read_at(it, &mut Sector([0; SECTOR_BYTES]).0, 0).is_ok());
         Ok(Self { name: file.location.to_string(), cached, direct, stamp })
     }
 
@@ -86,13 +86,6 @@ impl DiskFile {
         }
         read.map_err(|cause| Error::io(&self.name, cause))
     }
-}
-
-fn open_direct(path: &Path) -> io::Result<File> {
-    let mut options = OpenOptions::new();
-    #[cfg(target_os = "linux")]
-    std::os::unix::fs::OpenOptionsExt::custom_flags(&mut options, libc::O_DIRECT);
-    options.read(true).open(path)
 }
 
 fn read_at(file: &File, out: &mut [u8], offset: u64) -> io::Result<usize> {

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use memmap2::Mmap;
 use tare_hub::printable;
 
+#[cfg_attr(not(unix), allow(dead_code))]
 struct Watched {
     map: Weak<Mmap>,
     addresses: Range<usize>,

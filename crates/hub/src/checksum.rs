@@ -22,6 +22,11 @@ impl Etag {
         is_hash.then(|| Self { text: text.into(), from_git: header(response, "X-Repo-Commit").is_some() })
     }
 
+    /// Whether the ETag is a hash, and the file's.
+    pub fn vouches_for(&self, file: &File) -> bool {
+        (self.text.len() == 64 || self.text.len() == 40 && self.from_git) && matches!(self.mismatch(file), Ok(None))
+    }
+
     /// Reads the file as it lies on disk. Returns how it differs, if the ETag is a hash and it does.
     pub fn mismatch(&self, mut file: &File) -> io::Result<Option<String>> {
         let (name, mut hash) = match self.text.len() {

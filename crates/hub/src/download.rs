@@ -59,7 +59,8 @@ pub(super) fn into_cache(
     }
 }
 
-/// Links a commit's file to the blob that `earlier` links to, if the hub says that they are the same.
+/// Links a commit's file to the blob that `earlier` links to, if the hub says that they are the same. Where `earlier` is
+/// the file itself, as on Windows, it is summed, and gets a second name.
 pub(super) fn link_if_same(
     client: &Client,
     url: &str,
@@ -69,10 +70,19 @@ pub(super) fn link_if_same(
     file: &str,
 ) -> Option<()> {
     let pointer = Some(repository.join("snapshots").join(commit).join(file)).filter(|pointer| !pointer.exists())?;
-    let target = earlier.read_link().ok().filter(|_| !super::settings::is_set("HF_HUB_DISABLE_SYMLINKS"))?;
-    let name = Etag::of(&client.request(url, Ask::Head).ok()?).filter(|etag| target.ends_with(&etag.text))?.text;
-    fs::create_dir_all(pointer.parent()?).ok()?;
-    link(&repository.join("blobs").join(&name), &name, &pointer, file).ok()
+    let etag = Etag::of(&client.request(url, Ask::Head).ok()?)?;
+    let make_folder = || fs::create_dir_all(pointer.parent()?).ok();
+    match earlier.read_link() {
+        Ok(target) if target.ends_with(&etag.text) && !super::settings::is_set("HF_HUB_DISABLE_SYMLINKS") => {
+            make_folder()?;
+            link(&repository.join("blobs").join(&etag.text), &etag.text, &pointer, file).ok()
+        }
+        Err(_) if etag.vouches_for(&File::open(earlier).ok()?) => {
+            make_folder()?;
+            fs::hard_link(earlier, &pointer).ok()
+        }
+        _ => None,
+    }
 }
 
 /// Takes the lock that `huggingface_hub` takes. `None` on a file system that has no locks.

@@ -41,9 +41,12 @@ const HIERARCHIES: [Hierarchy; 2] = [
 ];
 
 impl FreeMemory {
-    /// `None` where the system does not say, which is everywhere but Linux.
+    /// `None` where the system does not say, which is everywhere but Linux, macOS and Windows.
     pub fn now() -> Option<Self> {
-        Self::under(Path::new("/"))
+        if cfg!(target_os = "linux") {
+            return Self::under(Path::new("/"));
+        }
+        tare_system::available_bytes().map(|bytes| Self { bytes, by_cgroup: false })
     }
 
     /// Reads `proc` and `sys/fs/cgroup` under `root`.

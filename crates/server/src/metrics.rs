@@ -109,7 +109,7 @@ impl Metrics {
     }
 
     pub fn render(&self, models: &[Arc<Model>], buffer_bytes: usize) -> Result<String, std::fmt::Error> {
-        self.resident_bytes.set(tare_engine::resident_bytes().map_or(0, |(all, _)| all as i64));
+        self.resident_bytes.set(tare_engine::rss_bytes().unwrap_or(0) as i64);
         self.buffer_bytes.set(buffer_bytes as i64);
         for model in models {
             let (metrics, ledger) = (&model.metrics, model.ledger());

@@ -46,3 +46,25 @@ fn a_panic_in_a_part_reaches_the_leader_and_the_team_goes_on() {
         assert_eq!(done.into_inner(), 50);
     });
 }
+
+/// The helper here is so slow that it finishes nothing while the leader has anything to take.
+#[test]
+fn a_slow_member_keeps_no_more_than_a_third_of_its_share() {
+    with_team(2, |team| {
+        let leader = std::thread::current().id();
+        let [by_leader, by_helper] = [0, 0].map(AtomicUsize::new);
+        let started = std::time::Instant::now();
+        team.for_each(Grid::rows(&mut [0; 120], 1, 1), &mut [], |_, _| {
+            let is_leader = std::thread::current().id() == leader;
+            if is_leader { &by_leader } else { &by_helper }.fetch_add(1, Ordering::SeqCst);
+            let waits = || {
+                if is_leader { by_helper.load(Ordering::SeqCst) == 0 } else { by_leader.load(Ordering::SeqCst) < 100 }
+            };
+            while waits() {
+                assert!(started.elapsed().as_secs() < 60, "the leader could not take the helper's parts");
+                std::thread::yield_now();
+            }
+        });
+        assert_eq!(by_leader.into_inner() + by_helper.into_inner(), 120);
+    });
+}

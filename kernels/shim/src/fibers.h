@@ -4,9 +4,7 @@
 // reads what another has yet to write then gets a wrong value, unless a barrier stands between them.
 #pragma once
 
-#define _XOPEN_SOURCE 700
-#include <setjmp.h>
-#include <ucontext.h>
+#include "stacks.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -23,15 +21,15 @@ constexpr uint32_t MOST_THREADS = 1024;
 enum State { DONE, READY, AT_WARP_BARRIER, AT_BLOCK_BARRIER };
 
 struct Fiber {
-    std::vector<char> stack;
-    jmp_buf resume;
+    Stack stack;
+    bool exists;
     State state;
     uint32_t meetings, barriers;
 };
 
 // All of this is one launch's: the caller holds a lock.
 static Fiber fibers[MOST_THREADS];
-static jmp_buf scheduler;
+static Stack scheduler;
 static void (*body)(const void*);
 static const void* arguments;
 static const char* fault;
@@ -40,49 +38,29 @@ static std::minstd_rand random;
 // The lane that runs after each, or 32 after the last.
 static uint32_t next_lane[32];
 
-// GCC's own pair saves three words and is several times faster than the C library's.
-#if defined(__GNUC__) && !defined(__clang__)
-#define SAVE(place) __builtin_setjmp(reinterpret_cast<void**>(place))
-#define RESTORE(place) __builtin_longjmp(reinterpret_cast<void**>(place), 1)
-// A caller must assume that any register and any variable may change.
-#define OPAQUE __attribute__((noipa))
-#else
-#define OPAQUE __attribute__((noinline))
-#define SAVE(place) _setjmp(place)
-#define RESTORE(place) _longjmp(place, 1)
-#endif
-
-static OPAQUE void jump(jmp_buf place) { RESTORE(place); }
-
 // Straight to the warp's next lane if that can run, and otherwise to the scheduler.
-static OPAQUE void give_way(State state) {
+static void give_way(State state) {
     const uint32_t thread = threadIdx.x, lane = next_lane[thread % 32], next = thread / 32 * 32 + lane;
     fibers[thread].state = state;
-    if (SAVE(fibers[thread].resume)) return;
-    if (lane == 32 || fibers[next].state != READY) jump(scheduler);
-    threadIdx.x = next;
-    jump(fibers[next].resume);
+    const bool goes_on = lane < 32 && fibers[next].state == READY;
+    if (goes_on) threadIdx.x = next;
+    change(fibers[thread].stack, goes_on ? fibers[next].stack : scheduler);
 }
 
-static OPAQUE void resume(uint32_t thread) {
+static void resume(uint32_t thread) {
     threadIdx.x = thread;
-    if (!SAVE(scheduler)) jump(fibers[thread].resume);
+    enter(scheduler, fibers[thread].stack);
 }
 
 static void live() {
     for (;;) give_way(DONE), body(arguments);
 }
 
-// `swapcontext` makes a system call, so a context serves only to get onto the new stack.
-static OPAQUE void create(uint32_t thread) {
-    static ucontext_t context;
-    // The sizes differ so that the stacks' tops do not all compete for one set of the processor's cache.
-    fibers[thread].stack.resize((64 << 10) + 64 * (thread % 64));
-    getcontext(&context);
-    context.uc_stack.ss_sp = fibers[thread].stack.data(), context.uc_stack.ss_size = fibers[thread].stack.size();
-    makecontext(&context, live, 0);
+static void create(uint32_t thread) {
     threadIdx.x = thread;
-    if (!SAVE(scheduler)) setcontext(&context);
+    fibers[thread].exists = true;
+    // The sizes differ so that the stacks' tops do not all compete for one set of the processor's cache.
+    start(scheduler, fibers[thread].stack, (64 << 10) + 64 * (thread % 64), live);
 }
 
 static void shuffle(uint32_t* order, uint32_t count) {

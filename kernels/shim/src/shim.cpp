@@ -53,7 +53,7 @@ extern "C" const char* tare_shim_launch(const Request& request) {
 
     // A fiber that a fault left waiting starts afresh.
     for (u32 thread = 0; thread < request.threads; thread++) {
-        if (shim::fibers[thread].stack.empty() || shim::fibers[thread].state != shim::DONE) shim::create(thread);
+        if (!shim::fibers[thread].exists || shim::fibers[thread].state != shim::DONE) shim::create(thread);
     }
     std::vector<u32> blocks(size_t(gridDim.x) * gridDim.y * gridDim.z);
     shim::shuffle(blocks.data(), blocks.size());

@@ -97,6 +97,7 @@ fn a_context_past_the_window_is_offered_yarn() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "no file can have such a name")]
 fn markdown_tables_stand_apart_and_a_name_stays_text() {
     let folder = tempfile::tempdir().unwrap();
     let model = folder.path().join("a|*b*<i>.gguf");

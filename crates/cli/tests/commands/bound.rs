@@ -6,6 +6,7 @@ use std::io::Write;
 use std::process::{Child, Stdio};
 
 use serde_json::{Value, json};
+use tare_tests::{GPT_OSS_MODELS, QWEN4_MODELS};
 
 use crate::{Ran, command, file, json, name};
 
@@ -114,6 +115,14 @@ fn with_a_guesser_the_peak_is_under_the_plan_and_near_it() {
     assert!(peak <= planned && planned - peak <= SLACK_BYTES, "{peak} of {planned}");
     for part in ["weights_bytes", "cache_bytes", "journal_bytes"] {
         assert!(number(&report["models"][0]["draft"][part]) > planned - peak, "{part} is too small to tell");
+    }
+}
+
+#[test]
+fn the_newest_families_stay_under_their_plans_from_a_config_and_from_their_files() {
+    for model in QWEN4_MODELS.into_iter().chain(GPT_OSS_MODELS).chain(["flash-next/config.json", "gpt-oss/config.json"])
+    {
+        assert_eq!(json(&["fit", model, "--measure", "-c", "100"])["measured"]["within_plan"], true, "{model}");
     }
 }
 

@@ -86,10 +86,13 @@ fn pull_updates_one_model_and_keeps_the_repositorys_others() {
     let updated = machine.json(&["pull", REPOSITORY]);
     assert_eq!(fs::read(updated["path"].as_str().unwrap()).unwrap(), gguf("yarn"));
     let earlier = format!("owner/model@{COMMIT}:Q4_K_M");
-    assert_eq!(machine.listed(), ["owner/model:Q4_K_M", "owner/model:Q8_0", &earlier]);
+    // With no symbolic links, the file that both commits have is listed under each.
+    let twin = Vec::from_iter(cfg!(windows).then(|| format!("owner/model@{COMMIT}:Q8_0")));
+    let latest = ["owner/model:Q4_K_M", "owner/model:Q8_0"].map(String::from);
+    assert_eq!(machine.listed(), [&latest, std::slice::from_ref(&earlier), &twin].concat());
 
     assert_eq!(machine.json(&["rm", &earlier, "--yes"])["freed_bytes"], gguf("dense").len());
-    assert_eq!(machine.listed(), ["owner/model:Q4_K_M", "owner/model:Q8_0"]);
+    assert_eq!(machine.listed(), [&latest[..], &twin].concat());
     let offline = with(&machine.hub, &machine.home, &[("HF_HUB_OFFLINE", "1")], &["kv", "owner/model:Q8_0", "a"]);
     assert_eq!(offline.status, Some(0), "{offline:?}");
 }
@@ -114,7 +117,10 @@ fn list_has_ollamas_models_and_says_what_does_not_run() {
     assert_eq!(column("model"), json!([REPOSITORY, "ollama:tiny:1b", "ollama:torn:1b"]));
     assert_eq!(column("bytes"), json!([machine.stored_bytes(), gguf("dense").len(), 5000]));
     assert_eq!(column("runs"), json!([true, true, false]));
-    assert_eq!(rows[0]["path"], name(&machine.repository().join("snapshots").join(COMMIT)));
+    assert_eq!(
+        machine.repository().join("snapshots").join(COMMIT),
+        std::path::Path::new(rows[0]["path"].as_str().unwrap())
+    );
     assert!(machine.run(&["list"]).stdout.contains("ollama:torn:1b does not run"));
 
     let refused = machine.run(&["rm", "ollama:tiny:1b", "--yes"]);

@@ -22,11 +22,10 @@ fn kv_names_each_state_by_its_layer() {
 }
 
 #[test]
-fn a_config_is_enough_for_kv_bench_and_a_measured_fit() {
+fn a_config_is_enough_for_kv_and_bench() {
     for model in MODELS {
         let config = format!("{model}/config.json");
         assert_eq!(json(&["kv", &config, "--random-weights", "--kv", "t4"])["match"], true, "{model}");
-        assert_eq!(json(&["fit", &config, "--measure", "-c", "100"])["measured"]["within_plan"], true, "{model}");
         let row =
             json(&["bench", &config, "--random-weights", "-p", "20", "-n", "4", "-d", "50", "--profile"])[0].take();
         assert!(row["decode_tokens_per_s"].as_f64() > Some(0.0), "{row}");

@@ -80,7 +80,6 @@ fn the_text_labels_each_part_and_the_plot_is_written() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
 fn a_cache_that_cannot_fit_is_refused_before_the_download() {
     let (hub, home) = (Hub::new([("m.gguf", Gguf::qwen3(64).bytes())]), tempfile::tempdir().unwrap());
     for arguments in [&["run", REPOSITORY, "hello"][..], &["bench", REPOSITORY], &["bench", REPOSITORY, "dense"]] {

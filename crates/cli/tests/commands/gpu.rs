@@ -3,7 +3,7 @@ use serde_json::{Value, json};
 use crate::{command, file, finish, json as answer, name, refuses, succeeds};
 
 /// Qwen3-30B-A3B's published shape.
-fn large_moe() -> tempfile::NamedTempFile {
+fn large_moe() -> tempfile::TempPath {
     let config = json!({
         "model_type": "qwen3_moe", "hidden_size": 2048, "num_hidden_layers": 48, "vocab_size": 151_936,
         "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "intermediate_size": 6144,

@@ -11,7 +11,15 @@ use crate::{Ran, command, finish, name};
 /// Runs with only these variables, beside the hub's address and a home.
 pub fn with(hub: &Hub, home: &impl AsRef<std::path::Path>, variables: &[(&str, &str)], arguments: &[&str]) -> Ran {
     let mut command = command(arguments);
-    finish(command.env_clear().env("HOME", name(home)).env("HF_ENDPOINT", &hub.url).envs(variables.iter().copied()))
+    // Windows opens no socket without this one.
+    command.env_clear().envs(std::env::var_os("SystemRoot").map(|root| ("SystemRoot", root)));
+    finish(
+        command
+            .env("HOME", name(home))
+            .env("USERPROFILE", name(home))
+            .env("HF_ENDPOINT", &hub.url)
+            .envs(variables.iter().copied()),
+    )
 }
 
 #[test]

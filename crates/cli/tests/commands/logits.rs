@@ -12,7 +12,7 @@ fn the_file_is_transformers_logits() {
         let written =
             json(&["logits", model, "--tokens", name(&saved), "--out", name(&out), "--kernel", kernel, "--kv", "F32"]);
         assert_eq!([&written["tokens"], &written["vocab"]], [41, 320]);
-        assert!(worst_error(&read_f32(out.path()), &expected_logits(model)) < 1e-4, "{model}");
+        assert!(worst_error(&read_f32(&out), &expected_logits(model)) < 1e-4, "{model}");
     }
 }
 
@@ -57,7 +57,7 @@ fn the_yarn_flag_gives_what_transformers_makes_of_it_in_a_config() {
         let out = file("");
         let logits = ["logits", model, "--tokens", "yarn/tokens.txt", "--out", name(&out), "--kv", "f32"];
         json(&[&logits[..], &["--kernel", "scalar"], flags].concat());
-        worst_error(&read_f32(out.path()), &expected_logits("yarn"))
+        worst_error(&read_f32(&out), &expected_logits("yarn"))
     };
     assert!(error(name(&model), &["--yarn", "4"]) < 1e-4 && error("yarn/model.gguf", &["--yarn", "4"]) < 1e-4);
     assert!(error(name(&model), &[]) > 1e-2 && error(name(&model), &["--yarn", "4", "--yarn-orig-ctx", "64"]) > 1e-2);

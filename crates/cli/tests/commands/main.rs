@@ -26,7 +26,7 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 use serde_json::Value;
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempPath};
 
 fn command(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tare"));
@@ -68,10 +68,11 @@ fn refuses(arguments: &[&str], words: &[&str]) {
     assert!(words.iter().all(|word| ran.stderr.contains(word)), "{arguments:?} should say {words:?}: {}", ran.stderr);
 }
 
-fn file(content: impl AsRef<[u8]>) -> NamedTempFile {
+/// It is closed, since Windows may refuse to replace an open one.
+fn file(content: impl AsRef<[u8]>) -> TempPath {
     let mut file = NamedTempFile::with_prefix("é ").unwrap();
     file.write_all(content.as_ref()).unwrap();
-    file
+    file.into_temp_path()
 }
 
 fn name(path: &impl AsRef<std::path::Path>) -> &str {

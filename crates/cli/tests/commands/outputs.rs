@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::Path;
 
-use tare_tests::copy_of;
-
-use crate::{command, finish, name, refuses, succeeds};
+use crate::{command, finish, name, refuses};
+#[cfg(unix)]
+use {crate::succeeds, tare_tests::copy_of};
 
 fn contents(folder: &Path) -> Vec<(std::path::PathBuf, Option<Vec<u8>>)> {
     let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());

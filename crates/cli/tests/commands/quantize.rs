@@ -7,7 +7,7 @@ use tare_tests::{copy_of, expected_logits, fixtures, read_f32, relative_error, w
 
 use crate::{file, json as answer, name, refuses, succeeds};
 
-fn quantized(model: &str, kind: &str) -> tempfile::NamedTempFile {
+fn quantized(model: &str, kind: &str) -> tempfile::TempPath {
     let out = file("old");
     let report = answer(&["quantize", model, name(&out), "--type", kind]);
     assert_eq!(report["bytes"], fs::metadata(&out).unwrap().len(), "{model} as {kind}");
@@ -18,7 +18,7 @@ fn quantized(model: &str, kind: &str) -> tempfile::NamedTempFile {
 fn logits(model: &str, fixture: &str) -> Vec<f32> {
     let (out, tokens) = (file(""), format!("{}/tokens.txt", fixture.trim_end_matches("/model.gguf")));
     succeeds(&["logits", model, "--tokens", &tokens, "--out", name(&out), "--kernel", "reference", "--kv", "f32"]);
-    read_f32(out.path())
+    read_f32(&out)
 }
 
 fn with_config(fixture: &str, key: &str, value: Value) -> tempfile::TempDir {
@@ -44,7 +44,7 @@ fn a_checkpoint_becomes_the_tensors_that_the_gguf_package_wrote() {
         [("dense", "BF16"), ("moe-tied", "bf16"), ("yarn", "BF16"), ("qwen2", "BF16"), ("llama", "F32")]
     {
         let theirs = fixtures().join(model).join("model.gguf");
-        assert!(tensors(quantized(model, kind).path()) == tensors(&theirs), "{model}");
+        assert!(tensors(&quantized(model, kind)) == tensors(&theirs), "{model}");
     }
 }
 

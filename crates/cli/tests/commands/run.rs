@@ -59,7 +59,7 @@ fn a_prompt_is_the_same_from_an_argument_a_saved_file_and_a_pipe() {
     let base = ["run", "dense/model.gguf", "--raw", "--temp", "0", "-n", "6"];
     let expected = json(&[&base[..], &["one\nkey"]].concat());
     let saved = file("\u{FEFF}one\r\nkey\r\n");
-    let piped = finish(command(&base).arg("--json").stdin(saved.reopen().unwrap())).stdout;
+    let piped = finish(command(&base).arg("--json").stdin(std::fs::File::open(&saved).unwrap())).stdout;
     for run in [json(&[&base[..], &["--file", name(&saved)]].concat()), serde_json::from_str(&piped).unwrap()] {
         assert_eq!((&run["prompt_tokens"], &run["tokens"]), (&expected["prompt_tokens"], &expected["tokens"]));
     }

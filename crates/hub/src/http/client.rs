@@ -151,9 +151,12 @@ impl Client {
 }
 
 fn new_agent() -> Agent {
+    // The checksums need ring anyway, and the default provider takes two minutes to compile.
+    #[expect(deprecated, reason = "it has no post-quantum key exchange")]
+    let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
     Agent::config_builder()
         .user_agent(concat!("tare/", env!("CARGO_PKG_VERSION")))
-        .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+        .tls_config(tls.root_certs(RootCerts::PlatformVerifier).build())
         .max_redirects(0)
         .http_status_as_error(false)
         .build()

@@ -57,7 +57,7 @@ pub async fn memory(State(app): State<Arc<App>>) -> Response {
         },
         "ledger": {
             "basis": "measured",
-            "rss_bytes": resident.map(|(all, _)| all),
+            "rss_bytes": resident.map(|(all, _)| all).or_else(tare_engine::rss_bytes),
             "mapped_rss_bytes": resident.map(|(_, mapped)| mapped),
             "peak_rss_bytes": tare_engine::peak_rss_bytes(),
             "request_buffers_bytes": app.pool.used_bytes(),

@@ -1,0 +1,60 @@
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use procfs::Current;
+use procfs::process::{Process, Status};
+
+fn status() -> Option<Status> {
+    Process::myself().ok()?.status().ok()
+}
+
+/// What could be taken without swapping, whatever limit this process has.
+pub fn available_bytes() -> Option<u64> {
+    procfs::Meminfo::current().ok()?.mem_available
+}
+
+/// The most that this process has had resident. `getrusage` would carry the parent's peak across `exec`.
+pub fn peak_bytes() -> Option<u64> {
+    Some(status()?.vmhwm? * 1024)
+}
+
+/// What it has resident now.
+pub fn resident_bytes() -> Option<u64> {
+    Some(status()?.vmrss? * 1024)
+}
+
+/// The part of that which is mapped files.
+pub fn mapped_bytes() -> Option<u64> {
+    status().and_then(|status| Some((status.rssfile? + status.rssshmem?) * 1024))
+}
+
+pub fn processor_name() -> Option<String> {
+    procfs::CpuInfo::current().ok()?.model_name(0).map(String::from)
+}
+
+pub fn slow_cores() -> usize {
+    slow_cores_under(Path::new("/sys/devices"))
+}
+
+/// Intel's are listed by kind, and ARM's each have a capacity. Neither kind of slow core has more than one thread.
+pub fn slow_cores_under(devices: &Path) -> usize {
+    let read = |path: &Path| fs::read_to_string(path).unwrap_or_default();
+    let count = |range: &str| {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        Some(last.parse::<usize>().ok()?.checked_sub(first.parse().ok()?)? + 1)
+    };
+    let lists = ["cpu_atom/cpus", "cpu_lowpower/cpus"].map(|list| read(&devices.join(list)));
+    let listed: usize = lists.iter().flat_map(|list| list.trim().split(',')).filter_map(count).sum();
+    let processors = devices.join("system/cpu").read_dir().into_iter().flatten().flatten();
+    let capacities: Vec<u64> =
+        processors.filter_map(|cpu| read(&cpu.path().join("cpu_capacity")).trim().parse().ok()).collect();
+    let fastest = capacities.iter().copied().max().unwrap_or(0);
+    listed.max(capacities.iter().filter(|&&capacity| 3 * capacity < 2 * fastest).count())
+}
+
+/// For reads whose offset, length and address are whole sectors.
+pub fn open_uncached(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_DIRECT).open(path)
+}
