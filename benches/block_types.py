@@ -9,7 +9,6 @@ llama.cpp's or has its whole interval under 1. Needs numpy and gguf, and the `ll
 """
 
 import argparse
-import json
 import sys
 import tempfile
 from pathlib import Path
@@ -18,9 +17,9 @@ import gguf
 import numpy as np
 import synth
 from gguf import GGMLQuantizationType as Type
-from peers import LLAMA, RATES, ROOT, TARE, output, versus
+from peers import LLAMA, RATES, TARE, output, versus
+from shapes import SHAPES
 
-SHARED = ROOT.parent / "shared"
 TYPES = "F16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K IQ4_NL IQ4_XS MXFP4 IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_S IQ1_M"
 TURNS = 6
 rng = np.random.default_rng(0)
@@ -39,7 +38,7 @@ def sifted(kind: Type, spread: float) -> np.ndarray:
 
 
 def write_model(path: Path, kind: Type) -> None:
-    config = json.loads((SHARED / "data/configs/Qwen3-0.6B.json").read_text())
+    config = SHAPES["Qwen3-0.6B"]
     model = synth.Model(config, synth.MIXES["Q8_0"])
     writer, pools = gguf.GGUFWriter(path, "qwen3"), {}
     synth.add_model(writer, model)

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Write a GGUF with random weights in a published model's shape, from its config.json.
+"""Write a GGUF with random weights in a published model's shape, from its config.json or its name in shapes.py.
 
-    benches/synth.py config.json m.gguf [--quant Q4_K_M] [--layers 4]
+    benches/synth.py Qwen3-4B m.gguf [--quant Q4_K_M] [--layers 4]
 
 Speed and memory depend on shapes and types, not on values, so the file stands in for the model in a benchmark. Its text
 is noise. It takes Qwen3, Qwen3.5 and their successors, Flash-Next and gpt-oss. The file has no prediction layer, and
@@ -13,17 +13,17 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
+from shapes import SHAPES, Config
 
 TOKENIZER = Path(__file__).resolve().parent.parent / "fixtures" / "dense" / "tokenizer.json"
 PIECE_VALUES = 1 << 26
 # What llama.cpp's quantiser takes for rows that are not whole blocks of 256.
 NARROW = {Type.Q4_K: Type.Q5_0, Type.Q6_K: Type.Q8_0}
-Config = dict[str, Any]
 rng = np.random.default_rng(0)
 
 
@@ -332,13 +332,13 @@ def main() -> None:
         "--ngram-rows", type=int, help="for each head of Flash-Next's table, which is 35 GB as published"
     )
     given = parser.parse_args()
-    config = json.loads(given.config.read_text("utf-8-sig"))
+    config = SHAPES.get(str(given.config)) or json.loads(given.config.read_text("utf-8-sig"))
     config |= config.get("text_config", {})
     config |= config.get("rope_parameters", {})
     for key, count in [("num_hidden_layers", given.layers), ("ngram_vocab_size_base", given.ngram_rows)]:
         config |= {key: count} if count else {}
     mix = MIXES[given.quant or ("MXFP4_MOE" if config["model_type"] == "gpt_oss" else "Q4_K_M")]
-    write(Model(config, mix), given.config.stem, given.out)
+    write(Model(config, mix), given.config.name.removesuffix(".json"), given.out)
 
 
 if __name__ == "__main__":
