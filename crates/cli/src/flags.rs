@@ -28,7 +28,7 @@ pub struct Flags {
     /// With a GPU: put only the last N layers on it, with their caches and the head [default: all]
     #[arg(long, global = true, value_name = "N")]
     pub gpu_layers: Option<usize>,
-    /// `bench` takes a list [default: the physical cores that this process may use]
+    /// `bench` takes a list [default: the fast physical cores that this process may use]
     #[arg(short, long, global = true, value_name = "N", value_delimiter = ',', action = clap::ArgAction::Set)]
     pub threads: Vec<NonZeroUsize>,
     /// Cache capacity in tokens; 32k is 32768 [default: 4096; for `run`, up to 32k as the model and memory allow]

@@ -87,6 +87,8 @@ fn a_bad_setting_is_named() {
 
 #[test]
 fn a_template_that_takes_all_the_memory_or_all_the_time_is_stopped() {
+    // Wine ends only the thread whose stack has overflowed, so the clock has to end the process.
+    let overflow = if cfg!(windows) && std::env::var_os("TARE_EMULATED").is_some() { "10 s" } else { "nested" };
     let grown = |step: &str, rounds: u32, end: &str| {
         format!(
             "{{% set n = namespace(s='ab') %}}{{% for i in range({rounds}) %}}{{% set n.s = {step} %}}{{% endfor %}}{end}"
@@ -102,7 +104,7 @@ fn a_template_that_takes_all_the_memory_or_all_the_time_is_stopped() {
         (grown("n.s ~ n.s", 21, "{{ n.s }}"), "1 MiB"),
         ("{{ '{:99999999999}'.format(1) }}".into(), "digits"),
         (grown("[n.s]", 200, "{{ n.s | tojson }}"), "nested"),
-        (grown("[n.s]", 99_999, "{{ n.s ~ '' }}"), "nested"),
+        (grown("[n.s]", 99_999, "{{ n.s ~ '' }}"), overflow),
         (grown("[n.s, n.s]", 60, "{{ n.s | join }}"), "memory"),
         ("{% set n = namespace() %}{% set n.n = [n] %}{{ n ~ '' }}".into(), "template"),
         (format!("{{{{ x{} }}}}", " + x".repeat(200_000)), "template"),
