@@ -97,13 +97,17 @@ pub fn write_zero_checkpoint(folder: &Path, config: &serde_json::Value) {
     fs::write(folder.join("config.json"), config.to_string()).unwrap();
     let model = tare_formats::Spec::open(folder.join("config.json")).unwrap().description().unwrap();
     let mut end = 0;
-    // Weights that share a tensor are its rows, one after the other.
-    let entries = model.weights.chunk_by(|one, next| one.in_checkpoint == next.in_checkpoint).map(|parts| {
-        let mut shape = parts[0].shape.clone();
+    // Weights that share a tensor are its rows, one after the other. Each expert has its own.
+    let tensors = model.weights.chunk_by(|one, next| one.in_checkpoint == next.in_checkpoint).flat_map(|parts| {
+        let (name, mut shape) = (&parts[0].in_checkpoint, parts[0].shape.clone());
         shape[0] = parts.iter().map(|part| part.shape[0]).sum();
+        let copies = if name.contains("{expert}") { shape.remove(0) } else { 1 };
+        (0..copies).map(move |expert| (name.replace("{expert}", &expert.to_string()), shape.clone()))
+    });
+    let entries = tensors.map(|(name, shape)| {
         let offsets = [end, end + 2 * shape.iter().product::<u64>()];
         end = offsets[1];
-        (&*parts[0].in_checkpoint, serde_json::json!({"dtype": "F16", "shape": shape, "data_offsets": offsets}))
+        (name, serde_json::json!({"dtype": "F16", "shape": shape, "data_offsets": offsets}))
     });
     let header = entries.collect::<serde_json::Value>().to_string();
     let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &vec![0; end as usize]].concat();
