@@ -154,7 +154,7 @@ impl Head<'_> {
                 scalars[index] = self.scalars(isa, token);
             }
             let mut block = Block { key_dim, value_dim, scalars: &scalars[..tokens], pairs, values };
-            let done = with_simd!(isa, |s| block.whole_bands(s, self.state));
+            let done = with_simd!(isa, |s| block.whole_bands(s.for_floats(), self.state));
             block.bands::<Scalar, 1>(Scalar, &mut self.state[done * key_dim..], done);
             for (index, result) in values.chunks_exact_mut(value_dim).take(tokens).enumerate() {
                 emit(first + index, result);

@@ -7,6 +7,8 @@
 #![allow(clippy::needless_range_loop)]
 
 #[macro_use]
+mod each;
+#[macro_use]
 mod isa;
 
 pub mod attention;

@@ -56,12 +56,7 @@ impl Args {
         }
 
         interrupt::catch()?;
-        let mut bytes = Vec::new();
-        let fed = engine.feed_all(&mut sequence, &tokens, &mut |logits| {
-            bytes.clear();
-            bytes.extend(logits.iter().flat_map(|logit| logit.to_le_bytes()));
-            file.write_all(&bytes)
-        });
+        let fed = engine.feed_all(&mut sequence, &tokens, &mut |logits| file.write_all(bytemuck::cast_slice(logits)));
         match fed {
             Err(tare_engine::Error::Io(cause)) => return Err(cause).context(file.failure),
             other => about(&self.model, other)?,

@@ -86,7 +86,7 @@ pub fn attend_block(
             let seen_rows = pass.seers.end.saturating_sub(segment.positions.start);
             for stretch in segment.stretches(0..segment.positions.start + seen_rows.next_multiple_of(TOKENS)) {
                 pass.queries.copy_from_slice(given);
-                with_simd!(isa, |s| pass.select(s, segment, stretch));
+                with_simd!(isa, |s| pass.select(s.without_bf16(), segment, stretch));
             }
         }
         for (lane, (row, at)) in (0..count).map(place).enumerate() {
@@ -152,9 +152,9 @@ impl Pass<'_> {
             [&segment.keys, &segment.values].iter().any(|rows| rows.format == RowFormat::Blocks(BlockType::F32));
         match (S::TILE_VECTORS, S::FAST_I16 && !exact && self.head_dim.is_multiple_of(32)) {
             (4, true) if S::FAST_I16 => self.run::<S, 4, true>(s, segment, stretch),
-            (4, _) => self.run::<S, 4, false>(s, segment, stretch),
+            (4, _) => self.run::<_, 4, false>(s.for_floats(), segment, stretch),
             (_, true) if S::FAST_I16 => self.run::<S, 2, true>(s, segment, stretch),
-            (_, _) => self.run::<S, 2, false>(s, segment, stretch),
+            (_, _) => self.run::<_, 2, false>(s.for_floats(), segment, stretch),
         }
     }
 
@@ -171,9 +171,9 @@ impl Pass<'_> {
             compiled!(s, self.pair_queries(s));
         }
         for rows in cut(stretch.clone(), TOKENS) {
-            self.decode(s, keys, &rows);
+            self.decode(s.for_floats(), keys, &rows);
             compiled!(s, self.score::<S, V, PAIRS>(s, rows.len()));
-            self.decode(s, values, &rows);
+            self.decode(s.for_floats(), values, &rows);
             compiled!(s, self.weigh::<S, PAIRS>(s, positions.start + rows.start..positions.start + rows.end));
             compiled!(s, self.add::<S, V, PAIRS>(s, rows.len()));
         }

@@ -125,7 +125,7 @@ impl<'a> Pass<'a> {
         for stretch in segment.stretches(positions) {
             self.queries.copy_from_slice(self.given);
             if self.head_dim.is_multiple_of(32) {
-                with_simd!(isa, |s| self.run::<_, 32>(s, segment, stretch));
+                with_simd!(isa, |s| self.run::<_, 32>(s.for_floats(), segment, stretch));
             } else {
                 self.run::<_, 1>(Scalar, segment, stretch);
             }
@@ -186,25 +186,28 @@ impl<'a> Pass<'a> {
     fn score<S: Simd, K: Stored, const UNIT: usize, const Q: usize>(&mut self, s: S, first: usize, keys: Tile) {
         let (units, unit_bytes, last) = (self.head_dim / UNIT, K::unit_bytes(UNIT), self.scores.len() - 1);
         let mut queries: [&[[f32; UNIT]]; Q] = [&[]; Q];
-        for q in 0..Q {
+        each!(q < Q, {
             queries[q] = &self.queries[last.min(first + q) * self.head_dim..].as_chunks().0[..units];
-        }
+        });
         let mut products = [[s.zero(); MAX_LANES]; Q];
         for start in (0..keys.count).step_by(S::LANES) {
             for lane in (0..S::LANES).step_by(R) {
                 let mut rows = [keys.bytes; R];
-                for r in 0..R {
+                each!(r < R, {
                     // Lanes past the end repeat the last key, and are masked afterwards.
                     let at = (start + lane + r).min(keys.count - 1) * keys.stride + K::PREFIX;
                     rows[r] = &keys.bytes[at..][..units * unit_bytes];
-                }
+                });
                 let mut totals = [[s.zero(); R]; Q];
                 for unit in 0..units {
                     keys.fetch((start + lane) / R * units + unit, R * (unit_bytes + K::PREFIX));
+                    let mut stored = rows;
+                    each!(r < R, {
+                        stored[r] = &rows[r][unit * unit_bytes..][..unit_bytes];
+                    });
                     for r in 0..R.min(S::LANES) {
-                        let stored = &rows[r][unit * unit_bytes..][..unit_bytes];
                         for v in 0..UNIT / S::LANES {
-                            let key = K::load(s, stored, v * S::LANES);
+                            let key = K::load(s, stored[r], v * S::LANES);
                             for q in 0..Q {
                                 totals[q][r] = s.mul_add(key, s.load(&queries[q][unit][v * S::LANES..]), totals[q][r]);
                             }

@@ -108,12 +108,12 @@ impl Step<'_> {
         let panel = self.panel;
         let mut cells = [self.cells; T];
         let mut points = [[0.0; 16]; T];
-        for t in 0..T {
+        each!(t < T, {
             cells[t] = &self.cells[self.starts[t]..][..cell_stride(F::FORM)];
-            if fits_about_zero::<S, F>() {
+            if const { fits_about_zero::<S, F>() } {
                 points[t] = zero_points::<S, F>(s, cells[t]);
             }
-        }
+        });
         for block in 0..(TILE_ROWS / (V * S::LANES)).min(self.rows.div_ceil(V * S::LANES)) {
             let row = block * V * S::LANES;
             let mut totals = [[s.zero(); V]; T];
@@ -133,12 +133,12 @@ impl Step<'_> {
                     },
                 );
             }
-            for t in 0..T {
-                for v in 0..V {
+            each!(t < T, {
+                each!(v < V, {
                     let out = &mut out[t][row + v * S::LANES..];
                     s.store(add_cell::<S, F>(s, s.load(out), totals[t][v], cells[t], self.factor), out);
-                }
-            }
+                });
+            });
         }
     }
 }

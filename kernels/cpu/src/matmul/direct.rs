@@ -52,9 +52,9 @@ impl<S: Simd, F: Format, const T: usize> Sink<S> for Multiplier<'_, S, F, T> {
             |_| (scale, shift),
         );
         let s = self.s;
-        for [total] in &mut self.total {
-            *total = s.float_from_bits(s.pin(s.bits(*total)));
-        }
+        each!(t < T, {
+            self.total[t][0] = s.float_from_bits(s.pin(s.bits(self.total[t][0])));
+        });
     }
 }
 
@@ -106,15 +106,15 @@ pub(super) fn multiply<S: Simd, F: Format, const T: usize>(
             let next = if next < stride { row * stride + next } else { (row + S::LANES) * stride };
             let near = Streams { first: job.address(next), stride };
             let mut cells = inputs;
-            for input in &mut cells {
-                *input = &input[cell * cell_stride(F::FORM)..][..cell_stride(F::FORM)];
-            }
+            each!(t < T, {
+                cells[t] = &inputs[t][cell * cell_stride(F::FORM)..][..cell_stride(F::FORM)];
+            });
             let total = [[s.zero()]; T];
             let mut sink = Multiplier::<S, F, T> { s, cells, first: 0, total, near, far, format: PhantomData };
             unpack_cell::<S, F, _>(s, bytes, stride, at, &mut sink);
-            for t in 0..T {
+            each!(t < T, {
                 sums[t] = add_cell::<S, F>(s, sums[t], sink.total[t][0], cells[t], job.factor::<F>(cell));
-            }
+            });
         }
         for (&sum, out) in sums.iter().zip(out.iter_mut()) {
             s.store(sum, &mut out[row..]);

@@ -27,7 +27,7 @@ pub(super) fn unpack_cell<S: Simd, F: Format, K: Positioned<S>>(
     }
     // Only rows of plain floats can end inside a block.
     let rest = length - blocks * F::BYTES;
-    if F::FORM.is_integer() || rest == 0 {
+    if const { F::FORM.is_integer() } || rest == 0 {
         return blocks * F::GROUPS;
     }
     let mut padded = [[0; 64]; MAX_LANES];
@@ -106,59 +106,64 @@ pub(super) fn add_group<S: Simd, F: Format, const V: usize, const T: usize>(
     let mut starts = [s.splat_i(0); T];
     let mut runs = [[s.splat_i(0); V]; T];
     let bits = if zero_points.is_some() { NARROW_BITS } else { F::BITS };
-    if let Some(zero_points) = zero_points {
-        for t in 0..T {
+    if const { fits_about_zero::<S, F>() }
+        && let Some(zero_points) = zero_points
+    {
+        each!(t < T, {
             runs[t] = [s.bits(s.splat(zero_points[t][group])); V];
-        }
+        });
     } else if F::FORM.is_integer() {
-        for t in 0..T {
+        each!(t < T, {
             if zero != 0 {
                 starts[t] = s.shl(negated_sum::<S, F>(s, cells[t], group), zero.ilog2() as usize);
             }
             runs[t] = [s.dot_open(bits, starts[t]); V];
-        }
+        });
     }
     let twice = S::NARROW_DOT && matches!(bits, 5 | 6);
     for step in 0..F::WORDS >> usize::from(twice) {
         let i = step << usize::from(twice);
         let last = i + usize::from(twice);
         let mut weights = [[s.splat_i(0); 2]; V];
-        for v in 0..V {
+        each!(v < V, {
             weights[v] = [word(i, v), word(last, v)];
-        }
-        for t in 0..T {
+        });
+        each!(t < T, {
             let (input, second) = (s.splat(cells[t][group * F::WORDS + i]), s.splat(cells[t][group * F::WORDS + last]));
-            for v in 0..V {
+            each!(v < V, {
                 let (run, weight) = (runs[t][v], weights[v][0]);
-                runs[t][v] = match F::FORM {
-                    Form::F32 | Form::Bf16 => float_step::<S, F>(s, run, weight, input),
-                    _ if twice => s.dot_twice(bits, run, weights[v], [s.bits(input), s.bits(second)]),
-                    _ => s.dot(bits, run, weight, s.bits(input)),
+                runs[t][v] = if const { !F::FORM.is_integer() } {
+                    float_step::<S, F>(s, run, weight, input)
+                } else if S::NARROW_DOT && twice {
+                    s.dot_twice(bits, run, weights[v], [s.bits(input), s.bits(second)])
+                } else {
+                    s.dot(bits, run, weight, s.bits(input))
                 };
-                if S::NARROW_DOT && F::FORM.is_integer() && V * T > 1 {
+                // Left to reorder these, the compiler runs out of registers.
+                if const { F::FORM.is_integer() && (S::NARROW_DOT && V * T > 1 || F::SHIFTED && V > 1) } {
                     runs[t][v] = s.pin(runs[t][v]);
                 }
-            }
-        }
+            });
+        });
     }
-    for v in 0..V {
+    each!(v < V, {
         let (scale, shift) = scale_and_shift(v);
-        for t in 0..T {
+        each!(t < T, {
             let total = &mut totals[t][v];
-            if !F::FORM.is_integer() {
+            if const { !F::FORM.is_integer() } {
                 *total = s.add(*total, s.float_from_bits(runs[t][v]));
-                continue;
+            } else {
+                let narrow = matches!(F::FORM, Form::Int8By32);
+                let scale = if narrow { s.mul(scale, s.splat(cells[t][SCALES + group])) } else { scale };
+                *total = s.mul_add(s.to_float(s.dot_close(bits, runs[t][v], starts[t])), scale, *total);
+                if F::SHIFTED && F::WORDS == 4 {
+                    *total = s.sub(*total, s.mul(shift, s.to_float(negated_sum::<S, F>(s, cells[t], group))));
+                } else if F::SHIFTED {
+                    *total = s.mul_add(shift, s.splat(cells[t][TOTALS + group]), *total);
+                }
             }
-            let narrow = matches!(F::FORM, Form::Int8By32);
-            let scale = if narrow { s.mul(scale, s.splat(cells[t][SCALES + group])) } else { scale };
-            *total = s.mul_add(s.to_float(s.dot_close(bits, runs[t][v], starts[t])), scale, *total);
-            if F::SHIFTED && F::WORDS == 4 {
-                *total = s.sub(*total, s.mul(shift, s.to_float(negated_sum::<S, F>(s, cells[t], group))));
-            } else if F::SHIFTED {
-                *total = s.mul_add(shift, s.splat(cells[t][TOTALS + group]), *total);
-            }
-        }
-    }
+        });
+    });
 }
 
 /// `out` plus a cell's total. `factor` is from [`Job::factor`].

@@ -9,7 +9,8 @@ use crate::input::{CELL_WORDS, Inputs, cell_values};
 use crate::simd::{Scalar, Simd};
 use crate::{ALIGNMENT_WORDS, Isa, aligned};
 use bytemuck::{Pod, Zeroable};
-use tare_quant::{BlockScales, BlockType, Format, Visitor};
+use std::ops::Range;
+use tare_quant::{BlockScales, BlockType, Form, Format, Visitor};
 
 /// Rows in a tile: the unit of work that threads share out.
 pub const TILE_ROWS: usize = 64;
@@ -160,7 +161,11 @@ impl<S: Simd> Visitor for Run<'_, S> {
     type Output = ();
 
     fn visit<F: Format>(self) {
-        run::<S, F>(self.s, self.job, self.panel, self.out);
+        if const { matches!(F::FORM, Form::F32) } {
+            run::<_, F>(self.s.for_floats(), self.job, self.panel, self.out);
+        } else {
+            run::<_, F>(self.s, self.job, self.panel, self.out);
+        }
     }
 }
 
@@ -172,7 +177,7 @@ fn run<S: Simd, F: Format>(s: S, job: Job, panel: &mut Panel, out: &mut [TileRow
         [out] if const { !F::FORM.is_integer() && !F::SCALED_APART } && along_row::suits::<S, F>(stride) => {
             compiled!(s, along_row::multiply::<S, F>(s, job, whole, &mut panel.along_row, out))
         }
-        [_] => compiled!(s, direct::multiply::<S, F, 1>(s, job, 0, 0..whole, out)),
+        [_] => one_token::<S, F>(s, job, 0, 0..whole, out),
         [_, _] if const { direct::beats_panel::<S, F>(2) } => {
             compiled!(s, direct::multiply::<S, F, 2>(s, job, 0, 0..whole, out))
         }
@@ -183,7 +188,12 @@ fn run<S: Simd, F: Format>(s: S, job: Job, panel: &mut Panel, out: &mut [TileRow
     }
     if whole < rows {
         for (token, out) in out.chunks_mut(1).enumerate() {
-            compiled!(Scalar, direct::multiply::<Scalar, F, 1>(Scalar, job, token, whole..rows, out));
+            one_token::<Scalar, F>(Scalar, job, token, whole..rows, out);
         }
     }
+}
+
+/// A function of its own, so that every instruction set shares the scalar one for its last rows.
+fn one_token<S: Simd, F: Format>(s: S, job: Job, token: usize, rows: Range<usize>, out: &mut [TileRow]) {
+    compiled!(s, direct::multiply::<S, F, 1>(s, job, token, rows, out));
 }

@@ -124,6 +124,10 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const FAST_I16: bool = true;
     const NARROW_DOT: bool = !VNNI;
 
+    fn for_floats(self) -> impl Simd {
+        Avx2::<false>(())
+    }
+
     #[inline(always)]
     fn enter<R>(self, f: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx2,fma,f16c")]

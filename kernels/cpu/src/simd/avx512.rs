@@ -116,6 +116,10 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
         Avx512::<VNNI, false>(())
     }
 
+    fn for_floats(self) -> impl Simd {
+        Avx512::<false, false>(())
+    }
+
     #[inline(always)]
     fn enter<R>(self, f: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]

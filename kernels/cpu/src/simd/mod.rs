@@ -43,6 +43,11 @@ pub(crate) trait Simd: Vector {
         self
     }
 
+    /// Likewise less those for products of integers too.
+    fn for_floats(self) -> impl Simd {
+        self
+    }
+
     /// Runs `f` in a function compiled for this instruction set; `f` must inline into it.
     fn enter<R>(self, f: impl FnOnce() -> R) -> R;
 

@@ -70,6 +70,10 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     const LANES: usize = 4;
     const TILE_VECTORS: usize = 4;
 
+    fn for_floats(self) -> impl Simd {
+        Neon::<false>(())
+    }
+
     #[inline(always)]
     fn enter<R>(self, f: impl FnOnce() -> R) -> R {
         #[inline(never)]
