@@ -7,7 +7,7 @@ use tare_confine::RenderFailure;
 use tare_text::{ChatRequest, ChatTemplate, Prompt, Rendered, Thinking};
 
 use super::fields::Fields;
-use super::tools::Tools;
+use super::tools::{CallFormat, Tools};
 use super::{App, Refusal, Result, format, prompts};
 use crate::job::{Calls, Input, Rules};
 use crate::limits;
@@ -27,16 +27,17 @@ pub fn read(fields: &mut Fields, app: &App, model: &Model, rules: &mut Rules) ->
     fields.only("suffix", &[json!("")])?;
     fields.only("n_indent", &[json!(0)])?;
 
-    let (request, tools) = conversation(fields, template)?;
+    let call_format = CallFormat::of(&model.tokenizer);
+    let (request, tools) = conversation(fields, template, call_format)?;
     rules.calls = tools.calls;
-    rules.xml_tools = tools.in_xml.then(|| Arc::new(tools.types()));
+    rules.xml_tools = (call_format == CallFormat::Xml).then(|| Arc::new(tools.types()));
     rules.grammar = format::grammar(app, model, &tools, format::answer(fields, &app.journal)?)?;
     let rendered = render(app, model, request)?;
     let tokens = prompts::encode(model, &rendered.text, 0, "messages")?;
 
     let think = tokens.iter().rev().take(THINK_BLOCK_TOKENS).position(|&it| Some(it) == model.tokenizer.think_token());
     // Harmony's calls are found only by reading its channels, and its text makes no sense without their markers.
-    let in_harmony = model.tokenizer.speaks_harmony();
+    let in_harmony = call_format == CallFormat::Harmony;
     let is_unread =
         leaves_thinking_in_content && rules.grammar.is_none() && !(in_harmony && rules.calls != Calls::None);
     rules.shows_special_tokens |= is_unread && in_harmony;
@@ -46,7 +47,7 @@ pub fn read(fields: &mut Fields, app: &App, model: &Model, rules: &mut Rules) ->
 
 /// The text of the prompt that [`read`] would make.
 pub fn prompt_text(fields: &mut Fields, app: &App, model: &Model) -> Result<String> {
-    let (request, _) = conversation(fields, template(model)?)?;
+    let (request, _) = conversation(fields, template(model)?, CallFormat::of(&model.tokenizer))?;
     Ok(render(app, model, request)?.text)
 }
 
@@ -57,12 +58,12 @@ fn template(model: &Model) -> Result<&ChatTemplate> {
     })
 }
 
-fn conversation(fields: &mut Fields, template: &ChatTemplate) -> Result<(ChatRequest, Tools)> {
+fn conversation(fields: &mut Fields, template: &ChatTemplate, format: CallFormat) -> Result<(ChatRequest, Tools)> {
     if !template.shows_documents() {
         fields.only("documents", &[json!([])])?;
     }
     let mut request = ChatRequest::take_from(fields.left())?;
-    let mut tools = Tools::read(std::mem::take(&mut request.chat.tools), fields, template)?;
+    let mut tools = Tools::read(std::mem::take(&mut request.chat.tools), fields, template, format)?;
     request.chat.tools = std::mem::take(&mut tools.shown);
     Ok((request, tools))
 }

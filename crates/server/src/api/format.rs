@@ -6,7 +6,7 @@ use tare_text::{CALL_CLOSE, CALL_OPEN};
 
 use super::fields::Fields;
 use super::lark::{json_rule, literal};
-use super::tools::{Function, Tools};
+use super::tools::{CallFormat, Function, Tools};
 use super::{App, Refusal, Result, closing, harmony_grammar, schema, xml_grammar};
 use crate::grammar::TryGrammar;
 use crate::job::Failure;
@@ -139,17 +139,17 @@ fn tried(app: &App, grammar: String, properties: usize, param: &str) -> Result<S
 
 /// A grammar that is known to compile within the limits, or `None` where the reply is free.
 pub fn grammar(app: &App, model: &Model, tools: &Tools, answer: Option<Answer>) -> Result<Option<String>> {
-    let grammar = write(app, tools, answer, model.tokenizer.speaks_harmony())?;
+    let grammar = write(app, tools, answer, CallFormat::of(&model.tokenizer))?;
     // The vocabulary's tries are built now, so that no running reply waits for them.
     grammar.as_ref().map(|_| model.grammars()).transpose()?;
     Ok(grammar)
 }
 
-fn write(app: &App, tools: &Tools, answer: Option<Answer>, in_harmony: bool) -> Result<Option<String>> {
+fn write(app: &App, tools: &Tools, answer: Option<Answer>, format: CallFormat) -> Result<Option<String>> {
     if let Some(Answer { param, rule, properties }) = &answer {
         // The top-level field is the one that a client can act on.
         let field = param.split('.').next().unwrap_or(param);
-        let alone = if in_harmony {
+        let alone = if format == CallFormat::Harmony {
             harmony_grammar::start(Some(rule), false)
         } else {
             format!("start: answer\nanswer: {rule}\n")
@@ -164,27 +164,27 @@ fn write(app: &App, tools: &Tools, answer: Option<Answer>, in_harmony: bool) -> 
         return Ok(None);
     }
     let rule = answer.as_ref().map(|answer| answer.rule.as_str());
-    let (start, close) = match in_harmony {
-        true if tools.required => (harmony_grammar::start(None, true), String::new()),
-        true => (harmony_grammar::start(rule.or(Some("/(?s:.*)/")), true), String::new()),
-        false => start_with_tags(tools, rule),
+    let (start, close) = match format {
+        CallFormat::Harmony if tools.required => (harmony_grammar::start(None, true), String::new()),
+        CallFormat::Harmony => (harmony_grammar::start(rule.or(Some("/(?s:.*)/")), true), String::new()),
+        CallFormat::Json | CallFormat::Xml => start_with_tags(tools, format, rule),
     };
     let with_calls = |every_schema: bool| {
         let names: Vec<_> = (0..tools.callable.len()).map(|index| format!("call_{index}")).collect();
         let mut grammar = format!("{start}call: ({}) {close}\n", names.join(" | "));
-        grammar += if tools.in_xml { xml_grammar::SHARED } else { "" };
+        grammar += if format == CallFormat::Xml { xml_grammar::SHARED } else { "" };
         let mut properties = answer.as_ref().map_or(0, |answer| answer.properties);
         for (name, function) in names.iter().zip(&tools.callable) {
             let mut schema = if every_schema || function.strict { function.parameters.clone() } else { any_object() };
             schema::check_depth(&function.param, &schema).map_err(Unfit::Form)?;
             closing::close(&mut schema);
             properties += schema::properties(&schema);
-            match tools.in_xml {
-                _ if in_harmony => grammar += &harmony_grammar::call(name, function, schema),
+            match format {
+                CallFormat::Harmony => grammar += &harmony_grammar::call(name, function, schema),
                 // It is about to be refused.
-                true if properties > limits::PROPERTIES => {}
-                true => xml_grammar::add_call(&mut grammar, name, function, &schema).map_err(Unfit::Form)?,
-                false => grammar += &json_call(name, function, schema),
+                CallFormat::Xml if properties > limits::PROPERTIES => {}
+                CallFormat::Xml => xml_grammar::add_call(&mut grammar, name, function, &schema).map_err(Unfit::Form)?,
+                CallFormat::Json => grammar += &json_call(name, function, schema),
             }
         }
         tried(app, grammar, properties, "tools")
@@ -197,9 +197,9 @@ fn write(app: &App, tools: &Tools, answer: Option<Answer>, in_harmony: bool) -> 
 }
 
 /// The first rules for a model whose calls are between tags in its content, and what closes a call.
-fn start_with_tags(tools: &Tools, answer: Option<&str>) -> (String, String) {
+fn start_with_tags(tools: &Tools, format: CallFormat, answer: Option<&str>) -> (String, String) {
     // What starts a call after the opening tag, and what follows its arguments.
-    let (lead, ending) = if tools.in_xml { ("\n<function=", "</function>") } else { ("", "}") };
+    let (lead, ending) = if format == CallFormat::Xml { ("\n<function=", "</function>") } else { ("", "}") };
     let open = literal(&format!("{CALL_OPEN}{lead}"));
     let calls = format!("{open} call ({} call)*", literal(&format!("\n{CALL_OPEN}{lead}")));
     let start = match answer {
@@ -207,7 +207,7 @@ fn start_with_tags(tools: &Tools, answer: Option<&str>) -> (String, String) {
         Some(rule) => format!("start: answer | {calls}\nanswer: {rule}\n"),
         None => {
             // A call in XML counts even without its opening tag.
-            let trigger = if tools.in_xml { literal(lead.trim_start()) } else { open };
+            let trigger = if format == CallFormat::Xml { literal(lead.trim_start()) } else { open };
             format!("start: (opening call)* TEXT\nopening[lazy]: TEXT {trigger}\nTEXT: /(?s:.*)/\n")
         }
     };

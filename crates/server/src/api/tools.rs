@@ -1,7 +1,7 @@
 //! Reads `tools`, `tool_choice` and `parallel_tool_calls`.
 
 use serde_json::{Value, json};
-use tare_text::{ChatTemplate, ToolTypes};
+use tare_text::{ChatTemplate, Tokenizer, ToolTypes};
 
 use super::fields::Fields;
 use super::{Refusal, Result};
@@ -20,8 +20,25 @@ pub struct Tools {
     pub required: bool,
     /// Only some of those shown are callable.
     pub narrowed: bool,
-    /// The model writes its calls in XML, and not in JSON.
-    pub in_xml: bool,
+}
+
+/// How a model writes its calls.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum CallFormat {
+    Json,
+    Xml,
+    /// As messages of their own. Its answers are messages too.
+    Harmony,
+}
+
+impl CallFormat {
+    pub fn of(tokenizer: &Tokenizer) -> Self {
+        match tokenizer.template() {
+            _ if tokenizer.speaks_harmony() => Self::Harmony,
+            Ok(template) if template.asks_for_xml_calls() => Self::Xml,
+            _ => Self::Json,
+        }
+    }
 }
 
 pub struct Function {
@@ -33,7 +50,7 @@ pub struct Function {
 }
 
 impl Tools {
-    pub fn read(shown: Vec<Value>, fields: &mut Fields, template: &ChatTemplate) -> Result<Self> {
+    pub fn read(shown: Vec<Value>, fields: &mut Fields, template: &ChatTemplate, format: CallFormat) -> Result<Self> {
         if shown.len() > limits::TOOLS {
             return Err(Refusal::invalid("tools", format!("has {}, and the limit is {}", shown.len(), limits::TOOLS)));
         }
@@ -69,22 +86,21 @@ impl Tools {
                 ));
             }
         };
-        let in_xml = template.asks_for_xml_calls();
         if !template.shows_tools() {
             return Err(Refusal::unsupported("tools", " by this model's chat template"));
-        } else if !required && !in_xml && !template.asks_for_json_calls() && !template.writes_harmony() {
+        } else if !required && format == CallFormat::Json && !template.asks_for_json_calls() {
             let detail = " for this model unless `tool_choice` requires a call: its own calls are in neither of Qwen's \
                           formats, nor in Harmony";
             return Err(Refusal::unsupported("tools", detail));
-        } else if in_xml && callable.iter().any(|function| !fits_a_tag(&function.name)) {
+        } else if format == CallFormat::Xml && callable.iter().any(|function| !fits_a_tag(&function.name)) {
             return Err(Refusal::invalid("tools", "has a name with `>` or a newline, which this model cannot write"));
-        } else if template.writes_harmony()
+        } else if format == CallFormat::Harmony
             && callable.iter().any(|function| function.name.contains(char::is_whitespace))
         {
             return Err(Refusal::invalid("tools", "has a name with white space, which this model cannot write"));
         }
         let calls = if parallel { Calls::Many } else { Calls::One };
-        Ok(Self { narrowed: callable.len() < shown.len(), shown, callable, calls, required, in_xml })
+        Ok(Self { narrowed: callable.len() < shown.len(), shown, callable, calls, required })
     }
 
     pub fn types(&self) -> ToolTypes {
