@@ -8,9 +8,7 @@ use tare_tests::tolerance::{self, Tolerance};
 use tare_tests::{GPT_OSS_MODELS, copy_of, edit_json, expected_logits, tokens};
 
 use crate::hybrid_files::{converted, values};
-use crate::{
-    VOCAB, all_logits, hybrid_kernels, load, load_with, logits_after, options, some_fusions, spec, tolerance_of,
-};
+use crate::{VOCAB, all_logits, checks, hybrid_kernels, load, logits_after, options, spec, tolerance_of};
 
 const BF16: &str = "gpt-oss-bf16";
 
@@ -20,21 +18,14 @@ fn tolerance(model: &str, kernel: Kernel) -> Tolerance {
 
 #[test]
 fn every_form_matches_transformers_on_every_back_end_however_the_prompt_is_cut() {
-    for (model, kernel) in GPT_OSS_MODELS.into_iter().flat_map(|model| hybrid_kernels().map(move |it| (model, it))) {
-        for chunk_tokens in [1, 5, 37, 150] {
-            let found = all_logits(&mut load(model, &options(kernel, "f32", chunk_tokens)), &tokens(model));
-            let case = format!("{model}, {kernel}, chunks of {chunk_tokens}");
-            tolerance(model, kernel).assert(&found, &expected_logits(model), &case);
-        }
+    for model in GPT_OSS_MODELS {
+        checks::on_every_back_end(model, [1, 5, 37, 150], |kernel| tolerance(model, kernel));
     }
 }
 
 #[test]
 fn without_any_one_fusion_or_split_with_a_gpu_the_logits_hold() {
-    for (kernel, fusions) in Kernel::available().flat_map(|kernel| some_fusions().map(move |it| (kernel, it))) {
-        let found = all_logits(&mut load_with(&spec(BF16), &options(kernel, "f32", 37), &fusions), &tokens(BF16));
-        tolerance_of(kernel).assert(&found, &expected_logits(BF16), &format!("{kernel}, {fusions:?}"));
-    }
+    checks::with_fewer_fusions(BF16, tolerance_of);
     for (model, (layers, cpu_moe)) in GPT_OSS_MODELS.into_iter().zip([(None, true), (Some(1), true), (Some(1), false)])
     {
         let mut options = options(Kernel::Portable, "f32", 37);

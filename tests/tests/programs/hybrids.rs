@@ -1,20 +1,14 @@
 //! The hybrids' arithmetic, and their state beside the formula.
 
-use tare_engine::{CacheCheck, CacheType, Feed, Kernel, LayerKind, Offload};
+use tare_engine::{CacheCheck, CacheType, Kernel, LayerKind};
 use tare_tests::{HYBRID_FP8_MODEL, HYBRID_MODELS, expected_logits, tokens, tolerance};
 
-use crate::{
-    VOCAB, all_logits, f16_tolerance, hybrid_kernels, load, load_with, options, some_fusions, spec, step_names,
-};
+use crate::{VOCAB, all_logits, checks, f16_tolerance, hybrid_kernels, load, options, spec, step_names};
 
 #[test]
 fn every_form_matches_transformers_on_every_back_end_however_the_prompt_is_cut() {
-    for (model, kernel) in HYBRID_MODELS.into_iter().flat_map(|model| hybrid_kernels().map(move |it| (model, it))) {
-        for chunk_tokens in [1, 2, 37, 150] {
-            let found = all_logits(&mut load(model, &options(kernel, "f32", chunk_tokens)), &tokens(model));
-            let case = format!("{model}, {kernel}, chunks of {chunk_tokens}");
-            f16_tolerance(kernel).assert(&found, &expected_logits(model), &case);
-        }
+    for model in HYBRID_MODELS {
+        checks::on_every_back_end(model, [1, 2, 37, 150], f16_tolerance);
     }
 }
 
@@ -58,51 +52,21 @@ fn the_delta_rule_and_the_shared_expert_are_fused() {
 #[test]
 fn without_any_one_fusion_or_all_of_them_the_logits_hold() {
     for model in ["hybrid-moe/model.gguf", "next"] {
-        for (kernel, fusions) in Kernel::available().flat_map(|kernel| some_fusions().map(move |it| (kernel, it))) {
-            let mut engine = load_with(&spec(model), &options(kernel, "f32", 37), &fusions);
-            let case = format!("{model}, {kernel}, {fusions:?}");
-            f16_tolerance(kernel).assert(&all_logits(&mut engine, &tokens(model)), &expected_logits(model), &case);
-        }
+        checks::with_fewer_fusions(model, f16_tolerance);
     }
 }
 
 /// `hybrid-moe` ends in a recurrent layer, whose every row has to be read though only the last needs logits.
 #[test]
 fn a_batch_matches_transformers_however_the_model_is_split() {
-    let splits = [(None, false), (None, true), (Some(2), true), (Some(1), false)];
-    for (model, kernel) in HYBRID_MODELS.into_iter().flat_map(|model| hybrid_kernels().map(move |it| (model, it))) {
-        let (tokens, expected) = (tokens(model), expected_logits(model));
-        let row = |count: usize| &expected[(count - 1) * VOCAB..][..VOCAB];
-        let mut options = options(kernel, "f32", 32);
-        for (layers, cpu_moe) in splits.into_iter().take(if options.settings.gpu.is_some() { splits.len() } else { 1 })
-        {
-            options.settings.gpu = options.settings.gpu.and(Some(Offload { layers, cpu_moe }));
-            let mut engine = load(model, &options);
-            let [mut new, mut ahead] = [(); 2].map(|()| engine.sequence().unwrap());
-            engine.feed(&mut ahead, &tokens[..70]).unwrap();
-            let mut feeds = [
-                Feed { sequence: &mut new, tokens: &tokens[..19] },
-                Feed { sequence: &mut ahead, tokens: &tokens[70..72] },
-            ];
-            let case = format!("{model}, {kernel}, {layers:?}, {cpu_moe}");
-            f16_tolerance(kernel).assert(engine.step(&mut feeds).unwrap(), &[row(19), row(72)].concat(), &case);
-            let on_gpu = ahead.ledger().iter().filter(|layer| layer.on_gpu).map(|layer| layer.allocated_bytes).sum();
-            let planned = engine.plan().gpu.as_ref().map_or((0, 0), |gpu| (gpu.weights_bytes, gpu.kv_bytes));
-            assert_eq!((engine.gpu_weights_bytes(), on_gpu), planned, "{case}");
-        }
+    for model in HYBRID_MODELS {
+        checks::in_a_batch(model, 70..72, f16_tolerance);
     }
 }
 
 #[test]
 fn no_bit_depends_on_the_threads() {
-    for model in ["hybrid", "hybrid-moe"] {
-        let [one, three] = [1, 3].map(|threads| {
-            let mut options = options(Kernel::available().last().unwrap(), "f16", 37);
-            options.settings.threads = threads;
-            all_logits(&mut load(model, &options), &tokens(model))
-        });
-        assert!(one == three, "{model}");
-    }
+    ["hybrid", "hybrid-moe"].into_iter().for_each(checks::same_bits_on_any_threads);
 }
 
 #[test]

@@ -1,30 +1,22 @@
 //! Flash-Next and Qwen4: streams, an index and n-grams.
 
 use serde_json::{Value, json};
-use tare_engine::{CacheCheck, CacheType, Feed, Kernel, LayerKind, Offload, Spec};
+use tare_engine::{CacheCheck, CacheType, Kernel, LayerKind, Spec};
 use tare_tests::{QWEN4_MODELS, copy_of, edit_json, expected_logits, tokens, tolerance};
 
-use crate::{VOCAB, all_logits, hybrid_kernels, load, load_with, logits_after, options, some_fusions, spec};
+use crate::{VOCAB, all_logits, checks, hybrid_kernels, load, logits_after, options};
 
 #[test]
 fn every_form_matches_transformers_on_every_back_end_however_the_prompt_is_cut() {
-    for (model, kernel) in QWEN4_MODELS.into_iter().flat_map(|model| hybrid_kernels().map(move |it| (model, it))) {
-        for chunk_tokens in [1, 3, 37, 150] {
-            let found = all_logits(&mut load(model, &options(kernel, "f32", chunk_tokens)), &tokens(model));
-            let case = format!("{model}, {kernel}, chunks of {chunk_tokens}");
-            tolerance::F32.assert(&found, &expected_logits(model), &case);
-        }
+    for model in QWEN4_MODELS {
+        checks::on_every_back_end(model, [1, 3, 37, 150], |_| tolerance::F32);
     }
 }
 
 #[test]
 fn without_any_one_fusion_or_all_of_them_the_logits_hold() {
     for model in ["flash-next/model.gguf", "qwen4-moe"] {
-        for (kernel, fusions) in Kernel::available().flat_map(|kernel| some_fusions().map(move |it| (kernel, it))) {
-            let mut engine = load_with(&spec(model), &options(kernel, "f32", 37), &fusions);
-            let case = format!("{model}, {kernel}, {fusions:?}");
-            tolerance::F32.assert(&all_logits(&mut engine, &tokens(model)), &expected_logits(model), &case);
-        }
+        checks::with_fewer_fusions(model, |_| tolerance::F32);
     }
 }
 
@@ -67,27 +59,8 @@ fn with_a_long_budget_the_kernels_match_the_reference() {
 
 #[test]
 fn a_batch_matches_transformers_however_the_model_is_split() {
-    let splits = [(None, false), (None, true), (Some(2), true), (Some(1), false)];
-    for (model, kernel) in QWEN4_MODELS.into_iter().flat_map(|model| hybrid_kernels().map(move |it| (model, it))) {
-        let (tokens, expected) = (tokens(model), expected_logits(model));
-        let row = |count: usize| &expected[(count - 1) * VOCAB..][..VOCAB];
-        let mut options = options(kernel, "f32", 32);
-        let gpu = options.settings.gpu;
-        for (layers, cpu_moe) in splits.into_iter().take(if gpu.is_some() { splits.len() } else { 1 }) {
-            options.settings.gpu = gpu.and(Some(Offload { layers, cpu_moe: cpu_moe && model != "qwen4" }));
-            let mut engine = load(model, &options);
-            let [mut new, mut ahead] = [(); 2].map(|()| engine.sequence().unwrap());
-            engine.feed(&mut ahead, &tokens[..71]).unwrap();
-            let mut feeds = [
-                Feed { sequence: &mut new, tokens: &tokens[..19] },
-                Feed { sequence: &mut ahead, tokens: &tokens[71..77] },
-            ];
-            let case = format!("{model}, {kernel}, {layers:?}, {cpu_moe}");
-            tolerance::F32.assert(engine.step(&mut feeds).unwrap(), &[row(19), row(77)].concat(), &case);
-            let on_gpu = ahead.ledger().iter().filter(|layer| layer.on_gpu).map(|layer| layer.allocated_bytes).sum();
-            let planned = engine.plan().gpu.as_ref().map_or((0, 0), |gpu| (gpu.weights_bytes, gpu.kv_bytes));
-            assert_eq!((engine.gpu_weights_bytes(), on_gpu), planned, "{case}");
-        }
+    for model in QWEN4_MODELS {
+        checks::in_a_batch(model, 71..77, |_| tolerance::F32);
     }
 }
 
@@ -144,12 +117,7 @@ fn an_eight_bit_cache_costs_only_its_rounding() {
 
 #[test]
 fn no_bit_depends_on_the_threads() {
-    let [one, three] = [1, 3].map(|threads| {
-        let mut options = options(Kernel::available().last().unwrap(), "f16", 37);
-        options.settings.threads = threads;
-        all_logits(&mut load("flash-next", &options), &tokens("flash-next"))
-    });
-    assert!(one == three);
+    checks::same_bits_on_any_threads("flash-next");
 }
 
 #[test]

@@ -3,18 +3,14 @@
 use serde_json::{Value, json};
 
 use crate::server::{CHAT, Server, TEXT, chat, format, joined, with};
+use crate::structured::{self, one_digit};
 
 /// With this in its prompt, `scripted-harmony` calls `save` with `{"a": 9}`. Without, it says `ok`.
 const CUE: &str = "final ok";
 
-fn one_digit() -> Value {
-    let digit = json!({"type": "integer", "minimum": 1, "maximum": 6});
-    json!({"type": "object", "properties": {"a": digit}, "required": ["a"], "additionalProperties": false})
-}
-
 #[track_caller]
 fn assert_one_digit(text: &Value) {
-    assert!((1..=6).any(|digit| *text == format!("{{\"a\": {digit}}}")), "{text}");
+    structured::assert_one_digit(text.as_str().unwrap());
 }
 
 fn offering(function: Value) -> Value {

@@ -5,13 +5,13 @@ use tare_tests::edit_json;
 
 use crate::server::{CHAT, Server, chat, format, joined, unthinking, with};
 
-fn one_digit() -> Value {
+pub fn one_digit() -> Value {
     let digit = json!({"type": "integer", "minimum": 1, "maximum": 6});
     json!({"type": "object", "properties": {"a": digit}, "required": ["a"], "additionalProperties": false})
 }
 
 #[track_caller]
-fn assert_one_digit(text: &str) {
+pub fn assert_one_digit(text: &str) {
     assert!((1..=6).any(|digit| text == format!("{{\"a\": {digit}}}")), "{text}");
 }
 
