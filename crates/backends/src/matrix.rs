@@ -1,6 +1,5 @@
 //! A weight matrix where it lies in the mapped file, and its copy on a device if it has one.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{Device, Error, Result, Tensor};
@@ -55,17 +54,24 @@ impl Matrix {
         self.stored.columns
     }
 
-    /// Some rows as f32, on the matrix's device.
-    pub fn widen(&self, rows: Range<usize>) -> Result<Tensor> {
-        if let Some(unpacked) = self.resident.as_ref().map(|own| own.unpacked(rows.clone())).transpose()?.flatten() {
-            return Ok(unpacked);
-        }
-        let shape = (rows.len(), self.columns());
-        let mut values = vec![0.0; rows.len() * self.columns()];
-        let stored = self.gathered()?;
-        rows.zip(values.chunks_exact_mut(self.columns())).for_each(|(row, out)| stored.decode_row(row, out));
-        let device = self.resident.as_ref().map_or(&Device::Cpu, tare_cuda::Matrix::device);
-        Tensor::from_vec(values, shape, device)
+    /// Its rows as f32, `step` at a time, on the matrix's device.
+    pub fn slabs(&self, step: usize) -> impl Iterator<Item = Result<Tensor>> {
+        let mut gathered = None;
+        (0..self.rows()).step_by(step).map(move |first| {
+            let rows = first..self.rows().min(first + step);
+            if let Some(slab) = self.resident.as_ref().map(|own| own.unpacked(rows.clone())).transpose()?.flatten() {
+                return Ok(slab);
+            }
+            let stored = match &gathered {
+                Some(stored) => stored,
+                None => gathered.insert(self.gathered()?),
+            };
+            let shape = (rows.len(), self.columns());
+            let mut values = vec![0.0; rows.len() * self.columns()];
+            rows.zip(values.chunks_exact_mut(self.columns())).for_each(|(row, out)| stored.decode_row(row, out));
+            let device = self.resident.as_ref().map_or(&Device::Cpu, tare_cuda::Matrix::device);
+            Tensor::from_vec(values, shape, device)
+        })
     }
 
     pub(crate) fn mapped(&self) -> matmul::Matrix<'_> {

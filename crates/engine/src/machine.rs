@@ -26,7 +26,7 @@ pub fn peak_rss_bytes() -> u64 {
 
 /// The memory that this process has resident now, and how much of that is mapped files. Only Linux says both.
 pub fn resident_bytes() -> Option<(u64, u64)> {
-    rss_bytes().zip(tare_system::mapped_bytes())
+    tare_system::resident_and_mapped_bytes()
 }
 
 /// The first of those alone, which macOS and Windows say too.

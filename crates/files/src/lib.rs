@@ -24,7 +24,7 @@ pub use location::Location;
 pub use lost_file::exit_on_lost_file;
 pub use map::{Map, Stored};
 pub use role::{Role, classify};
-pub use scatter::Strides;
+pub use scatter::{CODE_BYTES, Strides};
 pub use sniff::Content;
 pub use stream::{Opener, Stream};
 pub use tare_hub::{Error, Result, optional, printable};

@@ -4,7 +4,8 @@ use tare_hub::Result;
 
 /// About how much is read at a time.
 const BAND_BYTES: usize = 64 << 10;
-const CODE_BYTES: usize = 16;
+/// Of an MXFP4 block, less its scale.
+pub const CODE_BYTES: usize = 16;
 
 /// Where a grid of small units lies in a file, in bytes: its first, and the steps to the next row and the next column.
 #[derive(Clone, Copy, Debug)]

@@ -147,7 +147,9 @@ impl Rows<'_> {
         let row = self.origin.rows.as_ref().map_or(row, |sources| sources[row]);
         self.stored.decode_row(row, values);
         self.change.apply(values);
-        values.iter_mut().for_each(|value| *value *= self.scale);
+        if self.scale != 1.0 {
+            values.iter_mut().for_each(|value| *value *= self.scale);
+        }
         let largest = if matches!(kind, BlockType::F32 | BlockType::BF16) { f32::MAX } else { LARGEST_HALF };
         if let Some(&value) = values.iter().find(|value| value.is_nan() || value.abs() > largest) {
             return Err(value);

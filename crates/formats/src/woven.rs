@@ -3,13 +3,12 @@
 //! They are gathered as they are read, into the layout and under the names of a GGUF, and take the same bytes.
 
 use safetensors::Dtype;
-use tare_files::{Error, Map, Result, Stored, Strides, Tensor, TensorType};
+use tare_files::{CODE_BYTES, Error, Map, Result, Stored, Strides, Tensor, TensorType};
 use tare_models::{Weight, Woven};
 use tare_quant::BlockType;
 
 use crate::spec::{Format, Spec};
 
-const CODE_BYTES: u64 = 16;
 const FLOATS: [BlockType; 3] = [BlockType::F32, BlockType::F16, BlockType::BF16];
 
 /// The tensors that a weight is woven into.
@@ -65,7 +64,7 @@ impl<'a> Weave<'a> {
             };
         };
         let block_values = BlockType::MXFP4.block_values() as u64;
-        let blocks = [experts, outputs, inputs / block_values, CODE_BYTES];
+        let blocks = [experts, outputs, inputs / block_values, CODE_BYTES as u64];
         for (tensor, wanted) in [(values, &blocks[..]), (scales, &blocks[..3])] {
             if !inputs.is_multiple_of(block_values) {
                 return wrong(tensor, format!("rows of {inputs} values, which are not whole blocks"));
@@ -102,7 +101,7 @@ impl<'a> Weave<'a> {
             None if self.weight.is_widened() => [place, count * columns, count],
             None => [first + place, count, count * rows],
         };
-        let unit_bytes = self.scales.map_or(kind.block_bytes(), |_| CODE_BYTES as usize);
+        let unit_bytes = self.scales.map_or(kind.block_bytes(), |_| CODE_BYTES);
         let scales = self.scales.map(|scales| (maps[scales.file].clone(), strides(scales, 1, steps)));
         Ok(maps[self.values.file].scattered(kind, [rows, columns], strides(self.values, unit_bytes, steps), scales))
     }

@@ -24,11 +24,17 @@ impl Etag {
 
     /// Whether the ETag is a hash, and the file's.
     pub fn vouches_for(&self, file: &File) -> bool {
-        (self.text.len() == 64 || self.text.len() == 40 && self.from_git) && matches!(self.mismatch(file), Ok(None))
+        matches!(self.hash_of(file), Ok(Some((_, found))) if found.eq_ignore_ascii_case(&self.text))
     }
 
-    /// Reads the file as it lies on disk. Returns how it differs, if the ETag is a hash and it does.
-    pub fn mismatch(&self, mut file: &File) -> io::Result<Option<String>> {
+    /// How the file differs, if the ETag is a hash and it does.
+    pub fn mismatch(&self, file: &File) -> io::Result<Option<String>> {
+        let differing = self.hash_of(file)?.filter(|(_, found)| !found.eq_ignore_ascii_case(&self.text));
+        Ok(differing.map(|(name, found)| format!("its {name} checksum is {found}, and the hub's is {}", self.text)))
+    }
+
+    /// The name of the hash that the ETag is, if any, and that hash of the file as it lies on disk.
+    fn hash_of(&self, mut file: &File) -> io::Result<Option<(&'static str, String)>> {
         let (name, mut hash) = match self.text.len() {
             64 => ("SHA-256", Context::new(&SHA256)),
             40 if self.from_git => {
@@ -43,8 +49,6 @@ impl Etag {
         while let bytes @ 1.. = file.read(&mut buffer)? {
             hash.update(&buffer[..bytes]);
         }
-        let found: String = hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-        let differs = !found.eq_ignore_ascii_case(&self.text);
-        Ok(differs.then(|| format!("its {name} checksum is {found}, and the hub's is {}", self.text)))
+        Ok(Some((name, hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())))
     }
 }

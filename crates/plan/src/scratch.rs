@@ -55,8 +55,8 @@ pub(crate) struct Needs {
     pub angles: usize,
     /// The longest run of channels that is normed, or that is read from a table on disk.
     pub normed: usize,
-    /// The tokens in a group of each index, and the most channels that one has.
-    pub index_groups: Vec<usize>,
+    /// The fewest tokens in a group of an index, and the most channels that one has.
+    pub index_group: Option<usize>,
     pub index_dim: usize,
     /// The widest inner activations of a dense feed-forward, and of a token's experts together.
     pub dense_inner: usize,
@@ -109,7 +109,7 @@ impl Needs {
             let matrices = step.delta_rule().map_or(0, |rule| rule.heads.value_width() * rule.heads.key_dim);
             needs.delta_matrices = needs.delta_matrices.max(matrices);
             if let Work::Single(Op::Index(Index { heads, .. })) = step.work {
-                needs.index_groups.extend(Some(heads.group_tokens).filter(|it| !needs.index_groups.contains(it)));
+                needs.index_group = needs.index_group.into_iter().chain([heads.group_tokens]).min();
                 needs.index_dim = needs.index_dim.max(heads.dim);
             }
             let routing = step.routing(model);
@@ -153,7 +153,7 @@ impl Scratch {
         let partials = |it: Heads| it.kv * attention::MAX_SPLITS * attention::partial_words(it.group(), it.key_dim);
         let attending = needs.most(|heads| attention::scratch_words(heads.group(), heads.key_dim));
         let attending = attending.max(attention::scratch_words(1, needs.index_dim));
-        let scores = needs.index_groups.iter().map(|tokens| 2 * (settings.context_tokens / tokens));
+        let scores = needs.index_group.map_or(0, |tokens| 2 * (settings.context_tokens / tokens));
         let routings = needs.routings.iter().map(|&(experts, active)| Self::routing_words(rows, experts, active));
         Self {
             rows,
@@ -162,7 +162,7 @@ impl Scratch {
             inner: rows.saturating_mul(needs.activations - needs.hidden),
             inputs: rows.saturating_mul(needs.inputs),
             angles: rows.saturating_mul(needs.angles),
-            partials: scores.fold(needs.most(partials), usize::max),
+            partials: needs.most(partials).max(scores),
             routing: routings.max().unwrap_or(0),
             logits: logit_rows.saturating_mul(needs.vocab),
             per_thread: matmul::SCRATCH_WORDS.max(attending).max(needs.normed).max(needs.recurring),

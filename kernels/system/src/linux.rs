@@ -25,9 +25,9 @@ pub fn resident_bytes() -> Option<u64> {
     Some(status()?.vmrss? * 1024)
 }
 
-/// The part of that which is mapped files.
-pub fn mapped_bytes() -> Option<u64> {
-    status().and_then(|status| Some((status.rssfile? + status.rssshmem?) * 1024))
+/// That, and the part of it which is mapped files, at one moment.
+pub fn resident_and_mapped_bytes() -> Option<(u64, u64)> {
+    status().and_then(|status| Some((status.vmrss? * 1024, (status.rssfile? + status.rssshmem?) * 1024)))
 }
 
 pub fn processor_name() -> Option<String> {

@@ -29,7 +29,7 @@ pub fn resident_bytes() -> Option<u64> {
     Some(system.process(own)?.memory())
 }
 
-pub fn mapped_bytes() -> Option<u64> {
+pub fn resident_and_mapped_bytes() -> Option<(u64, u64)> {
     None
 }
 

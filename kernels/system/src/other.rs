@@ -4,7 +4,11 @@ pub fn available_bytes() -> Option<u64> {
     None
 }
 
-pub use {available_bytes as mapped_bytes, available_bytes as peak_bytes, available_bytes as resident_bytes};
+pub use {available_bytes as peak_bytes, available_bytes as resident_bytes};
+
+pub fn resident_and_mapped_bytes() -> Option<(u64, u64)> {
+    None
+}
 
 pub fn processor_name() -> Option<String> {
     None

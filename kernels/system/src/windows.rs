@@ -36,7 +36,7 @@ pub fn resident_bytes() -> Option<u64> {
     Some(counters()?.WorkingSetSize as u64)
 }
 
-pub fn mapped_bytes() -> Option<u64> {
+pub fn resident_and_mapped_bytes() -> Option<(u64, u64)> {
     None
 }
 

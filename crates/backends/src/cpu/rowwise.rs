@@ -137,8 +137,8 @@ pub(super) fn spread(workers: &mut Workers, change: &[f32], shares: &[f32], stre
 /// `input` and `out` have as many rows, and those of `out` are `width` long.
 pub(super) fn select(workers: &mut Workers, input: &[f32], channels: Channels, out: &mut [f32], width: usize) {
     let Channels { period, first, count } = channels;
-    each(workers, out, width, |token, row, _| {
-        let runs = input[token * (width / count) * period..].chunks_exact(period);
+    map(workers, input, out, width, |input, row| {
+        let runs = input.chunks_exact(period);
         row.chunks_exact_mut(count).zip(runs).for_each(|(out, run)| out.copy_from_slice(&run[first..first + count]));
     });
 }

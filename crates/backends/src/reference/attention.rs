@@ -35,14 +35,15 @@ pub(super) fn attend(
             let own = |input: &Tensor| by_head(input, op.heads.key_dim)?.narrow(2, row, count)?.contiguous();
             let fresh = [own(inputs[0])?, own(inputs[1])?, own(inputs[2])?];
             cache.put(position, &fresh)?;
-            let is_chosen = |token: usize, key: usize| {
-                op.focus.chosen.is_none_or(|(_, index)| {
+            let is_chosen = op.focus.chosen.map(|(_, index)| {
+                let chosen = &chosen[row..];
+                move |token: usize, key: usize| {
                     let group = key / index.group_tokens;
                     index.sees_all(position + token)
                         || group == (position + token + 1) / index.group_tokens
-                        || chosen[row + token].binary_search_by(|it| it.total_cmp(&(group as f32))).is_ok()
-                })
-            };
+                        || chosen[token].binary_search_by(|it| it.total_cmp(&(group as f32))).is_ok()
+                }
+            });
             results.push(over_cache(&fresh[0], cache.last_row_seen(position), cache, sinks, is_chosen)?);
             row += count;
             position += count;
@@ -59,7 +60,7 @@ fn over_cache(
     position: usize,
     cache: &Layer,
     sinks: Option<&Tensor>,
-    is_chosen: impl Fn(usize, usize) -> bool,
+    is_chosen: Option<impl Fn(usize, usize) -> bool>,
 ) -> Result<Tensor> {
     let ((_, heads, rows, head_dim), device) = (queries.dims4()?, queries.device());
     // The query heads that share a KV head go together, as more rows.
@@ -72,10 +73,11 @@ fn over_cache(
         total = total.ones_like()?;
     }
     for run in cache.runs(position + rows, GpuScratch::TILE_TOKENS) {
-        let sees = |row: usize, key: usize| key <= position + row && is_chosen(row, key);
+        let sees = |row, key| key <= position + row && is_chosen.as_ref().is_none_or(|is_chosen| is_chosen(row, key));
         let hidden = |row: usize| run.clone().map(move |key| if sees(row, key) { 0.0 } else { f32::NEG_INFINITY });
-        let mask: Vec<f32> = (0..rows).flat_map(hidden).collect();
-        if !mask.contains(&0.0) {
+        let is_all_seen = is_chosen.is_none() && run.end <= position + 1;
+        let mask: Vec<f32> = if is_all_seen { Vec::new() } else { (0..rows).flat_map(hidden).collect() };
+        if !is_all_seen && !mask.contains(&0.0) {
             continue;
         }
         let mut scores = queries.matmul(&cache.keys.held(run.clone())?.squeeze(0)?.t()?)?;

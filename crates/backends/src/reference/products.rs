@@ -22,9 +22,8 @@ impl Products {
         if let Some(floats) = resident.and_then(tare_cuda::Matrix::floats) {
             return product(&x.to_dtype(floats.dtype())?, floats);
         }
-        let step = WIDENED_VALUES.div_ceil(weight.columns());
-        let part = |first: usize| product(x, &weight.widen(first..weight.rows().min(first + step))?);
-        Tensor::cat(&(0..weight.rows()).step_by(step).map(part).collect::<Result<Vec<_>>>()?, 1)?.contiguous()
+        let parts = weight.slabs(WIDENED_VALUES.div_ceil(weight.columns())).map(|slab| product(x, &slab?));
+        Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 1)?.contiguous()
     }
 }
 
