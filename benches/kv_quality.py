@@ -3,14 +3,16 @@
 target is missed.
 
     cargo build --release
-    benches/kv_quality.py --chinese FILE --work DIR [CASE...]
+    benches/harness/install
+    benches/kv_quality.py --prose FILE --chinese FILE --work DIR [CASE...]
 
-Needs numpy, gguf, torch and transformers. Models, and what llama.cpp and transformers compute, are kept in DIR.
+Needs numpy, torch and transformers. Models, and what llama.cpp and transformers compute, are kept in DIR.
 """
 
 import argparse
 import heapq
 import json
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable
@@ -23,6 +25,9 @@ import numpy as np
 ROOT = Path(__file__).resolve().parent.parent
 OPENING_TOKENS = 32
 ALL_TYPES = ["f16", "q8_0", "q5_0", "q4_0", "t8", "t4", "t3", "t2"]
+# Of a head of SmolLM2-135M, and the gain of those that the twin makes outliers.
+ROPE_PAIRS = 32
+OUTLIER_GAINS = {12: 16, 29: 32}
 T8_KL = 0.0003
 PERPLEXITY_SHARE = 0.001
 
@@ -73,6 +78,20 @@ def log_softmax(row: Any) -> Any:
     return shifted - np.log(np.exp(shifted).sum())
 
 
+def write_twin(checkpoint: Path, out: Path) -> None:
+    """The same function with outliers in its keys. The gains are powers of two, so no weight is rounded."""
+    from safetensors.torch import load_file, save_file
+
+    shutil.copytree(checkpoint, out, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
+    tensors = load_file(checkpoint / "model.safetensors")
+    for name, weight in tensors.items():
+        if sign := {"k_proj": 1, "q_proj": -1}.get(name.split(".")[-2]):
+            halves_of_heads = weight.view(-1, ROPE_PAIRS, weight.shape[1])
+            for pair, gain in OUTLIER_GAINS.items():
+                halves_of_heads[:, pair] *= gain**sign
+    save_file(tensors, out / "model.safetensors", metadata={"format": "pt"})
+
+
 class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
@@ -82,10 +101,8 @@ class Bench:
         from huggingface_hub import snapshot_download
 
         if model == "twin":
-            tool = self.args.shared / "tools/outliers.py"
             return kept(
-                self.work / "SmolLM2-135M-Instruct-outliers",
-                lambda out: run(sys.executable, tool, self.checkpoint("135M"), out),
+                self.work / "SmolLM2-135M-Instruct-outliers", lambda out: write_twin(self.checkpoint("135M"), out)
             )
         files = ["config.json", "generation_config.json", "tokenizer*.json", "model.safetensors"]
         return Path(snapshot_download(hub_name(model), allow_patterns=files))
@@ -97,7 +114,7 @@ class Bench:
 
     def text(self, checkpoint: Path, kind: str) -> str:
         """WikiText-2, or its first tokens and then text of another kind."""
-        prose = (self.args.shared / "data/text/wikitext-2-test.txt").read_text("utf-8")[:40_000]
+        prose = self.args.prose.read_text("utf-8")[:40_000]
         if kind == "prose":
             return prose
         cut = next(cut for cut in range(len(prose)) if len(self.tokens(checkpoint, prose[:cut])) >= OPENING_TOKENS)
@@ -109,8 +126,8 @@ class Bench:
 
     def llama_kl(self, case: Case, checkpoint: Path, ids: list[int]) -> float:
         """Mean KL of llama.cpp's q4_0 cache from its own f16 cache, over the second half."""
-        tool = self.args.shared / "tools/llama_gguf.py"
-        gguf = kept(self.work / f"{case.model}.gguf", lambda out: run(sys.executable, tool, checkpoint, out, "F16"))
+        convert = [self.args.tare, "quantize", checkpoint, "--type", "F16"]
+        gguf = kept(self.work / f"{case.model}.gguf", lambda out: run(*convert, out))
         listed, files = self.work / "ids.txt", {kind: self.work / f"{kind}.f32" for kind in ("f16", "q4_0")}
         listed.write_text(" ".join(map(str, ids)))
         for kind, file in files.items():
@@ -167,17 +184,12 @@ def main() -> int:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; default all")
     parser.add_argument("--work", type=Path, required=True, help="a folder with 4 GB free")
     parser.add_argument("--chinese", type=Path, required=True, help="Chinese text, such as Vim's tutor.zh_cn.utf-8")
-    parser.add_argument(
-        "--shared",
-        type=Path,
-        default=ROOT.parent / "shared",
-        help="holds data/text/wikitext-2-test.txt, tools/outliers.py and tools/llama_gguf.py",
-    )
+    parser.add_argument("--prose", type=Path, required=True, help="WikiText-2's test split")
     parser.add_argument(
         "--llama",
         type=Path,
         default=Path.home() / ".cache/tare-peers/bin/llama",
-        help="a program over llama.cpp that takes GGUF -t N --kv TYPE --tokens F --logits OUT",
+        help="the program over llama.cpp that benches/harness/install builds",
     )
     parser.add_argument("--tare", type=Path, default=ROOT / "target/release/tare")
     parser.add_argument("--threads", type=int, default=1)
