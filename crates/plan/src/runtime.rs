@@ -7,9 +7,9 @@ use crate::settings::Settings;
 
 /// The program's code as far as it is run, its heap before any model, and the edges of a mapped file. Linux maps 7 MB more
 /// of the code where it has cached the binary in large pieces, and this allows for that.
-const PROCESS_BYTES: u64 = 20_000_000;
+const PROCESS_BYTES: u64 = 24_500_000;
 /// The tokenizer's code, and its tables of Unicode.
-const TOKENIZER_BYTES: u64 = 1_500_000;
+const TOKENIZER_BYTES: u64 = 1_000_000;
 /// A place in the tokenizer's two tables of tokens, and in its table of merges.
 const TOKEN_PLACE_BYTES: u64 = 66;
 const MERGE_PLACE_BYTES: u64 = 17;

@@ -3,12 +3,12 @@
 
 use std::fs;
 use std::io::Write;
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use serde_json::{Value, json};
 use tare_tests::{GPT_OSS_MODELS, QWEN4_MODELS};
 
-use crate::{Ran, command, file, json, name};
+use crate::{Ran, command, file, finish, json, name};
 
 /// The manual's promise of how far a plan may be above its peak, for models as small as these. Up to 7 MB of it is code that
 /// the system maps or not, by how it has cached the binary.
@@ -123,6 +123,31 @@ fn the_newest_families_stay_under_their_plans_from_a_config_and_from_their_files
     for model in QWEN4_MODELS.into_iter().chain(GPT_OSS_MODELS).chain(["flash-next/config.json", "gpt-oss/config.json"])
     {
         assert_eq!(json(&["fit", model, "--measure", "-c", "100"])["measured"]["within_plan"], true, "{model}");
+    }
+}
+
+/// Linux caches a file in large pieces if it is read straight through, and in small ones as a program runs from it.
+#[test]
+fn the_peak_is_under_the_plan_and_near_it_however_the_binary_is_cached() {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let run = |program: &str, arguments: &[&str]| {
+        let ran = finish(Command::new(program).args(arguments).current_dir(&folder));
+        assert_eq!(ran.status, Some(0), "{ran:?}");
+        ran.stdout
+    };
+    let (binary, config) = (folder.path().join("tare"), tare_tests::fixtures().join("flash-next/config.json"));
+    // Another process writes it, since a child of this one could inherit the open file and keep it from running.
+    run("dd", &[&format!("if={}", env!("CARGO_BIN_EXE_tare")), "of=tare", "bs=1M", "conv=fsync"]);
+    run("chmod", &["+x", "tare"]);
+    for is_read_first in [true, false] {
+        run("dd", &["if=tare", "iflag=nocache", "count=0"]);
+        if is_read_first {
+            run("dd", &["if=tare", "of=/dev/null", "bs=128k"]);
+        }
+        let report = run(name(&binary), &["fit", name(&config), "--measure", "-c", "100", "--device", "cpu", "--json"]);
+        let report: Value = serde_json::from_str(&report).unwrap();
+        let [peak, planned] = [&report["peak_rss_bytes"], &report["measured"]["planned_bytes"]].map(Value::as_u64);
+        assert!(planned.unwrap().checked_sub(peak.unwrap()).is_some_and(|slack| slack <= SLACK_BYTES), "{report}");
     }
 }
 
