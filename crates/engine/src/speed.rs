@@ -1,7 +1,7 @@
 //! Decode speed before a download, from the pace at which this machine's kernels read each type of weight.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 use tare_formats::{Spec, Weights};
@@ -19,6 +19,8 @@ const PROBE_BYTES: usize = 200 << 20;
 const HIDDEN: usize = 2048;
 const LAYER_VALUES: usize = 12 * HIDDEN * HIDDEN;
 const STEPS: usize = 24;
+/// A slow processor takes no more steps once they have lasted this long.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Times each type once, when a plan first has it.
 #[doc(hidden)]
@@ -75,7 +77,10 @@ fn probe(kind: BlockType, options: &Options) -> Result<f64> {
         let started = Instant::now();
         engine.feed(&mut sequence, &[token])?;
         times.push(started.elapsed());
+        if times.iter().sum::<Duration>() > PATIENCE {
+            break;
+        }
     }
     times.sort_unstable();
-    Ok(times[STEPS / 2].as_secs_f64() / engine.plan().read_bytes_per_token() as f64)
+    Ok(times[times.len() / 2].as_secs_f64() / engine.plan().read_bytes_per_token() as f64)
 }
