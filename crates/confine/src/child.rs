@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufWriter, Write};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::{env, process, thread};
 
-use crate::{ARGUMENT, Heading, OUT_OF_TIME_STATUS, STACK_BYTES, Task};
+use crate::{ARGUMENT, FAILED_STATUS, Heading, OUT_OF_TIME_STATUS, STACK_BYTES, Task};
 
 /// Runs tasks of one type.
 #[derive(Clone, Copy)]
@@ -30,7 +30,7 @@ impl Handler {
 pub fn serve_if_helper(handlers: &[Handler]) {
     if env::args_os().nth(1).is_some_and(|argument| argument == ARGUMENT) {
         tare_heap::hold_little_in_reserve();
-        process::exit(serve(handlers).map_or(1, |()| 0));
+        process::exit(serve(handlers).map_or(FAILED_STATUS, |()| 0));
     }
 }
 

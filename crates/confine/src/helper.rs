@@ -2,10 +2,10 @@
 
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Mutex, PoisonError};
 
-use crate::{ARGUMENT, Heading, Limits, OUT_OF_TIME_STATUS, Task};
+use crate::{ARGUMENT, FAILED_STATUS, Heading, Limits, OUT_OF_TIME_STATUS, Task};
 
 /// Why a task has no result. Each message goes on from the name of what was being worked on.
 #[derive(Debug, thiserror::Error)]
@@ -19,6 +19,31 @@ pub enum Overrun {
     Crash,
     #[error("cannot be worked on, since the helper process failed: {0}")]
     Process(#[from] io::Error),
+}
+
+impl Overrun {
+    /// Why a helper ended in the middle of a task.
+    fn of(status: ExitStatus, limits: Limits) -> Self {
+        match status.code() {
+            Some(tare_heap::OVER_CAP_STATUS) => Self::Memory(limits.heap_bytes),
+            Some(OUT_OF_TIME_STATUS) => Self::Time(limits.time.as_secs()),
+            Some(FAILED_STATUS) => Self::Crash,
+            _ if faulted(status) => Self::Crash,
+            // It was killed, or never ran. The task is not to blame.
+            _ => io::Error::other(status.to_string()).into(),
+        }
+    }
+}
+
+#[cfg(unix)]
+fn faulted(status: ExitStatus) -> bool {
+    matches!(std::os::unix::process::ExitStatusExt::signal(&status), Some(libc::SIGABRT | libc::SIGSEGV | libc::SIGBUS))
+}
+
+/// The status is then the exception's code, which has its top bit set.
+#[cfg(windows)]
+fn faulted(status: ExitStatus) -> bool {
+    status.code().is_some_and(i32::is_negative)
 }
 
 /// The helper process. It starts at the first task, and again after one that ended it.
@@ -40,11 +65,7 @@ impl Helper {
                 *kept = Some(process);
                 Ok(serde_json::from_slice(&line).map_err(io::Error::from)?)
             }
-            _ => Err(match process.0.wait()?.code() {
-                Some(tare_heap::OVER_CAP_STATUS) => Overrun::Memory(limits.heap_bytes),
-                Some(OUT_OF_TIME_STATUS) => Overrun::Time(limits.time.as_secs()),
-                _ => Overrun::Crash,
-            }),
+            _ => Err(Overrun::of(process.0.wait()?, limits)),
         }
     }
 }
@@ -86,5 +107,21 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         let _ = (self.0.kill(), self.0.wait());
+    }
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_helpers_own_fault_is_blamed_on_its_task() {
+        let after = |script| {
+            let status = Command::new("sh").args(["-c", &format!("ulimit -c 0; {script}")]).status().unwrap();
+            Overrun::of(status, Limits { heap_bytes: 0, time: Default::default() }).to_string()
+        };
+        assert_eq!(after("kill -ABRT $$"), "is nested too deeply");
+        assert!(after("kill -KILL $$").ends_with("the helper process failed: signal: 9 (SIGKILL)"));
+        assert!(after("exit 126").ends_with("the helper process failed: exit status: 126"));
     }
 }

@@ -19,6 +19,8 @@ pub use self::template::{Render, RenderFailure, render_bytes};
 
 /// The argument that makes the program a helper.
 const ARGUMENT: &str = "--confined-helper";
+/// The helper could not read a task or finish it, as when its JSON is nested past the parser's limit.
+const FAILED_STATUS: i32 = 1;
 const OUT_OF_TIME_STATUS: i32 = 72;
 /// A task's stack. Whoever repeats a task's work outside the helper needs more than this.
 pub const STACK_BYTES: usize = 4 << 20;

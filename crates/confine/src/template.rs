@@ -46,6 +46,9 @@ pub enum RenderFailure {
     Refused(String),
     #[error("the chat template was stopped short of its {TEMPLATE_FUEL} steps: its work {0}")]
     Stopped(Overrun),
+    /// No fault of the template's or the conversation's.
+    #[error("the chat template {0}")]
+    Helper(Overrun),
 }
 
 impl Helper {
@@ -72,6 +75,10 @@ impl Helper {
     ) -> Result<Option<Rendered>, RenderFailure> {
         let task = Render { template: Cow::Borrowed(template.source()), request: request.map(Cow::Borrowed) };
         let outcome = self.run(&task, Limits { heap_bytes, time: TIME });
-        outcome.map_err(RenderFailure::Stopped)?.map_err(RenderFailure::Refused)
+        match outcome {
+            Ok(rendered) => rendered.map_err(RenderFailure::Refused),
+            Err(fault @ Overrun::Process(_)) => Err(RenderFailure::Helper(fault)),
+            Err(overrun) => Err(RenderFailure::Stopped(overrun)),
+        }
     }
 }

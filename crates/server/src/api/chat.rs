@@ -73,6 +73,7 @@ fn render(app: &App, model: &Model, request: ChatRequest) -> Result<Rendered> {
     let rendered = rendered.map_err(|failure| match failure {
         RenderFailure::Refused(cause) => Refusal::invalid("messages", "cannot be made into a prompt").quoting(cause),
         RenderFailure::Stopped(_) => Refusal::bad("invalid_value", failure).about("messages"),
+        RenderFailure::Helper(_) => Refusal::internal(failure),
     })?;
     if rendered.drops_reasoning {
         app.journal.once(format!("{}'s chat template has no place for past reasoning, so that is left out", model.id));
