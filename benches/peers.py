@@ -48,7 +48,8 @@ class Ratio(NamedTuple):
     high: float
 
     def cells(self) -> str:
-        return f"{self.ours:.3g} / {self.theirs:.3g} | {self.estimate:.2f} ({self.low:.2f}–{self.high:.2f})"
+        rates = " / ".join(f"{rate:.{0 if rate >= 100 else 1}f}" for rate in (self.ours, self.theirs))
+        return f"{rates} | {self.estimate:.2f} ({self.low:.2f}–{self.high:.2f})"
 
 
 def output(*command: str | Path) -> str:
