@@ -5,10 +5,10 @@ use tare_models::{FeedForward, Shape};
 
 use crate::settings::Settings;
 
-/// The program's code as far as it is run, its heap before any model, and the edges of a mapped file. Linux maps 7 MB more
-/// of the code where it has cached the binary in large pieces, and this allows for that.
-const PROCESS_BYTES: u64 = 24_500_000;
-/// The tokenizer's code, and its tables of Unicode.
+/// The whole program, its libraries, its heap before any model, and the edges of a mapped file. A run uses about half of the
+/// code, but Linux may map any of the rest beside it.
+const PROCESS_BYTES: u64 = 36_000_000;
+/// The tokenizer's patterns and its tables of Unicode.
 const TOKENIZER_BYTES: u64 = 1_000_000;
 /// A place in the tokenizer's two tables of tokens, and in its table of merges.
 const TOKEN_PLACE_BYTES: u64 = 66;

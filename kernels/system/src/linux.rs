@@ -1,10 +1,10 @@
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use procfs::Current;
-use procfs::process::{Process, Status};
+use procfs::process::{MMPermissions, Process, Status};
 
 fn status() -> Option<Status> {
     Process::myself().ok()?.status().ok()
@@ -28,6 +28,22 @@ pub fn resident_bytes() -> Option<u64> {
 /// That, and the part of it which is mapped files, at one moment.
 pub fn resident_and_mapped_bytes() -> Option<(u64, u64)> {
     status().and_then(|status| Some((status.vmrss? * 1024, (status.rssfile? + status.rssshmem?) * 1024)))
+}
+
+/// Makes all of this program's file that is mapped resident. How much of it a run would touch is otherwise down to chance:
+/// Linux maps the neighbours of a page too, more or fewer by how it has cached the file and where it has put the program.
+pub fn touch_program() -> io::Result<()> {
+    let process = Process::myself().map_err(io::Error::other)?;
+    let maps = process.maps().map_err(io::Error::other)?;
+    let here = touch_program as *const () as u64;
+    let own = maps.iter().find(|map| (map.address.0..map.address.1).contains(&here)).ok_or(io::ErrorKind::NotFound)?;
+    let mut memory = process.mem().map_err(io::Error::other)?;
+    for map in maps.iter().filter(|map| map.pathname == own.pathname && map.perms.contains(MMPermissions::READ)) {
+        let (start, end) = map.address;
+        memory.seek(SeekFrom::Start(start))?;
+        io::copy(&mut (&mut memory).take(end - start), &mut io::sink())?;
+    }
+    Ok(())
 }
 
 pub fn processor_name() -> Option<String> {

@@ -69,7 +69,7 @@ fn each_model_can_have_its_own_context_file_type_and_cache() {
     let rung = |report: &Value| report["ladder"][1]["total_bytes"].as_u64().unwrap();
     assert_eq!(rung(&both), rung(&alone[0]) + alone[1]["total_bytes"].as_u64().unwrap());
 
-    let pinned = ["fit", "dense", "moe", "--device", "cpu", "--memory", "100MB", "--for", "2:ctx=1000k"];
+    let pinned = ["fit", "dense", "moe", "--device", "cpu", "--memory", "125MB", "--for", "2:ctx=1000k"];
     let piece = advice(&pinned).remove(0);
     let change = format!("2:ctx={}", piece["context"]);
     assert!(piece["for"] == 2 && piece["what"].as_str().unwrap().ends_with(&change), "{piece}");

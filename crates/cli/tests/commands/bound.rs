@@ -10,8 +10,7 @@ use tare_tests::{GPT_OSS_MODELS, QWEN4_MODELS};
 
 use crate::{Ran, command, file, finish, json, name};
 
-/// The manual's promise of how far a plan may be above its peak, for models as small as these. Up to 7 MB of it is code that
-/// the system maps or not, by how it has cached the binary.
+/// The manual's promise of how far a plan may be above its peak, for models as small as these.
 const SLACK_BYTES: u64 = 12_000_000;
 
 /// Waits for a process, and gives the highest `VmHWM` that was seen in its status while it ran.
@@ -139,7 +138,7 @@ fn the_peak_is_under_the_plan_and_near_it_however_the_binary_is_cached() {
     // Another process writes it, since a child of this one could inherit the open file and keep it from running.
     run("dd", &[&format!("if={}", env!("CARGO_BIN_EXE_tare")), "of=tare", "bs=1M", "conv=fsync"]);
     run("chmod", &["+x", "tare"]);
-    for is_read_first in [true, false] {
+    let peaks = [true, false].map(|is_read_first| {
         run("dd", &["if=tare", "iflag=nocache", "count=0"]);
         if is_read_first {
             run("dd", &["if=tare", "of=/dev/null", "bs=128k"]);
@@ -148,7 +147,10 @@ fn the_peak_is_under_the_plan_and_near_it_however_the_binary_is_cached() {
         let report: Value = serde_json::from_str(&report).unwrap();
         let [peak, planned] = [&report["peak_rss_bytes"], &report["measured"]["planned_bytes"]].map(Value::as_u64);
         assert!(planned.unwrap().checked_sub(peak.unwrap()).is_some_and(|slack| slack <= SLACK_BYTES), "{report}");
-    }
+        peak.unwrap()
+    });
+    // Left to chance, they would be about 7 MB apart.
+    assert!(peaks[0].abs_diff(peaks[1]) < 2_000_000, "{peaks:?}");
 }
 
 /// Random tokens read rows from all over it, which a map would leave resident.

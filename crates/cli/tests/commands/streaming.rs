@@ -75,12 +75,12 @@ fn every_command_that_runs_a_model_keeps_to_a_bound() {
         &["eval", name(&model), "--text", name(&text), "-c", "200", "--pass-keys", "0"],
         &["bench", name(&model), "-p", "64", "-n", "8", "-r", "1"],
     ] {
-        let bounded = [arguments, &["--memory", "120MB"]].concat();
+        let bounded = [arguments, &["--memory", "132MB"]].concat();
         let refused = finish(&mut command(&bounded));
         assert!(refused.status == Some(1) && refused.stderr.contains("--stream-experts"), "{refused:?}");
         let report = json(&[&bounded[..], &["--stream-experts"]].concat());
         for row in report.as_array().into_iter().flatten() {
-            assert!(keeps_to(row, 120_000_000), "{row}");
+            assert!(keeps_to(row, 132_000_000), "{row}");
         }
         let row = report.get(0).unwrap_or(&report);
         assert!(number(&row["expert_cache_bytes"]) > 50_000_000 && number(&row["disk_bytes_per_token"]) > 0, "{row}");

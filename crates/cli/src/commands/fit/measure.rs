@@ -63,6 +63,11 @@ pub(super) fn peak(budget: &Budget, flags: &Flags, options: &Options) -> Result<
     }
     let specs = || budget.plans.iter().map(|plan| plan.spec());
     specs().try_for_each(|spec| spec.check_runs()).context("--measure needs models that run")?;
+    // The plan allows for a release build's code, all of it.
+    #[cfg(all(target_os = "linux", not(debug_assertions)))]
+    if let Err(cause) = tare_system::touch_program() {
+        note(format!("warning: the peak counts only the part of tare's code that was run: {cause}"));
+    }
     // A model that has no tokenizer can still be measured.
     let mut tokenizers: Vec<_> = specs().filter_map(|spec| Tokenizer::load(spec).ok()).collect();
     tokenizers.iter_mut().try_for_each(encode_at_worst)?;
