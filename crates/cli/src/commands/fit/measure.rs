@@ -63,8 +63,9 @@ pub(super) fn peak(budget: &Budget, flags: &Flags, options: &Options) -> Result<
     }
     let specs = || budget.plans.iter().map(|plan| plan.spec());
     specs().try_for_each(|spec| spec.check_runs()).context("--measure needs models that run")?;
-    // The plan allows for a release build's code, all of it.
-    #[cfg(all(target_os = "linux", not(debug_assertions)))]
+    // The plan allows for a release build's code, all of it. One with CUDA also holds 50 MB of kernels for the card,
+    // of which a run reads few or none.
+    #[cfg(all(target_os = "linux", not(debug_assertions), not(feature = "cuda")))]
     if let Err(cause) = tare_system::touch_program() {
         note(format!("warning: the peak counts only the part of tare's code that was run: {cause}"));
     }
