@@ -26,11 +26,22 @@ pub enum Keep {
 }
 
 /// It holds one pass's activations: a row of each live value for each token.
+///
+/// A back end may hold work back from [`Self::begin`] until [`Self::end`] or [`Self::abandon`], and no longer.
+/// [`crate::Runner`] borrows the sequences for all of that time, so nothing else can find their state half written.
 pub trait Backend: Send {
     fn begin(&mut self, feeds: &[Feed]) -> Result<()>;
 
     /// Works out the step's outputs from its inputs. Rows that `keep` leaves out may be left with any value.
     fn run(&mut self, step: &Step, feeds: &mut [Feed], keep: Keep) -> Result<()>;
+
+    /// Follows a pass's last step. Whatever reads or writes the sequences from now on comes after all of the pass's work.
+    fn end(&mut self, _: &[Feed]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Drops the work that a failed pass has held back.
+    fn abandon(&mut self) {}
 
     /// Whether, in this pass, it would rather copy a step's weights from main memory than leave the step to the host.
     fn borrows(&self, _: &Step) -> bool {

@@ -81,7 +81,16 @@ impl Runner {
         Ok(())
     }
 
+    /// Every pass goes through here, so the back end holds no work back once the caller has its sequences again.
     fn run(&mut self, feeds: &mut [Feed], keep: Keep, given: &[f32]) -> Result<()> {
+        let result = self.run_steps(feeds, keep, given).and_then(|()| self.backend.end(feeds));
+        if result.is_err() {
+            self.backend.abandon();
+        }
+        result
+    }
+
+    fn run_steps(&mut self, feeds: &mut [Feed], keep: Keep, given: &[f32]) -> Result<()> {
         // Once the last state is stored, only rows that need logits have work left.
         let cut = self.steps.last_with_state().unwrap_or(0);
         let mut started = Instant::now();

@@ -60,6 +60,16 @@ impl Backend for Split {
         self.sides[side].run(step, feeds, keep)
     }
 
+    fn end(&mut self, feeds: &[Feed]) -> Result<()> {
+        // The device may run the head with the rest of the pass.
+        self.bring(self.steps.program().head.input, DEVICE)?;
+        self.sides.iter_mut().try_for_each(|side| side.end(feeds))
+    }
+
+    fn abandon(&mut self) {
+        self.sides.iter_mut().for_each(|side| side.abandon());
+    }
+
     fn take_expert_reads(&mut self) -> ExpertReads {
         self.sides[HOST].take_expert_reads()
     }
@@ -77,7 +87,6 @@ impl Backend for Split {
     }
 
     fn logits(&mut self, first: usize, out: &mut [f32]) -> Result<()> {
-        self.bring(self.steps.program().head.input, DEVICE)?;
         self.sides[DEVICE].logits(first, out)
     }
 

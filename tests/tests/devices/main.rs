@@ -4,6 +4,7 @@ mod caches;
 mod faults;
 mod hybrids;
 mod logits;
+mod ordering;
 mod placement;
 
 use tare_engine::{Device, Engine, Kernel, Options, Sequence};

@@ -29,6 +29,8 @@ pub struct Cuda {
     pub(super) activations: HashMap<Value, Tensor>,
     pub(super) angles: Vec<Tensor>,
     logits: Tensor,
+    /// Whether `logits` holds those of all the pass's rows.
+    has_logits: bool,
     /// By a layer's stack of gates.
     experts: HashMap<WeightId, Arc<tare_cuda::Experts>>,
 }
@@ -89,6 +91,7 @@ impl Cuda {
             activations,
             angles: model.rotaries.iter().map(|rotary| rows(rotary.turned())).collect::<Result<_>>()?,
             logits: words(scratch.logits)?,
+            has_logits: false,
             experts: HashMap::new(),
             model,
         })
@@ -169,6 +172,18 @@ impl Cuda {
         self.queue.elementwise(operation, rows(input), self.rows, &self.activations[&result]).and(Ok(true))
     }
 
+    /// Leaves the logits of some of the pass's rows at the start of their buffer.
+    fn queue_head(&mut self, first: usize, tokens: usize) -> Result<()> {
+        let model = &*self.model;
+        let head = model.program().head;
+        let norm = head.norm.expect("the tuned kernels take no model without one");
+        let product = Product { matrix: resident(model.head())?, bias: None, out: &self.logits };
+        let rows = self.activations[&head.input].narrow(0, first, tokens)?;
+        self.queue.project(input(model, &rows, tokens, norm), &[product])?;
+        self.has_logits = tokens == self.rows;
+        Ok(())
+    }
+
     fn queue_step(&mut self, step: &Step, feeds: &mut [Feed], keep: Keep) -> Result<()> {
         let model = &*self.model.clone();
         let result = step.outputs[0];
@@ -206,8 +221,7 @@ impl Cuda {
 
 impl Backend for Cuda {
     fn begin(&mut self, feeds: &[Feed]) -> Result<()> {
-        // No one asked for the last pass's results if its launches still wait, but they write its caches.
-        self.queue.flush()?;
+        self.has_logits = false;
         let positions: Vec<usize> = positions(feeds).collect();
         self.rows = positions.len();
         for (rotary, angles) in self.model.rotaries.iter().zip(&self.angles) {
@@ -217,8 +231,22 @@ impl Backend for Cuda {
     }
 
     fn run(&mut self, step: &Step, feeds: &mut [Feed], keep: Keep) -> Result<()> {
-        self.queue_step(step, feeds, keep).inspect_err(|_| self.queue.clear())?;
+        self.queue_step(step, feeds, keep)?;
         if self.rows > BATCH_TOKENS { self.queue.flush_once() } else { Ok(()) }
+    }
+
+    fn end(&mut self, feeds: &[Feed]) -> Result<()> {
+        // A decode step's logits are nearly always wanted, and queuing the head now keeps it in the step's graph.
+        let is_decode = feeds.iter().all(|feed| feed.tokens.len() == 1);
+        if is_decode && self.rows * self.model.head().rows() <= self.logits.elem_count() {
+            self.queue_head(0, self.rows)?;
+        }
+        self.queue.flush()
+    }
+
+    fn abandon(&mut self) {
+        self.has_logits = false;
+        self.queue.clear();
     }
 
     fn borrows(&self, step: &Step) -> bool {
@@ -238,15 +266,12 @@ impl Backend for Cuda {
     }
 
     fn logits(&mut self, first: usize, out: &mut [f32]) -> Result<()> {
-        let model = &*self.model;
-        let head = model.program().head;
-        let norm = head.norm.expect("the tuned kernels take no model without one");
-        let vocab = model.head().rows();
-        let product = Product { matrix: resident(model.head())?, bias: None, out: &self.logits };
+        if self.has_logits && first == 0 {
+            return self.queue.read(&self.logits, out);
+        }
+        let vocab = self.model.head().rows();
         for (first, out) in (first..).step_by(BATCH_TOKENS).zip(out.chunks_mut(BATCH_TOKENS * vocab)) {
-            let tokens = out.len() / vocab;
-            let rows = self.activations[&head.input].narrow(0, first, tokens)?;
-            self.queue.project(input(model, &rows, tokens, norm), &[product])?;
+            self.queue_head(first, out.len() / vocab)?;
             self.queue.read(&self.logits, out)?;
         }
         Ok(())
