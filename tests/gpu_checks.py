@@ -10,6 +10,7 @@ import json
 import math
 import shutil
 import statistics
+import struct
 import subprocess
 import sys
 import tempfile
@@ -76,6 +77,26 @@ def error(found: list[float], expected: list[float], tokens: int) -> float:
     return sorted(math.dist(row, truth) / math.hypot(*truth) for row, truth in rows)[tokens * 3 // 4]
 
 
+def raise_inner_channels(checkpoint: Path) -> None:
+    """Makes the first inner channels of every feed-forward pass 65,504. The model, which is in f16, computes the same."""
+    channels, factor = 3, 65536
+    data = bytearray(checkpoint.read_bytes())
+    start = 8 + int.from_bytes(data[:8], "little")
+    for name, tensor in json.loads(data[8:start]).items():
+        if not name.endswith(("up_proj.weight", "down_proj.weight")):
+            continue
+        rows, columns = tensor["shape"]
+        layout, offset = f"<{rows * columns}e", start + tensor["data_offsets"][0]
+        values = list(struct.unpack_from(layout, data, offset))
+        for index in range(len(values)):
+            if "up_proj" in name and index // columns < channels:
+                values[index] *= factor
+            elif "down_proj" in name and index % columns < channels:
+                values[index] /= factor
+        struct.pack_into(layout, data, offset, *values)
+    checkpoint.write_bytes(data)
+
+
 @dataclass
 class Checks:
     binary: Path
@@ -137,6 +158,12 @@ class Checks:
         truth = self.logits("hybrid-moe", tokens, *REFERENCE, "--kv", "f32")
         return self.compare("hybrid-moe", tokens, truth, "portable" if self.cpu else "tuned", "f16", 300, "--cpu-moe")
 
+    def huge_channels(self, path: str, chunk: int) -> str:
+        folder = Path(tempfile.mkdtemp(dir=self.work), "moe")
+        shutil.copytree(FIXTURES / "moe", folder)
+        raise_inner_channels(folder / "model.safetensors")
+        return self.fixture(str(folder), path, "f16", chunk)
+
     def answers(self) -> Iterator[Check]:
         # One token, a few, a batch and a long pass each have kernels of their own.
         paths = [("tuned", 1), ("tuned", 64), ("portable", 64)]
@@ -154,6 +181,8 @@ class Checks:
         for split in (["--cpu-moe"], ["--n-cpu-moe", "1"], ["--gpu-layers", "1"]):
             path = "portable" if self.cpu else "tuned"
             yield f"logits of moe, {' '.join(split)}", partial(self.fixture, "moe", path, "f32", 1, *split)
+        for path, chunk in [*paths, ("tuned", 11)]:
+            yield f"huge channels, {path}, chunks of {chunk}", partial(self.huge_channels, path, chunk)
         yield "300 tokens with experts on loan", self.borrowed
         for kv in TIERED:
             for path, chunk in paths:

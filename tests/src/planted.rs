@@ -14,18 +14,32 @@ pub struct Planted {
 }
 
 impl Planted {
-    /// A copy of `model` in which `change` has been at the bytes of `tensor`.
-    pub fn new(model: &str, tensor: &str, change: impl FnOnce(&mut [u8], &Tensor)) -> Self {
+    /// A copy of `model` in which nothing has been changed yet.
+    pub fn copy(model: &str) -> Self {
         let (fixture, file) = model.split_once('/').unwrap_or((model, ""));
         let folder = crate::copy_of(fixture);
-        let path = folder.path().join(file);
-        let spec = Spec::open(&path).unwrap();
+        Self { path: folder.path().join(file), tensor: String::new(), _folder: folder }
+    }
+
+    /// A copy of `model` in which `change` has been at the bytes of `tensor`.
+    pub fn new(model: &str, tensor: &str, change: impl FnOnce(&mut [u8], &Tensor)) -> Self {
+        let copy = Self::copy(model);
+        copy.change(tensor, change);
+        Self { tensor: tensor.into(), ..copy }
+    }
+
+    fn change(&self, tensor: &str, change: impl FnOnce(&mut [u8], &Tensor)) {
+        let spec = Spec::open(&self.path).unwrap();
         let found = spec.tensor(tensor).unwrap();
         let holder = spec.files[found.file].location.local().unwrap();
         let mut bytes = fs::read(holder).unwrap();
         change(&mut bytes[found.offset as usize..][..found.bytes as usize], found);
         fs::write(holder, bytes).unwrap();
-        Self { path, tensor: tensor.into(), _folder: folder }
+    }
+
+    /// Sets each value of `tensor` to what `map` makes of its index and of that value.
+    pub fn map(&self, tensor: &str, map: impl Fn(usize, f32) -> f32) {
+        self.change(tensor, |bytes, tensor| map_values(bytes, tensor, map));
     }
 
     /// A copy of the checkpoint `model` in which every logit that follows `token` is NaN. Its head must be untied.
@@ -34,6 +48,16 @@ impl Planted {
             bytes.chunks_mut(bytes.len() / tensor.shape[0] as usize).nth(token).unwrap().fill(0xFF);
         })
     }
+}
+
+fn map_values(bytes: &mut [u8], tensor: &Tensor, map: impl Fn(usize, f32) -> f32) {
+    let kind = tensor.kind.block().unwrap();
+    let mut values = vec![0.0; tensor.values() as usize];
+    kind.decoder().unwrap()(bytes, &mut values);
+    for (index, value) in values.iter_mut().enumerate() {
+        *value = map(index, *value);
+    }
+    kind.encoder().unwrap()(&values, bytes);
 }
 
 /// For each tensor of each layer, a copy of `model` in which that tensor is read one row too far on. A checkpoint's
@@ -57,11 +81,6 @@ pub fn strengthened_blocks(model: &str, factor: f32) -> impl Iterator<Item = Pla
     let norms = spec.tensors.iter().filter(|tensor| tensor.layer.is_some() && tensor.role == Role::Norms);
     let names: Vec<_> = norms.map(|tensor| tensor.name.clone()).collect();
     names.into_iter().map(move |name| {
-        Planted::new(model, &name, |bytes, tensor| {
-            let (kind, mut values) = (tensor.kind.block().unwrap(), vec![0.0; tensor.values() as usize]);
-            kind.decoder().unwrap()(bytes, &mut values);
-            values.iter_mut().for_each(|value| *value *= factor);
-            kind.encoder().unwrap()(&values, bytes);
-        })
+        Planted::new(model, &name, |bytes, tensor| map_values(bytes, tensor, |_, value| value * factor))
     })
 }

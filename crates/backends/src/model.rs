@@ -21,12 +21,14 @@ pub enum LoadError {
     Tensor(#[from] candle_core::Error),
 }
 
+/// Clones share the weights.
+#[derive(Clone)]
 pub struct Model {
     pub(crate) steps: Arc<Steps>,
     /// By [`WeightId`].
-    weights: Vec<Loaded>,
+    weights: Vec<Arc<Loaded>>,
     /// A GPU's own copy of an embedding that is also the head. The table itself stays in main memory.
-    tied_head: Option<Matrix>,
+    tied_head: Option<Arc<Matrix>>,
     pub(crate) rotaries: Vec<Rotary>,
     driver: Option<Arc<dyn Driver>>,
 }
@@ -73,20 +75,33 @@ impl Model {
             let Op::Embed(table) = node.op else { continue };
             homes[table.0] = Home::Mapped;
             if table == program.head.weight {
-                tied_head = Some(Matrix::on(weights.stored(steps.model.weight(table), 0)?, driver)?);
+                tied_head = Some(Arc::new(Matrix::on(weights.stored(steps.model.weight(table), 0)?, driver)?));
             }
         }
         Ok(Self { driver: driver.cloned(), ..Self::load(steps, weights, &homes, tied_head)? })
     }
 
-    fn load(steps: Arc<Steps>, files: &Weights, homes: &[Home], tied_head: Option<Matrix>) -> Result<Self, LoadError> {
-        let weights = steps.model.weights.iter().zip(homes).map(|(weight, &home)| load(weight, files, home));
+    fn load(
+        steps: Arc<Steps>,
+        files: &Weights,
+        homes: &[Home],
+        tied_head: Option<Arc<Matrix>>,
+    ) -> Result<Self, LoadError> {
+        let weights =
+            steps.model.weights.iter().zip(homes).map(|(weight, &home)| load(weight, files, home).map(Arc::new));
         let weights = weights.collect::<Result<_, _>>()?;
         let mut model = Self { steps: steps.clone(), weights, tied_head, rotaries: Vec::new(), driver: None };
         for rotary in &steps.program().rotaries {
             let divisors = rotary.divisors.map(|id| model.vector(id).to_vec1()).transpose()?.unwrap_or_default();
             model.rotaries.push(Rotary::new(rotary, &divisors));
         }
+        Ok(model)
+    }
+
+    /// The same model, but for one vector, which is `factor` times as large.
+    pub(crate) fn with_scaled(&self, vector: WeightId, factor: f32) -> candle_core::Result<Self> {
+        let mut model = self.clone();
+        model.weights[vector.0] = Arc::new(Loaded::Vector((self.vector(vector) * f64::from(factor))?));
         Ok(model)
     }
 
@@ -97,11 +112,11 @@ impl Model {
 
     /// Each with its copy on the device.
     pub(crate) fn resident_matrices(&self) -> impl Iterator<Item = (&Matrix, &tare_cuda::Matrix)> {
-        let matrices = self.weights.iter().flat_map(|weight| match weight {
+        let matrices = self.weights.iter().flat_map(|weight| match &**weight {
             Loaded::Vector(_) | Loaded::Table(_) => &[][..],
             Loaded::Matrices(matrices) => matrices,
         });
-        matrices.chain(&self.tied_head).filter_map(|matrix| Some((matrix, matrix.resident()?)))
+        matrices.chain(self.tied_head.as_deref()).filter_map(|matrix| Some((matrix, matrix.resident()?)))
     }
 
     /// The device's copy of a matrix, made now if it has none.
@@ -114,7 +129,7 @@ impl Model {
     }
 
     pub(crate) fn vector(&self, id: WeightId) -> &Tensor {
-        let Loaded::Vector(vector) = &self.weights[id.0] else { unreachable!("the program declares a vector") };
+        let Loaded::Vector(vector) = &*self.weights[id.0] else { unreachable!("the program declares a vector") };
         vector
     }
 
@@ -124,17 +139,17 @@ impl Model {
 
     /// A matrix for each expert.
     pub(crate) fn stack(&self, id: WeightId) -> &[Matrix] {
-        let Loaded::Matrices(matrices) = &self.weights[id.0] else { unreachable!("the program declares a matrix") };
+        let Loaded::Matrices(matrices) = &*self.weights[id.0] else { unreachable!("the program declares a matrix") };
         matrices
     }
 
     pub(crate) fn table(&self, id: WeightId) -> &Table {
-        let Loaded::Table(table) = &self.weights[id.0] else { unreachable!("the program declares a table") };
+        let Loaded::Table(table) = &*self.weights[id.0] else { unreachable!("the program declares a table") };
         table
     }
 
     pub(crate) fn head(&self) -> &Matrix {
-        self.tied_head.as_ref().unwrap_or_else(|| self.matrix(self.program().head.weight))
+        self.tied_head.as_deref().unwrap_or_else(|| self.matrix(self.program().head.weight))
     }
 
     /// How the keys of an attention were turned.

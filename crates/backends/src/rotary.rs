@@ -3,6 +3,7 @@
 use tare_models::RopeScaling;
 use tare_quant::tiers::Pairs;
 
+#[derive(Clone)]
 pub struct Rotary {
     /// Radians a position, for each pair of channels.
     frequencies: Vec<f32>,

@@ -35,7 +35,8 @@ template <u32 DIM, u32 KEYS> DEVICE void start_tile(u16* tile, const u16* rows, 
     }
 }
 
-template <u32 DIM, u32 TILES, bool BRAIN> DEVICE void attend_stretch(const AttendTiles& p) {
+// `divisors` is shared memory, for what each of the block's queries is divided by before it is rounded.
+template <u32 DIM, u32 TILES, bool BRAIN> DEVICE void attend_stretch(const AttendTiles& p, float* divisors) {
     // The padding spreads a column over the banks of shared memory.
     constexpr u32 STRIDE = DIM + UNIT, QUERIES = WARPS * TILES * 16, KEYS = DIM > 128 ? 32 : 64;
     u16 *queries = launch_shared(), *keys = queries + QUERIES * STRIDE, *values = keys + KEYS * STRIDE;
@@ -55,6 +56,10 @@ template <u32 DIM, u32 TILES, bool BRAIN> DEVICE void attend_stretch(const Atten
         load_floats(p.queries + head_of(min(first + at / DIM, all - 1)) * DIM + at % DIM, v);
 #pragma unroll
         for (u32 i = 0; i < UNIT; i++) v[i] *= score_scale(DIM);
+        const float divisor = divisor_for_f16(max_over(peak_of(v), DIM / UNIT)), inverse = __fdividef(1, divisor);
+        if (at % DIM == 0) divisors[at / DIM] = divisor;
+#pragma unroll
+        for (u32 i = 0; i < UNIT; i++) v[i] *= inverse;
         *reinterpret_cast<uint4*>(queries + at / DIM * STRIDE + at % DIM) = halves_of<BRAIN>(v);
     }
 
@@ -106,9 +111,11 @@ template <u32 DIM, u32 TILES, bool BRAIN> DEVICE void attend_stretch(const Atten
         }
 #pragma unroll
         for (u32 r = 0; r < 2 * TILES; r++) {
-            float top = tops[r];
+            const float divisor = divisors[own + 8 * r + lane / 4];
+            float top = -INFINITY;
 #pragma unroll
             for (u32 i = 0; i < KEYS / 4; i++) top = fmaxf(top, scores[r / 2][i / 2][r % 2 * 2 + i % 2]);
+            top = fmaxf(tops[r], top * divisor);
             top = fmaxf(top, across(top, 1)), top = fmaxf(top, across(top, 2));
             const float fade = power_of_two(tops[r] - top);
             tops[r] = top, totals[r] *= fade;
@@ -117,7 +124,7 @@ template <u32 DIM, u32 TILES, bool BRAIN> DEVICE void attend_stretch(const Atten
 #pragma unroll
             for (u32 i = 0; i < KEYS / 4; i++) {
                 float& score = scores[r / 2][i / 2][r % 2 * 2 + i % 2];
-                score = power_of_two(score - top), totals[r] += score;
+                score = power_of_two(score * divisor - top), totals[r] += score;
             }
         }
 #pragma unroll
@@ -151,17 +158,19 @@ template <u32 DIM, u32 TILES, bool BRAIN> DEVICE void attend_stretch(const Atten
     }
 }
 
-template <bool BRAIN> DEVICE void attend_stretch_of(const AttendTiles& p) {
+template <bool BRAIN> DEVICE void attend_stretch_of(const AttendTiles& p, float* divisors) {
     switch (p.head_dim) {
-        case 32: return attend_stretch<32, 1, BRAIN>(p);
-        case 64: return attend_stretch<64, 1, BRAIN>(p);
-        case 128: return p.tiles == 2 ? attend_stretch<128, 2, BRAIN>(p) : attend_stretch<128, 1, BRAIN>(p);
-        case 256: return attend_stretch<256, 1, BRAIN>(p);
+        case 32: return attend_stretch<32, 1, BRAIN>(p, divisors);
+        case 64: return attend_stretch<64, 1, BRAIN>(p, divisors);
+        case 128: return p.tiles == 2 ? attend_stretch<128, 2, BRAIN>(p, divisors) : attend_stretch<128, 1, BRAIN>(p, divisors);
+        case 256: return attend_stretch<256, 1, BRAIN>(p, divisors);
     }
 }
 
 KERNEL(attend_tiles, THREADS, 2, AttendTiles) {
+    // A warp has two tiles of 16 queries at most.
+    __shared__ float divisors[WARPS * 2 * 16];
     wait_for_inputs();
-    if (p.is_bf16) attend_stretch_of<true>(p);
-    else attend_stretch_of<false>(p);
+    if (p.is_bf16) attend_stretch_of<true>(p, divisors);
+    else attend_stretch_of<false>(p, divisors);
 }

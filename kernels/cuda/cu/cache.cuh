@@ -190,6 +190,8 @@ struct Spread {
     u32 first, count, to_bf16, unused;
 };
 
+constexpr float LARGEST_F16 = 65504;
+
 // A stretch of a cache as plain f16 or bf16, on a grid of (positions, KV head, side).
 KERNEL(spread, THREADS, 8, Spread) {
     const Fetched& own = fetch_run(p.runs, 0);
@@ -199,6 +201,13 @@ KERNEL(spread, THREADS, 8, Spread) {
     const bool retired = position >= FIRST_TOKENS && position - FIRST_TOKENS < own.run.retired;
     float v[UNIT];
     read_plain(own, own.run.sides[blockIdx.z], dim, blockIdx.y, position, retired, unit, v);
+    if (!p.to_bf16) {
+        // A retired row was in f16 once, so only its rounding can have taken a finite value past that range.
+#pragma unroll
+        for (u32 i = 0; i < UNIT; i++) {
+            if (fabsf(v[i]) > LARGEST_F16 && fabsf(v[i]) < INFINITY) v[i] = copysignf(LARGEST_F16, v[i]);
+        }
+    }
     const u64 row = u64(blockIdx.z * gridDim.y + blockIdx.y) * p.count + index;
     if (index < p.count) reinterpret_cast<uint4*>(p.out)[row * lanes + unit] = halves_of(v, p.to_bf16);
 }

@@ -107,10 +107,11 @@ KERNEL(sort_choices, WIDE_THREADS, 4, Sort) {
 }
 
 struct Grouped {
-    const uint4* inputs;  // halves: [token][column], normed; going down, [choice][column]
+    const uint4* inputs;    // halves: [token][column], normed; going down, [choice][column]
+    const float* divisors;  // one for each row of those
     const Expert* experts;
     const u32* lists;
-    void* out;  // [choice][row]: going up in halves, and going down in f32
+    float* out;  // [choice][row]
     u32 input_stride, out_stride, tokens, choices_a_token, down, is_bf16;
 };
 
@@ -128,6 +129,7 @@ KERNEL(grouped, THREADS, 3, Grouped) {
     const Matrix m = p.down ? expert.down : warp < bands ? expert.gate : expert.up;
     if (blockIdx.x * bands * TILE_ROWS >= m.rows) return;
     const u32 band = warp % bands, first_row = (blockIdx.x * bands + band) * TILE_ROWS, row = first_row + lane;
+    const auto input_row = [&](u32 choice) { return p.down ? choice : choice / p.choices_a_token; };
 
     for (u32 first = blockIdx.y * GROUP_TOKENS; first < count; first += gridDim.y * GROUP_TOKENS) {
         const u32 tokens = min(GROUP_TOKENS, count - first);
@@ -135,17 +137,15 @@ KERNEL(grouped, THREADS, 3, Grouped) {
 #pragma unroll
         for (u32 half = 0; half < 2 * GROUP_TILES; half++) {
             const u32 choice = min(list[first + min(8 * half + lane / 4, tokens - 1)], last_choice);
-            tile.starts[half] = (p.down ? choice : choice / p.choices_a_token) * (p.input_stride / UNIT);
+            tile.starts[half] = input_row(choice) * (p.input_stride / UNIT);
         }
         multiply_tile(m, tile, results[warp]);
         __syncthreads();
 #pragma unroll 4
         for (u32 token = warp / bands; token < tokens && row < m.rows; token += WARPS / bands) {
             const u32 choice = min(list[first + token], last_choice);
-            const u64 at = u64(choice) * p.out_stride + row;
-            const float sum = results[band][token][lane];
-            if (p.down) static_cast<float*>(p.out)[at] = sum;
-            else static_cast<u16*>(p.out)[at] = half_of(silu(sum) * results[bands + band][token][lane], p.is_bf16);
+            const float divisor = p.divisors[input_row(choice)], sum = divisor * results[band][token][lane];
+            p.out[u64(choice) * p.out_stride + row] = p.down ? sum : silu(sum) * (divisor * results[bands + band][token][lane]);
         }
         __syncthreads();
     }

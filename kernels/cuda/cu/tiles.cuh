@@ -15,39 +15,76 @@ constexpr u32 WIDE_THREADS = 256, WIDE_WARPS = WIDE_THREADS / WARP;
 struct Round {
     Input input;
     const float* raised;  // or null
-    u16* out;             // [token][column]
+    // Unless these are null, each row is a choice's, and only as wide as its expert.
+    const Expert* experts;
+    const Choice* choices;
+    u16* out;         // [row][column]
+    float* divisors;  // [row]
     u32 is_bf16, unused;
 };
 
-// A token's inputs as halves: as they are, or normed, or as silu(input) × raised. The grid runs over tokens.
+// A unit of the block's row, but for a norm's scale. Returns the sum of the squares of the input's own values.
+DEVICE float load_unrounded(const Round& p, u32 column, float* v) {
+    const Input& in = p.input;
+    const u64 at = u64(blockIdx.x) * in.stride + column;
+    float other[UNIT], squares = 0;
+    load_floats(in.values + at, v);
+    if (!in.norm && !p.raised) return 0;
+    load_floats(in.norm ? in.norm + column : p.raised + at, other);
+#pragma unroll
+    for (u32 i = 0; i < UNIT; i++) squares += v[i] * v[i], v[i] = (in.norm ? v[i] : silu(v[i])) * other[i];
+    return squares;
+}
+
+// A row of inputs as halves: as they are, or normed, or as silu(input) × raised. The grid runs over rows.
+//
+// No other kernel rounds a product's inputs. In f16 the row is divided as `divisor_for_f16` says; in bf16, by 1.
 KERNEL(round_inputs, WIDE_THREADS, 4, Round) {
-    __shared__ float shares[WIDE_WARPS];
+    __shared__ float all_squares[WIDE_WARPS], peaks[WIDE_WARPS];
     wait_for_inputs();
     const Input& in = p.input;
-    const u64 start = u64(blockIdx.x) * in.stride;
-    float v[UNIT], other[UNIT], scale = 0;
-    if (in.norm) {
-        float squares = 0;
-        for (u32 column = UNIT * threadIdx.x; column < in.stride; column += UNIT * WIDE_THREADS) {
-            load_floats(in.values + start + column, v);
-#pragma unroll
-            for (u32 i = 0; i < UNIT; i++) squares += v[i] * v[i];
+    const u32 columns = p.experts ? p.experts[p.choices[blockIdx.x].expert].down.columns : in.stride;
+    float v[UNIT], scale = 1, divisor = 1;
+    if (in.norm || !p.is_bf16) {
+        float squares = 0, peak = 0;
+        for (u32 column = UNIT * threadIdx.x; column < columns; column += UNIT * WIDE_THREADS) {
+            squares += load_unrounded(p, column, v);
+            peak = fmaxf(peak, peak_of(v));
         }
-        squares = sum_over(squares, WARP);
-        if (threadIdx.x % WARP == 0) shares[threadIdx.x / WARP] = squares;
+        squares = sum_over(squares, WARP), peak = max_over(peak, WARP);
+        if (threadIdx.x % WARP == 0) all_squares[threadIdx.x / WARP] = squares, peaks[threadIdx.x / WARP] = peak;
         __syncthreads();
-        scale = rsqrtf(__fdividef(sum_over(shares[threadIdx.x % WIDE_WARPS], WIDE_WARPS), float(in.stride)) + in.eps);
+        squares = sum_over(all_squares[threadIdx.x % WIDE_WARPS], WIDE_WARPS);
+        peak = max_over(peaks[threadIdx.x % WIDE_WARPS], WIDE_WARPS);
+        if (in.norm) scale = rsqrtf(__fdividef(squares, float(columns)) + in.eps);
+        if (!p.is_bf16) divisor = divisor_for_f16(peak * scale);
     }
+    if (threadIdx.x == 0) p.divisors[blockIdx.x] = divisor;
+    scale = __fdividef(scale, divisor);
 #pragma unroll 2
-    for (u32 column = UNIT * threadIdx.x; column < in.stride; column += UNIT * WIDE_THREADS) {
-        load_floats(in.values + start + column, v);
-        if (in.norm || p.raised) {
-            load_floats(in.norm ? in.norm + column : p.raised + start + column, other);
+    for (u32 column = UNIT * threadIdx.x; column < columns; column += UNIT * WIDE_THREADS) {
+        load_unrounded(p, column, v);
 #pragma unroll
-            for (u32 i = 0; i < UNIT; i++) v[i] = (in.norm ? v[i] * scale : silu(v[i])) * other[i];
-        }
-        *reinterpret_cast<uint4*>(p.out + start + column) = halves_of(v, p.is_bf16);
+        for (u32 i = 0; i < UNIT; i++) v[i] *= scale;
+        *reinterpret_cast<uint4*>(p.out + u64(blockIdx.x) * in.stride + column) = halves_of(v, p.is_bf16);
     }
+}
+
+struct Rescale {
+    float* rows;
+    const float* divisors;  // [row]
+    u32 width, divides;
+};
+
+// Multiplies or divides each row by its divisor, which cuBLAS cannot. The grid runs over rows, and for nearly all of
+// them there is nothing to do.
+KERNEL(rescale, WIDE_THREADS, 4, Rescale) {
+    wait_for_inputs();
+    const float divisor = p.divisors[blockIdx.x];
+    if (divisor == 1) return;
+    const float factor = p.divides ? 1 / divisor : divisor;
+    float* row = p.rows + u64(blockIdx.x) * p.width;
+    for (u32 column = threadIdx.x; column < p.width; column += WIDE_THREADS) row[column] *= factor;
 }
 
 // A warp's work: rows of weights from `first_row` on, against its tokens, over the steps from `begin` to `end`.
@@ -109,9 +146,10 @@ enum Ending : u32 { SET, ADD, GATE };
 
 struct Batch {
     const uint4* inputs;             // [token][column], as halves
+    const float* divisors;           // [token]
     Matrix matrices[MOST_PRODUCTS];  // those unused have no rows
-    // With GATE there is one, in halves: silu(first matrix) × second matrix.
-    void* outs[MOST_PRODUCTS];
+    // With GATE there is one: silu(first matrix) × second matrix.
+    float* outs[MOST_PRODUCTS];
     u32 tokens, ending, is_bf16, unused;
 };
 
@@ -141,9 +179,9 @@ KERNEL(batch, WIDE_THREADS, 2, Batch) {
         float front = 0, back = 0;
 #pragma unroll
         for (u32 i = 0; i < WIDE_WARPS / 2; i++) front += results[i][token][lane], back += results[WIDE_WARPS / 2 + i][token][lane];
-        const u64 at = u64(token) * first.rows + row;
-        float* out = static_cast<float*>(p.outs[which]);
-        if (p.ending == GATE) static_cast<u16*>(p.outs[0])[at] = half_of(silu(front) * back, p.is_bf16);
-        else out[at] = (p.ending == ADD ? out[at] : 0) + front + back + (first.bias ? first.bias[row] : 0);
+        front *= p.divisors[token], back *= p.divisors[token];
+        float* out = p.outs[which] + u64(token) * first.rows + row;
+        if (p.ending == GATE) *out = silu(front) * back;
+        else *out = (p.ending == ADD ? *out : 0) + front + back + (first.bias ? first.bias[row] : 0);
     }
 }

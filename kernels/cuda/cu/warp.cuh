@@ -48,13 +48,34 @@ template <bool BRAIN> DEVICE uint4 halves_of(const float* v) {
 }
 
 DEVICE uint4 halves_of(const float* v, bool brain) { return brain ? halves_of<true>(v) : halves_of<false>(v); }
-DEVICE u16 half_of(float value, bool brain) { return u16(brain ? pair_of<true>(value, 0) : pair_of<false>(value, 0)); }
+
+// f16 ends at 65,504, which real models' activations pass. So a row of them is divided before it is rounded, and its
+// products are multiplied by as much. This is the least power of two, from 1 on, that brings `peak` under 2¹⁵.
+DEVICE float divisor_for_f16(float peak) {
+    constexpr float BOUND = 1 << 14;
+    constexpr u32 EXPONENT_BITS = 0x7f800000;
+    return __uint_as_float(__float_as_uint(fmaxf(peak, BOUND)) & EXPONENT_BITS) * (1 / BOUND);
+}
+
+// The largest magnitude in a unit.
+DEVICE float peak_of(const float* v) {
+    float peak = 0;
+#pragma unroll
+    for (u32 i = 0; i < UNIT; i++) peak = fmaxf(peak, fabsf(v[i]));
+    return peak;
+}
 
 template <class T> DEVICE T across(T value, u32 distance) { return __shfl_xor_sync(0xffffffffu, value, distance); }
 
 // The sum over each aligned run of `lanes` lanes, a power of two.
 DEVICE float sum_over(float value, u32 lanes) {
     for (u32 distance = lanes / 2; distance > 0; distance /= 2) value += across(value, distance);
+    return value;
+}
+
+// The same for the largest.
+DEVICE float max_over(float value, u32 lanes) {
+    for (u32 distance = lanes / 2; distance > 0; distance /= 2) value = fmaxf(value, across(value, distance));
     return value;
 }
 

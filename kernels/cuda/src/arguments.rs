@@ -17,13 +17,17 @@ structs! {
     Project { input: Input; matrices: [Matrix; 4]; outs: [u64; 4]; }
     Accumulate { input: Input; matrix: Matrix; residual: u64; }
     Gate { input: Input; gate, up: Matrix; experts, choices, inner: u64; inner_stride, choices_a_token: u32; }
-    Round { input: Input; raised, out: u64; is_bf16, unused: u32; }
-    Batch { inputs: u64; matrices: [Matrix; 4]; outs: [u64; 4]; tokens, ending, is_bf16, unused: u32; }
+    Round { input: Input; raised, experts, choices, out, divisors: u64; is_bf16, unused: u32; }
+    Rescale { rows, divisors: u64; width, divides: u32; }
+    Batch { inputs, divisors: u64; matrices: [Matrix; 4]; outs: [u64; 4]; tokens, ending, is_bf16, unused: u32; }
 
     Choose { scores, shared_scores, choices: u64; experts, active, normalize, unused: u32; }
     Mix { input: Input; experts, choices, residual: u64; choices_a_token, hidden: u32; }
     Sort { choices, lists: u64; tokens, choices_a_token: u32; }
-    Grouped { inputs, experts, lists, out: u64; input_stride, out_stride, tokens, choices_a_token, down, is_bf16: u32; }
+    Grouped {
+        inputs, divisors, experts, lists, out: u64;
+        input_stride, out_stride, tokens, choices_a_token, down, is_bf16: u32;
+    }
     Gather { results, choices, residual: u64; choices_a_token, hidden: u32; }
 
     Side {

@@ -151,8 +151,8 @@ impl Queue {
             heads: stored.heads,
             kv_heads: stored.kv_heads,
             head_dim: stored.head_dim,
-            // Every other type has the range of f16, which is the more exact.
-            is_bf16: run.sides.iter().any(|side| side.kind == BlockType::BF16.id()).into(),
+            // f16 is the more exact, where its range is enough.
+            is_bf16: (!run.sides.iter().all(has_range_of_f16)).into(),
             tiles: tiles as u32,
             ..Default::default()
         };
@@ -181,6 +181,12 @@ impl Queue {
         }
         Ok(())
     }
+}
+
+/// A tiered type's rows have all been in its window, which is in f16. A block type's values can be many times its
+/// scale, so they reach further.
+fn has_range_of_f16(side: &arguments::Side) -> bool {
+    side.kind == BlockType::F16.id() || side.window != 0
 }
 
 /// The first row of the activations that none of the runs has.

@@ -31,6 +31,7 @@ kernels! {
     Gate = c"gate",
     GateFew = c"gate_few",
     RoundInputs = c"round_inputs",
+    Rescale = c"rescale",
     Batch = c"batch",
     Choose = c"choose",
     Mix = c"mix",

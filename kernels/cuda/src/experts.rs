@@ -155,11 +155,15 @@ impl Queue {
         self.push_launch(Launch::new(Kernel::SortChoices, [count, 1, 1], WIDE_THREADS, sort)?);
 
         let is_bf16 = any_is_bf16(layer.all.iter().flat_map(|expert| [&expert.gate, &expert.up, &expert.down]));
+        let groups = tokens.div_ceil(GROUP_TOKENS).min(MOST_GROUPS);
+        let results = self.bind_own(|own| &own.results, &[all_choices, hidden.max(layer.width), 4])?;
+        let normed = self.round(input, 0, is_bf16)?;
         let up = arguments::Grouped {
-            inputs: self.round(input, 0, is_bf16)?.address,
+            inputs: normed.address,
+            divisors: normed.divisors,
             experts,
             lists,
-            out: self.bind_own(|own| &own.inner, &[all_choices, layer.width, 2])?,
+            out: results,
             input_stride: input.stride,
             out_stride: layer.width as u32,
             tokens: input.tokens,
@@ -167,17 +171,24 @@ impl Queue {
             down: 0,
             is_bf16: is_bf16.into(),
         };
-        let results = self.bind_own(|own| &own.results, &[all_choices, hidden, 4])?;
+        self.push(Kernel::Grouped, [layer.width.div_ceil(WARPS / 2 * TILE_ROWS), groups, count], up)?;
+
+        let activated = arguments::Input {
+            values: results,
+            stride: up.out_stride,
+            tokens: all_choices as u32,
+            ..Default::default()
+        };
+        let source = arguments::Round { input: activated, experts, choices, is_bf16: up.is_bf16, ..Default::default() };
+        let inner = self.round_into(|own| &own.inner, source)?;
         let down = arguments::Grouped {
-            inputs: up.out,
-            out: results,
+            inputs: inner.address,
+            divisors: inner.divisors,
             input_stride: up.out_stride,
             out_stride: input.stride,
             down: 1,
             ..up
         };
-        let groups = tokens.div_ceil(GROUP_TOKENS).min(MOST_GROUPS);
-        self.push(Kernel::Grouped, [layer.width.div_ceil(WARPS / 2 * TILE_ROWS), groups, count], up)?;
         self.push(Kernel::Grouped, [hidden.div_ceil(WARPS * TILE_ROWS), groups, count], down)?;
         let gather =
             arguments::Gather { results, choices, residual: input.values, choices_a_token, hidden: input.stride };

@@ -8,7 +8,7 @@ use tare_quant::BlockType;
 
 use crate::matrix::unpacking;
 use crate::queue::{WARPS, WIDE_THREADS, word};
-use crate::{BATCH_TOKENS, FEW_TOKENS, Gated, Kernel, Launch, Matrix, Multiplication, Queue, arguments};
+use crate::{BATCH_TOKENS, FEW_TOKENS, Gated, Kernel, Launch, Matrix, Multiplication, Queue, Workspace, arguments};
 
 /// A matrix's columns must be a multiple of this.
 pub const UNIT: usize = 8;
@@ -46,6 +46,8 @@ pub(crate) struct Bound {
 #[derive(Clone, Copy)]
 pub(crate) struct Rounded {
     pub address: u64,
+    /// Of what each row was divided by to fit f16. Its products have to be multiplied by as much.
+    pub divisors: u64,
     pub tokens: u32,
     pub is_bf16: bool,
 }
@@ -61,6 +63,12 @@ enum Ending {
     Set,
     Add,
     Gate,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Rescaling {
+    Multiply,
+    Divide,
 }
 
 /// The form of an f32 kernel that suits so many tokens, and the sets of tokens that it then runs over.
@@ -124,8 +132,7 @@ impl Queue {
         let products = [Bound { matrix: gate, out: inner }, Bound { matrix: up, out: raised }];
         let rounded = self.round(input, 0, is_bf16)?;
         self.multiply(rounded, &products, if is_long { Ending::Set } else { Ending::Gate })?;
-        let rounded =
-            if is_long { self.round(activated, raised, is_bf16)? } else { Rounded { address: inner, ..rounded } };
+        let rounded = self.round(activated, if is_long { raised } else { 0 }, is_bf16)?;
         self.multiply(rounded, &[down], Ending::Add)
     }
 
@@ -163,16 +170,28 @@ impl Queue {
 
     /// Rounds the input or, unless `raised` is null, `silu(input) × raised`.
     pub(crate) fn round(&mut self, input: arguments::Input, raised: u64, is_bf16: bool) -> Result<Rounded> {
-        let tokens = input.tokens as usize;
-        word(tokens * input.stride as usize / UNIT)?;
-        let out = self.bind_own(|own| &own.rounded, &[tokens, input.stride as usize, 2])?;
-        let arguments = arguments::Round { input, raised, out, is_bf16: is_bf16.into(), unused: 0 };
-        self.push_launch(Launch::new(Kernel::RoundInputs, [tokens, 1, 1], WIDE_THREADS, arguments)?);
-        Ok(Rounded { address: out, tokens: input.tokens, is_bf16 })
+        let source = arguments::Round { input, raised, is_bf16: is_bf16.into(), ..Default::default() };
+        self.round_into(|own| &own.rounded, source)
+    }
+
+    /// Rounds what `source` names into one of the workspace's buffers, where the divisors follow the rows.
+    pub(crate) fn round_into(
+        &mut self,
+        buffer: fn(&Workspace) -> &Tensor,
+        source: arguments::Round,
+    ) -> Result<Rounded> {
+        let rows = source.input.tokens as usize;
+        let columns = source.input.stride as usize;
+        word(rows * columns / UNIT)?;
+        let out = self.bind_own(buffer, &[rows, 2 * columns + 4])?;
+        let divisors = out + (2 * rows * columns) as u64;
+        let arguments = arguments::Round { out, divisors, ..source };
+        self.push_launch(Launch::new(Kernel::RoundInputs, [rows, 1, 1], WIDE_THREADS, arguments)?);
+        Ok(Rounded { address: out, divisors, tokens: source.input.tokens, is_bf16: source.is_bf16 != 0 })
     }
 
     fn multiply(&mut self, rounded: Rounded, products: &[Bound], ending: Ending) -> Result<()> {
-        let Rounded { address: inputs, tokens, is_bf16 } = rounded;
+        let Rounded { address: inputs, divisors, tokens, is_bf16 } = rounded;
         if tokens as usize > BATCH_TOKENS {
             return products.iter().try_for_each(|&it| self.multiply_long(rounded, it, ending == Ending::Add));
         }
@@ -181,6 +200,7 @@ impl Queue {
         let (matrices, outs) = spread_out(products);
         let arguments = arguments::Batch {
             inputs,
+            divisors,
             matrices,
             outs,
             tokens,
@@ -193,12 +213,16 @@ impl Queue {
     }
 
     fn multiply_long(&mut self, rounded: Rounded, Bound { matrix, out }: Bound, adds: bool) -> Result<()> {
-        let Rounded { address: inputs, tokens, is_bf16 } = rounded;
+        let Rounded { address: inputs, tokens, is_bf16, .. } = rounded;
         let halves = if is_bf16 { BlockType::BF16 } else { BlockType::F16 };
         let (rows, columns) = (matrix.rows as usize, matrix.columns as usize);
         let is_ready = matrix.kind == halves.id();
         let slab_rows =
             if is_ready { rows } else { even_slab(rows, 2 * self.workspace.unpacked.elem_count() / columns) };
+        if adds {
+            // What a product is added to must be as much smaller as the product is.
+            self.rescale(rounded, out, matrix.rows, Rescaling::Divide)?;
+        }
         for first in (0..rows).step_by(slab_rows) {
             let slab = first..rows.min(first + slab_rows);
             let mut weights = matrix.data;
@@ -221,7 +245,18 @@ impl Queue {
             // SAFETY: the slab, the inputs and the results were each bound with these sizes, and are held.
             unsafe { self.driver.multiply(multiplication) }?;
         }
+        self.rescale(rounded, out, matrix.rows, Rescaling::Multiply)?;
         if matrix.bias == 0 { Ok(()) } else { self.add_bias(out, tokens as usize, matrix.rows, matrix.bias) }
+    }
+
+    /// Applies each token's divisor to its row of `rows`, which are bound already. Powers of two lose no digit.
+    fn rescale(&mut self, rounded: Rounded, rows: u64, width: u32, rescaling: Rescaling) -> Result<()> {
+        if !rounded.is_bf16 {
+            let divides = (rescaling == Rescaling::Divide).into();
+            let arguments = arguments::Rescale { rows, divisors: rounded.divisors, width, divides };
+            self.push_launch(Launch::new(Kernel::Rescale, [rounded.tokens as usize, 1, 1], WIDE_THREADS, arguments)?);
+        }
+        Ok(())
     }
 }
 

@@ -26,9 +26,9 @@ pub(crate) const WIDE_THREADS: usize = 256;
 
 /// What the kernels keep between two launches of one operation. Each is of f32, whatever is put in it.
 pub struct Workspace {
-    /// A product's inputs, rounded to 16 bits.
+    /// A product's inputs, rounded to 16 bits, and then a divisor for each row.
     pub rounded: Tensor,
-    /// A feed-forward's or a delta rule's inner activations.
+    /// A feed-forward's or a delta rule's inner activations. Grouped experts' are here once they are rounded.
     pub inner: Tensor,
     /// Some of a matrix, or of a cache, in 16 bits.
     pub unpacked: Tensor,
@@ -37,7 +37,7 @@ pub struct Workspace {
     /// The router's scores, and then each expert's list of choices.
     pub scores: Tensor,
     pub choices: Tensor,
-    /// Each chosen expert's result.
+    /// Each chosen expert's inner activations before they are rounded, and then its result.
     pub results: Tensor,
 }
 

@@ -11,6 +11,8 @@ fn a_broken_kernel_or_graph_is_caught_at_load_and_the_portable_path_answers() {
     let broken = |kernel| State { broken_kernel: Some(kernel), ..State::default() };
     let of_kernels = [
         ("moe", "projection", &[Project, ProjectFew, Accumulate, AccumulateFew, RoundInputs, Batch][..]),
+        // Only the check's large values give this one any work.
+        ("moe", "projection", &[Rescale]),
         ("moe", "attention", &[Store, Attend, Spread, AttendTiles]),
         ("moe", "feed-forward", &[Gate, GateFew]),
         ("moe", "experts", &[Choose, Mix, SortChoices, Grouped, Gather]),

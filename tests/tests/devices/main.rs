@@ -6,6 +6,7 @@ mod hybrids;
 mod logits;
 mod ordering;
 mod placement;
+mod ranges;
 
 use tare_engine::{Device, Engine, Kernel, Options, Sequence};
 use tare_formats::{Spec, Weights};

@@ -1,10 +1,11 @@
 //! The checks at load: each path that a run will take, on this device and with this model's weights.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 use tare_cuda::{BATCH_TOKENS, FEW_TOKENS, HEAD_SIZES, MOST_EXPERTS, MOST_KEY_CHANNELS, MOST_TAPS, UNIT};
-use tare_models::{Activation, Focus, Gating, Heads, Memory, Value};
+use tare_models::{Activation, Focus, Gating, Heads, Memory, Norm, Value};
 use tare_plan::steps::{Step, Steps, Work};
 use tare_plan::{Extras, GpuScratch, Placement, Settings};
 use tare_quant::tiers::WINDOW_TOKENS;
@@ -24,6 +25,8 @@ const TILED_ATTENTION_TOLERANCE: f32 = 0.1;
 const ATTENDED_TOKENS: usize = 40;
 /// A pass for each form that the kernels have.
 const PASSES: [usize; 4] = [1, FEW_TOKENS, 2 * FEW_TOKENS, GpuScratch::CHECKED_TOKENS];
+/// Values of unit size times this pass 65,504, where f16 ends. Real models' activations do too.
+const LARGE: f32 = 262_144.0;
 /// Of a matrix, that the host multiplies too.
 const SAMPLED_ROWS: usize = 16;
 
@@ -35,20 +38,20 @@ pub enum Mismatch {
     Failed(#[from] candle_core::Error),
 }
 
-/// Values of about unit size that look random, and are the same on both sides.
-fn made_up(count: usize, seed: usize) -> Vec<f32> {
+/// Values of up to `size` either way that look random, and are the same on both sides.
+fn made_up(count: usize, seed: usize, size: f32) -> Vec<f32> {
     let hashed = |index: usize| (index as u64 + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15 ^ ((seed as u64) << 20));
-    (0..count).map(|index| (hashed(index).wrapping_pow(2) >> 48) as f32 / 32_768.0 - 1.0).collect()
+    (0..count).map(|index| size * ((hashed(index).wrapping_pow(2) >> 48) as f32 / 32_768.0 - 1.0)).collect()
 }
 
 /// Starts a pass of `tokens` with made-up rows for each of `inputs`.
-fn begin(model: &Model, backend: &mut dyn Backend, feeds: &[Feed], inputs: &[Value]) -> Result<()> {
+fn begin(model: &Model, backend: &mut dyn Backend, feeds: &[Feed], inputs: &[Value], size: f32) -> Result<()> {
     backend.begin(feeds)?;
-    inputs.iter().try_for_each(|&input| backend.write(input, &rows_for(model, &feeds[0], input)))
+    inputs.iter().try_for_each(|&input| backend.write(input, &rows_for(model, &feeds[0], input, size)))
 }
 
-fn rows_for(model: &Model, feed: &Feed, value: Value) -> Vec<f32> {
-    made_up(feed.tokens.len() * model.program().width(value), value.0 + 4096 * feed.sequence.tokens().len())
+fn rows_for(model: &Model, feed: &Feed, value: Value, size: f32) -> Vec<f32> {
+    made_up(feed.tokens.len() * model.program().width(value), value.0 + 4096 * feed.sequence.tokens().len(), size)
 }
 
 /// Whether a step ends by adding to a residual, which it then names.
@@ -59,19 +62,29 @@ fn residual_of(step: &Step) -> Option<Value> {
     }
 }
 
-/// What some steps yield for `count` more tokens, without any residual that they add to.
+/// The norm that a step's products read their input through.
+fn norm_of(step: &Step) -> Option<Norm> {
+    match step.work {
+        Work::Project { norm, .. } => norm,
+        Work::Gated { norm, .. } | Work::Routed { norm, .. } => Some(norm),
+        _ => None,
+    }
+}
+
+/// What a trial's steps yield for `count` more tokens, without any residual that they add to.
 fn outcome(
     model: &Model,
     backend: &mut dyn Backend,
     sequence: &mut Sequence,
-    steps: &[Step],
+    trial: &Trial,
     count: usize,
 ) -> Result<Vec<f32>> {
+    let steps = trial.steps;
     let tokens = vec![0; count];
     let feeds = &mut [Feed { sequence, tokens: &tokens }];
     let is_given = |value: &Value| !steps.iter().any(|step| step.outputs.contains(value));
     let inputs: Vec<Value> = steps.iter().flat_map(|step| step.inputs.iter().copied()).filter(is_given).collect();
-    begin(model, backend, feeds, &inputs)?;
+    begin(model, backend, feeds, &inputs, trial.size())?;
     steps.iter().try_for_each(|step| backend.run(step, feeds, Keep::All))?;
 
     let last = &steps[steps.len() - 1];
@@ -81,7 +94,7 @@ fn outcome(
         all.extend(&rows);
     }
     if let Some(residual) = residual_of(last).filter(is_given) {
-        all.iter_mut().zip(rows_for(model, &feeds[0], residual)).for_each(|(sum, before)| *sum -= before);
+        all.iter_mut().zip(rows_for(model, &feeds[0], residual, trial.size())).for_each(|(sum, before)| *sum -= before);
     }
     feeds[0].sequence.commit(&tokens);
     Ok(all)
@@ -89,12 +102,13 @@ fn outcome(
 
 /// The relative error, if it is too large or not a number.
 fn excess(found: &[f32], expected: &[f32], tolerance: f32) -> Option<f32> {
-    let difference = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt();
-    let size = expected.iter().map(|value| value * value).sum::<f32>().sqrt();
-    if difference <= tolerance * size { None } else { Some(difference / size) }
+    let difference = found.iter().zip(expected).map(|(a, b)| f64::from(a - b).powi(2)).sum::<f64>().sqrt();
+    let size = expected.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
+    if difference <= f64::from(tolerance) * size { None } else { Some((difference / size) as f32) }
 }
 
-/// Holds the device's products against the host's, for each type of weight that it has, in a short step and a long one.
+/// Holds the device's products against the host's, for each type of weight that it has, in a short step and a long one,
+/// and with large inputs.
 ///
 /// The portable path is made of these, and so is the reference for [`Cuda::check`]. No other path is left if they fail.
 pub fn check_products(model: &Model) -> Result<()> {
@@ -105,8 +119,8 @@ pub fn check_products(model: &Model) -> Result<()> {
         let mut weights = vec![0.0; sampled.len() * columns];
         let stored = matrix.gathered()?;
         sampled.iter().zip(weights.chunks_mut(columns)).for_each(|(&row, out)| stored.decode_row(row, out));
-        for tokens in [1, GpuScratch::CHECKED_TOKENS] {
-            let inputs = made_up(tokens * columns, tokens);
+        for (tokens, size) in [(1, 1.0), (GpuScratch::CHECKED_TOKENS, 1.0), (1, LARGE)] {
+            let inputs = made_up(tokens * columns, tokens, size);
             let dot = |row: &[f32], input: &[f32]| row.iter().zip(input).map(|(a, b)| a * b).sum::<f32>();
             let of_token = |input| weights.chunks(columns).map(move |row| dot(row, input));
             let expected: Vec<f32> = inputs.chunks(columns).flat_map(of_token).collect();
@@ -136,9 +150,24 @@ pub fn check_products(model: &Model) -> Result<()> {
 struct Trial<'a> {
     steps: &'a [Step],
     passes: Vec<usize>,
+    /// Its inputs are [`LARGE`], and so are the weights of a norm that would make them small again.
+    is_large: bool,
 }
 
 impl Trial<'_> {
+    /// Of its inputs.
+    fn size(&self) -> f32 {
+        if self.is_large { LARGE } else { 1.0 }
+    }
+
+    /// What both sides run it on.
+    fn model(&self, loaded: &Arc<Model>) -> Result<Arc<Model>> {
+        match norm_of(&self.steps[0]) {
+            Some(norm) if self.is_large => loaded.with_scaled(norm.weight, LARGE).map(Arc::new),
+            _ => Ok(loaded.clone()),
+        }
+    }
+
     fn operation(&self) -> &'static str {
         match self.steps[0].work {
             _ if self.steps.iter().any(|step| step.attention().is_some()) => "attention",
@@ -148,14 +177,20 @@ impl Trial<'_> {
     }
 }
 
-/// Each step alone in every form, and then attention with its neighbours for many short passes, so that graphs are
-/// replayed and a tiered cache retires a block.
+/// Each step alone in every form, and the fused products again on large values, in the forms that round them. Then
+/// attention with its neighbours for many short passes, so that graphs are replayed and a tiered cache retires a block.
 fn trials<'a>(steps: &'a Steps, placement: Placement, settings: &Settings, most_rows: usize) -> Vec<Trial<'a>> {
     let is_elsewhere = |step: &Step| step.work.reads_a_table() || !steps.is_offloaded(step, placement);
     let mut passes = PASSES.map(|tokens| tokens.min(most_rows)).to_vec();
     passes.dedup();
     let alone = steps.list.iter().filter(|step| !is_elsewhere(step)).map(std::slice::from_ref);
-    let mut all: Vec<Trial> = alone.map(|steps| Trial { steps, passes: passes.clone() }).collect();
+    let mut all: Vec<Trial> =
+        alone.clone().map(|steps| Trial { steps, passes: passes.clone(), is_large: false }).collect();
+    passes.retain(|&tokens| tokens > FEW_TOKENS);
+    if !passes.is_empty() {
+        let multiplying = alone.filter(|steps| norm_of(&steps[0]).is_some() || residual_of(&steps[0]).is_some());
+        all.extend(multiplying.map(|steps| Trial { steps, passes: passes.clone(), is_large: true }));
+    }
     // Experts use the dense kernels too, so a fault in those is named by the simpler step.
     all.sort_by_key(|trial| trial.steps[0].work.kind());
 
@@ -164,7 +199,7 @@ fn trials<'a>(steps: &'a Steps, placement: Placement, settings: &Settings, most_
     let passes = vec![few; if is_tiered { WINDOW_TOKENS + 2 * FEW_TOKENS } else { ATTENDED_TOKENS } / few];
     let stretches = steps.list.split(is_elsewhere).flat_map(|run| run.split_inclusive(|it| residual_of(it).is_some()));
     let attending = stretches.filter(|steps| steps.iter().any(|step| step.attention().is_some()));
-    all.extend(attending.map(|steps| Trial { steps, passes: passes.clone() }));
+    all.extend(attending.map(|steps| Trial { steps, passes: passes.clone(), is_large: false }));
     all
 }
 
@@ -205,9 +240,8 @@ impl Cuda {
 
     /// Runs the kernels beside the reference, once for each geometry and combination of weight types on the device.
     pub fn check(&mut self, settings: &Settings, placement: Placement) -> std::result::Result<(), Mismatch> {
-        let model = &*self.model.clone();
+        let model = &self.model.clone();
         let description = &*model.steps.model;
-        let mut reference = Reference::new(self.model.clone(), self.queue.device(), Products::Exact);
         let mut seen = HashSet::new();
         for trial in trials(&model.steps, placement, settings, self.most_rows) {
             let steps = trial.steps;
@@ -216,33 +250,47 @@ impl Cuda {
                 Vec::from_iter(weights.map(|id| model.matrix(id)).map(|it| (it.kind(), it.rows(), it.columns())));
             let works = Vec::from_iter(steps.iter().map(|it| (it.work.kind(), model.program().width(it.outputs[0]))));
             let attention = steps.iter().find_map(Step::attention);
-            if !seen.insert((works, matrices, attention.map(|attention| attention.heads))) {
+            if !seen.insert((works, matrices, attention.map(|attention| attention.heads), trial.is_large)) {
                 continue;
             }
-            let settings = Settings { context_tokens: trial.passes.iter().sum(), ..settings.clone() };
-            let mut own = self.sequence_for(steps, &settings)?;
-            let mut other = self.sequence_for(steps, &settings)?;
-            for &count in &trial.passes {
-                let found = outcome(model, self, &mut own, steps, count)?;
-                let expected = outcome(model, &mut reference, &mut other, steps, count)?;
-                let is_tiled = attention.is_some() && count > BATCH_TOKENS;
-                if let Some(error) =
-                    excess(&found, &expected, if is_tiled { TILED_ATTENTION_TOLERANCE } else { TOLERANCE })
-                {
-                    return Err(Mismatch::Differs { operation: trial.operation(), error });
-                }
-            }
+            self.model = trial.model(model)?;
+            let compared = self.compare(&trial, settings);
+            self.model = model.clone();
+            compared?;
         }
 
         let settings = Settings { context_tokens: 1, ..settings.clone() };
         let feeds = [Feed { sequence: &mut self.sequence_for(&[], &settings)?, tokens: &[0] }];
         let logits = |backend: &mut dyn Backend| {
             let mut logits = vec![0.0; model.head().rows()];
-            begin(model, backend, &feeds, &[model.program().head.input])?;
+            begin(model, backend, &feeds, &[model.program().head.input], 1.0)?;
             backend.logits(0, &mut logits).map(|()| logits)
         };
-        let error = excess(&logits(self)?, &logits(&mut reference)?, TOLERANCE);
+        let error = excess(&logits(self)?, &logits(&mut self.reference())?, TOLERANCE);
         error.map_or(Ok(()), |error| Err(Mismatch::Differs { operation: "head", error }))
+    }
+
+    fn reference(&self) -> Reference {
+        Reference::new(self.model.clone(), self.queue.device(), Products::Exact)
+    }
+
+    /// Runs a trial's passes on the kernels and on the reference.
+    fn compare(&mut self, trial: &Trial, settings: &Settings) -> std::result::Result<(), Mismatch> {
+        let model = &*self.model.clone();
+        let mut reference = self.reference();
+        let settings = Settings { context_tokens: trial.passes.iter().sum(), ..settings.clone() };
+        let mut own = self.sequence_for(trial.steps, &settings)?;
+        let mut other = self.sequence_for(trial.steps, &settings)?;
+        let attends = trial.steps.iter().any(|step| step.attention().is_some());
+        for &count in &trial.passes {
+            let found = outcome(model, self, &mut own, trial, count)?;
+            let expected = outcome(model, &mut reference, &mut other, trial, count)?;
+            let tolerance = if attends && count > BATCH_TOKENS { TILED_ATTENTION_TOLERANCE } else { TOLERANCE };
+            if let Some(error) = excess(&found, &expected, tolerance) {
+                return Err(Mismatch::Differs { operation: trial.operation(), error });
+            }
+        }
+        Ok(())
     }
 
     /// Only the layers of `steps` have their state on the device, and room in it.

@@ -12,14 +12,17 @@ const WIDENED_VALUES: usize = 1 << 22;
 pub enum Products {
     /// In f32, widening some rows at a time.
     Exact,
-    /// Float weights on a device go to cuBLAS as they are, and activations are rounded to match. Others are exact.
+    /// Weights in f32 or bf16 on a device go to cuBLAS as they are, and activations are rounded to match. Others are
+    /// exact, even those in f16, whose range is too small for real models' activations.
     Stored,
 }
 
 impl Products {
     pub(crate) fn multiply(self, x: &Tensor, weight: &Matrix) -> Result<Tensor> {
         let resident = weight.resident().filter(|_| self == Self::Stored);
-        if let Some(floats) = resident.and_then(tare_cuda::Matrix::floats) {
+        if let Some(floats) = resident.and_then(tare_cuda::Matrix::floats)
+            && floats.dtype() != DType::F16
+        {
             return product(&x.to_dtype(floats.dtype())?, floats);
         }
         let parts = weight.slabs(WIDENED_VALUES.div_ceil(weight.columns())).map(|slab| product(x, &slab?));

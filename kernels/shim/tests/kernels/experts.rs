@@ -118,3 +118,20 @@ fn grouped_experts_take_any_share_of_the_tokens() {
         assert_near(&mut queue, &found, &layer.expected(&x), layer.norm.len(), &format!("{tokens} tokens"));
     }
 }
+
+/// The shared expert is the wider, so the others' rows end in whatever the buffer held before.
+#[test]
+fn grouped_experts_take_activations_past_the_range_of_f16_and_small_ones_after_them() {
+    let mut random = Random::new();
+    let mut queue = queue();
+    let mut layer = Layer::new(&mut random, [Q8_0; 3], 64, 32, 2);
+    layer.shared = Some((random.feed_forward([Q8_0; 3], 64, 96), random.weights(F32, 1, 64)));
+    let router = Stored { kind: F32, rows: 2, columns: 64, bytes: &[0; 4 * 2 * 64], scales: None };
+    layer.router = Weights::of(router, &[0.0; 2 * 64]);
+    for gain in [1e6, 1.0] {
+        layer.norm = vec![gain; 64];
+        let x = random.values(20 * 64);
+        let found = layer.run(&mut queue, &x);
+        assert_near(&mut queue, &found, &layer.expected(&x), 64, &format!("a gain of {gain}"));
+    }
+}

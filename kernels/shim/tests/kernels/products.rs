@@ -89,6 +89,33 @@ fn accumulate_adds_to_the_residual_and_writes_nothing_past_it() {
     }
 }
 
+/// Tokens' sizes differ by 2⁴⁰ in one step, and each must keep its own digits.
+#[test]
+fn every_type_adds_the_products_of_inputs_past_the_range_of_f16() {
+    const ROWS: usize = 41;
+    const COLUMNS: usize = 256;
+    let mut random = Random::new();
+    let mut queue = queue();
+    let sized = |values: Vec<f32>, width: usize| {
+        let size = |index: usize| 2f32.powi([0, 17, 40][index / width % 3]);
+        Vec::from_iter(values.iter().enumerate().map(|(index, value)| value * size(index)))
+    };
+    for kind in weight_types() {
+        let weights = random.weights(kind, ROWS, COLUMNS);
+        for tokens in [11, 17] {
+            let x = sized(random.values(tokens * COLUMNS), COLUMNS);
+            let mut expected = sized(random.values(tokens * ROWS), ROWS);
+            let residual = tensor(&expected);
+            let product = Product { matrix: &weights.matrix, bias: None, out: &residual };
+            queue.accumulate(&tensor(&x), tokens, product).unwrap();
+            for (sum, more) in expected.iter_mut().zip(x.chunks(COLUMNS).flat_map(|x| weights.times(x))) {
+                *sum += more;
+            }
+            assert_near(&mut queue, &residual, &expected, ROWS, &format!("{kind}, {tokens} tokens"));
+        }
+    }
+}
+
 #[test]
 fn a_feed_forward_takes_matrices_of_one_type_or_of_several() {
     let mut random = Random::new();
