@@ -6,17 +6,32 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
+use ring::digest::{Algorithm, SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 
 pub const REPOSITORY: &str = "owner/model";
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+pub const EXPIRED: &str = "User Access Token \"laptop\" is expired";
 
 #[derive(Default)]
 pub struct State {
     pub files: BTreeMap<String, Arc<Vec<u8>>>,
     pub ignores_ranges: bool,
+    /// Answers 400 to a request for a file that has no range, an open one, or one of more bytes than this.
+    pub largest_range: Option<u64>,
+    /// Sends no more of a range than this, and says so.
+    pub shortens_ranges_to: Option<usize>,
+    /// Gives `*` for a file's size in the answer to a range.
+    pub hides_sizes: bool,
+    /// Gives no ETag, as some mirrors do.
+    pub hides_checksums: bool,
+    /// Names small files as a Git repository of SHA-256 objects does.
+    pub is_git_sha256: bool,
     /// Answers 401 to a request without this token.
     pub token: Option<String>,
+    /// With `token`, lists its files to anyone.
+    pub is_gated: bool,
+    /// Answers 401 and [`EXPIRED`] to a request with this token.
+    pub expired_token: Option<String>,
     /// Sends requests for files to this URL, followed by `/files/` and the name.
     pub redirect: Option<String>,
     /// Hangs up on reaching this offset of a file.
@@ -124,11 +139,27 @@ fn answer(mut stream: TcpStream, shared: &Mutex<State>) -> io::Result<()> {
 
 /// The hub's name for a file's content: SHA-256 for weights, and Git's own hash for the rest.
 pub fn etag(name: &str, bytes: &[u8]) -> String {
+    etag_by(&SHA1_FOR_LEGACY_USE_ONLY, name, bytes)
+}
+
+fn etag_by(git_hash: &'static Algorithm, name: &str, bytes: &[u8]) -> String {
     let hash = match name.ends_with(".gguf") || name.ends_with(".safetensors") {
         true => digest(&SHA256, bytes),
-        false => digest(&SHA1_FOR_LEGACY_USE_ONLY, &[format!("blob {}\0", bytes.len()).as_bytes(), bytes].concat()),
+        false => digest(git_hash, &[format!("blob {}\0", bytes.len()).as_bytes(), bytes].concat()),
     };
     hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+impl Request {
+    /// The first byte that it asks for, and the last unless the range is open.
+    fn span(&self) -> Option<(usize, Option<usize>)> {
+        let (start, last) = self.range.as_ref()?.strip_prefix("bytes=")?.split_once('-')?;
+        Some((start.parse().unwrap(), last.parse().ok()))
+    }
+
+    fn bears(&self, token: &str) -> bool {
+        self.authorization == Some(format!("Bearer {token}"))
+    }
 }
 
 impl State {
@@ -143,7 +174,11 @@ impl State {
     fn reply(&mut self, request: &Request) -> (String, Arc<Vec<u8>>, std::ops::Range<usize>) {
         let bare = |head: &str| (head.to_owned(), Arc::default(), 0..0);
         let commit = self.later_commit.unwrap_or(COMMIT);
-        if self.token.as_ref().is_some_and(|token| request.authorization != Some(format!("Bearer {token}"))) {
+        if self.expired_token.as_ref().is_some_and(|token| request.bears(token)) {
+            return bare(&format!("401 Unauthorized\r\nX-Error-Message: {EXPIRED}"));
+        }
+        let is_public = self.is_gated && request.path.starts_with("/api/");
+        if !is_public && self.token.as_ref().is_some_and(|token| !request.bears(token)) {
             return bare("401 Unauthorized");
         }
         if request.path == format!("/api/models/{REPOSITORY}/revision/main") {
@@ -157,7 +192,9 @@ impl State {
         let Some((name, file)) = name.and_then(|name| self.files.get_key_value(name)) else {
             return bare("404 Not Found");
         };
-        let etag = self.etags.entry(name.clone()).or_insert_with(|| etag(name, file));
+        let git_hash = if self.is_git_sha256 { &SHA256 } else { &SHA1_FOR_LEGACY_USE_ONLY };
+        let etag = self.etags.entry(name.clone()).or_insert_with(|| etag_by(git_hash, name, file));
+        let etag = if self.hides_checksums { "" } else { etag };
         let etag = format!("\"{etag}\"\r\nX-Repo-Commit: {commit}");
         if let (Some(target), Some(_)) = (&self.redirect, resolved) {
             return bare(&format!("302 Found\r\nX-Linked-ETag: {etag}\r\nLocation: {target}/files/{name}"));
@@ -167,16 +204,21 @@ impl State {
             self.corrupt_bodies -= 1;
             *Arc::make_mut(&mut file).last_mut().unwrap() ^= 1;
         }
-        let range = request.range.as_ref().filter(|_| !self.ignores_ranges);
-        let Some((start, last)) = range.and_then(|range| range.strip_prefix("bytes=")?.split_once('-')) else {
+        if let Some(largest) = self.largest_range.filter(|_| request.method == "GET")
+            && !matches!(request.span(), Some((start, Some(last))) if ((last - start) as u64) < largest)
+        {
+            return bare("400 Bad Request");
+        }
+        let Some((start, last)) = request.span().filter(|_| !self.ignores_ranges) else {
             return (format!("200 OK\r\nETag: {etag}"), file.clone(), 0..file.len());
         };
-        let (start, end) =
-            (start.parse().unwrap(), last.parse().map_or(file.len(), |last: usize| file.len().min(last + 1)));
+        let ends = [last.map(|last| last + 1), self.shortens_ranges_to.map(|bytes| start + bytes)];
+        let end = ends.into_iter().flatten().fold(file.len(), usize::min);
         if start >= file.len() {
             return bare(&format!("416 Range Not Satisfiable\r\nContent-Range: bytes */{}", file.len()));
         }
-        let head = format!("206 Partial Content\r\nContent-Range: bytes {start}-{}/{}", end - 1, file.len());
+        let size = if self.hides_sizes { "*".into() } else { file.len().to_string() };
+        let head = format!("206 Partial Content\r\nContent-Range: bytes {start}-{}/{size}", end - 1);
         (head, file.clone(), start..end)
     }
 }

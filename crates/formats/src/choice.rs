@@ -7,6 +7,13 @@ use tare_files::{Error, Result};
 pub(crate) const DEFAULT_TAG: &str = "Q4_K_M";
 const SEPARATORS: [char; 5] = ['-', '.', '_', '/', ' '];
 
+/// Kinds of draft model that llama.cpp looks for beside a model. None of them runs alone.
+const DRAFTERS: [&str; 3] = ["dflash", "dspark", "eagle3"];
+/// Prediction layers, which may be a file of their own or part of a whole model's.
+const PREDICTOR: &str = "mtp";
+/// What publishers put before a type to set a file apart from the plain one of that type.
+const VARIANTS: [&str; 2] = ["ud", PREDICTOR];
+
 /// The names of GGUF types, nearest to [`DEFAULT_TAG`] first. Losing a bit counts as further than gaining one.
 #[rustfmt::skip]
 const TYPES_BY_NEARNESS: [&str; 48] = [
@@ -24,6 +31,15 @@ pub(crate) fn is_gguf(name: &str) -> bool {
 fn stem(name: &str) -> String {
     let name = name.to_ascii_lowercase();
     Shard::of(&name).map_or(name.trim_end_matches(".gguf"), |shard| shard.stem).to_owned()
+}
+
+/// The parts of a name, in lower case.
+pub(crate) fn words(name: &str) -> Vec<String> {
+    stem(name).split(SEPARATORS).map(String::from).collect()
+}
+
+pub(crate) fn is_variant(words: &[String]) -> bool {
+    words.iter().any(|word| VARIANTS.contains(&word.as_str()))
 }
 
 /// Whether `word` stands apart somewhere in `stem`. `q4_k` is not a word of `q4_k_m`, nor `f16` of `bf16`.
@@ -47,14 +63,26 @@ fn names_a_type(stem: &str) -> bool {
     })
 }
 
-/// Image projectors, importance matrices and prediction layers are GGUFs too. `M-Q4_0-imatrix` is a model made with
-/// an importance matrix, and `M-imatrix` is the matrix.
+/// Image projectors, importance matrices, draft models and prediction layers are GGUFs too. `M-Q4_0-imatrix` is a model
+/// made with an importance matrix, and `M-imatrix` is the matrix.
 fn is_companion(name: &str) -> bool {
     let path = stem(name);
     let file = path.rsplit('/').next().unwrap_or(&path);
     path.contains("mmproj")
-        || ["imatrix", "mtp-", "._"].iter().any(|start| file.starts_with(start))
+        || ["imatrix", "._"].iter().any(|start| file.starts_with(start))
+        || file.split_once('-').is_some_and(|(first, _)| is_drafting(first))
         || file.contains("imatrix") && !names_a_type(file)
+}
+
+fn is_drafting(word: &str) -> bool {
+    word == PREDICTOR || DRAFTERS.contains(&word)
+}
+
+/// A name such as `M-DFlash-Q4_0` or `MTP/M-Q8_0` is a companion's only where there is a model for it to accompany.
+/// `M-MTP-Q8_0` is commonly a whole model.
+fn may_be_companion(name: &str) -> bool {
+    stem(name).split('/').rev().skip(1).any(is_drafting)
+        || words(name).iter().any(|word| DRAFTERS.contains(&word.as_str()))
 }
 
 /// The first file of each GGUF model among `names`.
@@ -62,6 +90,9 @@ pub(crate) fn gguf_models(names: &[String]) -> Vec<&str> {
     let is_first = |name: &&str| is_gguf(name) && Shard::of(name).is_none_or(|shard| shard.number == 1);
     let mut models: Vec<&str> = names.iter().map(String::as_str).filter(is_first).collect();
     models.retain(|name| !is_companion(name));
+    if !models.iter().all(|name| may_be_companion(name)) {
+        models.retain(|name| !may_be_companion(name));
+    }
     models.sort_unstable();
     models
 }
@@ -72,7 +103,9 @@ pub(crate) fn entry_file<'a>(place: &str, names: &'a [String], tag: Option<&str>
     let models = gguf_models(names);
     let choices = |models: &[&str]| models.join(", ");
     if let Some(tag) = tag {
-        return match (named(tag).filter(|name| is_gguf(name)), &tagged(&models, tag)[..]) {
+        // Any shard names the set.
+        let first = Shard::of(tag).and_then(|shard| shard.names().next()).unwrap_or(tag.into());
+        return match (named(&first).filter(|name| is_gguf(name)), &tagged(&models, tag)[..]) {
             (Some(one), _) | (_, &[one]) => Ok(one),
             _ if models.is_empty() => Err(Error::missing(place, format!("`{tag}` names a GGUF, and it has none"))),
             (_, []) => Err(Error::missing(place, format!("no GGUF matches `{tag}`; it has {}", choices(&models)))),
@@ -102,10 +135,11 @@ pub(crate) fn nearest_to_default(names: &[String]) -> Option<&str> {
     }
 }
 
-/// The type that picks a GGUF among `names`, or if none does, its whole name.
-pub(crate) fn shortest_tag(names: &[String], file: &str) -> String {
-    let picks = |kind: &&str| entry_file("", names, Some(kind)).is_ok_and(|found| found == file);
-    TYPES_BY_NEARNESS.into_iter().find(picks).map_or(file.into(), str::to_ascii_uppercase)
+/// The tags that a GGUF's name suggests, the most exact first: `UD-Q4_K_M` and then `Q4_K_M`.
+pub(crate) fn type_tags(file: &str) -> Vec<String> {
+    let variants = VARIANTS.iter().flat_map(|mark| TYPES_BY_NEARNESS.map(|kind| format!("{mark}-{kind}")));
+    let all = variants.chain(TYPES_BY_NEARNESS.map(String::from));
+    all.filter(|tag| is_named_by(file, tag)).map(|tag| tag.to_ascii_uppercase()).collect()
 }
 
 pub(crate) fn is_named_by(name: &str, tag: &str) -> bool {

@@ -1,15 +1,16 @@
 //! The models on this machine: those in the hub's cache, and those in Ollama's store.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use tare_files::gguf::Shard;
 use tare_files::safetensors::INDEX;
-use tare_hub::{CachedRepository, Error, HubSettings, Removal, Result, Snapshot, cached_repositories};
+use tare_hub::{CachedRepository, Error, HubSettings, Removal, Result, Snapshot, cached_repositories, is_same_file};
 
-use crate::checkpoint::{SIDECARS, SPLIT_TOKENIZER, TOKENIZER};
-use crate::choice::{entry_file, gguf_models, shortest_tag};
-use crate::hub_model::HubModel;
+use crate::checkpoint::SPLIT_TOKENIZER;
+use crate::choice::{gguf_models, is_gguf};
+use crate::hub_model::cached::sidecars_of;
+use crate::hub_model::{HubModel, meaning};
 use crate::ollama;
 use crate::spec::Spec;
 
@@ -24,22 +25,22 @@ pub struct Kept {
     /// The file or the folder that opens it.
     pub path: PathBuf,
     pub files: BTreeSet<PathBuf>,
-    /// `None` for a model of Ollama's.
-    hub: Option<InHub>,
+    kind: Kind,
 }
 
-struct InHub {
-    /// The commit, and the branches and tags that mean it.
-    revisions: Vec<String>,
-    /// Its first file, for a GGUF.
-    gguf: Option<String>,
-    /// False for what is left of a download or a removal.
-    is_model: bool,
+#[derive(PartialEq, Eq)]
+enum Kind {
+    Checkpoint,
+    /// With the repository's name for its first file.
+    Gguf(String),
+    /// What is left of a download or a removal.
+    Remains,
+    Ollama,
 }
 
 impl Kept {
     pub fn is_ollamas(&self) -> bool {
-        self.hub.is_none()
+        self.kind == Kind::Ollama
     }
 
     pub fn bytes(&self) -> u64 {
@@ -47,12 +48,24 @@ impl Kept {
     }
 
     pub fn spec(&self) -> Result<Spec> {
-        match self.hub {
-            Some(InHub { is_model: false, .. }) => {
-                Err(Error::missing(&self.name, "it has no whole safetensors or GGUF"))
+        match self.kind {
+            Kind::Remains => Err(Error::missing(&self.name, "it has no whole safetensors or GGUF")),
+            _ if self.is_unfinished() => {
+                Err(Error::missing(&self.name, "its download is unfinished; `tare pull` resumes it"))
             }
             _ => Spec::open(&self.path),
         }
+    }
+
+    fn is_unfinished(&self) -> bool {
+        matches!(self.kind, Kind::Gguf(_)) && !self.path.exists()
+    }
+
+    /// Whether it is the same model in another revision, with the very same files.
+    fn is_twin_of(&self, other: &Self) -> bool {
+        self.kind == other.kind
+            && self.files.len() == other.files.len()
+            && self.files.iter().zip(&other.files).all(|(own, others)| is_same_file(own, others))
     }
 }
 
@@ -61,77 +74,169 @@ impl Collection {
         cached_repositories(settings).map(Self)
     }
 
-    /// Revisions that have the very same files count once.
     pub fn models(&self) -> Vec<Kept> {
-        let mut seen = HashSet::new();
-        let content = |kept: &Kept| BTreeSet::from_iter(kept.files.iter().filter_map(|file| file.canonicalize().ok()));
-        let in_hub =
-            (0..self.0.len()).flat_map(|index| self.models_of(index)).filter(|kept| seen.insert(content(kept)));
-        let ollamas =
-            ollama::all().into_iter().map(|(name, path)| Kept { name, files: [path.clone()].into(), path, hub: None });
-        in_hub.chain(ollamas).collect()
-    }
-
-    fn models_of(&self, index: usize) -> Vec<Kept> {
-        let repository = &self.0[index];
-        let mut all = Vec::from_iter(repository.snapshots.iter().flat_map(|it| in_snapshot(&repository.name, it)));
-        let unfinished = repository.unfinished();
-        if let Some(rest) = all.iter_mut().find(|kept| kept.hub.as_ref().is_some_and(|it| !it.is_model)) {
-            rest.files.extend(unfinished);
-        } else if all.is_empty() && !unfinished.is_empty() {
-            let hub = InHub { revisions: Vec::new(), gguf: None, is_model: false };
-            let files = unfinished.into_iter().collect();
-            all.push(Kept { name: repository.name.clone(), path: repository.folder.clone(), files, hub: Some(hub) });
-        }
-        all
+        let ollamas = ollama::all().into_iter().map(|(name, path)| Kept {
+            name,
+            files: [path.clone()].into(),
+            path,
+            kind: Kind::Ollama,
+        });
+        self.0.iter().flat_map(listed).chain(ollamas).collect()
     }
 
     /// What a name means, in the revision that it gives or else in all, and what deleting that takes.
     pub fn removal(&self, model: &HubModel, has_revision: bool) -> Result<(Vec<Kept>, Removal<'_>)> {
         let absent = || Error::missing(model, "it is not in the hub's cache; `tare list` shows what is");
-        let index = self.0.iter().position(|it| it.name == model.repository).ok_or_else(absent)?;
-        let hub = |kept: &Kept| kept.hub.as_ref().map(|it| (it.gguf.clone(), it.revisions.contains(&model.revision)));
-        let mut found = self.models_of(index);
-        found.retain(|kept| hub(kept).is_some_and(|(_, is_of_revision)| is_of_revision || !has_revision));
-        let ggufs = Vec::from_iter(BTreeSet::from_iter(found.iter().filter_map(|kept| hub(kept)?.0)));
-        let has_other = found.iter().any(|kept| hub(kept).is_some_and(|(gguf, _)| gguf.is_none()));
-        let wanted = match &model.tag {
-            _ if found.is_empty() => return Err(absent()),
-            None if has_other => None,
-            // Never the default of several, as for a download.
-            tag => Some(entry_file(&format!("{} in the cache", model.repository), &ggufs, tag.as_deref())?.to_owned()),
-        };
-        found.retain(|kept| hub(kept).is_some_and(|(gguf, _)| gguf == wanted));
-        let files = found.iter().flat_map(|kept| kept.files.iter().cloned()).collect();
-        Ok((found, self.0[index].removal(&files)))
+        let repository = self.0.iter().find(|it| it.name == model.repository).ok_or_else(absent)?;
+        let snapshots =
+            Vec::from_iter(repository.snapshots.iter().filter(|it| !has_revision || it.is_called(&model.revision)));
+        if has_revision && snapshots.is_empty() {
+            return Err(absent());
+        }
+        let tag = meaning::spelt_out(model.tag.as_deref());
+        let mut found = held(repository, &snapshots);
+        found.retain(|kept| tag.is_none() && !matches!(kept.kind, Kind::Gguf(_)));
+        if found.is_empty() {
+            let file = gguf_to_remove(repository, &snapshots, &model.revision, tag)?;
+            found.extend(snapshots.iter().filter(|it| has_any_of(it, &file)).map(|it| gguf_in(it, &file)));
+        }
+        let mut files = BTreeSet::from_iter(found.iter().flat_map(|kept| kept.files.iter().cloned()));
+        for snapshot in snapshots {
+            files.extend(documents_left_alone(snapshot, &files));
+        }
+        Ok((found, Removal::new(repository, &files)))
     }
 }
 
-/// Its checkpoint and each of its GGUFs; or if it has neither, whatever it does have.
-fn in_snapshot(repository: &str, snapshot: &Snapshot) -> Vec<Kept> {
-    let Snapshot { folder, files, .. } = snapshot;
-    let name = match snapshot.revision() {
-        "main" => repository.to_owned(),
-        revision => format!("{repository}@{revision}"),
+/// The names of a repository's cached models, for a message. `None` if there are none.
+pub(crate) fn names_of_models(repository: &CachedRepository) -> Option<String> {
+    let models = listed(repository).into_iter().filter(|kept| kept.kind != Kind::Remains);
+    let names = Vec::from_iter(
+        models.map(|kept| if kept.is_unfinished() { format!("part of {}", kept.name) } else { kept.name }),
+    );
+    (!names.is_empty()).then(|| names.join(", "))
+}
+
+/// The GGUF that a name means, if one of `snapshots` holds it. `revision` decides which that is. Failing that another
+/// revision does, unless it would choose a variant.
+fn gguf_to_remove(
+    repository: &CachedRepository,
+    snapshots: &[&Snapshot],
+    revision: &str,
+    tag: Option<&str>,
+) -> Result<String> {
+    let refusal = |cause: String| {
+        let names = names_of_models(repository).unwrap_or("no model of it".into());
+        Error::missing(&repository.name, format!("{cause}; the cache has {names}"))
     };
-    let kept = |gguf: Option<&str>, is_model: bool, is_own: &dyn Fn(&str) -> bool| {
-        let revisions = snapshot.revisions.iter().chain([&snapshot.commit]).cloned().collect();
-        Kept {
-            name: gguf.map_or(name.clone(), |file| format!("{name}:{}", shortest_tag(files, file))),
-            path: gguf.map_or(folder.clone(), |file| folder.join(file)),
-            files: files.iter().filter(|file| is_own(file)).map(|file| folder.join(file)).collect(),
-            hub: Some(InHub { revisions, gguf: gguf.map(String::from), is_model }),
+    let ggufs = BTreeSet::from_iter(snapshots.iter().flat_map(|snapshot| ggufs_in(snapshot)));
+    // A download takes the default of several, but a deletion has to be exact.
+    if tag.is_none() && ggufs.len() > 1 {
+        return Err(refusal("name one of its GGUFs".into()));
+    }
+    let meant = |snapshot: &&Snapshot| {
+        let file = meaning::in_cache(snapshot, tag)?;
+        (snapshot.is_called(revision) || !meaning::is_unnamed_variant(snapshot, &file, tag)).then_some(file)
+    };
+    let Some(file) = snapshots.iter().find_map(meant) else {
+        return Err(refusal(format!("`{}` names no one cached file", tag.unwrap_or(&repository.name))));
+    };
+    if !is_gguf(&file) || !snapshots.iter().any(|snapshot| has_any_of(snapshot, &file)) {
+        return Err(refusal(format!("this name means {file}, which is not in the hub's cache")));
+    }
+    Ok(file)
+}
+
+/// A snapshot's model card and licence, if nothing else of it stays once `going` is deleted.
+fn documents_left_alone(snapshot: &Snapshot, going: &BTreeSet<PathBuf>) -> Vec<PathBuf> {
+    let is_document = |file: &&String| {
+        let name = file.to_ascii_lowercase();
+        name.ends_with(".md") || [".gitattributes", "license", "license.txt", "notice"].contains(&name.as_str())
+    };
+    let staying = Vec::from_iter(snapshot.files.iter().filter(|file| !going.contains(&snapshot.folder.join(file))));
+    if staying.len() == snapshot.files.len() || !staying.iter().all(is_document) {
+        return Vec::new();
+    }
+    staying.into_iter().map(|file| snapshot.folder.join(file)).collect()
+}
+
+/// Revisions that have the very same files count once.
+fn listed(repository: &CachedRepository) -> Vec<Kept> {
+    let mut distinct: Vec<Kept> = Vec::new();
+    for kept in held(repository, &Vec::from_iter(&repository.snapshots)) {
+        if !distinct.iter().any(|other| kept.is_twin_of(other)) {
+            distinct.push(kept);
         }
-    };
-    let is_weights = |file: &str| !file.contains('/') && file.to_ascii_lowercase().ends_with(".safetensors");
-    let beside = [&SIDECARS[..], &SPLIT_TOKENIZER, &[TOKENIZER, INDEX]].concat();
-    let has_checkpoint = files.iter().any(|file| is_weights(file));
-    let mut all =
-        Vec::from_iter(has_checkpoint.then(|| kept(None, true, &|file| is_weights(file) || beside.contains(&file))));
-    all.extend(gguf_models(files).into_iter().map(|first| {
-        let shards = Shard::of(first).map_or(vec![first.into()], |shard| shard.names().collect());
-        kept(Some(first), true, &|file| shards.iter().any(|shard| shard == file))
-    }));
-    all.extend((all.is_empty() && !files.is_empty()).then(|| kept(None, false, &|_| true)));
+    }
+    distinct
+}
+
+/// What some of a repository's snapshots hold. Unfinished downloads count among the remains.
+fn held(repository: &CachedRepository, snapshots: &[&Snapshot]) -> Vec<Kept> {
+    let mut all = Vec::from_iter(snapshots.iter().flat_map(|snapshot| in_snapshot(snapshot)));
+    let unfinished = repository.unfinished();
+    if let Some(remains) = all.iter_mut().find(|kept| kept.kind == Kind::Remains) {
+        remains.files.extend(unfinished);
+    } else if all.is_empty() && !unfinished.is_empty() {
+        let files = unfinished.into_iter().collect();
+        all.push(Kept { name: repository.name.clone(), path: repository.folder.clone(), files, kind: Kind::Remains });
+    }
     all
+}
+
+/// Its checkpoint and each of its GGUFs; or if it has neither, whatever it does have.
+fn in_snapshot(snapshot: &Snapshot) -> Vec<Kept> {
+    let Snapshot { folder, files, .. } = snapshot;
+    let whole = |kind, own: &[String]| Kept {
+        name: snapshot.name(),
+        path: folder.clone(),
+        files: on_disk(snapshot, own),
+        kind,
+    };
+    let mut all = Vec::new();
+    let is_weights = |file: &str| !file.contains('/') && file.to_ascii_lowercase().ends_with(".safetensors");
+    if files.iter().any(|file| is_weights(file)) {
+        let beside = [&sidecars_of(INDEX, files)[..], &SPLIT_TOKENIZER, &[INDEX]].concat();
+        let mut own = snapshot.known_files();
+        own.retain(|file| is_weights(file) || beside.contains(&file.as_str()));
+        all.push(whole(Kind::Checkpoint, &own));
+    }
+    all.extend(ggufs_in(snapshot).iter().map(|first| gguf_in(snapshot, first)));
+    if all.is_empty() && !files.is_empty() {
+        all.push(whole(Kind::Remains, files));
+    }
+    all
+}
+
+/// The first file of each GGUF model that a snapshot holds.
+fn ggufs_in(snapshot: &Snapshot) -> Vec<String> {
+    gguf_models(&snapshot.known_files())
+        .into_iter()
+        .filter(|first| has_any_of(snapshot, first))
+        .map(String::from)
+        .collect()
+}
+
+fn shards_of(first: &str) -> Vec<String> {
+    Shard::of(first).map_or(vec![first.into()], |shard| shard.names().collect())
+}
+
+/// Whether a snapshot holds a GGUF, or some of it.
+fn has_any_of(snapshot: &Snapshot, first: &str) -> bool {
+    !on_disk(snapshot, &shards_of(first)).is_empty()
+}
+
+/// What the cache has of these files, whole or in part.
+fn on_disk(snapshot: &Snapshot, files: &[String]) -> BTreeSet<PathBuf> {
+    let whole = files.iter().filter(|file| snapshot.has(file)).map(|file| snapshot.folder.join(file));
+    whole.chain(files.iter().filter_map(|file| snapshot.partial(file))).collect()
+}
+
+fn gguf_in(snapshot: &Snapshot, first: &str) -> Kept {
+    Kept {
+        name: format!("{}:{}", snapshot.name(), meaning::shortest_tag(snapshot, first)),
+        path: snapshot.folder.join(first),
+        files: on_disk(snapshot, &shards_of(first)),
+        kind: Kind::Gguf(first.into()),
+    }
 }

@@ -1,17 +1,15 @@
 //! One revision of a repository: its files on the hub, and those in the cache.
 
-use std::fs;
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use atomic_write_file::AtomicWriteFile;
-use hf_hub::{Cache, Repo, RepoType};
 use serde_json::Value;
 
-use crate::download::{self, Progress};
+use crate::cache::{CachedRepository, Snapshot};
+use crate::download::{Check, Download, Progress};
 use crate::error::{Error, Result};
 use crate::http::{Client, Patience, network};
 use crate::names::stays_inside;
+use crate::record::{Record, write_whole};
 use crate::settings::{HubSettings, token_file};
 
 pub struct Repository<'a> {
@@ -55,52 +53,62 @@ impl Repository<'_> {
         format!("{}/{}/resolve/{commit}/{file}", self.settings.endpoint, self.name)
     }
 
-    /// Downloads a file unless the cache has it, and returns where it is.
-    pub fn fetch(&self, client: &Client, commit: &str, file: &str, progress: &mut Progress) -> Result<PathBuf> {
+    /// Downloads a file unless the cache has a copy that passes `check`, and returns where it is.
+    pub fn fetch(
+        &self,
+        client: &Client,
+        commit: &str,
+        file: &str,
+        check: Check,
+        progress: &mut Progress,
+    ) -> Result<PathBuf> {
         if !stays_inside(file) {
             return Err(Error::invalid(&self.shown, format!("the file name `{file}` leaves the model's folder")));
         }
-        let folder = self.folder();
-        download::into_cache(client, &self.url(commit, file), &folder, commit, file, progress)?;
-        Ok(self.snapshot_of(commit).join(file))
+        let download = self.download(client, commit, file);
+        download.run(check, progress)?;
+        Ok(download.pointer())
+    }
+
+    /// Keeps a commit's list of files in the cache, so that a name means the same with no network.
+    pub fn remember(&self, listing: &Listing) {
+        Record::update(&self.folder(), &listing.commit, |record| {
+            record.add_names(&listing.files);
+            record.is_complete = true;
+        });
     }
 
     /// Gives `listing`'s commit those files of the revision's earlier one that have not changed, so that its other models
     /// are still found. It downloads nothing, and a file that cannot be asked about stays behind.
     pub fn carry_over(&self, client: &Client, listing: &Listing) {
         let Some(earlier) = self.snapshot() else { return };
-        for file in files_under(&earlier, 0).iter().filter(|file| listing.files.contains(file)) {
-            let url = self.url(&listing.commit, file);
-            download::link_if_same(client, &url, &earlier.join(file), &self.folder(), &listing.commit, file);
+        for file in earlier.files.iter().filter(|file| listing.files.contains(file)) {
+            self.download(client, &listing.commit, file).take_from(&earlier);
         }
-    }
-
-    /// The cache's folder for a commit, whether or not it exists.
-    pub fn snapshot_of(&self, commit: &str) -> PathBuf {
-        self.folder().join("snapshots").join(commit)
     }
 
     /// Makes the revision mean `commit` in the cache.
     pub fn point_at(&self, commit: &str) -> Result<()> {
+        if self.snapshot().is_some_and(|snapshot| snapshot.commit == commit) {
+            return Ok(());
+        }
         let path = self.folder().join("refs").join(self.revision);
-        let write = || -> io::Result<()> {
-            path.parent().map(fs::create_dir_all).transpose()?;
-            let mut file = AtomicWriteFile::open(&path)?;
-            file.write_all(commit.as_bytes())?;
-            file.commit()
-        };
-        write().map_err(|cause| Error::io(self.folder().display(), cause))
+        write_whole(&path, commit.as_bytes()).map_err(|cause| Error::io(path.display(), cause))
     }
 
-    /// The cache's folder for this revision, if it has one.
-    pub fn snapshot(&self) -> Option<PathBuf> {
-        let cache = Cache::new(self.settings.cache.clone()).repo(self.repo());
-        cache.get("").or_else(|| Some(cache.pointer_path(self.revision)).filter(|path| path.is_dir()))
+    /// What the cache has of this revision.
+    pub fn snapshot(&self) -> Option<Snapshot> {
+        self.cached()?.snapshots.into_iter().find(|snapshot| snapshot.is_called(self.revision))
     }
 
-    /// The names of the files in [`Self::snapshot`].
-    pub fn cached_files(&self) -> Option<Vec<String>> {
-        Some(files_under(&self.snapshot()?, 0))
+    /// What the cache has of a commit.
+    pub fn snapshot_of(&self, commit: &str) -> Option<Snapshot> {
+        Snapshot::at(&self.folder().join("snapshots").join(commit))
+    }
+
+    /// What the cache has of all revisions.
+    pub fn cached(&self) -> Option<CachedRepository> {
+        CachedRepository::at(self.folder())
     }
 
     /// Every file that the cache holds of any revision, and the stored token.
@@ -109,12 +117,12 @@ impl Repository<'_> {
         files_under(&folder, 0).into_iter().map(|file| folder.join(file)).chain([token_file()]).collect()
     }
 
-    fn folder(&self) -> PathBuf {
-        self.settings.cache.join(self.repo().folder_name())
+    fn download<'a>(&self, client: &'a Client, commit: &'a str, file: &'a str) -> Download<'a> {
+        Download { client, url: self.url(commit, file), repository: self.folder(), commit, file }
     }
 
-    fn repo(&self) -> Repo {
-        Repo::with_revision(self.name.into(), RepoType::Model, self.revision.into())
+    fn folder(&self) -> PathBuf {
+        self.settings.cache.join(format!("models--{}", self.name.replace('/', "--")))
     }
 }
 

@@ -3,6 +3,9 @@
 use std::path::PathBuf;
 use std::{env, fmt, fs};
 
+/// The first that is set wins, and either wins over the stored token.
+const TOKEN_VARIABLES: [&str; 2] = ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"];
+
 /// Which hub to use, and where its files are kept.
 #[derive(Clone, PartialEq, Eq)]
 pub struct HubSettings {
@@ -17,8 +20,7 @@ pub struct HubSettings {
 impl HubSettings {
     /// Reads the variables that `huggingface_hub` reads, with its defaults.
     pub fn from_env() -> Self {
-        let stored = || Some(fs::read_to_string(token_file()).ok()?.trim_start_matches('\u{feff}').trim().into());
-        let token = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN")).or_else(stored);
+        let token = TOKEN_VARIABLES.into_iter().find_map(variable).or_else(stored_token);
         Self {
             endpoint: variable("HF_ENDPOINT")
                 .map_or("https://huggingface.co".into(), |url| url.trim_end_matches('/').into()),
@@ -35,6 +37,15 @@ impl HubSettings {
     /// Whether `HF_HUB_DISABLE_PROGRESS_BARS` is on.
     pub fn hides_progress() -> bool {
         is_set("HF_HUB_DISABLE_PROGRESS_BARS")
+    }
+
+    /// What messages call the token: where it came from, so that its owner knows what to renew.
+    pub(crate) fn token_origin(&self) -> String {
+        match TOKEN_VARIABLES.into_iter().find(|name| variable(name) == self.token) {
+            Some(name) => format!("the token in {name}"),
+            None if stored_token() == self.token => format!("the token stored in {}", token_file().display()),
+            None => "the token".into(),
+        }
     }
 }
 
@@ -62,6 +73,10 @@ fn home() -> PathBuf {
 
 pub(super) fn token_file() -> PathBuf {
     path("HF_TOKEN_PATH").unwrap_or_else(|| home().join("token"))
+}
+
+fn stored_token() -> Option<String> {
+    Some(fs::read_to_string(token_file()).ok()?.trim_start_matches('\u{feff}').trim().into())
 }
 
 impl fmt::Debug for HubSettings {

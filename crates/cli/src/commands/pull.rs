@@ -18,7 +18,7 @@ Examples:
 
 On a terminal it asks before it fetches a model that does not run or fit, and exits 1 if the answer is no.";
 
-/// Fetch a model into the hub's cache, or bring it up to date
+/// Fetch a model into the hub's cache, or check it and bring it up to date
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -32,6 +32,15 @@ pub struct Args {
     yes: bool,
 }
 
+/// What a model's headers say of it.
+struct Verdict {
+    bytes: u64,
+    runs: bool,
+    /// `None` for one that does not run, and where the system does not say what is free.
+    fits: Option<bool>,
+    words: String,
+}
+
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
         let name = &self.model;
@@ -39,21 +48,16 @@ impl Args {
             .with_context(|| format!("{name} is not a hub name, such as Qwen/Qwen3-0.6B"))?;
         ensure!(!model.settings.offline, "{name}: `tare pull` needs the hub, and HF_HUB_OFFLINE is set");
         let latest = model.latest()?;
-        let bytes = latest.spec.files.iter().filter_map(|file| file.bytes).sum();
-        let obstacle = admission::obstacle(&latest.spec);
-        let fit = obstacle.is_none().then(|| self.fit(&latest.spec, flags)).transpose()?.flatten();
-        let verdict = match (&obstacle, &fit) {
-            (Some(cause), _) => format!("; tare cannot run it: {cause}"),
-            (_, Some((_, words))) => format!("; {words}"),
-            _ => String::new(),
-        };
-        note(format!("{name}: {} of {}{verdict}", size(bytes), file_type(&latest.spec)));
-        let fits = fit.map(|(fits, _)| fits);
-        let is_doubtful = !latest.is_cached && (obstacle.is_some() || fits == Some(false));
+        let mut verdict = self.verdict(&latest.spec, flags)?;
+        note(format!("{name}: {}", verdict.words));
+        let is_doubtful = !latest.is_cached && (!verdict.runs || verdict.fits == Some(false));
         if is_doubtful && !self.yes && output::can_ask() && !output::ask("Fetch it all the same?")? {
             return Ok(ExitCode::FAILURE);
         }
 
+        if latest.is_cached {
+            note("checking the cached files against the hub's checksums");
+        }
         let mut fetched_any = false;
         let path = with_progress(|progress| {
             latest.fetch(&mut |file, done, total| {
@@ -61,6 +65,10 @@ impl Args {
                 progress(file, done, total);
             })
         })?;
+        if latest.is_cached && fetched_any {
+            // The headers were read from files that have since been replaced.
+            verdict = self.verdict(&Spec::open(&path)?, flags)?;
+        }
         if let Some(commit) = latest.earlier_commit.as_ref().filter(|_| fetched_any) {
             note(format!(
                 "the earlier revision stays; `tare list` shows what it holds as {}@{commit}",
@@ -68,7 +76,7 @@ impl Args {
             ));
         }
         if flags.json {
-            let runs = obstacle.is_none();
+            let Verdict { bytes, runs, fits, .. } = verdict;
             output::json(
                 &json!({"model": name, "bytes": bytes, "path": path.to_string_lossy(), "runs": runs, "fits": fits, "fetched": fetched_any}),
             )?;
@@ -80,6 +88,23 @@ impl Args {
             ))?;
         }
         Ok(ExitCode::SUCCESS)
+    }
+
+    fn verdict(&self, spec: &Spec, flags: &Flags) -> Result<Verdict> {
+        let bytes = spec.files.iter().filter_map(|file| file.bytes).sum();
+        let words = format!("{} of {}", size(bytes), file_type(spec));
+        if let Some(cause) = admission::obstacle(spec) {
+            return Ok(Verdict {
+                bytes,
+                runs: false,
+                fits: None,
+                words: format!("{words}; tare cannot run it: {cause}"),
+            });
+        }
+        Ok(match self.fit(spec, flags)? {
+            Some((fits, fit)) => Verdict { bytes, runs: true, fits: Some(fits), words: format!("{words}; {fit}") },
+            None => Verdict { bytes, runs: true, fits: None, words },
+        })
     }
 
     /// Whether it fits, and that in words. `None` where the system does not say what is free.

@@ -3,7 +3,7 @@
 use std::fs;
 
 use tare_tests::gguf::Gguf;
-use tare_tests::hub::{Hub, REPOSITORY};
+use tare_tests::hub::{EXPIRED, Hub, REPOSITORY};
 use tempfile::tempdir;
 
 use crate::{Ran, command, finish, name};
@@ -38,6 +38,31 @@ fn the_token_is_found_wherever_huggingface_hub_finds_it() {
     ] {
         assert_eq!(with(&hub, &home, variables, &["inspect", REPOSITORY]).status, Some(status), "{variables:?}");
     }
+}
+
+#[test]
+fn an_expired_token_is_named_and_keeps_no_one_from_a_public_model() {
+    let (hub, home) = (Hub::of_fixture("dense"), tempdir().unwrap());
+    hub.state().expired_token = Some("hf_old".into());
+    let stored = home.path().join("token");
+    fs::write(&stored, "hf_old\n").unwrap();
+    let in_file = [("HF_TOKEN_PATH", name(&stored))];
+    let blames_the_file = |ran: &Ran| {
+        ran.stderr.matches(EXPIRED).count() == 1
+            && ran.stderr.contains(name(&stored))
+            && !ran.stderr.contains("HF_TOKEN")
+    };
+    let public = with(&hub, &home, &in_file, &["pull", REPOSITORY]);
+    assert!(public.status == Some(0) && blames_the_file(&public), "{public:?}");
+
+    hub.state().token = Some("hf_new".into());
+    let private = with(&hub, &home, &in_file, &["pull", REPOSITORY]);
+    assert!(private.status == Some(2) && blames_the_file(&private), "{private:?}");
+
+    hub.state().is_gated = true;
+    let gated = with(&hub, &tempdir().unwrap(), &[("HF_TOKEN", "hf_old")], &["pull", REPOSITORY]);
+    let error = gated.stderr.lines().last().unwrap();
+    assert!(gated.status == Some(2) && error.contains(EXPIRED) && error.contains("HF_TOKEN"), "{gated:?}");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::time::{Duration, Instant};
 
-use tare_formats::{Source, Spec};
+use tare_formats::{HubSettings, Source, Spec};
 use tare_tests::hub::{COMMIT, Hub, etag};
 use tempfile::tempdir;
 
@@ -96,4 +96,54 @@ fn the_lock_is_the_one_that_huggingface_hub_takes() {
     assert_eq!(hub.state().requests.len(), 2);
     drop(lock);
     assert_eq!(fs::read(fetching.join().unwrap()).unwrap(), patterned());
+}
+
+#[test]
+fn a_file_comes_in_bounded_ranges_whether_or_not_they_tell_its_size() {
+    for hides_sizes in [false, true] {
+        let (hub, cache) = (Hub::new([("m.gguf", patterned())]), tempdir().unwrap());
+        // `huggingface_hub`'s MAX_HTTP_DOWNLOAD_SIZE.
+        hub.state().largest_range = Some(50_000_000_000);
+        hub.state().shortens_ranges_to = Some(20_000);
+        hub.state().hides_sizes = hides_sizes;
+        assert_eq!(fs::read(fetch(&source("", settings(&hub, &cache))).unwrap()).unwrap(), patterned());
+        let ranges = hub.state().requests.iter().filter(|request| request.range.is_some()).count();
+        assert_eq!(ranges, patterned().len().div_ceil(20_000) + usize::from(hides_sizes));
+    }
+}
+
+#[test]
+fn small_files_of_a_git_sha256_repository_are_checked_by_its_hash() {
+    let (hub, cache) = (Hub::of_fixture("dense"), tempdir().unwrap());
+    hub.state().is_git_sha256 = true;
+    hub.state().files.insert("chat_template.jinja".into(), b"Hello, World!".to_vec().into());
+    let model = source("", settings(&hub, &cache));
+    hub.state().corrupt_bodies = 2;
+    says(fetch(&model), &["config.json", "corrupt"]);
+    fetch(&model).unwrap();
+    // From `git hash-object`, in a repository made with `--object-format=sha256`.
+    let blob = cache.path().join(FOLDER).join("blobs/e118a058f018dda253bb692320c940091b15e4f19067e12fff110606a111f5da");
+    assert_eq!(names(&cache.path().join(FOLDER).join("snapshots").join(COMMIT)).len(), 6);
+    assert!(cfg!(windows) || blob.exists());
+}
+
+#[test]
+fn a_refusal_gives_the_hubs_words_and_never_the_token() {
+    let (hub, cache) = (Hub::of_fixture("dense"), tempdir().unwrap());
+    let model = source("", HubSettings { token: Some("hf_secret".into()), ..settings(&hub, &cache) });
+    hub.state().faults.push_back(Some("403 Forbidden\r\nX-Error-Message: hf_secret awaits the authors’ review".into()));
+    says(fetch(&model), &["403", "[token] awaits the authors’ review"]);
+}
+
+#[test]
+fn a_checkpoint_that_was_fetched_in_part_is_completed() {
+    let (hub, cache) = (Hub::of_fixture("dense"), tempdir().unwrap());
+    hub.state().files.insert("1_Pooling/config.json".into(), b"{}".to_vec().into());
+    let model = source("", settings(&hub, &cache));
+    let entry = fetch(&model).unwrap();
+    for name in ["generation_config.json", "1_Pooling/config.json"] {
+        fs::remove_file(entry.with_file_name(name)).unwrap();
+        fetch(&model).unwrap();
+        assert!(entry.with_file_name(name).exists(), "{name}");
+    }
 }

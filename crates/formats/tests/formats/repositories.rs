@@ -30,14 +30,26 @@ fn a_name_finds_the_model_that_people_mean() {
         ("M-Q8_0.gguf M-Q4_K_M.gguf", ":latest", "M-Q4_K_M.gguf"),
         ("M-Q8_0.gguf M-Q2_K.gguf M-Q5_K_M.gguf M-F16.gguf", "", "M-Q5_K_M.gguf"),
         ("M-BF16.gguf M-Q8_0.gguf", "", "M-Q8_0.gguf"),
+        ("M-Q8_0.gguf dflash-M-Q4_K_M.gguf eagle3-M-Q4_0.gguf DSpark-M-Q5_0.gguf", "", "M-Q8_0.gguf"),
+        ("M-Q8_0.gguf M-DFlash-Q4_K_M.gguf MTP/M-Q4_0-MTP.gguf eagle3/M-Q4_1.gguf", "", "M-Q8_0.gguf"),
+        ("Model-Q4_0.gguf dflash-Q4_0.gguf", ":Q4_0", "Model-Q4_0.gguf"),
+        ("M-Q8_0.gguf dflash-M-Q4_0.gguf", ":dflash-M-Q4_0.gguf", "dflash-M-Q4_0.gguf"),
+        ("M-DFlash-Q8_0.gguf M-DFlash-Q4_0.gguf", ":Q4_0", "M-DFlash-Q4_0.gguf"),
+        ("M-mtp-v1-q4_k_m.gguf M-mtp-v1-q8_0.gguf", ":Q8_0", "M-mtp-v1-q8_0.gguf"),
+        ("M-MTP-Q4_K_M.gguf M-Q4_K_M.gguf", "", "M-Q4_K_M.gguf"),
+        ("M-MTP-Q4_K_M.gguf M-Q4_K_M.gguf", ":MTP-Q4_K_M", "M-MTP-Q4_K_M.gguf"),
+        ("M-UD-Q4_K_XL.gguf mtp-M-Q4_0.gguf mmproj-F16.gguf", "", "M-UD-Q4_K_XL.gguf"),
     ] {
         let (hub, cache) = (hub_of(files), tempdir().unwrap());
         let path = fetch(&source(tag, settings(&hub, &cache))).unwrap_or_else(|error| panic!("{files}: {error}"));
         assert!(path.ends_with(expected), "{tag} of {files}: {path:?}");
     }
-    for (files, tag, words) in
-        [("M.Q8_0.gguf M.mmproj-f16.gguf", ":f16", "no GGUF matches"), ("A-Q8_0.gguf B-Q8_0.gguf", "", "several")]
-    {
+    for (files, tag, words) in [
+        ("M.Q8_0.gguf M.mmproj-f16.gguf", ":f16", "no GGUF matches"),
+        ("M-Q8_0.gguf dflash-M-Q4_0.gguf eagle3-M-Q4_0.gguf dspark-M-Q4_0.gguf", ":Q4_0", "no GGUF matches"),
+        ("M-UD-Q3_K_XL.gguf M-BF16.gguf", ":UD-Q3_K_X", "no GGUF matches"),
+        ("A-Q8_0.gguf B-Q8_0.gguf", "", "several"),
+    ] {
         says(fetch(&source(tag, settings(&hub_of(files), &tempdir().unwrap()))), &[words]);
     }
     let folder = tempdir().unwrap();

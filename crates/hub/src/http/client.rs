@@ -11,9 +11,9 @@ use ureq::http::{self, Method, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 
 use super::proxy;
-use super::response::{Response, header, network};
+use super::response::{Response, explanation, header, network};
 use super::retry::{self, Failure, Patience};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, printable};
 use crate::names::without_query;
 use crate::settings::{HubSettings, variable};
 
@@ -30,6 +30,8 @@ pub struct Client {
     /// Made at the first request, so that a local model never loads certificates.
     agent: Arc<OnceLock<Agent>>,
     fetched_bytes: Arc<AtomicU64>,
+    /// The hub's answer to the token, once it has refused that and served a request without it.
+    token_refusal: Arc<OnceLock<String>>,
 }
 
 /// What to ask of a URL.
@@ -38,16 +40,16 @@ pub(crate) enum Ask {
     /// The headers of the hub's own answer, even if that points to a file store.
     Head,
     Whole,
-    /// Bytes from `start` to `last` inclusive, or to the end.
+    /// Bytes from `start` to `last` inclusive.
     Range {
         start: u64,
-        last: Option<u64>,
+        last: u64,
     },
 }
 
 impl Client {
     pub fn new(hub: HubSettings) -> Self {
-        Self { hub, agent: Arc::default(), fetched_bytes: Arc::default() }
+        Self { hub, agent: Arc::default(), fetched_bytes: Arc::default(), token_refusal: Arc::default() }
     }
 
     pub fn fetched_bytes(&self) -> u64 {
@@ -76,16 +78,15 @@ impl Client {
 
     fn attempt(&self, url: &str, ask: Ask) -> Result<Response, Failure> {
         let mut uri = parse(url).map_err(|cause| network(url, cause))?;
-        let at_hub = self.is_hub(&uri);
-        if at_hub && self.hub.offline {
+        if self.is_hub(&uri) && self.hub.offline {
             return Err(network(url, "not in the cache, and HF_HUB_OFFLINE forbids the network").into());
         }
         for _ in 0..=REDIRECTS {
-            let response = self.send(url, &uri, ask)?;
+            let response = self.hop(url, &uri, ask)?;
             let location = header(&response, "Location").filter(|_| response.status().is_redirection());
             let names_the_file = matches!(ask, Ask::Head) && header(&response, "X-Linked-ETag").is_some();
             let Some(location) = location.filter(|_| !names_the_file) else {
-                return self.judge(url, response, at_hub);
+                return self.judge(url, response, self.is_hub(&uri));
             };
             let next = parse(&resolve(&uri, location)).map_err(|cause| network(url, cause))?;
             if matches!(ask, Ask::Head) && !self.is_hub(&next) && header(&response, "X-Repo-Commit").is_some() {
@@ -96,35 +97,71 @@ impl Client {
         Err(network(url, format!("more than {REDIRECTS} redirects")).into())
     }
 
-    fn judge(&self, url: &str, response: Response, at_hub: bool) -> Result<Response, Failure> {
-        let status = response.status();
-        let refusal = |advice: &str| network(url, format!("the server answered {status}{advice}"));
-        Err(match (status.as_u16(), &self.hub.token) {
-            (..=399 | 416, _) => return Ok(response),
-            (404, _) => Error::missing(without_query(url), format!("the server answered {status}")).into(),
-            (401 | 403, None) if at_hub => {
-                refusal("; the model is gated, private or misspelt: check its name, or set HF_TOKEN").into()
-            }
-            (401 | 403, Some(_)) if at_hub => {
-                refusal("; check the model's name, and that your HF_TOKEN gives access to it").into()
-            }
-            (408 | 429 | 500 | 502..=504, _) => Failure::passing(refusal(""), retry::asked_wait(&response)),
-            _ => refusal("").into(),
+    /// One request of a chain of redirects. Only the hub is sent the token. It refuses an expired one even for a public
+    /// model, so the request is then tried without.
+    fn hop(&self, url: &str, uri: &Uri, ask: Ask) -> Result<Response, Failure> {
+        let sends_token = self.is_hub(uri) && self.token_refusal.get().is_none();
+        let token = if sends_token { self.hub.token.as_deref() } else { None };
+        let mut response = self.send(url, uri, ask, token)?;
+        if token.is_none() || response.status() != 401 {
+            return Ok(response);
+        }
+        let anonymous = self.send(url, uri, ask, None)?;
+        if anonymous.status() == 401 {
+            return Ok(response);
+        }
+        if anonymous.status().as_u16() < 400 {
+            let refusal = format!("the hub refused {} with {}", self.hub.token_origin(), self.answer(&mut response));
+            log::warn!("{}; going on without it", printable(&refusal));
+            let _ = self.token_refusal.set(refusal);
+        }
+        Ok(anonymous)
+    }
+
+    fn judge(&self, url: &str, mut response: Response, at_hub: bool) -> Result<Response, Failure> {
+        let status = response.status().as_u16();
+        if status < 400 || status == 416 {
+            return Ok(response);
+        }
+        let refusal = format!("the server answered {}", self.answer(&mut response));
+        Err(match status {
+            404 => Error::missing(without_query(url), refusal).into(),
+            401 | 403 if at_hub => network(url, format!("{refusal}; {}", self.advice_on_access())).into(),
+            408 | 429 | 500 | 502..=504 => Failure::passing(network(url, refusal), retry::asked_wait(&response)),
+            _ => network(url, refusal).into(),
         })
     }
 
-    /// One hop. The token and the proxy are chosen anew for each, since a redirect may lead to another host.
-    fn send(&self, url: &str, uri: &Uri, ask: Ask) -> Result<Response, Failure> {
+    /// The status of a refusal, with the server's own words.
+    fn answer(&self, response: &mut Response) -> String {
+        let Some(mut words) = explanation(response) else { return response.status().to_string() };
+        if let Some(token) = &self.hub.token {
+            words = words.replace(token, "[token]");
+        }
+        format!("{} ({words})", response.status())
+    }
+
+    fn advice_on_access(&self) -> String {
+        match (self.token_refusal.get(), &self.hub.token) {
+            (Some(refusal), _) => format!("this needs a token, and {refusal}"),
+            (None, Some(_)) => {
+                format!("check the model's name, and that {} is valid and gives access to it", self.hub.token_origin())
+            }
+            (None, None) => "the model is gated, private or misspelt: check its name, or set HF_TOKEN".into(),
+        }
+    }
+
+    /// The proxy is chosen anew for each hop, since a redirect may lead to another host.
+    fn send(&self, url: &str, uri: &Uri, ask: Ask, token: Option<&str>) -> Result<Response, Failure> {
         let (method, timeout) = match ask {
             Ask::Head => (Method::HEAD, timeout("HF_HUB_ETAG_TIMEOUT")),
             _ => (Method::GET, timeout("HF_HUB_DOWNLOAD_TIMEOUT")),
         };
         let mut request = http::Request::builder().method(method).uri(uri).header("Accept-Encoding", "identity");
         if let Ask::Range { start, last } = ask {
-            let last = last.map_or(String::new(), |last| last.to_string());
             request = request.header("Range", format!("bytes={start}-{last}"));
         }
-        if let Some(token) = self.hub.token.as_ref().filter(|_| self.is_hub(uri)) {
+        if let Some(token) = token {
             request = request.header("Authorization", format!("Bearer {token}"));
         }
         let proxy = proxy::for_uri(uri, variable).map_err(|cause| network(url, cause))?;

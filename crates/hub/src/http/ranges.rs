@@ -86,7 +86,7 @@ impl RemoteFile {
             None => {
                 let length = (3 * start).clamp(FIRST_RANGE_BYTES, LARGEST_RANGE_BYTES);
                 let last = (start + length).min(self.bytes.unwrap_or(u64::MAX)) - 1;
-                let response = self.client.request(&self.url, Ask::Range { start, last: Some(last) })?;
+                let response = self.client.request(&self.url, Ask::Range { start, last })?;
                 let extent = Extent::of(&self.url, &response, start)?;
                 if start > 0 && self.bytes.is_some_and(|known| extent.file_bytes != Some(known)) {
                     return Err(network(&self.url, "the file changed while it was being read"));

@@ -1,17 +1,24 @@
 //! Models on the Hugging Face hub: which files make one, and whether the cache already has them.
 
+pub(crate) mod cached;
+pub(crate) mod meaning;
+
 use std::fmt;
 use std::path::PathBuf;
 
 use tare_files::gguf::Shard;
 use tare_files::safetensors::{INDEX, shard_names};
 use tare_files::{Location, Opener};
-use tare_hub::{Client, HubSettings, Listing, Patience, Progress, Repository, Result, printable, stays_inside};
+use tare_hub::{
+    Check, Client, Error, HubSettings, Listing, Patience, Progress, Repository, Result, Snapshot, optional, printable,
+    stays_inside,
+};
 
-use crate::checkpoint::{CONFIG, SIDECARS, SPLIT_TOKENIZER, TOKENIZER, tokenizer_files};
-use crate::choice::{self, DEFAULT_TAG, entry_file, gguf_models};
-use crate::open;
+use self::cached::{open_local, sidecars_of};
+use crate::checkpoint::{CONFIG, tokenizer_files};
+use crate::choice::{self, DEFAULT_TAG, gguf_models};
 use crate::spec::{Format, Spec, no_weights};
+use crate::{collection, open};
 
 /// `owner/model[@revision][:tag]`, where the tag picks a GGUF by its type or its file name.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,12 +29,41 @@ pub struct HubModel {
     pub settings: HubSettings,
 }
 
-/// A model whose files are in the cache.
+/// A model whose weights are in the cache.
 struct Cached {
+    snapshot: Snapshot,
     /// As the repository names the file that leads to the model.
     entry: String,
-    path: PathBuf,
     spec: Spec,
+}
+
+impl Cached {
+    /// `None` if the snapshot lacks some of it, and an error if some of it is damaged.
+    fn open(snapshot: Snapshot, entry: &str) -> Result<Option<Box<Self>>> {
+        if !stays_inside(entry) {
+            return Ok(None);
+        }
+        let spec = optional(open_local(&snapshot.folder.join(entry)))?;
+        Ok(spec.map(|spec| Box::new(Self { snapshot, entry: entry.into(), spec })))
+    }
+
+    fn path(&self) -> PathBuf {
+        self.snapshot.folder.join(&self.entry)
+    }
+
+    /// The settings and the tokenizer's files that the repository is known to have, and the cache has not.
+    fn absent_sidecars(&self) -> Vec<&str> {
+        let mut sidecars = sidecars_of(&self.entry, &self.snapshot.known_files());
+        sidecars.retain(|name| !self.snapshot.has(name));
+        sidecars
+    }
+
+    fn has_all_to_run(&self) -> bool {
+        if self.snapshot.knows_all_files() {
+            return self.absent_sidecars().is_empty();
+        }
+        self.spec.format == Format::Gguf || tokenizer_files(&self.path()).is_some()
+    }
 }
 
 #[doc(hidden)]
@@ -43,9 +79,10 @@ pub struct Latest<'a> {
 }
 
 impl Latest<'_> {
-    /// Downloads the files that have changed, makes the model's name mean them, and returns the first.
+    /// Downloads the files that have changed or are damaged, makes the model's name mean them, and returns the first.
     pub fn fetch(&self, progress: &mut Progress<'_>) -> Result<PathBuf> {
-        self.model.download(&Client::new(self.model.settings.clone()), &self.listing, &self.entry, progress)
+        let client = Client::new(self.model.settings.clone());
+        self.model.download(&client, &self.listing, &self.entry, Check::Checksum, progress)
     }
 }
 
@@ -77,7 +114,7 @@ impl HubModel {
 
     /// Each GGUF model of the repository; none for a checkpoint.
     pub fn ggufs(&self) -> Result<Vec<Self>> {
-        let cached = self.hub().cached_files();
+        let cached = self.hub().snapshot().map(|snapshot| snapshot.files);
         let patience = if cached.is_some() { Patience::OneTry } else { Patience::Retries };
         let files = match self.hub().list(&Client::new(self.settings.clone()), patience) {
             Ok(listing) => listing.files,
@@ -99,10 +136,14 @@ impl HubModel {
     /// The cached model's first file, after downloading whatever is not there.
     pub(crate) fn fetch(&self, progress: &mut Progress<'_>) -> Result<PathBuf> {
         let client = Client::new(self.settings.clone());
-        let has_text = |cached: &Cached| cached.spec.format == Format::Gguf || tokenizer_files(&cached.path).is_some();
-        match self.locate(&client, has_text)? {
-            Place::Cache(cached) => Ok(cached.path),
-            Place::Hub { listing, entry } => self.download(&client, &listing, &entry, progress),
+        match self.locate(&client, Cached::has_all_to_run)? {
+            Place::Cache(cached) => {
+                for name in cached.absent_sidecars() {
+                    log::warn!("{self}: the cache lacks its {name}, and the hub cannot be reached");
+                }
+                Ok(cached.path())
+            }
+            Place::Hub { listing, entry } => self.download(&client, &listing, &entry, Check::Exists, progress),
         }
     }
 
@@ -112,21 +153,20 @@ impl HubModel {
         let opener = Opener { client: Client::new(self.settings.clone()) };
         let hub = self.hub();
         let listing = hub.list(&opener.client, Patience::Retries)?;
-        let entry = self.entry(&listing.files)?.to_owned();
+        let entry = self.entry(&listing)?;
         self.warn_of_other_type(&entry, "the repository");
-        let path = Some(hub.snapshot_of(&listing.commit).join(&entry)).filter(|_| stays_inside(&entry));
-        let cached = path.and_then(|path| open::at(&opener, &Location::Path(path)).ok());
+        let sound = |snapshot| Cached::open(snapshot, &entry).ok().flatten();
+        let cached = hub.snapshot_of(&listing.commit).and_then(sound).map(|cached| cached.spec);
         let cached = cached.filter(|spec| spec.format != Format::Config && spec.incomplete.is_none());
         let is_cached = cached.is_some();
         let spec = cached.map_or_else(|| open::at(&opener, &Location::Url(hub.url(&listing.commit, &entry))), Ok)?;
-        let earlier_commit = hub.snapshot().and_then(|it| Some(it.file_name()?.to_str()?.to_owned()));
-        let earlier_commit =
-            earlier_commit.filter(|commit| *commit != listing.commit && self.cached_at(&entry).is_some());
+        let earlier = hub.snapshot().filter(|snapshot| snapshot.commit != listing.commit && snapshot.has(&entry));
+        let earlier_commit = earlier.map(|snapshot| snapshot.commit);
         Ok(Latest { model: self, listing, entry, spec, is_cached, earlier_commit })
     }
 
     fn warn_of_other_type(&self, entry: &str, choices: &str) {
-        if self.tag.is_none() && choice::is_other_than_default(entry) {
+        if meaning::spelt_out(self.tag.as_deref()).is_none() && choice::is_other_than_default(entry) {
             log::warn!("{self}: {choices} has no {DEFAULT_TAG}, so this is the nearest: {}", printable(entry));
         }
     }
@@ -136,20 +176,18 @@ impl HubModel {
         client: &Client,
         listing: &Listing,
         entry: &str,
+        check: Check,
         progress: &mut Progress<'_>,
     ) -> Result<PathBuf> {
         if entry == CONFIG {
             return Err(no_weights(&format!("{self} (no safetensors or GGUF)")));
         }
         let hub = self.hub();
-        let mut fetch = |file: &str| hub.fetch(client, &listing.commit, file, progress);
+        hub.remember(listing);
+        let mut fetch = |file: &str| hub.fetch(client, &listing.commit, file, check, progress);
         // Weights come last, so that a model whose weights are whole is whole.
-        if !choice::is_gguf(entry) {
-            let has = |name: &&str| listing.files.iter().any(|file| file == name);
-            let tokenizer = if has(&TOKENIZER) { &[TOKENIZER][..] } else { &SPLIT_TOKENIZER };
-            for name in SIDECARS.iter().chain(tokenizer).copied().filter(has) {
-                fetch(name)?;
-            }
+        for name in sidecars_of(entry, &listing.files) {
+            fetch(name)?;
         }
         let path = fetch(entry)?;
         let shards: Vec<String> = match Shard::of(entry).filter(|_| choice::is_gguf(entry)) {
@@ -157,8 +195,8 @@ impl HubModel {
             None if entry == INDEX => shard_names(Opener::default().open(&Location::Path(path.clone()))?)?,
             None => Vec::new(),
         };
-        for shard in shards {
-            fetch(&shard)?;
+        for shard in shards.iter().filter(|shard| *shard != entry) {
+            fetch(shard)?;
         }
         hub.carry_over(client, listing);
         hub.point_at(&listing.commit)?;
@@ -177,8 +215,7 @@ impl HubModel {
     /// Asks the hub only where the cache cannot tell what the name means, or has less than `suffices` wants. Whatever
     /// is cached serves if the hub cannot be reached.
     fn locate(&self, client: &Client, suffices: impl Fn(&Cached) -> bool) -> Result<Place> {
-        let cached = self.cached();
-        let place = match cached {
+        let place = match self.cached()? {
             Some(cached) if self.settings.offline || self.is_certain(&cached) && suffices(&cached) => {
                 Place::Cache(cached)
             }
@@ -186,51 +223,65 @@ impl HubModel {
                 Ok(listing) => self.among(listing)?,
                 Err(_) => Place::Cache(cached),
             },
-            _ => self.among(self.hub().list(client, Patience::Retries)?)?,
+            _ => {
+                self.among(self.hub().list(client, Patience::Retries).map_err(|error| self.with_cached_names(error))?)?
+            }
         };
-        let (entry, choices) = match &place {
-            Place::Cache(cached) => (&cached.entry, "the cache"),
-            Place::Hub { entry, .. } => (entry, "the repository"),
-        };
-        self.warn_of_other_type(entry, choices);
-        Ok(match place {
-            // As for any cached model, a newer commit is no reason to download it again.
-            Place::Hub { ref entry, .. } if choice::is_gguf(entry) => self.cached_at(entry).map_or(place, Place::Cache),
-            other => other,
-        })
+        match &place {
+            Place::Cache(cached) if !cached.snapshot.knows_all_files() => {
+                self.warn_of_other_type(&cached.entry, "the cache")
+            }
+            Place::Cache(cached) => self.warn_of_other_type(&cached.entry, "the repository"),
+            Place::Hub { entry, .. } => self.warn_of_other_type(entry, "the repository"),
+        }
+        Ok(place)
     }
 
     fn among(&self, listing: Listing) -> Result<Place> {
-        let entry = self.entry(&listing.files)?.into();
+        let hub = self.hub();
+        let entry = self.entry(&listing)?;
+        if hub.snapshot_of(&listing.commit).is_some() {
+            hub.remember(&listing);
+        }
+        // As for any cached model, a newer commit is no reason to download it again.
+        if choice::is_gguf(&entry)
+            && let Some(snapshot) = hub.snapshot()
+            && let Some(cached) = Cached::open(snapshot, &entry)?
+        {
+            return Ok(Place::Cache(cached));
+        }
         Ok(Place::Hub { listing, entry })
     }
 
     /// Whether the repository can hold nothing that the name would mean instead.
     fn is_certain(&self, cached: &Cached) -> bool {
         match cached.spec.format {
-            Format::Safetensors => cached.path.with_file_name(CONFIG).exists(),
-            Format::Gguf => choice::is_named_by(&cached.entry, self.tag.as_deref().unwrap_or(DEFAULT_TAG)),
+            Format::Safetensors => cached.snapshot.has(CONFIG),
+            Format::Gguf => meaning::is_certain(&cached.snapshot, &cached.entry, self.tag.as_deref()),
             Format::Config => false,
         }
     }
 
-    fn entry<'a>(&self, files: &'a [String]) -> Result<&'a str> {
-        // Ollama calls the default `latest`.
-        let tag = self.tag.as_deref().filter(|tag| !tag.eq_ignore_ascii_case("latest"));
-        entry_file(&self.repository, files, tag).or_else(|error| match tag {
-            None => choice::nearest_to_default(files).ok_or(error),
-            Some(_) => Err(error),
-        })
+    fn entry(&self, listing: &Listing) -> Result<String> {
+        meaning::in_repository(&self.repository, &listing.files, self.tag.as_deref()).map(String::from)
     }
 
-    fn cached(&self) -> Option<Box<Cached>> {
-        self.cached_at(self.entry(&self.hub().cached_files()?).ok()?)
+    fn cached(&self) -> Result<Option<Box<Cached>>> {
+        let Some(snapshot) = self.hub().snapshot() else { return Ok(None) };
+        let Some(entry) = meaning::in_cache(&snapshot, self.tag.as_deref()) else { return Ok(None) };
+        // With no network, a checkpoint's config is enough for the commands that need no weights.
+        let entry = if choice::is_gguf(&entry) || snapshot.has(&entry) { &entry } else { CONFIG };
+        Cached::open(snapshot, entry)
     }
 
-    fn cached_at(&self, entry: &str) -> Option<Box<Cached>> {
-        let path = self.hub().snapshot().filter(|_| stays_inside(entry))?.join(entry);
-        let spec = open::at(&Opener::default(), &Location::Path(path.clone())).ok()?;
-        Some(Box::new(Cached { entry: entry.into(), path, spec }))
+    /// Tells someone who cannot reach the hub what of this repository would run without it.
+    fn with_cached_names(&self, error: Error) -> Error {
+        match (error, self.hub().cached().as_ref().and_then(collection::names_of_models)) {
+            (Error::Network { url, cause }, Some(names)) => {
+                Error::Network { url, cause: format!("{cause}; the cache has {names}") }
+            }
+            (error, _) => error,
+        }
     }
 }
 

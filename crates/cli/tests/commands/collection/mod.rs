@@ -1,66 +1,18 @@
 //! `pull`, `list` and `rm`.
 
+mod damage;
+mod machine;
+mod names;
+#[cfg(unix)]
+mod shared_blobs;
+
 use std::fs;
-use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
-use tare_tests::fixtures;
 use tare_tests::hub::{COMMIT, Hub, REPOSITORY};
-use tempfile::{TempDir, tempdir};
 
+use self::machine::{LATER, Machine, assert_refused, gguf};
 use crate::hub::with;
-use crate::{Ran, name};
-
-const LATER: &str = "fedcba9876543210fedcba9876543210fedcba98";
-
-struct Machine {
-    hub: Hub,
-    home: TempDir,
-}
-
-fn gguf(fixture: &str) -> Vec<u8> {
-    fs::read(fixtures().join(fixture).join("model.gguf")).unwrap()
-}
-
-fn files(folder: &Path) -> Vec<PathBuf> {
-    let entries = folder.read_dir().into_iter().flatten().map(|entry| entry.unwrap().path());
-    entries.flat_map(|path| if path.symlink_metadata().unwrap().is_dir() { files(&path) } else { vec![path] }).collect()
-}
-
-impl Machine {
-    fn of(hub: Hub) -> Self {
-        Self { hub, home: tempdir().unwrap() }
-    }
-
-    fn of_two_ggufs() -> Self {
-        Self::of(Hub::new([("m-Q4_K_M.gguf", gguf("dense")), ("m-Q8_0.gguf", gguf("qwen2"))]))
-    }
-
-    fn run(&self, arguments: &[&str]) -> Ran {
-        with(&self.hub, &self.home, &[("OLLAMA_MODELS", name(&self.home.path().join("ollama")))], arguments)
-    }
-
-    #[track_caller]
-    fn json(&self, arguments: &[&str]) -> Value {
-        let ran = self.run(&[arguments, &["--json"]].concat());
-        assert_eq!(ran.status, Some(0), "{ran:?}");
-        serde_json::from_str(&ran.stdout).unwrap()
-    }
-
-    fn listed(&self) -> Vec<String> {
-        self.json(&["list"]).as_array().unwrap().iter().map(|row| row["model"].as_str().unwrap().into()).collect()
-    }
-
-    fn repository(&self) -> PathBuf {
-        self.home.path().join(".cache/huggingface/hub/models--owner--model")
-    }
-
-    /// What the repository's files take, by the file system's count.
-    fn stored_bytes(&self) -> u64 {
-        let all = files(&self.repository()).into_iter().filter(|path| !path.parent().unwrap().ends_with("refs"));
-        all.map(|path| path.symlink_metadata().unwrap()).filter(|it| it.is_file()).map(|it| it.len()).sum()
-    }
-}
 
 #[test]
 fn pull_says_the_size_and_the_fit_first_and_fetches_once() {
@@ -86,15 +38,36 @@ fn pull_updates_one_model_and_keeps_the_repositorys_others() {
     let updated = machine.json(&["pull", REPOSITORY]);
     assert_eq!(fs::read(updated["path"].as_str().unwrap()).unwrap(), gguf("yarn"));
     let earlier = format!("owner/model@{COMMIT}:Q4_K_M");
-    // With no symbolic links, the file that both commits have is listed under each.
-    let twin = Vec::from_iter(cfg!(windows).then(|| format!("owner/model@{COMMIT}:Q8_0")));
-    let latest = ["owner/model:Q4_K_M", "owner/model:Q8_0"].map(String::from);
-    assert_eq!(machine.listed(), [&latest, std::slice::from_ref(&earlier), &twin].concat());
+    let latest = ["owner/model:Q4_K_M", "owner/model:Q8_0"];
+    assert_eq!(machine.listed(), [latest[0], latest[1], &earlier]);
 
     assert_eq!(machine.json(&["rm", &earlier, "--yes"])["freed_bytes"], gguf("dense").len());
-    assert_eq!(machine.listed(), [&latest[..], &twin].concat());
-    let offline = with(&machine.hub, &machine.home, &[("HF_HUB_OFFLINE", "1")], &["kv", "owner/model:Q8_0", "a"]);
+    assert_eq!(machine.listed(), latest);
+    let offline = machine.offline(&["kv", "owner/model:Q8_0", "a"]);
     assert_eq!(offline.status, Some(0), "{offline:?}");
+}
+
+#[test]
+fn without_symbolic_links_a_file_of_two_commits_counts_once() {
+    let machine = Machine::of_two_ggufs();
+    let pull = |model| with(&machine.hub, &machine.home, &[("HF_HUB_DISABLE_SYMLINKS", "1")], &["pull", model]);
+    assert_eq!(pull("owner/model:Q8_0").status, Some(0));
+    machine.hub.state().push(LATER, "m-Q4_K_M.gguf", gguf("yarn"));
+    assert_eq!(pull(REPOSITORY).status, Some(0));
+    assert_eq!(machine.listed(), ["owner/model:Q4_K_M", "owner/model:Q8_0"]);
+    let of_one_commit = machine.run(&["rm", &format!("owner/model@{COMMIT}:Q8_0")]);
+    assert!(of_one_commit.stderr.contains("frees 0 B"), "{of_one_commit:?}");
+    assert_eq!(machine.json(&["rm", "owner/model:Q8_0", "--yes"])["freed_bytes"], gguf("qwen2").len());
+}
+
+#[test]
+fn turning_symbolic_links_off_takes_no_blob_from_another_commit() {
+    let machine = Machine::of_two_ggufs();
+    machine.json(&["pull", REPOSITORY]);
+    machine.hub.state().push(LATER, "README.md", b"new".to_vec());
+    let ran = with(&machine.hub, &machine.home, &[("HF_HUB_DISABLE_SYMLINKS", "1")], &["pull", REPOSITORY]);
+    assert_eq!(ran.status, Some(0), "{ran:?}");
+    assert_eq!(fs::read(machine.snapshot().join("m-Q4_K_M.gguf")).unwrap(), gguf("dense"));
 }
 
 #[test]
@@ -125,6 +98,35 @@ fn list_has_ollamas_models_and_says_what_does_not_run() {
 
     let refused = machine.run(&["rm", "ollama:tiny:1b", "--yes"]);
     assert!(refused.status == Some(2) && refused.stderr.contains("ollama rm"), "{refused:?}");
+}
+
+#[test]
+fn an_unfinished_download_is_listed_and_removed_beside_a_whole_model() {
+    let machine = Machine::of_two_ggufs();
+    machine.json(&["pull", REPOSITORY]);
+    let cut_at = gguf("qwen2").len() - 1;
+    machine.hub.state().cut_at = Some(cut_at);
+    assert_refused(&machine.run(&["pull", "owner/model:Q8_0"]), &["resume"]);
+    let row = machine.json(&["list"])[1].take();
+    assert_eq!(json!([row["model"], row["bytes"], row["runs"]]), json!(["owner/model:Q8_0", cut_at, false]));
+    assert_eq!(machine.json(&["rm", "owner/model:Q8_0", "--yes"])["freed_bytes"], cut_at);
+    assert_eq!(machine.stored_bytes(), gguf("dense").len() as u64);
+}
+
+#[test]
+fn the_model_card_goes_with_the_last_model_unless_other_weights_stay() {
+    for (other, listed) in [("LICENSE", &[][..]), ("model.onnx", &[REPOSITORY])] {
+        let machine = Machine::of_two_ggufs();
+        machine.json(&["pull", REPOSITORY]);
+        machine.json(&["pull", "owner/model:Q8_0"]);
+        for file in ["README.md", other] {
+            fs::write(machine.snapshot().join(file), "text").unwrap();
+        }
+        machine.json(&["rm", "owner/model:Q8_0", "--yes"]);
+        assert!(machine.snapshot().join("README.md").exists());
+        machine.json(&["rm", REPOSITORY, "--yes"]);
+        assert_eq!(machine.listed(), listed);
+    }
 }
 
 #[test]
@@ -173,5 +175,5 @@ fn rm_leaves_a_shared_blob_and_whatever_lies_outside_the_cache() {
     machine.run(&["rm", "owner/model:Q6_K", "--yes"]);
     assert_eq!(fs::read(snapshot.join("m-Q4_K_M.gguf")).unwrap(), gguf("dense"));
     machine.json(&["rm", "owner/model:Q4_K_M", "--yes"]);
-    assert_eq!(files(&own).len(), 2);
+    assert_eq!(machine::files(&own).len(), 2);
 }
