@@ -1,13 +1,18 @@
-//! Writes GGUF headers, sound or broken, over sparse data.
+//! Writes GGUF headers, sound or broken, over sparse data, and rewrites whole files as other converters write them.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
+
+use tare_files::gguf::header;
+use tare_files::{Location, Opener};
+use tare_formats::Spec;
 
 pub const F32: u32 = 0;
 pub const Q8_0: u32 = 8;
 pub const Q4_K: u32 = 12;
 pub const IQ4_NL: u32 = 20;
+pub const BF16: u32 = 30;
 
 #[derive(Clone)]
 pub struct Gguf {
@@ -15,8 +20,17 @@ pub struct Gguf {
     pairs: Vec<(String, u32, Vec<u8>)>,
     /// Name, shape with rows first, type id, offset.
     pub tensors: Vec<(String, Vec<u64>, u32, u64)>,
+    /// The start of the data. The rest is zeros.
+    data: Vec<u8>,
     data_bytes: u64,
     alignment: u64,
+}
+
+/// A tensor that has been taken out of a file.
+pub struct Taken {
+    pub shape: Vec<u64>,
+    pub kind: u32,
+    pub bytes: Vec<u8>,
 }
 
 pub fn string(text: &str) -> Vec<u8> {
@@ -25,11 +39,57 @@ pub fn string(text: &str) -> Vec<u8> {
 
 impl Default for Gguf {
     fn default() -> Self {
-        Self { pairs: Vec::new(), tensors: Vec::new(), data_bytes: 0, alignment: 32 }
+        Self { pairs: Vec::new(), tensors: Vec::new(), data: Vec::new(), data_bytes: 0, alignment: 32 }
     }
 }
 
 impl Gguf {
+    /// All of a sound file.
+    pub fn read(path: &Path) -> Self {
+        let file = fs::read(path).unwrap();
+        let mut stream = Opener::default().open(&Location::Path(path.into())).unwrap();
+        let header = header::parse(&mut stream, None).unwrap();
+        let pairs = header.metadata.keys().zip(header.spans).map(|(key, span)| {
+            let (kind, value) = file[span][string(key).len()..].split_first_chunk().unwrap();
+            (key.clone(), u32::from_le_bytes(*kind), value.to_vec())
+        });
+        let tensors = header.entries.into_iter().map(|entry| (entry.name, entry.shape, entry.type_id, entry.offset));
+        let data = file[Spec::open(path).unwrap().files[0].header_bytes as usize..].to_vec();
+        let data_bytes = (data.len() as u64).next_multiple_of(32);
+        Self { pairs: pairs.collect(), tensors: tensors.collect(), data, data_bytes, alignment: 32 }
+    }
+
+    /// Changes a part of each tensor's name.
+    pub fn renamed(mut self, old: &str, new: &str) -> Self {
+        assert!(self.tensors.iter().any(|(name, ..)| name.contains(old)), "no tensor has {old}");
+        self.tensors.iter_mut().for_each(|(name, ..)| *name = name.replace(old, new));
+        self
+    }
+
+    /// With the keys under the new name too.
+    pub fn of_architecture(mut self, old: &str, new: &str) -> Self {
+        for (key, ..) in &mut self.pairs {
+            if let Some(rest) = key.strip_prefix(&format!("{old}.")) {
+                *key = format!("{new}.{rest}");
+            }
+        }
+        self.text("general.architecture", new)
+    }
+
+    /// Takes out a tensor of floats.
+    pub fn take(&mut self, name: &str) -> Option<Taken> {
+        let index = self.tensors.iter().position(|(known, ..)| known == name)?;
+        let (_, shape, kind, offset) = self.tensors.remove(index);
+        let length = shape.iter().product::<u64>() * if kind == F32 { 4 } else { 2 };
+        Some(Taken { shape, kind, bytes: self.data[offset as usize..][..length as usize].to_vec() })
+    }
+
+    pub fn put(mut self, name: &str, Taken { shape, kind, bytes }: Taken) -> Self {
+        self.data.resize(self.data_bytes as usize, 0);
+        self.data.extend(&bytes);
+        self.tensor(name, &shape, kind, bytes.len() as u64)
+    }
+
     /// The metadata of a model with hidden size 64, four heads of 32, two KV heads and a feed-forward of 96.
     pub fn model(architecture: &str, layers: u32) -> Self {
         let numbers = [
@@ -100,6 +160,15 @@ impl Gguf {
         self.raw(key, 9, head.into_iter().chain(values.iter().flat_map(|value| string(value))).collect())
     }
 
+    pub fn flag(self, key: &str, value: bool) -> Self {
+        self.raw(key, 7, vec![value.into()])
+    }
+
+    pub fn numbers(self, key: &str, values: &[u32]) -> Self {
+        let head = [&4u32.to_le_bytes()[..], &(values.len() as u64).to_le_bytes()].concat();
+        self.raw(key, 9, head.into_iter().chain(values.iter().flat_map(|value| value.to_le_bytes())).collect())
+    }
+
     /// Call this before adding tensors.
     pub fn aligned(self, alignment: u32) -> Self {
         Self { alignment: alignment.into(), ..self }.number("general.alignment", alignment)
@@ -136,15 +205,16 @@ impl Gguf {
         bytes
     }
 
-    /// The whole file, with zeros for data.
+    /// The whole file.
     pub fn bytes(&self) -> Vec<u8> {
-        [self.header(), vec![0; self.data_bytes as usize]].concat()
+        [self.header(), self.data.clone(), vec![0; self.data_bytes as usize - self.data.len()]].concat()
     }
 
     pub fn write(&self, folder: impl AsRef<Path>, name: &str) -> PathBuf {
         let (path, header) = (folder.as_ref().join(name), self.header());
         let mut file = File::create(&path).unwrap();
         file.write_all(&header).unwrap();
+        file.write_all(&self.data).unwrap();
         file.set_len(header.len() as u64 + self.data_bytes).unwrap();
         path
     }

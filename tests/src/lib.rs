@@ -3,6 +3,7 @@
 pub mod experts;
 pub mod gguf;
 pub mod hub;
+pub mod ollama;
 pub mod planted;
 pub mod tolerance;
 

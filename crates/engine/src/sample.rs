@@ -53,11 +53,13 @@ impl From<&SamplingDefaults> for Sampling {
         let gives_settings = model.temperature.or(model.top_p).or(model.min_p).is_some() || model.top_k.is_some();
         Self {
             repetition_penalty: model.repetition_penalty.unwrap_or(1.0),
+            presence_penalty: model.presence_penalty.unwrap_or(0.0),
+            frequency_penalty: model.frequency_penalty.unwrap_or(0.0),
             temperature: if model.do_sample.unwrap_or(gives_settings) { model.temperature.unwrap_or(1.0) } else { 0.0 },
             top_k: model.top_k.unwrap_or(0),
             top_p: model.top_p.unwrap_or(1.0),
             min_p: model.min_p.unwrap_or(0.0),
-            ..Self::default()
+            seed: model.seed,
         }
     }
 }

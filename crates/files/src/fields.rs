@@ -1,5 +1,8 @@
 //! Typed, range-checked access to a config's or a GGUF's key-value pairs.
 
+use std::cell::RefCell;
+use std::collections::HashSet;
+
 use serde_json::{Map, Value};
 use tare_hub::{Error, Result};
 
@@ -10,15 +13,22 @@ pub struct Fields<'a> {
     pub map: &'a Map<String, Value>,
     /// Put before every key: a GGUF's `qwen3.`.
     pub prefix: &'a str,
+    /// Gains each key that is looked up, with its prefix. The keys that are left are those that no reader knows.
+    pub looked_up: Option<&'a RefCell<HashSet<String>>>,
 }
 
 impl<'a> Fields<'a> {
     pub fn new(file: &'a str, map: &'a Map<String, Value>) -> Self {
-        Self { file, map, prefix: "" }
+        Self { file, map, prefix: "", looked_up: None }
     }
 
     pub fn get(&self, key: &str) -> Option<&'a Value> {
-        self.map.get(&format!("{}{key}", self.prefix)).filter(|value| !value.is_null())
+        let key = format!("{}{key}", self.prefix);
+        let value = self.map.get(&key).filter(|value| !value.is_null());
+        if let Some(looked_up) = self.looked_up {
+            looked_up.borrow_mut().insert(key);
+        }
+        value
     }
 
     pub fn wrong(&self, key: &str, wanted: &str) -> Error {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use tare_files::gguf::ALIGNMENT;
 use tare_files::{Error, Result, Role, Stored};
-use tare_models::{Change, Description, Export, Origin, Rope, RopeScaling, Weight, names};
+use tare_models::{Change, Description, Export, Origin, Pooling, Rope, RopeScaling, Weight, names};
 use tare_quant::BlockType;
 
 use crate::gguf::export::{self, Target};
@@ -52,7 +52,11 @@ impl Conversion {
         });
         let traits = Traits::of(&model.shape);
         let typed = |tensor| Target { kind: mix.type_of(&tensor, traits), tensor };
-        let targets: Vec<Target> = Description::new(model.family, shape).used_weights().cloned().map(typed).collect();
+        let mut targets = Vec::from_iter(Description::new(model.family, shape).used_weights().cloned().map(typed));
+        if model.shape.pooling == Some(Pooling::Rank) {
+            let tensor = Weight::new(names::RANK_HEAD.into(), String::new(), vec![2, model.shape.hidden as u64]);
+            targets.push(Target { tensor, kind: BlockType::F32 });
+        }
         let header = export::header(spec, export.as_ref(), mix, text, &targets)?;
         Ok(Self { spec: spec.clone(), header, targets, source: model, export, divisors })
     }

@@ -18,10 +18,12 @@ mod random;
 mod released;
 mod reshaped;
 mod runnable;
+mod sampling;
 mod source;
 mod spec;
 mod table;
 mod text;
+mod unapplied;
 mod weights;
 mod woven;
 
@@ -31,6 +33,7 @@ pub use hub_model::{HubModel, Latest};
 pub use mix::Mix;
 #[allow(deprecated)]
 pub use released::{Blueprint, DecoderShape, Expected, Family, Part, Slot};
+pub use sampling::SamplingDefaults;
 pub use source::Source;
 pub use spec::{Format, Spec};
 #[doc(hidden)]
@@ -42,5 +45,5 @@ pub use tare_files::{
 };
 pub use tare_hub::{Error, HubSettings, Progress, Result, printable};
 pub use tare_models::{FeedForward, Layer, Mixer, Rope, RopeScaling};
-pub use text::{SamplingDefaults, TextAssets, TokenizerSource};
+pub use text::{TextAssets, TokenizerSource};
 pub use weights::Weights;

@@ -1,19 +1,78 @@
-//! Finds a model's GGUF in Ollama's store.
+//! Finds a model in Ollama's store: its GGUF, and the settings that are kept beside it.
 
 use std::collections::BTreeMap;
 use std::env;
 use std::path::PathBuf;
 
-use tare_files::{Location, Opener};
+use serde_json::{Map, Value, json};
+use tare_files::{Fields, Location, Opener, read_text};
 use tare_hub::{Error, Result, files_under, optional, stays_inside};
 
-const MODEL_LAYER: &str = "application/vnd.ollama.image.model";
+/// A layer's `mediaType` is this and its kind.
+const LAYER_TYPE: &str = "application/vnd.ollama.image.";
 /// What a name with no, one and two slashes leaves out.
 const DEFAULTS: [&str; 3] = ["registry.ollama.ai/library/", "registry.ollama.ai/", ""];
 
 pub(crate) struct Files {
     pub manifest: PathBuf,
     pub model: PathBuf,
+    /// The blob of each layer, by the layer's kind.
+    pub blobs: BTreeMap<String, PathBuf>,
+}
+
+/// The layers that change what the model says. Its template is in Go's language, and is not read.
+#[derive(Debug, Default)]
+pub(crate) struct Layers {
+    pub has_adapter: bool,
+    parameters_file: String,
+    parameters: Map<String, Value>,
+    system: String,
+    /// Turns that come before every conversation.
+    messages: Vec<Value>,
+}
+
+impl Files {
+    pub fn layers(&self) -> Result<Layers> {
+        let mut layers = Layers { has_adapter: self.blobs.contains_key("adapter"), ..Layers::default() };
+        if let Some(blob) = self.blobs.get("params") {
+            layers.parameters_file = blob.display().to_string();
+            layers.parameters = Opener::default().open(&Location::Path(blob.clone()))?.json()?;
+        }
+        if let Some(blob) = self.blobs.get("system") {
+            layers.system = read_text(blob)?;
+        }
+        if let Some(blob) = self.blobs.get("messages") {
+            let invalid = |cause| Error::invalid(blob.display(), format!("not a list of messages: {cause}"));
+            layers.messages = serde_json::from_str(&read_text(blob)?).map_err(invalid)?;
+        }
+        Ok(layers)
+    }
+}
+
+impl Layers {
+    pub fn parameters(&self) -> Fields<'_> {
+        Fields::new(&self.parameters_file, &self.parameters)
+    }
+
+    /// Jinja that goes before a chat template. It gives the store's system prompt to a conversation that has none, and
+    /// puts the store's turns before the conversation's own.
+    pub fn template_opening(&self) -> String {
+        if self.system.is_empty() && self.messages.is_empty() {
+            return String::new();
+        }
+        let literal = |role: &Value, content: &Value| json!({"role": role, "content": content});
+        let system =
+            if self.system.is_empty() { json!([]) } else { json!([{"role": "system", "content": self.system}]) };
+        let turns: Value = self.messages.iter().map(|turn| literal(&turn["role"], &turn["content"])).collect();
+        // It names no other role, since a template that does is taken to know that role.
+        format!(
+            "{{%- if messages[0].role in ['user', 'assistant', 'tool'] %}}\
+             {{%- set messages = ({system} + {turns} + messages) | list %}}\
+             {{%- else %}}\
+             {{%- set messages = ([messages[0]] + {turns} + (messages[1:] | list)) | list %}}\
+             {{%- endif %}}\n"
+        )
+    }
 }
 
 /// `name` is `[[host/]namespace/]model[:tag]`.
@@ -31,10 +90,16 @@ pub(crate) fn find(name: &str) -> Result<Files> {
         let Some(stream) = optional(Opener::default().open(&manifest))? else { continue };
         let fields = stream.json()?;
         let layers = fields.get("layers").and_then(|layers| layers.as_array());
-        let layer = layers.into_iter().flatten().find(|layer| layer["mediaType"] == MODEL_LAYER);
-        let blob = layer.and_then(|layer| layer["digest"].as_str()).map(|digest| digest.replace(':', "-"));
-        return match blob.filter(|blob| blob.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')) {
-            Some(blob) => Ok(Files { manifest: manifest.local()?.into(), model: store.join("blobs").join(blob) }),
+        let blob_of = |layer: &Value| {
+            let kind = layer["mediaType"].as_str()?.strip_prefix(LAYER_TYPE)?;
+            let blob = layer["digest"].as_str()?.replace(':', "-");
+            let is_a_name = blob.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+            is_a_name.then(|| (kind.to_owned(), store.join("blobs").join(blob)))
+        };
+        // Of two layers of one kind, the first is kept.
+        let blobs: BTreeMap<_, _> = layers.into_iter().flatten().rev().filter_map(blob_of).collect();
+        return match blobs.get("model").cloned() {
+            Some(model) => Ok(Files { manifest: manifest.local()?.into(), model, blobs }),
             None => Err(Error::invalid(manifest, "the manifest has no model layer with a valid digest")),
         };
     }

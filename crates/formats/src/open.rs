@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use tare_files::gguf::Gguf;
 use tare_files::{Content, Location, Opener, Result, safetensors};
+use tare_models::families;
 
 use crate::spec::{Format, Spec};
 use crate::text::TextAssets;
@@ -33,10 +34,19 @@ impl Spec {
     /// Reads the tokenizer, the chat template and the sampling defaults. `None` where the model has no tokenizer,
     /// or is not on this machine.
     pub fn text(&self) -> Result<Option<TextAssets>> {
-        match self.files.first().map(|file| &file.location).filter(|location| location.local().is_ok()) {
-            Some(first) if self.format == Format::Gguf => gguf::text_assets(first),
-            Some(_) => checkpoint::text_assets(Path::new(&self.origin)),
-            None => Ok(None),
+        let assets = match self.files.first().map(|file| &file.location).filter(|location| location.local().is_ok()) {
+            Some(first) if self.format == Format::Gguf => gguf::text_assets(first, self.ollama.as_deref())?,
+            Some(_) => checkpoint::text_assets(Path::new(&self.origin))?,
+            None => None,
+        };
+        let Some(mut assets) = assets else { return Ok(None) };
+        let is_gpt_oss = self.description().is_some_and(|model| model.family.is(&families::gpt_oss::FAMILY));
+        if is_gpt_oss && assets.chat_template.is_none() {
+            assets.chat_template = Some(families::gpt_oss::HARMONY_TEMPLATE.into());
         }
+        if let (Some(layers), Some(template)) = (&self.ollama, &mut assets.chat_template) {
+            template.insert_str(0, &layers.template_opening());
+        }
+        Ok(Some(assets))
     }
 }

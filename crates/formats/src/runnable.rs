@@ -23,6 +23,11 @@ impl Spec {
         self.description().is_some_and(|model| model.shape.embeds)
     }
 
+    /// Whether its only head is a reranker's. A reranker that keeps a language model's head does not count.
+    pub fn ranks(&self) -> bool {
+        self.description().is_some_and(|model| model.shape.pooling == Some(Pooling::Rank))
+    }
+
     /// The same as [`Self::check_runs`], for one who wants text or logits of it.
     pub fn check_generates(&self) -> Result<()> {
         self.check_runs()?;

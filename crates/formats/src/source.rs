@@ -1,6 +1,7 @@
 //! The ways to name a model.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use tare_files::safetensors::INDEX;
 use tare_files::{Location, Opener};
@@ -66,7 +67,8 @@ impl Source {
                 _ => path.clone(),
             },
             Self::Hub(model) => model.fetch(progress)?,
-            Self::Ollama(name) => ollama::find(name)?.model,
+            // Its settings are in the store, so the path of its weights would not do.
+            Self::Ollama(name) => return ollama::find(name).map(|_| self.clone()),
             Self::Url(url) => Location::Url(url.clone()).local()?.into(),
         };
         Ok(Self::Local { path, name: Some(self.name()) })
@@ -78,7 +80,10 @@ impl Source {
         let mut paths = match self {
             Self::Url(_) => return Ok(Vec::new()),
             Self::Hub(model) => return Ok(model.hub().files_at_hand()),
-            Self::Ollama(name) => vec![ollama::find(name)?.manifest],
+            Self::Ollama(name) => {
+                let files = ollama::find(name)?;
+                files.blobs.into_values().chain([files.manifest]).collect()
+            }
             Self::Local { .. } => Vec::new(),
         };
         let spec = Spec::read(self)?;
@@ -115,7 +120,7 @@ impl Spec {
         };
         let mut spec = match source {
             Source::Local { path, .. } => open::at(&opener, &entry_of(path)?),
-            Source::Ollama(name) => open::at(&opener, &Location::Path(ollama::find(name)?.model)),
+            Source::Ollama(name) => in_ollama(&opener, name),
             Source::Url(url) => open::at(&opener, &Location::Url(url.clone())),
             Source::Hub(model) => model.read(&opener),
         }?;
@@ -128,6 +133,17 @@ impl Spec {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::read(&Source::Local { path: path.as_ref().into(), name: None })
     }
+}
+
+fn in_ollama(opener: &Opener, name: &str) -> Result<Spec> {
+    let files = ollama::find(name)?;
+    let mut spec = open::at(opener, &Location::Path(files.model.clone()))?;
+    let layers = files.layers()?;
+    if layers.has_adapter {
+        spec.refuse("Ollama's store gives it a LoRA adapter, which tare does not apply".into());
+    }
+    spec.ollama = Some(Arc::new(layers));
+    Ok(spec)
 }
 
 /// The file to start from, for a model given as a file or as a folder.

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use tare_files::{Error, ModelFile, Result, Role, Tensor, limits};
-use tare_models::Description;
+use tare_models::{Description, names};
 
+use crate::ollama::Layers;
 #[allow(deprecated)]
 use crate::released::Blueprint;
 
@@ -48,6 +49,8 @@ pub struct Spec {
     pub tokenizer_size: Option<(u64, u64)>,
     /// Bytes that came over the network to read this.
     pub fetched_bytes: u64,
+    /// What Ollama's store keeps beside the GGUF, for a model that is named there.
+    pub(crate) ollama: Option<Arc<Layers>>,
     by_name: Arc<HashMap<String, usize>>,
     description: Option<Arc<Description>>,
 }
@@ -69,6 +72,7 @@ impl Spec {
             quantization: None,
             tokenizer_size: None,
             fetched_bytes: 0,
+            ollama: None,
             by_name: Arc::default(),
             description: None,
         };
@@ -89,6 +93,11 @@ impl Spec {
                 return invalid(format!("with tensor `{}` the model is past the limit of 2^56 values", tensor.name));
             }
         }
+        for (index, tensor) in tensors.iter().enumerate() {
+            if let Some(usual) = names::usual_name(&self.architecture, &tensor.name) {
+                by_name.entry(usual).or_insert(index);
+            }
+        }
         (self.tensors, self.by_name) = (tensors.into(), Arc::new(by_name));
         Ok(())
     }
@@ -106,6 +115,14 @@ impl Spec {
         }
         self.blueprint = Some(Blueprint::of(&model));
         self.description = Some(Arc::new(model));
+    }
+
+    /// Keeps the model from running. It can still be counted.
+    pub(crate) fn refuse(&mut self, cause: String) {
+        let Some(model) = self.description() else { return };
+        let mut shape = model.shape.clone();
+        shape.obstacles.push(cause);
+        self.describe(Description::new(model.family, shape));
     }
 
     /// `None` where the headers do not describe a transformer in the usual keys.
@@ -138,6 +155,7 @@ impl Spec {
         self.description()?.shape.window_tokens
     }
 
+    /// One that Ollama's converter named in its own way is also found by llama.cpp's name.
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
         self.tensors.get(*self.by_name.get(name)?)
     }

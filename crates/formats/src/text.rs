@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use tare_files::{Error, Fields, Result};
+use crate::sampling::SamplingDefaults;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TextAssets {
@@ -15,6 +15,8 @@ pub struct TextAssets {
     /// Ids that end a reply. A checkpoint may name one more by its text alone, in `eos_token`.
     pub end_tokens: Vec<u32>,
     pub sampling: SamplingDefaults,
+    /// Texts that end a reply whose request names none.
+    pub stop: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -33,33 +35,6 @@ pub enum TokenizerSource {
         kinds: Vec<i32>,
         merges: Vec<String>,
     },
-}
-
-/// The settings that the model's authors recommend.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct SamplingDefaults {
-    pub temperature: Option<f32>,
-    pub top_p: Option<f32>,
-    pub min_p: Option<f32>,
-    pub repetition_penalty: Option<f32>,
-    pub top_k: Option<usize>,
-    pub do_sample: Option<bool>,
-}
-
-impl SamplingDefaults {
-    /// The two formats differ in two key names.
-    pub(crate) fn read(keys: Fields, temperature: &str, penalty: &str) -> Result<Self> {
-        let number = |key| Ok::<_, Error>(keys.number(key)?.map(|value| value as f32));
-        Ok(Self {
-            temperature: number(temperature)?,
-            top_p: number("top_p")?,
-            min_p: number("min_p")?,
-            repetition_penalty: number(penalty)?,
-            // Both 0 and -1 are written for "off".
-            top_k: keys.number("top_k")?.map(|top_k| top_k.max(0.0) as usize),
-            do_sample: keys.flag("do_sample")?,
-        })
-    }
 }
 
 pub(crate) fn distinct_ids(ids: Vec<usize>) -> Vec<u32> {

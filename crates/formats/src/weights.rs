@@ -128,8 +128,20 @@ impl Weights {
         }
         let absent = || Error::invalid(&spec.origin, format!("tensor `{}` is missing", spec.name_of(weight, expert)));
         let share = spec.share(weight, expert).ok_or_else(absent)?;
+        if weight.shape.len() == 1 && matches!(share.packing, Packing::Merged(_)) {
+            return self.merged_bias(&share, weight.values());
+        }
         let scales = spec.scales(&share)?.map(|scales| self.part(scales)).transpose()?;
         Ok(self.part(share)?.with_scales(scales))
+    }
+
+    /// A bias that lies end to end with others. Its share counts values, where a matrix's counts rows.
+    fn merged_bias(&self, share: &Share, values: u64) -> Result<Stored> {
+        let all = share.tensor;
+        let unaligned = || Error::unsupported(&self.spec.origin, format!("tensor `{}` is {}", all.name, all.kind));
+        let skipped = all.kind.block().and_then(|kind| kind.checked_bytes(share.rows.start)).ok_or_else(unaligned)?;
+        let own = Tensor { shape: vec![values], offset: all.offset + skipped, ..all.clone() };
+        self.part(Share { tensor: &own, rows: 0..1, packing: Packing::Whole })
     }
 
     /// A weight of a model that runs, whose role is [`Role::Lookup`].

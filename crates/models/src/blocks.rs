@@ -2,8 +2,15 @@
 
 use crate::names::{self, Name};
 use crate::program::{Router, Value};
-use crate::shape::FeedForward;
+use crate::shape::{FeedForward, Heads};
 use crate::writer::Writer;
+
+/// A layer's queries, keys and values.
+pub fn attention_inputs(p: &Writer, x: Value, heads: Heads) -> [Value; 3] {
+    let parts =
+        [(names::QUERY, heads.query_width()), (names::KEY, heads.key_width()), (names::VALUE, heads.value_width())];
+    p.linears(x, parts, names::QKV, p.shape.biases.qkv)
+}
 
 /// A gated feed-forward, or experts that are each one.
 pub fn feed_forward(p: &Writer, x: Value, kind: FeedForward) -> Value {

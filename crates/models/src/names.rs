@@ -51,6 +51,22 @@ pub const NGRAM_TABLE: Name = Name("per_layer_token_embd.weight", "ple.ple_embed
 pub const INDEX_QUERY: Name = Name("indexer.q_proj.weight", "self_attn.indexer.index_qk_proj.weight");
 pub const INDEX_KEY: Name = Name("indexer.k_proj.weight", INDEX_QUERY.1);
 
+/// Tensors that Ollama's converter has named in its own way: in which architectures, how it ends the name, and how
+/// llama.cpp's does.
+const OLLAMA_NAMES: [(&[&str], &str, &str); 5] = [
+    (&["qwen35", "qwen35moe", "qwen3next"], ".ssm_dt", ".ssm_dt.bias"),
+    (&["gptoss", "gpt-oss"], ".attn_out.weight", ".attn_output.weight"),
+    (&["gptoss", "gpt-oss"], ".attn_out.bias", ".attn_output.bias"),
+    (&["gptoss", "gpt-oss"], ".attn_sinks", ".attn_sinks.weight"),
+    (&["gptoss", "gpt-oss"], ".ffn_norm.weight", ".post_attention_norm.weight"),
+];
+
+/// llama.cpp's name for a tensor that has one of Ollama's.
+pub fn usual_name(architecture: &str, name: &str) -> Option<String> {
+    let mut endings = OLLAMA_NAMES.iter().filter(|(architectures, ..)| architectures.contains(&architecture));
+    endings.find_map(|(_, ollamas, usual)| Some(format!("{}{usual}", name.strip_suffix(ollamas)?)))
+}
+
 impl Name {
     pub fn in_gguf(self, layer: Option<usize>) -> String {
         layer.map_or(self.0.into(), |layer| format!("blk.{layer}.{}", self.0))

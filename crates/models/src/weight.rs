@@ -28,7 +28,7 @@ pub enum Change {
     NegatedExp,
 }
 
-/// A matrix's place in a tensor that has several, one under another.
+/// A matrix's place in a tensor that has several, one under another. Their biases lie end to end in the same way.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Merged {
     pub name: String,

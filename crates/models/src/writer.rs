@@ -152,7 +152,8 @@ impl Writer<'_> {
         self.push(Op::Linear(input, self.matrix(name, rows, self.width(input), has_bias)), rows)
     }
 
-    /// Products of one input, each with its name and rows. A file may keep their matrices as one tensor, `merged`.
+    /// Products of one input, each with its name and rows. A file may keep their matrices as one tensor, `merged`, and
+    /// their biases as its bias.
     pub fn linears<const N: usize>(
         &self,
         input: Value,
@@ -166,6 +167,11 @@ impl Writer<'_> {
             let linear = self.matrix(name, rows, self.width(input), has_bias);
             let in_checkpoint = merged.in_checkpoint(self.layer);
             let place = Merged { name: merged.in_gguf(self.layer), in_checkpoint, first_row, all_rows };
+            if let Some(bias) = linear.bias {
+                let name = bias_of(&place.name);
+                let in_checkpoint = bias_of(&place.in_checkpoint);
+                self.page.borrow_mut().weights[bias.0].merged = Some(Merged { name, in_checkpoint, ..place });
+            }
             self.page.borrow_mut().weights[linear.weight.0].merged = Some(place);
             first_row += rows as u64;
             self.push(Op::Linear(input, linear), rows)

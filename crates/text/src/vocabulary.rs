@@ -59,6 +59,8 @@ const CLASS_RULES: &[(&str, Splitting)] = &[
     ("GPT2Tokenizer", Splitting::Gpt2),
     ("GPT2TokenizerFast", Splitting::Gpt2),
 ];
+/// How the model types start whose rule is [`Splitting::Qwen35`].
+const QWEN35_TYPES: [&str; 2] = ["qwen3_5", "qwen4"];
 
 impl Splitting {
     fn named(key: &'static str, name: Option<&str>, rules: &[(&str, Self)]) -> Result<Self> {
@@ -68,6 +70,21 @@ impl Splitting {
             found: name.map_or("missing".into(), |name| format!("{name:?}")),
             known: rules.iter().map(|(known, _)| *known).collect::<Vec<_>>().join(", "),
         })
+    }
+
+    /// The rule that a checkpoint's model type dictates. Qwen3.5 and its successors name Qwen2's tokenizer class, so a
+    /// library that saves one again writes Qwen2's rule into its files. transformers too goes by the type.
+    fn of_model_beside(file: &Path) -> Result<Option<Self>> {
+        #[derive(Deserialize)]
+        struct Config {
+            model_type: Option<String>,
+        }
+        let path = file.with_file_name("config.json");
+        if !path.exists() {
+            return Ok(None);
+        }
+        let model_type = read_json::<Config>(&path)?.model_type.unwrap_or_default();
+        Ok(QWEN35_TYPES.iter().any(|start| model_type.starts_with(start)).then_some(Self::Qwen35))
     }
 
     /// Whether text is first brought to Unicode's composed form, NFC.
@@ -186,6 +203,16 @@ impl Parts {
         }
     }
 
+    fn from_json(path: &Path) -> Result<Self> {
+        let mut parts: Self = read_json(path)?;
+        if let Some(rule) = Splitting::of_model_beside(path)? {
+            parts.normalizer = rule.composes().then(|| NFC.into());
+            parts.pre_tokenizer = Some(rule.pre_tokenizer());
+            parts.model.ignore_merges = rule.takes_whole_words();
+        }
+        Ok(parts)
+    }
+
     fn from_vocab_and_merges(vocab: &Path, merges: &Path, config: &Path) -> Result<Self> {
         #[derive(Deserialize)]
         struct Config {
@@ -196,9 +223,10 @@ impl Parts {
             added_tokens_decoder: std::collections::BTreeMap<u32, AddedToken>,
         }
         let config: Config = read_json(config)?;
-        let rule = match config.pretokenize_regex {
-            pattern @ Some(_) if pattern == Splitting::Qwen35.pattern() => Splitting::Qwen35,
-            _ => Splitting::named("tokenizer_class", config.tokenizer_class.as_deref(), CLASS_RULES)?,
+        let rule = match Splitting::of_model_beside(vocab)? {
+            Some(rule) => rule,
+            None if config.pretokenize_regex == Splitting::Qwen35.pattern() => Splitting::Qwen35,
+            None => Splitting::named("tokenizer_class", config.tokenizer_class.as_deref(), CLASS_RULES)?,
         };
         let added = config.added_tokens_decoder.into_iter().map(|(id, token)| Added { id, token }).collect();
         let pairs = read_text(merges)?
@@ -309,7 +337,7 @@ fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 pub(crate) fn build(source: TokenizerSource) -> Result<tokenizers::Tokenizer> {
     match source {
         TokenizerSource::Json(path) => {
-            read_json::<Parts>(&path)?.assemble().map_err(|cause| Error::File { path, cause: cause.to_string() })
+            Parts::from_json(&path)?.assemble().map_err(|cause| Error::File { path, cause: cause.to_string() })
         }
         TokenizerSource::VocabAndMerges { vocab, merges, config } => {
             Parts::from_vocab_and_merges(&vocab, &merges, &config)?.assemble()
@@ -325,7 +353,7 @@ pub(crate) fn build(source: TokenizerSource) -> Result<tokenizers::Tokenizer> {
 /// The same tokenizer as a GGUF stores it, for a model with `rows` in its embedding.
 pub(crate) fn for_gguf(source: TokenizerSource, rows: usize) -> Result<TokenizerSource> {
     match source {
-        TokenizerSource::Json(path) => read_json::<Parts>(&path)?.into_gguf(rows),
+        TokenizerSource::Json(path) => Parts::from_json(&path)?.into_gguf(rows),
         TokenizerSource::VocabAndMerges { vocab, merges, config } => {
             Parts::from_vocab_and_merges(&vocab, &merges, &config)?.into_gguf(rows)
         }

@@ -1,6 +1,7 @@
 //! What follows from a family's program on every back end: windows, recurrent states, and operations that no fusion covers.
 
 mod checks;
+mod converters;
 mod gpt_oss;
 mod hybrid_files;
 mod hybrids;

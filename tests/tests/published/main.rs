@@ -4,6 +4,7 @@
 //! absent. A test that is missing from the list is dead code, which the lints refuse.
 
 mod configs;
+mod harmony;
 mod templates;
 mod tokenizer;
 
@@ -34,6 +35,7 @@ fn main() -> ExitCode {
         configs::the_hybrids_run_and_have_the_state_that_their_sizes_give,
         configs::two_models_in_eight_gigabytes,
         configs::a_packing_is_sized_or_called_unknown,
+        harmony::the_built_in_template_writes_what_the_published_one_does,
         templates::published_templates_render_as_in_transformers,
         templates::no_history_fails_or_loses_a_part_in_any_published_template,
         templates::a_call_that_a_template_writes_in_xml_is_read_back_the_same,

@@ -119,6 +119,15 @@ pub fn the_qwen35_rule_splits_as_in_llama_cpp() {
         check(&folder.join("model.gguf"), rule);
     }
 
+    // As it is once saved again: Qwen2's rule, which only the model's type shows to be wrong.
+    for (model, rule) in [("dense", "qwen2"), ("next", "qwen2"), ("hybrid", "qwen35"), ("flash-next", "qwen35")] {
+        let saved = copy_of(model);
+        write_tokenizer_json(saved.path(), &vocab, &merges, &config["added_tokens_decoder"]);
+        check(saved.path(), rule);
+        let exported = Tokenizer::export(Spec::open(&saved).unwrap().text().unwrap().unwrap(), 151_936).unwrap();
+        assert!(matches!(exported.tokenizer, TokenizerSource::Gguf { pre: Some(pre), .. } if pre == rule), "{model}");
+    }
+
     // As Qwen3.5 is published: Qwen2's class, and a pattern of its own in both files.
     let pattern = &expected["pattern"];
     write_tokenizer_json(folder, &vocab, &merges, &config["added_tokens_decoder"]);

@@ -1,6 +1,5 @@
 use std::fs;
 
-use serde_json::json;
 use tare_tests::{copy_of, edit_json, fixtures};
 
 use crate::{file, name, refuses, succeeds};
@@ -140,20 +139,6 @@ fn merges_that_do_not_make_the_vocabulary_are_refused() {
         file["model"]["merges"].as_array_mut().unwrap().truncate(10)
     });
     refuses(&["tokenize", name(&model), "Hi"], &["tokenizer.json", "no merge makes"]);
-}
-
-#[test]
-fn a_setting_that_is_not_applied_is_named_once() {
-    let model = copy_of("yarn");
-    assert!(!succeeds(&["run", name(&model), "Hi", "-n", "1"]).stderr.contains("warning"));
-    edit_json(&model.path().join("config.json"), |config| {
-        config["rope_parameters"]["attn_factor"] = json!(0.878);
-        (config["final_logit_softcapping"], config["rope_interleaved"]) = (json!(30), json!(false));
-    });
-    edit_json(&model.path().join("generation_config.json"), |config| config["no_repeat_ngram_size"] = json!(3));
-    let said = succeeds(&["run", name(&model), "Hi", "-n", "1"]).stderr;
-    let keys = ["attn_factor", "final_logit_softcapping", "no_repeat_ngram_size", "rope_interleaved"];
-    assert_eq!(keys.map(|key| said.matches(key).count()), [1, 1, 1, 0], "{said}");
 }
 
 #[test]

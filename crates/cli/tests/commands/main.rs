@@ -19,6 +19,7 @@ mod logits;
 mod outputs;
 mod quantize;
 mod run;
+mod settings;
 mod streaming;
 mod tokenize;
 

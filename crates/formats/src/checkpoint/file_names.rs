@@ -3,8 +3,11 @@
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const SPLIT_TOKENIZER: [&str; 2] = ["vocab.json", "merges.txt"];
-pub(crate) const SIDECARS: [&str; 6] = [
+/// Lists the weights that were rotated, and that give nonsense unless their inputs are rotated too.
+pub(crate) const HADAMARD_MANIFEST: &str = "hadamard_packing.json";
+pub(crate) const SIDECARS: [&str; 7] = [
     CONFIG,
+    HADAMARD_MANIFEST,
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -4,17 +4,19 @@ mod file_names;
 mod hashing;
 mod implied;
 mod packing;
-mod passed_over;
 mod tokenizer;
+mod unread;
 
 use serde_json::{Map, Value};
 use tare_files::safetensors::Checkpoint;
 use tare_files::{Error, Fields, Opener, Result, Role, Stream, optional, printable};
 use tare_models::{Config, Description, Family, Pooling, Shape, families};
 
+use self::file_names::HADAMARD_MANIFEST;
 pub(crate) use self::file_names::{CONFIG, SIDECARS, SPLIT_TOKENIZER, TOKENIZER};
 pub(crate) use self::tokenizer::{text_assets, tokenizer_files};
 use crate::spec::{Format, Spec};
+use crate::unapplied;
 
 pub(crate) fn describe(opener: &Opener, Checkpoint { entry, files, tensors }: Checkpoint) -> Result<Spec> {
     let mut spec = Spec::new(entry.to_string(), Format::Safetensors, files, tensors)?;
@@ -30,14 +32,26 @@ pub(crate) fn describe(opener: &Opener, Checkpoint { entry, files, tensors }: Ch
         None => spec.incomplete = Some(format!("there is no {CONFIG} beside it")),
     }
     hashing::take_stored(&mut spec)?;
+    if entry.local().is_ok_and(|path| path.with_file_name(HADAMARD_MANIFEST).exists()) {
+        spec.refuse(format!("its weights are rotated, as {HADAMARD_MANIFEST} says, and tare does not undo that"));
+    }
     // sentence-transformers keeps there how a text's states become one.
     if let Some(model) = spec.description().filter(|model| model.shape.pooling.is_some())
         && let Some(stream) = optional(opener.open(&entry.sibling("1_Pooling/config.json")?))?
-        && stream.json()?.get("pooling_mode_lasttoken") == Some(&false.into())
+        && !pools_last_token(&stream.json()?)
     {
         spec.describe(Description::new(model.family, Shape { pooling: None, ..model.shape.clone() }));
     }
     Ok(spec)
+}
+
+/// Older versions have a flag for each mode, and newer ones name it.
+fn pools_last_token(pooling: &Map<String, Value>) -> bool {
+    pooling.iter().all(|(key, value)| match key.as_str() {
+        "pooling_mode" => value == "lasttoken",
+        "pooling_mode_lasttoken" => value != false,
+        other => !other.starts_with("pooling_mode_") || value != true,
+    })
 }
 
 pub(crate) fn describe_config(stream: Stream) -> Result<Spec> {
@@ -86,7 +100,12 @@ fn apply_config(spec: &mut Spec, config: &Map<String, Value>) -> Result<()> {
         Err(error) => return Err(error),
     }
     if family.runs() {
-        [Some(config), config.section("text_config")?].into_iter().flatten().for_each(passed_over::in_config);
+        let sections = [Some(config), config.section("text_config")?].into_iter().flatten();
+        let stock_class = family.class.unwrap_or_default();
+        let doubtful = Vec::from_iter(sections.flat_map(|keys| unread::doubtful_keys(keys, stock_class)));
+        if let Some(cause) = unapplied::refusal(&doubtful) {
+            spec.refuse(cause);
+        }
     }
     Ok(())
 }

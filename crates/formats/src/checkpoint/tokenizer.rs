@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use tare_files::limits::VOCAB;
 use tare_files::{Fields, Location, Opener, Result, optional, read_text};
 
 use super::file_names::CONFIG;
-use super::passed_over;
-use crate::text::{SamplingDefaults, TextAssets, TokenizerSource, distinct_ids};
+use crate::sampling::{SamplingDefaults, stop_strings};
+use crate::text::{TextAssets, TokenizerSource, distinct_ids};
 
 /// A JSON file that may be absent, in which case it has no keys.
 struct Sidecar {
@@ -49,12 +49,17 @@ pub(crate) fn text_assets(beside: &Path) -> Result<Option<TextAssets>> {
     let special = Sidecar::read(beside, "special_tokens_map.json")?;
     let generation = Sidecar::read(beside, "generation_config.json")?;
     let model = Sidecar::read(beside, CONFIG)?;
-    passed_over::in_generation_config(generation.keys());
+    let configs = Vec::from_iter([Some(model.keys()), model.keys().section("text_config")?].into_iter().flatten());
+    let chosen = Vec::from_iter(configs.iter().map(|config| without_filled_in_defaults(config.map)));
+    let mut places = vec![generation.keys()];
+    places.extend(chosen.iter().map(|map| Fields::new(&model.file, map)));
     let token = |key| settings.token(key).or_else(|| special.token(key));
     let (bos_token, eos_token) = (token("bos_token"), token("eos_token"));
 
-    let mut ends = generation.keys().counts("eos_token_id", VOCAB)?.unwrap_or_default();
-    ends.extend(model.keys().counts("eos_token_id", VOCAB)?.unwrap_or_default());
+    let mut ends = Vec::new();
+    for keys in &places {
+        ends.extend(keys.counts("eos_token_id", VOCAB)?.unwrap_or_default());
+    }
     let added = settings.keys().section("added_tokens_decoder")?.into_iter().flat_map(|added| added.map);
     let is_end = |token: &Value| {
         token["content"].as_str().is_some_and(|text| Some(text) == eos_token.as_deref() || text == "<|endoftext|>")
@@ -78,8 +83,22 @@ pub(crate) fn text_assets(beside: &Path) -> Result<Option<TextAssets>> {
         bos_token,
         eos_token,
         end_tokens: distinct_ids(ends),
-        sampling: SamplingDefaults::read(generation.keys(), "temperature", "repetition_penalty")?,
+        sampling: SamplingDefaults::read(&places)?,
+        stop: stop_strings(&places)?,
     }))
+}
+
+/// transformers 4 saved some configs with every default of its own filled in, and those are nobody's choice. They would
+/// make a thinking model greedy. Such a config is known by its `num_beam_groups`.
+fn without_filled_in_defaults(config: &Map<String, Value>) -> Map<String, Value> {
+    let mut config = config.clone();
+    if config.contains_key("num_beam_groups") {
+        let defaults = json!({
+            "do_sample": false, "temperature": 1.0, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.0,
+        });
+        config.retain(|key, value| defaults.get(key) != Some(value));
+    }
+    config
 }
 
 /// One template, or the default of a list of named ones.

@@ -6,7 +6,7 @@ use std::io::Read;
 use tare_files::gguf::Writer;
 use tare_files::gguf::header::{self, KINDS, MERGES, TOKENS};
 use tare_files::{Error, Location, Opener, Result};
-use tare_models::{Description, Export, FeedForward, Key, RopeScaling, Weight, yarn_scale};
+use tare_models::{Description, Export, FeedForward, Key, Pooling, RopeScaling, Weight, names, yarn_scale};
 use tare_quant::BlockType;
 
 use super::file_type::FILE_TYPES;
@@ -47,7 +47,7 @@ pub(crate) fn header(
 ) -> Result<Vec<u8>> {
     let mut writer = Writer::default();
     match checkpoint {
-        None => carry_over(&spec.files[0].location, &mut writer)?,
+        None => from_gguf(spec, &mut writer)?,
         Some(export) => {
             put_shape(export, &mut writer);
             writer.put("general.name", spec.name.rsplit('/').next().unwrap_or_default());
@@ -63,13 +63,35 @@ pub(crate) fn header(
     Ok(writer.finish())
 }
 
-fn carry_over(source: &Location, writer: &mut Writer) -> Result<()> {
+/// A GGUF's own keys. One of Ollama's gains what its store keeps beside it, and what llama.cpp needs to load it.
+fn from_gguf(spec: &Spec, writer: &mut Writer) -> Result<()> {
+    let model = spec.runnable()?;
+    let prefix = format!("{}.", spec.architecture);
+    let mut rewritten = Vec::new();
+    let is_ollamas = spec.tensors.iter().any(|tensor| names::usual_name(&spec.architecture, &tensor.name).is_some());
+    // The rows are copied as they are, so the new keys have to describe the same layout.
+    if is_ollamas && let Some(export) = rule(spec, &model).ok().filter(|export| export.shape == model.shape) {
+        put_shape(&export, writer);
+        rewritten.extend(["general.architecture", "general.parameter_count", &prefix]);
+    }
+    if (is_ollamas || spec.ollama.is_some())
+        && let Some(text) = spec.text()?
+    {
+        put_usage(&text, model.shape.vocab, writer);
+        rewritten.extend(["tokenizer.ggml.pre", "tokenizer.chat_template", "general.sampling."]);
+    }
+    carry_over(&spec.files[0].location, &rewritten, writer)
+}
+
+/// Copies the keys of `source`, but those that `rewritten` lists. An entry that ends in a dot stands for a group.
+fn carry_over(source: &Location, rewritten: &[&str], writer: &mut Writer) -> Result<()> {
     let header = header::parse(&mut Opener::default().open(source)?, None)?;
     let mut bytes = vec![0; header.bytes as usize];
     let read = File::open(source.local()?).and_then(|mut file| file.read_exact(&mut bytes));
     read.map_err(|cause| Error::io(source, cause))?;
     for (key, span) in header.metadata.keys().zip(header.spans) {
-        if !NOT_CARRIED.iter().any(|start| key.starts_with(start)) {
+        let names_key = |entry: &&str| key == entry || entry.ends_with('.') && key.starts_with(entry);
+        if !NOT_CARRIED.iter().chain(rewritten).any(names_key) {
             writer.put_encoded(&bytes[span]);
         }
     }
@@ -111,6 +133,10 @@ fn put_shape(Export { architecture, shape, keys, .. }: &Export, writer: &mut Wri
         ("attention.value_length", heads.value_dim),
         ("rope.dimension_count", shape.turned_channels.unwrap_or(heads.key_dim)),
     ];
+    if shape.pooling == Some(Pooling::Embedding) {
+        // llama.cpp's number for the last token.
+        counts.push(("pooling_type", 3));
+    }
     match shape.layers[0].feed_forward {
         FeedForward::Dense { width } => counts.push(("feed_forward_length", width)),
         FeedForward::Routed { width, experts, active, .. } => counts.extend([
@@ -147,12 +173,11 @@ fn put_shape(Export { architecture, shape, keys, .. }: &Export, writer: &mut Wri
 }
 
 fn put_text(text: Option<&TextAssets>, vocab: usize, writer: &mut Writer) {
-    let Some(text @ TextAssets { tokenizer: TokenizerSource::Gguf { model, pre, tokens, kinds, merges }, .. }) = text
+    let Some(text @ TextAssets { tokenizer: TokenizerSource::Gguf { model, tokens, kinds, merges, .. }, .. }) = text
     else {
         return writer.put("tokenizer.ggml.model", "none");
     };
     writer.put("tokenizer.ggml.model", model);
-    pre.iter().for_each(|pre| writer.put("tokenizer.ggml.pre", pre));
     writer.put(TOKENS, tokens);
     writer.put(KINDS, kinds);
     writer.put(MERGES, merges);
@@ -164,15 +189,36 @@ fn put_text(text: Option<&TextAssets>, vocab: usize, writer: &mut Writer) {
         writer.put("tokenizer.ggml.eos_token_ids", &text.end_tokens);
     }
     writer.put("tokenizer.ggml.add_bos_token", &text.add_bos);
+    put_usage(text, vocab, writer);
+}
+
+/// How the model is used: its splitting rule, its template and its sampling settings.
+fn put_usage(text: &TextAssets, vocab: usize, writer: &mut Writer) {
+    if let TokenizerSource::Gguf { pre: Some(pre), .. } = &text.tokenizer {
+        writer.put("tokenizer.ggml.pre", pre);
+    }
     text.chat_template.iter().for_each(|template| writer.put("tokenizer.chat_template", template));
 
     let sampling = text.sampling;
     let temperature = if sampling.do_sample == Some(false) { Some(0.0) } else { sampling.temperature };
-    let penalty = sampling.repetition_penalty;
-    for (key, value) in
-        [("temp", temperature), ("top_p", sampling.top_p), ("min_p", sampling.min_p), ("penalty_repeat", penalty)]
-    {
+    let floats = [
+        ("temp", temperature),
+        ("top_p", sampling.top_p),
+        ("min_p", sampling.min_p),
+        ("penalty_repeat", sampling.repetition_penalty),
+        ("penalty_present", sampling.presence_penalty),
+        ("penalty_freq", sampling.frequency_penalty),
+    ];
+    for (key, value) in floats {
         value.iter().for_each(|value| writer.put(&format!("general.sampling.{key}"), value));
     }
     sampling.top_k.iter().for_each(|&top_k| writer.put("general.sampling.top_k", &(top_k.min(vocab) as i32)));
+    // llama.cpp reads none of these.
+    if sampling.do_sample == Some(true) && temperature.is_none() {
+        writer.put("general.sampling.do_sample", &true);
+    }
+    sampling.seed.iter().for_each(|seed| writer.put("general.sampling.seed", seed));
+    if !text.stop.is_empty() {
+        writer.put("general.sampling.stop", &text.stop);
+    }
 }

@@ -3,6 +3,9 @@
 pub(crate) mod export;
 mod file_type;
 mod tokenizer;
+mod unread;
+
+use std::cell::RefCell;
 
 use serde_json::Value;
 use tare_files::gguf::{Gguf, header};
@@ -11,26 +14,36 @@ use tare_models::{Description, GgufHeader, families};
 
 pub(crate) use self::tokenizer::text_assets;
 use crate::spec::{Format, Spec};
+use crate::unapplied;
 
 pub(crate) fn describe(Gguf { files, metadata, tensors }: Gguf) -> Result<Spec> {
     let origin = files[0].location.to_string();
     let fields = Fields::new(&origin, &metadata);
-    let mut spec = Spec::new(origin.clone(), Format::Gguf, files, tensors)?;
+    let architecture = fields.text("general.architecture")?;
+    let mut spec = Spec::new(origin.clone(), Format::Gguf, files, Vec::new())?;
+    // The architecture decides by which names a tensor is found.
+    spec.architecture = printable(architecture.unwrap_or(&spec.architecture));
+    spec.set_tensors(tensors)?;
     spec.declared_mix = fields.get("general.file_type").and_then(Value::as_u64).map(file_type::file_type_name);
     let length = |key| fields.get(key).and_then(|array| array["length"].as_u64()).unwrap_or(0).min(limits::ARRAY_ITEMS);
     spec.tokenizer_size = Some((length(header::TOKENS), length(header::MERGES)));
-    let Some(architecture) = fields.text("general.architecture")? else {
+    let Some(architecture) = architecture else {
         spec.incomplete = Some("`general.architecture` is missing".into());
         return Ok(spec);
     };
-    spec.architecture = printable(architecture);
     let prefix = format!("{architecture}.");
     let family = families::of_architecture(architecture);
-    let keys = Fields { prefix: &prefix, ..fields };
+    let looked_up = RefCell::default();
+    let keys = Fields { prefix: &prefix, looked_up: Some(&looked_up), ..fields };
     // What the tensors show can be reported even where the metadata is lacking, or follows other rules.
     let lacking = ["block_count", "embedding_length", "attention.head_count"].iter().any(|key| keys.get(key).is_none());
-    match (family.from_gguf)(&GgufHeader { keys, tensors: &spec.tensors, find: &|name| spec.tensor(name) }) {
-        Ok(shape) => spec.describe(Description::new(family, shape)),
+    match (family.from_gguf)(&GgufHeader::new(keys, &spec.tensors, &|name| spec.tensor(name))) {
+        Ok(mut shape) => {
+            if family.runs() {
+                shape.obstacles.extend(unapplied::refusal(&unread::doubtful_keys(keys, &looked_up.borrow())));
+            }
+            spec.describe(Description::new(family, shape));
+        }
         Err(Error::Invalid { cause, .. }) if lacking || !family.is_known() => {
             spec.incomplete = Some(printable(&format!("architecture `{architecture}`: {cause}")));
         }

@@ -2,19 +2,23 @@
 
 use tare_files::Result;
 
+use crate::blocks::attention_inputs;
 use crate::export::{Export, Key};
 use crate::family::Family;
-use crate::headers::{Config, GgufHeader};
-use crate::names::{
-    ATTENTION_NORM, EXPERT_DOWN, EXPERT_GATE, EXPERT_UP, KEY, Name, OUTPUT, POST_ATTENTION_NORM, QUERY, VALUE,
-};
+use crate::headers::{Config, GgufHeader, UsualScaling};
+use crate::names::{ATTENTION_NORM, EXPERT_DOWN, EXPERT_GATE, EXPERT_UP, Name, OUTPUT, POST_ATTENTION_NORM};
 use crate::program::{Experts, Focus, Linear, Router, Value};
 use crate::rope::RopeScaling;
 use crate::shape::{Biases, FeedForward, Gating, Heads, Shape, layer};
 use crate::writer::Writer;
 
+/// The chat template for a file that has none, as Ollama's have not. The model knows no other format.
+pub const HARMONY_TEMPLATE: &str = include_str!("harmony.jinja");
+
 const SINKS: Name = Name("attn_sinks.weight", "self_attn.sinks");
 const ROUTER: Name = Name("ffn_gate_inp.weight", "mlp.router.weight");
+/// Only in Ollama's first files, whose gate and up rows take turns in one tensor.
+const INTERLEAVED_BIASES: Name = Name("ffn_gate_up_exps.bias", "");
 const SLOPE: f32 = 1.702;
 const LIMIT: f32 = 7.0;
 /// A GGUF has no keys for these.
@@ -38,9 +42,7 @@ fn write(p: &Writer) {
     for (p, layer) in p.layers() {
         let heads = p.heads(layer);
         let x = p.norm(residual, ATTENTION_NORM);
-        let q = p.linear(x, QUERY, heads.query_width(), biases.qkv);
-        let k = p.linear(x, KEY, heads.key_width(), biases.qkv);
-        let v = p.linear(x, VALUE, heads.value_width(), biases.qkv);
+        let [q, k, v] = attention_inputs(&p, x, heads);
         let focus = Focus { sinks: Some(p.weight(SINKS, &[heads.queries])), chosen: None };
         let mixed = p.attend_with(focus, [p.rotate(q, heads.key_dim), p.rotate(k, heads.key_dim), v], heads);
         residual = p.add(residual, p.linear(mixed, OUTPUT, hidden, biases.output));
@@ -94,7 +96,15 @@ fn from_config(config: &Config) -> Result<Shape> {
 }
 
 fn from_gguf(gguf: &GgufHeader) -> Result<Shape> {
+    // Ollama's files give YaRN's factor and no type, and most files leave out that the ramp's ends are not rounded.
+    let gguf = GgufHeader { usual_scaling: UsualScaling::UnroundedYarn, ..*gguf };
     let mut shape = gguf.usual_shape(|index| index.is_multiple_of(2))?;
+    if gguf.keys.number("rope.scaling.factor")? == Some(0.0) {
+        shape.obstacles.push("its `rope.scaling.factor` is 0, and gpt-oss was trained with YaRN".into());
+    }
+    if gguf.tensor(INTERLEAVED_BIASES, Some(0)).is_some() {
+        shape.obstacles.push("`ffn_gate_up_exps` has the layout of Ollama's first files; pull the model again".into());
+    }
     shape.biases.feed_forward = true;
     Ok(Shape { gating: USUAL_GATING, ..shape })
 }

@@ -2,11 +2,11 @@
 
 use tare_files::Result;
 
-use crate::blocks::feed_forward;
+use crate::blocks::{attention_inputs, feed_forward};
 use crate::export::{Export, Origin};
 use crate::family::Family;
 use crate::headers::{Config, GgufHeader};
-use crate::names::{ATTENTION_NORM, FEED_FORWARD_NORM, KEY, OUTPUT, QUERY, VALUE, bias_of};
+use crate::names::{ATTENTION_NORM, FEED_FORWARD_NORM, KEY, OUTPUT, QUERY, bias_of};
 use crate::shape::{FeedForward, Shape, layer};
 use crate::weight::Weight;
 use crate::writer::Writer;
@@ -29,9 +29,9 @@ pub(super) fn write(p: &Writer) {
     for (p, layer) in p.layers() {
         let heads = p.heads(layer);
         let x = p.norm(residual, ATTENTION_NORM);
-        let q = p.rotate(p.linear(x, QUERY, heads.query_width(), biases.qkv), heads.key_dim);
-        let k = p.rotate(p.linear(x, KEY, heads.key_width(), biases.qkv), heads.key_dim);
-        let v = p.linear(x, VALUE, heads.value_width(), biases.qkv);
+        let [q, k, v] = attention_inputs(&p, x, heads);
+        let q = p.rotate(q, heads.key_dim);
+        let k = p.rotate(k, heads.key_dim);
         residual = p.add(residual, p.linear(p.attend(q, k, v, heads), OUTPUT, hidden, biases.output));
 
         let x = p.norm(residual, FEED_FORWARD_NORM);

@@ -4,11 +4,11 @@ use tare_files::Result;
 use tare_files::limits::WIDTH;
 
 use super::qwen2;
-use crate::blocks::feed_forward;
+use crate::blocks::{attention_inputs, feed_forward};
 use crate::export::Export;
 use crate::family::Family;
 use crate::headers::{Config, GgufHeader};
-use crate::names::{ATTENTION_NORM, FEED_FORWARD_NORM, KEY, KEY_NORM, OUTPUT, QUERY, QUERY_NORM, VALUE};
+use crate::names::{ATTENTION_NORM, FEED_FORWARD_NORM, KEY_NORM, OUTPUT, QUERY_NORM};
 use crate::shape::{FeedForward, Shape, layer};
 use crate::writer::Writer;
 
@@ -42,9 +42,7 @@ fn write(p: &Writer) {
     for (p, layer) in p.layers() {
         let heads = p.heads(layer);
         let x = p.norm(residual, ATTENTION_NORM);
-        let q = p.linear(x, QUERY, heads.query_width(), biases.qkv);
-        let k = p.linear(x, KEY, heads.key_width(), biases.qkv);
-        let v = p.linear(x, VALUE, heads.value_width(), biases.qkv);
+        let [q, k, v] = attention_inputs(&p, x, heads);
         let q = p.rotate(p.norm_heads(q, QUERY_NORM, heads.key_dim), heads.key_dim);
         let k = p.rotate(p.norm_heads(k, KEY_NORM, heads.key_dim), heads.key_dim);
         residual = p.add(residual, p.linear(p.attend(q, k, v, heads), OUTPUT, hidden, biases.output));

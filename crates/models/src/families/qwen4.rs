@@ -225,7 +225,7 @@ fn ngrams_in_config(keys: Fields, shape: &Shape) -> Result<Vec<Ngrams>> {
 fn from_gguf(gguf: &GgufHeader) -> Result<Shape> {
     const RATIOS: &str = "attention.compress_ratios";
     let keys = gguf.keys;
-    let shape = qwen_hybrid::from_gguf(gguf, TILED)?;
+    let shape = qwen_hybrid::from_gguf(gguf)?;
     let attending = (0..shape.layers.len()).filter(|&layer| Heads::of(shape.layers[layer].mixer).is_some());
     let mut ratios = attending.map(|layer| gguf.per_layer(RATIOS, HEADS, layer)).collect::<Result<Vec<_>>>()?;
     ratios.dedup();

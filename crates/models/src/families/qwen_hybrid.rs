@@ -46,7 +46,7 @@ pub static DENSE: Family = Family {
     architectures: &["qwen35"],
     defaults: DEFAULTS,
     from_config: |config| from_config(config, true),
-    from_gguf: |gguf| from_gguf(gguf, TILED),
+    from_gguf,
     write,
     write_predictor: Some(write_predictor),
     export: Some(|shape| export("qwen35", shape, TILED)),
@@ -66,7 +66,7 @@ pub static NEXT: Family = Family {
     architectures: &["qwen3next"],
     defaults: DEFAULTS,
     from_config: next_from_config,
-    from_gguf: next_from_gguf,
+    from_gguf,
     write,
     write_predictor: Some(write_predictor),
     export: Some(|shape| export("qwen3next", shape, NEXT_IN_GGUF)),
@@ -214,9 +214,16 @@ pub(super) fn delta_in_config(config: &Config, index: usize, listed: Option<&str
     }))
 }
 
-pub(super) fn from_gguf(gguf: &GgufHeader, delta_layout: DeltaLayout) -> Result<Shape> {
+pub(super) fn from_gguf(gguf: &GgufHeader) -> Result<Shape> {
+    // Ollama's converter marks the recurrent layers by giving them no KV heads.
+    let kv_heads = gguf.keys.counts("attention.head_count_kv", HEADS)?.unwrap_or_default();
+    let marks_layers = kv_heads.len() > 1 && kv_heads.contains(&0);
     let shape = gguf.partly_turned_shape(|index| {
-        let mixer = delta_in_gguf(gguf, index, 4)?.map_or_else(|| gguf.attention(index, None), Ok)?;
+        let is_recurrent = match kv_heads.get(index) {
+            Some(&heads) if marks_layers => heads == 0,
+            _ => is_recurrent_in_gguf(gguf, index, 4)?,
+        };
+        let mixer = if is_recurrent { delta_in_gguf(gguf)? } else { gguf.attention(index, None)? };
         let shared_rows = gguf.tensor(SHARED[0], Some(index)).and_then(|matrix| matrix.shape.first());
         let stored = shared_rows.map_or(0, |&rows| rows.min(WIDTH as u64) as usize);
         let feed_forward = gguf.feed_forward(index, true)?;
@@ -230,30 +237,38 @@ pub(super) fn from_gguf(gguf: &GgufHeader, delta_layout: DeltaLayout) -> Result<
         };
         Ok(Layer { mixer, feed_forward, shared_width })
     })?;
-    Ok(Shape { delta_layout, ..shape })
+    Ok(Shape { delta_layout: layout_in_gguf(gguf)?, ..shape })
 }
 
-/// The first converters left the checkpoint's projection whole.
-fn next_from_gguf(gguf: &GgufHeader) -> Result<Shape> {
-    let joins_inputs = gguf.tensors.iter().any(|tensor| tensor.name.ends_with(JOINED_INPUTS.0));
-    from_gguf(gguf, DeltaLayout { joins_inputs, ..NEXT_IN_GGUF })
+/// The tensors tell Qwen3-Next's layout from Qwen3.5's, since Ollama's converter calls both `qwen35moe`.
+fn layout_in_gguf(gguf: &GgufHeader) -> Result<DeltaLayout> {
+    let has = |name: Name| gguf.tensors.iter().any(|tensor| tensor.name.ends_with(name.0));
+    let is_next = gguf.keys.prefix == "qwen3next." || has(JOINED_SCALARS);
+    Ok(DeltaLayout {
+        // The first converters left the checkpoint's projection whole.
+        joins_inputs: has(JOINED_INPUTS),
+        joins_scalars: is_next,
+        tiles_heads: gguf.keys.flag("ssm.v_head_reordered")?.unwrap_or(!is_next),
+    })
 }
 
-/// As [`delta_in_config`]. `interval` stands in for `full_attention_interval`.
-pub(super) fn delta_in_gguf(gguf: &GgufHeader, index: usize, interval: usize) -> Result<Option<Mixer>> {
+/// Whether a layer is a Gated DeltaNet. `interval` stands in for `full_attention_interval`.
+pub(super) fn is_recurrent_in_gguf(gguf: &GgufHeader, index: usize, interval: usize) -> Result<bool> {
+    let interval = gguf.keys.size("full_attention_interval", LAYERS)?.unwrap_or(interval);
+    let by_pattern = !(index + 1).is_multiple_of(interval);
+    Ok(gguf.layer_flag("attention.recurrent_layers", index)?.unwrap_or(by_pattern))
+}
+
+pub(super) fn delta_in_gguf(gguf: &GgufHeader) -> Result<Mixer> {
     let keys = gguf.keys;
-    let by_pattern = !(index + 1).is_multiple_of(keys.size("full_attention_interval", LAYERS)?.unwrap_or(interval));
-    if !gguf.layer_flag("attention.recurrent_layers", index)?.unwrap_or(by_pattern) {
-        return Ok(None);
-    }
     let value_heads = keys.required("ssm.time_step_rank", HEADS)?;
-    Ok(Some(Mixer::Linear {
+    Ok(Mixer::Linear {
         key_heads: keys.required("ssm.group_count", HEADS)?,
         value_heads,
         key_dim: keys.required("ssm.state_size", HEAD_DIM)?,
         value_dim: keys.required("ssm.inner_size", WIDTH)? / value_heads,
         kernel: keys.required("ssm.conv_kernel", HEADS)?,
-    }))
+    })
 }
 
 pub(super) fn export(

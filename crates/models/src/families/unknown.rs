@@ -55,9 +55,10 @@ fn mixer_in_config(config: &Config, index: usize) -> Result<Mixer> {
 fn from_gguf(gguf: &GgufHeader) -> Result<Shape> {
     gguf.shape(|index| {
         let feed_forward = gguf.feed_forward(index, true)?;
-        let mixer = match qwen_hybrid::delta_in_gguf(gguf, index, 1)? {
-            Some(delta) => delta,
-            None => deepseek::latent_in_gguf(gguf, gguf.attention_or_none(index, gguf.window(index, false)?)?)?,
+        let mixer = if qwen_hybrid::is_recurrent_in_gguf(gguf, index, 1)? {
+            qwen_hybrid::delta_in_gguf(gguf)?
+        } else {
+            deepseek::latent_in_gguf(gguf, gguf.attention_or_none(index, gguf.window(index, false)?)?)?
         };
         Ok(layer(mixer, feed_forward))
     })

@@ -9,14 +9,26 @@ use crate::names::{self, Name, bias_of};
 use crate::rope::{Rope, RopeScaling, yarn_scale};
 use crate::shape::{Biases, FeedForward, Heads, Layer, Mixer, Pooling, Shape, derived_head_dim, routed};
 
+/// What an architecture means by a RoPE factor, where the file's other keys do not say.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum UsualScaling {
+    Linear,
+    UnroundedYarn,
+}
+
 pub struct GgufHeader<'a> {
     pub keys: Fields<'a>,
     pub tensors: &'a [Tensor],
     /// Finds one of them by its name.
     pub find: &'a dyn Fn(&str) -> Option<&'a Tensor>,
+    pub(crate) usual_scaling: UsualScaling,
 }
 
-impl GgufHeader<'_> {
+impl<'a> GgufHeader<'a> {
+    pub fn new(keys: Fields<'a>, tensors: &'a [Tensor], find: &'a dyn Fn(&str) -> Option<&'a Tensor>) -> Self {
+        Self { keys, tensors, find, usual_scaling: UsualScaling::Linear }
+    }
+
     /// A decoder whose layers are what `layer` makes of each index.
     pub(crate) fn shape(&self, layer: impl Fn(usize) -> Result<Layer>) -> Result<Shape> {
         let mut shape = self.partly_turned_shape(layer)?;
@@ -45,6 +57,9 @@ impl GgufHeader<'_> {
         if keys.number("attention.scale")?.is_some_and(|scale| scale != 0.0) {
             obstacles.push("a custom `attention.scale` is not supported".into());
         }
+        if keys.size("embedding_length_out", WIDTH)?.is_some_and(|width| width != hidden) {
+            obstacles.push("an `embedding_length_out` other than the hidden size is not supported".into());
+        }
         if count == blocks && self.tensors.iter().any(|tensor| tensor.layer >= Some(blocks)) {
             obstacles.push(format!("it has tensors beyond its {blocks} layers"));
         }
@@ -53,6 +68,10 @@ impl GgufHeader<'_> {
         let tokens = keys.map.get(TOKENS).and_then(|tokens| tokens["length"].as_u64());
         let is_causal = keys.flag("attention.causal")? != Some(false);
         let pooling_type = keys.number("pooling_type")?.unwrap_or(0.0);
+        let labels = keys.list("classifier.output_labels")?;
+        if pooling_type == 4.0 && labels.is_some_and(|labels| labels != ["yes", "no"]) {
+            obstacles.push("a reranker's `classifier.output_labels` must be \"yes\" and \"no\"".into());
+        }
         let has_bias = |name: Name| (self.find)(&bias_of(&name.in_gguf(Some(0)))).is_some();
         Ok(Shape {
             hidden,
@@ -67,7 +86,7 @@ impl GgufHeader<'_> {
                 _ => None,
             },
             biases: Biases {
-                qkv: has_bias(names::QUERY),
+                qkv: has_bias(names::QUERY) || has_bias(names::QKV),
                 output: has_bias(names::OUTPUT),
                 feed_forward: has_bias(names::DOWN),
             },
@@ -126,7 +145,8 @@ impl GgufHeader<'_> {
         Ok(Mixer::Attention { heads, kv_heads, key_dim, value_dim, window })
     }
 
-    /// `normalizes` stands in for `expert_weights_norm`, which most files leave to the architecture.
+    /// `normalizes` stands in for `expert_weights_norm`, or Ollama's `norm_top_k_prob`, which most files leave to the
+    /// architecture.
     pub(crate) fn feed_forward(&self, layer: usize, normalizes: bool) -> Result<FeedForward> {
         let keys = self.keys;
         let dense_width = self.per_layer("feed_forward_length", WIDTH, layer)?.unwrap_or(0);
@@ -138,8 +158,12 @@ impl GgufHeader<'_> {
         let stored_rows = self.tensor(names::EXPERT_UP, Some(layer)).and_then(|stack| stack.shape.get(1));
         let stored = stored_rows.map(|&rows| rows.min(WIDTH as u64) as usize);
         let width = self.per_layer("expert_feed_forward_length", WIDTH, layer)?.or(stored).unwrap_or(dense_width);
-        let normalize = keys.flag("expert_weights_norm")?.unwrap_or(normalizes);
-        routed(keys.file, width, experts, keys.required("expert_used_count", EXPERTS)?, normalize)
+        let normalize = keys.flag("expert_weights_norm")?.or(keys.flag("norm_top_k_prob")?).unwrap_or(normalizes);
+        match self.per_layer("expert_used_count", EXPERTS, layer)? {
+            None => Err(keys.absent("expert_used_count")),
+            Some(0) => Err(keys.wrong("expert_used_count", "above 0")),
+            Some(active) => routed(keys.file, width, experts, active, normalize),
+        }
     }
 
     pub(crate) fn tensor(&self, name: Name, layer: Option<usize>) -> Option<&Tensor> {
@@ -160,20 +184,28 @@ impl GgufHeader<'_> {
         let keys = self.keys;
         let factor = keys.number("rope.scaling.factor")?.or(keys.number("rope.scale_linear")?).filter(|&n| n > 0.0);
         let multiplier = keys.positive("rope.scaling.attn_factor")?.unwrap_or(1.0);
-        let mut scaling = match (keys.text("rope.scaling.type")?, factor) {
+        let is_usually_yarn = self.usual_scaling == UsualScaling::UnroundedYarn;
+        let mut kind = keys.text("rope.scaling.type")?;
+        if kind.is_none() && factor.is_some() && is_usually_yarn {
+            kind = Some("yarn");
+        }
+        let mut scaling = match (kind, factor) {
             (Some("none"), _) | (None | Some("linear"), None | Some(1.0)) => RopeScaling::None,
             (None | Some("linear"), Some(factor)) => RopeScaling::Linear { factor },
             (Some("yarn"), _) => {
                 let factor = factor.ok_or_else(|| keys.absent("rope.scaling.factor"))?;
                 let original = keys.size("rope.scaling.original_context_length", MOST_TOKENS)?.or(declared);
-                let stated = keys.positive("rope.scaling.yarn_attn_factor")?;
+                // The converter writes a config's `attention_factor` here, or else its `attn_factor`, which neither
+                // transformers nor llama.cpp applies. Publishers set that one to the inverse of YaRN's own scale.
+                let is_inverse = |stated: f64| factor > 1.0 && (stated * yarn_scale(factor, 1.0) - 1.0).abs() < 1e-3;
+                let stated = keys.positive("rope.scaling.yarn_attn_factor")?.filter(|&stated| !is_inverse(stated));
                 RopeScaling::Yarn {
                     factor,
                     original_tokens: original.ok_or_else(|| keys.absent("rope.scaling.original_context_length"))?,
                     beta_fast: keys.positive("rope.scaling.yarn_beta_fast")?.unwrap_or(32.0),
                     beta_slow: keys.positive("rope.scaling.yarn_beta_slow")?.unwrap_or(1.0),
                     attention_factor: stated.unwrap_or(yarn_scale(factor, 1.0) * multiplier),
-                    truncate: keys.flag("rope.scaling.yarn_truncate")?.unwrap_or(true),
+                    truncate: keys.flag("rope.scaling.yarn_truncate")?.unwrap_or(!is_usually_yarn),
                 }
             }
             (Some(other), _) => {
@@ -190,6 +222,10 @@ impl GgufHeader<'_> {
             }
             scaling = RopeScaling::Stored;
         }
-        Ok(keys.positive("rope.freq_base")?.map(|theta| Rope { theta, interleaved: false, scaling }))
+        let theta = keys.positive("rope.freq_base")?;
+        if keys.positive("rope.freq_base_swa")?.is_some_and(|in_windows| Some(in_windows) != theta) {
+            obstacles.push("another RoPE base in sliding windows (`rope.freq_base_swa`) is not supported".into());
+        }
+        Ok(theta.map(|theta| Rope { theta, interleaved: false, scaling }))
     }
 }

@@ -5,4 +5,4 @@ mod config_rope;
 mod gguf;
 
 pub use self::config::Config;
-pub use self::gguf::GgufHeader;
+pub use self::gguf::{GgufHeader, UsualScaling};

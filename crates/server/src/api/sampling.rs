@@ -62,19 +62,19 @@ fn sampling(fields: &mut Fields, model: &Model) -> Result<Sampling> {
     let mut within = |key, range| Ok::<_, Refusal>(fields.within(key, range)?.map(|value| value as f32));
     Ok(Sampling {
         repetition_penalty: within(repetition, 0.01..=100.0)?.unwrap_or(usual.repetition_penalty),
-        presence_penalty: within("presence_penalty", -100.0..=100.0)?.unwrap_or(0.0),
-        frequency_penalty: within("frequency_penalty", -100.0..=100.0)?.unwrap_or(0.0),
+        presence_penalty: within("presence_penalty", -100.0..=100.0)?.unwrap_or(usual.presence_penalty),
+        frequency_penalty: within("frequency_penalty", -100.0..=100.0)?.unwrap_or(usual.frequency_penalty),
         temperature: temperature.or(wants_chance.then_some(1.0)).unwrap_or(usual.temperature),
         top_k: top_k.unwrap_or(usual.top_k),
         top_p: top_p.unwrap_or(usual.top_p),
         min_p: min_p.unwrap_or(usual.min_p),
-        seed: seed(fields)?,
+        seed: seed(fields, usual.seed)?,
     })
 }
 
 /// -1 asks for a random one.
-fn seed(fields: &mut Fields) -> Result<Option<u64>> {
-    let Some(value) = fields.value("seed") else { return Ok(None) };
+fn seed(fields: &mut Fields, usual: Option<u64>) -> Result<Option<u64>> {
+    let Some(value) = fields.value("seed") else { return Ok(usual) };
     let text = value.as_str().map_or_else(|| value.to_string(), String::from);
     let digits = text.strip_suffix(".0").unwrap_or(&text);
     match (digits.parse::<u64>(), digits.parse::<i64>()) {

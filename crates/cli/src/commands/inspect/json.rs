@@ -31,6 +31,7 @@ pub(super) fn report(findings: &Findings, with_tensors: bool) -> Result<Value> {
         "model": spec.name,
         "architecture": spec.architecture,
         "runs": findings.refusal.is_none(),
+        "task": findings.task().0,
         "refusal": findings.refusal,
         "window_tokens": findings.window_tokens(),
         "parameters": {

@@ -48,7 +48,7 @@ struct Findings {
     /// In the cache types that the flags ask for.
     cache: Option<CacheFormula>,
     cache_basis: Basis,
-    /// Why `run` would refuse the model.
+    /// Why the model would be refused.
     refusal: Option<String>,
     /// What the headers do not tell.
     unknowns: Vec<String>,
@@ -90,6 +90,14 @@ impl Args {
     }
 }
 
+/// The cause, where a model on this machine has a setting for its text that tare cannot obey.
+fn refused_setting(spec: &Spec) -> Option<String> {
+    match spec.text() {
+        Err(tare_formats::Error::Unsupported { cause, .. }) => Some(cause),
+        _ => None,
+    }
+}
+
 impl Findings {
     fn of(spec: Spec, settings: &Settings) -> Self {
         let model = spec.description();
@@ -123,7 +131,7 @@ impl Findings {
         if audit.by_type.keys().any(|kind| matches!(kind, tare_formats::TensorType::Unknown(_))) {
             unknowns.push("Bytes of a type that ggml lacks are estimated from the gap to the next tensor.".into());
         }
-        let refusal = crate::admission::obstacle(&spec);
+        let refusal = crate::admission::obstacle(&spec).or_else(|| refused_setting(&spec));
         Self {
             parameters_basis: if is_known && spec.format != Format::Gguf { Basis::Computed } else { Basis::Read },
             cache: model.map(|model| CacheFormula::new(&model.states[..], settings.key_type, settings.value_type)),
@@ -142,6 +150,17 @@ impl Findings {
             .iter()
             .filter_map(|&kind| Some((kind, CacheFormula::new(&self.spec.description()?.states[..], kind, kind))));
         formulas.filter(|(_, formula)| formula.per_token().is_ok())
+    }
+
+    /// What the model is for, as the JSON says it, and the command that does that.
+    fn task(&self) -> (&'static str, &'static str) {
+        if self.spec.ranks() {
+            ("reranking", "serve")
+        } else if self.spec.embeds() {
+            ("embeddings", "serve")
+        } else {
+            ("text", "run")
+        }
     }
 
     fn window_tokens(&self) -> Option<usize> {

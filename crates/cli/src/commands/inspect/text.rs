@@ -35,10 +35,12 @@ fn heading(findings: &Findings) -> String {
     let spec = &findings.spec;
     let layers = spec.description().map_or(String::new(), |model| format!(", {} layers", model.shape.layers.len()));
     let window = findings.window_tokens().map_or(String::new(), |n| format!(", made for {} tokens", count(n as u64)));
+    let (task, command) = findings.task();
+    let purpose = if spec.embeds() { format!(" for {task}") } else { String::new() };
+    let condition = if spec.format == Format::Config { ", given its weights" } else { "" };
     let verdict = match &findings.refusal {
-        Some(cause) => format!("Counted, but `tare run` does not take it: {cause}."),
-        None if spec.format == Format::Config => "`tare run` takes this model, given its weights.".into(),
-        None => "`tare run` takes this model.".into(),
+        Some(cause) => format!("Counted, but `tare {command}` does not take it: {cause}."),
+        None => format!("`tare {command}` takes this model{purpose}{condition}."),
     };
     let runs = if findings.refusal.is_some() { "; tare cannot run it" } else { "" };
     format!("{}: {}{layers}{window}{runs}\n{verdict}", spec.name, spec.architecture)
