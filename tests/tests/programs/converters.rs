@@ -3,6 +3,8 @@
 use std::fs::{self, File};
 
 use tare_engine::{Chat, Kernel, Spec, Tokenizer};
+use tare_files::gguf::header;
+use tare_files::{Location, Opener};
 use tare_formats::Conversion;
 use tare_tests::gguf::{BF16, Gguf, Taken};
 use tare_tests::tolerance::{self, Tolerance};
@@ -67,6 +69,19 @@ fn ollamas_hybrids_run_and_are_written_again_in_llama_cpps_names() {
         assert_is(&again, model);
         assert!(again.tensors.iter().any(|(name, ..)| name == "blk.0.ssm_dt.bias"), "{model}");
     }
+}
+
+/// llama.cpp's converter counts that layer among the blocks, with or without its tensors.
+#[test]
+fn a_prediction_layer_may_be_missing_and_is_not_claimed_once_left_out() {
+    let mut gguf = fixture("hybrid");
+    let again = saved(&quantized(&gguf));
+    let mut stream = Opener::default().open(&Location::Path(again.to_path_buf())).unwrap();
+    let keys = header::parse(&mut stream, None).unwrap().metadata;
+    assert_eq!((keys["qwen35.block_count"].as_u64(), keys.get("qwen35.nextn_predict_layers")), (Some(4), None));
+
+    gguf.tensors.retain(|(name, ..)| !name.starts_with("blk.4."));
+    assert_is(&gguf, "hybrid");
 }
 
 #[test]

@@ -19,6 +19,7 @@ mod pool;
 mod responses;
 mod retrieval;
 mod server;
+mod settings;
 mod streaming;
 mod structured;
 mod tokens;

@@ -5,7 +5,7 @@ use std::io::Read;
 
 use tare_files::gguf::Writer;
 use tare_files::gguf::header::{self, KINDS, MERGES, TOKENS};
-use tare_files::{Error, Location, Opener, Result};
+use tare_files::{Error, Location, Opener, Result, Role};
 use tare_models::{Description, Export, FeedForward, Key, Pooling, RopeScaling, Weight, names, yarn_scale};
 use tare_quant::BlockType;
 
@@ -69,8 +69,12 @@ fn from_gguf(spec: &Spec, writer: &mut Writer) -> Result<()> {
     let prefix = format!("{}.", spec.architecture);
     let mut rewritten = Vec::new();
     let is_ollamas = spec.tensors.iter().any(|tensor| names::usual_name(&spec.architecture, &tensor.name).is_some());
+    // The prediction layer is left out, and llama.cpp refuses a file whose `block_count` still includes it.
+    let loses_a_block = spec.tensors.iter().any(|tensor| tensor.role == Role::Prediction) && !model.shape.embeds;
     // The rows are copied as they are, so the new keys have to describe the same layout.
-    if is_ollamas && let Some(export) = rule(spec, &model).ok().filter(|export| export.shape == model.shape) {
+    if (is_ollamas || loses_a_block)
+        && let Some(export) = rule(spec, &model).ok().filter(|export| export.shape == model.shape)
+    {
         put_shape(&export, writer);
         rewritten.extend(["general.architecture", "general.parameter_count", &prefix]);
     }
