@@ -10,6 +10,7 @@ from pathlib import Path
 
 import openai
 import pytest
+from playwright.sync_api import Browser, Page, sync_playwright
 
 ROOT = Path(__file__).resolve().parents[2]
 TARE = Path(os.environ.get("TARE", ROOT / "target/release/tare")).resolve()
@@ -35,8 +36,8 @@ def serve(monkeypatch: pytest.MonkeyPatch) -> Iterator[Serve]:
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     processes = []
 
-    def start(*arguments: str) -> Server:
-        command = [str(TARE), "serve", "--port", "0", "--threads", "1", "--json", *arguments]
+    def start(*arguments: str, port: str = "0") -> Server:
+        command = [str(TARE), "serve", "--port", port, "--threads", "1", "--json", *arguments]
         process = subprocess.Popen(command, cwd=ROOT / "fixtures", stdout=subprocess.PIPE, text=True)
         processes.append(process)
         assert process.stdout
@@ -70,3 +71,21 @@ def respelled(tmp_path: Path) -> Respell:
 def adder(respelled: Respell) -> str:
     """A model that, with thinking off, says `ok ` and calls `add` with `{"a": 9}`. With it on, it says `7🦀`."""
     return respelled({"E": '<tool_call>\n{"name": "add", ', "N": '"arguments": {"a": ', "D": "9}}\n</tool_call>"})
+
+
+@pytest.fixture(scope="module")
+def browser() -> Iterator[Browser]:
+    """The Chromium that $CHROMIUM names, or that is on the PATH."""
+    path = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
+    assert path, "install Chromium, or name it in $CHROMIUM"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def page(browser: Browser) -> Iterator[Page]:
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        faults: list[object] = []
+        context.on("weberror", lambda fault: faults.append(fault.error))
+        yield context.new_page()
+        assert not faults

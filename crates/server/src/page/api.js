@@ -1,18 +1,21 @@
 // Calls to the server, and its refusals in words that say what to do.
 
+import { attempt } from "./storage.js";
+
 /**
  * @typedef {{ prompt_tokens: number, completion_tokens: number, prompt_tokens_details: { cached_tokens: number } }} Usage
  * @typedef {{ delta: { content?: string, reasoning_content?: string }, finish_reason: string | null }} Choice
  * @typedef {{ total: number, processed: number }} Reading
- * @typedef {{ choices: Choice[], usage?: Usage | null, prompt_progress?: Reading, error?: { message: string } }} Chunk
+ * @typedef {{ model?: string, choices: Choice[], usage?: Usage | null, prompt_progress?: Reading, error?: { message: string } }} Chunk
  */
 
 const KEY = "tare.key";
 /** @type {Record<number, string>} */
-const ADVICE = {
+export const ADVICE = {
+  0: "The server could not be reached. See that it is running, then retry.",
   401: "The API key is missing or wrong. Type it in below.",
-  413: "That is more text than the server takes at once. Shorten it, or start the server with a larger --max-body.",
-  429: "The server is busy with other requests. Wait a moment, then retry.",
+  413: "the request is larger than the server's --max-body",
+  429: "The server was busy with other requests. Wait a moment, then retry.",
   503: "The server is shutting down. Retry once it is back.",
 };
 
@@ -24,16 +27,19 @@ export class Failure extends Error {
   constructor(message, status = 0, code = "") {
     super(message);
     this.status = status;
-    this.code = code;
+    this.isTooLong = status === 413 || code === "context_length_exceeded";
   }
 }
 
-let key = "";
-try {
-  key = sessionStorage.getItem(KEY) ?? "";
-} catch {
-  // The browser keeps nothing, so the key lasts until a reload.
+/**
+ * @param {unknown} error
+ * @returns {Failure}
+ */
+export function asFailure(error) {
+  return error instanceof Failure ? error : new Failure(`The server's answer could not be read (${error}).`, 500);
 }
+
+let key = attempt(() => sessionStorage.getItem(KEY)) ?? "";
 
 /**
  * Keeps it for as long as the tab is open.
@@ -42,11 +48,7 @@ try {
  */
 export function setKey(given) {
   key = given;
-  try {
-    sessionStorage.setItem(KEY, key);
-  } catch {
-    // As above.
-  }
+  attempt(() => sessionStorage.setItem(KEY, key));
 }
 
 /**
@@ -61,7 +63,7 @@ export async function call(path, body, signal) {
   const options = { headers, signal, ...(body && { method: "POST", body: JSON.stringify(body) }) };
   // Unlike the document's own address, `location.href` never holds credentials, which `fetch` refuses.
   const response = await fetch(new URL(path, location.href), options).catch(() => {
-    throw new Failure("The server does not answer. See that it is running, then retry.");
+    throw new Failure(ADVICE[0]);
   });
   if (response.ok) return response;
   const error = (await response.json().catch(() => null))?.error;
@@ -71,7 +73,7 @@ export async function call(path, body, signal) {
 
 /**
  * @param {Response} response
- * @returns {AsyncGenerator<Chunk>}
+ * @returns {AsyncGenerator<Chunk>} A heartbeat is an empty chunk.
  */
 export async function* chunks(response) {
   const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
@@ -79,7 +81,9 @@ export async function* chunks(response) {
   for (let read; (read = await reader?.read().catch(() => null)) && !read.done; ) {
     const lines = (held + read.value).split("\n");
     held = lines.pop() ?? "";
-    for (const line of lines.filter((line) => line.startsWith("data: "))) {
+    for (const line of lines) {
+      if (line.startsWith(":")) yield { choices: [] };
+      if (!line.startsWith("data: ")) continue;
       if (line === "data: [DONE]") return;
       const chunk = JSON.parse(line.slice("data: ".length));
       if (chunk.error) throw new Failure(chunk.error.message, 500);

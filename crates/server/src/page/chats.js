@@ -1,51 +1,69 @@
 // The list of past chats.
 
+import { open, remove } from "./conversation.js";
 import { add, addButton, find } from "./dom.js";
 import * as store from "./store.js";
 
-/** @typedef {import("./store.js").Chat} Chat */
-
-const TITLE_LENGTH = 80;
+const TITLE_CHARACTERS = 80;
 const dialog = find("chats", HTMLDialogElement);
 const list = find("chat-list", HTMLElement);
+let drawn = "";
+
+/** @returns {void} */
+export function showChats() {
+  dialog.showModal();
+  drawChats();
+}
 
 /**
- * @param {Chat} current Listed as it is now, even if the browser could not keep it.
- * @param {{ open: (chat: Chat) => void, remove: (chat: Chat) => void }} actions
+ * Keeps an open list in line with the store. A row holds only its chat's id, so it never acts on an old copy.
  * @returns {void}
  */
-export function showChats(current, actions) {
-  const others = store.all().filter(({ id }) => id !== current.id);
-  const chats = store.isEmpty(current) ? others : [current, ...others];
+export function drawChats() {
+  if (!dialog.open) return;
+  const rows = store.all().map((chat) => ({ id: chat.id, title: titleOf(chat), updated: store.updated(chat) }));
+  // Buttons that were made again would lose a click or the focus.
+  if (JSON.stringify(rows) === drawn) return;
+  drawn = JSON.stringify(rows);
   list.replaceChildren();
-  if (chats.length === 0) add(list, "li", "aside", "No chats yet.");
-  for (const chat of chats) {
+  if (rows.length === 0) add(list, "li", "aside", "No chats yet.");
+  for (const { id, title, updated } of rows) {
     const row = add(list, "li", "row");
-    const title = (chat.turns[0]?.question ?? chat.draft).trim().slice(0, TITLE_LENGTH) || "Untitled";
-    row.title = new Date(chat.updated).toLocaleString();
     addButton(row, title, () => {
       dialog.close();
-      actions.open(chat);
+      open(id);
+      find("prompt", HTMLElement).focus();
     });
-    addButton(row, "Export", () => download(chat));
+    add(row, "span", "aside", new Date(updated).toLocaleString([], { dateStyle: "short", timeStyle: "short" }));
+    addButton(row, "Export", () => download(id));
     addButton(row, "Delete", () => {
-      if (!confirm(`Delete "${title}" for good?`)) return;
-      actions.remove(chat);
-      row.remove();
+      if (confirm(`Delete "${title}" for good?`)) remove(id);
     });
   }
-  dialog.showModal();
+}
+
+/**
+ * @param {import("./store.js").Chat} chat
+ * @returns {string}
+ */
+function titleOf(chat) {
+  const text = (chat.turns[0]?.question ?? chat.draft).trim();
+  // A character is one or two of a string's units.
+  const characters = Array.from(text.slice(0, 2 * TITLE_CHARACTERS + 1));
+  const ellipsis = characters.length > TITLE_CHARACTERS ? "…" : "";
+  return characters.slice(0, TITLE_CHARACTERS).join("") + ellipsis || "Untitled";
 }
 
 /**
  * As the body of a chat request, which `/load` in `tare run` reads too.
- * @param {Chat} chat
+ * @param {string} id
  * @returns {void}
  */
-function download(chat) {
-  const draft = chat.draft ? [{ role: "user", content: chat.draft }] : [];
-  const text = JSON.stringify({ model: chat.model, messages: [...store.messages(chat.turns), ...draft] }, null, 2);
-  const href = URL.createObjectURL(new Blob([text], { type: "application/json" }));
-  Object.assign(document.createElement("a"), { href, download: `chat-${chat.id}.json` }).click();
+function download(id) {
+  const chat = store.read(id);
+  if (!chat) return;
+  const body = { model: chat.settings.model, messages: store.messages(chat.turns, chat.draft) };
+  const href = URL.createObjectURL(new Blob([JSON.stringify(body, null, 2)], { type: "application/json" }));
+  Object.assign(document.createElement("a"), { href, download: `chat-${id}.json` }).click();
   URL.revokeObjectURL(href);
 }

@@ -1,80 +1,92 @@
 // The conversation on screen.
 
-import { add, find, setText } from "./dom.js";
+import { chat, isBusy, putBack, showOtherReply } from "./conversation.js";
+import { add, addButton, addCopyButton, find, setText } from "./dom.js";
 import { Markdown } from "./markdown.js";
+import { showEnd } from "./scroll.js";
+import { leftOut } from "./store.js";
 
-/**
- * @typedef {import("./store.js").Chat} Chat
- * @typedef {import("./store.js").Turn} Turn
- * @typedef {{ whole: HTMLElement, thinking: HTMLElement, reasoning: HTMLElement, content: Markdown, note: HTMLElement }} View
- */
+/** @typedef {import("./store.js").Turn} Turn */
 
-/** A reader who is this near the end is kept at the end. */
-const FOLLOWING_PIXELS = 40;
 const log = find("log", HTMLElement);
-/** @type {Map<Turn, View>} */
+/** @type {Map<string, TurnView>} */
 const views = new Map();
+let drawnChatId = "";
 
-/**
- * Brings the screen in line with a chat.
- * @param {Chat} chat
- * @returns {void}
- */
-export function drawChat(chat) {
-  const turns = new Set(chat.turns);
-  for (const [turn, view] of views) {
-    if (turns.has(turn)) continue;
-    view.whole.remove();
-    views.delete(turn);
+/** @returns {void} */
+export function drawChat() {
+  // Each reply to a question has a view of its own, so a view's text only grows.
+  const keys = chat.turns.map(({ id, asked }) => `${chat.id} ${id} ${asked}`);
+  for (const [key, view] of views) {
+    if (keys.includes(key)) continue;
+    view.element.remove();
+    views.delete(key);
   }
-  const hasNew = views.size < turns.size;
+  const isChatBusy = isBusy();
   for (const [index, turn] of chat.turns.entries()) {
-    const view = views.get(turn) ?? addView(turn);
-    view.whole.classList.toggle("left-out", index < chat.first);
-    view.whole.classList.toggle("first-sent", index > 0 && index === chat.first);
-    drawTurn(turn);
+    const view = views.get(keys[index]) ?? new TurnView(turn);
+    views.set(keys[index], view);
+    if (!view.element.isConnected) log.insertBefore(view.element, log.children[index] ?? null);
+    view.draw(turn, index, isChatBusy);
   }
-  if (hasNew) log.scrollTop = log.scrollHeight;
+  if (drawnChatId !== chat.id) showEnd();
+  drawnChatId = chat.id;
 }
 
-/**
- * @param {Turn} turn
- * @returns {void}
- */
-export function drawTurn(turn) {
-  const view = views.get(turn);
-  if (!view) return;
-  following(() => {
-    view.thinking.hidden = !turn.reasoning;
-    view.reasoning.append(turn.reasoning.slice(view.reasoning.textContent?.length));
-    view.content.show(turn.content, following);
-    setText(view.note, [turn.model, turn.note].filter(Boolean).join(" · "));
-  });
-}
+class TurnView {
+  element = document.createElement("section");
+  #turn;
+  #boundary;
+  #putBack;
+  #thinking;
+  #reasoning;
+  #content;
+  #note;
+  #textTools;
+  #other;
 
-/**
- * @param {Turn} turn
- * @returns {View}
- */
-function addView(turn) {
-  const whole = add(log, "section");
-  add(whole, "article", "user plain", turn.question);
-  const reply = add(whole, "article", "assistant");
-  const thinking = add(reply, "details");
-  add(thinking, "summary", "", "Thinking");
-  const reasoning = add(thinking, "div", "plain");
-  const content = new Markdown(add(reply, "div", "content"));
-  const view = { whole, thinking, reasoning, content, note: add(reply, "p", "aside") };
-  views.set(turn, view);
-  return view;
-}
+  /** @param {Turn} turn */
+  constructor(turn) {
+    this.#turn = turn;
+    this.#boundary = add(this.element, "div", "boundary row");
+    add(this.#boundary, "span", "", "The model no longer sees what is above this line.");
+    this.#putBack = addButton(this.#boundary, "Put them back", putBack);
+    add(this.element, "article", "user plain", turn.question);
 
-/**
- * @param {() => void} change
- * @returns {void}
- */
-export function following(change) {
-  const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < FOLLOWING_PIXELS;
-  change();
-  if (isAtEnd) log.scrollTop = log.scrollHeight;
+    const reply = add(this.element, "article", "assistant");
+    this.#thinking = add(reply, "details");
+    add(this.#thinking, "summary", "", "Thinking");
+    this.#reasoning = add(this.#thinking, "div", "plain");
+    this.#content = new Markdown(add(reply, "div", "content"));
+    this.#note = add(reply, "p", "aside");
+
+    const tools = add(reply, "div", "tools row");
+    this.#textTools = [
+      addCopyButton(tools, "Copy reply", () => this.#turn.content),
+      addButton(tools, "Show raw", (button) => {
+        button.textContent = this.#content.toggleRaw() ? "Show formatted" : "Show raw";
+      }),
+    ];
+    this.#other = addButton(tools, "Other reply", () => showOtherReply(turn.id));
+  }
+
+  /**
+   * @param {Turn} turn
+   * @param {number} index
+   * @param {boolean} isChatBusy
+   * @returns {void}
+   */
+  draw(turn, index, isChatBusy) {
+    this.#turn = turn;
+    this.element.classList.toggle("left-out", index < leftOut(chat));
+    this.#boundary.hidden = index === 0 || index !== leftOut(chat);
+    this.#putBack.hidden = isChatBusy;
+    this.#thinking.hidden = !turn.reasoning;
+    setText(this.#reasoning, turn.reasoning);
+    this.#content.show(turn.content);
+    const mark = turn.state === "full" ? "Cut short: the context was full" : "";
+    setText(this.#note, [turn.model, turn.note, mark].filter(Boolean).join(" · "));
+    for (const button of this.#textTools) button.hidden = !turn.content;
+    this.#other.hidden = isChatBusy || turn.others.length === 0;
+  }
 }

@@ -13,16 +13,21 @@ macro_rules! files {
     ($($name:literal),*) => { [$((concat!("/", $name), include_str!($name))),*] };
 }
 
-const FILES: [(&str, &str); 10] = files![
+const FILES: [(&str, &str); 15] = files![
     "page.css",
     "page.js",
     "api.js",
     "chats.js",
+    "context.js",
+    "conversation.js",
     "dom.js",
     "log.js",
     "markdown.js",
+    "notices.js",
     "reply.js",
+    "scroll.js",
     "status.js",
+    "storage.js",
     "store.js"
 ];
 

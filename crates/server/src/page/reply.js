@@ -2,32 +2,57 @@
 
 import { call, chunks } from "./api.js";
 import { count } from "./dom.js";
+import { modelFor } from "./status.js";
 import { messages } from "./store.js";
 
 /**
- * Fills in the chat's last turn as the reply comes. The turn stays open if this fails.
- * @param {import("./store.js").Chat} chat
- * @param {import("./store.js").Turn} turn
- * @param {{ thinks: boolean, signal: AbortSignal, changed: () => void }} options
+ * @typedef {import("./store.js").Settings} Settings
+ * @typedef {import("./store.js").Turn} Turn
+ */
+
+/**
+ * @param {Settings} settings
+ * @param {Turn[]} history
+ * @param {string} question
+ * @returns {object} The fields of a request that make its prompt.
+ */
+export function prompt(settings, history, question) {
+  const model = modelFor(settings);
+  const thinks = model?.thinks ?? true;
+  return {
+    model: model?.id ?? settings.model,
+    messages: messages(history, question),
+    ...(thinks && { chat_template_kwargs: { enable_thinking: settings.think } }),
+  };
+}
+
+/**
+ * Fills in a turn as its reply comes. The turn stays open if this fails.
+ * @param {Settings} settings
+ * @param {Turn[]} history
+ * @param {Turn} turn
+ * @param {AbortSignal} signal
+ * @param {() => void} grew
  * @returns {Promise<void>}
  */
-export async function stream(chat, turn, { thinks, signal, changed }) {
+export async function stream(settings, history, turn, signal, grew) {
   const body = {
-    model: chat.model || null,
-    messages: messages(chat.turns.slice(chat.first)),
+    ...prompt(settings, history, turn.question),
     stream: true,
-    stream_options: { include_usage: true },
+    stream_options: { include_usage: true, continuous_usage_stats: true },
     return_progress: true,
-    ...(thinks && { chat_template_kwargs: { enable_thinking: chat.think } }),
   };
   const response = await call("v1/chat/completions", body, signal);
   turn.note = "Waiting for a free slot…";
-  changed();
+  grew();
   let firstTokenAt = 0;
   let isFull = false;
-  for await (const { choices, usage, prompt_progress: reading } of chunks(response)) {
+  for await (const { model, choices, usage, prompt_progress: reading } of chunks(response)) {
+    signal.throwIfAborted();
+    // A server with one model answers to any name.
+    turn.model = model ?? turn.model;
     if (reading) {
-      chat.tokens = reading.total;
+      turn.tokens = reading.total;
       turn.note = `Reading the prompt: ${count(reading.processed)} of ${count(reading.total)} tokens…`;
     }
     for (const { delta, finish_reason } of choices) {
@@ -37,14 +62,21 @@ export async function stream(chat, turn, { thinks, signal, changed }) {
       turn.note = turn.content ? "Writing…" : "Thinking…";
       isFull ||= finish_reason === "length";
     }
-    if (usage) {
-      const { prompt_tokens: read, completion_tokens: written, prompt_tokens_details: details } = usage;
-      const rate = (written - 1) / (Math.max(performance.now() - firstTokenAt, 1) / 1000);
-      const speed = written > 1 ? ` at ${rate.toFixed(1)} tokens/s` : "";
-      turn.note = `${count(read)} prompt tokens, ${count(details.cached_tokens)} cached · ${count(written)} in the reply${speed}`;
-      chat.tokens = read + written;
-    }
-    changed();
+    if (usage) turn.tokens = usage.prompt_tokens + usage.completion_tokens;
+    if (usage && choices.length === 0) turn.note = summary(usage, performance.now() - firstTokenAt);
+    grew();
   }
+  signal.throwIfAborted();
   turn.state = isFull ? "full" : "whole";
+}
+
+/**
+ * @param {import("./api.js").Usage} usage
+ * @param {number} writingMs From the first token to the last.
+ * @returns {string}
+ */
+function summary({ prompt_tokens: read, completion_tokens: written, prompt_tokens_details: details }, writingMs) {
+  const rate = (written - 1) / (Math.max(writingMs, 1) / 1000);
+  const speed = written > 1 ? ` at ${rate.toFixed(1)} tokens/s` : "";
+  return `${count(read)} prompt tokens, ${count(details.cached_tokens)} cached · ${count(written)} in the reply${speed}`;
 }

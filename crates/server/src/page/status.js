@@ -1,6 +1,6 @@
-// The server's models and memory, asked for every second.
+// The server's state, models and memory, asked for every second, and the field for its key.
 
-import { call, Failure } from "./api.js";
+import { asFailure, call, Failure, setKey } from "./api.js";
 import { find, setText } from "./dom.js";
 
 /**
@@ -15,41 +15,85 @@ const PATIENCE_MS = 5000;
 const state = find("state", HTMLElement);
 const figures = find("figures", HTMLElement);
 const keyForm = find("key-form", HTMLFormElement);
-/** @type {Date | undefined} */
-let lastHeard;
+const keyInput = find("key", HTMLInputElement);
+const keyFault = find("key-fault", HTMLElement);
 
 /**
- * @param {(models: Model[], isBack: boolean) => void} listener Told of the models that can chat.
+ * As it was last found. `locked` wants a key, and `models` are those that can chat.
+ * @type {{ state: "unknown" | "up" | "away" | "locked", models: Model[] }}
+ */
+export const server = { state: "unknown", models: [] };
+/** @type {Date | undefined} */
+let lastHeard;
+let checksBegun = 0;
+let newestAnswered = 0;
+let listener = () => {};
+
+/**
+ * @param {import("./store.js").Settings} settings
+ * @returns {Model | undefined} The chosen model if it is served, or else the first that is.
+ */
+export function modelFor(settings) {
+  return server.models.find(({ id }) => id === settings.model) ?? server.models[0];
+}
+
+/**
+ * @param {() => void} checked Told after each look at the server.
  * @returns {Promise<never>}
  */
-export async function poll(listener) {
+export async function poll(checked) {
+  listener = checked;
   for (;;) {
-    try {
-      /** @type {Memory} */
-      const memory = await (await call("v1/memory", undefined, AbortSignal.timeout(PATIENCE_MS))).json();
-      const isBack = figures.classList.contains("stale");
-      draw(memory);
-      listener(memory.models.filter(({ chats }) => chats), isBack);
-    } catch (error) {
-      markStale(error instanceof Failure && error.status === 401);
-    }
+    await checkServer();
     await new Promise((resume) => setTimeout(resume, POLL_MS));
   }
 }
 
-/**
- * @param {boolean} needsKey
- * @returns {void}
- */
-export function markStale(needsKey) {
-  const cause = needsKey ? "The server needs its API key." : "The server does not answer.";
+/** @returns {Promise<void>} */
+export async function checkServer() {
+  const check = ++checksBegun;
+  /** @type {Memory | Failure} */
+  const answer = await call("v1/memory", undefined, AbortSignal.timeout(PATIENCE_MS))
+    .then((response) => response.json())
+    .catch(asFailure);
+  // A slow answer to an earlier check, perhaps with an earlier key, is no longer true.
+  if (check < newestAnswered) return;
+  newestAnswered = check;
+  if (answer instanceof Failure) {
+    server.state = answer.status === 401 ? "locked" : "away";
+    drawStale();
+  } else {
+    server.state = "up";
+    server.models = answer.models.filter(({ chats }) => chats);
+    draw(answer);
+  }
+  listener();
+}
+
+/** @returns {void} */
+function drawStale() {
+  const isLocked = server.state === "locked";
+  const cause = isLocked ? "The server needs its API key." : "The server does not answer.";
   setText(state, lastHeard ? `${cause} These figures are stale, from ${lastHeard.toLocaleTimeString()}.` : cause);
   figures.classList.add("stale");
-  if (needsKey && keyForm.hidden) {
+  if (isLocked && keyForm.hidden) {
     keyForm.hidden = false;
-    find("key", HTMLInputElement).focus();
+    keyInput.focus();
   }
 }
+
+keyForm.addEventListener("submit", async (event) => {
+  event.preventDefault();
+  setKey(keyInput.value.trim());
+  keyFault.hidden = true;
+  await checkServer();
+  if (server.state === "locked") {
+    keyFault.hidden = false;
+    keyInput.select();
+  } else {
+    find("prompt", HTMLElement).focus();
+  }
+});
 
 /**
  * @param {Memory} memory
@@ -60,6 +104,7 @@ function draw({ plan, ledger, models }) {
   setText(state, "");
   figures.classList.remove("stale");
   keyForm.hidden = true;
+  keyFault.hidden = true;
   const sum = (/** @type {(model: Model) => number} */ figure) => models.reduce((all, one) => all + figure(one), 0);
   const weights = sum(({ plan }) => plan.weights_bytes + plan.expert_cache_bytes + (plan.gpu?.weights_bytes ?? 0));
   const used = sum(({ ledger }) => ledger.kv_used_bytes);
