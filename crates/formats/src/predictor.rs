@@ -3,14 +3,16 @@
 use tare_files::{Error, Result, Role, Tensor, classify};
 use tare_models::names;
 
-use crate::spec::Spec;
+use crate::spec::{Format, Spec};
 
 impl Spec {
     /// The prediction layer as layer 0 of a model that runs, with this one's embedding and head.
     #[doc(hidden)]
     pub fn predictor(&self) -> Result<Self> {
         let absent = || Error::unsupported(&self.origin, "it has no prediction layer that tare can run");
-        let is_stored = self.tensors.iter().any(|tensor| tensor.role == Role::Prediction);
+        // Ollama's older files keep the layer under a checkpoint's names, and not all of its norms are ready for use.
+        let is_ollamas = |tensor: &Tensor| self.format == Format::Gguf && tensor.name.starts_with("mtp.");
+        let is_stored = self.tensors.iter().any(|tensor| tensor.role == Role::Prediction && !is_ollamas(tensor));
         let model = self.description().filter(|_| is_stored).ok_or_else(absent)?;
         let tensors = self.tensors.iter().filter_map(|tensor| match tensor.role {
             Role::Prediction => Some(renamed(tensor, model.shape.layers.len())),

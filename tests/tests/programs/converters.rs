@@ -65,6 +65,8 @@ fn ollamas_hybrids() -> [(&'static str, Gguf); 3] {
 fn ollamas_hybrids_run_and_are_written_again_in_llama_cpps_names() {
     for (model, gguf) in ollamas_hybrids() {
         assert_is(&gguf, model);
+        let error = Spec::open(saved(&gguf)).unwrap().predictor().unwrap_err().to_string();
+        assert!(error.contains("no prediction layer that tare can run"), "{error}");
         let again = quantized(&gguf);
         assert_is(&again, model);
         assert!(again.tensors.iter().any(|(name, ..)| name == "blk.0.ssm_dt.bias"), "{model}");
