@@ -3,11 +3,11 @@
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::time::SystemTime;
 
 use tare_hub::{Error, Result};
 
 use crate::tensor::ModelFile;
+use crate::watch::WatchedFile;
 
 /// A direct read's offset, length and address are all multiples of this.
 pub const SECTOR_BYTES: usize = 4096;
@@ -18,23 +18,9 @@ pub fn room_bytes(bytes: u64) -> u64 {
 }
 
 pub(crate) struct DiskFile {
-    name: String,
-    cached: File,
+    cached: WatchedFile,
     /// It passes the system's cache by. `None` where the file system cannot.
     direct: Option<File>,
-    stamp: Stamp,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Stamp {
-    bytes: u64,
-    modified: Option<SystemTime>,
-}
-
-impl Stamp {
-    fn of(file: &File) -> io::Result<Self> {
-        file.metadata().map(|it| Self { bytes: it.len(), modified: it.modified().ok() })
-    }
 }
 
 impl DiskFile {
@@ -44,27 +30,26 @@ impl DiskFile {
 
         let failed = |cause| Error::io(&file.location, cause);
         let path = file.location.local()?;
-        let cached = File::open(path).map_err(failed)?;
-        let stamp = Stamp::of(&cached).map_err(failed)?;
-        if file.bytes != Some(stamp.bytes) {
+        let cached = WatchedFile::open(path).map_err(failed)?;
+        if file.bytes != Some(cached.bytes()) {
             return Err(Error::invalid(&file.location, "the file changed size after its header was read"));
         }
         // Some file systems take the flag, and then refuse every read.
         let direct =
             tare_system::open_uncached(path).ok().filter(|it| read_at(it, &mut Sector([0; SECTOR_BYTES]).0, 0).is_ok());
-        Ok(Self { name: file.location.to_string(), cached, direct, stamp })
+        Ok(Self { cached, direct })
     }
 
     /// Fills `out`, through the system's cache.
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        self.fill(&self.cached, offset, out.len(), out)
+        self.fill(self.cached.file(), offset, out.len(), out)
     }
 
     /// Reads the sectors that hold `range` to the start of `room`, which is aligned to one.
     pub fn read_sectors(&self, range: Range<usize>, room: &mut [u8]) -> Result<()> {
         let start = range.start - range.start % SECTOR_BYTES;
         let needed = range.end - start;
-        let file = self.direct.as_ref().unwrap_or(&self.cached);
+        let file = self.direct.as_ref().unwrap_or(self.cached.file());
         self.fill(file, start, needed, &mut room[..needed.next_multiple_of(SECTOR_BYTES)])
     }
 
@@ -80,11 +65,8 @@ impl DiskFile {
                 Err(cause) => break Err(cause),
             }
         };
-        // A writer sets the time before it changes a byte, so the same stamp now vouches for what was read.
-        if Stamp::of(file).map_err(|cause| Error::io(&self.name, cause))? != self.stamp {
-            return Err(Error::invalid(&self.name, "the file has changed since the model was loaded"));
-        }
-        read.map_err(|cause| Error::io(&self.name, cause))
+        self.cached.check()?;
+        read.map_err(|cause| Error::io(self.cached.name(), cause))
     }
 }
 

@@ -16,6 +16,7 @@ mod sniff;
 mod stream;
 mod tensor;
 mod text;
+mod watch;
 
 pub use arena::{Arena, Room};
 pub use disk::room_bytes;
@@ -30,3 +31,4 @@ pub use stream::{Opener, Stream};
 pub use tare_hub::{Error, Result, optional, printable};
 pub use tensor::{ModelFile, Tensor, TensorType};
 pub use text::{decode_text, read_text};
+pub use watch::WatchedFile;
