@@ -29,10 +29,9 @@ impl DiskArgs {
     }
 
     pub fn note_if_unused(&self, plan: &Plan) {
-        let has_ring = plan.cache.terms.iter().any(|term| plan.settings.ring_tokens(term.window).is_some());
-        if self.cache_dir.is_some() && has_ring {
+        if self.cache_dir.is_some() && plan.has_unsaved_rings() {
             output::note(format!(
-                "warning: {} has a sliding window, so --cache-dir keeps nothing of it",
+                "warning: {} has a sliding window that no snapshot holds, so --cache-dir keeps nothing of it",
                 plan.spec().name
             ));
         }

@@ -11,14 +11,15 @@ use tare_cuda::Driver;
 #[allow(deprecated)]
 use tare_formats::DecoderShape;
 use tare_formats::Weights;
-use tare_models::{Memory, RopeScaling};
+use tare_models::Memory;
 use tare_plan::{CacheFormat, CacheType, Plan};
 use tare_state::{Pool, Sequence};
 
 use crate::device::{Device, Kernel};
-use crate::disk::DiskCache;
+use crate::disk::{self, DiskCache};
 use crate::error::{Error, Result};
 use crate::load::{self, Loaded, explained};
+use crate::model_files::ModelFiles;
 use crate::speculation::Speculator;
 
 static ENGINES_LOADED: AtomicU64 = AtomicU64::new(0);
@@ -35,6 +36,7 @@ pub struct Engine {
     gpu: Option<candle_core::Device>,
     fallback: Option<String>,
     model: Arc<Model>,
+    files: Arc<ModelFiles>,
     pub(crate) runner: Runner,
     pub(crate) logits: Vec<f32>,
     /// The states of the last pass's rows, where they were asked for.
@@ -59,8 +61,10 @@ impl Engine {
             _ => Device::Cpu,
         };
         load::check_stream(&plan, kernel, weights.is_mapped())?;
-        let held =
-            (plan.stream().is_some() || weights.are_woven()).then(|| weights.holding(plan.holds())).transpose()?;
+        let are_read = plan.stream().is_some() || weights.are_woven();
+        let files =
+            if weights.is_mapped() { ModelFiles::watch(plan.spec(), !are_read)? } else { ModelFiles::default() };
+        let held = if are_read { Some(weights.holding(plan.holds())?) } else { None };
         let weights = held.as_ref().unwrap_or(weights);
         let loaded = match &plan.gpu {
             Some(gpu) => load::on_gpu(&plan, gpu, weights, kernel, driver),
@@ -84,6 +88,7 @@ impl Engine {
             gpu,
             fallback,
             model,
+            files: Arc::new(files),
             runner,
             logits,
             states,
@@ -209,20 +214,8 @@ impl Engine {
 
     /// Keeps prefixes in `folder`, which other models and processes may share. It reads all of the model's files once.
     pub(crate) fn open_disk(&mut self, folder: &Path, limit_bytes: u64) -> Result<()> {
-        let [keys, values] = self.plan.cache_formats();
-        let mut layout = format!("{keys}/{values}");
-        // The files do not tell of YaRN that was asked for.
-        if let Some(RopeScaling::Yarn { factor, original_tokens, attention_factor, .. }) =
-            self.plan.steps().model.shape.rope.as_ref().map(|rope| &rope.scaling)
-        {
-            layout += &format!(" yarn {factor} {original_tokens} {attention_factor}");
-        }
-        if self.plan.state_bytes() > 0 {
-            // Each kernel keeps a recurrent state in an order of its own.
-            let gpu_layers = self.plan.gpu.as_ref().map_or(0, |gpu| gpu.layers);
-            layout += &format!(" {} {gpu_layers}", self.kernel);
-        }
-        self.disk = Some(DiskCache::open(folder, limit_bytes, &self.plan.spec().defining_files(), &layout)?);
+        let layout = disk::layout(&self.plan, self.kernel);
+        self.disk = Some(DiskCache::open(folder, limit_bytes, self.files.clone(), &layout)?);
         Ok(())
     }
 
@@ -288,6 +281,7 @@ impl Engine {
         if wants_state.contains(&true) {
             self.runner.states(&self.model, &mut self.states).map_err(|error| explained(&self.plan, error))?;
             self.states.drain(..self.skipped_rows * self.hidden());
+            self.files.check()?;
         }
         if wants_state.contains(&false) {
             self.project(0, feeds.len())?;
@@ -316,6 +310,8 @@ impl Engine {
     }
 
     fn forward(&mut self, feeds: &mut [Feed], keep: Keep) -> Result<()> {
+        // Reading a mapped file that has been shortened would end the process.
+        self.files.check()?;
         feeds.iter_mut().try_for_each(|feed| self.resume(feed.sequence))?;
         // A prediction layer follows a conversation that has the pass to itself.
         let is_followed = keep == Keep::Last && feeds.len() == 1 && self.reads_states();
@@ -405,6 +401,7 @@ impl Engine {
         if rows > 0 {
             let projected = self.runner.logits(self.skipped_rows + first, &mut self.logits[..values]);
             projected.map_err(|error| explained(&self.plan, error))?;
+            self.files.check()?;
         }
         Ok(values)
     }

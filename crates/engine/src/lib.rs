@@ -15,6 +15,7 @@ mod generate;
 mod ledger;
 mod load;
 mod machine;
+mod model_files;
 mod options;
 mod pass_key;
 mod remedies;

@@ -8,7 +8,7 @@ use tare_models::{Description, Shape, State};
 
 use crate::audit::weights_basis;
 use crate::basis::Basis;
-use crate::cache::{CacheFormula, Held};
+use crate::cache::{CacheFormula, Held, are_rings_saved};
 use crate::cache_format::CacheFormat;
 use crate::cache_type::CacheTypeError;
 use crate::draft::{Draft, DraftPlan};
@@ -372,6 +372,13 @@ impl Plan {
     /// That state, and the rings of windows of up to 256 tokens.
     pub fn one_snapshot_bytes(&self) -> u64 {
         self.one_snapshot_bytes
+    }
+
+    /// Whether a sliding window's ring is in no snapshot. Only the sequence that read a prefix can then go on from it.
+    pub fn has_unsaved_rings(&self) -> bool {
+        let rings = || self.cache.terms.iter().filter_map(|term| self.settings.ring_tokens(term.window));
+        let are_saved = self.extras.snapshots > 0 && are_rings_saved(rings());
+        rings().next().is_some() && !are_saved
     }
 
     /// Every slot's snapshots, all taken, of the layers in main memory.

@@ -4,6 +4,7 @@
 //! [`Sequence`], [`LayerKind`], [`LayerLedger`] and [`PoolLedger`] are part of the library, through `tare-engine`. The rest is
 //! internal to tare.
 
+mod demand;
 mod disk;
 pub mod host;
 mod index_keys;
@@ -21,6 +22,7 @@ mod snapshots;
 mod store;
 mod write;
 
+pub use demand::{CutCost, Fork, Outline};
 pub use disk::{Disk, Trail};
 pub use index_keys::{IndexKeys, IndexReader};
 pub use kind::LayerKind;
@@ -29,6 +31,6 @@ pub use ledger::LayerLedger;
 pub use pool::{Pool, PoolLedger, Prefix};
 pub use read::LayerReader;
 pub use recurrent::RecurrentLayer;
-pub use sequence::{LEAST_SAVED_TOKENS, Sequence};
+pub use sequence::Sequence;
 pub use store::{Pages, Store, Tiers};
 pub use write::Projected;

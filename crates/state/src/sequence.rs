@@ -8,15 +8,13 @@ use tare_plan::{Extras, Settings, are_rings_saved};
 use tare_quant::pages::Spans;
 use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS};
 
+use crate::demand::{CutCost, Demand, Outline, Step};
 use crate::index_keys::IndexKeys;
 use crate::kind::LayerKind;
 use crate::layer::Layer;
 use crate::recurrent::RecurrentLayer;
 use crate::snapshots::Snapshots;
 use crate::store::Store;
-
-/// Where a prompt parts from the last one only this soon after a snapshot, another is not worth its pass.
-pub const LEAST_SAVED_TOKENS: usize = 2 * BLOCK_TOKENS;
 
 pub struct Sequence {
     /// Those with keys and values.
@@ -321,16 +319,13 @@ impl Sequence {
         kept
     }
 
-    /// Keeps that many tokens, and decides where `prompt` gets snapshots: at `forks`, or with none just before its last
-    /// token; and where it parts from what was held, since a third prompt is likely to part there too.
+    /// Keeps that many tokens, and decides where `prompt` has snapshots.
     fn start_prompt(&mut self, prompt: &[u32], kept: usize, forks: &[usize]) {
-        let last = prompt.len().saturating_sub(1);
-        let parting = Some(self.shared_with(prompt).min(last)).filter(|&shared| shared >= kept + LEAST_SAVED_TOKENS);
+        let outline = Outline { prompt, forks, shared_tokens: self.shared_with(prompt), cut_cost: CutCost::USUAL };
         self.truncate(kept);
-        let is_tiered = self.layers.iter().any(|layer| layer.keys.tiers.is_some() || layer.values.tiers.is_some());
-        let placed = |fork| if is_tiered && whole_blocks(fork) > 0 { whole_blocks(fork) } else { fork };
-        let forks = forks.iter().copied().chain(forks.is_empty().then_some(last)).chain(parting);
-        self.snapshots.expect(forks.map(placed), kept);
+        let is_tiered = self.spans().is_tiered;
+        let placed = |fork, _| if is_tiered && whole_blocks(fork) > 0 { whole_blocks(fork) } else { fork };
+        self.snapshots.expect(&Demand::new(outline, Step::Parts, 0.0, placed), kept);
     }
 
     /// How many of the first `length` tokens to keep for another request. A tiered type keeps only whole blocks of

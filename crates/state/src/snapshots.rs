@@ -5,6 +5,7 @@
 
 use candle_core::{Result, Tensor};
 
+use crate::demand::Demand;
 use crate::part::Part;
 
 #[derive(Default)]
@@ -45,15 +46,9 @@ impl Snapshots {
         self.saved.iter().position(|snapshot| snapshot.position == Some(position))
     }
 
-    /// Chooses among `forks`, the most useful first, for a sequence that has read `held` tokens.
-    pub fn expect(&mut self, forks: impl Iterator<Item = usize>, held: usize) {
-        self.forks.clear();
-        for fork in forks {
-            let is_within_reach = fork > held || self.find(fork).is_some();
-            if is_within_reach && !self.forks.contains(&fork) && self.forks.len() < self.saved.len() {
-                self.forks.push(fork);
-            }
-        }
+    /// Chooses the forks of a prompt of which `held` tokens have been read.
+    pub fn expect(&mut self, demand: &Demand, held: usize) {
+        self.forks = demand.choose(&Vec::from_iter(self.positions()), held, self.saved.len());
     }
 
     pub fn next_fork(&self, held: usize) -> Option<usize> {

@@ -4,7 +4,10 @@ mod admission;
 mod disk;
 mod pool;
 mod recorder;
+mod rewritten;
+mod salts;
 mod scheduler;
+mod snapshots;
 
 use tare_engine::{Builder, Device, Engine, Kernel, Options, Spec};
 use tare_tests::fixtures;

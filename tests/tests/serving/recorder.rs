@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use tare_engine::{Error, Reuse, Scheduler, Task};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Recorder {
     pub prompt: Vec<u32>,
     pub draws: usize,
     pub salt: Option<&'static str>,
+    pub is_afresh: bool,
+    pub forks: Vec<usize>,
     pub is_paused: bool,
     pub rows: Vec<Vec<f32>>,
     pub cached_tokens: usize,
@@ -46,6 +48,8 @@ impl Task for Recorder {
     fn reuse(&self) -> Reuse<'_> {
         let mut reuse = Reuse::default();
         reuse.salt = self.salt;
+        reuse.afresh = self.is_afresh;
+        reuse.forks = &self.forks;
         reuse
     }
 

@@ -45,6 +45,48 @@ fn a_turn_reads_what_is_new_and_gives_the_answer_of_a_fresh_process() {
     assert_eq!(salted["usage"]["prompt_tokens_details"]["cached_tokens"], 0);
 }
 
+/// A client's chat, in which each message is a run of one sign. Those merge with nothing, so each is a token.
+struct Agent(Vec<(&'static str, String)>);
+
+impl Agent {
+    fn new(sign: &str, system_tokens: usize) -> Self {
+        Self(vec![("system", sign.repeat(system_tokens))])
+    }
+
+    /// Asks a question, and returns the tokens that the server read for it.
+    fn ask(&mut self, server: &Server) -> u64 {
+        self.0.push(("user", "#".repeat(150)));
+        let answer = server.ask(CHAT, &request(&Vec::from_iter(self.0.iter().map(|(role, text)| (*role, &**text)))));
+        self.0.push(("assistant", "%".repeat(100)));
+        let count = |pointer| answer["usage"].pointer(pointer).unwrap().as_u64().unwrap();
+        count("/prompt_tokens") - count("/prompt_tokens_details/cached_tokens")
+    }
+}
+
+#[test]
+fn with_no_flags_a_main_agent_outlasts_its_sub_agents_and_an_edit_keeps_what_precedes_it() {
+    let server = Server::start(&["hybrid"]);
+    let mut main = Agent::new("#", 500);
+    let reads = [(); 10].map(|()| main.ask(&server));
+    let turn_tokens = reads[9];
+    assert!(turn_tokens < 300, "{reads:?}");
+    for sign in ["$", "&", "*", "+"] {
+        let mut agent = Agent::new(sign, 300);
+        for _ in 0..4 {
+            agent.ask(&server);
+        }
+    }
+    assert_eq!(main.ask(&server), turn_tokens);
+
+    let reads = [(); 3].map(|()| {
+        let last_question = main.0.len() - 2;
+        main.0[last_question].1.insert(0, '!');
+        main.ask(&server)
+    });
+    // That question and its reply are read again, and the new one.
+    assert!(reads[1..].iter().all(|&read| read < turn_tokens + 170), "{reads:?}");
+}
+
 #[test]
 fn an_image_is_refused_by_name() {
     let server = Server::start(&["hybrid"]);

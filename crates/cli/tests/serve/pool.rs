@@ -66,6 +66,28 @@ fn a_prompt_survives_a_kill() {
 }
 
 #[test]
+fn a_request_that_is_not_to_be_cached_is_not_written() {
+    let folder = tempfile::tempdir().unwrap();
+    let server = Server::start(&["hybrid", "--cache-dir", folder.path().to_str().unwrap(), "--device", "cpu"]);
+    let files = || folder.path().read_dir().unwrap().count();
+    server.ask(TEXT, &with(&greedy(&ids(1, 200), 4), json!({"cache_prompt": false})));
+    assert_eq!(files(), 0);
+    server.ask(TEXT, &greedy(&ids(2, 200), 4));
+    assert!(files() > 0);
+}
+
+#[test]
+fn only_a_model_of_which_nothing_is_kept_is_warned_of() {
+    for (flags, is_kept) in [(&[][..], true), (&["--snapshots", "0"], false)] {
+        let folder = tempfile::tempdir().unwrap();
+        let arguments = ["run", "gpt-oss", "Hi", "-n", "1", "--cache-dir", folder.path().to_str().unwrap()];
+        let ran = tare(&[&arguments, flags].concat()).output().unwrap();
+        assert_eq!(folder.path().read_dir().unwrap().count() > 0, is_kept);
+        assert_eq!(String::from_utf8_lossy(&ran.stderr).contains("keeps nothing"), !is_kept);
+    }
+}
+
+#[test]
 fn fit_plans_what_serve_takes() {
     let folder = tempfile::tempdir().unwrap();
     for arguments in [

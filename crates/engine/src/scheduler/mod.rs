@@ -12,7 +12,7 @@ use std::sync::Arc;
 use tare_state::{PoolLedger, Sequence};
 
 pub use self::answer::Answer;
-use self::cache::Cache;
+use self::cache::{Cache, cut_cost};
 use self::queue::Queue;
 use self::slot::Slot;
 pub use self::task::{Output, Reuse, Task};
@@ -39,7 +39,7 @@ impl<T: Task> Scheduler<T> {
     /// Allocates the pool in the engine's plan. A plan that has none gets one with a whole context for each slot.
     pub fn new(mut engine: Engine) -> Result<Self> {
         let (pool, sequences) = engine.pool()?;
-        let cache = Cache { pool, disk: engine.disk.take(), snapshots: engine.plan().extras().snapshots };
+        let cache = Cache { pool, disk: engine.disk.take(), cut_cost: cut_cost(engine.plan()) };
         Ok(Self { engine, queue: Queue::new(cache, sequences.into_iter().map(Slot::new).collect()), passes: 0 })
     }
 
@@ -177,7 +177,7 @@ impl<T: Task> Scheduler<T> {
 /// A reply that has the pass to itself fills it with guesses, as far as its pages go. Returns whether the task goes on.
 fn reply_alone<T: Task>(engine: &mut Engine, slot: &mut Slot<T>, cache: &mut Cache, pass: &mut Pass) -> Result<bool> {
     let held = slot.held_tokens();
-    let to_fork = slot.forks.iter().filter_map(|fork| fork.checked_sub(held + 1)).min();
+    let to_fork = slot.next_fork().map(|fork| fork - held - 1);
     let room = cache.pool.room_in_pages(&slot.sequence).saturating_sub(1).min(to_fork.unwrap_or(usize::MAX));
     let Slot { sequence, script, task: Some(task), .. } = slot else { return Ok(false) };
     let guesses = engine.reply_step(sequence, script[held], room, |logits, guesses| {

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use tare_state::Prefix;
+use tare_state::{Fork, Prefix};
 
 use super::cache::Cache;
 use super::slot::{Pages, Slot, may_reuse, wanted_prefix};
@@ -171,8 +171,12 @@ impl<T: Task> Queue<T> {
             // The prompt is cut there anyway, so the snapshot changes no rounding.
             let placed = |fork: usize| pool.place_fork(fork, Some(slot.prompt_tokens));
             let serves = |fork: usize, known: usize| (fork..=shared).contains(&known) && placed(known) == Some(known);
-            let fork = placed(shared / chunk * chunk).filter(|&fork| !slot.forks.iter().any(|&it| serves(fork, it)));
-            slot.forks.extend(fork);
+            if let Some(fork) = placed(shared / chunk * chunk) {
+                let known = slot.forks.iter().map(|it| it.position).filter(|&known| serves(fork, known)).max();
+                let position = known.unwrap_or(fork);
+                slot.forks.retain(|it| it.position != position);
+                slot.forks.push(Fork::awaited(position));
+            }
             return true;
         }
         false

@@ -4,7 +4,7 @@
 //! prefix is kept in a way that repeats a fresh run's bits wherever that costs little.
 
 use tare_backends::{Feed, exact_prefix};
-use tare_state::{LEAST_SAVED_TOKENS, Pool, Prefix, Sequence, Trail};
+use tare_state::{Fork, Pool, Prefix, Sequence, Trail};
 
 use super::task::{Output, Task};
 
@@ -20,8 +20,8 @@ pub(super) struct Slot<T> {
     /// What that prompt ended in; empty if it was not read to its end.
     pub prompt_logits: Vec<f32>,
     pub salt: Option<String>,
-    /// The positions still to come at which the recurrent state is saved.
-    pub forks: Vec<usize>,
+    /// Where the latest prompt has snapshots, or is to get them.
+    pub forks: Vec<Fork>,
     pub trail: Option<Trail>,
     /// Tasks are numbered as they get slots.
     pub number: u64,
@@ -128,29 +128,15 @@ impl<T: Task> Slot<T> {
         self.task = Some(task);
     }
 
-    /// Decides where the prompt gets snapshots: at the task's forks, or with none just before its last token; and where it
-    /// parts from what the pool had, since a third prompt is likely to part there too.
-    pub fn choose_forks(&mut self, pool: &mut Pool, shared_tokens: usize, most: usize) {
-        let held = self.held_tokens();
-        let last = self.prompt_tokens - 1;
-        let given = self.task.as_ref().map_or(&[][..], |task| task.reuse().forks);
-        let parting = Some(shared_tokens.min(last)).filter(|&shared| shared >= held + LEAST_SAVED_TOKENS);
-        let wanted = given.iter().copied().chain(given.is_empty().then_some(last)).chain(parting);
-        self.forks.clear();
-        for (rank, fork) in wanted.enumerate() {
-            // The first is for this conversation's next turn, and the others may be for any.
-            match pool.place_fork(fork, (rank > 0).then_some(self.prompt_tokens)) {
-                Some(fork) if fork <= held => pool.keep_snapshot(&self.sequence, fork),
-                Some(fork) if self.forks.len() < most && !self.forks.contains(&fork) => self.forks.push(fork),
-                _ => {}
-            }
-        }
+    /// The first snapshot that is still to be taken.
+    pub fn next_fork(&self) -> Option<usize> {
+        self.forks.iter().map(|fork| fork.position).filter(|&position| position > self.held_tokens()).min()
     }
 
     /// What it lacks of the script, up to the next multiple of `chunk` or the next snapshot.
     pub fn feed(&mut self, chunk: usize) -> Feed<'_> {
         let held = self.held_tokens();
-        let stop = self.forks.iter().copied().filter(|&fork| fork > held).fold(self.script.len(), usize::min);
+        let stop = self.next_fork().unwrap_or(usize::MAX).min(self.script.len());
         Feed { sequence: &mut self.sequence, tokens: &self.script[held..(held + 1).next_multiple_of(chunk).min(stop)] }
     }
 

@@ -67,13 +67,14 @@ pub enum Output {
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Reuse<'a> {
-    /// None at all.
+    /// None at all, and nothing of this task is kept on disk.
     pub afresh: bool,
     /// Only that of a task with the same salt.
     pub salt: Option<&'a str>,
     /// The tokens at the prompt's end that the conversation's next prompt will not have, such as an empty think block.
     pub passing_tokens: usize,
-    /// Where a recurrent state is to be saved, the most useful first, as [`crate::Tokenizer::forks`] gives them. With
-    /// none, that is just before the prompt's last token.
+    /// Where a recurrent state is to be saved, the most useful first, as [`crate::Tokenizer::forks`] gives them. The
+    /// first three get a snapshot, and others as far as they are worth one. With none, it is saved just before the prompt's
+    /// last token.
     pub forks: &'a [usize],
 }

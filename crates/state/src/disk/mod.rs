@@ -5,10 +5,11 @@
 //! opening, whose hash is its note and joins the chain, since later pages are rounded against it.
 
 mod folder;
+mod quota;
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use candle_core::{Result, Tensor};
@@ -52,6 +53,11 @@ fn hash_tokens(before: &Digest, tokens: &[u32]) -> Digest {
 }
 
 impl Trail {
+    /// Whether the sequence has full pages that are still to be written.
+    pub fn is_behind(&self, sequence: &Sequence) -> bool {
+        !self.is_cut_off && sequence.full_pages() > self.pages
+    }
+
     /// Each page counts as older than the one before it, so that a prefix is removed from its end.
     fn time_of(&self, page: usize) -> SystemTime {
         self.began - Duration::from_micros(page as u64)
@@ -95,16 +101,20 @@ fn parts_with_state<'a>(sequence: &'a Sequence, state: &'a [Tensor], position: u
 }
 
 impl Disk {
-    /// Reads every byte of the model's `files`. `layout` names whatever else decides what a cache's bytes mean.
-    pub fn open(path: &Path, limit_bytes: u64, files: &[PathBuf], layout: &str) -> io::Result<Self> {
+    /// Reads every byte of the model's `files`, which have just been opened. `layout` names whatever else decides what a cache's bytes mean.
+    pub fn open<'a>(
+        path: &Path,
+        limit_bytes: u64,
+        files: impl Iterator<Item = &'a File>,
+        layout: &str,
+    ) -> io::Result<Self> {
         let folder = Folder::open(path, limit_bytes)?;
         let mut context = Context::new(&SHA256);
         for file in files {
-            let mut file = File::open(file)?;
             let length = file.metadata()?.len();
             context.update(&length.to_le_bytes());
             for _ in 0..length.div_ceil(STRETCH_BYTES) {
-                context.update(&folder::checksum_of(file.by_ref().take(STRETCH_BYTES))?.to_le_bytes());
+                context.update(&folder::checksum_of(file.take(STRETCH_BYTES))?.to_le_bytes());
             }
         }
         context.update(layout.as_bytes());
@@ -116,9 +126,7 @@ impl Disk {
     }
 
     /// For a sequence that is about to read a prompt. `None` if it has a ring that no snapshot holds.
-    pub fn trail(&mut self, sequence: &Sequence, salt: Option<&str>) -> Option<Trail> {
-        // Other processes may share the folder. One that cannot be listed shows when it is written.
-        let _ = self.folder.make_room(0, None);
+    pub fn trail(&self, sequence: &Sequence, salt: Option<&str>) -> Option<Trail> {
         let seed = hash(&[&self.identity, &[salt.is_some().into()], salt.unwrap_or_default().as_bytes()]);
         (!sequence.has_unsaved_rings()).then(|| Trail { seed, pages: 0, began: SystemTime::now(), is_cut_off: false })
     }
@@ -139,14 +147,16 @@ impl Disk {
         let names = trail.names(sequence, tokens, &opening);
         let mut reach = first + names.iter().skip(first).take_while(|&&name| self.folder.has(name)).count();
         let mut loaded = first;
-        let mut positions = if sequence.fixed.is_empty() { Vec::new() } else { self.folder.state_positions() };
+        let mut latest_state = tokens.len();
         loop {
             let state_name = |position: usize| trail.state_name(sequence, &names, &tokens[..position]);
-            positions.retain(|&it| it <= tokens.len() && spans.page_of(it) <= reach);
+            latest_state = latest_state.min(spans.tokens(reach + 1) - 1);
+            // Trying a name costs far less than reading the token that it could save, however large the folder is.
+            let mut positions = (sequence.tokens().len() + 1..=latest_state).rev();
             let position = match sequence.fixed.is_empty() {
                 true if spans.is_tiered => whole_blocks(spans.tokens(reach)),
                 true => spans.tokens(reach),
-                false => positions.iter().copied().find(|&it| self.folder.has(state_name(it))).unwrap_or(0),
+                false => positions.find(|&it| self.folder.has(state_name(it))).unwrap_or(0),
             };
             if position <= sequence.tokens().len() {
                 return Ok(());
@@ -171,7 +181,7 @@ impl Disk {
                 sequence.restored_to(position);
                 return Ok(());
             } else {
-                positions.retain(|&other| other < position);
+                latest_state = position - 1;
             }
         }
     }
@@ -186,7 +196,7 @@ impl Disk {
     /// Writes the sequence's full pages that are not there yet.
     pub fn keep_pages(&mut self, trail: &mut Trail, sequence: &Sequence) -> Result<()> {
         let full = sequence.full_pages();
-        if trail.is_cut_off || full <= trail.pages {
+        if !trail.is_behind(sequence) {
             return Ok(());
         }
         let opening = opening_hash(sequence)?;
@@ -204,17 +214,27 @@ impl Disk {
         Ok(())
     }
 
-    /// Writes the sequence's fixed state as it is now.
-    pub fn keep_state(&mut self, trail: &Trail, sequence: &Sequence) -> Result<()> {
-        self.keep_saved(trail, sequence, &sequence.fixed, sequence.tokens().len())
+    /// Marks the file of the state at a position as in use. If there is none and the sequence is just there, writes it.
+    pub fn keep_state(&mut self, trail: &Trail, sequence: &Sequence, position: usize) -> Result<()> {
+        let state = if position == sequence.tokens().len() { Some(&sequence.fixed[..]) } else { None };
+        self.keep_saved(trail, sequence, state, position)
     }
 
     /// Writes each snapshot that the sequence has of its own.
     pub fn keep_snapshots(&mut self, trail: &Trail, sequence: &Sequence) -> Result<()> {
-        sequence.snapshots.each().try_for_each(|(position, state)| self.keep_saved(trail, sequence, state, position))
+        sequence
+            .snapshots
+            .each()
+            .try_for_each(|(position, state)| self.keep_saved(trail, sequence, Some(state), position))
     }
 
-    fn keep_saved(&mut self, trail: &Trail, sequence: &Sequence, state: &[Tensor], position: usize) -> Result<()> {
+    fn keep_saved(
+        &mut self,
+        trail: &Trail,
+        sequence: &Sequence,
+        state: Option<&[Tensor]>,
+        position: usize,
+    ) -> Result<()> {
         let has_opening =
             !sequence.spans().is_tiered || sequence.full_pages() > 0 && position == whole_blocks(position);
         if trail.is_cut_off || !has_opening || position == 0 {
@@ -223,7 +243,9 @@ impl Disk {
         let (tokens, opening) = (&sequence.tokens()[..position], opening_hash(sequence)?);
         let name = trail.state_name(sequence, &trail.names(sequence, tokens, &opening), tokens);
         let time = trail.time_of(sequence.spans().page_of(position));
-        if !self.folder.touch(name, time) {
+        if !self.folder.touch(name, time)
+            && let Some(state) = state
+        {
             self.folder.write(name, &opening, &parts_with_state(sequence, state, position), time)?;
         }
         Ok(())

@@ -5,11 +5,15 @@
 
 use std::collections::BTreeSet;
 
+use crate::demand::Step;
+
 #[derive(Default)]
 pub(super) struct Page {
     /// Those whose rows can be shared.
     pub tokens: Vec<u32>,
     pub holders: usize,
+    /// That of the last prompt to end in it.
+    pub prompt_end: Option<PromptEnd>,
     parent: Option<u32>,
     children: Vec<u32>,
     /// A root's. Only a prompt with the same salt finds it.
@@ -17,6 +21,13 @@ pub(super) struct Page {
     /// By the index's clock. `None` while it is free.
     taken_at: Option<u64>,
     released_at: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct PromptEnd {
+    /// Where its reply starts.
+    pub position: usize,
+    pub step: Step,
 }
 
 pub(super) struct Index {
@@ -78,12 +89,40 @@ impl Index {
                     open.extend(onward.map(|&child| (child, shared)));
                 }
                 if open.len() == before {
-                    let mut path = Vec::from_iter(std::iter::successors(Some(page), |&it| self.page(it).parent));
-                    path.reverse();
-                    return Some(Match { path, shared });
+                    return Some(Match { path: self.path_to(page), shared });
                 }
             }
         })
+    }
+
+    /// From its root.
+    pub fn path_to(&self, page: u32) -> Vec<u32> {
+        let mut path = Vec::from_iter(std::iter::successors(Some(page), |&it| self.page(it).parent));
+        path.reverse();
+        path
+    }
+
+    pub fn last_prompt_end(&self, path: &[u32]) -> Option<PromptEnd> {
+        path.iter().rev().find_map(|&page| self.page(page).prompt_end)
+    }
+
+    pub fn with_descendants(&self, mut pages: Vec<u32>) -> BTreeSet<u32> {
+        let mut all = BTreeSet::new();
+        while let Some(page) = pages.pop() {
+            all.insert(page);
+            pages.extend(&self.page(page).children);
+        }
+        all
+    }
+
+    /// Whether the paths to two pages spell the same, under the same salt, as far as so many tokens of those pages.
+    pub fn start_alike(&self, one: u32, other: u32, tokens: usize) -> bool {
+        if one == other {
+            return true;
+        }
+        let [one, other] = [one, other].map(|page| self.page(page));
+        let are_siblings = one.parent == other.parent && one.salt == other.salt;
+        are_siblings && one.tokens.len() >= tokens && other.tokens.starts_with(&one.tokens[..tokens])
     }
 
     pub fn hold(&mut self, page: u32) {
@@ -108,12 +147,17 @@ impl Index {
         self.page(page).taken_at.is_some_and(|taken| taken <= since)
     }
 
-    /// An empty page, held. With none free, it is the last of the branch that has been idle longest.
-    pub fn take(&mut self, parent: Option<u32>, salt: Option<&str>) -> Option<u32> {
-        if self.free.is_empty() {
-            let leaves = (0..).zip(&self.pages).filter(|(_, page)| page.holders == 0 && page.children.is_empty());
-            self.free_leaf(leaves.min_by_key(|(_, page)| page.released_at)?.0);
+    /// Where no page is free: the last of the branch that has been idle longest. Those that are `dear` go after all others.
+    pub fn next_to_evict(&self, dear: &[u32]) -> Option<u32> {
+        if !self.free.is_empty() {
+            return None;
         }
+        let leaves = (0..).zip(&self.pages).filter(|(_, page)| page.holders == 0 && page.children.is_empty());
+        Some(leaves.min_by_key(|(number, page)| (dear.contains(number), page.released_at))?.0)
+    }
+
+    /// A free page, which is then held.
+    pub fn take(&mut self, parent: Option<u32>, salt: Option<&str>) -> Option<u32> {
         let page = self.free.pop_first()?;
         self.clock += 1;
         let salt = salt.filter(|_| parent.is_none()).map(Box::from);

@@ -4,13 +4,16 @@
 //! from where it was unless one has been taken for other use. Snapshots of fixed states are the pool's too.
 
 mod index;
+mod interest;
+mod lineage;
 mod shelf;
+mod snapshot_store;
 
 use candle_core::{Device, Error, Result, bail};
 use tare_models::Memory;
 use tare_plan::{Extras, PoolPlan, Settings};
 use tare_quant::pages::{PAGE_TOKENS, Spans};
-use tare_quant::tiers::{self, BLOCK_TOKENS, FIRST_TOKENS};
+use tare_quant::tiers::BLOCK_TOKENS;
 
 use self::index::Index;
 use self::shelf::{Anchor, Shelf};
@@ -27,6 +30,8 @@ pub struct Pool {
     snapshots: Shelf,
     openings: Shelf,
     page_bytes: u64,
+    /// Those that snapshots have been planned for.
+    prompts: u64,
 }
 
 /// A prompt's first tokens, which need not be read.
@@ -75,6 +80,7 @@ impl Pool {
             snapshots: Shelf::new(extras.snapshots * settings.slots, &state_parts(&first.fixed))?,
             openings: Shelf::new(plan.openings, &first.opening_parts())?,
             page_bytes: first.page_bytes(),
+            prompts: 0,
         };
         Ok((pool, sequences))
     }
@@ -194,13 +200,27 @@ impl Pool {
     /// A new page with the rows of `source` before position `end`. Their snapshots move to it.
     fn copy_start_of(&mut self, sequence: &Sequence, source: u32, end: usize, salt: Option<&str>) -> Result<u32> {
         // Taking a page leaves its rows as they are, so the source may itself be the one that is taken.
-        let Some(page) = self.index.take(sequence.table.last().copied(), salt) else { bail!("the pool is full") };
+        let Some(page) = self.take_page(sequence.table.last().copied(), salt) else { bail!("the pool is full") };
         let is_moved = |anchor: Anchor| anchor.page == source && anchor.position <= end;
         self.forget_page(page, is_moved);
         let anchors = self.snapshots.0.iter_mut().filter_map(|saved| saved.anchor.as_mut());
         anchors.filter(|anchor| is_moved(**anchor)).for_each(|anchor| anchor.page = page);
         let copied = if page == source { Ok(()) } else { sequence.copy_rows([source, page], end % PAGE_TOKENS) };
-        copied.inspect_err(|_| _ = self.index.release(&[page])).and(Ok(page))
+        if let Err(error) = copied {
+            self.index.release(&[page]);
+            return Err(error);
+        }
+        Ok(page)
+    }
+
+    fn take_page(&mut self, parent: Option<u32>, salt: Option<&str>) -> Option<u32> {
+        // A branch's pages past its last snapshot are of use to no other slot. A tiered type's slot needs them to go on.
+        let anchors = self.snapshots.anchors().filter(|_| !self.spans.is_tiered);
+        if let Some(page) = self.index.next_to_evict(&Vec::from_iter(anchors.map(|anchor| anchor.page))) {
+            self.pass_on_chances(page);
+            self.index.free_leaf(page);
+        }
+        self.index.take(parent, salt)
     }
 
     fn forget_page(&mut self, page: u32, is_spared: impl Fn(Anchor) -> bool) {
@@ -225,7 +245,7 @@ impl Pool {
         }
         let mut table = sequence.table.to_vec();
         while table.len() < wanted
-            && let Some(page) = self.index.take(table.last().copied(), salt)
+            && let Some(page) = self.take_page(table.last().copied(), salt)
         {
             self.forget_page(page, |_| false);
             table.push(page);
@@ -251,29 +271,10 @@ impl Pool {
         }
     }
 
-    /// Where a snapshot that is wanted at `fork` can be of use. One for other sequences has to be in pages that are full by
-    /// the time `read_tokens` are. `None` if there are to be no snapshots.
-    pub fn place_fork(&self, fork: usize, read_tokens: Option<usize>) -> Option<usize> {
-        let retired = read_tokens.map_or(usize::MAX, |tokens| FIRST_TOKENS + tiers::blocks(tokens) * BLOCK_TOKENS);
-        let edges = [whole_blocks(fork.min(retired)), whole_blocks(fork)];
-        let placed = edges.into_iter().find(|&edge| self.spans.is_tiered && edge > 0).unwrap_or(fork);
-        Some(placed).filter(|_| !self.snapshots.0.is_empty())
-    }
-
     /// The tokens that a sequence must have read before others can share its first `tokens`. `None` if they never can.
     pub fn shareable_after(&self, tokens: usize) -> Option<usize> {
         let is_possible = !(self.has_unsaved_rings || self.has_fixed_state && self.snapshots.0.is_empty());
         is_possible.then_some(if self.spans.is_tiered { whole_blocks(tokens) + BLOCK_TOKENS + 1 } else { tokens })
-    }
-
-    pub fn snapshot(&mut self, sequence: &Sequence) -> Result<()> {
-        let Some(anchor) = self.anchor(&sequence.table, sequence.tokens().len()) else { return Ok(()) };
-        self.snapshots.save(anchor, || state_parts(&sequence.fixed))
-    }
-
-    /// Marks the snapshot at a position that the sequence has passed as still in use.
-    pub fn keep_snapshot(&mut self, sequence: &Sequence, position: usize) {
-        self.anchor(&sequence.table, position).map(|anchor| self.snapshots.touch(anchor));
     }
 
     /// Makes a sequence's pages idle, unless another holds them.

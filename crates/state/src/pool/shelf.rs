@@ -2,6 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
+use super::interest::Interest;
 use crate::part::Part;
 
 /// The copy is of a sequence that had read `position` tokens, the last of them in `page`.
@@ -15,6 +16,8 @@ pub(super) struct Saved {
     /// `None` while it holds nothing.
     pub anchor: Option<Anchor>,
     pub tensors: Vec<Tensor>,
+    /// A snapshot's. Openings go by their last use alone.
+    pub interest: Interest,
 }
 
 /// The least recently used come first.
@@ -23,7 +26,10 @@ pub(super) struct Shelf(pub Vec<Saved>);
 impl Shelf {
     /// It is empty if there are no parts to save.
     pub fn new(count: usize, parts: &[Part]) -> Result<Self> {
-        let blank = |_| Ok(Saved { anchor: None, tensors: parts.iter().map(Part::blank).collect::<Result<_>>()? });
+        let blank = |_| {
+            let tensors = parts.iter().map(Part::blank).collect::<Result<_>>()?;
+            Ok(Saved { anchor: None, tensors, interest: Interest::default() })
+        };
         (0..if parts.is_empty() { 0 } else { count }).map(blank).collect::<Result<_>>().map(Self)
     }
 
@@ -32,7 +38,7 @@ impl Shelf {
     }
 
     /// Makes it the most recently used, if it is there.
-    pub fn touch(&mut self, anchor: Anchor) -> Option<&Saved> {
+    fn touch(&mut self, anchor: Anchor) -> Option<&Saved> {
         let index = self.0.iter().position(|saved| saved.anchor == Some(anchor))?;
         self.0[index..].rotate_left(1);
         self.0.last()
@@ -50,6 +56,12 @@ impl Shelf {
         saved.anchor = Some(anchor);
         self.touch(anchor);
         Ok(())
+    }
+
+    pub fn set_interest(&mut self, anchor: Anchor, interest: Interest) {
+        if let Some(saved) = self.0.iter_mut().find(|saved| saved.anchor == Some(anchor)) {
+            saved.interest = interest;
+        }
     }
 
     pub fn restore(&mut self, anchor: Anchor, parts: &[Part]) -> Result<()> {
