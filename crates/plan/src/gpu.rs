@@ -80,7 +80,7 @@ impl GpuNeeds {
 pub struct GpuScratch {
     /// The most tokens in one pass. The activations and the RoPE angles have this many rows.
     pub rows: usize,
-    /// A product's inputs, in 16 bits.
+    /// A product's inputs, in 16 bits, and a divisor for each token.
     pub rounded: usize,
     /// A feed-forward's or a delta rule's inner activations.
     pub inner: usize,
@@ -89,7 +89,7 @@ pub struct GpuScratch {
     pub partials: usize,
     pub scores: usize,
     pub choices: usize,
-    /// Each chosen expert's result, in prefill.
+    /// Each chosen expert's inner activations in f32 and then its result, in prefill.
     pub results: usize,
     pub logits: usize,
     /// With the norms and biases. Computed.
@@ -122,18 +122,20 @@ impl GpuScratch {
         // The rows of a pass that is too long for the fused kernels, if there can be one.
         let long = if rows > batch { rows } else { 0 };
         let dense_inner = batch.max(2 * long).saturating_mul(needs.dense_inner);
-        let chosen_inner = batch.max(long.div_ceil(2)).saturating_mul(own.chosen_inner);
+        // Grouped by expert, they are in 16 bits, with a divisor for each choice.
+        let grouped_inner = long.saturating_mul(own.chosen_inner.div_ceil(2) + own.choices);
+        let chosen_inner = batch.saturating_mul(own.chosen_inner).max(grouped_inner);
         let unpacked = own.packed.min(UNPACKED_VALUES).max(own.columns).div_ceil(2);
         let split = Self::FEW_TOKENS * Self::SPLITS * needs.most(|heads| heads.queries * (heads.key_dim + 4));
         let mut scratch = Self {
             rows,
-            rounded: rows.saturating_mul(own.columns.div_ceil(2)),
+            rounded: rows.saturating_mul(own.columns.div_ceil(2) + 1),
             inner: dense_inner.max(chosen_inner).max(rows.saturating_mul(own.recurring)),
             unpacked: if long > 0 { unpacked.max(SPREAD_TOKENS * needs.most(Heads::key_width)) } else { 0 },
             partials: split.max(long.saturating_mul(needs.most(|heads| heads.queries))),
             scores: (rows + 1).saturating_mul(own.experts),
             choices: rows.saturating_mul(2 * own.choices),
-            results: long.saturating_mul(own.choices * needs.hidden),
+            results: long.saturating_mul(own.chosen_inner.max(own.choices * needs.hidden)),
             logits: host.logit_rows.min(Self::BATCH_TOKENS) * needs.vocab,
             ..Self::default()
         };

@@ -3,7 +3,9 @@ use tare_formats::Weights;
 use tare_plan::{GpuScratch, Offload, Plan};
 use tare_shim::Shim;
 use tare_tests::tolerance::{self, Tolerance};
-use tare_tests::{BLOCKS_MODEL, FP8_MODEL, RARE_BLOCKS_MODEL, expected_logits, fixtures, tokens};
+use tare_tests::{
+    BLOCKS_MODEL, FP8_MODEL, RARE_BLOCKS_MODEL, expected_logits, fixtures, tokens, write_zero_checkpoint,
+};
 
 use crate::{PATHS, all_logits, load, on_shim, options};
 
@@ -105,4 +107,15 @@ fn a_long_chunk_borrows_the_experts_and_gives_what_resident_ones_do() {
         // The CPU's kernels round otherwise, so only the same kernels give the same bits.
         assert!(borrowed == resident, "{model}");
     }
+}
+
+#[test]
+fn the_plan_has_room_for_experts_that_are_wider_than_the_residual() {
+    let config = std::fs::read(fixtures().join("moe/config.json")).unwrap();
+    let mut config: serde_json::Value = serde_json::from_slice(&config).unwrap();
+    config["moe_intermediate_size"] = 512.into();
+    let folder = tempfile::tempdir().unwrap();
+    write_zero_checkpoint(folder.path(), &config);
+    let engine = on_shim(folder.path().to_str().unwrap(), &options(Kernel::Tuned, "f16", 24), &Shim::default());
+    assert_eq!((engine.kernel(), engine.fallback()), (Kernel::Tuned, None));
 }

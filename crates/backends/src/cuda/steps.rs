@@ -75,9 +75,8 @@ impl Cuda {
             activations.extend(values.into_iter().map(|value| (value, tensor.clone())));
         }
         let workspace = Workspace {
-            // Each has room for a divisor for every token, or for every choice of an expert.
-            rounded: words(scratch.rounded + scratch.rows)?,
-            inner: words(scratch.inner + scratch.choices / 2)?,
+            rounded: words(scratch.rounded)?,
+            inner: words(scratch.inner)?,
             unpacked: words(scratch.unpacked)?,
             partials: words(scratch.partials)?,
             scores: words(scratch.scores)?,
