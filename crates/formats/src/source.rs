@@ -10,6 +10,7 @@ use tare_hub::{Client, Error, HubSettings, Progress, Result, printable};
 use crate::checkpoint::{SIDECARS, SPLIT_TOKENIZER, TOKENIZER};
 use crate::choice::{entry_file, gguf_models};
 use crate::hub_model::HubModel;
+use crate::hub_model::cached::open_local;
 use crate::spec::{Format, Spec, no_weights};
 use crate::{ollama, open};
 
@@ -119,7 +120,7 @@ impl Spec {
             _ => Opener::default(),
         };
         let mut spec = match source {
-            Source::Local { path, .. } => open::at(&opener, &entry_of(path)?),
+            Source::Local { path, .. } => open_local(entry_of(path)?.local()?),
             Source::Ollama(name) => in_ollama(&opener, name),
             Source::Url(url) => open::at(&opener, &Location::Url(url.clone())),
             Source::Hub(model) => model.read(&opener),

@@ -8,6 +8,7 @@ use tare_tests::hub::{COMMIT, Hub, REPOSITORY};
 
 use super::machine::{LATER, Machine, assert_refused, gguf};
 use crate::hub::with;
+use crate::name;
 
 /// Changes a file in place, through any link, and returns what it held.
 pub fn damage(path: &Path, change: fn(&mut Vec<u8>)) -> Vec<u8> {
@@ -72,7 +73,10 @@ fn a_wrong_size_is_caught_at_every_load_with_no_network() {
     for (file, change) in files.iter().flat_map(|file| [cut, lengthen].map(|change| (file, change))) {
         let path = machine.snapshot().join(file);
         let sound = damage(&path, change);
-        assert_refused(&machine.run(&["run", REPOSITORY, "a"]), &[file, "`tare pull owner/model` mends it"]);
+        for model in [REPOSITORY, name(&machine.snapshot())] {
+            assert_refused(&machine.run(&["run", model, "a"]), &[file, "`tare pull owner/model` mends it"]);
+        }
+        assert_eq!(machine.json(&["list"])[0]["runs"], false);
         fs::write(path, sound).unwrap();
     }
     assert!(machine.hub.state().requests.is_empty());
