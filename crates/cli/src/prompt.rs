@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use tare_engine::Generation;
-use tare_text::{Chat, Prompt, Tokenizer};
+use tare_text::{Chat, Controls, Prompt, Tokenizer};
 
 use crate::template;
 use crate::text_file::TextFile;
@@ -62,11 +62,11 @@ impl PromptText {
     }
 
     /// The whole text. Reading stops with an error once there is more than a cache of `capacity_tokens` holds.
-    fn finish(self, tokenizer: &Tokenizer, capacity_tokens: usize) -> Result<String> {
+    fn finish(self, tokenizer: &Tokenizer, controls: Controls, capacity_tokens: usize) -> Result<String> {
         let (mut text, mut bytes) = (self.text, FIRST_BYTES);
         let Some(mut file) = self.file else { return Ok(text) };
         while !file.has_ended() {
-            if let Err(overflow) = tokenizer.encode_within(&text, capacity_tokens)? {
+            if let Err(overflow) = tokenizer.encode_within(&text, controls, capacity_tokens)? {
                 bail!("{}: {}", file.name, over(overflow.tokens, capacity_tokens));
             }
             bytes += bytes / 2;
@@ -78,33 +78,35 @@ impl PromptText {
     /// The text as it stands, after the start token if the model wants one.
     pub fn raw(self, tokenizer: &Tokenizer, capacity_tokens: usize) -> Result<Prompt> {
         let origin = self.origin();
-        let text = self.finish(tokenizer, capacity_tokens)?;
-        encode(tokenizer, &text, capacity_tokens, |tokens| tokenizer.with_start(tokens)).context(origin)
+        let text = self.finish(tokenizer, Controls::Everywhere, capacity_tokens)?;
+        encode(tokenizer, &text, Controls::Everywhere, capacity_tokens, |tokens| tokenizer.with_start(tokens))
+            .context(origin)
     }
 
     /// The text as the user's message after `opening`.
     pub fn in_chat(self, tokenizer: &Tokenizer, opening: &Chat, capacity_tokens: usize) -> Result<Prompt> {
         let (origin, mut chat) = (self.origin(), opening.clone());
-        chat.push("user", &self.finish(tokenizer, capacity_tokens)?);
+        chat.push("user", &self.finish(tokenizer, Controls::Nowhere, capacity_tokens)?);
         of_chat(tokenizer, chat, capacity_tokens).context(origin)
     }
 }
 
 pub fn of_chat(tokenizer: &Tokenizer, chat: Chat, capacity_tokens: usize) -> Result<Prompt> {
     let rendered = template::render(tokenizer, &chat.into())?;
-    encode(tokenizer, &rendered.text, capacity_tokens, |tokens| Prompt { tokens, thinking: rendered.thinking })
+    encode(tokenizer, &rendered.text, rendered.controls(), capacity_tokens, |tokens| rendered.prompt(tokens))
 }
 
 /// Fails on a prompt that does not fit the cache, without tokenizing all of one that is far too long.
 fn encode(
     tokenizer: &Tokenizer,
     text: &str,
+    controls: Controls,
     capacity_tokens: usize,
     to_prompt: impl FnOnce(Vec<u32>) -> Prompt,
 ) -> Result<Prompt> {
     // Neither what sampling has freed nor what encoding frees is to stay beside the other.
     tare_heap::give_back();
-    let prompt = match tokenizer.encode_within(text, capacity_tokens)? {
+    let prompt = match tokenizer.encode_within(text, controls, capacity_tokens)? {
         Ok(tokens) => to_prompt(tokens),
         Err(overflow) if overflow.uncounted_bytes > 0 => bail!(over(overflow.tokens, capacity_tokens)),
         Err(overflow) => bail!(tare_engine::Error::PromptTooLong { tokens: overflow.tokens, capacity_tokens }),

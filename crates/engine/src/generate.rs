@@ -10,6 +10,7 @@ use tare_text::{Delta, Piece, Prompt, ReplyStream, Thinking, Tokenizer};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::sample::{Sampler, Sampling};
+use crate::thinking::ThinkingLimit;
 use crate::trial::{Drawn, Guesses};
 
 /// How to write a reply. The default is greedy, and goes on until the model ends it or the cache is full.
@@ -51,7 +52,9 @@ pub struct Generation {
     limit: (usize, Stop),
     stop: Option<Stop>,
     stop_tokens: Vec<u32>,
+    thinking_limit: ThinkingLimit,
     shows_special_tokens: bool,
+    spells_end_token: bool,
     finds_calls: bool,
 }
 
@@ -73,7 +76,9 @@ impl Generation {
             limit,
             stop: (limit.0 == 0).then_some(Stop::MaxTokens),
             stop_tokens: Vec::new(),
-            shows_special_tokens: false,
+            thinking_limit: ThinkingLimit::new(prompt.thinking_tokens),
+            shows_special_tokens: prompt.is_chat,
+            spells_end_token: false,
             finds_calls: false,
         })
     }
@@ -88,9 +93,19 @@ impl Generation {
         self.stream.keep_stop_string();
     }
 
-    /// Spells out special tokens, other than one that ends the reply.
-    pub fn show_special_tokens(&mut self) {
-        self.shows_special_tokens = true;
+    /// Whether to spell out special tokens, other than one that ends the reply. Unless this is called, a chat's reply does.
+    pub fn show_special_tokens(&mut self, shows: bool) {
+        self.shows_special_tokens = shows;
+    }
+
+    /// If the next token is one of the model's end tokens, it is text and the reply goes on.
+    pub fn spell_end_token(&mut self) {
+        self.spells_end_token = true;
+    }
+
+    /// The thinking repeated itself exactly, and is closed for that.
+    pub fn has_looped(&self) -> bool {
+        self.thinking_limit.has_looped()
     }
 
     /// Keeps the tool calls of a reply in Harmony out of its text, for [`Self::take_calls`].
@@ -117,12 +132,20 @@ impl Generation {
         if self.stop.is_some() {
             return Ok(Delta::default());
         }
-        let token = self.sampler.sample(logits)?;
         if self.tokens.is_empty() && tokenizer.speaks_harmony() {
             self.stream.read_harmony(self.finds_calls);
+        } else if self.tokens.is_empty() && tokenizer.has_think_tokens() {
+            self.stream.expect_think_tokens();
         }
+        let thinking = self.thinking();
+        self.thinking_limit.steer(tokenizer, thinking, self.tokens.last().copied(), logits);
+        let token = self.sampler.sample(logits)?;
         self.tokens.push(token);
-        let ends = tokenizer.end_tokens().contains(&token) || self.stop_tokens.contains(&token);
+        if thinking == Thinking::Open {
+            self.thinking_limit.follow(&self.tokens);
+        }
+        let is_spelled = std::mem::take(&mut self.spells_end_token);
+        let ends = tokenizer.end_tokens().contains(&token) && !is_spelled || self.stop_tokens.contains(&token);
         let bytes = tokenizer.reply_bytes(token);
         let mut delta = match tokenizer.added_text(token) {
             _ if ends => Delta::default(),
@@ -261,6 +284,9 @@ impl Engine {
             if let Some((disk, trail)) = self.disk.as_mut().zip(trail.as_mut()) {
                 disk.keep_pages(trail, sequence);
             }
+        }
+        if generation.has_looped() {
+            log::warn!("the thinking repeated itself, so it was closed");
         }
         Ok((Completion { reply: generation.into_reply(), cached_tokens, prefill, decode }, guesses))
     }

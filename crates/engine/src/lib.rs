@@ -24,6 +24,7 @@ mod scheduler;
 mod speculation;
 mod speed;
 mod target;
+mod thinking;
 mod trial;
 
 pub use admission::{Admission, AdmissionError, Backing, Memory, Shortfall, Streaming};

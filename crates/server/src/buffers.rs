@@ -9,8 +9,8 @@ pub enum Full {
     #[error("the server's request buffers are full; try again, or stream the reply")]
     ForNow,
     #[error(
-        "the reply is too large for the server's request buffers of {0} bytes; stream it, or ask for fewer choices, \
-         tokens or log probabilities"
+        "the request and its reply are too large for the server's request buffers of {0} bytes; stream the reply, or ask \
+         for fewer prompts, choices, tokens or log probabilities"
     )]
     ForGood(usize),
 }
@@ -88,11 +88,5 @@ impl Buffer {
 impl AsRef<[u8]> for Buffer {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
-    }
-}
-
-impl AsMut<[u8]> for Buffer {
-    fn as_mut(&mut self) -> &mut [u8] {
-        &mut self.bytes
     }
 }

@@ -13,14 +13,15 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use crate::api::Refusal;
+use crate::api::{Record, Refusal};
 use crate::{Error, Result, page};
 
 const ANY: &str = "*";
 
 #[derive(Clone, Default)]
 pub struct Access {
-    pub api_key: Option<String>,
+    /// With any, each request must give one. Clients share cached prefixes only under the same key.
+    pub api_keys: Vec<String>,
     /// Names that `Host` may give, beside `localhost` and addresses. `*` is any.
     pub hosts: Vec<String>,
     /// Origins whose pages may call the server, beside its own. `*` is any.
@@ -32,7 +33,7 @@ impl Access {
     pub fn check(&self) -> Result<()> {
         let is_name = |host: &str| host.parse::<Authority>().is_ok_and(|parsed| parsed.host() == host);
         let is_origin = |origin: &str| origin.split_once("://").is_some_and(|(_, at)| at.parse::<Authority>().is_ok());
-        if self.api_key.as_ref().is_some_and(|key| key.is_empty() || !key.bytes().all(|it| it.is_ascii_graphic())) {
+        if self.api_keys.iter().any(|key| key.is_empty() || !key.bytes().all(|it| it.is_ascii_graphic())) {
             Err(Error::ApiKey)
         } else if let Some(host) = self.hosts.iter().find(|host| *host != ANY && !is_name(host)) {
             Err(Error::Host(host.clone()))
@@ -97,9 +98,14 @@ pub(crate) async fn check_site(State(guard): State<Arc<Guard>>, request: Request
 }
 
 pub(crate) async fn check_key(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
+    let keys = &guard.access.api_keys;
+    let key =
+        given_keys(request.headers()).find_map(|given| keys.iter().find(|key| given.ct_eq(key.as_bytes()).into()));
+    if let Some(record) = request.extensions().get::<Arc<Record>>() {
+        record.facts().api_key = key.cloned();
+    }
     let path = request.uri().path();
-    let matches = |key: &String| given_keys(request.headers()).any(|given| given.ct_eq(key.as_bytes()).into());
-    if path == "/health" || page::is_part(path) || guard.access.api_key.as_ref().is_none_or(matches) {
+    if path == "/health" || page::is_part(path) || keys.is_empty() || key.is_some() {
         return next.run(request).await;
     }
     let challenge = [(WWW_AUTHENTICATE, "Bearer")];

@@ -14,6 +14,8 @@ pub struct Job {
     pub input: Arc<Input>,
     pub request: Request,
     pub rules: Arc<Rules>,
+    /// Reuse only what a job with the same salt left.
+    pub salt: Option<String>,
     pub events: mpsc::Sender<Event>,
     pub submitted: Instant,
 }
@@ -40,10 +42,9 @@ pub struct Rules {
     pub least_indent: usize,
     /// Once this has passed since the first token, the reply ends with its line.
     pub time_for_lines: Option<Duration>,
-    pub shows_special_tokens: bool,
+    /// Without it, a chat shows them and a completion does not.
+    pub shows_special_tokens: Option<bool>,
     pub hides_reasoning: bool,
-    /// The think block is closed after this many tokens.
-    pub thinking_tokens: Option<usize>,
     /// Takes the place of the sampler's own penalties.
     pub recent_penalties: Option<RecentPenalties>,
     /// Report each token's log probability, with this many of the likeliest.
@@ -55,11 +56,13 @@ pub struct Rules {
     /// In llguidance's dialect of Lark.
     pub grammar: Option<String>,
     pub calls: Calls,
-    /// Present where the calls are in XML.
-    pub xml_tools: Option<Arc<ToolTypes>>,
+    pub tools: Arc<ToolTypes>,
+    /// The grammar leaves the text free, and only holds the calls in it.
+    pub grammar_is_of_calls: bool,
+    pub is_streamed: bool,
     /// Reuse nothing that the cache holds.
     pub afresh: bool,
-    /// Reuse only what a request with the same salt left.
+    /// The request's own part of [`Job::salt`].
     pub cache_salt: Option<String>,
 }
 

@@ -19,8 +19,10 @@ pub const UNSENT_TOKENS: usize = 64;
 /// For a paused reply to keep its slot when another request wants it.
 pub const PAUSE_TIME: Duration = Duration::from_secs(3);
 
-/// JSON values in a body, and as many whole numbers again. A prompt's token ids are limited by the context instead.
-pub const JSON_VALUES: usize = 16_384;
+/// A conversation's body, with the data of its images and files, which is dropped as it arrives.
+pub const BODY_WITH_MEDIA_BYTES: usize = 128 << 20;
+/// The tokens that `logit_bias` may name.
+pub const BIASES: usize = 16_384;
 /// Prompts times `n`.
 pub const CHOICES: usize = 128;
 /// Texts to embed, or documents to rank.
@@ -28,7 +30,7 @@ pub const TEXTS: usize = 2048;
 pub const STOPS: usize = 64;
 pub const STOP_BYTES: usize = 256;
 pub const TOP_LOGPROBS: usize = 20;
-pub const TOOLS: usize = 128;
+pub const TOOLS: usize = 4096;
 
 /// Levels of objects and arrays in a schema's JSON.
 pub const SCHEMA_DEPTH: usize = 32;

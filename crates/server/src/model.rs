@@ -15,6 +15,8 @@ pub struct Model {
     pub id: String,
     /// The name that it was loaded by, which requests may use too.
     pub source: String,
+    /// Its file's or its repository's name.
+    pub name: String,
     pub tokenizer: Tokenizer,
     pub vocab: usize,
     pub hidden: usize,
@@ -129,6 +131,12 @@ impl Ledger {
 impl Model {
     pub fn embeds(&self) -> bool {
         !self.generates && self.judge.is_none()
+    }
+
+    /// Qwen3-Reranker's checkpoint has an ordinary head, so only its name tells it from a chat model.
+    pub fn is_reranker(&self) -> bool {
+        let says_so = |name: &String| name.to_ascii_lowercase().contains("rerank");
+        self.judge.is_some() && (!self.generates || says_so(&self.id) || says_so(&self.name))
     }
 
     /// The token that spells all of `text`, if one does.

@@ -18,8 +18,9 @@ const CONNECTION_BYTES: u64 = 2 * limits::HEAD_BYTES as u64 + (8 << 10);
 /// A reply's unsent tokens, each with its text and log probabilities.
 const UNSENT_BYTES: u64 = 512 * limits::UNSENT_TOKENS as u64;
 /// Reading one request: its JSON values, the copies of its text, and the tokenizer's work.
-const READING_BYTES: u64 = 16_000_000;
-const READING_BYTES_PER_BODY_BYTE: u64 = 10;
+const READING_BYTES: u64 = 8_000_000;
+const READING_BYTES_PER_BODY_BYTE: u64 = 11;
+const READING_BYTES_PER_VALUE: u64 = 500;
 /// The helper process's own data and stack. Its code is the same pages as the server's.
 const HELPER_BYTES: usize = 2_000_000 + tare_confine::STACK_BYTES;
 /// The tries that grammars are matched against, at the peak of building them.
@@ -194,10 +195,13 @@ impl ServerPlan {
             TRIE_BYTES_PER_TOKEN * vocab + slot.saturating_mul(plan.settings.slots as u64)
         });
         let places: u64 = self.models.iter().map(|plan| self.places(plan) as u64).sum();
+        let reading = READING_BYTES
+            + READING_BYTES_PER_BODY_BYTE * self.body_bytes() as u64
+            + READING_BYTES_PER_VALUE * self.json_values() as u64;
         [
             ("connections", CONNECTION_BYTES * limits::CONNECTIONS as u64 + UNSENT_BYTES * places),
             ("request_buffers", self.pool_bytes() as u64),
-            ("reading", READING_BYTES + READING_BYTES_PER_BODY_BYTE * self.body_bytes() as u64),
+            ("reading", reading),
             // One grammar at a time may be past its slot's share: while it is compiled, or in the step that ends it.
             ("sampling", replies.fold((limits::COMPILE_BYTES - limits::GRAMMAR_BYTES) as u64, u64::saturating_add)),
             ("helper", (HELPER_BYTES + self.render_bytes().max(limits::COMPILE_BYTES) + self.body_bytes()) as u64),
@@ -209,9 +213,15 @@ impl ServerPlan {
         self.requested.body_bytes.unwrap_or((1 << 20).max(16 * self.longest_context()))
     }
 
+    /// The most JSON values in a body, and as many whole numbers again. Each value of a history or of a tool costs the prompt
+    /// a token or more, so a conversation that fits the context is within this. A prompt's token ids are not counted.
+    pub(crate) fn json_values(&self) -> usize {
+        self.longest_context().max(self.body_bytes() / 64).max(16_384)
+    }
+
     /// The heap in which the largest body is rendered.
     pub(crate) fn render_bytes(&self) -> usize {
-        tare_confine::render_bytes(self.body_bytes(), limits::JSON_VALUES)
+        tare_confine::render_bytes(self.body_bytes(), self.json_values())
     }
 
     pub fn longest_context(&self) -> usize {

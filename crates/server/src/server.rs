@@ -45,6 +45,8 @@ pub struct Config {
     pub access: Access,
     /// How long requests have to finish after SIGTERM.
     pub drain_time: Duration,
+    /// The budget of thinking for a request that gives none.
+    pub thinking_tokens: Option<usize>,
     /// Takes a line for the operator. No line holds a prompt or a reply.
     pub log: fn(&str),
 }
@@ -87,6 +89,7 @@ impl Server {
             let model = Arc::new(Model {
                 id,
                 source,
+                name: engine.plan().spec().name.clone(),
                 judge: Judge::of(&engine, &tokenizer),
                 tokenizer,
                 vocab: engine.vocab(),
@@ -116,6 +119,7 @@ impl Server {
             journal,
             helper,
             ended: Notify::new(),
+            thinking_tokens: config.thinking_tokens,
         });
         let on_loopback = listener.local_addr()?.ip().is_loopback();
         let guard = Arc::new(Guard { access: config.access.clone(), on_loopback });

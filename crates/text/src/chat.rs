@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::error::{Error, Result};
-use crate::message::normalize;
+use crate::message::normalize_all;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Chat {
@@ -47,17 +47,11 @@ impl Chat {
     }
 
     /// Checks the parts of a request, and brings the many spellings of a message to one.
-    pub fn new(
-        mut messages: Vec<Map<String, Value>>,
-        tools: Vec<Value>,
-        variables: Map<String, Value>,
-    ) -> Result<Self> {
+    pub fn new(messages: Vec<Map<String, Value>>, tools: Vec<Value>, variables: Map<String, Value>) -> Result<Self> {
         if messages.is_empty() {
             return Err(Error::Chat("`messages` is empty".into()));
         }
-        for (index, message) in messages.iter_mut().enumerate() {
-            normalize(message).map_err(|cause| Error::Chat(format!("messages[{index}] {cause}")))?;
-        }
+        let messages = normalize_all(messages).map_err(Error::Chat)?;
         // Templates test `enable_thinking is false`, so the string "false" would quietly leave it on.
         if variables.get("enable_thinking").is_some_and(|value| !value.is_boolean() && !value.is_null()) {
             return Err(Error::Chat("`enable_thinking` must be true or false".into()));

@@ -7,10 +7,11 @@ use std::cell::LazyCell;
 
 use serde_json::{Value, json};
 
-use crate::calls::{CALL_CLOSE, CALL_OPEN};
+use crate::control::Marks;
 use crate::error::{Error, Result};
-use crate::message::Message;
+use crate::pairing::pair;
 use crate::python;
+use crate::spelling::{append, parsed, said, spell_calls, spell_result};
 
 const MARK: &str = "probed_mark";
 /// Spaced as no template would write it again.
@@ -22,6 +23,7 @@ pub(crate) type Probe<'a> = &'a dyn Fn(Vec<Value>) -> Option<String>;
 pub(crate) struct Dialect<'a> {
     pub source: &'a str,
     pub probe: Probe<'a>,
+    pub marks: &'a Marks<'a>,
 }
 
 /// What a template does with a past call.
@@ -45,7 +47,7 @@ enum Arguments {
 }
 
 impl Dialect<'_> {
-    pub fn translate(&self, messages: Vec<Message>) -> Result<Vec<Value>> {
+    pub fn translate(&self, messages: Vec<Value>) -> Result<Vec<Value>> {
         let calls = LazyCell::new(|| self.calls());
         let shows_results = LazyCell::new(|| {
             let with = |arguments| self.shows(exchange(json!({"tool_calls": [call("f", arguments)]}), MARK));
@@ -56,8 +58,7 @@ impl Dialect<'_> {
         let shows_late_system = LazyCell::new(|| shows_late("system"));
         let shows_late_developer = LazyCell::new(|| shows_late("developer"));
         let mut translated: Vec<Value> = Vec::new();
-        for message in messages {
-            let mut message = Value::from(message);
+        for mut message in pair(messages) {
             let role = self.role(message["role"].as_str().unwrap_or_default())?;
             message["role"] = role.into();
             let content = message["content"].as_str().unwrap_or_default();
@@ -70,14 +71,13 @@ impl Dialect<'_> {
                 }
                 // It stays in its place, so that the prompt before it can still be reused.
                 _ if comes_too_late => translated.push(said("user", content)),
-                ("tool", _) if !*shows_results => {
-                    append(&mut translated, "user", &format!("<tool_response>\n{content}\n</tool_response>"));
-                }
-                _ if message["tool_calls"].is_array() => translated.extend(calls.translate(message)),
+                ("tool", _) if !*shows_results => append(&mut translated, "user", &spell_result(content, self.marks)),
+                _ if message["tool_calls"].is_array() => translated.extend(calls.translate(message, self.marks)),
                 _ => translated.push(message),
             }
         }
-        Ok(translated.into_iter().map(with_reasoning_aliases).collect())
+        // Where a message has become one for each call, each is to be followed by its own result.
+        Ok(pair(translated))
     }
 
     /// Whether the template has any place for a past reply's thinking.
@@ -106,7 +106,7 @@ impl Dialect<'_> {
     }
 
     fn render(&self, messages: Vec<Value>) -> String {
-        (self.probe)(messages.into_iter().map(with_reasoning_aliases).collect()).unwrap_or_default()
+        (self.probe)(messages).unwrap_or_default()
     }
 
     fn shows(&self, messages: Vec<Value>) -> bool {
@@ -116,8 +116,12 @@ impl Dialect<'_> {
     fn calls(&self) -> Calls {
         let asking = |more: Value| self.render(exchange(more, "c")[..2].to_vec());
         let with_text = asking(json!({"tool_calls": [call("f", SPELLED_ARGUMENTS.into())]}));
-        let takes_object = asking(json!({"tool_calls": [call("f", json!({"key": MARK}))]})).contains(MARK);
+        let with_object = asking(json!({"tool_calls": [call("f", json!({"key": MARK}))]}));
+        let takes_object = with_object.contains(MARK);
+        let writes_json = with_object.contains(r#""key":"#) || with_object.contains("'key':");
         let arguments = match (with_text.contains(SPELLED_ARGUMENTS), takes_object) {
+            // It would show a text as it stands, which is not the form in which its model writes.
+            (true, true) if !writes_json => Some(Arguments::OnlyObject),
             (true, or_object) => Some(Arguments::Text { or_object }),
             (false, true) if with_text.contains(MARK) => Some(Arguments::AnyJson),
             (false, true) => Some(Arguments::OnlyObject),
@@ -138,15 +142,11 @@ impl Dialect<'_> {
 
 impl Calls {
     /// The messages that stand for one with calls.
-    fn translate(&self, mut message: Value) -> Vec<Value> {
+    fn translate(&self, mut message: Value, marks: &Marks) -> Vec<Value> {
+        let Some(style) = self.arguments else { return vec![spell_calls(message, marks)] };
         let Value::Array(mut calls) = message["tool_calls"].take() else { return vec![message] };
         message.as_object_mut().map(|message| message.shift_remove("tool_calls"));
         let content = message["content"].as_str().unwrap_or_default().to_owned();
-        let Some(style) = self.arguments else {
-            let lines = [content].into_iter().filter(|content| !content.is_empty()).chain(calls.iter().map(spelled));
-            message["content"] = lines.collect::<Vec<_>>().join("\n").into();
-            return vec![message];
-        };
         for arguments in calls.iter_mut().filter_map(|call| call.pointer_mut("/function/arguments")) {
             *arguments = style.fit(arguments.take());
         }
@@ -184,38 +184,6 @@ impl Arguments {
             },
         }
     }
-}
-
-/// What a string spells in JSON, even where it has been quoted twice. Anything else stays as it is.
-fn parsed(value: Value) -> Value {
-    value.as_str().and_then(|text| serde_json::from_str(text).ok()).map_or(value, parsed)
-}
-
-/// A call as Qwen3 writes it.
-fn spelled(call: &Value) -> String {
-    let function = call.get("function").unwrap_or(call);
-    let body = json!({"name": function["name"], "arguments": parsed(function["arguments"].clone())});
-    format!("{CALL_OPEN}\n{}\n{CALL_CLOSE}", python::dumps(&body))
-}
-
-/// Adds text to the last message if that has this role, since some templates want the roles to alternate.
-fn append(messages: &mut Vec<Value>, role: &str, text: &str) {
-    match messages.last_mut().filter(|last| last["role"] == role).map(|last| &mut last["content"]) {
-        Some(Value::String(content)) => *content += &format!("\n\n{text}"),
-        _ => messages.push(said(role, text)),
-    }
-}
-
-/// Templates read a past reply's thinking under any of three keys.
-fn with_reasoning_aliases(mut message: Value) -> Value {
-    if let Some(reasoning) = message.get("reasoning_content").filter(|reasoning| reasoning.is_string()).cloned() {
-        (message["thinking"], message["reasoning"]) = (reasoning.clone(), reasoning);
-    }
-    message
-}
-
-fn said(role: &str, content: &str) -> Value {
-    json!({"role": role, "content": content})
 }
 
 /// Mistral's templates want an id of nine characters.

@@ -26,7 +26,7 @@ pub enum Error {
     NoTemplate,
     #[error("the chat template failed: {0}")]
     Template(String),
-    #[error("the chat template did not finish within {TEMPLATE_FUEL} steps")]
+    #[error("the chat template did not finish within {TEMPLATE_FUEL} steps, and 8 more for each pair of messages")]
     TemplateFuel,
     #[error("not a chat request: {0}")]
     Chat(String),

@@ -3,9 +3,14 @@
 use minijinja::value::ValueKind;
 use minijinja::{Error, ErrorKind, Output, State, Value};
 
-/// The most steps that one rendering may take. A step is an instruction or 64 bytes of new data.
+/// The most steps that rendering a short conversation may take. A step is an instruction or 64 bytes of new data.
 /// Qwen3's template takes about a hundred a message.
 pub const TEMPLATE_FUEL: u64 = 10_000_000;
+
+/// The steps for a conversation. Some templates, as gpt-oss's does, look through all later messages at each call.
+pub(crate) fn for_messages(count: usize) -> u64 {
+    TEMPLATE_FUEL + 8 * (count as u64).pow(2)
+}
 
 /// As deep as a request's JSON may be.
 const MAX_DEPTH: usize = 128;

@@ -73,6 +73,8 @@ pub struct ReplyStream {
     held: String,
     /// Of a reply in Harmony, whose place is in the content until it stops.
     messages: Option<Messages>,
+    /// Only a token opens or closes the think block. Otherwise its tags are looked for in the text.
+    has_think_tokens: bool,
 }
 
 impl ReplyStream {
@@ -83,7 +85,19 @@ impl ReplyStream {
             Thinking::Possible => Place::Start,
             Thinking::Open => Place::BeforeReasoning,
         };
-        Self { place, stops: Stops::new(stops), partial_character: Vec::new(), held: String::new(), messages: None }
+        Self {
+            place,
+            stops: Stops::new(stops),
+            partial_character: Vec::new(),
+            held: String::new(),
+            messages: None,
+            has_think_tokens: false,
+        }
+    }
+
+    /// For a model whose `<think>` and `</think>` come through [`Self::push_added`]. Ordinary tokens that spell one are text.
+    pub fn expect_think_tokens(&mut self) {
+        self.has_think_tokens = true;
     }
 
     /// Reads a reply that has not begun as Harmony, unless all of it is to be content.
@@ -117,13 +131,23 @@ impl ReplyStream {
             delta.content += if self.stops.keeps_match && is_shown { token } else { "" };
             self.place = Place::Stopped;
             delta
-        } else if self.messages.is_some() && harmony::MARKERS.contains(&token) && !self.stopped() {
+        } else if self.messages.as_ref().is_some_and(|messages| messages.is_marker(token)) && !self.stopped() {
             self.give_up_partial_character();
             let mut delta = self.release(false);
             if !self.stopped() {
                 delta.content += &self.search("", true, true);
             }
-            self.messages.iter_mut().for_each(|messages| messages.push_marker(token));
+            if let Some(messages) = &mut self.messages {
+                messages.push_marker(token);
+            }
+            // A header may have held text.
+            delta.append(&self.release(false));
+            delta
+        } else if let Some(place) = self.place_after_tag(token) {
+            self.give_up_partial_character();
+            let delta = if place == Place::BeforeContent { self.release(true) } else { Delta::default() };
+            self.held.clear();
+            self.place = place;
             delta
         } else if is_shown {
             self.push(token.as_bytes())
@@ -136,6 +160,16 @@ impl ReplyStream {
             delta
         } else {
             Delta::default()
+        }
+    }
+
+    /// Where a token leaves the reply, if it opens or closes the think block.
+    fn place_after_tag(&self, token: &str) -> Option<Place> {
+        match (self.place, token) {
+            _ if !self.has_think_tokens => None,
+            (Place::Start, THINK_OPEN) => Some(Place::BeforeReasoning),
+            (Place::BeforeReasoning | Place::Reasoning, THINK_CLOSE) => Some(Place::BeforeContent),
+            _ => None,
         }
     }
 
@@ -186,12 +220,15 @@ impl ReplyStream {
         let mut delta = Delta::default();
         let mut held = mem::take(&mut self.held);
         if let (Some(messages), Place::Content) = (&mut self.messages, self.place) {
-            (delta.reasoning, held) = messages.push_text(&held, ended);
+            messages.push_text(&held, ended);
+            (delta.reasoning, held) = messages.take_text();
         }
         let mut rest = held.as_str();
         let certain = |text: &str, marker: &str| if ended { text.len() } else { undecided_from(text, marker) };
         let kept = loop {
             (self.place, rest) = match self.place {
+                Place::Start if self.has_think_tokens && !ended && rest.trim_start().is_empty() => break rest,
+                Place::Start if self.has_think_tokens => (Place::Content, rest),
                 Place::Start => match rest.trim_start().strip_prefix(THINK_OPEN) {
                     Some(after) => (Place::BeforeReasoning, after),
                     None if !ended && THINK_OPEN.starts_with(rest.trim_start()) => break rest,
@@ -203,6 +240,11 @@ impl ReplyStream {
                     after if self.place == Place::BeforeReasoning => (Place::Reasoning, after),
                     after => (Place::Content, after),
                 },
+                Place::Reasoning if self.has_think_tokens => {
+                    let reasoning = rest.trim_end_matches('\n');
+                    delta.reasoning += reasoning;
+                    break &rest[reasoning.len()..];
+                }
                 Place::Reasoning => {
                     let close = rest.find(THINK_CLOSE);
                     let reasoning = rest[..close.unwrap_or_else(|| certain(rest, THINK_CLOSE))].trim_end_matches('\n');

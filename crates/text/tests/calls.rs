@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use tare_text::{CallStream, Piece, ToolTypes};
+use tare_text::{CallStream, Flow, Piece, ToolTypes};
 
 /// The text, and each call's name and arguments.
 fn read(mut stream: CallStream, pieces: &[&str]) -> (String, Vec<[String; 2]>) {
@@ -56,12 +56,13 @@ fn a_tag_or_a_brace_in_a_string_ends_nothing() {
 fn rarer_forms_are_calls_too() {
     check(r#"<tool_call>{"name": "now"}</tool_call>"#, "", &[["now", "{}"]]);
     check(r#"<tool_call>{"name": "f", "arguments": "{\"a\": 1}"}"#, "", &[["f", r#"{"a": 1}"#]]);
-    check(r#"<tool_call>{"name": "f", "arguments": {"a": 1"#, "", &[["f", r#"{"a": 1"#]]);
 }
 
 #[test]
 fn what_is_no_call_stays_text() {
-    for output in ["a < b\n\n", "x\n<tool_ca", "a\n<tool_call>\nnot JSON\n</tool_call>\nb", "<tool_call>{\"name\": \"f"]
+    let unfinished = ["<tool_call>{\"name\": \"f", r#"<tool_call>{"name": "f", "arguments": {"a": 1"#];
+    for output in
+        ["a < b\n\n", "x\n<tool_ca", "a\n<tool_call>\nnot JSON\n</tool_call>\nb"].into_iter().chain(unfinished)
     {
         check(output, output, &[]);
     }
@@ -69,8 +70,8 @@ fn what_is_no_call_stays_text() {
 
 #[test]
 fn arguments_arrive_before_the_call_ends() {
-    let pieces = CallStream::new(false).push("<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a", false);
-    assert_eq!(pieces, [Piece::Call("f".into()), Piece::Arguments("{\"a".into())]);
+    let pieces = CallStream::new(false).push("<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": \"b", false);
+    assert_eq!(pieces, [Piece::Call("f".into()), Piece::Arguments("{\"a\": \"b".into())]);
 }
 
 fn tools() -> Arc<ToolTypes> {
@@ -181,4 +182,114 @@ fn an_xml_string_arrives_as_it_is_written_and_one_that_is_cut_short_stays_unfini
     let start = "<tool_call>\n<function=f>\n<parameter=text>\nfn main";
     assert_eq!(xml().push(start, false), [Piece::Call("f".into()), Piece::Arguments(r#"{"text": "fn main"#.into())]);
     check_with(xml, start, "", &[["f", r#"{"text": "fn main"#]]);
+}
+
+fn json_call(arguments: &str) -> String {
+    format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {arguments}}}\n</tool_call>")
+}
+
+#[test]
+fn slips_in_json_with_one_reading_are_mended() {
+    for (written, mended) in [
+        ("{\"text\": \"a\n\tb\"}", r#"{"text": "a\n\tb"}"#),
+        (r#"{"text": "C:\users\d \u00e9"}"#, r#"{"text": "C:\\users\\d \u00e9"}"#),
+        (r#"{"text": "print("a", "b")", "count": 1}"#, r#"{"text": "print(\"a\", \"b\")", "count": 1}"#),
+        (r#"{"text": "a" "list": [1, 2,],}"#, r#"{"text": "a", "list": [1, 2]}"#),
+        (
+            r#"{'text': 'it\'s "so"', flag: True, 'maybe': None}"#,
+            r#"{"text": "it's \"so\"", "flag": true, "maybe": null}"#,
+        ),
+        (r#"{"list": [{"a": 1}}"#, r#"{"list": [{"a": 1}]}"#),
+    ] {
+        check_with(xml, &json_call(written), "", &[["f", mended]]);
+    }
+    let open = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"text\": \"a\"";
+    for ending in ["", "\n</tool_call>", "}", "}}}\n</tool_call>"] {
+        check_with(xml, &format!("{open}{ending}"), "", &[["f", r#"{"text": "a"}"#]]);
+    }
+    check_with(
+        xml,
+        r#"<tool_call>{"name": "f", "count": 12345678901234567890123}</tool_call>"#,
+        "",
+        &[["f", r#"{"count": 12345678901234567890123}"#]],
+    );
+    check_with(
+        xml,
+        "<tool_call>\n<function=f>\n{\"count\": 1}\n</function>\n</tool_call>",
+        "",
+        &[["f", r#"{"count": 1}"#]],
+    );
+}
+
+#[test]
+fn a_value_gets_its_schemas_type_where_the_text_allows() {
+    let written = r#"{"count": "7", "text": 7, "list": "[\"a\",]", "flag": "TRUE", "share": "much", "either": "7"}"#;
+    let typed = r#"{"count": 7, "text": "7", "list": ["a"], "flag": true, "share": "much", "either": "7"}"#;
+    check_with(xml, &json_call(written), "", &[["f", typed]]);
+    check_with(xml, &json_call(r#"{"text": {"a": 1}}"#), "", &[["f", r#"{"text": "{\"a\": 1}"}"#]]);
+    let call = xml_call("f", &[("count", "\"7\""), ("list", "['a', True]")]);
+    check_with(xml, &call, "", &[["f", r#"{"count": 7, "list": ["a", true]}"#]]);
+}
+
+#[test]
+fn an_xml_value_may_end_at_any_closing_tag_and_stray_text_is_kept() {
+    let open = "<tool_call>\n<function=f>\n<parameter=text>\na\n";
+    for (ending, text) in [
+        ("</function>", ""),
+        ("</tool_call>", ""),
+        ("</parameter>\n", ""),
+        ("</parameter>\nso\n</function>\n</tool_call>", "so"),
+        (
+            "</parameter>\n</function>\n</tool_call>\nIt ends with `</parameter>` always.",
+            "It ends with `</parameter>` always.",
+        ),
+    ] {
+        check_with(xml, &format!("{open}{ending}"), text, &[["f", r#"{"text": "a"}"#]]);
+    }
+}
+
+#[test]
+fn a_value_may_hold_an_example_of_a_call_or_only_its_closing_tags() {
+    let example = xml_call("f", &[("maybe", "other"), ("text", "b")]);
+    for content in [
+        format!("Say:\n{example}\nDone."),
+        example.clone(),
+        "End with\n</parameter>\n</function>\n</tool_call>\nalways.".into(),
+    ] {
+        let arguments = format!(r#"{{"text": {}, "maybe": "NOTES.md"}}"#, Value::from(&*content));
+        check_with(xml, &xml_call("f", &[("text", &content), ("maybe", "NOTES.md")]), "", &[["f", &arguments]]);
+    }
+}
+
+#[test]
+fn a_call_that_is_cut_short_is_never_taken_for_whole() {
+    let example = xml_call("f", &[("maybe", "other"), ("text", "b")]);
+    for (output, calls) in [
+        // The fence might have been closed.
+        (format!("```\n{example}"), 0),
+        (format!("<tool_call>\n<function=f>\n<parameter=text>\nSay:\n{example}"), 1),
+        ("<tool_call>\n<function=f>\n<parameter=text>\na\n</parameter>\n".into(), 1),
+        ("<tool_call>\n{\"name\": \"f\", \"arguments\": {\"text\": \"a\"".into(), 1),
+    ] {
+        let mut stream = xml();
+        stream.push_content(&output, Flow::Cut);
+        assert_eq!((stream.calls(), stream.has_only_whole_calls()), (calls, false), "{output}");
+    }
+}
+
+#[test]
+fn where_nothing_is_streamed_an_unfinished_call_is_text() {
+    let held = || {
+        let mut stream = xml();
+        stream.hold_until_whole();
+        stream
+    };
+    let example = xml_call("f", &[("text", "b")]);
+    for output in [
+        json_call(r#"{"text": "rm -r bu}"#),
+        json_call(r#"{"text": "a", ...}"#),
+        format!("<tool_call>\n<function=f>\n<parameter=text>\nSay:\n{example}\nand"),
+    ] {
+        check_with(held, &output, &output, &[]);
+    }
 }

@@ -11,12 +11,13 @@ fn read(thinking: Thinking, calls: Option<CallStream>, stops: &[&str], reply: &s
     let mut whole = Delta::default();
     for part in reply.split(['[', ']']) {
         match format!("<|{part}|>") {
-            marker if MARKERS.contains(&&*marker) => whole.append(&stream.push_added(&marker, false)),
+            marker if MARKERS.contains(&&*marker) => whole.append(&stream.push_added(&marker, true)),
             _ => part.bytes().for_each(|byte| whole.append(&stream.push(&[byte]))),
         }
     }
     whole.append(&stream.finish());
-    let pieces = calls.map_or(Vec::new(), |mut calls| calls.push_calls(stream.take_calls()));
+    let pieces =
+        calls.map_or(Vec::new(), |mut calls| [calls.push_calls(stream.take_calls()), calls.push("", true)].concat());
     let spelled = pieces.into_iter().map(|piece| match piece {
         Piece::Call(name) => format!("{name}:"),
         Piece::Text(text) | Piece::Arguments(text) => text,
@@ -37,13 +38,32 @@ fn channels_become_reasoning_content_and_calls() {
         (
             "[channel]commentary[message]Wait.[end][start]assistant[channel]commentary to=functions.f[message]1",
             "Wait.",
-            "f:1",
+            "f:{\"arguments\":\"1\"}",
         ),
         ("[channel]commentary[message]Wait.[end][start]assistant[channel]final[message]7", "Wait.\n\n7", ""),
         ("[channel]final[message]<|end|><think><tool_call>", "<|end|><think><tool_call>", ""),
         ("[channel]fin", "", ""),
+        ("[channel]final Hello there.", "Hello there.", ""),
+        ("[channel]final [constrain]JSON[message]{}", "{}", ""),
+        (
+            "[channel]final[message]It ends with `[end]`, after [message].",
+            "It ends with `<|end|>`, after <|message|>.",
+            "",
+        ),
+        ("[channel]commentary to=functions.f {\"a\": 1,}", "", "f:{\"a\": 1}"),
+        (
+            "[channel]commentary to=functions.f[message]{\"a\": \"x[start]y[end]\"",
+            "",
+            "f:{\"a\": \"x<|start|>y<|end|>\"}",
+        ),
+        ("[channel]final[message]```\nto=functions.f {}\n```", "```\nto=functions.f {}\n```", ""),
     ] {
-        let found = read(Thinking::Possible, Some(CallStream::apart(false)), &[], &format!("{THOUGHT}{rest}"));
+        let found = read(
+            Thinking::Possible,
+            Some(CallStream::apart(false, Default::default())),
+            &[],
+            &format!("{THOUGHT}{rest}"),
+        );
         assert_eq!(found, ["é?", content, calls], "{rest}");
     }
 }
@@ -56,6 +76,8 @@ fn a_reply_that_strays_from_the_format_loses_no_text() {
         (&long, "", &long),
         ("[channel]analysis[message]a[channel]final[message]b", "a", "b"),
         ("[message]b", "", "b"),
+        ("Hello.[channel]final[message]b", "", "Hello.\n\nb"),
+        ("[channel]final[message]a[end]b c", "", "a\n\nb c"),
         ("[channel]commentary to=functions.unoffered[message]{}", "", "{}"),
         ("[channel]analysis to=python[message]1 + 1", "1 + 1", ""),
     ] {
@@ -67,10 +89,10 @@ fn a_reply_that_strays_from_the_format_loses_no_text() {
 fn stop_strings_end_only_the_content_and_one_call_may_be_the_limit() {
     let reply = format!("{THOUGHT}[channel]final[message]a?b");
     assert_eq!(read(Thinking::Possible, None, &["?", "final"], &reply), ["é?", "a", ""]);
-    let two =
-        "[channel]commentary to=functions.f[message]1[end][start]assistant[channel]commentary to=functions.g[message]2";
-    let calls = |only_one| read(Thinking::Possible, Some(CallStream::apart(only_one)), &[], two)[2].clone();
-    assert_eq!([calls(false), calls(true)], ["f:1g:2", "f:1"]);
+    let two = "[channel]commentary to=functions.f[message]{}[end][start]assistant[channel]commentary to=functions.g[message]{}";
+    let calls =
+        |only_one| read(Thinking::Possible, Some(CallStream::apart(only_one, Default::default())), &[], two)[2].clone();
+    assert_eq!([calls(false), calls(true)], ["f:{}g:{}", "f:{}"]);
 }
 
 #[test]

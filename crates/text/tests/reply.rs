@@ -96,3 +96,23 @@ fn a_special_token_counts_towards_a_stop_string_and_is_never_shown() {
         assert_eq!((whole.content.as_str(), stream.stopped()), (content, stops), "{stop:?} in {pieces:?}");
     }
 }
+
+#[test]
+fn where_the_tags_are_tokens_only_those_open_and_close_the_thinking() {
+    for (pieces, reasoning, content) in [
+        (["§<think>", "\na </think> b\n", "§</think>", "\n\nc"], "a </think> b", "c"),
+        (["<think>", "a", "</think>", "c"], "", "<think>a</think>c"),
+        (["\n", "§<think>", "§</think>", "§</think>"], "", "</think>"),
+    ] {
+        let mut stream = stream(Thinking::Possible, &[]);
+        stream.expect_think_tokens();
+        let mut whole = Delta::default();
+        for piece in pieces {
+            whole.append(&match piece.strip_prefix('§') {
+                Some(token) => stream.push_added(token, true),
+                None => stream.push(piece.as_bytes()),
+            });
+        }
+        assert_eq!((whole.reasoning.as_str(), whole.content.as_str()), (reasoning, content));
+    }
+}

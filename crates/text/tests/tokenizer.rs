@@ -137,3 +137,23 @@ fn a_start_token_opens_a_raw_prompt_once() {
     }
     assert_eq!(edited(|_| {}).unwrap().raw_prompt("ok").unwrap().tokens, expected[1..]);
 }
+
+#[test]
+fn a_publishers_stop_string_that_is_a_control_token_ends_a_reply_only_as_that_token() {
+    let stop = vec!["<|im_start|>".into(), "END".into()];
+    let tokenizer = Tokenizer::new(TextAssets { stop, ..assets("model.gguf") }).unwrap();
+    assert_eq!(tokenizer.stop_strings(), ["END"]);
+    assert_eq!(tokenizer.decode(tokenizer.end_tokens()), "<|endoftext|><|im_start|><|im_end|>");
+}
+
+#[test]
+fn a_thinking_model_that_gives_only_a_penalty_gets_qwens_sampling_with_it() {
+    let with = |sampling| *Tokenizer::new(TextAssets { sampling, ..assets("model.gguf") }).unwrap().sampling_defaults();
+    let penalty = SamplingDefaults { repetition_penalty: Some(1.05), ..SamplingDefaults::default() };
+    assert_eq!(
+        with(penalty),
+        SamplingDefaults { temperature: Some(0.6), top_k: Some(20), top_p: Some(0.95), ..penalty }
+    );
+    let greedy = SamplingDefaults { do_sample: Some(false), ..penalty };
+    assert_eq!(with(greedy), greedy);
+}

@@ -49,6 +49,9 @@ pub struct Args {
     /// How hard to think, for a template that asks: Qwen3.8 takes low, medium and xhigh, and gpt-oss low, medium and high
     #[arg(long, value_name = "LEVEL", conflicts_with_all = ["no_think", "raw"])]
     reasoning_effort: Option<String>,
+    /// Close the thinking after this many tokens [default: only if it repeats itself without end]
+    #[arg(long, visible_alias = "thinking-budget", value_name = "N", value_parser = flags::tokens, conflicts_with = "raw")]
+    reasoning_budget: Option<usize>,
     /// Stop after this many tokens, thinking included [default: when the model ends or the cache is full]
     #[arg(short = 'n', long, value_name = "N", value_parser = flags::tokens)]
     max_tokens: Option<usize>,
@@ -85,11 +88,11 @@ struct SamplingArgs {
     #[arg(long, visible_alias = "repetition-penalty", value_name = "X")]
     repeat_penalty: Option<f32>,
     /// Take this from the logit of each token that the reply has used
-    #[arg(long, value_name = "X", default_value_t = 0.0)]
-    presence_penalty: f32,
+    #[arg(long, value_name = "X")]
+    presence_penalty: Option<f32>,
     /// Take this from a token's logit for each time that the reply has used it
-    #[arg(long, value_name = "X", default_value_t = 0.0)]
-    frequency_penalty: f32,
+    #[arg(long, value_name = "X")]
+    frequency_penalty: Option<f32>,
     /// The same seed and settings give the same reply [default: random]
     #[arg(long, value_name = "S")]
     seed: Option<u64>,
@@ -99,13 +102,13 @@ impl SamplingArgs {
     fn over(&self, model: Sampling) -> Sampling {
         Sampling {
             repetition_penalty: self.repeat_penalty.unwrap_or(model.repetition_penalty),
-            presence_penalty: self.presence_penalty,
-            frequency_penalty: self.frequency_penalty,
+            presence_penalty: self.presence_penalty.unwrap_or(model.presence_penalty),
+            frequency_penalty: self.frequency_penalty.unwrap_or(model.frequency_penalty),
             temperature: self.temp.unwrap_or(model.temperature),
             top_k: self.top_k.unwrap_or(model.top_k),
             top_p: self.top_p.unwrap_or(model.top_p),
             min_p: self.min_p.unwrap_or(model.min_p),
-            seed: self.seed,
+            seed: self.seed.or(model.seed),
         }
     }
 }
@@ -159,8 +162,11 @@ impl Args {
 
         let engine = model.load(&self.disk.apply(model.builder(flags, &options).draft(draft)))?;
         self.disk.note_if_unused(engine.plan());
-        let request = Request { sampling, max_tokens: self.max_tokens, stop: self.stop };
-        let mut speaker = Speaker { sequence: engine.sequence()?, engine, tokenizer, request, name: self.model };
+        let stop = if self.stop.is_empty() { tokenizer.stop_strings().to_vec() } else { self.stop };
+        let request = Request { sampling, max_tokens: self.max_tokens, stop };
+        let sequence = engine.sequence()?;
+        let thinking_tokens = self.reasoning_budget;
+        let mut speaker = Speaker { sequence, engine, tokenizer, request, thinking_tokens, name: self.model };
         let load_s = started.elapsed().as_secs_f64();
         match prompt {
             Some(prompt) if flags.json => speaker.report(&prompt, load_s)?,
@@ -178,6 +184,7 @@ pub struct Speaker {
     pub sequence: Sequence,
     pub tokenizer: Tokenizer,
     request: Request,
+    thinking_tokens: Option<usize>,
 }
 
 impl Speaker {
@@ -190,7 +197,8 @@ impl Speaker {
         prompt: &Prompt,
         on_text: impl FnMut(&Delta) -> ControlFlow<()>,
     ) -> Result<(Completion, Guesses, Cost)> {
-        let Self { name, engine, sequence, tokenizer, request } = self;
+        let Self { name, engine, sequence, tokenizer, request, thinking_tokens } = self;
+        let prompt = &Prompt { thinking_tokens: *thinking_tokens, ..prompt.clone() };
         let earlier_prompts = engine.prompt_reads();
         let earlier_replies = engine.reply_reads();
         let (completion, guesses) =

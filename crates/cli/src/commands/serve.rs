@@ -18,7 +18,7 @@ use crate::admission::{self, DoesNotFit};
 use crate::disk::DiskArgs;
 use crate::draft::DraftArgs;
 use crate::each_model::{Apart, EachModel};
-use crate::flags::Flags;
+use crate::flags::{self, Flags};
 use crate::model::{Model, about, file_type};
 use crate::streaming::StreamArgs;
 use crate::table::{count, size};
@@ -57,9 +57,13 @@ pub struct Args {
     /// Replies that each model writes at once
     #[arg(long, value_name = "N")]
     slots: Option<NonZeroUsize>,
-    /// Required of every request but /health. The variable keeps it out of the process list
+    /// Required of every request but /health. May be repeated: clients share cached prefixes only under one key. The
+    /// variable keeps a key out of the process list
     #[arg(long, value_name = "K", env = "TARE_API_KEY", hide_env_values = true)]
-    api_key: Option<String>,
+    api_key: Vec<String>,
+    /// Close a reply's thinking after this many tokens, where the request gives no budget
+    #[arg(long, visible_alias = "thinking-budget", value_name = "N", value_parser = flags::tokens)]
+    reasoning_budget: Option<usize>,
     /// A name that clients reach the server by, or * for any. May be repeated
     #[arg(long, value_name = "NAME")]
     allow_host: Vec<String>,
@@ -117,13 +121,17 @@ impl Args {
             }
             rows.push(json!({"id": id, "slots": slots, "context": context, "kv": cache_choice::name(plan.cache_formats()), "cache_tokens": pool.tokens(), "snapshot_bytes": plan.snapshot_bytes(), "expert_cache_bytes": plan.expert_cache_bytes()}));
         }
-        if !address.ip().is_loopback() && access.api_key.is_none() {
+        if !address.ip().is_loopback() && access.api_keys.is_empty() {
             output::note("warning: anyone who can reach this address can use the server; see --api-key");
         }
         let (url, planned_bytes) = (format!("http://{address}"), plan.total_bytes());
         let drain_time = Duration::from_secs(self.drain_timeout.into());
-        let server =
-            Server::new(listener, loaded, plan, Config { access, drain_time, log: |line| output::note(line) })?;
+        let server = Server::new(
+            listener,
+            loaded,
+            plan,
+            Config { access, drain_time, thinking_tokens: self.reasoning_budget, log: |line| output::note(line) },
+        )?;
         output::note(format!("listening on {url} within {} of main memory (estimated)", size(planned_bytes)));
         if flags.json {
             output::json(&json!({"url": url, "planned_bytes": planned_bytes, "models": rows}))?;
@@ -135,7 +143,7 @@ impl Args {
     fn access(&self) -> Access {
         let own_name = Some(self.host.clone()).filter(|host| !host.contains(':'));
         Access {
-            api_key: self.api_key.clone(),
+            api_keys: self.api_key.clone(),
             hosts: self.allow_host.iter().cloned().chain(own_name).collect(),
             origins: self.allow_origin.iter().map(|origin| origin.trim_end_matches('/').into()).collect(),
         }

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use serde_json::json;
 use tare_formats::read_text;
-use tare_text::{ChatRequest, Tokenizer};
+use tare_text::{ChatRequest, Rendered, Tokenizer};
 
 use crate::flags::Flags;
 use crate::model::{Model, about};
@@ -31,19 +31,27 @@ pub struct Args {
     /// Render an OpenAI chat request body as the server does, ready for the reply
     #[arg(long, value_name = "F", conflicts_with_all = ["prompt", "file"])]
     chat: Option<PathBuf>,
+    /// Take a control token's spelling, such as <|im_end|>, for ordinary text, as it is in a chat's messages
+    #[arg(long, conflicts_with = "chat")]
+    no_parse_special: bool,
 }
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
         let tokenizer = Model::open(&self.model)?.tokenizer()?;
-        let text = match &self.chat {
+        let (tokens, text) = match &self.chat {
             Some(file) => {
                 about(&self.model, template::check(&tokenizer))?;
-                render(&tokenizer, &read_text(file)?).with_context(|| file.display().to_string())?
+                let rendered = render(&tokenizer, &read_text(file)?).with_context(|| file.display().to_string())?;
+                (tokenizer.rendered_prompt(&rendered)?.tokens, rendered.text)
             }
-            None => self.text.exact()?.context("give a TEXT, --file or --chat")?,
+            None => {
+                let text = self.text.exact()?.context("give a TEXT, --file or --chat")?;
+                let tokens =
+                    if self.no_parse_special { tokenizer.encode_plain(&text) } else { tokenizer.encode(&text) };
+                (tokens?, text)
+            }
         };
-        let tokens = tokenizer.encode(&text)?;
         if flags.json {
             output::json(&json!({"tokens": tokens, "text": text}))?;
         } else {
@@ -53,8 +61,8 @@ impl Args {
     }
 }
 
-fn render(tokenizer: &Tokenizer, body: &str) -> Result<String> {
+fn render(tokenizer: &Tokenizer, body: &str) -> Result<Rendered> {
     let mut fields =
         serde_json::from_str(body).context("not a chat request, which is a JSON object with `messages`")?;
-    Ok(template::render(tokenizer, &ChatRequest::take_from(&mut fields)?)?.text)
+    template::render(tokenizer, &ChatRequest::take_from(&mut fields)?)
 }

@@ -173,3 +173,26 @@ fn inspect_names_the_command_that_takes_a_model_and_quantize_keeps_what_it_is_fo
         }
     }
 }
+
+#[test]
+fn run_takes_a_models_penalties_seed_and_stop_strings_unless_a_flag_replaces_them() {
+    let store = tempdir().unwrap();
+    let parameters = json!({"presence_penalty": -3, "frequency_penalty": -2, "temperature": 2, "top_k": 0, "seed": 3});
+    ollama::store(store.path(), "m", &dense(), &[("params", &parameters.to_string())]);
+    let tokens = |model: &str, flags: &str| {
+        let mut arguments = vec!["run", model, "Hi", "-n", "30", "--json"];
+        arguments.extend(flags.split_whitespace());
+        serde_json::from_str::<Value>(&in_store(&store, &arguments).stdout).unwrap()["tokens"].clone()
+    };
+    let flags = "--presence-penalty -3 --frequency-penalty -2 --temp 2 --top-k 0 --top-p 1 --seed 3";
+    assert_eq!(tokens("ollama:m", ""), tokens("dense/model.gguf", flags));
+    for flag in ["--presence-penalty 0", "--frequency-penalty 0", "--seed 4"] {
+        assert_ne!(tokens("ollama:m", ""), tokens("ollama:m", flag), "{flag}");
+    }
+
+    let model = copy_of("scripted");
+    edit_json(&model.path().join("generation_config.json"), |settings| settings["stop_strings"] = json!(["END"]));
+    let text =
+        |flags: &[&str]| crate::json(&[&["run", name(&model), "Hi", "--no-think"], flags].concat())["text"].clone();
+    assert_eq!([text(&[]), text(&["--stop", "!"])], ["ok ", "ok END"]);
+}

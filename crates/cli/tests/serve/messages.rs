@@ -163,14 +163,12 @@ fn what_cannot_be_honoured_is_refused_by_its_own_name() {
     let (server, _folder) = strict_server();
     let user = |content: Value| json!({"messages": [{"role": "user", "content": content}]});
     let image = json!({"type": "image", "source": {"type": "base64", "data": ""}});
-    let result = json!({"type": "tool_result", "tool_use_id": "1", "content": [image]});
     for (more, param) in [
         (json!({"messages": null}), "messages"),
         (json!({"messages": [], "system": "a"}), "messages"),
         (json!({"messages": [{"role": "tool", "content": "a"}]}), "messages[0].role"),
         (user(json!(7)), "messages[0].content"),
         (user(json!([image])), "messages[0].content[0].type"),
-        (user(json!([result])), "messages[0].content[0].content[0].type"),
         (json!({"stop_sequences": [1]}), "stop_sequences"),
         (json!({"thinking": {"type": "deep"}}), "thinking.type"),
         (json!({"thinking": {"type": "adaptive"}, "output_config": {"effort": "furious"}}), "output_config.effort"),

@@ -217,3 +217,17 @@ fn each_model_says_whether_it_chats_and_thinks() {
     assert_eq!(column("chats"), json!([true, true, false]));
     assert_eq!([&column("thinks")[0], &column("thinks")[1]], [true, false]);
 }
+
+#[test]
+fn each_chunk_has_the_usage_so_far_only_if_asked() {
+    let server = Server::start(&["scripted"]);
+    let written_so_far = |asks: bool| {
+        let options = json!({"include_usage": true, "continuous_usage_stats": asks});
+        let chunks = server.stream(CHAT, &chat(json!({"stream_options": options})));
+        let crab = chunks.iter().find(|chunk| chunk["choices"][0]["delta"]["content"] == "🦀").unwrap();
+        crab["usage"]["completion_tokens"].clone()
+    };
+    // `<think>`, `sum`, `</think>`, `7`, and the crab's four bytes.
+    assert_eq!(written_so_far(true), 8);
+    assert_eq!(written_so_far(false), Value::Null);
+}

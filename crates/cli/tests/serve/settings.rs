@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use tare_tests::{copy_of, edit_json};
 
-use crate::server::{Server, TEXT, ids, with};
+use crate::server::{CHAT, Server, TEXT, ids, unthinking, with};
 
 #[test]
 fn a_models_penalties_are_the_defaults() {
@@ -15,5 +15,15 @@ fn a_models_penalties_are_the_defaults() {
         let text = |more: Value| server.ask(TEXT, &with(&body, more))["choices"][0]["text"].clone();
         assert_eq!(text(json!({})), text(json!({key: -50})), "{key}");
         assert_ne!(text(json!({})), text(json!({key: 0})), "{key}");
+    }
+}
+
+#[test]
+fn a_models_stop_strings_stand_unless_the_request_has_its_own() {
+    let model = copy_of("scripted");
+    edit_json(&model.path().join("generation_config.json"), |settings| settings["stop_strings"] = json!(["END"]));
+    let server = Server::start(&[model.path().to_str().unwrap()]);
+    for (more, content) in [(json!({}), "ok "), (json!({"stop": "!"}), "ok END")] {
+        assert_eq!(server.ask(CHAT, &unthinking(more))["choices"][0]["message"]["content"], content);
     }
 }

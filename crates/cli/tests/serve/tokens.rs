@@ -44,7 +44,7 @@ fn faults_are_named() {
         ("/tokenize", json!({}), "exactly one"),
         ("/tokenize", json!({"content": "a", "prompt": "a"}), "exactly one"),
         ("/tokenize", json!({"prompt": [1]}), "`prompt` must be a text"),
-        ("/tokenize", json!({"content": "a", "parse_special": false}), "`parse_special`"),
+        ("/tokenize", json!({"content": "a", "parse_special": "no"}), "`parse_special`"),
         ("/detokenize", json!({}), "`tokens` is required"),
         ("/detokenize", json!({"tokens": [-1]}), "`tokens` is malformed"),
         ("/detokenize", json!({"tokens": [320]}), "outside the vocabulary"),

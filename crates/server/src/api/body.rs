@@ -1,10 +1,13 @@
 //! Reads a request's body within the limits.
 
+use std::mem;
+
 use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::http::header::{CONTENT_LENGTH, EXPECT};
 use futures_util::StreamExt;
 
+use super::media::MediaFilter;
 use super::{App, Refusal, Result};
 use crate::buffers::Buffer;
 use crate::limits;
@@ -12,17 +15,54 @@ use crate::limits;
 /// How much of a refused body is still read and dropped. A client that is cut off while it writes sees no answer.
 const DISCARD_BYTES: usize = 256 << 20;
 
+/// The routes that take a conversation, which may hold images.
+const CHAT_PATHS: [&str; 3] = ["/v1/chat/completions", "/v1/responses", "/v1/messages"];
+
+/// What has been kept of a body.
+struct Kept {
+    buffer: Buffer,
+    most_bytes: usize,
+    may_hold_media: bool,
+    /// Present once the body has passed the limit.
+    filter: Option<MediaFilter>,
+}
+
+fn too_large(most_bytes: usize) -> Refusal {
+    let message = format!("the request's body is over the limit of {most_bytes} bytes");
+    Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
+}
+
+impl Kept {
+    fn add(mut self, chunk: &[u8], app: &App) -> Result<Self> {
+        if self.filter.is_none() && self.buffer.bytes.len() + chunk.len() > self.most_bytes {
+            if !self.may_hold_media {
+                return Err(too_large(self.most_bytes));
+            }
+            let whole = mem::replace(&mut self.buffer, app.pool.buffer()?);
+            self.filter.insert(MediaFilter::default()).push(&whole.bytes, &mut self.buffer)?;
+        }
+        match &mut self.filter {
+            Some(filter) => filter.push(chunk, &mut self.buffer)?,
+            None => self.buffer.extend(chunk)?,
+        }
+        if self.buffer.bytes.len() > self.most_bytes { Err(too_large(self.most_bytes)) } else { Ok(self) }
+    }
+}
+
 pub async fn read(request: Request, app: &App) -> Result<Buffer> {
-    let most = app.plan.body_bytes();
-    let too_large = || {
-        let message = format!("the request's body is over the limit of {most} bytes");
-        Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
-    };
+    let most_bytes = app.plan.body_bytes();
+    let may_hold_media = CHAT_PATHS.iter().any(|path| request.uri().path().starts_with(path));
+    let most_sent_bytes = if may_hold_media { most_bytes.max(limits::BODY_WITH_MEDIA_BYTES) } else { most_bytes };
     let declared = request.headers().get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse::<usize>().ok());
     let mut kept = match declared.unwrap_or(0) {
-        length if length <= most => app.pool.buffer().map_err(Refusal::from),
-        length if length > DISCARD_BYTES || request.headers().contains_key(EXPECT) => return Err(too_large()),
-        _ => Err(too_large()),
+        length if length <= most_sent_bytes => match app.pool.buffer() {
+            Ok(buffer) => Ok(Kept { buffer, most_bytes, may_hold_media, filter: None }),
+            Err(full) => Err(full.into()),
+        },
+        length if length > DISCARD_BYTES || request.headers().contains_key(EXPECT) => {
+            return Err(too_large(most_bytes));
+        }
+        _ => Err(too_large(most_bytes)),
     };
     let (mut chunks, mut length) = (request.into_body().into_data_stream(), 0);
     let deadline = tokio::time::Instant::now() + limits::BODY_TIME;
@@ -38,12 +78,11 @@ pub async fn read(request: Request, app: &App) -> Result<Buffer> {
             }
         };
         length += chunk.len();
-        kept =
-            kept.and_then(
-                |mut buffer| {
-                    if length > most { Err(too_large()) } else { Ok(buffer.extend(&chunk).map(|()| buffer)?) }
-                },
-            );
+        kept = match kept {
+            Ok(_) if length > most_sent_bytes => Err(too_large(most_bytes)),
+            Ok(kept) => kept.add(&chunk, app),
+            refused => refused,
+        };
     }
-    kept
+    kept.map(|kept| kept.buffer)
 }

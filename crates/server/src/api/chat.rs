@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::json;
 use tare_confine::RenderFailure;
-use tare_text::{ChatRequest, ChatTemplate, Prompt, Rendered, Thinking};
+use tare_text::{ChatRequest, ChatTemplate, Rendered, Thinking};
 
 use super::fields::Fields;
 use super::tools::{CallFormat, Tools};
@@ -20,7 +20,7 @@ pub fn read(fields: &mut Fields, app: &App, model: &Model, rules: &mut Rules) ->
     let template = template(model)?;
     rules.top_logprobs = top_logprobs(fields)?;
     let budget = fields.spelling(&["reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"]);
-    rules.thinking_tokens = fields.limit(budget)?;
+    let thinking_tokens = fields.limit(budget)?.or(app.thinking_tokens);
     rules.hides_reasoning = fields.take("include_reasoning")? == Some(false);
     let leaves_thinking_in_content = fields.take::<String>("reasoning_format")?.is_some_and(|format| format == "none");
     fields.only("echo", &[json!(false)])?;
@@ -30,25 +30,30 @@ pub fn read(fields: &mut Fields, app: &App, model: &Model, rules: &mut Rules) ->
     let call_format = CallFormat::of(&model.tokenizer);
     let (request, tools) = conversation(fields, template, call_format)?;
     rules.calls = tools.calls;
-    rules.xml_tools = (call_format == CallFormat::Xml).then(|| Arc::new(tools.types()));
-    rules.grammar = format::grammar(app, model, &tools, format::answer(fields, &app.journal)?)?;
+    rules.tools = Arc::new(tools.types());
+    let answer = format::answer(fields, &app.journal)?;
+    rules.grammar_is_of_calls = answer.is_none() && !tools.required;
+    rules.grammar = format::grammar(app, model, &tools, answer)?;
     let rendered = render(app, model, request)?;
-    let tokens = prompts::encode(model, &rendered.text, 0, "messages")?;
+    let tokens = prompts::encode(model, &rendered.text, rendered.controls(), 0, "messages")?;
 
     let think = tokens.iter().rev().take(THINK_BLOCK_TOKENS).position(|&it| Some(it) == model.tokenizer.think_token());
-    // Harmony's calls are found only by reading its channels, and its text makes no sense without their markers.
+    // Harmony's calls are found only by reading its channels.
     let in_harmony = call_format == CallFormat::Harmony;
     let is_unread =
         leaves_thinking_in_content && rules.grammar.is_none() && !(in_harmony && rules.calls != Calls::None);
-    rules.shows_special_tokens |= is_unread && in_harmony;
-    let thinking = if is_unread { Thinking::Off } else { rendered.thinking };
-    prompts::input(model, Prompt { tokens, thinking }, think.map_or(0, |back| back + 1), "messages")
+    let mut prompt = rendered.prompt(tokens);
+    prompt.thinking_tokens = thinking_tokens;
+    if is_unread {
+        prompt.thinking = Thinking::Off;
+    }
+    prompts::input(model, prompt, think.map_or(0, |back| back + 1), "messages")
 }
 
 /// The text of the prompt that [`read`] would make.
-pub fn prompt_text(fields: &mut Fields, app: &App, model: &Model) -> Result<String> {
+pub fn prompt_text(fields: &mut Fields, app: &App, model: &Model) -> Result<Rendered> {
     let (request, _) = conversation(fields, template(model)?, CallFormat::of(&model.tokenizer))?;
-    Ok(render(app, model, request)?.text)
+    render(app, model, request)
 }
 
 fn template(model: &Model) -> Result<&ChatTemplate> {

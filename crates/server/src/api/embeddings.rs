@@ -3,11 +3,14 @@
 use std::sync::Arc;
 
 use axum::Extension;
+use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine};
+use futures_util::stream;
 use serde::{Serialize, Serializer};
-use serde_json::{Value, json};
+use serde_json::json;
+use tare_text::Controls;
 
 use super::fields::Fields;
 use super::prompts::{self, Prompts};
@@ -19,19 +22,13 @@ use crate::job::Purpose;
 use crate::model::Model;
 
 const END_TOKEN: &str = "<|endoftext|>";
+/// The one vector that is being sent, as JSON, with its copies.
+const SPELLED_BYTES_PER_VALUE: usize = 64;
 
 #[derive(Clone, Copy)]
 struct Form {
     dimensions: usize,
     in_base64: bool,
-}
-
-#[derive(Serialize)]
-struct List<'a> {
-    object: &'static str,
-    data: Vec<Item>,
-    model: &'a str,
-    usage: Value,
 }
 
 #[derive(Serialize)]
@@ -72,12 +69,20 @@ pub async fn respond(
         data.push(Item { object: "embedding", index: data.len(), embedding: Vector { values, in_base64 } });
     }
     let usage = json!({"prompt_tokens": run.usage.prompt_tokens, "total_tokens": run.usage.prompt_tokens});
-    let list = List { object: "list", data, model: &run.model().id, usage };
-    whole::leased(&run.app.pool, run.work.lease.bytes(), &list).map(whole::response)
+    let closing = format!(r#"],"model":{},"usage":{usage}}}"#, json!(run.model().id));
+    // As JSON the vectors take three times their memory, so each is spelled only as it is sent. The lease lasts until then.
+    let lease = run.work.lease;
+    let items = data.into_iter().map(move |item| {
+        let _ = &lease;
+        let comma = if item.index == 0 { "" } else { "," };
+        serde_json::to_string(&item).map(|json| format!("{comma}{json}"))
+    });
+    let parts = [Ok(r#"{"object":"list","data":["#.into())].into_iter().chain(items).chain([Ok(closing)]);
+    Ok(whole::response(Body::from_stream(stream::iter(parts))))
 }
 
 fn read(app: &App, body: &mut [u8]) -> Result<(Work, Form)> {
-    let mut fields = Fields::new(String::new(), json_text::parse(body)?.fields);
+    let mut fields = Fields::new(String::new(), json_text::parse(app, body)?.fields);
     let index = app.chosen_for(&mut fields, "give embeddings", Model::embeds)?;
     let model = &app.models[index];
     let in_base64 = match fields.take::<String>("encoding_format")?.as_deref() {
@@ -92,9 +97,16 @@ fn read(app: &App, body: &mut [u8]) -> Result<(Work, Form)> {
     let texts = fields.need::<Prompts>("input")?.each();
     fields.finish(&app.journal);
 
-    let held_bytes = texts.len() * (2 * size_of::<Item>() + 4 * dimensions);
+    let held_bytes = texts.len() * (2 * size_of::<Item>() + 4 * dimensions) + SPELLED_BYTES_PER_VALUE * dimensions;
     let inputs = texts.into_iter().map(|text| prompts::input(model, tokens(model, text)?.into(), 0, "input"));
     let mut work = Work::for_values(app, index, Purpose::Embedding, "input", inputs)?;
+    if app.pool.could_hold(work.lease.bytes() + held_bytes).is_err() {
+        let fault = format!(
+            "has {} texts of {dimensions} values, which the request buffers cannot hold; send fewer",
+            work.inputs.len()
+        );
+        return Err(Refusal::invalid("input", fault));
+    }
     work.lease.grow(held_bytes)?;
     Ok((work, Form { dimensions, in_base64 }))
 }
@@ -105,7 +117,7 @@ fn tokens(model: &Model, input: Prompts) -> Result<Vec<u32>> {
         Ok([Prompts::Text(text)]) if text.is_empty() => Err(Refusal::invalid("input", "has an empty text")),
         Ok([Prompts::Text(text)]) => {
             let end = model.token(END_TOKEN).ok_or_else(|| Refusal::invalid("model", format!("has no {END_TOKEN}")))?;
-            Ok([prompts::encode(model, &text, 1, "input")?, vec![end]].concat())
+            Ok([prompts::encode(model, &text, Controls::Nowhere, 1, "input")?, vec![end]].concat())
         }
         Ok([Prompts::Ids(ids)]) => Ok(ids),
         _ => Err(Refusal::invalid("input", "must be a text, token ids, or a list of either")),

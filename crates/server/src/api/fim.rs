@@ -43,24 +43,36 @@ impl Fim {
 
     /// The prompt for a prefix that is text, token ids or both.
     pub fn around(prefix: Prompts, suffix: &str) -> Prompts {
-        let mut parts = vec![Prompts::Text(PREFIX.into())];
-        parts.extend(prefix.parts());
-        parts.push(Prompts::Text(format!("{SUFFIX}{suffix}{MIDDLE}")));
+        let mut parts = vec![marker(PREFIX)];
+        parts.extend(prefix.parts().into_iter().map(|part| match part {
+            Prompts::Text(text) => Prompts::Plain(text),
+            ids => ids,
+        }));
+        parts.extend([marker(SUFFIX), Prompts::Plain(suffix.into()), marker(MIDDLE)]);
         Prompts::List(parts)
     }
 
-    /// The prompt up to the middle. The other files go first, since they change the least from one request to the next.
-    pub fn text(&self, files: &[File], prefix: &str, suffix: &str) -> String {
-        let mut text = String::new();
+    /// The prompt as far as the start of the middle. The other files go first, since they change the least from one request to
+    /// the next.
+    pub fn with_files(&self, files: Vec<File>, prefix: String, suffix: &str, middle: String) -> Prompts {
+        let mut parts = Vec::new();
         if self.separates_files && !files.is_empty() {
             // A request names neither the repository nor the file being edited.
-            text.extend([REPOSITORY, "project\n"]);
-            files.iter().for_each(|file| text.extend([FILE, &file.name, "\n", &file.text]));
-            text.extend([FILE, "current\n"]);
-        } else {
-            files.iter().for_each(|file| text.extend([&file.text, "\n"]));
+            parts.extend([marker(REPOSITORY), Prompts::Plain("project\n".into())]);
+            for File { name, text } in files {
+                parts.extend([marker(FILE), Prompts::Plain(format!("{name}\n{text}"))]);
+            }
+            parts.extend([marker(FILE), Prompts::Plain("current\n".into())]);
+        } else if !files.is_empty() {
+            // The empty text asks for the model's start token.
+            parts.extend([marker(""), Prompts::Plain(files.into_iter().map(|file| file.text + "\n").collect())]);
         }
-        text.extend([PREFIX, prefix, SUFFIX, suffix, MIDDLE]);
-        text
+        parts.extend(Self::around(Prompts::Plain(prefix), suffix).parts());
+        parts.push(Prompts::Plain(middle));
+        Prompts::List(parts)
     }
+}
+
+fn marker(name: &str) -> Prompts {
+    Prompts::Text(name.into())
 }

@@ -3,6 +3,7 @@
 //! A reply that went out as several blocks becomes one message again, so the next prompt starts as the last one did.
 
 use serde_json::{Map, Value, json};
+use tare_text::unshown_note;
 
 use super::fields::Fields;
 use super::{Refusal, Result};
@@ -91,16 +92,38 @@ pub fn parts(fields: &mut Fields, key: &str) -> Result<Vec<Fields>> {
     parts.into_iter().enumerate().map(|(index, part)| Fields::of(&format!("{name}[{index}]"), part)).collect()
 }
 
-/// The text of each part of such a field, which may hold nothing else.
-pub fn texts(fields: &mut Fields, key: &str) -> Result<Vec<String>> {
+/// What becomes of a part that the model cannot be shown.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Unshown {
+    /// In the user's newest message, which can still be taken back.
+    Refused,
+    /// Anywhere else it comes again with each request, and a refusal would end the conversation.
+    Noted,
+}
+
+impl Unshown {
+    /// The text that stands for a part of type `kind`.
+    pub fn text(self, part: &Fields, kind: &str) -> Result<String> {
+        match self {
+            Self::Refused => Err(Refusal::unsupported(&part.name("type"), ", since only text is").quoting(kind)),
+            Self::Noted => Ok(unshown_note(kind)),
+        }
+    }
+}
+
+/// The text of each part of such a field.
+pub fn texts(fields: &mut Fields, key: &str, unshown: Unshown) -> Result<Vec<String>> {
     let text = |mut part: Fields| match part.need::<String>("type")?.as_str() {
         "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => part.need("text"),
         "refusal" => part.need("refusal"),
-        other => Err(not_text(&part, other)),
+        other => unshown.text(&part, other),
     };
     parts(fields, key)?.into_iter().map(text).collect()
 }
 
-pub fn not_text(part: &Fields, kind: &str) -> Refusal {
-    Refusal::unsupported(&part.name("type"), ", since only text is").quoting(kind)
+/// The index of the last of some messages or items that is not the system's.
+pub fn last_turn(items: &mut [Fields]) -> Option<usize> {
+    items
+        .iter_mut()
+        .rposition(|item| !item.left().get("role").is_some_and(|role| role == "system" || role == "developer"))
 }

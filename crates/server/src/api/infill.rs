@@ -42,18 +42,21 @@ pub async fn respond(
 }
 
 fn read(app: &App, body: &mut [u8]) -> Result<(Work, Vec<String>)> {
-    let body = json_text::parse(body)?;
+    let body = json_text::parse(app, body)?;
     let mut fields = Fields::new(String::new(), body.fields);
     let fim = Fim::of(&app.models[app.peek_chosen(&mut fields)?], "model")?;
     let file =
         |mut file: Fields| Ok(File { name: file.take("filename")?.unwrap_or_default(), text: file.need("text")? });
     let files = fields.objects("input_extra")?.into_iter().map(file).collect::<Result<Vec<_>>>()?;
-    let mut text = fim.text(&files, &fields.need::<String>("input_prefix")?, &fields.need::<String>("input_suffix")?);
-    match body.prompts {
-        Some(Prompts::Text(start_of_middle)) => text += &start_of_middle,
+    let prefix = fields.need("input_prefix")?;
+    let suffix: String = fields.need("input_suffix")?;
+    let middle = match body.prompts {
+        Some(Prompts::Text(start_of_middle)) => start_of_middle,
         Some(_) => return Err(Refusal::invalid("prompt", "must be a text")),
-        None => {}
-    }
+        None => String::new(),
+    };
+    // A list of one prompt, since a bare list of texts would be several.
+    let prompts = Prompts::List(vec![fim.with_files(files, prefix, &suffix, middle)]);
     let mut stop_tokens: Vec<u32> = fields.take("stop_token_ids")?.unwrap_or_default();
     stop_tokens.extend(fim.stop_tokens);
     fields.set("stop_token_ids", stop_tokens.into());
@@ -69,7 +72,7 @@ fn read(app: &App, body: &mut [u8]) -> Result<(Work, Vec<String>)> {
     if paths.len() > PATHS || paths.iter().any(|path| path.len() > PATH_BYTES) {
         return Err(Refusal::invalid("response_fields", format!("must be up to {PATHS} paths of {PATH_BYTES} bytes")));
     }
-    let mut work = Work::read_one(app, Endpoint::Text, Some(Prompts::Text(text)), fields)?;
+    let mut work = Work::read_one(app, Endpoint::Text, Some(prompts), fields)?;
     work.lease.grow(paths.len() * (size_of::<String>() + PATH_BYTES))?;
     Ok((work, paths))
 }

@@ -7,8 +7,7 @@ use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visi
 use serde_json::{Map, Value};
 
 use super::prompts::Prompts;
-use super::{Refusal, Result};
-use crate::limits;
+use super::{App, Refusal, Result};
 
 const PROMPT: &str = "prompt";
 /// A JSON value in its container, with room to grow and without its text.
@@ -22,15 +21,16 @@ pub struct Body {
 }
 
 /// A JSON value takes some hundred times the bytes of its shortest spelling, so they are counted first.
-pub fn parse(text: &mut [u8]) -> Result<Body> {
+pub fn parse(app: &App, text: &mut [u8]) -> Result<Body> {
     mend_surrogates(text);
     let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
     let malformed = |cause| Refusal::bad("invalid_json", "the body is not a JSON object").quoting(cause);
     let mut census = Census::default();
     (&mut census).deserialize(&mut serde_json::Deserializer::from_slice(text)).map_err(malformed)?;
     let values = census.others.max(census.numbers);
-    if values > limits::JSON_VALUES {
-        let message = format!("the body has {values} JSON values, and the limit is {}", limits::JSON_VALUES);
+    let most = app.plan.json_values();
+    if values > most {
+        let message = format!("the body has {values} JSON values, and the limit is {most}; see --max-body");
         return Err(Refusal::bad("too_many_values", message));
     }
     serde_json::from_slice(text).map_err(malformed)

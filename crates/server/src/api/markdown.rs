@@ -24,7 +24,7 @@ const MARKS: &str = "#>-+*_~=|:`";
 const EMPHASIS_MARKS: [char; 3] = ['*', '_', '~'];
 
 pub fn parse(app: &App, body: &mut [u8]) -> Result<Buffer> {
-    let text: String = Fields::new(String::new(), json_text::parse(body)?.fields).need("text")?;
+    let text: String = Fields::new(String::new(), json_text::parse(app, body)?.fields).need("text")?;
     if text.len() > TEXT_BYTES {
         return Err(Refusal::invalid("text", format!("is longer than the limit of {TEXT_BYTES} bytes")));
     }

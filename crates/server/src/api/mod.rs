@@ -15,6 +15,7 @@ mod infill;
 mod json_text;
 mod lark;
 mod markdown;
+mod media;
 mod messages;
 mod prompts;
 mod record;
@@ -49,7 +50,7 @@ use tare_confine::Helper;
 use tokio::sync::{Notify, watch};
 
 use self::fields::Fields;
-use self::record::Record;
+pub use self::record::Record;
 pub use self::refusal::Refusal;
 use self::request::{Endpoint, Work};
 use self::run::Run;
@@ -78,6 +79,8 @@ pub struct App {
     pub helper: Helper,
     /// Told when a request with a body is over.
     pub ended: Notify,
+    /// The budget of thinking for a request that gives none.
+    pub thinking_tokens: Option<usize>,
 }
 
 impl App {
@@ -198,10 +201,15 @@ async fn read_with<T: Send + 'static>(
     reader: impl FnOnce(&App, &mut [u8]) -> Result<T> + Send + 'static,
 ) -> Result<(T, watch::Receiver<()>)> {
     let in_flight = (!app.is_draining()).then(|| app.in_flight.subscribe());
-    let mut body = body::read(request, app).await?;
+    let body = body::read(request, app).await?;
     let in_flight = in_flight.ok_or_else(Refusal::draining)?;
     let app = app.clone();
-    let read = tokio::task::spawn_blocking(move || reader(&app, body.as_mut()));
+    let read = tokio::task::spawn_blocking(move || {
+        // The body now counts in the plan's part for reading, so a request never waits for room that it holds itself.
+        let Buffer { mut bytes, lease } = body;
+        drop(lease);
+        reader(&app, &mut bytes)
+    });
     Ok((read.await.map_err(|_| Refusal::internal("the request could not be read"))??, in_flight))
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Deserialize;
 use serde::de::{Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
-use tare_text::Prompt;
+use tare_text::{Controls, Prompt};
 
 use super::{Refusal, Result};
 use crate::job::Input;
@@ -13,6 +13,8 @@ use crate::model::Model;
 /// The field as it was written. Neighbouring ids are kept together, at four bytes each.
 pub enum Prompts {
     Text(String),
+    /// Someone's text within a format that the server writes. No field is read as this.
+    Plain(String),
     Ids(Vec<u32>),
     Id(u32),
     List(Vec<Prompts>),
@@ -37,24 +39,25 @@ impl Prompts {
     }
 
     /// One prompt's tokens. One that begins with text gets the model's start token, if `with_start`.
-    pub fn read(self, model: &Model, with_start: bool) -> Result<Input> {
+    pub fn read(self, model: &Model, with_start: bool, param: &str) -> Result<Input> {
         let parts = self.parts();
         let starts = with_start && matches!(parts.first(), Some(Self::Text(_)));
         let mut tokens = Vec::new();
         for part in parts {
             match part {
-                Self::Text(text) => tokens.extend(encode(model, &text, tokens.len(), "prompt")?),
+                Self::Text(text) => tokens.extend(encode(model, &text, Controls::Everywhere, tokens.len(), param)?),
+                Self::Plain(text) => tokens.extend(encode(model, &text, Controls::Nowhere, tokens.len(), param)?),
                 Self::Ids(ids) => tokens.extend(ids),
-                _ => return Err(Refusal::invalid("prompt", "must be a text, token ids, or a list of either")),
+                _ => return Err(Refusal::invalid(param, "must be a text, token ids, or a list of either")),
             }
         }
-        input(model, if starts { model.tokenizer.with_start(tokens) } else { tokens.into() }, 0, "prompt")
+        input(model, if starts { model.tokenizer.with_start(tokens) } else { tokens.into() }, 0, param)
     }
 }
 
 /// The tokens of a text that follows `earlier_tokens`. One that cannot fit is not tokenized to its end.
-pub fn encode(model: &Model, text: &str, earlier_tokens: usize, param: &str) -> Result<Vec<u32>> {
-    let encoded = model.tokenizer.encode_within(text, model.context_tokens.saturating_sub(earlier_tokens));
+pub fn encode(model: &Model, text: &str, controls: Controls, earlier_tokens: usize, param: &str) -> Result<Vec<u32>> {
+    let encoded = model.tokenizer.encode_within(text, controls, model.context_tokens.saturating_sub(earlier_tokens));
     encoded.map_err(|cause| Refusal::invalid(param, "cannot be tokenized").quoting(cause))?.map_err(|overflow| {
         Refusal::too_long(earlier_tokens + overflow.tokens, overflow.uncounted_bytes, model.context_tokens).about(param)
     })

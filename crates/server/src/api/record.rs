@@ -25,6 +25,8 @@ pub struct Record {
 pub struct Facts {
     /// `None` if the client left before any answer.
     status: Option<StatusCode>,
+    /// The key that let the request in. It is never logged.
+    pub api_key: Option<String>,
     pub refusal: Option<Refusal>,
     pub reply: Option<ReplyFacts>,
 }

@@ -38,6 +38,8 @@ pub struct Work {
     pub echo: bool,
     pub stream: bool,
     pub stream_usage: bool,
+    /// Whether each chunk of a reply has the usage so far, as vLLM's has.
+    pub continuous_usage: bool,
     /// Counts the above against the pool.
     pub lease: Lease,
     /// Its place among those that run or wait.
@@ -46,7 +48,7 @@ pub struct Work {
 
 impl Work {
     pub fn read(app: &App, endpoint: Endpoint, body: &mut [u8]) -> Result<Self> {
-        let Body { prompts, fields } = json_text::parse(body)?;
+        let Body { prompts, fields } = json_text::parse(app, body)?;
         Self::from_fields(app, endpoint, prompts, Fields::new(String::new(), fields))
     }
 
@@ -91,6 +93,7 @@ impl Work {
             echo: false,
             stream: false,
             stream_usage: false,
+            continuous_usage: false,
             lease,
             _place: place(&app.models[model])?,
         })
@@ -103,12 +106,14 @@ impl Work {
 
         let (stream, mut options) = (fields.flag("stream")?, fields.object("stream_options")?);
         let stream_usage = options.flag("include_usage")?;
+        let continuous_usage = options.flag("continuous_usage_stats")? && stream_usage;
         options.finish(&app.journal);
         let choices = fields.spelling(&["n", "n_cmpl"]);
         let n = fields.count(choices, 1..=limits::CHOICES)?.unwrap_or(1);
         fields.only("best_of", &[json!(n)])?;
         foreign::check(&mut fields)?;
         let (mut request, mut rules) = sampling::read(&mut fields, model)?;
+        rules.is_streamed = stream;
         rules.reports_reading = fields.flag("return_progress")? && stream;
 
         let (inputs, echo) = match endpoint {
@@ -137,13 +142,26 @@ impl Work {
         let longest = inputs.iter().map(|input| input.prompt.tokens.len()).max().unwrap_or(0);
         let held = inputs.iter().map(|input| 4 * input.prompt.tokens.capacity()).sum::<usize>()
             + rules.grammar.as_ref().map_or(0, String::capacity)
-            + rules.xml_tools.as_ref().map_or(0, |tools| tools.bytes())
+            + rules.tools.bytes()
             + 2 * (size_of_val(&rules.bias[..]) + size_of_val(&rules.stop_tokens[..]))
             + if rules.scores_prompt { longest * wire::least_bytes_per_token(endpoint, &rules) } else { 0 }
             + 2 * request.stop.iter().map(String::len).sum::<usize>();
         let (inputs, rules, lease) =
             (inputs.into_iter().map(Arc::new).collect(), Arc::new(rules), app.pool.lease(held)?);
-        Ok(Self { endpoint, model: index, inputs, n, request, rules, echo, stream, stream_usage, lease, _place })
+        Ok(Self {
+            endpoint,
+            model: index,
+            inputs,
+            n,
+            request,
+            rules,
+            echo,
+            stream,
+            stream_usage,
+            continuous_usage,
+            lease,
+            _place,
+        })
     }
 }
 
@@ -195,8 +213,8 @@ fn text(
     let with_start = fields.take("add_special_tokens")?.unwrap_or(true);
     let suffix = suffix(fields, model, echo, rules)?;
     let read = |prompt: Prompts| match &suffix {
-        Some(suffix) => Fim::around(prompt, suffix).read(model, with_start),
-        None => prompt.read(model, with_start),
+        Some(suffix) => Fim::around(prompt, suffix).read(model, with_start, "prompt"),
+        None => prompt.read(model, with_start, "prompt"),
     };
     let inputs = prompts.into_iter().map(read).collect::<Result<_>>()?;
     rules.least_indent = fields.count("n_indent", 0..=u32::MAX as usize)?.unwrap_or(0);

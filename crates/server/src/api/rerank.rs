@@ -10,12 +10,14 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::fields::Fields;
+use super::prompts::Prompts;
 use super::record::Record;
 use super::request::Work;
 use super::run::Run;
 use super::wire::random_id;
-use super::{App, Refusal, Result, json_text, prompts, read_with, whole};
+use super::{App, Refusal, Result, json_text, read_with, whole};
 use crate::job::Purpose;
+use crate::model::Model;
 
 /// The words that the model was trained on.
 const SYSTEM: &str = "Judge whether the Document meets the requirements based on the Query and the Instruct provided. \
@@ -70,8 +72,8 @@ pub async fn respond(
 }
 
 fn read(app: &App, body: &mut [u8]) -> Result<(Work, Wanted)> {
-    let mut fields = Fields::new(String::new(), json_text::parse(body)?.fields);
-    let index = app.chosen_for(&mut fields, "rank documents", |model| model.judge.is_some())?;
+    let mut fields = Fields::new(String::new(), json_text::parse(app, body)?.fields);
+    let index = ranker(app, &mut fields)?;
     let model = &app.models[index];
     let query: String = fields.need("query")?;
     let instruction = fields.take::<String>("instruction")?.unwrap_or(INSTRUCTION.into());
@@ -85,17 +87,26 @@ fn read(app: &App, body: &mut [u8]) -> Result<(Work, Wanted)> {
     fields.finish(&app.journal);
 
     let inputs = documents.iter().map(|document| {
-        let text = format!(
-            "<|im_start|>system\n{SYSTEM}<|im_end|>\n<|im_start|>user\n<Instruct>: {instruction}\n<Query>: {query}\n\
-             <Document>: {document}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
-        );
-        prompts::input(model, prompts::encode(model, &text, 0, "documents")?.into(), 0, "documents")
+        let question = format!("user\n<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}");
+        let parts = vec![
+            Prompts::Text(format!("<|im_start|>system\n{SYSTEM}<|im_end|>\n<|im_start|>")),
+            Prompts::Plain(question),
+            Prompts::Text("<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n".into()),
+        ];
+        Prompts::List(parts).read(model, false, "documents")
     });
     let mut work = Work::for_values(app, index, Purpose::Relevance, "documents", inputs)?;
     work.lease.grow(documents.len() * 2 * (size_of::<Ranked>() + size_of::<String>()))?;
     documents.retain(|_| returns_documents);
     work.lease.grow(documents.iter().map(String::capacity).sum())?;
     Ok((work, Wanted { top_n, documents }))
+}
+
+/// A chat model can be asked too, but ranks far worse than a reranker, so it does so only when it is named.
+fn ranker(app: &App, fields: &mut Fields) -> Result<usize> {
+    let named = fields.left().get("model").and_then(Value::as_str).and_then(|name| app.find(name).ok());
+    let can: fn(&Model) -> bool = if named.is_some() { |model| model.judge.is_some() } else { Model::is_reranker };
+    app.chosen_for(fields, if named.is_some() { "rank documents" } else { "rank documents unless it is named" }, can)
 }
 
 fn text_of(mut document: Value) -> Result<String> {

@@ -49,6 +49,20 @@ fn choice<'a>(run: &'a Run, index: usize, stretch: &'a Stretch) -> Choice<'a> {
     Choice { index, said: stretch.said(endpoint, stream), logprobs, finish_reason: stretch.finish_reason }
 }
 
+/// The `usage` of a chunk that has a choice.
+fn chunk_usage(run: &Run) -> Option<Value> {
+    if !run.work.continuous_usage {
+        return run.work.stream_usage.then_some(Value::Null);
+    }
+    let facts = run.record.facts();
+    let reply = facts.reply.as_ref()?;
+    Some(json!({
+        "prompt_tokens": reply.prompt_tokens,
+        "completion_tokens": reply.completion_tokens,
+        "total_tokens": reply.prompt_tokens + reply.completion_tokens,
+    }))
+}
+
 impl Completion {
     fn envelope<'a>(&'a self, run: &'a Run, choices: Vec<Choice<'a>>, usage: Option<Value>) -> Envelope<'a> {
         let object = match run.work.endpoint {
@@ -103,7 +117,7 @@ impl Dialect for Completion {
             self.stretch = Some(current.following(&run.model().tokenizer));
         }
         for choice in choices {
-            frames.data(&self.envelope(run, vec![choice], run.work.stream_usage.then_some(Value::Null)));
+            frames.data(&self.envelope(run, vec![choice], chunk_usage(run)));
         }
         if run.is_done() {
             if run.work.stream_usage {

@@ -27,18 +27,24 @@ pub struct Run {
     _in_flight: watch::Receiver<()>,
 }
 
-fn submit(app: &App, work: &Work, index: usize) -> Result<mpsc::Receiver<Event>> {
+fn submit(app: &App, work: &Work, record: &Record, index: usize) -> Result<mpsc::Receiver<Event>> {
     let (events, receiver) = mpsc::channel(limits::UNSENT_TOKENS);
     let mut request = work.request.clone();
     request.sampling.seed = request.sampling.seed.map(|seed| seed.wrapping_add((index % work.n) as u64));
     let input = work.inputs[index / work.n].clone();
-    let job = Job { model: work.model, input, request, rules: work.rules.clone(), events, submitted: Instant::now() };
+    let salt = match (&record.facts().api_key, work.rules.cache_salt.as_deref()) {
+        // No key has a space, so no two pairs give the same salt.
+        (Some(key), salt) => Some(format!("{key} {}", salt.unwrap_or_default())),
+        (None, salt) => salt.map(String::from),
+    };
+    let job =
+        Job { model: work.model, input, request, rules: work.rules.clone(), salt, events, submitted: Instant::now() };
     app.jobs.send(job).map(|()| receiver).map_err(|_| Refusal::draining())
 }
 
 impl Run {
     pub fn start(app: Arc<App>, work: Work, record: Arc<Record>, _in_flight: watch::Receiver<()>) -> Result<Self> {
-        let events = submit(&app, &work, 0)?;
+        let events = submit(&app, &work, &record, 0)?;
         let prompt_tokens = work.inputs.iter().map(|input| input.prompt.tokens.len()).sum();
         record.facts().reply = Some(ReplyFacts { model: work.model, prompt_tokens, ..ReplyFacts::default() });
         Ok(Self { app, work, usage: Usage::default(), record, index: 0, events, _in_flight })
@@ -68,7 +74,7 @@ impl Run {
             self.usage.add(ending, self.index.is_multiple_of(self.work.n).then_some(prompt_tokens));
             self.index += 1;
             if !self.is_done() {
-                self.events = submit(&self.app, &self.work, self.index)?;
+                self.events = submit(&self.app, &self.work, &self.record, self.index)?;
             }
         }
         if let Some(facts) = self.record.facts().reply.as_mut().filter(|_| progress.reading.is_none()) {

@@ -26,7 +26,7 @@ pub fn read(fields: &mut Fields, model: &Model) -> Result<(Request, Rules)> {
     for key in ["max_tokens", "max_completion_tokens", "n_predict", "num_predict"] {
         max_tokens = fields.limit(key)?.into_iter().chain(max_tokens).min();
     }
-    let stop = stops(fields)?;
+    let mut stop = stops(fields)?;
     let min_tokens = fields.count("min_tokens", 0..=usize::MAX)?.unwrap_or(0);
     if min_tokens > 0 && !stop.is_empty() {
         return Err(Refusal::unsupported("min_tokens", " together with `stop`"));
@@ -40,12 +40,16 @@ pub fn read(fields: &mut Fields, model: &Model) -> Result<(Request, Rules)> {
         min_tokens: if fields.flag("ignore_eos")? { usize::MAX } else { min_tokens },
         stop_tokens: fields.take("stop_token_ids")?.unwrap_or_default(),
         keeps_stop_string: fields.flag("include_stop_str_in_output")?,
-        shows_special_tokens: fields.take("skip_special_tokens")? == Some(false),
+        shows_special_tokens: fields.take("skip_special_tokens")?.map(|skips: bool| !skips),
         recent_penalties,
         afresh: fields.take("cache_prompt")? == Some(false),
         cache_salt,
         ..Rules::default()
     };
+    // A client that asks for a least length is not to be cut short by the model's own stop strings.
+    if stop.is_empty() && rules.min_tokens == 0 {
+        stop = model.tokenizer.stop_strings().to_vec();
+    }
     Ok((Request { sampling, max_tokens, stop }, rules))
 }
 
@@ -120,8 +124,8 @@ fn bias(fields: &mut Fields, model: &Model) -> Result<Vec<(u32, f32)>> {
         let tokens =
             tokens.filter(|tokens| tokens.iter().all(|&id| (id as usize) < model.vocab)).ok_or_else(malformed)?;
         biases.extend(tokens.into_iter().map(|token| (token, bias)));
-        if biases.len() > limits::JSON_VALUES {
-            return Err(Refusal::invalid("logit_bias", format!("names more than {} tokens", limits::JSON_VALUES)));
+        if biases.len() > limits::BIASES {
+            return Err(Refusal::invalid("logit_bias", format!("names more than {} tokens", limits::BIASES)));
         }
     }
     Ok(biases)

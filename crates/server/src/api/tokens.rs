@@ -2,7 +2,7 @@
 
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
-use tare_text::Tokenizer;
+use tare_text::{Controls, Rendered, Tokenizer};
 
 use super::fields::Fields;
 use super::json_text::{self, Body};
@@ -36,10 +36,10 @@ impl Serialize for Listing<'_> {
 
 /// The text may be longer than the context, since clients count it to learn whether it is.
 pub fn tokenize(app: &App, body: &mut [u8]) -> Result<Buffer> {
-    let Body { prompts, fields } = json_text::parse(body)?;
+    let Body { prompts, fields } = json_text::parse(app, body)?;
     let mut fields = Fields::new(String::new(), fields);
     let model = &app.models[app.chosen_for(&mut fields, "tokenize", |_| true)?];
-    fields.only("parse_special", &[json!(true)])?;
+    let parses_special = fields.take("parse_special")?;
     fields.only("return_token_strs", &[json!(false)])?;
     let with_pieces = fields.flag("with_pieces")?;
     let start_key = fields.spelling(&["add_special", "add_special_tokens"]);
@@ -47,7 +47,16 @@ pub fn tokenize(app: &App, body: &mut [u8]) -> Result<Buffer> {
     let (param, text) = text(app, model, prompts, &mut fields)?;
     fields.finish(&app.journal);
 
-    let mut ids = encode(app, model, &text, param)?;
+    let (text, usual) = match &text {
+        Text::Given(text) => (text, Controls::Everywhere),
+        Text::Rendered(rendered) => (&rendered.text, rendered.controls()),
+    };
+    let controls = match parses_special {
+        Some(true) => Controls::Everywhere,
+        Some(false) if param != "messages" => Controls::Nowhere,
+        _ => usual,
+    };
+    let mut ids = encode(app, model, text, controls, param)?;
     // Only vLLM's `prompt` gets the start token unasked.
     if with_start.unwrap_or(param == "prompt") {
         ids = model.tokenizer.with_start(ids).tokens;
@@ -57,22 +66,27 @@ pub fn tokenize(app: &App, body: &mut [u8]) -> Result<Buffer> {
 }
 
 /// The ids of a text that need not fit the context.
-pub fn encode(app: &App, model: &Model, text: &str, param: &str) -> Result<Vec<u32>> {
+pub fn encode(app: &App, model: &Model, text: &str, controls: Controls, param: &str) -> Result<Vec<u32>> {
     // So many ids stay inside the plan's allowance for reading a body.
     let most = app.plan.body_bytes() / 2;
-    let encoded = model.tokenizer.encode_within(text, most);
+    let encoded = model.tokenizer.encode_within(text, controls, most);
     encoded
         .map_err(|cause| Refusal::invalid(param, "cannot be tokenized").quoting(cause))?
         .map_err(|_| Refusal::invalid(param, format!("has more than the limit of {most} tokens")))
 }
 
+enum Text {
+    Given(String),
+    Rendered(Rendered),
+}
+
 /// The text, after the name of the field that gave it.
-fn text(app: &App, model: &Model, prompt: Option<Prompts>, fields: &mut Fields) -> Result<(&'static str, String)> {
+fn text(app: &App, model: &Model, prompt: Option<Prompts>, fields: &mut Fields) -> Result<(&'static str, Text)> {
     match (fields.take("content")?, prompt, fields.left().contains_key("messages")) {
-        (Some(text), None, false) => Ok(("content", text)),
-        (None, Some(Prompts::Text(text)), false) => Ok(("prompt", text)),
+        (Some(text), None, false) => Ok(("content", Text::Given(text))),
+        (None, Some(Prompts::Text(text)), false) => Ok(("prompt", Text::Given(text))),
         (None, Some(_), false) => Err(Refusal::invalid("prompt", "must be a text")),
-        (None, None, true) => Ok(("messages", chat::prompt_text(fields, app, model)?)),
+        (None, None, true) => Ok(("messages", Text::Rendered(chat::prompt_text(fields, app, model)?))),
         _ => Err(Refusal::bad("invalid_value", "give exactly one of `content`, `prompt` and `messages`")),
     }
 }
@@ -83,7 +97,7 @@ pub fn detokenize(app: &App, body: &mut [u8]) -> Result<Buffer> {
         content: &'a str,
         prompt: &'a str,
     }
-    let mut fields = Fields::new(String::new(), json_text::parse(body)?.fields);
+    let mut fields = Fields::new(String::new(), json_text::parse(app, body)?.fields);
     let model = &app.models[app.chosen_for(&mut fields, "tokenize", |_| true)?];
     let ids: Vec<u32> = fields.need("tokens")?;
     fields.finish(&app.journal);

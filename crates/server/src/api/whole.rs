@@ -2,7 +2,7 @@
 
 use std::io;
 
-use axum::body::Bytes;
+use axum::body::{Body, Bytes};
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
@@ -21,8 +21,14 @@ pub fn leased(pool: &Pool, held_bytes: usize, value: &impl Serialize) -> Result<
     Ok(body)
 }
 
-pub fn response(json: Buffer) -> Response {
-    ([(CONTENT_TYPE, "application/json")], Bytes::from_owner(json)).into_response()
+pub fn response(json: impl Into<Body>) -> Response {
+    ([(CONTENT_TYPE, "application/json")], json.into()).into_response()
+}
+
+impl From<Buffer> for Body {
+    fn from(buffer: Buffer) -> Self {
+        Bytes::from_owner(buffer).into()
+    }
 }
 
 /// Counts the bytes written to it.

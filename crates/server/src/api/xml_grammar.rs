@@ -11,9 +11,12 @@ use super::tools::{Function, fits_a_tag};
 use super::{Refusal, Result};
 use crate::limits;
 
-/// The terminals that every call uses. A value holds none of the tags at which a reader could take it to end.
+/// The terminals that every call uses. No line of a value starts with a tag at which a reader could take it to
+/// end, except within an example of a call.
 pub const SHARED: &str = r#"VALUE_END: "\n</parameter>\n"
-PLAIN: /(?s:.*)/ & ~/(?s:.*)(<\/parameter>|<parameter=|<\/tool_call>)(?s:.*)/
+LINES: /(?s:.*)/ & ~/(?s:(.*\n)?)(<\/parameter>|<parameter=|<function=)(?s:.*)/
+EXAMPLE: (/<function=(?s:.*)/ & ~/(?s:.*)<\/function>(?s:.*)/) "</function>"
+PLAIN: ((LINES "\n")? EXAMPLE)* LINES
 ANY_VALUE: PLAIN VALUE_END
 ANY_PARAMETER: /<parameter=[^>\n]{1,64}>\n/
 "#;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use tare_engine::{Generation, Stop};
-use tare_text::{CallStream, Piece, Thinking, Tokenizer};
+use tare_text::{CallStream, Flow, Piece, Thinking, Tokenizer};
 
 use crate::grammar::Constraint;
 use crate::job::{Calls, Ending, Event, Failure, Job, Progress, RecentPenalties, Rules, Scored};
@@ -21,20 +21,18 @@ pub struct Reply {
     cached_tokens: usize,
     /// Those of the think block, with its tags.
     reasoning_tokens: usize,
-    /// Those drawn while it was open.
-    thought_tokens: usize,
 }
 
 impl Reply {
     pub fn new(model: &Model, job: &Job, cached_tokens: usize) -> Result<Self, Failure> {
-        let Rules { grammar, calls, xml_tools, .. } = &*job.rules;
+        let Rules { grammar, calls, .. } = &*job.rules;
         let mut generation = Generation::new(&job.input.prompt, &job.request, model.context_tokens)?;
         generation.stop_at_tokens(&job.rules.stop_tokens);
         if job.rules.keeps_stop_string {
             generation.keep_stop_string();
         }
-        if job.rules.shows_special_tokens {
-            generation.show_special_tokens();
+        if let Some(shows) = job.rules.shows_special_tokens {
+            generation.show_special_tokens(shows);
         }
         if *calls != Calls::None {
             generation.find_calls();
@@ -43,20 +41,27 @@ impl Reply {
         Ok(Self {
             generation,
             constraint: grammar.as_deref().map(constraint).transpose()?,
-            calls: (*calls != Calls::None).then(|| match xml_tools {
-                _ if model.tokenizer.speaks_harmony() => CallStream::apart(*calls == Calls::One),
-                Some(tools) => CallStream::xml(*calls == Calls::One, tools.clone()),
-                None => CallStream::new(*calls == Calls::One),
-            }),
+            calls: call_stream(model, &job.rules),
             lines: Lines::default(),
             cached_tokens,
             reasoning_tokens: 0,
-            thought_tokens: 0,
         })
     }
 
     pub fn last_token(&self) -> Option<&u32> {
         self.generation.tokens().last()
+    }
+
+    pub fn has_looped(&self) -> bool {
+        self.generation.has_looped()
+    }
+
+    /// The grammar, unless it is to leave the next token alone: a call that is quoted in code is text, and need not be sound.
+    fn constraint(&mut self, rules: &Rules) -> Option<&mut Constraint> {
+        if rules.grammar_is_of_calls && self.calls.as_ref().is_some_and(CallStream::is_in_code) {
+            return None;
+        }
+        self.constraint.as_mut()
     }
 
     /// Applies to `logits` what the request asks for beyond the engine's sampling.
@@ -73,19 +78,7 @@ impl Reply {
         if let Some(penalties) = &rules.recent_penalties {
             penalise(logits, penalties, job.input.prompt.tokens.iter().chain(self.generation.tokens()));
         }
-        let is_spent = rules.thinking_tokens.is_some_and(|most| self.thought_tokens >= most);
-        let rethinking =
-            self.last_token().filter(|_| is_spent).and_then(|&last| model.tokenizer.rethinking_token(last));
-        if let Some(logit) = rethinking.and_then(|token| logits.get_mut(token as usize)) {
-            *logit = f32::NEG_INFINITY;
-        } else if let Some(close) = model.tokenizer.think_end_token().filter(|_| is_spent && thinking == Thinking::Open)
-        {
-            (0..)
-                .zip(&mut *logits)
-                .for_each(|(token, logit)| *logit = if token == close { 0.0 } else { f32::NEG_INFINITY });
-        }
-        self.thought_tokens += usize::from(thinking == Thinking::Open);
-        self.constraint.as_mut().map_or(Ok(()), |constraint| constraint.mask(logits, thinking))
+        self.constraint(rules).map_or(Ok(()), |constraint| constraint.mask(logits, thinking))
     }
 
     pub fn draw(&mut self, model: &Model, job: &Job, logits: &mut [f32]) -> Event {
@@ -93,27 +86,40 @@ impl Reply {
         let (ends, before) = (model.tokenizer.end_tokens(), self.generation.thinking());
         let untouched = rules.top_logprobs.map(|count| (logits.to_vec(), count));
         self.steer(model, job, logits)?;
+        if self.calls.as_ref().is_some_and(CallStream::quotes_end_token) {
+            self.generation.spell_end_token();
+        }
         let mut delta = self.generation.accept(&model.tokenizer, logits)?;
         let (token, after, stop) = (self.last_token().copied(), self.generation.thinking(), self.generation.stop());
         model.metrics.completion_tokens.inc_by(token.is_some().into());
         self.reasoning_tokens += usize::from(token.is_some() && [before, after].contains(&Thinking::Open));
-        if let (Some(constraint), Some(token)) = (&mut self.constraint, self.generation.next_token()) {
+        if let (Some(token), Some(constraint)) = (self.generation.next_token(), self.constraint(rules)) {
             constraint.follow(token, [before, after], &delta.content)?;
         }
 
         let is_past_last_line = self.lines.cut(rules, &mut delta.content, stop.is_some());
-        let pieces = match &mut self.calls {
-            Some(calls) => {
-                [calls.push(&delta.content, stop.is_some()), calls.push_calls(self.generation.take_calls())].concat()
-            }
-            None if delta.content.is_empty() => Vec::new(),
-            None => vec![Piece::Text(delta.content)],
+        let flow = match stop {
+            None => Flow::Open,
+            Some(Stop::EndToken) => Flow::Ended,
+            Some(_) => Flow::Cut,
         };
+        let mut pieces = Vec::new();
+        match &mut self.calls {
+            Some(calls) => {
+                let thinking_flow = if before == Thinking::Open && after != Thinking::Open { Flow::Cut } else { flow };
+                delta.reasoning = calls.push_thinking(&delta.reasoning, thinking_flow);
+                pieces = calls.push_calls(self.generation.take_calls());
+                pieces.extend(calls.push_content(&delta.content, flow));
+            }
+            None if delta.content.is_empty() => {}
+            None => pieces.push(Piece::Text(delta.content)),
+        }
         let reason = match (stop, &self.calls) {
             _ if is_past_last_line => Some("length"),
-            (_, Some(calls)) if calls.is_full() || stop == Some(Stop::EndToken) && calls.calls() > 0 => {
+            (_, Some(calls)) if calls.has_only_whole_calls() && (calls.is_full() || flow == Flow::Ended) => {
                 Some("tool_calls")
             }
+            (None, Some(calls)) if calls.is_full() => Some("stop"),
             (Some(Stop::MaxTokens | Stop::ContextFull), _) => Some("length"),
             _ => stop.map(|_| "stop"),
         };
@@ -123,7 +129,7 @@ impl Reply {
             .then(|| matched_stop(&model.tokenizer, self.generation.tokens(), &job.request.stop))
             .flatten();
         // Those who score a prompt drop the last entry unseen.
-        let shown = token.filter(|token| rules.scores_prompt || !ends.contains(token));
+        let shown = token.filter(|token| rules.scores_prompt || !ends.contains(token) || stop != Some(Stop::EndToken));
         Ok(Progress {
             reasoning: if rules.hides_reasoning { String::new() } else { delta.reasoning },
             pieces,
@@ -138,6 +144,19 @@ impl Reply {
             ..Progress::default()
         })
     }
+}
+
+fn call_stream(model: &Model, rules: &Rules) -> Option<CallStream> {
+    let only_one = rules.calls == Calls::One;
+    let mut calls = match rules.calls {
+        Calls::None => return None,
+        _ if model.tokenizer.speaks_harmony() => CallStream::apart(only_one, rules.tools.clone()),
+        _ => CallStream::xml(only_one, rules.tools.clone()),
+    };
+    if !rules.is_streamed {
+        calls.hold_until_whole();
+    }
+    Some(calls)
 }
 
 /// Ends a completion for an editor where its block of code does, or where its time is up.

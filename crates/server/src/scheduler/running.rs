@@ -86,7 +86,7 @@ impl Task for Running {
     fn reuse(&self) -> Reuse<'_> {
         let mut reuse = Reuse::default();
         reuse.afresh = self.job.rules.afresh;
-        reuse.salt = self.job.rules.cache_salt.as_deref();
+        reuse.salt = self.job.salt.as_deref();
         reuse.passing_tokens = self.prompt().len() - self.job.input.lasting_tokens;
         reuse.forks = &self.job.input.forks;
         reuse
@@ -169,7 +169,11 @@ impl Task for Running {
             self.model.metrics.first_token.observe(self.job.submitted.elapsed().as_secs_f64());
         }
         let echoed = std::mem::take(&mut self.echoed);
+        let had_looped = reply.has_looped();
         let event = reply.draw(&self.model, &self.job, logits).map(|progress| Progress { echoed, ..progress });
+        if reply.has_looped() && !had_looped {
+            self.journal.line(format!("{}: a reply's thinking repeated itself, so it is closed", self.model.id));
+        }
         let token = reply.last_token().copied();
         if self.send(event) { token } else { None }
     }

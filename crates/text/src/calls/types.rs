@@ -1,6 +1,7 @@
 //! The types that tools' schemas allow their parameters. A call in XML writes a string bare, so only these tell `7` from `"7"`.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use serde_json::Value;
 
@@ -16,7 +17,7 @@ const NAMES: [&str; 7] = ["null", "boolean", "integer", "number", "array", "obje
 pub struct JsonTypes(u8);
 
 impl JsonTypes {
-    const ANY: Self = Self((1 << NAMES.len()) - 1);
+    pub(super) const ANY: Self = Self((1 << NAMES.len()) - 1);
 
     /// With the spellings that tools' authors use for the same. An unknown name allows anything.
     fn named(name: &str) -> Self {
@@ -62,17 +63,35 @@ impl JsonTypes {
         self == Self::named("string")
     }
 
-    /// The JSON for a value's text: what that spells if its type is allowed, and otherwise a string.
-    pub(super) fn to_json(self, text: &str) -> String {
+    pub(super) fn allows(self, name: &str) -> bool {
+        self.names().any(|allowed| allowed == name)
+    }
+
+    /// The JSON for a value's text: what that spells if its type is allowed, and otherwise a string. Where no string is allowed,
+    /// the text may be in quotes, or be an object or an array that `mend` can make sound.
+    pub(super) fn to_json(self, text: &str, mend: fn(&str) -> Option<String>) -> String {
+        let is_allowed = |json: &str| {
+            serde_json::from_str(json)
+                .is_ok_and(|value: Value| !value.is_string() && self.allows(Self::name_of(&value)))
+        };
         let spelled = match text.trim() {
             "True" => "true",
             "False" => "false",
             "None" if self != Self::ANY => "null",
             spelled => spelled,
         };
-        let is_allowed = |value: Value| !value.is_string() && self.names().any(|name| name == Self::name_of(&value));
         // The text is kept and not written again, so that a long number loses no digit.
-        if serde_json::from_str(spelled).is_ok_and(is_allowed) { spelled.into() } else { Value::from(text).to_string() }
+        if is_allowed(spelled) {
+            return spelled.into();
+        }
+        if !self.allows("string") {
+            let readings = [mend(spelled), serde_json::from_str(spelled).ok()];
+            let word = spelled.chars().all(char::is_alphabetic).then(|| spelled.to_ascii_lowercase());
+            if let Some(json) = readings.into_iter().chain([word]).flatten().find(|json| is_allowed(json)) {
+                return json;
+            }
+        }
+        Value::from(text).to_string()
     }
 }
 
@@ -127,7 +146,7 @@ impl<'a> SchemaTypes<'a> {
     }
 }
 
-/// What [`crate::CallStream::xml`] needs to know of a request's tools.
+/// What a [`crate::CallStream`] needs to know of a request's tools.
 #[derive(Debug, Default)]
 pub struct ToolTypes(HashMap<String, Function>);
 
@@ -172,12 +191,33 @@ impl ToolTypes {
     pub(super) fn has(&self, function: &str) -> bool {
         self.0.contains_key(function)
     }
+}
 
-    pub(super) fn lists(&self, function: &str, key: &str) -> bool {
-        self.0.get(function).is_some_and(|function| function.parameters.contains_key(key))
+/// What is known of the function that one call names, which may be nothing.
+pub(super) struct Signature {
+    tools: Arc<ToolTypes>,
+    function: String,
+}
+
+impl Signature {
+    pub fn new(tools: &Arc<ToolTypes>, function: &str) -> Self {
+        Self { tools: tools.clone(), function: function.into() }
     }
 
-    pub(super) fn of(&self, function: &str, key: &str) -> JsonTypes {
-        self.0.get(function).map_or(JsonTypes::ANY, |it| it.parameters.get(key).copied().unwrap_or(it.others))
+    fn function(&self) -> Option<&Function> {
+        self.tools.0.get(&self.function)
+    }
+
+    pub fn lists(&self, key: &str) -> bool {
+        self.function().is_some_and(|function| function.parameters.contains_key(key))
+    }
+
+    pub fn types_of(&self, key: &str) -> JsonTypes {
+        self.function().map_or(JsonTypes::ANY, |it| it.parameters.get(key).copied().unwrap_or(it.others))
+    }
+
+    pub fn only_parameter(&self) -> Option<&str> {
+        let parameters = &self.function()?.parameters;
+        if parameters.len() == 1 { parameters.keys().next().map(String::as_str) } else { None }
     }
 }

@@ -52,8 +52,8 @@ impl Conversation {
     pub fn prompt(&mut self, tokenizer: &Tokenizer, capacity_tokens: usize, reply_tokens: usize) -> Result<Prompt> {
         let last = self.turns() - 1;
         let fits = |left_out: usize, tokens: usize| -> Result<bool> {
-            let text = template::render(tokenizer, &self.without(left_out).into())?.text;
-            Ok(tokenizer.encode_within(&text, tokens)?.is_ok())
+            let rendered = template::render(tokenizer, &self.without(left_out).into())?;
+            Ok(tokenizer.encode_within(&rendered.text, rendered.controls(), tokens)?.is_ok())
         };
         let mut left_out = self.left_out;
         if left_out < last && !fits(left_out, capacity_tokens - reply_tokens)? {

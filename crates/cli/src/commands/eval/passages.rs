@@ -28,7 +28,7 @@ pub(super) fn split(tokenizer: &Tokenizer, mut text: &str, length: usize, count:
     let (stride, mut tokens) = (length.saturating_sub(start.len()).max(1), Vec::new());
     while !text.is_empty() && tokens.len() <= stride.saturating_mul(count) {
         let (piece, rest) = text.split_at(piece_end(text));
-        tokens.extend(tokenizer.encode(piece)?);
+        tokens.extend(tokenizer.encode_plain(piece)?);
         text = rest;
     }
     ensure!(tokens.len() >= 2, "the text has too few tokens to score; it takes at least 2");

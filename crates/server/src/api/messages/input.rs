@@ -1,14 +1,12 @@
 //! Rewrites a Messages request as a chat request. Fields that it does not know stay, for the chat reader.
 
 use serde_json::{Value, json};
+use tare_text::{unshown_note, without_billing_line};
 
 use crate::api::fields::Fields;
-use crate::api::history::{self, History};
+use crate::api::history::{self, History, Unshown};
 use crate::api::{Refusal, Result};
 use crate::journal::Journal;
-
-/// Claude Code opens its system prompt with this line. It differs in each request, so no prefix would be reused.
-const BILLING_HEADER: &str = "x-anthropic-billing-header";
 
 pub fn translate(fields: &mut Fields, journal: &Journal) -> Result<()> {
     fields.only("container", &[])?;
@@ -45,18 +43,19 @@ pub fn own_name(param: &str) -> Option<String> {
 
 fn conversation(fields: &mut Fields) -> Result<()> {
     let mut history = History::default();
-    add_system(&mut history, history::texts(fields, "system")?);
+    add_system(&mut history, history::texts(fields, "system", Unshown::Noted)?);
     fields.require("messages")?;
-    let messages = fields.objects("messages")?;
+    let mut messages = fields.objects("messages")?;
     if messages.is_empty() {
         return Err(Refusal::invalid("messages", "is empty"));
     }
-    for mut message in messages {
+    let last_turn = history::last_turn(&mut messages);
+    for (index, mut message) in messages.into_iter().enumerate() {
         message.require("content")?;
         match message.need::<String>("role")?.as_str() {
-            "user" => add_user(&mut history, history::parts(&mut message, "content")?)?,
+            "user" => add_user(&mut history, history::parts(&mut message, "content")?, last_turn == Some(index))?,
             "assistant" => add_assistant(&mut history, history::parts(&mut message, "content")?)?,
-            "system" => add_system(&mut history, history::texts(&mut message, "content")?),
+            "system" => add_system(&mut history, history::texts(&mut message, "content", Unshown::Noted)?),
             _ => return Err(Refusal::invalid(&message.name("role"), "must be user, assistant or system")),
         }
     }
@@ -70,19 +69,17 @@ fn conversation(fields: &mut Fields) -> Result<()> {
 }
 
 fn add_system(history: &mut History, texts: Vec<String>) {
-    // A proxy may have joined the blocks, so only the header's own line goes.
-    let kept = texts.iter().map(|text| match text.starts_with(BILLING_HEADER) {
-        true => text.split_once('\n').map_or("", |(_, rest)| rest),
-        false => text,
-    });
-    let kept: Vec<_> = kept.filter(|text| !text.is_empty()).collect();
+    let kept: Vec<_> = texts.iter().map(|text| without_billing_line(text)).filter(|text| !text.is_empty()).collect();
     if !kept.is_empty() {
         history.say("system", kept.join("\n"));
     }
 }
 
 /// Results come first, as the API demands, since a template expects them right after their calls.
-fn add_user(history: &mut History, blocks: Vec<Fields>) -> Result<()> {
+fn add_user(history: &mut History, mut blocks: Vec<Fields>, is_last_turn: bool) -> Result<()> {
+    // An agent puts a file that its tool has read beside the result.
+    let has_result = blocks.iter_mut().any(|block| block.left().get("type").is_some_and(|kind| kind == "tool_result"));
+    let unshown = if is_last_turn && !has_result { Unshown::Refused } else { Unshown::Noted };
     let is_empty = blocks.is_empty();
     let mut texts: Vec<String> = Vec::new();
     for mut block in blocks {
@@ -91,10 +88,10 @@ fn add_user(history: &mut History, blocks: Vec<Fields>) -> Result<()> {
             "tool_result" => {
                 // Templates have no place for the flag.
                 let label = if block.flag("is_error")? { "Error: " } else { "" };
-                let text = history::texts(&mut block, "content")?.join("\n");
+                let text = history::texts(&mut block, "content", Unshown::Noted)?.join("\n");
                 history.result(block.need("tool_use_id")?, format!("{label}{text}"));
             }
-            other => return Err(history::not_text(&block, other)),
+            other => texts.push(unshown.text(&block, other)?),
         }
     }
     if is_empty || !texts.is_empty() {
@@ -114,7 +111,7 @@ fn add_assistant(history: &mut History, blocks: Vec<Fields>) -> Result<()> {
             // Only Anthropic's models can read it.
             "redacted_thinking" => {}
             "tool_use" => calls.push(block),
-            other => return Err(history::not_text(&block, other)),
+            other => text += &unshown_note(other),
         }
     }
     history.think(thought);

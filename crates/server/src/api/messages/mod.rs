@@ -38,13 +38,13 @@ pub async fn respond(
 pub fn count_tokens(app: &App, body: &mut [u8]) -> Result<Buffer> {
     let mut fields = as_chat(app, body)?;
     let model = &app.models[app.chosen(&mut fields)?];
-    let text = chat::prompt_text(&mut fields, app, model).map_err(|refusal| refusal.renamed(input::own_name))?;
-    let count = tokens::encode(app, model, &text, "messages")?.len();
+    let rendered = chat::prompt_text(&mut fields, app, model).map_err(|refusal| refusal.renamed(input::own_name))?;
+    let count = tokens::encode(app, model, &rendered.text, rendered.controls(), "messages")?.len();
     whole::leased(&app.pool, 0, &json!({"input_tokens": count}))
 }
 
 fn as_chat(app: &App, body: &mut [u8]) -> Result<Fields> {
-    let body = json_text::parse(body)?;
+    let body = json_text::parse(app, body)?;
     if body.prompts.is_some() {
         return Err(Refusal::unsupported("prompt", "; send `messages`"));
     }

@@ -1,10 +1,11 @@
 //! Rewrites a Responses request as a chat request. Fields that it does not know stay, for the chat reader.
 
 use serde_json::{Value, json};
+use tare_text::unshown_note;
 
 use super::tools::{self, Catalog};
 use crate::api::fields::Fields;
-use crate::api::history::{self, History, object};
+use crate::api::history::{self, History, Unshown, object};
 use crate::api::{Refusal, Result};
 use crate::journal::Journal;
 
@@ -78,9 +79,12 @@ fn conversation(fields: &mut Fields, additional_tools: &mut Vec<Fields>) -> Resu
     }
     match fields.value("input") {
         Some(Value::String(text)) => history.say("user", text),
-        Some(Value::Array(items)) => {
+        Some(items @ Value::Array(_)) => {
+            fields.set("input", items);
+            let mut items = fields.objects("input")?;
+            let last_turn = history::last_turn(&mut items);
             for (index, item) in items.into_iter().enumerate() {
-                add_item(&mut history, additional_tools, Fields::of(&format!("input[{index}]"), item)?)?;
+                add_item(&mut history, additional_tools, item, last_turn == Some(index))?;
             }
         }
         Some(_) => return Err(Refusal::invalid("input", "must be a string or a list of items")),
@@ -89,12 +93,18 @@ fn conversation(fields: &mut Fields, additional_tools: &mut Vec<Fields>) -> Resu
     Ok(history.into_messages())
 }
 
-fn add_item(history: &mut History, additional_tools: &mut Vec<Fields>, mut item: Fields) -> Result<()> {
+fn add_item(
+    history: &mut History,
+    additional_tools: &mut Vec<Fields>,
+    mut item: Fields,
+    is_last_turn: bool,
+) -> Result<()> {
     match item.take::<String>("type")?.as_deref().unwrap_or("message") {
         "message" => {
             let role: String = item.need("role")?;
             item.require("content")?;
-            let texts = history::texts(&mut item, "content")?;
+            let unshown = if is_last_turn && role == "user" { Unshown::Refused } else { Unshown::Noted };
+            let texts = history::texts(&mut item, "content", unshown)?;
             match role.as_str() {
                 "assistant" => history.answer(texts.concat()),
                 "user" | "system" | "developer" => history.say(&role, texts.join("\n")),
@@ -103,8 +113,12 @@ fn add_item(history: &mut History, additional_tools: &mut Vec<Fields>, mut item:
         }
         // Another server's item may have only a summary, or only `encrypted_content`, which no model here can read.
         "reasoning" => {
-            let whole = history::texts(&mut item, "content")?.join("\n");
-            history.think(if whole.is_empty() { history::texts(&mut item, "summary")?.join("\n") } else { whole });
+            let whole = history::texts(&mut item, "content", Unshown::Noted)?.join("\n");
+            history.think(if whole.is_empty() {
+                history::texts(&mut item, "summary", Unshown::Noted)?.join("\n")
+            } else {
+                whole
+            });
         }
         "function_call" => {
             let arguments = item.value("arguments").unwrap_or_default();
@@ -115,13 +129,16 @@ fn add_item(history: &mut History, additional_tools: &mut Vec<Fields>, mut item:
             history.call(item.need("call_id")?, tools::flat_name(&mut item)?, arguments);
         }
         "function_call_output" | "custom_tool_call_output" => {
-            history.result(item.need("call_id")?, history::texts(&mut item, "output")?.join("\n"));
+            history.result(item.need("call_id")?, history::texts(&mut item, "output", Unshown::Noted)?.join("\n"));
         }
         // A template has one place for tools, wherever they came.
         "additional_tools" => additional_tools.extend(item.objects("tools")?),
         "item_reference" => {
             return Err(Refusal::unsupported(&item.name("type"), ", since the server stores no items; send the item"));
         }
+        // What another server's own tools did, earlier in the conversation.
+        other if other.ends_with("_call") => history.answer(unshown_note(other)),
+        other if other.ends_with("_output") || !is_last_turn => history.say("user", unshown_note(other)),
         other => return Err(Refusal::unsupported(&item.name("type"), "").quoting(other)),
     }
     Ok(())

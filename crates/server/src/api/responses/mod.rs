@@ -48,7 +48,7 @@ pub async fn respond(
 }
 
 fn read(app: &App, body: &mut [u8]) -> Result<Reading> {
-    let body = json_text::parse(body)?;
+    let body = json_text::parse(app, body)?;
     if body.prompts.is_some() {
         return Err(Refusal::unsupported("prompt", ", since the server stores none; send `input`"));
     }

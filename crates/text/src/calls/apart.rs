@@ -1,0 +1,112 @@
+//! Makes sound JSON of calls that come apart from the content, as Harmony's do.
+
+use std::mem;
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::mend::{Mender, mended};
+use super::piece::{Piece, Pieces};
+use super::scan::{Flow, Step};
+use super::types::{Signature, ToolTypes};
+
+pub(super) struct ApartCalls {
+    tools: Arc<ToolTypes>,
+    only_one: bool,
+    pub holds_until_whole: bool,
+    pub is_full: bool,
+    call: Option<OpenCall>,
+    /// Only white space has followed the latest call's object.
+    is_blank_after: bool,
+}
+
+struct OpenCall {
+    name: String,
+    held: String,
+    /// Present once the call has been passed on.
+    mender: Option<Mender>,
+}
+
+impl ApartCalls {
+    pub fn new(only_one: bool, tools: Arc<ToolTypes>) -> Self {
+        Self { tools, only_one, holds_until_whole: false, is_full: false, call: None, is_blank_after: false }
+    }
+
+    pub fn is_in_call(&self) -> bool {
+        self.call.is_some()
+    }
+
+    pub fn push(&mut self, piece: Piece, pieces: &mut Pieces) {
+        match piece {
+            Piece::Call(name) => {
+                self.read(Flow::Ended, pieces);
+                self.is_full |= self.only_one && pieces.calls > 0;
+                if !self.is_full {
+                    self.call = Some(OpenCall { name, held: String::new(), mender: None });
+                }
+            }
+            _ if self.is_full => {}
+            Piece::Arguments(text) | Piece::Text(text) => match &mut self.call {
+                Some(call) => {
+                    call.held += &text;
+                    self.read(Flow::Open, pieces);
+                }
+                None => self.follow_call(&text, pieces),
+            },
+        }
+    }
+
+    /// Unless `flow` is open, this ends the call's message.
+    pub fn read(&mut self, flow: Flow, pieces: &mut Pieces) {
+        let Some(mut call) = self.call.take() else { return };
+        let held = mem::take(&mut call.held);
+        let is_object = held.trim_start().starts_with('{');
+        let signature = Signature::new(&self.tools, &call.name);
+        if call.mender.is_none() {
+            if flow == Flow::Open && (self.holds_until_whole || !is_object) {
+                self.call = Some(OpenCall { held, ..call });
+                return;
+            }
+            if flow == Flow::Ended && is_object && mended(&held, flow).is_err() {
+                return pieces.text(&held);
+            }
+            pieces.begin_call(&call.name);
+            if !is_object && flow == Flow::Cut {
+                return pieces.arguments(&held);
+            } else if !is_object {
+                pieces.arguments(&as_object(&held, &signature).to_string());
+                return pieces.finish_call();
+            }
+        }
+        let mut json = String::new();
+        let step = call.mender.get_or_insert_with(|| Mender::typed(signature)).read(&held, flow, &mut json);
+        pieces.arguments(&json);
+        match step {
+            Step::Waiting(rest) => self.call = Some(OpenCall { held: rest.into(), ..call }),
+            Step::Whole(rest) => {
+                pieces.finish_call();
+                self.is_blank_after = true;
+                self.follow_call(rest, pieces);
+            }
+            Step::Broken(rest) => {
+                self.is_blank_after = false;
+                pieces.text(rest);
+            }
+        }
+    }
+
+    fn follow_call(&mut self, text: &str, pieces: &mut Pieces) {
+        let shown = if self.is_blank_after { text.trim_start() } else { text };
+        self.is_blank_after &= shown.is_empty();
+        pieces.text(shown);
+    }
+}
+
+/// The arguments of a call that gave a text and no object: its function's only parameter, or else one that the tool will name
+/// in its complaint.
+fn as_object(text: &str, signature: &Signature) -> Value {
+    if text.trim().is_empty() {
+        return json!({});
+    }
+    json!({signature.only_parameter().unwrap_or("arguments"): text})
+}
