@@ -27,8 +27,9 @@ mod unapplied;
 mod weights;
 mod woven;
 
-pub use collection::{Collection, Kept};
+pub use collection::Collection;
 pub use conversion::Conversion;
+pub use hub_model::kept::Kept;
 pub use hub_model::{HubModel, Latest};
 pub use mix::Mix;
 #[allow(deprecated)]

@@ -1,6 +1,7 @@
 //! Models on the Hugging Face hub: which files make one, and whether the cache already has them.
 
 pub(crate) mod cached;
+pub(crate) mod kept;
 pub(crate) mod meaning;
 
 use std::fmt;
@@ -17,8 +18,8 @@ use tare_hub::{
 use self::cached::{open_local, sidecars_of};
 use crate::checkpoint::{CONFIG, tokenizer_files};
 use crate::choice::{self, DEFAULT_TAG, gguf_models};
+use crate::open;
 use crate::spec::{Format, Spec, no_weights};
-use crate::{collection, open};
 
 /// `owner/model[@revision][:tag]`, where the tag picks a GGUF by its type or its file name.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -276,7 +277,7 @@ impl HubModel {
 
     /// Tells someone who cannot reach the hub what of this repository would run without it.
     fn with_cached_names(&self, error: Error) -> Error {
-        match (error, self.hub().cached().as_ref().and_then(collection::names_of_models)) {
+        match (error, self.hub().cached().as_ref().and_then(kept::names_of_models)) {
             (Error::Network { url, cause }, Some(names)) => {
                 Error::Network { url, cause: format!("{cause}; the cache has {names}") }
             }
