@@ -36,10 +36,12 @@ pub const TOOLS: usize = 4096;
 pub const SCHEMA_DEPTH: usize = 32;
 /// The depths of everything that a schema's `$ref`s point to, added up.
 pub const REFERENCED_LEVELS: usize = 1024;
-/// All the schemas that one request has enforced.
+/// One schema that is enforced, an answer's or a tool's.
 pub const SCHEMA_BYTES: usize = 128 << 10;
-/// In those schemas. Compiling takes time that grows with their square.
+/// In such a schema. Compiling takes time that grows with their square.
 pub const PROPERTIES: usize = 1000;
+/// The grammar of all of a request's tools.
+pub const ALL_CALLS_BYTES: usize = 1 << 20;
 /// The most that compiling one request's grammar may hold at any moment, and the time that it may take.
 pub const COMPILE_BYTES: usize = 32_000_000;
 pub const COMPILE_TIME: Duration = Duration::from_secs(2);

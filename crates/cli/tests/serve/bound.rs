@@ -9,6 +9,7 @@ use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
+use tare_tests::copy_of;
 
 use crate::server::{CHAT, Server, TEXT, chat, format, unthinking, with};
 
@@ -96,6 +97,43 @@ fn the_stated_limit_on_properties_is_the_real_one() {
         error["message"].as_str().unwrap().contains("1001 properties to enforce, and the limit is 1000"),
         "{error}"
     );
+}
+
+#[test]
+fn hundreds_of_strict_tools_are_enforced_inside_the_plan() {
+    let parameters = json!({"type": "object", "properties": properties(8, json!({"type": "string", "maxLength": 2})), "required": words(8)});
+    let tool = |name| json!({"type": "function", "function": {"name": name, "parameters": parameters, "strict": true}});
+    let request = json!({
+        "tools": Value::from_iter(words(259).into_iter().map(tool)),
+        "tool_choice": "required",
+        "parallel_tool_calls": false,
+        "max_tokens": 1000,
+    });
+    for tags in ["<tool_call>", "<tool_call><function="] {
+        let model = copy_of("dense");
+        let template = format!("{{# tools {tags} #}}{{% for m in messages %}}{{{{ m.content }}}}{{% endfor %}}");
+        fs::write(model.path().join("chat_template.jinja"), template).unwrap();
+        let server = Server::start(&[model.path().to_str().unwrap(), "--slots", "1"]);
+        within_the_plan(&server, || {
+            let reply = server.ask(CHAT, &chat(request.clone()));
+            let arguments = reply["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"].as_str();
+            let arguments: Value = serde_json::from_str(arguments.unwrap_or_else(|| panic!("{reply}"))).unwrap();
+            assert_eq!(Vec::from_iter(arguments.as_object().unwrap().keys().cloned()), words(8));
+        });
+    }
+}
+
+#[test]
+fn the_most_json_values_are_read_inside_the_plan() {
+    let server = Server::start(&["dense", "-c", "256k", "--slots", "1"]);
+    let with_messages = |count| json!({"messages": vec![json!({"role": "user", "content": "a"}); count]});
+    within_the_plan(&server, || {
+        // A message is three values, and the limit is one for each token of context.
+        let within = server.post(CHAT, &with_messages(87_000)).error(400);
+        assert!(!within["message"].as_str().unwrap().contains("JSON values"), "{within}");
+        let past = server.post(CHAT, &with_messages(88_000)).error(400);
+        assert!(past["message"].as_str().unwrap().contains("262144"), "{past}");
+    });
 }
 
 #[test]

@@ -118,14 +118,20 @@ impl From<Unfit> for Refusal {
     }
 }
 
-fn tried(app: &App, grammar: String, properties: usize, param: &str) -> Result<String, Unfit> {
-    let sizes = [(grammar.len(), limits::SCHEMA_BYTES, "bytes"), (properties, limits::PROPERTIES, "properties")];
-    if let Some((size, most, unit)) = sizes.into_iter().find(|(size, most, _)| size > most) {
-        return Err(Unfit::Form(Refusal::invalid(
-            param,
-            format!("has {size} {unit} to enforce, and the limit is {most}"),
-        )));
+fn check_size(grammar_bytes: usize, properties: usize, param: &str) -> Result<(), Unfit> {
+    check_limit(grammar_bytes, limits::SCHEMA_BYTES, "bytes", param)?;
+    check_limit(properties, limits::PROPERTIES, "properties", param)
+}
+
+fn check_limit(size: usize, most: usize, unit: &str, param: &str) -> Result<(), Unfit> {
+    if size > most {
+        let cause = format!("has {size} {unit} to enforce, and the limit is {most}");
+        return Err(Unfit::Form(Refusal::invalid(param, cause)));
     }
+    Ok(())
+}
+
+fn tried(app: &App, grammar: String, param: &str) -> Result<String, Unfit> {
     let trial = TryGrammar(grammar);
     let refusal = |failure| Refusal::from(failure).about(param);
     match app.helper.run(&trial, Limits { heap_bytes: limits::COMPILE_BYTES, time: limits::COMPILE_TIME }) {
@@ -154,7 +160,8 @@ fn write(app: &App, tools: &Tools, answer: Option<Answer>, format: CallFormat) -
         } else {
             format!("start: answer\nanswer: {rule}\n")
         };
-        let alone = tried(app, alone, *properties, field)?;
+        check_size(alone.len(), *properties, field)?;
+        let alone = tried(app, alone, field)?;
         if tools.callable.is_empty() {
             return Ok(Some(alone));
         }
@@ -173,21 +180,28 @@ fn write(app: &App, tools: &Tools, answer: Option<Answer>, format: CallFormat) -
         let names: Vec<_> = (0..tools.callable.len()).map(|index| format!("call_{index}")).collect();
         let mut grammar = format!("{start}call: ({}) {close}\n", names.join(" | "));
         grammar += if format == CallFormat::Xml { xml_grammar::SHARED } else { "" };
-        let mut properties = answer.as_ref().map_or(0, |answer| answer.properties);
+        let mut all_properties = answer.as_ref().map_or(0, |answer| answer.properties);
         for (name, function) in names.iter().zip(&tools.callable) {
             let mut schema = if every_schema || function.strict { function.parameters.clone() } else { any_object() };
             schema::check_depth(&function.param, &schema).map_err(Unfit::Form)?;
             closing::close(&mut schema);
-            properties += schema::properties(&schema);
-            match format {
-                CallFormat::Harmony => grammar += &harmony_grammar::call(name, function, schema),
-                // It is about to be refused.
-                CallFormat::Xml if properties > limits::PROPERTIES => {}
-                CallFormat::Xml => xml_grammar::add_call(&mut grammar, name, function, &schema).map_err(Unfit::Form)?,
-                CallFormat::Json => grammar += &json_call(name, function, schema),
+            let properties = schema::properties(&schema);
+            check_size(0, properties, "tools")?;
+            let rules = match format {
+                CallFormat::Harmony => harmony_grammar::call(name, function, schema),
+                CallFormat::Xml => xml_grammar::call(name, function, &schema).map_err(Unfit::Form)?,
+                CallFormat::Json => json_call(name, function, schema),
+            };
+            check_size(rules.len(), properties, "tools")?;
+            grammar += &rules;
+            all_properties += properties;
+            if every_schema {
+                // The looser grammar will do, and compiles sooner.
+                check_size(grammar.len(), all_properties, "tools")?;
             }
+            check_limit(grammar.len(), limits::ALL_CALLS_BYTES, "bytes", "tools")?;
         }
-        tried(app, grammar, properties, "tools")
+        tried(app, grammar, "tools")
     };
     // A tool that is not strict may use keywords that cannot be enforced. Its arguments are then any object.
     match with_calls(true) {

@@ -57,10 +57,10 @@ fn of_format(name: &str) -> Option<String> {
     })
 }
 
-/// Adds the rule `name`: a call from its function's name to the end of its last parameter. Parameters come in the schema's
+/// The rule `name` and those that it uses: a call from its function's name to the end of its last parameter. Parameters come in the schema's
 /// order, and one that it does not list only if it lists none.
-pub fn add_call(grammar: &mut String, name: &str, function: &Function, root: &Value) -> Result<()> {
-    let mut writer = Writer { grammar, root, types: SchemaTypes::new(root), param: &function.param };
+pub fn call(name: &str, function: &Function, root: &Value) -> Result<String> {
+    let mut writer = Writer { grammar: String::new(), root, types: SchemaTypes::new(root), param: &function.param };
     let object = writer.object()?;
     let required: Vec<&str> = object["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
     let others = &object["additionalProperties"];
@@ -80,11 +80,12 @@ pub fn add_call(grammar: &mut String, name: &str, function: &Function, root: &Va
     if object["properties"].is_null() && required.is_empty() && *others != false {
         parts.push(format!("(ANY_PARAMETER {})*", writer.value(&format!("{name}_any"), others)?));
     }
-    writer.add(&format!("{name}: {}\n", parts.join(" ")))
+    writer.add(&format!("{name}: {}\n", parts.join(" ")))?;
+    Ok(writer.grammar)
 }
 
 struct Writer<'a> {
-    grammar: &'a mut String,
+    grammar: String,
     /// The function's whole schema, which references point into.
     root: &'a Value,
     types: SchemaTypes<'a>,
@@ -105,7 +106,7 @@ impl<'a> Writer<'a> {
     }
 
     fn add(&mut self, lines: &str) -> Result<()> {
-        self.within_limit(lines.len()).map(|()| *self.grammar += lines)
+        self.within_limit(lines.len()).map(|()| self.grammar += lines)
     }
 
     fn referred(&self, schema: &Value) -> Result<Option<&'a Value>> {
