@@ -14,10 +14,11 @@ const ROOMY_TOKENS: usize = 32 << 10;
 const TOKEN_STEP: usize = 1024;
 
 /// Where no context is given: the longest that the model and the bound, or nine tenths of free memory, allow, from the
-/// default up to [`ROOMY_TOKENS`]. A cache's pages cost nothing until tokens reach them.
+/// default up to [`ROOMY_TOKENS`], and never past the window. A cache's pages cost nothing until tokens reach them.
 pub fn roomy_context(spec: &Spec, flags: &Flags, options: &Options) -> Result<usize> {
-    let least = options.settings.context_tokens;
-    let most = spec.window_tokens().unwrap_or(least).clamp(least, ROOMY_TOKENS);
+    let usual = options.settings.context_tokens;
+    let most = spec.window_tokens().unwrap_or(usual).min(ROOMY_TOKENS);
+    let least = usual.min(most);
     let free = Memory::free(options)?;
     let plans = vec![flags.plan(spec, &options.resolved()?.settings)?];
     let memory_bytes = flags.memory.unwrap_or(free.host_bytes);

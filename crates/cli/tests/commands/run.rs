@@ -72,7 +72,9 @@ fn a_prompt_past_the_context_is_refused_before_any_output() {
 
 #[test]
 fn the_default_context_follows_the_models_window_and_is_said() {
-    for (window, context, words) in [(64, 4096, "4,096"), (8192, 8192, "whole window"), (1 << 20, 32_768, "32,768")] {
+    for (window, context, words) in
+        [(128, 128, "whole window"), (8192, 8192, "whole window"), (1 << 20, 32_768, "32,768")]
+    {
         let model = tare_tests::copy_of("scripted");
         let path = model.path().join("config.json");
         let mut config: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
