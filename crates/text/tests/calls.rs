@@ -293,3 +293,26 @@ fn where_nothing_is_streamed_an_unfinished_call_is_text() {
         check_with(held, &output, &output, &[]);
     }
 }
+
+#[test]
+fn outputs_that_other_engines_misread_keep_their_values() {
+    for value in [
+        "A tool call block ends with </tool_call> on its own.",
+        "A parameter block ends with </parameter> here.",
+        "def f():\n    return \"</parameter>\"\n",
+        "Write <parameter=count>7</parameter> for a number.",
+        "timeout 7\n7\", \"echo A=$A",
+        "a &amp; b &lt; c",
+        "",
+    ] {
+        let arguments = format!(r#"{{"text": {}}}"#, Value::from(value));
+        check_with(xml, &xml_call("f", &[("text", value)]), "", &[["f", &arguments]]);
+    }
+    let both = [["f", r#"{"text": "a"}"#], ["g", r#"{"text": "b"}"#]];
+    let function = |name, value| format!("<function={name}>\n<parameter=text>\n{value}</parameter>\n</function>\n");
+    let [first, second] = [function("f", "a"), function("g", "b")];
+    check_with(xml, &format!("<tool_call>\n{first}</tool_call>\n<tool_call>\n{second}</tool_call>"), "", &both);
+    check_with(xml, &format!("<tool_call>\n{first}{second}</tool_call>"), "", &both);
+    let prose = "Some models use `<function=f>`, and others <tool_call> with JSON.";
+    check_with(xml, prose, prose, &[]);
+}

@@ -61,8 +61,8 @@ fn no_token_is_lost_when_one_wrong_guess_follows_another() {
 
     runner.pass(&mut [Feed { sequence: &mut sequence, tokens: &tokens[..3] }], Keep::All).unwrap();
     let mut logits = [0.0; VOCAB];
-    for position in 3..7 {
-        let guessed = [tokens[position], 0, 0];
+    for (position, &token) in tokens[..7].iter().enumerate().skip(3) {
+        let guessed = [token, 0, 0];
         runner.trial(&mut Feed { sequence: &mut sequence, tokens: &guessed }).unwrap();
         runner.logits(0, &mut logits).unwrap();
         tolerance::F32.assert(&logits, &expected_after("hybrid", position + 1), &format!("position {position}"));

@@ -78,7 +78,7 @@ impl Mender {
 
     /// Reads a closing bracket, or what comes before an item's value. It changes nothing unless it succeeds.
     fn read_item<'a>(&mut self, text: &'a str, flow: Flow, json: &mut String) -> Result<&'a str, Miss> {
-        let item = text.trim_start_matches(|it: char| matches!(it, ',' | ' ' | '\t' | '\r' | '\n'));
+        let item = text.trim_start_matches([',', ' ', '\t', '\r', '\n']);
         let gap = &text[..text.len() - item.len()];
         let commas = gap.matches(',').count();
         if let Some(&closer) = self.open.last() {
