@@ -11,7 +11,6 @@ use crate::checksum::size_mismatch;
 use crate::error::{Error, Result};
 use crate::names::stays_inside;
 use crate::record::{Facts, Record};
-use crate::repository::files_under;
 use crate::settings::HubSettings;
 
 pub struct CachedRepository {
@@ -167,4 +166,18 @@ impl CachedRepository {
 /// Whether two paths lead to the same bytes on disk, through links of either kind.
 pub fn is_same_file(one: &Path, other: &Path) -> bool {
     same_file::is_same_file(one, other).unwrap_or(false)
+}
+
+/// Relative names, with `/` between folders as on the hub.
+pub fn files_under(folder: &Path, depth: usize) -> Vec<String> {
+    let mut files = Vec::new();
+    for entry in folder.read_dir().into_iter().flatten().flatten() {
+        let (path, name) = (entry.path(), entry.file_name().to_string_lossy().into_owned());
+        if path.is_file() {
+            files.push(name);
+        } else if depth < 6 {
+            files.extend(files_under(&path, depth + 1).into_iter().map(|file| format!("{name}/{file}")));
+        }
+    }
+    files
 }

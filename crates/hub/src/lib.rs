@@ -14,11 +14,11 @@ mod settings;
 mod shared_blobs;
 mod transfer;
 
-pub use cache::{CachedRepository, Snapshot, cached_repositories, is_same_file};
+pub use cache::{CachedRepository, Snapshot, cached_repositories, files_under, is_same_file};
 pub use download::{Check, Progress};
 pub use error::{Error, Result, optional, printable};
 pub use http::{Client, Patience, RemoteFile};
 pub use names::{stays_inside, without_query};
 pub use removal::Removal;
-pub use repository::{Listing, Repository, files_under};
+pub use repository::{Listing, Repository};
 pub use settings::HubSettings;

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::cache::files_under;
 use crate::cache::{CachedRepository, is_same_file};
 use crate::error::{Error, Result};
 use crate::record::{OWN_FOLDER, Record, TREES_FOLDER};
-use crate::repository::files_under;
 use crate::shared_blobs::Payload;
 
 /// The folders of a repository that only describe its files. `huggingface_hub` marks in `.no_exist` those that a commit lacks.

@@ -1,10 +1,10 @@
 //! One revision of a repository: its files on the hub, and those in the cache.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::Value;
 
-use crate::cache::{CachedRepository, Snapshot};
+use crate::cache::{CachedRepository, Snapshot, files_under};
 use crate::download::{Check, Download, Progress};
 use crate::error::{Error, Result};
 use crate::http::{Client, Patience, network};
@@ -124,18 +124,4 @@ impl Repository<'_> {
     fn folder(&self) -> PathBuf {
         self.settings.cache.join(format!("models--{}", self.name.replace('/', "--")))
     }
-}
-
-/// Relative names, with `/` between folders as on the hub.
-pub fn files_under(folder: &Path, depth: usize) -> Vec<String> {
-    let mut files = Vec::new();
-    for entry in folder.read_dir().into_iter().flatten().flatten() {
-        let (path, name) = (entry.path(), entry.file_name().to_string_lossy().into_owned());
-        if path.is_file() {
-            files.push(name);
-        } else if depth < 6 {
-            files.extend(files_under(&path, depth + 1).into_iter().map(|file| format!("{name}/{file}")));
-        }
-    }
-    files
 }
