@@ -1,6 +1,7 @@
 """The built-in page: what the browser keeps, for one tab and for two."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -180,7 +181,7 @@ def test_either_tab_can_stop_a_reply(serve: Serve, page: Page, tmp_path: Path) -
     expect(note(page)).to_contain_text("Stopped")
     expect(note(other)).to_contain_text("Stopped")
     expect(page.locator("#load")).to_contain_text("0 of 1 slots busy")
-    expect_chat([page, other], ["hi", page.locator(".content").text_content() or ""])
+    expect_chat([page, other], ["hi", max(re.findall("#+", stored(page)), key=len)])
 
 
 @pytest.mark.parametrize("written", ["", "half"])
