@@ -43,16 +43,18 @@ fn report(label: &str, unit: &str, mut limit: &dyn Fn() -> usize, mut run: impl 
 
 /// Multiplies all the whole tiles in `bytes` by `tokens` inputs, and returns how many bytes that was.
 fn product(isa: Isa, kind: BlockType, columns: usize, bytes: &[u8], tokens: usize) -> impl FnMut() -> usize {
-    let (layout, matrix) = (Layout::new(columns, [kind], isa.has_bf16()), Matrix::new(kind, columns, bytes));
+    let layout = Layout::new(columns, [kind], isa.has_bf16());
+    // The bytes are all alike, so they are their own packed form.
+    let matrix = Matrix { is_packed: true, ..Matrix::new(kind, columns, bytes) };
     let values: Vec<f32> = (0..columns).map(|i| (i as f32).sin()).collect();
     let (mut rows, mut scratch) = (vec![0.0; tokens * layout.row_words()], vec![0.0; matmul::SCRATCH_WORDS]);
     rows.chunks_mut(layout.row_words()).for_each(|row| layout.prepare(isa, &values, row));
     let tiles = (bytes.len() / kind.bytes(TILE_ROWS * columns)).max(1);
     move || {
-        let (inputs, (panel, [out, _])) = (Inputs { layout, rows: &rows }, matmul::carve(&mut scratch));
+        let (inputs, (workspace, [out, _])) = (Inputs { layout, rows: &rows }, matmul::carve(&mut scratch));
         for tile in 0..tiles {
             let [tile, next] = [tile, (tile + 1) % tiles].map(|tile| matrix.rows(tile * TILE_ROWS, TILE_ROWS));
-            matmul::multiply(isa, tile, next.bytes, &inputs, Tokens::Run { first: 0, count: tokens }, panel, out);
+            matmul::multiply(isa, tile, next.bytes, &inputs, Tokens::Run { first: 0, count: tokens }, workspace, out);
         }
         tiles * kind.bytes(TILE_ROWS * columns)
     }
@@ -121,7 +123,7 @@ fn main() {
                 let cached = &memory[..CACHED_BYTES.max(kind.bytes(TILE_ROWS * columns))];
                 report(&label("decode"), "GB/s", bandwidth, product(isa, kind, columns, memory, 1));
                 report(&label("decode cached"), "GB/s", bandwidth, product(isa, kind, columns, cached, 1));
-                for tokens in [4, 32, TILE_TOKENS] {
+                for tokens in [4, 8, 32, TILE_TOKENS] {
                     let mut run = product(isa, kind, columns, &memory[..MEMORY_BYTES / tokens], tokens);
                     let limit = if kind.block_values() == 1 { floats } else { integers };
                     let products = || run() / kind.block_bytes() * kind.block_values() * tokens;

@@ -1,21 +1,37 @@
-//! A weight matrix where it lies in the mapped file, and its copy on a device if it has one.
+//! A weight matrix where it lies in the mapped file, and its copy on a device or its packed copy, if it has one.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use candle_core::{Device, Error, Result, Tensor};
-use tare_cpu::matmul;
+use tare_cpu::Isa;
+use tare_cpu::matmul::{self, TILE_ROWS};
 use tare_cuda::Driver;
-use tare_formats::Stored;
-use tare_quant::BlockType;
+use tare_formats::{Finished, Stored};
+use tare_quant::{BlockScales, BlockType};
 
 pub struct Matrix {
     stored: Stored,
     resident: Option<tare_cuda::Matrix>,
+    copy: OnceLock<PackedCopy>,
+    can_pack: bool,
+}
+
+/// Where a matrix is in a packer's arena: any scales, and then its rows. They arrive in order, in whole tiles.
+pub(crate) struct PackedCopy {
+    pub isa: Isa,
+    pub finished: Arc<Finished>,
+    pub start: usize,
+}
+
+/// Whole cache lines.
+#[inline]
+pub(crate) fn scales_room_bytes(stored: &Stored) -> usize {
+    stored.scales_bytes().next_multiple_of(64)
 }
 
 impl Matrix {
     pub fn new(stored: Stored) -> Self {
-        Self { stored, resident: None }
+        Self { can_pack: matmul::can_pack(stored.kind, stored.columns), stored, resident: None, copy: OnceLock::new() }
     }
 
     /// Moves the matrix to a driver's device, in its stored type. With no driver, a tensor in main memory stands in.
@@ -74,19 +90,44 @@ impl Matrix {
         })
     }
 
-    pub(crate) fn mapped(&self) -> matmul::Matrix<'_> {
-        matmul::Matrix {
-            kind: self.kind(),
-            columns: self.columns(),
-            bytes: self.stored.bytes(),
-            scales: self.stored.scales(),
-        }
+    pub(crate) fn has_copy(&self) -> bool {
+        self.copy.get().is_some()
     }
 
-    /// As [`Self::mapped`], in a room that it has been read into.
-    pub(crate) fn within<'a>(&self, room: &'a [u8]) -> matmul::Matrix<'a> {
+    pub(crate) fn set_copy(&self, copy: PackedCopy) {
+        assert!(self.copy.set(copy).is_ok(), "a matrix has one packer");
+    }
+
+    /// Up to `count` rows from `first` on, within one tile: from the packed copy if they have arrived there.
+    #[inline]
+    pub(crate) fn tile(&self, first: usize, count: usize) -> matmul::Matrix<'_> {
+        let stored = &self.stored;
+        let row_bytes = stored.row_bytes();
+        let rows_start = scales_room_bytes(stored);
+        let rows_end = rows_start + stored.rows.min(first + count) * row_bytes;
+        let arrived = self.copy.get().and_then(|copy| copy.finished.bytes().get(copy.start..copy.start + rows_end));
+        let whole = match arrived {
+            Some(copy) => self.of_bytes(&copy[rows_start..], stored.scales_in(copy), true),
+            None => self.of_bytes(stored.bytes(), stored.scales(), false),
+        };
+        whole.rows(first, count)
+    }
+
+    /// All of it, in a room that it has been read into.
+    pub(crate) fn within<'a>(&self, room: &'a [u8], went_through_packing: bool) -> matmul::Matrix<'a> {
         let (bytes, scales) = self.stored.within(room);
-        matmul::Matrix { kind: self.kind(), columns: self.columns(), bytes, scales }
+        self.of_bytes(bytes, scales, went_through_packing)
+    }
+
+    #[inline]
+    fn of_bytes<'a>(
+        &self,
+        bytes: &'a [u8],
+        scales: Option<BlockScales<'a>>,
+        went_through_packing: bool,
+    ) -> matmul::Matrix<'a> {
+        let is_packed = went_through_packing && self.can_pack;
+        matmul::Matrix { kind: self.kind(), columns: self.columns(), bytes, is_packed, scales }
     }
 
     pub(crate) fn stored(&self) -> &Stored {
@@ -94,6 +135,9 @@ impl Matrix {
     }
 
     pub(crate) fn decode_row(&self, row: usize, out: &mut [f32]) {
-        self.stored.decode_row(row, out);
+        match self.copy.get() {
+            Some(copy) => self.tile(row - row % TILE_ROWS, TILE_ROWS).decode_row(copy.isa, row % TILE_ROWS, out),
+            None => self.stored.decode_row(row, out),
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! A model's steps with its weights. They never change, so back ends and threads share them.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use candle_core::{Device, Tensor};
@@ -8,6 +9,7 @@ use tare_formats::{Role, Stored, Table, Weights};
 use tare_models::{Attention, Op, Program, Weight, WeightId};
 use tare_plan::Placement;
 use tare_plan::steps::Steps;
+use tare_quant::BlockType;
 use tare_quant::tiers::Pairs;
 
 use crate::matrix::Matrix;
@@ -27,6 +29,8 @@ pub struct Model {
     pub(crate) steps: Arc<Steps>,
     /// By [`WeightId`].
     weights: Vec<Arc<Loaded>>,
+    /// The types among each weight's matrices, once each.
+    kinds: Vec<Vec<BlockType>>,
     /// A GPU's own copy of an embedding that is also the head. The table itself stays in main memory.
     tied_head: Option<Arc<Matrix>>,
     pub(crate) rotaries: Vec<Rotary>,
@@ -39,6 +43,20 @@ enum Loaded {
     /// One, or one for each expert; none for a weight that text never reaches.
     Matrices(Vec<Matrix>),
     Table(Table),
+}
+
+impl Loaded {
+    /// None for a vector or a table.
+    fn matrices(&self) -> &[Matrix] {
+        match self {
+            Self::Vector(_) | Self::Table(_) => &[],
+            Self::Matrices(matrices) => matrices,
+        }
+    }
+
+    fn kinds(&self) -> Vec<BlockType> {
+        Vec::from_iter(BTreeSet::from_iter(self.matrices().iter().map(Matrix::kind)))
+    }
 }
 
 /// Where a weight goes.
@@ -89,13 +107,28 @@ impl Model {
     ) -> Result<Self, LoadError> {
         let weights =
             steps.model.weights.iter().zip(homes).map(|(weight, &home)| load(weight, files, home).map(Arc::new));
-        let weights = weights.collect::<Result<_, _>>()?;
-        let mut model = Self { steps: steps.clone(), weights, tied_head, rotaries: Vec::new(), driver: None };
+        let weights: Vec<_> = weights.collect::<Result<_, _>>()?;
+        let kinds = weights.iter().map(|weight| weight.kinds()).collect();
+        let mut model = Self { steps: steps.clone(), weights, kinds, tied_head, rotaries: Vec::new(), driver: None };
         for rotary in &steps.program().rotaries {
             let divisors = rotary.divisors.map(|id| model.vector(id).to_vec1()).transpose()?.unwrap_or_default();
             model.rotaries.push(Rotary::new(rotary, &divisors));
         }
         Ok(model)
+    }
+
+    /// Takes from `other` the matrices that both have and that it packs, such as the head of a prediction layer's model.
+    pub fn sharing_with(mut self, other: &Self) -> Self {
+        let is_same = |own: &Loaded, others: &Loaded| match (own.matrices(), others.matrices()) {
+            ([own], [others]) => others.has_copy() && own.stored().place() == others.stored().place(),
+            _ => false,
+        };
+        for own in &mut self.weights {
+            if let Some(shared) = other.weights.iter().find(|others| is_same(own, others)) {
+                *own = shared.clone();
+            }
+        }
+        self
     }
 
     /// The same model, but for one vector, which is `factor` times as large.
@@ -112,10 +145,7 @@ impl Model {
 
     /// Each with its copy on the device.
     pub(crate) fn resident_matrices(&self) -> impl Iterator<Item = (&Matrix, &tare_cuda::Matrix)> {
-        let matrices = self.weights.iter().flat_map(|weight| match &**weight {
-            Loaded::Vector(_) | Loaded::Table(_) => &[][..],
-            Loaded::Matrices(matrices) => matrices,
-        });
+        let matrices = self.weights.iter().flat_map(|weight| weight.matrices());
         matrices.chain(self.tied_head.as_deref()).filter_map(|matrix| Some((matrix, matrix.resident()?)))
     }
 
@@ -143,6 +173,10 @@ impl Model {
         matrices
     }
 
+    pub(crate) fn kinds(&self, id: WeightId) -> &[BlockType] {
+        &self.kinds[id.0]
+    }
+
     pub(crate) fn table(&self, id: WeightId) -> &Table {
         let Loaded::Table(table) = &*self.weights[id.0] else { unreachable!("the program declares a table") };
         table
@@ -162,7 +196,7 @@ impl Model {
 }
 
 fn widened(weight: &Weight, files: &Weights) -> Result<Tensor, LoadError> {
-    let stored = files.stored(weight, 0)?.gathered()?;
+    let stored = files.stored(weight, 0)?.copied()?;
     let mut values = vec![0.0; weight.rows() * weight.columns()];
     values.chunks_exact_mut(weight.columns()).enumerate().for_each(|(row, out)| stored.decode_row(row, out));
     files.change(weight).apply(&mut values);

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use itertools::Itertools;
 use tare_engine::{Builder, Device, Draft, Engine, Kernel, Options, Spec, Stream, Streaming};
 use tare_formats::{Mix, Source};
-use tare_plan::{CacheFormat, Extras, Offload, Plan, Settings};
+use tare_plan::{CacheFormat, Extras, Offload, Pack, Plan, Settings};
 
 use crate::cache_choice::{Choice, Choices};
 
@@ -19,6 +19,10 @@ pub struct Flags {
     /// fastest that this machine has; `reference` is plain Candle in f32. On a GPU: tuned or portable
     #[arg(long, global = true, default_value = "auto")]
     pub kernel: Kernel,
+    /// auto, on or off. Packed weights are faster, in the same bytes. `off` leaves them in the mapped file, which
+    /// processes share, and so does `auto` for a model that has to page
+    #[arg(long, global = true, default_value = "auto", value_name = "WHEN")]
+    pub pack: Pack,
     /// With a GPU: keep the experts in main memory and run them on the CPU
     #[arg(long, global = true)]
     pub cpu_moe: bool,
@@ -153,6 +157,7 @@ impl Flags {
         let mut extras = Extras::default().with_cache(self.cache_formats());
         extras.snapshots = self.snapshots.map_or(extras.snapshots, usize::from);
         extras.cpu_moe_layers = self.n_cpu_moe;
+        extras.pack = if self.kernel == Kernel::Reference { Pack::Off } else { self.pack };
         extras.uses_disk = self.uses_disk;
         extras.stream = (self.streaming == Streaming::On).then(|| Stream::least(self.chunk.is_some()));
         extras

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use tare_formats::{Source, Spec};
-use tare_plan::{Budget, CacheType, DRIVER_BYTES, Draft, FreeMemory, Plan, Split, Stream};
+use tare_plan::{Budget, CacheType, DRIVER_BYTES, Draft, FreeMemory, Pack, Plan, Split, Stream};
 
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -157,7 +157,9 @@ impl Admission {
         self.plan = memory.holding(self.plan).with_full_expert_caches(memory.is_bound).plans.remove(0);
         let host_bytes = backing.host_bytes(&self.plan);
         // Mapped weights that exceed what is free only run slowly. A bound is on everything.
-        let can_page = backing == Backing::File && !memory.is_bound && self.plan.stream().is_none();
+        let stays_mapped =
+            backing == Backing::File && self.plan.stream().is_none() && self.plan.extras().pack != Pack::On;
+        let can_page = stays_mapped && !memory.is_bound;
         let least_bytes = if can_page { host_bytes - self.plan.weights_bytes() } else { host_bytes };
         let on_gpu = self.plan.gpu_bytes() > memory.gpu_bytes;
         if on_gpu || least_bytes > memory.host_bytes {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use tare_cuda::Driver;
 use tare_formats::{Spec, Weights};
-use tare_plan::{Budget, CacheFormat, CacheType, Draft, Extras, Plan, Settings, Split, Stream};
+use tare_plan::{Budget, CacheFormat, CacheType, Draft, Extras, Pack, Plan, Settings, Split, Stream};
 
 use crate::admission::{Admission, AdmissionError, Backing, Choices, Memory, Streaming};
 use crate::device::{Device, Kernel};
@@ -90,6 +90,12 @@ impl Builder<'_> {
     /// Streams experts as an earlier admission did, for [`Self::load_unadmitted`].
     pub fn stream(mut self, stream: Stream) -> Self {
         self.extras.stream = Some(stream);
+        self
+    }
+
+    /// Whether matrices move from the mapped file into memory of the process's own, where they are read faster.
+    pub fn pack(mut self, pack: Pack) -> Self {
+        self.extras.pack = pack;
         self
     }
 

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use tare_backends::{ExpertReads, Feed, Keep, Model, Profile, Runner};
 use tare_cpu::Isa;
@@ -12,7 +13,7 @@ use tare_cuda::Driver;
 use tare_formats::DecoderShape;
 use tare_formats::Weights;
 use tare_models::Memory;
-use tare_plan::{CacheFormat, CacheType, Plan};
+use tare_plan::{CacheFormat, CacheType, Pack, Plan};
 use tare_state::{Pool, Sequence};
 
 use crate::device::{Device, Kernel};
@@ -20,7 +21,8 @@ use crate::disk::{self, DiskCache};
 use crate::error::{Error, Result};
 use crate::load::{self, Loaded, explained};
 use crate::model_files::ModelFiles;
-use crate::speculation::Speculator;
+use crate::packing::Packing;
+use crate::speculation::{Host, Speculator};
 
 static ENGINES_LOADED: AtomicU64 = AtomicU64::new(0);
 
@@ -37,6 +39,7 @@ pub struct Engine {
     fallback: Option<String>,
     model: Arc<Model>,
     files: Arc<ModelFiles>,
+    pub(crate) packing: Packing,
     pub(crate) runner: Runner,
     pub(crate) logits: Vec<f32>,
     /// The states of the last pass's rows, where they were asked for.
@@ -61,19 +64,24 @@ impl Engine {
             _ => Device::Cpu,
         };
         load::check_stream(&plan, kernel, weights.is_mapped())?;
-        let are_read = plan.stream().is_some() || weights.are_woven();
+        let (plan, arrival) = load::settled(plan, weights, kernel)?;
         let files =
-            if weights.is_mapped() { ModelFiles::watch(plan.spec(), !are_read)? } else { ModelFiles::default() };
-        let held = if are_read { Some(weights.holding(plan.holds())?) } else { None };
-        let weights = held.as_ref().unwrap_or(weights);
+            if weights.is_mapped() { ModelFiles::watch(plan.spec(), arrival.maps())? } else { ModelFiles::default() };
+        let weights = &if plan.stream().is_some() { weights.with_direct_reads()? } else { weights.clone() };
+        let weights = &arrival.ready(weights, plan.holds())?;
         let loaded = match &plan.gpu {
-            Some(gpu) => load::on_gpu(&plan, gpu, weights, kernel, driver),
-            None => load::on_host(&plan, weights, kernel),
+            Some(gpu) => load::on_gpu(&plan, gpu, weights, arrival, kernel, driver),
+            None => load::on_host(&plan, weights, arrival, kernel),
         };
         let Loaded { model, backend, kernel, gpu, fallback, threads } =
             loaded.map_err(|error| explained(&plan, error))?;
+        let isa = kernel.isa()?.unwrap_or_else(Isa::best);
+        let mut packing = Packing::new((plan.extras().pack == Pack::Auto).then(|| plan.total_bytes()));
+        if let Some(threads) = &threads {
+            packing.add(arrival, &model, &plan.packed_weights(), isa, threads)?;
+        }
         let draft = plan.draft();
-        let speculator = Speculator::load(draft, weights, kernel.isa()?.unwrap_or_else(Isa::best), threads)?;
+        let speculator = Speculator::load(draft, Host { model: &model, weights, arrival, isa, threads }, &mut packing)?;
         let row = Vec::with_capacity(draft.tokens + 1);
         let states = Vec::with_capacity(draft.guesser().map_or(0, |guesser| guesser.state_words[0]));
         let runner = Runner::new(plan.steps().clone(), backend);
@@ -89,6 +97,7 @@ impl Engine {
             fallback,
             model,
             files: Arc::new(files),
+            packing,
             runner,
             logits,
             states,
@@ -142,6 +151,23 @@ impl Engine {
     /// The bytes of the matrices on the GPU, read from their tensors.
     pub fn gpu_weights_bytes(&self) -> u64 {
         self.model.resident_bytes()
+    }
+
+    /// The bytes of the weights that have been packed so far.
+    pub fn packed_bytes(&self) -> u64 {
+        self.packing.packed_bytes()
+    }
+
+    /// Packs weights for about this long, and returns whether any are left. Passes do this by themselves, so it is only for
+    /// time that would be idle.
+    pub fn pack_for(&mut self, time: Duration) -> Result<bool> {
+        self.packing.work(Some(time))?;
+        Ok(!self.packing.is_done())
+    }
+
+    /// Packs all the weights that are left, so that passes have their full speed from now on.
+    pub fn finish_packing(&mut self) -> Result<()> {
+        self.packing.work(None)
     }
 
     /// The bytes of the cache of streamed experts, read from its storage.
@@ -281,6 +307,7 @@ impl Engine {
         if wants_state.contains(&true) {
             self.runner.states(&self.model, &mut self.states).map_err(|error| explained(&self.plan, error))?;
             self.states.drain(..self.skipped_rows * self.hidden());
+            self.packing.after_pass();
             self.files.check()?;
         }
         if wants_state.contains(&false) {
@@ -312,6 +339,7 @@ impl Engine {
     fn forward(&mut self, feeds: &mut [Feed], keep: Keep) -> Result<()> {
         // Reading a mapped file that has been shortened would end the process.
         self.files.check()?;
+        self.packing.before_pass()?;
         feeds.iter_mut().try_for_each(|feed| self.resume(feed.sequence))?;
         // A prediction layer follows a conversation that has the pass to itself.
         let is_followed = keep == Keep::Last && feeds.len() == 1 && self.reads_states();
@@ -401,6 +429,7 @@ impl Engine {
         if rows > 0 {
             let projected = self.runner.logits(self.skipped_rows + first, &mut self.logits[..values]);
             projected.map_err(|error| explained(&self.plan, error))?;
+            self.packing.after_pass();
             self.files.check()?;
         }
         Ok(values)

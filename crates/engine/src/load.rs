@@ -6,11 +6,12 @@ use candle_core::Device;
 use tare_backends::{Backend, Cpu, Cuda, Model, Products, Reference, Split, Threads, check_products};
 use tare_cpu::Isa;
 use tare_cuda::Driver;
-use tare_formats::Weights;
-use tare_plan::{GpuPlan, Plan};
+use tare_formats::{Arena, Weights};
+use tare_plan::{GpuPlan, Pack, Plan};
 
 use crate::device::Kernel;
 use crate::error::{Error, Result};
+use crate::packing::{Arrival, has_room_to_pack};
 
 pub(crate) const NO_SHAPING: &str = "the tuned kernels have no s4, s3 or s2 cache, but have t4, t3 and t2";
 
@@ -36,9 +37,29 @@ pub(crate) fn check_stream(plan: &Plan, kernel: Kernel, has_files: bool) -> Resu
     Err(tare_formats::Error::unsupported(&plan.spec().name, cause).into())
 }
 
-pub(crate) fn on_host(plan: &Plan, weights: &Weights, kernel: Kernel) -> Result<Loaded> {
+/// In memory, and in the address space beside the mapped files.
+fn has_room(plan: &Plan) -> bool {
+    has_room_to_pack(plan.total_bytes(), plan.runtime_bytes()) && Arena::new(plan.total_bytes() as usize).is_ok()
+}
+
+/// Decides how the weights arrive. The plan is left with [`Pack::Auto`] only where they are packed as long as there is room.
+pub(crate) fn settled(plan: Plan, weights: &Weights, kernel: Kernel) -> Result<(Plan, Arrival)> {
+    let must_be_read = plan.stream().is_some() || weights.must_be_read();
+    let mut extras = plan.extras();
+    extras.pack = match extras.pack {
+        _ if kernel == Kernel::Reference && plan.gpu.is_none() => Pack::Off,
+        Pack::Auto if must_be_read => Pack::On,
+        Pack::Auto if !has_room(&plan) => Pack::Off,
+        given => given,
+    };
+    let plan = plan.with_extras(extras)?;
+    let arrival = Arrival::of(must_be_read, plan.may_pack());
+    Ok((plan, arrival))
+}
+
+pub(crate) fn on_host(plan: &Plan, weights: &Weights, arrival: Arrival, kernel: Kernel) -> Result<Loaded> {
     let isa = kernel.isa()?;
-    if plan.stream().is_none() {
+    if arrival.maps() {
         weights.populate();
     }
     let model = Arc::new(Model::new(plan.steps().clone(), weights)?);
@@ -58,14 +79,14 @@ pub(crate) fn on_gpu(
     plan: &Plan,
     gpu: &GpuPlan,
     weights: &Weights,
+    arrival: Arrival,
     kernel: Kernel,
     driver: Option<Box<dyn Driver>>,
 ) -> Result<Loaded> {
     let steps = plan.steps();
     let driver: Option<Arc<dyn Driver>> = driver.map(Arc::from);
     let device = driver.as_ref().map_or(Device::Cpu, |driver| driver.device().clone());
-    let model =
-        Arc::new(Model::offloaded(steps.clone(), weights, gpu.placement, driver.as_ref(), plan.stream().is_none())?);
+    let model = Arc::new(Model::offloaded(steps.clone(), weights, gpu.placement, driver.as_ref(), arrival.maps())?);
     if driver.is_some() {
         check_products(&model)?;
     }

@@ -50,6 +50,8 @@ impl Engine {
     ) -> Result<Guesses> {
         self.check(sequence, &[token])?;
         self.resume(sequence)?;
+        // Here, so that it is not taken for the cost of the step.
+        self.packing.before_pass()?;
         let held = sequence.tokens().len();
         let in_context = self.plan.settings.context_tokens - held;
         let to_fork = sequence.next_fork().map_or(usize::MAX, |fork| fork - held);

@@ -3,6 +3,7 @@
 use std::io;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use memmap2::{MmapMut, MmapRaw};
 
@@ -26,9 +27,20 @@ pub struct Room {
     range: Range<usize>,
 }
 
+/// An [`Arena`]'s first rooms, once they have been filled and given up. From then on anyone may read them.
+pub struct Finished {
+    memory: Arc<MmapRaw>,
+    bytes: AtomicUsize,
+}
+
 impl Arena {
     pub fn new(bytes: usize) -> io::Result<Self> {
         Ok(Self { memory: Arc::new(anonymous(bytes)?.into()), taken_bytes: 0 })
+    }
+
+    /// With no room in it yet.
+    pub fn finished(&self) -> Finished {
+        Finished { memory: self.memory.clone(), bytes: AtomicUsize::new(0) }
     }
 
     /// The next bytes. A room is aligned to a sector if those before it are whole sectors.
@@ -37,6 +49,23 @@ impl Arena {
         let start = self.taken_bytes;
         self.taken_bytes += bytes;
         Room { memory: self.memory.clone(), range: start..self.taken_bytes }
+    }
+}
+
+impl Finished {
+    /// Rooms come in the order in which they were taken.
+    pub fn add(&self, Room { memory, range }: Room) {
+        assert!(Arc::ptr_eq(&memory, &self.memory), "the room is of another arena");
+        let added = self.bytes.compare_exchange(range.start, range.end, Ordering::Release, Ordering::Relaxed);
+        assert!(added.is_ok(), "the room is not the next");
+    }
+
+    #[allow(unsafe_code)]
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: these bytes are inside the mapping, which this keeps alive. They are those of rooms that `add` has
+        // consumed, so nothing can write them again, and the acquiring load sees what was written before.
+        unsafe { std::slice::from_raw_parts(self.memory.as_ptr(), self.bytes.load(Ordering::Acquire)) }
     }
 }
 

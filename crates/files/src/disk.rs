@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
 
 use tare_hub::{Error, Result};
 
@@ -17,27 +19,35 @@ pub fn room_bytes(bytes: u64) -> u64 {
     bytes.saturating_add(SECTOR_BYTES as u64 - 1).div_ceil(SECTOR_BYTES as u64).saturating_mul(SECTOR_BYTES as u64)
 }
 
+#[derive(Clone)]
 pub(crate) struct DiskFile {
-    cached: WatchedFile,
-    /// It passes the system's cache by. `None` where the file system cannot.
-    direct: Option<File>,
+    cached: Arc<WatchedFile>,
+    /// It passes the system's cache by. `None` where that was not asked for, or the file system cannot.
+    direct: Option<Arc<File>>,
 }
 
 impl DiskFile {
     pub fn open(file: &ModelFile) -> Result<Self> {
-        #[repr(align(4096))]
-        struct Sector([u8; SECTOR_BYTES]);
-
-        let failed = |cause| Error::io(&file.location, cause);
-        let path = file.location.local()?;
-        let cached = WatchedFile::open(path).map_err(failed)?;
+        let cached = WatchedFile::open(file.location.local()?).map_err(|cause| Error::io(&file.location, cause))?;
         if file.bytes != Some(cached.bytes()) {
             return Err(Error::invalid(&file.location, "the file changed size after its header was read"));
         }
+        Ok(Self { cached: Arc::new(cached), direct: None })
+    }
+
+    /// `path` is where it was opened.
+    pub fn with_direct_reads(&self, path: &Path) -> Self {
+        #[repr(align(4096))]
+        struct Sector([u8; SECTOR_BYTES]);
+
         // Some file systems take the flag, and then refuse every read.
         let direct =
             tare_system::open_uncached(path).ok().filter(|it| read_at(it, &mut Sector([0; SECTOR_BYTES]).0, 0).is_ok());
-        Ok(Self { cached, direct })
+        Self { cached: self.cached.clone(), direct: direct.map(Arc::new) }
+    }
+
+    pub fn file(&self) -> &File {
+        self.cached.file()
     }
 
     /// Fills `out`, through the system's cache.
@@ -49,7 +59,7 @@ impl DiskFile {
     pub fn read_sectors(&self, range: Range<usize>, room: &mut [u8]) -> Result<()> {
         let start = range.start - range.start % SECTOR_BYTES;
         let needed = range.end - start;
-        let file = self.direct.as_ref().unwrap_or(self.cached.file());
+        let file = self.direct.as_deref().unwrap_or(self.cached.file());
         self.fill(file, start, needed, &mut room[..needed.next_multiple_of(SECTOR_BYTES)])
     }
 

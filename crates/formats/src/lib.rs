@@ -40,7 +40,7 @@ pub use spec::{Format, Spec};
 #[doc(hidden)]
 pub use table::Table;
 #[doc(hidden)]
-pub use tare_files::{Arena, Room, room_bytes};
+pub use tare_files::{Arena, Finished, Room, room_bytes};
 pub use tare_files::{
     Location, ModelFile, Role, Stored, Tensor, TensorType, decode_text, exit_on_lost_file, limits, read_text,
 };

@@ -140,6 +140,12 @@ impl Spec {
         Share::part(tensor, expert * matrices + place, tensor.shape.first()? * matrices, Packing::Fused(matrices))
     }
 
+    /// The type of a weight's block scales, if it has any.
+    #[doc(hidden)]
+    pub fn scales_type(&self, weight: &Weight) -> Option<BlockType> {
+        self.scales(&self.share(weight, 0)?).ok()??.tensor.kind.block()
+    }
+
     /// The block scales of a share of an FP8 tensor in a checkpoint. A config's tensors stand for both together.
     pub(crate) fn scales(&self, share: &Share) -> Result<Option<Share<'_>>> {
         let tensor = share.tensor;

@@ -6,7 +6,7 @@ use tare_files::{Error, Map, Result, Role, Stored, Tensor};
 use tare_models::{Change, Description, Weight, names};
 
 use crate::locate::{Packing, Share};
-use crate::random::Filler;
+use crate::random::RandomFile;
 use crate::released::Slot;
 use crate::spec::{Format, Spec, no_weights};
 use crate::table::Table;
@@ -17,6 +17,7 @@ const ALIGNMENT_BYTES: u64 = 64;
 /// Those that a random table has.
 const TABLE_ROWS: u64 = 251;
 
+#[derive(Clone)]
 pub struct Weights {
     spec: Spec,
     maps: Vec<Map>,
@@ -28,20 +29,13 @@ impl Weights {
         if spec.format == Format::Config {
             return Err(no_weights(&spec.origin));
         }
-        let model = spec.description();
-        let weaves = model.iter().flat_map(|model| weaves(spec, model));
-        let tables = spec.tensors.iter().filter(|tensor| tensor.role == Role::Lookup);
-        let woven = weaves.flat_map(|weave| weave.tensors());
-        let read: HashSet<usize> = tables.chain(woven).map(|tensor| tensor.file).collect();
-        let map = |(index, file)| if read.contains(&index) { Map::readable(file) } else { Map::of(file) };
-        Ok(Self { spec: spec.clone(), maps: spec.files.iter().enumerate().map(map).collect::<Result<_>>()? })
+        Ok(Self { spec: spec.clone(), maps: spec.files.iter().map(Map::of).collect::<Result<_>>()? })
     }
 
     /// Random weights in the shapes and types of a runnable `spec`, which may be a config or a remote header.
-    /// They are held in memory, and no file backs them.
+    /// No file backs them, and they take no memory until an engine reads them.
     pub fn random(spec: &Spec) -> Result<Self> {
         let model = spec.runnable()?;
-        let mut filler = Filler::new(model.shape.hidden);
         let mut tensors = unwoven(spec, |_| true)?;
         tensors.retain(|tensor| tensor.role.is_resident());
         for weight in model.weights.iter().filter(|weight| weight.role == Role::Lookup) {
@@ -50,17 +44,19 @@ impl Weights {
             tensors.push(Tensor { shape: vec![TABLE_ROWS, weight.shape[1]], bytes, ..first.clone() });
         }
         let end = place(tensors.iter_mut(), 0);
-        let map = Map::filled(end as usize, |memory| {
-            for tensor in &tensors {
-                if let Some(kind) = tensor.kind.block() {
-                    filler.fill(tensor, kind, &mut memory[tensor.offset as usize..][..tensor.bytes as usize]);
-                }
-            }
-        });
+        let file = RandomFile::new(&tensors, model.shape.hidden);
+        let map = Map::generated(end as usize, move |offset, out| file.read(offset, out));
         let map = map.map_err(|cause| Error::io(format!("{end} bytes of random weights for {}", spec.name), cause))?;
         let mut spec = spec.clone();
         spec.set_tensors(tensors)?;
         Ok(Self { spec, maps: vec![map] })
+    }
+
+    /// The same mapped weights, for experts to be streamed from.
+    #[doc(hidden)]
+    pub fn with_direct_reads(&self) -> Result<Self> {
+        let maps = self.maps.iter().zip(&self.spec.files).map(|(map, file)| map.with_direct_reads(file));
+        Ok(Self { spec: self.spec.clone(), maps: maps.collect::<Result<_>>()? })
     }
 
     /// The same weights, with the tensors that are `held` read into the process's own memory. The others stay in the files,
@@ -68,8 +64,7 @@ impl Weights {
     /// lost with its file.
     #[doc(hidden)]
     pub fn holding(&self, held: impl Fn(&Tensor) -> bool) -> Result<Self> {
-        let maps = self.spec.files.iter().map(Map::readable).collect::<Result<Vec<_>>>()?;
-        let mut source = Self { spec: self.spec.clone(), maps };
+        let mut source = self.clone();
         let own_file = source.maps.len();
         let mut tensors = unwoven(&self.spec, &held)?;
         let is_held = |tensor: &&mut Tensor| self.spec.tensor(&tensor.name).is_none_or(&held);
@@ -96,10 +91,11 @@ impl Weights {
         experts.try_for_each(|(expert, out)| self.stored(weight, expert)?.read_into(out).map(drop))
     }
 
-    /// Whether some have to be gathered by [`Self::holding`] before the CPU can multiply them.
+    /// Whether some are woven or random, so that the CPU cannot multiply them where they are.
     #[doc(hidden)]
-    pub fn are_woven(&self) -> bool {
-        self.spec.description().is_some_and(|model| weaves(&self.spec, &model).next().is_some())
+    pub fn must_be_read(&self) -> bool {
+        let are_woven = self.spec.description().is_some_and(|model| weaves(&self.spec, &model).next().is_some());
+        are_woven || self.maps.iter().any(Map::is_generated)
     }
 
     /// Whether they are the files' own, and not random.
@@ -116,7 +112,7 @@ impl Weights {
 
     pub fn get(&self, slot: Slot) -> Result<Stored> {
         let (weight, expert) = slot.weight();
-        self.stored(&weight, expert)
+        self.stored(&weight, expert)?.gathered()
     }
 
     /// A weight, or one expert of a stack. One that is woven has yet to be [`Stored::gathered`].
@@ -159,7 +155,7 @@ impl Weights {
     #[doc(hidden)]
     pub fn rank_direction(&self) -> Result<Option<Vec<f32>>> {
         let head = self.spec.tensor(names::RANK_HEAD).and_then(|tensor| Share::part(tensor, 0, 1, Packing::Whole));
-        let Some(head) = head.map(|share| self.part(share)).transpose()? else { return Ok(None) };
+        let Some(head) = head.map(|share| self.part(share)?.copied()).transpose()? else { return Ok(None) };
         let [yes, no] = [0, 1].map(|row| {
             let mut values = vec![0.0; head.columns];
             head.decode_row(row, &mut values);

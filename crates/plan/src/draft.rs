@@ -6,10 +6,12 @@ use tare_formats::{Role, Spec};
 
 use crate::cache::CacheFormula;
 use crate::error::{Error, Result};
+use crate::pack;
 use crate::runtime;
 use crate::scratch::{Needs, Scratch};
 use crate::settings::Settings;
 use crate::steps::{Fusion, Steps};
+use tare_models::WeightId;
 
 const USUAL_GUESSES: usize = 17;
 const MOST_GUESSES: usize = 63;
@@ -68,6 +70,12 @@ pub struct GuesserPlan {
     outer_bytes: u64,
     inner_bytes: u64,
     parts: [u64; 4],
+}
+
+impl GuesserPlan {
+    pub fn matrices(&self) -> Vec<WeightId> {
+        pack::matrices(&self.steps.model, &self.spec, |_| true)
+    }
 }
 
 impl DraftPlan {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tare_formats::{Format, Role, Spec, Tensor, TensorType, limits};
-use tare_models::{Description, Shape, State};
+use tare_models::{Description, Shape, State, WeightId};
 
 use crate::audit::weights_basis;
 use crate::basis::Basis;
@@ -14,12 +14,13 @@ use crate::cache_type::CacheTypeError;
 use crate::draft::{Draft, DraftPlan};
 use crate::error::{Error, Result};
 use crate::gpu::{GpuNeeds, GpuPlan, GpuScratch, HOST_DRIVER_BYTES, LINKED_BYTES};
+use crate::pack;
 use crate::parameters::routed_share;
 use crate::placement::Placement;
 use crate::pool::PoolPlan;
 use crate::runtime;
 use crate::scratch::{Needs, Scratch};
-use crate::settings::{Extras, Offload, Own, Settings};
+use crate::settings::{Extras, Offload, Own, Pack, Settings};
 use crate::steps::{Fusion, Steps};
 use crate::stream::{self, ExpertLayer, READERS, StreamPlan};
 
@@ -265,6 +266,27 @@ impl Plan {
                 role.is_resident() && !is_moved && !self.stream().is_some_and(|it| it.leaves_on_disk(tensor))
             }
         }
+    }
+
+    /// Whether the CPU's matrices may be packed. A GPU that borrows experts needs them as the file has them.
+    pub fn may_pack(&self) -> bool {
+        let has_use = self.gpu.as_ref().is_none_or(|gpu| {
+            let is_split = !self.steps.list.iter().all(|step| self.steps.is_offloaded(step, gpu.placement));
+            is_split && (self.stream.is_some() || gpu.shares.borrowed_bytes == 0)
+        });
+        has_use && self.extras.pack != Pack::Off && self.scratch_basis == Basis::Computed
+    }
+
+    /// The matrices that are packed, unless the model has to page.
+    #[doc(hidden)]
+    pub fn packed_weights(&self) -> Vec<WeightId> {
+        if self.may_pack() { pack::matrices(&self.steps.model, &self.spec, self.holds()) } else { Vec::new() }
+    }
+
+    /// The part of [`Self::weights_bytes`] that they are. No other process shares it.
+    pub fn packed_bytes(&self) -> u64 {
+        let each = self.packed_weights().into_iter().map(|id| pack::bytes(id, &self.steps.model, &self.spec));
+        each.fold(0, u64::saturating_add)
     }
 
     /// On all devices together, where the slots share one.

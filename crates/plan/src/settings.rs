@@ -1,5 +1,7 @@
 //! The choices of a run that cost memory.
 
+use std::str::FromStr;
+
 use tare_formats::limits;
 
 use crate::cache_format::CacheFormat;
@@ -92,6 +94,7 @@ pub struct Extras {
     pub shapes_values: bool,
     /// Experts that would be in main memory stay on disk instead.
     pub stream: Option<Stream>,
+    pub pack: Pack,
 }
 
 impl Default for Extras {
@@ -106,6 +109,7 @@ impl Default for Extras {
             shapes_keys: false,
             shapes_values: false,
             stream: None,
+            pack: Pack::Auto,
         }
     }
 }
@@ -123,6 +127,30 @@ impl Extras {
         ];
         let wrong = ranges.into_iter().find(|&(_, value, most)| value > most);
         wrong.map_or(Ok(()), |(setting, value, most)| Err(Error::Setting { setting, value, most }))
+    }
+}
+
+/// Whether matrices are kept in the layout that the CPU kernels read fastest. No bit of a result depends on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Pack {
+    /// Unless the model has to page.
+    #[default]
+    Auto,
+    On,
+    /// They stay in the mapped file, which processes share.
+    Off,
+}
+
+impl FromStr for Pack {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "on" => Ok(Self::On),
+            "off" => Ok(Self::Off),
+            _ => Err("expected auto, on or off".into()),
+        }
     }
 }
 

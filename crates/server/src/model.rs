@@ -73,6 +73,7 @@ pub struct Ledger {
     pub slots: Vec<SlotLedger>,
     pub waiting: usize,
     pub pool: PoolLedger,
+    pub packed_bytes: u64,
     pub expert_cache_bytes: u64,
     pub expert_reads: ExpertReads,
 }

@@ -4,17 +4,25 @@
 //! and scales that the weight formats need. The last cell of a row is padded with zeros.
 
 use crate::Isa;
-use crate::simd::{MAX_LANES, Simd};
+use crate::simd::{Lanes, Simd};
 use bytemuck::cast_slice_mut;
 use tare_quant::BlockType;
 pub use tare_quant::Form;
 
 pub(crate) const CELL_WORDS: usize = 64;
-/// Negated sums of the bytes: of each 16 in [`Form::Int8By256`], of each 32 in [`Form::Int8By32`].
-pub(crate) const NEGATED_SUMS: usize = 64;
-/// Sums of each 32 bytes, as floats; in [`Form::Int8By32`], times their scale.
+/// Where a run of products starts, so that it ends about the weights' zero: for each 16 bytes, their products with
+/// −[`ZERO_OF_16`]. In [`Form::Int8By32`] the even places count, with each 32 bytes' products with −[`ZERO_OF_32`].
+pub(crate) const ZERO_POINTS: usize = 64;
+/// The largest zeros whose points fit in a narrow run.
+pub(crate) const ZERO_OF_16: i32 = 32;
+pub(crate) const ZERO_OF_32: i32 = 16;
+/// In [`Form::Int8By256`]: the sums of each 16 bytes and of each 32, as 16-bit halves. Of every four sums, one word has the
+/// first and the third, and the next word the other two. Then comes the scale.
+pub(crate) const SUMS_OF_16: usize = 80;
+pub(crate) const SUMS_OF_32: usize = 88;
+pub(crate) const SCALE: usize = 92;
+/// In [`Form::Int8By32`]: the sum of each 32 values, and their scale.
 pub(crate) const TOTALS: usize = 80;
-/// The scale of each 32 bytes.
 pub(crate) const SCALES: usize = 88;
 
 const FORMS: [Form; 4] = [Form::Int8By256, Form::Int8By32, Form::Bf16, Form::F32];
@@ -120,9 +128,8 @@ fn write_cells<S: Simd>(s: S, form: Form, values: &[f32], cells: &mut [f32]) {
 
 #[inline(always)]
 fn quantize<S: Simd, const SPAN: usize>(s: S, values: &[f32; 256], cell: &mut [f32]) {
-    let (bytes, rest) = cell.split_at_mut(CELL_WORDS);
-    let bytes: &mut [u8] = cast_slice_mut(bytes);
-    let mut partial = [s.zero(); 16 + MAX_LANES];
+    let bytes: &mut [u8] = cast_slice_mut(&mut cell[..CELL_WORDS]);
+    let mut scales = [0.0; 8];
     for (span, values) in values.chunks_exact(SPAN).enumerate() {
         // `poison` is zero unless a value is not finite. Integers cannot carry that on, so the scale does.
         let (mut peak, mut poison) = (s.zero(), s.zero());
@@ -131,30 +138,55 @@ fn quantize<S: Simd, const SPAN: usize>(s: S, values: &[f32; 256], cell: &mut [f
             (peak, poison) = (s.max(peak, s.abs(value)), s.add(poison, s.sub(value, value)));
         }
         let peak = s.largest(peak);
-        rest[SCALES - CELL_WORDS + span * SPAN / 32..][..SPAN / 32].fill(peak / 127.0 + s.sum(poison));
+        scales[span] = peak / 127.0 + s.sum(poison);
         let inverse = s.splat(if peak > 1e-30 { 127.0 / peak } else { 0.0 });
         for at in (0..SPAN).step_by(S::LANES) {
-            let steps = s.round(s.mul(s.load(&values[at..]), inverse));
-            let at = span * SPAN + at;
-            s.store_i8(steps, &mut bytes[at..]);
-            partial[at / 16] = s.add(partial[at / 16], s.to_float(steps));
+            s.store_i8(s.round(s.mul(s.load(&values[at..]), inverse)), &mut bytes[span * SPAN + at..]);
         }
     }
-    let mut sums = [0.0; 16];
-    for at in (0..16).step_by(S::LANES) {
-        s.store(s.sums(partial[at..].first_chunk().expect("padded")), &mut sums[at..]);
-    }
-    for i in 0..8 {
-        rest[TOTALS - CELL_WORDS + i] = sums[2 * i] + sums[2 * i + 1];
-    }
+    let sums = write_zero_points(s, if SPAN == 32 { ZERO_OF_32 } else { ZERO_OF_16 }, cell);
+    let sums_of_32: [i32; 8] = std::array::from_fn(|i| sums[2 * i] + sums[2 * i + 1]);
     if SPAN == 32 {
         for i in 0..8 {
-            sums[i] = rest[TOTALS - CELL_WORDS + i];
-            rest[TOTALS - CELL_WORDS + i] *= rest[SCALES - CELL_WORDS + i];
+            let [front, back] = [s.splat(cell[ZERO_POINTS + 2 * i]), s.splat(cell[ZERO_POINTS + 2 * i + 1])];
+            let both = s.add_runs(s.bits(front), s.bits(back));
+            cell[ZERO_POINTS + 2 * i] = bytemuck::cast_slice(std::slice::from_ref(&both))[0];
+            cell[TOTALS + i] = sums_of_32[i] as f32 * scales[i];
+            cell[SCALES + i] = scales[i];
         }
+    } else {
+        write_halves(&sums, &mut cell[SUMS_OF_16..]);
+        write_halves(&sums_of_32, &mut cell[SUMS_OF_32..]);
+        cell[SCALE] = scales[0];
     }
-    for at in (0..16).step_by(S::LANES) {
-        let negated = s.round(s.sub(s.zero(), s.load(&sums[at..])));
-        s.store(s.float_from_bits(negated), &mut rest[NEGATED_SUMS - CELL_WORDS + at..]);
+}
+
+/// For each 16 of a cell's bytes, writes their products with `−zero`. Returns their sums.
+#[inline(always)]
+fn write_zero_points<S: Simd>(s: S, zero: i32, cell: &mut [f32]) -> [i32; 16] {
+    let (bytes, points) = cell.split_at_mut(ZERO_POINTS);
+    let minus_one = s.splat_i(u32::MAX);
+    let mut sums = [0.0; 16];
+    for first in (0..16).step_by(S::LANES) {
+        // −x is the complement of x − 1, in a run of either width.
+        let mut run = minus_one;
+        for word in Lanes::new(s, bytemuck::cast_slice(&bytes[4 * first..]), 16, 16).words4(0) {
+            run = s.dot(false, run, s.splat_i(zero as u32 * 0x0101_0101), word);
+        }
+        let point = s.xor(run, minus_one);
+        s.store(s.float_from_bits(point), &mut points[first..]);
+        let product =
+            if S::NARROW_DOT { s.dot_i16(s.splat_i(0), point, minus_one) } else { s.add_i(run, s.splat_i(1)) };
+        s.store(s.float_from_bits(s.shr_signed(product, zero.ilog2() as usize)), &mut sums[first..]);
+    }
+    bytemuck::cast(sums)
+}
+
+/// In the order of [`SUMS_OF_16`].
+#[inline(always)]
+fn write_halves(sums: &[i32], words: &mut [f32]) {
+    let halves: &mut [i16] = cast_slice_mut(words);
+    for (four, halves) in sums.chunks_exact(4).zip(halves.chunks_exact_mut(4)) {
+        halves.copy_from_slice(&[four[0] as i16, four[2] as i16, four[1] as i16, four[3] as i16]);
     }
 }

@@ -111,9 +111,13 @@ impl Isa {
         self.traits().1
     }
 
-    fn traits(self) -> (&'static str, bool) {
-        fn of<S: simd::Simd>(_: S) -> (&'static str, bool) {
-            (S::NAME, S::BF16)
+    pub(crate) fn lanes(self) -> usize {
+        self.traits().2
+    }
+
+    fn traits(self) -> (&'static str, bool, usize) {
+        fn of<S: simd::Simd>(_: S) -> (&'static str, bool, usize) {
+            (S::NAME, S::BF16, S::LANES)
         }
         with_simd!(self, |s| of(s))
     }

@@ -21,6 +21,7 @@ pub mod parts;
 mod prefetch;
 mod simd;
 pub mod team;
+mod warming;
 
 pub use isa::Isa;
 

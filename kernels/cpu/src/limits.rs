@@ -29,7 +29,7 @@ pub fn multiply_in_registers(isa: Isa, integer: bool, rounds: usize) -> u64 {
         if integer {
             for _ in 0..rounds {
                 for total in &mut totals {
-                    *total = s.float_from_bits(s.dot(4, s.bits(*total), s.bits(factor), s.bits(*total)));
+                    *total = s.float_from_bits(s.dot(false, s.bits(*total), s.bits(factor), s.bits(*total)));
                 }
             }
         } else {

@@ -1,5 +1,6 @@
 //! Buffers cut into disjoint parts that threads take by number.
 
+use crate::prefetch::{self, Streams};
 use std::marker::PhantomData;
 use std::ops::Range;
 
@@ -126,6 +127,18 @@ impl<T> Tile<'_, T> {
 
     pub fn columns(&self) -> Range<usize> {
         self.columns.clone()
+    }
+
+    /// Asks for a tile of a few rows ahead of writing it. A store that has to wait for memory holds up all later ones.
+    #[inline]
+    pub fn fetch_if_small(&self) {
+        const MOST_ROWS: usize = 8;
+        for row in self.rows.clone().take_while(|_| self.rows.len() <= MOST_ROWS) {
+            let first = self.data.wrapping_add(row * self.stride + self.columns.start).cast_const().cast();
+            // A row need not start on a line.
+            let bytes = self.columns.len() * size_of::<T>() + 1;
+            Streams { first, stride: 0 }.lines(0, 0, bytes).for_each(prefetch::for_writing);
+        }
     }
 
     /// A row of the tile, counted from its first.

@@ -1,18 +1,14 @@
 //! Asking for memory before it is needed. An address need not be valid.
 //!
-//! A request for the first-level cache holds one of that cache's few miss buffers until memory answers, which on Zen 4
-//! caps a core at under half of what it can read. So bytes are fetched twice: from far ahead into the second level,
-//! which has many more, and from there into the first.
-//!
-//! The far requests take turns among several pages. A Xeon's own prefetcher follows each page apart, and reads half as
-//! fast again from eight streams as from one.
+//! A request for the first-level cache holds one of that cache's few miss buffers until memory answers. One for the second
+//! level, which has many more, does not, but its bytes then have to be read from there.
 
 use std::ops::Range;
+use std::sync::LazyLock;
 
 /// How far [`near`] runs ahead of a steady read.
 pub(crate) const NEAR_BYTES: usize = 2048;
 const LINE_BYTES: usize = 64;
-const PAGE_BYTES: usize = 4096;
 
 /// Runs of bytes at equal distances.
 #[derive(Clone, Copy)]
@@ -57,12 +53,28 @@ impl Fetcher {
     }
 }
 
-/// What to fetch on reaching `position` in a steady read: the next eight pages, `turn_bytes` of each in turn.
+/// Whether weights are best fetched into the second-level cache, as several streams. Zen 4's miss buffers cap a core at under
+/// half of what it can read, and a Xeon's own prefetcher, which follows each page apart, reads half as fast again from eight
+/// streams as from one. Zen 5 is fastest with one stream into the first level.
 #[inline(always)]
-pub(crate) fn in_turns(position: usize, turn_bytes: usize) -> usize {
-    const PAGES: usize = 8;
-    let (window, turn) = (position / (PAGES * PAGE_BYTES), position % (PAGES * PAGE_BYTES) / turn_bytes);
-    ((window + 1) * PAGES + turn % PAGES) * PAGE_BYTES + turn / PAGES * turn_bytes
+pub(crate) fn wants_far_streams() -> bool {
+    static WANTS: LazyLock<bool> = LazyLock::new(is_intel_or_zen_4);
+    *WANTS
+}
+
+#[cfg(target_arch = "x86_64")]
+fn is_intel_or_zen_4() -> bool {
+    use std::arch::x86_64::__cpuid;
+    const ZEN_3_AND_4: u32 = 0x19;
+    let is_intel = __cpuid(0).ebx.to_le_bytes() == *b"Genu";
+    let signature = __cpuid(1).eax;
+    let family = (signature >> 8 & 15) + (signature >> 20 & 255);
+    is_intel || family == ZEN_3_AND_4 && is_x86_feature_detected!("avx512f")
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn is_intel_or_zen_4() -> bool {
+    false
 }
 
 /// Into the first-level cache.
@@ -77,6 +89,22 @@ pub(crate) fn near(address: *const u8) {
     // SAFETY: a prefetch never faults.
     unsafe {
         std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}
+
+/// Into the first-level cache, and out of any other core's, to be written.
+#[inline(always)]
+pub(crate) fn for_writing(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and an x86-64 processor that lacks this one takes it as no instruction.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
     let _ = address;
 }

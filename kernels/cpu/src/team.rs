@@ -6,6 +6,8 @@
 
 use crate::Isa;
 use crate::parts::Parts;
+pub use crate::warming::Order;
+use crate::warming::{Notice, Warming};
 use std::cell::UnsafeCell;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -33,6 +35,7 @@ pub struct Pool {
     work: UnsafeCell<Option<*const Work>>,
     /// Each member's parts that are left: the first in the low half, the end in the high half.
     runs: Box<[OwnLine<AtomicU64>]>,
+    notice: OwnLine<Notice>,
     next_member: AtomicUsize,
     sleepers: AtomicUsize,
     bed: Mutex<()>,
@@ -61,7 +64,8 @@ impl Pool {
             return;
         }
         let mut last_job = 0;
-        while let Some(state) = self.wait_for_job(last_job) {
+        let mut warming = Warming::default();
+        while let Some(state) = self.wait_for_job(last_job, || warming.step(&self.notice.0, member, self.runs.len())) {
             if self.state.0.compare_exchange(state, state + 1, SeqCst, Relaxed).is_ok() {
                 last_job = state / JOB;
                 // SAFETY: this helper is counted inside an open job, so the leader is keeping its work alive.
@@ -74,7 +78,7 @@ impl Pool {
         }
     }
 
-    fn wait_for_job(&self, last_job: u64) -> Option<u64> {
+    fn wait_for_job(&self, last_job: u64, mut meanwhile: impl FnMut()) -> Option<u64> {
         let fresh = || Some(self.state.0.load(SeqCst)).filter(|state| state & OPEN != 0 && state / JOB != last_job);
         let (mut rounds, mut since) = (0, None);
         loop {
@@ -84,6 +88,7 @@ impl Pool {
             if self.dismissed.load(SeqCst) {
                 return None;
             }
+            meanwhile();
             pause(&mut rounds);
             if rounds % 64 == 0 && since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
                 let bed = self.bed.lock().unwrap_or_else(PoisonError::into_inner);
@@ -133,6 +138,7 @@ impl Team {
             state: OwnLine(AtomicU64::new(0)),
             work: UnsafeCell::new(None),
             runs: (0..members).map(|_| OwnLine(AtomicU64::new(0))).collect(),
+            notice: OwnLine(Notice::default()),
             next_member: AtomicUsize::new(1),
             sleepers: AtomicUsize::new(0),
             bed: Mutex::new(()),
@@ -149,6 +155,11 @@ impl Team {
 
     pub fn members(&self) -> usize {
         self.pool.runs.len()
+    }
+
+    /// Says which matrices the next large job will read, for helpers to fetch while they wait for it.
+    pub fn announce<'a>(&self, matrices: impl Iterator<Item = &'a [u8]>, order: Order) {
+        self.pool.notice.0.post(matrices, order);
     }
 
     /// As [`Self::for_each`] on this thread alone, for work too small to be worth a barrier.

@@ -49,9 +49,28 @@ fn product(isa: Isa, matrix: Matrix, values: &[f32], tokens: Tokens, count: usiz
         layout.prepare(isa, values, row);
     }
     let mut scratch = vec![f32::NAN; matmul::SCRATCH_WORDS];
-    let (panel, [out, _]) = matmul::carve(&mut scratch);
-    matmul::multiply(isa, matrix, &[], &Inputs { layout, rows: &rows }, tokens, panel, out);
+    let (workspace, [out, of_packed]) = matmul::carve(&mut scratch);
+    let inputs = Inputs { layout, rows: &rows };
+    matmul::multiply(isa, matrix, &[], &inputs, tokens, workspace, out);
+    if matmul::can_pack(matrix.kind, matrix.columns) {
+        let bytes = &packed(isa, matrix, matmul::PACKING_BYTES);
+        matmul::multiply(isa, Matrix { bytes, is_packed: true, ..matrix }, &[], &inputs, tokens, workspace, of_packed);
+        let rows = matrix.bytes.len() / matrix.kind.bytes(matrix.columns);
+        for (plain, packed) in out.iter().zip(of_packed).take(count) {
+            assert_eq!(bits(&plain[..rows]), bits(&packed[..rows]), "{} {isa:?}: packed or not", matrix.kind);
+        }
+    }
     out[..count].to_vec()
+}
+
+fn packed(isa: Isa, matrix: Matrix, room_bytes: usize) -> Vec<u8> {
+    let mut bytes = matrix.bytes.to_vec();
+    matmul::pack(isa, matrix.kind, matrix.columns, &mut bytes, &mut vec![0; room_bytes]);
+    bytes
+}
+
+fn bits(values: &[f32]) -> Vec<u32> {
+    values.iter().map(|value| value.to_bits()).collect()
 }
 
 fn runnable() -> impl Iterator<Item = BlockType> {
@@ -62,11 +81,11 @@ fn runnable() -> impl Iterator<Item = BlockType> {
 fn products_match_the_scalar_decoders_at_odd_sizes() {
     let rng = &mut StdRng::seed_from_u64(1);
     for kind in runnable() {
-        for (rows, blocks, tokens) in
-            [(64, 1, 1), (1, 3, 2), (37, 9, 7), (64, 17, 5), (19, 5, 1), (48, 2, 3), (41, 11, 4), (35, 64, 2)]
-        {
-            // Rows of floats end inside a group, except for the last size, whose rows are whole vectors of groups.
-            let columns = blocks * if kind.block_values() > 1 { kind.block_values() } else { 23 + blocks / 64 };
+        let few = [(64, 1, 1), (1, 3, 2), (37, 9, 7), (64, 17, 5), (19, 5, 1), (48, 2, 3), (41, 11, 4), (35, 64, 2)];
+        for (rows, blocks, tokens) in few.into_iter().chain([(33, 2, 11), (3, 1, 19), (50, 3, 34), (17, 10, 35)]) {
+            // Rows of floats end inside a group, unless `blocks` is even.
+            let float_columns = if blocks % 2 == 0 { 48 } else { 23 };
+            let columns = blocks * if kind.block_values() > 1 { kind.block_values() } else { float_columns };
             let bytes = random_blocks(rng, kind, rows * columns);
             let (weights, matrix) = (decoded(kind, &bytes), Matrix::new(kind, columns, &bytes));
             let form = Form::of(kind, false).expect("every type that decodes has a kernel");
@@ -87,6 +106,25 @@ fn products_match_the_scalar_decoders_at_odd_sizes() {
                     let alone = product(isa, matrix, &values, Tokens::Run { first: token, count: 1 }, 1);
                     assert_eq!(&alone[0][..rows], got, "{kind} {isa:?}: a token alone and among others");
                 }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_packed_row_decodes_to_the_same_bits_whatever_room_packed_it() {
+    let rng = &mut StdRng::seed_from_u64(5);
+    for kind in runnable() {
+        let (rows, columns) = (37, 6 * 256);
+        let bytes = random_blocks(rng, kind, rows * columns);
+        let (weights, matrix) = (decoded(kind, &bytes), Matrix::new(kind, columns, &bytes));
+        for isa in Isa::available() {
+            let bytes = &packed(isa, matrix, 1 << 20);
+            assert!(*bytes == packed(isa, matrix, matmul::PACKING_BYTES), "{kind} {isa:?}");
+            let mut values = vec![f32::NAN; columns];
+            for (row, expected) in weights.chunks(columns).enumerate() {
+                Matrix { bytes, is_packed: true, ..matrix }.decode_row(isa, row, &mut values);
+                assert_eq!(bits(&values), bits(expected), "{kind} {isa:?}, row {row}");
             }
         }
     }
@@ -126,9 +164,9 @@ fn the_largest_products_do_not_saturate() {
                 block[scale_at..scale_at + 2].copy_from_slice(&[0, 0x3c]);
             }
             let want = sign * decoded(kind, &bytes)[..256].iter().sum::<f32>();
-            for (isa, count) in Isa::available().flat_map(|isa| [(isa, 1), (isa, 2), (isa, 5)]) {
+            for (isa, count) in Isa::available().flat_map(|isa| [(isa, 1), (isa, 2), (isa, 5), (isa, 40)]) {
                 let matrix = Matrix::new(kind, 256, &bytes);
-                let got = product(isa, matrix, &[sign; 5 * 256], Tokens::Run { first: 0, count }, count)[0][0];
+                let got = product(isa, matrix, &[sign; 40 * 256], Tokens::Run { first: 0, count }, count)[0][0];
                 assert!((got - want).abs() <= 1e-5 * want.abs(), "{kind} {isa:?}: {got} for {want}");
             }
         }

@@ -1,7 +1,13 @@
 //! What a block type provides.
 //!
 //! In the vector form, lanes are rows of a matrix. A format turns one block of each row into *groups*: a few words a
-//! lane under one scale.
+//! lane under one scale. A weight of an integer form is
+//!
+//! ```text
+//! block scale × group scale × (byte − ZERO) + block shift × group minimum
+//! ```
+//!
+//! where a block of 32 values has one group, whose scale and minimum are 1.
 
 use crate::BlockType;
 use crate::vector::{Block, Vector};
@@ -39,17 +45,34 @@ impl Form {
     }
 }
 
+/// The work of unpacking a word, beside that of multiplying it by one token.
+#[derive(Clone, Copy)]
+pub enum Unpacking {
+    Light,
+    Middling,
+    /// Several times as much.
+    Heavy,
+}
+
 pub trait Format {
     const FORM: Form;
+    const UNPACKING: Unpacking = Unpacking::Middling;
     /// Bytes and groups in what one call of [`Self::unpack`] reads: a block, or a run of plain floats.
     const BYTES: usize;
     const GROUPS: usize;
     /// Words in a group: 4 or 8 of bytes, or 16 of floats.
     const WORDS: usize;
-    /// For integer forms, a weight is `scale × (byte − ZERO) + shift`, with `ZERO` 0 or a power of two. Bytes are
-    /// unsigned and under `2^BITS`, or from [`Vector::signed_bytes`] when `BITS` is 8.
-    const BITS: u32 = 0;
+    /// Where the last one or two bytes of a block that is not whole words lie: at its start, or after the words.
+    const ODD_OFFSET: usize = 0;
+    /// The byte that stands for zero: 0 or a power of two.
     const ZERO: i32 = 0;
+    /// The furthest that a byte is from [`Self::ZERO`]. Bytes are under 128, unless they are signed.
+    const LARGEST: i32 = 0;
+    /// Whether bytes are signed, with [`Vector::SIGNED_BIAS`] added.
+    const SIGNED: bool = false;
+    /// Whether a group's scale can be negative.
+    const SIGNED_SCALES: bool = false;
+    /// Whether [`Scales::shift`] counts.
     const SHIFTED: bool = false;
     /// Its values are still to be multiplied by [`crate::BlockScales`].
     const SCALED_APART: bool = false;
@@ -59,12 +82,56 @@ pub trait Format {
     /// Decodes one block, or any number of plain floats.
     fn decode(block: &[u8], values: &mut [f32]);
 
+    /// What all of a block's groups share.
+    #[inline(always)]
+    fn scales<S: Vector>(s: S, _block: impl Block<S>) -> Scales<S> {
+        Scales::only(s, s.zero())
+    }
+
     /// Gives the sink every group of a block, in order.
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>);
 }
 
+#[derive(Clone, Copy)]
+pub struct Scales<S: Vector> {
+    pub scale: S::F,
+    pub shift: S::F,
+    /// A byte for each group, in order.
+    pub minimums: [S::I; 4],
+}
+
+impl<S: Vector> Scales<S> {
+    /// Those of a block with no shift.
+    #[inline(always)]
+    pub fn only(s: S, scale: S::F) -> Self {
+        Self { scale, shift: s.zero(), minimums: [s.splat_i(0); 4] }
+    }
+}
+
+/// A whole number in one byte of each lane.
+#[derive(Clone, Copy)]
+pub struct GroupScale<S: Vector> {
+    pub bytes: S::I,
+    pub byte: usize,
+}
+
+impl<S: Vector> GroupScale<S> {
+    /// That of one group, from words that have a byte for each.
+    #[inline(always)]
+    pub fn among(words: &[S::I], group: usize) -> Self {
+        Self { bytes: words[group / 4], byte: group % 4 }
+    }
+}
+
+/// A group's words are made as the sink asks for them, so that few are in registers at once.
 pub trait Sink<S: Vector> {
-    fn group(&mut self, index: usize, words: &[S::I], scale: S::F, shift: S::F);
+    fn group(&mut self, index: usize, scale: GroupScale<S>, word: impl Fn(usize) -> S::I);
+
+    /// The group of a block that has only one.
+    #[inline(always)]
+    fn only_group(&mut self, s: S, word: impl Fn(usize) -> S::I) {
+        self.group(0, GroupScale { bytes: s.splat_i(1), byte: 0 }, word);
+    }
 }
 
 /// Work to do with whichever format a [`BlockType`] has.

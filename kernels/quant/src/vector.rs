@@ -7,6 +7,9 @@ pub trait Vector: Copy {
     type F: Copy;
     type I: Pod;
 
+    /// What the processor's products of bytes want added to each signed weight.
+    const SIGNED_BIAS: i32 = 0;
+
     fn splat(self, value: f32) -> Self::F;
     fn splat_i(self, value: u32) -> Self::I;
 
@@ -55,10 +58,10 @@ pub trait Vector: Copy {
         [[self.field(low, 0, 2, 0), self.field(low, 2, 2, 0)], [self.field(high, 0, 2, 0), self.field(high, 2, 2, 0)]]
     }
 
-    /// Readies signed bytes to be the weights of an 8-bit product.
+    /// Adds [`Self::SIGNED_BIAS`], which is 0 or 128, to each byte.
     #[inline(always)]
     fn signed_bytes(self, weights: Self::I) -> Self::I {
-        weights
+        self.xor(weights, self.splat_i(Self::SIGNED_BIAS as u32 * 0x0101_0101))
     }
 
     #[inline(always)]
@@ -127,11 +130,14 @@ fn nibbles<S: Vector, const N: usize>(s: S, grid: &Grid<N>, indices: S::I) -> [S
     [s.or(low, s.shl(low, 12)), s.or(high, s.shl(high, 12))]
 }
 
-/// The same block of as many rows as a vector has lanes.
+/// The same block of as many rows as a vector has lanes. Offsets are those of one row's block, as the file has it.
 pub trait Block<S: Vector>: Copy {
-    /// Four little-endian words from byte `offset` on: lane `r` of vector `i` is word `i` of row `r`.
-    fn words4(self, offset: usize) -> [S::I; 4];
-    fn words8(self, offset: usize) -> [S::I; 8];
+    /// The little-endian word at `offset`.
+    fn word(self, offset: usize) -> S::I;
+    /// The f16 that is in no word: see [`crate::Format::ODD_OFFSET`].
+    fn odd_f16(self, offset: usize) -> S::F;
+    /// Likewise a byte, in the low bits of each lane.
+    fn odd_byte(self, offset: usize) -> S::I;
 }
 
 /// A table of `N` entries of four or eight *codes*, where `N` is a power of two from 64 to 2,048.

@@ -4,6 +4,7 @@ mod apart;
 mod generate;
 mod ledger;
 mod logits;
+mod packing;
 mod tolerances;
 
 use tare_engine::{Engine, Kernel, Options};

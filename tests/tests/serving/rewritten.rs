@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::Path;
 
-use tare_engine::Spec;
+use tare_engine::{Pack, Spec};
 use tare_tests::copy_of;
 
 use crate::disk::{AMPLE_BYTES, files, restarted};
@@ -41,7 +41,8 @@ fn nothing_that_is_computed_after_a_rewrite_is_stored() {
             let weights = fs::read(&path).unwrap();
             let expected = finish(&mut start(pooled(&spec, "f16", 2)), [task(2)]).remove(0).rows;
 
-            let mut scheduler = start(pooled(&spec, "f16", 2).cache_dir(folder.path(), AMPLE_BYTES));
+            // Weights that have been packed are no longer the file's.
+            let mut scheduler = start(pooled(&spec, "f16", 2).pack(Pack::Off).cache_dir(folder.path(), AMPLE_BYTES));
             finish(&mut scheduler, [task(1)]);
             let stored = files(folder.path());
             if keeps_time {

@@ -16,7 +16,7 @@ use tare_quant::BlockType;
 use tare_state::host;
 
 use super::buffers::take;
-use super::products::{Gate, GateAndUp, Product, Put, gate, multiply, prepare, tiling};
+use super::products::{Gate, GateAndUp, Product, Put, Source, gate, multiply, prepare, tiling};
 use super::rowwise;
 use super::slots::Slots;
 use crate::matrix::Matrix;
@@ -147,6 +147,8 @@ pub(super) struct Stacks<'a> {
     pub ids: Experts,
     /// The gate, up and down matrices.
     stacks: [&'a [Matrix]; 3],
+    /// The types that each of those has.
+    kinds: [&'a [BlockType]; 3],
     /// Each is `(experts, rows)`.
     biases: Option<[&'a Tensor; 3]>,
     /// Where their bytes are, if not in the map.
@@ -160,7 +162,8 @@ const DOWN: usize = 2;
 impl<'a> Stacks<'a> {
     pub fn of(model: &'a Model, ids: Experts) -> Self {
         let biases = ids.biases.map(|biases| biases.map(|id| model.vector(id)));
-        Self { ids, stacks: [ids.gate, ids.up, ids.down].map(|id| model.stack(id)), biases, slots: None }
+        let all = [ids.gate, ids.up, ids.down];
+        Self { ids, stacks: all.map(|id| model.stack(id)), kinds: all.map(|id| model.kinds(id)), biases, slots: None }
     }
 
     pub fn within(self, slots: &'a Slots) -> Self {
@@ -176,14 +179,17 @@ impl<'a> Stacks<'a> {
     }
 
     #[inline]
-    fn weights(self, expert: usize, matrix: usize) -> matmul::Matrix<'a> {
+    fn weights(self, expert: usize, matrix: usize) -> Source<'a> {
         let own = &self.stacks[matrix][expert];
-        self.slots.map_or_else(|| own.mapped(), |slots| own.within(slots.room(expert, matrix)))
+        match self.slots {
+            Some(slots) => Source::Streamed(own.within(slots.room(expert, matrix), slots.are_packed)),
+            None => Source::Own(own),
+        }
     }
 
     /// The types of the matrices that multiply the input.
     pub fn first_kinds(self) -> impl Iterator<Item = BlockType> {
-        self.stacks[GATE].iter().chain(self.stacks[UP]).map(Matrix::kind)
+        self.kinds[GATE].iter().chain(self.kinds[UP]).copied()
     }
 
     /// Fills each choice's row of `inner` with its expert's inner activations.
@@ -214,23 +220,24 @@ impl<'a> Stacks<'a> {
         let rows = out.len() / width;
         let own = sorted.choices();
         let inner = &inner[own.start * columns..own.end * columns];
-        let inputs = prepare(workers, inner, columns, None, downs.iter().map(Matrix::kind), buffer);
+        let inputs = prepare(workers, inner, columns, None, self.kinds[DOWN].iter().copied(), buffer);
         let (tile_rows, _) = tiling(workers, width, rows);
         let band = rows.div_ceil(workers.team.members().div_ceil(width.div_ceil(tile_rows)));
         let biases = self.biases.map(|biases| host::read(biases[DOWN]));
         workers.for_each(Grid::new(out, width, tile_rows, Bands::Every(band)), |mut tile, scratch| {
+            tile.fetch_if_small();
             let channels = tile.columns();
             let tokens = tile.rows();
-            let (panel, [results, _]) = carve(scratch);
+            let (workspace, [results, _]) = carve(scratch);
             let down = |band: usize| {
                 let first = channels.start + band / sorted.experts.len() * tile_rows;
-                self.weights(sorted.expert(band), DOWN).rows(first, channels.len())
+                self.weights(sorted.expert(band), DOWN).tile(first, channels.len())
             };
             for band in 0..sorted.experts.len() {
                 let choices = sorted.among(band, tokens.clone());
                 if !choices.is_empty() {
                     let run = Tokens::Run { first: choices.start - own.start, count: choices.len() };
-                    matmul::multiply(isa, down(band), down(band + 1).bytes, &inputs, run, panel, results);
+                    matmul::multiply(isa, down(band), down(band + 1).bytes, &inputs, run, workspace, results);
                 }
                 for (choice, results) in choices.zip(&mut *results) {
                     if let Some(biases) = &biases {

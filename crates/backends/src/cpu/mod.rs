@@ -59,9 +59,10 @@ impl Cpu {
         })
     }
 
-    /// Leaves on disk the experts that the plan does. The model's weights are then those of `Weights::holding`.
+    /// Leaves on disk the experts that the plan does. The model's weights are then those of `Weights::with_direct_reads`.
     pub fn with_stream(mut self, plan: &Plan) -> Result<Self> {
-        self.streamed = plan.stream().map(Streamed::new).transpose()?;
+        let packing = plan.may_pack().then_some(self.isa);
+        self.streamed = plan.stream().map(|stream| Streamed::new(stream, packing)).transpose()?;
         if plan.pass_tokens() > plan.settings.chunk_tokens {
             self.chunks = Chunks { tokens: plan.settings.chunk_tokens, from_start: plan.pool().is_some() };
         }

@@ -5,7 +5,7 @@ use candle_core::Result;
 use tare_cpu::attention::query_scale;
 use tare_cpu::elementwise::{add_scaled, multiply as multiply_values};
 use tare_cpu::input::{Inputs, Layout};
-use tare_cpu::team::Workers;
+use tare_cpu::team::{Order, Workers};
 use tare_models::{Activation, Attention, DeltaRule, Experts, Linear, Norm, Op, Router, Value};
 use tare_plan::steps::{Place, Projections, Shared, Step, Work};
 use tare_quant::tiers::Pairs;
@@ -13,7 +13,7 @@ use tare_state::host;
 
 use super::buffers::{Rows, take};
 use super::experts::{Sorted, Stacks};
-use super::products::{self, GateAndUp, Normer, Product, Put, multiply, prepare};
+use super::products::{self, GateAndUp, Normer, Product, Put, announce, multiply, prepare};
 use super::rowwise::{self, Turning};
 use super::streamed::{self, Streamed};
 use super::{attend, delta, experts, index};
@@ -40,6 +40,15 @@ pub(super) fn angles_place(model: &Model, rotary: usize) -> Place {
     Place { start, width: model.rotaries[rotary].turned() }
 }
 
+/// The product of the next step, if that is a layer's output.
+fn output_after(model: &Model, step: &Step) -> Option<Linear> {
+    let list = &model.steps.list;
+    match list.get(list.element_offset(step)? + 1)?.work {
+        Work::Output { linear, .. } => Some(linear),
+        _ => None,
+    }
+}
+
 impl Pass<'_> {
     /// Only a read from disk can fail.
     pub fn run(&mut self, step: &Step, feeds: &mut [Feed], keep: Keep) -> Result<()> {
@@ -50,6 +59,9 @@ impl Pass<'_> {
             self.activations.copy_within(rows.words(input), rows.words(result).start);
         }
         let workers = &mut self.workers;
+        if let (Work::Attend(..) | Work::Delta { .. }, Some(linear)) = (step.work, output_after(model, step)) {
+            announce(workers, rows.count, [model.matrix(linear.weight)], Order::OneAfterAnother);
+        }
         match step.work {
             Work::Project { input, norm, products } => match products {
                 Projections::Two(products) => self.project(input, norm, products, &step.outputs),
@@ -79,6 +91,7 @@ impl Pass<'_> {
             Work::Gated { norm, weights, .. } => {
                 let [residual, inner] = rows.at(self.activations, [result, step.inner]);
                 let both = GateAndUp { gate: model.matrix(weights.gate), up: model.matrix(weights.up) };
+                announce(workers, rows.count, [both.gate, both.up], Order::SideBySide);
                 let kinds = [both.gate.kind(), both.up.kind()];
                 let normed =
                     prepare(workers, residual, result.width, Some(Normer::of(model, norm)), kinds, self.inputs);
@@ -227,6 +240,7 @@ impl Pass<'_> {
         let Self { model, rows, .. } = *self;
         let place = |value| model.steps.place(value);
         let products = products.map(|linear| Product::of(model, linear));
+        announce(&self.workers, rows.count, products.map(|product| product.matrix), Order::OneAfterAnother);
         let kinds = products.iter().map(|product| product.matrix.kind());
         let values = &self.activations[rows.words(place(input))];
         let norm = norm.map(|norm| Normer::of(model, norm));
@@ -248,6 +262,7 @@ impl Pass<'_> {
         let workers = &mut self.workers;
         let result = model.steps.place(step.outputs[0]);
         let [residual, mut inner] = rows.at(self.activations, [result, step.inner]);
+        announce(workers, rows.count, [model.matrix(router.weight)], Order::OneAfterAnother);
         let stacks = Stacks::of(model, experts);
         let shared = shared.map(|shared| experts::SharedExpert::new(model, shared, rows.count, &mut inner));
         let beside = shared.iter().flat_map(experts::SharedExpert::first_kinds);

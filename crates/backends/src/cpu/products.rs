@@ -6,7 +6,7 @@ use tare_cpu::elementwise::{add_scaled, gated, gated_within, rms_norm};
 use tare_cpu::input::{Inputs, Layout};
 use tare_cpu::matmul::{self, TILE_ROWS, TILE_TOKENS, Tokens, carve};
 use tare_cpu::parts::{Bands, Grid, Tile};
-use tare_cpu::team::{TOKENS_A_PART, Workers};
+use tare_cpu::team::{Order, TOKENS_A_PART, Workers};
 use tare_models::{Gating, Linear, Norm};
 use tare_quant::BlockType;
 use tare_state::host;
@@ -97,6 +97,13 @@ pub(super) fn prepare<'b>(
     Inputs { layout, rows }
 }
 
+/// Lets idle threads fetch the start of their parts of the next product, if so few tokens leave that bound by memory.
+pub(super) fn announce<const N: usize>(workers: &Workers, tokens: usize, matrices: [&Matrix; N], order: Order) {
+    if tokens <= TOKENS_A_PART {
+        workers.team.announce(matrices.into_iter().map(|matrix| matrix.tile(0, matrix.rows()).bytes), order);
+    }
+}
+
 /// One product of rows that are not yet prepared. `buffer` is for their prepared form.
 pub(super) fn linear(
     workers: &mut Workers,
@@ -106,6 +113,7 @@ pub(super) fn linear(
     out: &mut [f32],
     put: Put,
 ) {
+    announce(workers, values.len() / product.matrix.columns(), [product.matrix], Order::OneAfterAnother);
     let inputs = prepare(workers, values, product.matrix.columns(), None, [product.matrix.kind()], buffer);
     multiply(workers, &inputs, [product], [out], put);
 }
@@ -125,15 +133,16 @@ pub(super) fn multiply<const N: usize>(
     let biases = biases.each_ref().map(|bias| bias.as_ref().map(|bias| bias.slice::<f32>()));
     let grids = outs.map(|out| Grid::new(out, out.len() / tokens, tile_rows, Bands::Every(band)));
     workers.for_each(grids, |(which, mut tile), scratch| {
-        let matrix = products[which].matrix.mapped();
+        tile.fetch_if_small();
+        let matrix = products[which].matrix;
         let rows = tile.columns();
-        let mut next = matrix.rows(rows.end, tile_rows);
+        let mut next = matrix.tile(rows.end, tile_rows);
         if next.bytes.is_empty() && which + 1 < N {
-            next = products[which + 1].matrix.mapped().rows(0, tile_rows);
+            next = products[which + 1].matrix.tile(0, tile_rows);
         }
-        let (panel, [results, _]) = carve(scratch);
-        let own = matrix.rows(rows.start, rows.len());
-        matmul::multiply(isa, own, next.bytes, inputs, tokens_of(&tile), panel, results);
+        let (workspace, [results, _]) = carve(scratch);
+        let own = matrix.tile(rows.start, rows.len());
+        matmul::multiply(isa, own, next.bytes, inputs, tokens_of(&tile), workspace, results);
         for (row, results) in results[..tile.rows().len()].iter().enumerate() {
             let out = tile.row(row);
             match put {
@@ -153,7 +162,7 @@ pub(super) fn gate(workers: &mut Workers, inputs: &Inputs, weights: GateAndUp, o
     let width = weights.gate.rows();
     let (tile_rows, band) = tiling(workers, width, out.len() / width);
     workers.for_each(Grid::new(out, width, tile_rows, Bands::Every(band)), |mut tile, scratch| {
-        let both = [weights.gate, weights.up].map(Matrix::mapped);
+        let both = [weights.gate, weights.up].map(Source::Own);
         let gating = Gate { both, biases: None, gating: Gating::Silu };
         gating.fill(isa, both[0], inputs, tokens_of(&tile), &mut tile, scratch);
     });
@@ -163,11 +172,28 @@ fn tokens_of(tile: &Tile<f32>) -> Tokens<'static> {
     Tokens::Run { first: tile.rows().start, count: tile.rows().len() }
 }
 
+/// Where a matrix's tiles come from.
+#[derive(Clone, Copy)]
+pub(super) enum Source<'a> {
+    Own(&'a Matrix),
+    Streamed(matmul::Matrix<'a>),
+}
+
+impl<'a> Source<'a> {
+    #[inline]
+    pub fn tile(self, first: usize, count: usize) -> matmul::Matrix<'a> {
+        match self {
+            Self::Own(matrix) => matrix.tile(first, count),
+            Self::Streamed(matrix) => matrix.rows(first, count),
+        }
+    }
+}
+
 /// What makes a gated feed-forward's inner activations.
 #[derive(Clone, Copy)]
 pub(super) struct Gate<'a> {
     /// The gate and up matrices, and their biases.
-    pub both: [matmul::Matrix<'a>; 2],
+    pub both: [Source<'a>; 2],
     pub biases: Option<[&'a [f32]; 2]>,
     pub gating: Gating,
 }
@@ -177,19 +203,20 @@ impl Gate<'_> {
     pub fn fill(
         self,
         isa: Isa,
-        following: matmul::Matrix,
+        following: Source,
         inputs: &Inputs,
         tokens: Tokens,
         tile: &mut Tile<f32>,
         scratch: &mut [f32],
     ) {
+        tile.fetch_if_small();
         let rows = tile.columns();
-        let [gate, up] = self.both.map(|matrix| matrix.rows(rows.start, rows.len()));
-        let rest = self.both[0].rows(rows.end, rows.len());
-        let next = if rest.bytes.is_empty() { following.rows(0, rows.len()) } else { rest };
-        let (panel, [gates, ups]) = carve(scratch);
-        matmul::multiply(isa, gate, up.bytes, inputs, tokens, panel, gates);
-        matmul::multiply(isa, up, next.bytes, inputs, tokens, panel, ups);
+        let [gate, up] = self.both.map(|matrix| matrix.tile(rows.start, rows.len()));
+        let rest = self.both[0].tile(rows.end, rows.len());
+        let next = if rest.bytes.is_empty() { following.tile(0, rows.len()) } else { rest };
+        let (workspace, [gates, ups]) = carve(scratch);
+        matmul::multiply(isa, gate, up.bytes, inputs, tokens, workspace, gates);
+        matmul::multiply(isa, up, next.bytes, inputs, tokens, workspace, ups);
         for (row, (gates, ups)) in gates.iter_mut().zip(ups).take(tile.rows().len()).enumerate() {
             if let Some([of_gate, of_up]) = self.biases {
                 add_scaled(isa, &of_gate[rows.clone()], 1.0, gates);

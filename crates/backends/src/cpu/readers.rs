@@ -1,16 +1,18 @@
-//! Threads that read matrices from disk, in the order that they are asked for.
+//! Threads that read matrices from disk, in the order that they are asked for, and pack them.
 
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use candle_core::Result;
+use tare_cpu::Isa;
 use tare_formats::{Room, Stored};
 use tare_plan::READERS;
 
+use crate::packer::pack;
 use crate::reads::ExpertReads;
 
-const STACK_BYTES: usize = 64 << 10;
+const STACK_BYTES: usize = 128 << 10;
 
 /// One of the three matrices of one of a step's experts.
 #[derive(Clone, Copy)]
@@ -40,7 +42,7 @@ pub(super) struct Readers {
 
 impl Readers {
     /// For at most `most` reads under way. Their queues are made now, so that a pass allocates nothing.
-    pub fn start(most: usize) -> Result<Self> {
+    pub fn start(most: usize, packing: Option<Isa>) -> Result<Self> {
         let (jobs, waiting) = sync_channel::<(Part, Stored, Room)>(most);
         let (finished, done) = sync_channel(most);
         let waiting = Arc::new(Mutex::new(waiting));
@@ -52,7 +54,11 @@ impl Readers {
                 move || {
                     std::iter::from_fn(next).try_for_each(|(part, stored, mut room)| {
                         let read = stored.read_into(&mut room);
-                        finished.send(Done { part, room, read, at: Instant::now() }).ok()
+                        let at = Instant::now();
+                        if let Some(isa) = packing {
+                            pack(isa, &stored, &mut room[stored.place_in_room()]);
+                        }
+                        finished.send(Done { part, room, read, at }).ok()
                     })
                 },
             )?;

@@ -24,6 +24,8 @@ struct Layer {
 
 /// Its methods are about the layer of the current step.
 pub(super) struct Slots {
+    /// Whether experts are packed as they arrive.
+    pub are_packed: bool,
     all: Vec<Slot>,
     layers: Vec<Layer>,
     /// The first of those that the layers share.
@@ -34,7 +36,7 @@ pub(super) struct Slots {
 }
 
 impl Slots {
-    pub fn new(plan: &StreamPlan) -> Result<Self> {
+    pub fn new(plan: &StreamPlan, are_packed: bool) -> Result<Self> {
         let mut arena = Arena::new(plan.cache_bytes() as usize)?;
         let mut slot = |room_bytes: [u64; 3]| Slot {
             rooms: room_bytes.map(|bytes| Some(arena.take(bytes as usize))),
@@ -50,7 +52,15 @@ impl Slots {
         }
         let first_shared = all.len();
         all.extend((0..plan.shared_slots).map(|_| slot(plan.shared_room_bytes)));
-        Ok(Self { free_shared: (first_shared..all.len()).collect(), all, layers, first_shared, layer: 0, step: 0 })
+        Ok(Self {
+            are_packed,
+            free_shared: (first_shared..all.len()).collect(),
+            all,
+            layers,
+            first_shared,
+            layer: 0,
+            step: 0,
+        })
     }
 
     /// Read from the rooms themselves.

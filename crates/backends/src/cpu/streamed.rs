@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use candle_core::{Error, Result};
+use tare_cpu::Isa;
 use tare_cpu::input::Inputs;
 use tare_cpu::team::Workers;
 use tare_plan::StreamPlan;
@@ -48,11 +49,12 @@ pub(super) struct Buffers<'a> {
 }
 
 impl Streamed {
-    pub fn new(plan: &StreamPlan) -> Result<Self> {
+    /// Experts are packed for `packing` as they arrive, if it is given.
+    pub fn new(plan: &StreamPlan, packing: Option<Isa>) -> Result<Self> {
         let most = plan.layers.iter().map(|layer| layer.experts).max().unwrap_or(0);
         Ok(Self {
-            slots: Slots::new(plan)?,
-            readers: Readers::start(MATRICES * most)?,
+            slots: Slots::new(plan, packing.is_some())?,
+            readers: Readers::start(MATRICES * most, packing)?,
             needed: Vec::with_capacity(most),
             asked: 0,
             reads_rows: plan.table_bytes.is_some(),

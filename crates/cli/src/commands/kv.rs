@@ -151,6 +151,7 @@ fn print_json(
         "bits_per_value": formula.bits_per_value(check.tokens as u64)?,
         "used_bytes": check.used_bytes,
         "allocated_bytes": check.allocated_bytes,
+        "packed_bytes": engine.plan().packed_bytes(),
         "expert_cache_bytes": engine.expert_cache_bytes(),
         "expert_hit_rate": cost.expert_hit_rate,
         "disk_bytes_per_token": cost.disk_bytes_per_token,

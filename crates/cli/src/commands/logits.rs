@@ -69,6 +69,7 @@ impl Args {
                 "tokens": tokens.len(),
                 "vocab": vocab,
                 "out": self.out.display().to_string(),
+                "packed_bytes": engine.plan().packed_bytes(),
                 "expert_cache_bytes": engine.expert_cache_bytes(),
                 "expert_hit_rate": cost.expert_hit_rate,
                 "disk_bytes_per_token": cost.disk_bytes_per_token,

@@ -227,6 +227,7 @@ impl Speaker {
             "load_s": load_s,
             "prefill_tokens_per_s": prefill.tokens_per_s(),
             "decode_tokens_per_s": decode.tokens_per_s(),
+            "packed_bytes": self.engine.plan().packed_bytes(),
             "expert_cache_bytes": self.engine.expert_cache_bytes(),
             "expert_hit_rate": cost.expert_hit_rate,
             "disk_bytes_per_token": cost.disk_bytes_per_token,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use itertools::izip;
 use serde_json::json;
-use tare_engine::{Options, Streaming};
+use tare_engine::{Options, Pack, Streaming, has_room_to_pack};
 use tare_formats::{Mix, Source, Spec};
 use tare_plan::{FreeMemory, Plan, Settings};
 use tare_server::{Access, Config, Loaded, Server, ServerPlan};
@@ -119,7 +119,7 @@ impl Args {
                 let (snapshots, each) = (plan.extras().snapshots, size(plan.one_snapshot_bytes()));
                 output::note(format!("{id}: {slots} × {snapshots} snapshots at {each} each (computed)"));
             }
-            rows.push(json!({"id": id, "slots": slots, "context": context, "kv": cache_choice::name(plan.cache_formats()), "cache_tokens": pool.tokens(), "snapshot_bytes": plan.snapshot_bytes(), "expert_cache_bytes": plan.expert_cache_bytes()}));
+            rows.push(json!({"id": id, "slots": slots, "context": context, "kv": cache_choice::name(plan.cache_formats()), "cache_tokens": pool.tokens(), "snapshot_bytes": plan.snapshot_bytes(), "packed_bytes": engine.plan().packed_bytes(), "expert_cache_bytes": plan.expert_cache_bytes()}));
         }
         if !address.ip().is_loopback() && access.api_keys.is_empty() {
             output::note("warning: anyone who can reach this address can use the server; see --api-key");
@@ -183,9 +183,12 @@ impl Args {
         let tokenizers = models.iter().map(Model::tokenizer).collect::<Result<Vec<_>>>()?;
         let mut aliases = self.alias.iter().cloned();
         let mut loaded = Vec::new();
+        let has_room = has_room_to_pack(plan.total_bytes(), plan.models.iter().map(Plan::runtime_bytes).sum());
         for ((model, tokenizer), plan) in models.into_iter().zip(tokenizers).zip(&plan.models) {
             let options = Options { settings: plan.settings.clone(), ..options.clone() };
             let builder = model.builder(flags, &options).extras(plan.extras()).draft(drafts.next().unwrap_or_default());
+            let has_to_page = !has_room && flags.pack == Pack::Auto && plan.stream().is_none();
+            let builder = if has_to_page { builder.pack(Pack::Off) } else { builder };
             let engine = model.load(&self.disk.apply(builder))?;
             self.disk.note_if_unused(plan);
             let id = aliases.next().unwrap_or_else(|| plan.spec().name.clone());

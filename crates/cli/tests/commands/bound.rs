@@ -85,6 +85,59 @@ fn with_every_cache_full_the_peak_is_under_the_plan_and_near_it() {
     }
 }
 
+/// The tied head alone outweighs the plan's slack, so a run that held it in the file and packed at once would fail.
+#[test]
+fn a_file_is_packed_within_the_same_plan() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = json!({
+        "model_type": "qwen3", "hidden_size": 512, "intermediate_size": 4096, "num_hidden_layers": 3, "rope_theta": 1e6,
+        "num_attention_heads": 1, "head_dim": 128, "vocab_size": 32_768, "max_position_embeddings": 1024,
+        "rms_norm_eps": 1e-6, "tie_word_embeddings": true,
+    });
+    tare_tests::write_zero_checkpoint(folder.path(), &config);
+    let number = |value: &Value| value.as_u64().unwrap();
+    let [mapped, packed] = ["off", "auto"].map(|pack| {
+        let report =
+            json(&["fit", name(&folder), "--measure", "--device", "cpu", "-t", "2", "-c", "8", "--pack", pack]);
+        assert_eq!(report["measured"]["within_plan"], true, "{pack}: {report}");
+        report
+    });
+    assert_eq!(packed["total_bytes"], mapped["total_bytes"]);
+    assert!(number(&mapped["packed_bytes"]) == 0 && number(&packed["packed_bytes"]) > 5 * SLACK_BYTES);
+    assert!(number(&packed["peak_rss_bytes"]) < number(&mapped["peak_rss_bytes"]) + SLACK_BYTES / 2);
+    assert_eq!(
+        json(&["fit", name(&folder), "--device", "cpu", "--pack", "ON"])["packed_bytes"],
+        packed["packed_bytes"]
+    );
+}
+
+#[test]
+fn weights_stay_mapped_where_the_address_space_has_no_room_for_a_copy() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = json!({
+        "model_type": "qwen3", "hidden_size": 1024, "intermediate_size": 32, "num_hidden_layers": 1, "rope_theta": 1e6,
+        "num_attention_heads": 1, "head_dim": 128, "vocab_size": 250_000, "max_position_embeddings": 1024,
+        "rms_norm_eps": 1e-6, "tie_word_embeddings": true,
+    });
+    tare_tests::write_zero_checkpoint(folder.path(), &config);
+    let file_bytes = folder.path().join("model.safetensors").metadata().unwrap().len();
+    let limited = |pack| {
+        let script = format!("ulimit -v {}; exec \"$@\"", file_bytes / 1024 * 19 / 10);
+        let bench = ["bench", name(&folder), "--json", "--device", "cpu", "-t", "1", "-p", "0", "-n", "1", "-r", "1"];
+        finish(
+            Command::new("sh")
+                .args(["-c", &script, "sh", env!("CARGO_BIN_EXE_tare")])
+                .args(bench)
+                .args(["--pack", pack]),
+        )
+    };
+    let ran = limited("auto");
+    let report: Value = serde_json::from_str(&ran.stdout).unwrap_or_else(|_| panic!("{ran:?}"));
+    assert_eq!(report[0]["packed_bytes"], 0);
+    let ran = limited("on");
+    assert!(ran.status == Some(2) && ran.stderr.contains("packed weights"), "{ran:?}");
+}
+
 /// The guesser's weights, its cache and the journal each outweigh the plan's slack.
 #[test]
 fn with_a_guesser_the_peak_is_under_the_plan_and_near_it() {

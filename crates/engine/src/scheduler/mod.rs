@@ -7,6 +7,8 @@ mod queue;
 mod slot;
 mod task;
 
+use std::time::Duration;
+
 use std::sync::Arc;
 
 use tare_state::{PoolLedger, Sequence};
@@ -45,6 +47,11 @@ impl<T: Task> Scheduler<T> {
 
     pub fn engine(&self) -> &Engine {
         &self.engine
+    }
+
+    /// [`Engine::pack_for`], for when there is nothing else to do.
+    pub fn pack_for(&mut self, time: Duration) -> Result<bool> {
+        self.engine.pack_for(time)
     }
 
     /// Tasks get slots in the order that they were submitted, except that one waits while another reads their common start.

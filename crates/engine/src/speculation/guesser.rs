@@ -12,6 +12,8 @@ use tare_formats::Weights;
 use tare_plan::{Extras, GuesserPlan};
 use tare_state::Sequence;
 
+use crate::packing::{Arrival, Packing};
+
 /// A draft model that is further behind than this starts again, from so many tokens back.
 const CATCH_UP_TOKENS: usize = 512;
 
@@ -32,11 +34,32 @@ pub(super) struct Guesser {
     unread: Vec<u32>,
 }
 
+/// The model that is guessed for, as it was loaded.
+pub(crate) struct Host<'a> {
+    pub model: &'a Model,
+    pub weights: &'a Weights,
+    pub arrival: Arrival,
+    pub isa: Isa,
+    /// Those of the CPU kernels, if it has any.
+    pub threads: Option<Threads>,
+}
+
 impl Guesser {
-    pub fn load(plan: &GuesserPlan, weights: &Weights, isa: Isa, threads: Threads) -> crate::error::Result<Self> {
-        weights.populate();
-        let model = Arc::new(Model::new(plan.steps.clone(), weights)?);
-        let backend = Cpu::new(model.clone(), isa, &plan.scratch, threads)?;
+    pub fn load(plan: &GuesserPlan, host: Host, packing: &mut Packing) -> crate::error::Result<Self> {
+        let (weights, arrival) = if plan.is_predictor {
+            (host.weights.predictor()?, host.arrival)
+        } else {
+            let own = Weights::map(&plan.spec)?;
+            let arrival = Arrival::of(own.must_be_read(), host.arrival.packs());
+            (arrival.ready(&own, |tensor| tensor.role.is_resident())?, arrival)
+        };
+        if arrival.maps() {
+            weights.populate();
+        }
+        let model = Arc::new(Model::new(plan.steps.clone(), &weights)?.sharing_with(host.model));
+        let threads = host.threads.map_or_else(|| Threads::start(plan.settings.threads), Ok)?;
+        packing.add(arrival, &model, &plan.matrices(), host.isa, &threads)?;
+        let backend = Cpu::new(model.clone(), host.isa, &plan.scratch, threads)?;
         let mut extras = Extras::default();
         extras.snapshots = 1;
         let states = plan.steps.model.states.iter().map(|state| (state.memory, None));

@@ -10,15 +10,14 @@ mod odds;
 use std::time::{Duration, Instant};
 
 use candle_core::Result;
-use tare_backends::Threads;
-use tare_cpu::Isa;
-use tare_formats::Weights;
 use tare_plan::DraftPlan;
 
 use self::costs::Costs;
 use self::guesser::Guesser;
+pub(crate) use self::guesser::Host;
 use self::lookup::Lookup;
 use self::odds::Odds;
+use crate::packing::Packing;
 
 /// A guesser's guesses are classed by the probability that it gives them.
 const CONFIDENCES: usize = 8;
@@ -51,20 +50,11 @@ pub(crate) struct Speculator {
 
 impl Speculator {
     /// `None` where the plan has no guesses.
-    pub fn load(
-        plan: &DraftPlan,
-        weights: &Weights,
-        isa: Isa,
-        threads: Option<Threads>,
-    ) -> crate::error::Result<Option<Self>> {
+    pub fn load(plan: &DraftPlan, host: Host, packing: &mut Packing) -> crate::error::Result<Option<Self>> {
         if plan.tokens == 0 {
             return Ok(None);
         }
-        let guesser = plan.guesser().map(|plan| {
-            let weights = if plan.is_predictor { weights.predictor() } else { Weights::map(&plan.spec) }?;
-            let weights = if weights.are_woven() { weights.holding(|it| it.role.is_resident())? } else { weights };
-            Guesser::load(plan, &weights, isa, threads.map_or_else(|| Threads::start(plan.settings.threads), Ok)?)
-        });
+        let guesser = plan.guesser().map(|plan| Guesser::load(plan, host, packing));
         Ok(Some(Self {
             most_guesses: plan.tokens,
             is_fixed: plan.fixed_tokens.is_some(),

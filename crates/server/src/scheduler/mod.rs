@@ -17,6 +17,8 @@ use crate::model::{Ledger, Model, SlotLedger};
 
 /// How often a paused reply is looked at.
 const POLL_TIME: Duration = Duration::from_millis(2);
+/// How long an idle server packs weights before it looks for a request again.
+const PACKING_TIME: Duration = Duration::from_millis(5);
 /// How stale the ledger may be while only token counts change.
 const LEDGER_TIME: Duration = Duration::from_millis(100);
 
@@ -28,7 +30,7 @@ pub struct Scheduler {
 impl Scheduler {
     /// Returns once nothing can send it jobs.
     pub fn run(mut self) {
-        let mut wait = Duration::MAX;
+        let mut wait = Duration::ZERO;
         loop {
             let first = match self.inbox.recv_timeout(wait) {
                 Err(RecvTimeoutError::Disconnected) => return,
@@ -38,6 +40,9 @@ impl Scheduler {
                 self.lanes[job.model].submit(job);
             }
             wait = self.lanes.iter_mut().map(Lane::turn).min().unwrap_or(Duration::MAX);
+            if wait == Duration::MAX && self.lanes.iter_mut().any(Lane::pack) {
+                wait = Duration::ZERO;
+            }
         }
     }
 }
@@ -82,6 +87,16 @@ impl Lane {
         if pass.prompt_tokens + pass.reply_tokens > 0 { Duration::ZERO } else { POLL_TIME }
     }
 
+    /// Returns whether weights are left to pack. A file that cannot be read fails the next request, which says so.
+    fn pack(&mut self) -> bool {
+        let are_left = self.tasks.pack_for(PACKING_TIME).unwrap_or(false);
+        if !are_left {
+            self.published = None;
+        }
+        self.publish();
+        are_left
+    }
+
     /// Drops the work of clients that have left, and of those that hold a wanted slot or wanted pages without reading.
     fn sweep(&mut self) {
         let mut abandoned = self.tasks.cancel_waiting(Running::is_abandoned).len();
@@ -108,6 +123,7 @@ impl Lane {
                 slots,
                 waiting,
                 pool: self.tasks.pool_ledger(),
+                packed_bytes: engine.packed_bytes(),
                 expert_cache_bytes,
                 expert_reads,
             });

@@ -1,69 +1,99 @@
 //! Many tokens: each cell of the tile is unpacked into a panel once, and the tokens pass over it.
 
-use super::groups::{Positioned, add_cell, add_group, cell_bytes, fits_about_zero, unpack_cell, zero_points};
-use super::{Job, Panel, TILE_ROWS, TILE_TOKENS, TileRow};
+use super::arithmetic::{CellScales, add_cell, add_group, cell_bytes, cell_groups, has_group_scales};
+use super::job::{Job, TILE_ROWS, TILE_TOKENS, TileRow};
+use super::packing::{Packed, packed_stretch};
 use crate::input::{CELL_WORDS, cell_stride};
 use crate::prefetch::{self, Fetcher};
 use crate::simd::Simd;
+use bytemuck::{Pod, Zeroable};
 use std::marker::PhantomData;
-use tare_quant::{Format, Sink};
+use tare_quant::{Format, GroupScale, Sink};
+
+/// One cell's worth of a tile, unpacked: `[word][row]`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Panel {
+    words: [TileRow; CELL_WORDS],
+    /// Each group's, as [`add_group`] takes them.
+    scales: [TileRow; 16],
+    shifts: [TileRow; 8],
+    /// The parts of a [`CellScales`].
+    cell_scale: TileRow,
+    cell_shift: TileRow,
+    minimums: [TileRow; 8],
+}
 
 /// Parks groups in one vector's columns of a panel.
 struct Parker<'a, S, F> {
     s: S,
     panel: &'a mut Panel,
     row: usize,
-    first: usize,
+    first_group: usize,
     format: PhantomData<F>,
 }
 
 impl<S: Simd, F: Format> Sink<S> for Parker<'_, S, F> {
     #[inline(always)]
-    fn group(&mut self, index: usize, words: &[S::I], scale: S::F, shift: S::F) {
-        let (s, group) = (self.s, (self.first + index) % (CELL_WORDS / F::WORDS));
-        let row = self.row.min(TILE_ROWS - S::LANES);
-        for i in 0..F::WORDS {
-            s.store(s.float_from_bits(words[i]), &mut self.panel.words[group * F::WORDS + i][row..]);
-        }
-        if F::FORM.is_integer() {
-            s.store(scale, &mut self.panel.scales[group][row..]);
-        }
-        if F::SHIFTED {
-            s.store(shift, &mut self.panel.shifts[group][row..]);
+    fn group(&mut self, index: usize, scale: GroupScale<S>, word: impl Fn(usize) -> S::I) {
+        let Self { s, row, .. } = *self;
+        let group = (self.first_group + index) % cell_groups::<F>();
+        each!(i < (F::WORDS) <= 16, {
+            s.store(s.float_from_bits(word(i)), &mut self.panel.words[group * F::WORDS + i][row..]);
+        });
+        if has_group_scales::<F>() {
+            s.store(s.float_from_bits(s.widen_scale(scale, F::SIGNED_SCALES)), &mut self.panel.scales[group][row..]);
         }
     }
 }
 
-impl<S: Simd, F: Format> Positioned<S> for Parker<'_, S, F> {
-    #[inline(always)]
-    fn start_at(&mut self, group: usize) {
-        self.first = group;
+/// Unpacks one cell of a band into the panel's columns from `row` on.
+#[inline(always)]
+fn park<S: Simd, F: Format>(s: S, weights: &[u8], panel: &mut Panel, row: usize) {
+    let row = row.min(TILE_ROWS - S::LANES);
+    for (block, bytes) in weights.chunks_exact(S::LANES * F::BYTES).enumerate() {
+        let block_weights = Packed { s, bytes };
+        F::unpack(s, block_weights, &mut Parker::<S, F> { s, panel, row, first_group: block, format: PhantomData });
+        let CellScales { scale, shift, minimums } = CellScales::new(s, F::scales(s, block_weights));
+        if const { has_group_scales::<F>() } {
+            s.store(scale, &mut panel.cell_scale[row..]);
+            if F::SHIFTED {
+                s.store(shift, &mut panel.cell_shift[row..]);
+                for pair in 0..F::GROUPS / 2 {
+                    s.store(s.float_from_bits(minimums[pair]), &mut panel.minimums[pair][row..]);
+                }
+            }
+        } else if const { F::FORM.is_integer() } {
+            s.store(scale, &mut panel.scales[block][row..]);
+            if F::SHIFTED {
+                s.store(shift, &mut panel.shifts[block][row..]);
+            }
+        }
     }
 }
 
 /// Tokens in a tile of accumulators.
 const SIDE_BY_SIDE: usize = 3;
 
+/// Adds the tile's products to `out`. `room` holds a packed cell of a band.
 #[inline(always)]
-pub(super) fn multiply<S: Simd, F: Format>(s: S, job: Job, rows: usize, panel: &mut Panel, out: &mut [TileRow]) {
-    out.as_flattened_mut().fill(0.0);
-    let (stride, row_words) = (job.tile.row_bytes(), job.inputs.layout.row_words());
-    let cells = job.inputs.cells(F::FORM, job.tile.columns);
+pub(super) fn multiply<S: Simd, F: Format>(s: S, job: &Job, panel: &mut Panel, room: &mut [u8], out: &mut [TileRow]) {
+    let Job { rows, row_bytes, .. } = *job;
     let mut starts = [0; TILE_TOKENS + 2 * SIDE_BY_SIDE];
     for token in 0..out.len() {
-        starts[token] = job.tokens.row(token) * row_words;
+        starts[token] = job.token_start(token);
     }
     // The next tile is fetched a little at every step, so that memory and arithmetic overlap.
-    let steps = stride.div_ceil(cell_bytes::<F>()) * (rows / S::LANES + out.len().div_ceil(SIDE_BY_SIDE));
+    let steps = row_bytes.div_ceil(cell_bytes::<F>()) * (rows / S::LANES + out.len().div_ceil(SIDE_BY_SIDE));
     let mut ahead = Fetcher::new(job.next, steps);
-    for (cell, at) in (0..stride).step_by(cell_bytes::<F>()).enumerate() {
-        let mut groups = 0;
+    for (cell, start) in (0..row_bytes).step_by(cell_bytes::<F>()).enumerate() {
+        let bytes = start..row_bytes.min(start + cell_bytes::<F>());
         for row in (0..rows).step_by(S::LANES) {
             ahead.step();
-            let mut sink = Parker::<S, F> { s, panel, row, first: 0, format: PhantomData };
-            groups = unpack_cell::<S, F, _>(s, &job.tile.bytes[row * stride..], stride, at, &mut sink);
+            park::<S, F>(s, packed_stretch::<S, F>(s, job, row, bytes.clone(), None, room), panel, row);
         }
-        let cells = &cells[cell * cell_stride(F::FORM)..];
+        let groups = if has_group_scales::<F>() { F::GROUPS } else { bytes.len().div_ceil(F::BYTES) };
+        let cells = &job.cells[cell * cell_stride(F::FORM)..];
         for (step, out) in out.chunks_mut(SIDE_BY_SIDE).enumerate() {
             let starts = &starts[step * SIDE_BY_SIDE..][..2 * SIDE_BY_SIDE];
             for start in &starts[SIDE_BY_SIDE..] {
@@ -107,36 +137,41 @@ impl Step<'_> {
     fn run<S: Simd, F: Format, const V: usize, const T: usize>(&self, s: S, out: &mut [TileRow]) {
         let panel = self.panel;
         let mut cells = [self.cells; T];
-        let mut points = [[0.0; 16]; T];
         each!(t < T, {
             cells[t] = &self.cells[self.starts[t]..][..cell_stride(F::FORM)];
-            if const { fits_about_zero::<S, F>() } {
-                points[t] = zero_points::<S, F>(s, cells[t]);
-            }
         });
         for block in 0..(TILE_ROWS / (V * S::LANES)).min(self.rows.div_ceil(V * S::LANES)) {
             let row = block * V * S::LANES;
-            let mut totals = [[s.zero(); V]; T];
-            for group in 0..self.groups.min(CELL_WORDS / F::WORDS) {
+            let mut totals = [[s.splat_i(0); V]; T];
+            for group in 0..self.groups.min(cell_groups::<F>()) {
                 add_group::<S, F, V, T>(
                     s,
                     &mut totals,
                     &cells,
-                    fits_about_zero::<S, F>().then_some(&points),
                     group,
                     #[inline(always)]
                     |i, v| s.bits(s.load(&panel.words[group * F::WORDS + i][row + v * S::LANES..])),
                     #[inline(always)]
                     |v| {
                         let at = row + v * S::LANES;
-                        (s.load(&panel.scales[group][at..]), s.load(&panel.shifts[group][at..]))
+                        (s.bits(s.load(&panel.scales[group][at..])), s.load(&panel.shifts[group % 8][at..]))
                     },
                 );
             }
-            each!(t < T, {
-                each!(v < V, {
-                    let out = &mut out[t][row + v * S::LANES..];
-                    s.store(add_cell::<S, F>(s, s.load(out), totals[t][v], cells[t], self.factor), out);
+            each!(v < V, {
+                let at = row + v * S::LANES;
+                let mut minimums = [s.splat_i(0); 8];
+                for pair in 0..F::GROUPS / 2 {
+                    minimums[pair] = s.bits(s.load(&panel.minimums[pair][at..]));
+                }
+                let scales = CellScales {
+                    scale: s.load(&panel.cell_scale[at..]),
+                    shift: s.load(&panel.cell_shift[at..]),
+                    minimums,
+                };
+                each!(t < T, {
+                    let out = &mut out[t][at..];
+                    s.store(add_cell::<S, F>(s, s.load(out), totals[t][v], &scales, cells[t], self.factor), out);
                 });
             });
         }

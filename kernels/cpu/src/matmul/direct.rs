@@ -1,123 +1,177 @@
-//! Up to four tokens: each group is multiplied as it is unpacked, while the next rows arrive from memory.
+//! A few tokens: each group is multiplied as it is unpacked, while the next rows arrive from memory.
 
-use super::groups::{Positioned, add_cell, add_group, cell_bytes, fits_about_zero, unpack_cell};
-use super::{Job, TileRow};
-use crate::input::{CELL_WORDS, cell_stride};
-use crate::prefetch::{self, Streams};
+use super::arithmetic::{CellScales, add_cell, add_group, cell_bytes, cell_groups, has_group_scales};
+use super::job::{Job, TileRow};
+use super::lookahead::Lookahead;
+use super::packing::{Packed, packed_stretch};
+use crate::input::cell_stride;
 use crate::simd::Simd;
 use std::marker::PhantomData;
-use tare_quant::{Format, Sink};
+use std::sync::atomic::{Ordering, compiler_fence};
+use tare_quant::{Format, GroupScale, Scales, Sink, Unpacking};
 
-/// Whether this way is faster than a panel for `tokens`. Each count that is compiled lengthens the build, so the scalar
-/// kernel has none, and three tokens go as four.
-pub(super) const fn beats_panel<S: Simd, F: Format>(tokens: usize) -> bool {
-    S::LANES > 1 && (tokens == 2 || !fits_about_zero::<S, F>())
+/// Rows that are not packed ahead are packed about so many bytes at a time, which stay in the first-level cache.
+pub(super) const STRETCH_BYTES: usize = 8704;
+
+/// The most tokens that go over a band together: as many as keep their sums in registers. Each count that is compiled lengthens
+/// the build, so the scalar kernel has only one, and eight are left to formats and processors that gain by them.
+#[inline(always)]
+const fn round_tokens<S: Simd, F: Format>() -> usize {
+    match F::UNPACKING {
+        _ if S::LANES == 1 => 1,
+        Unpacking::Light | Unpacking::Middling if S::TILE_VECTORS == 4 && !(S::NARROW_DOT && F::FORM.is_integer()) => 8,
+        _ => 4,
+    }
+}
+
+/// Whether this way, which unpacks the weights once for each round, is faster than a panel.
+pub(super) fn suits<S: Simd, F: Format>(tokens: usize) -> bool {
+    let has_many_registers = round_tokens::<S, F>() == 8;
+    let rounds = match F::UNPACKING {
+        Unpacking::Light if has_many_registers => 4,
+        Unpacking::Light if F::FORM.is_integer() => 2,
+        Unpacking::Middling if has_many_registers => 2,
+        _ => 1,
+    };
+    tokens <= rounds * round_tokens::<S, F>()
+}
+
+/// Adds the tile's products to `out`, a band at a time. More tokens than a round takes go over the band again.
+pub(super) fn multiply<S: Simd, F: Format>(s: S, job: &Job, room: &mut [u8; STRETCH_BYTES], out: &mut [TileRow]) {
+    let rounds = out.len().div_ceil(round_tokens::<S, F>());
+    for row in (0..job.rows).step_by(S::LANES) {
+        // Packing goes over the band once more.
+        let passes = rounds + usize::from(!job.is_packed::<S>(row));
+        let mut ahead = Lookahead::new::<S, F>(job, row, passes);
+        let fitting_bytes = STRETCH_BYTES / (S::LANES * cell_bytes::<F>()) * cell_bytes::<F>();
+        let stretch_bytes = if job.is_packed::<S>(row) { job.row_bytes } else { fitting_bytes };
+        let mut start = 0;
+        while start < job.row_bytes {
+            let end = job.row_bytes.min(start + stretch_bytes);
+            let weights = packed_stretch::<S, F>(s, job, row, start..end, Some(&mut ahead), room);
+            for (round, out) in out.chunks_mut(round_tokens::<S, F>()).enumerate() {
+                let first_token = round * round_tokens::<S, F>();
+                let round = Round { job, weights, row, first_cell: start / cell_bytes::<F>(), first_token };
+                match out.len() {
+                    5.. if const { round_tokens::<S, F>() > 4 } => round.run::<S, F, 8>(s, &mut ahead, out),
+                    3.. if const { round_tokens::<S, F>() > 2 } => round.run::<S, F, 4>(s, &mut ahead, out),
+                    2 if const { round_tokens::<S, F>() > 1 } => round.run::<S, F, 2>(s, &mut ahead, out),
+                    _ => round.run::<S, F, 1>(s, &mut ahead, out),
+                }
+            }
+            start = end;
+        }
+    }
+}
+
+/// A packed stretch of one band, times a few tokens.
+struct Round<'a> {
+    job: &'a Job<'a>,
+    weights: &'a [u8],
+    row: usize,
+    first_cell: usize,
+    first_token: usize,
+}
+
+impl Round<'_> {
+    /// If the tokens are fewer than `T`, the last is multiplied again.
+    fn run<S: Simd, F: Format, const T: usize>(&self, s: S, ahead: &mut Lookahead, out: &mut [TileRow]) {
+        compiled!(s, {
+            let mut inputs = [self.job.cells; T];
+            let mut sums = [s.zero(); T];
+            each!(t < T <= 8, {
+                let own = t.min(out.len() - 1);
+                inputs[t] = &self.job.cells[self.job.token_start(self.first_token + own)..];
+                sums[t] = s.load(&out[own][self.row..]);
+            });
+            let mut own_ahead = *ahead;
+            for (cell, weights) in (self.first_cell..).zip(self.weights.chunks(S::LANES * cell_bytes::<F>())) {
+                let mut cells = inputs;
+                each!(t < T <= 8, {
+                    cells[t] = &inputs[t][cell * cell_stride(F::FORM)..][..cell_stride(F::FORM)];
+                });
+                add_weights::<S, F, T>(s, weights, cells, own_ahead, self.job.factor::<F>(cell), &mut sums);
+                own_ahead.end_cell();
+            }
+            *ahead = own_ahead;
+            each!(t < T <= 8, {
+                if let Some(out) = out.get_mut(t) {
+                    s.store(sums[t], &mut out[self.row..]);
+                }
+            });
+        });
+    }
+}
+
+/// Adds one cell's products to `sums`.
+#[inline(always)]
+fn add_weights<S: Simd, F: Format, const T: usize>(
+    s: S,
+    weights: &[u8],
+    cells: [&[f32]; T],
+    ahead: Lookahead,
+    factor: f32,
+    sums: &mut [S::F; T],
+) {
+    let none = Scales::only(s, s.zero());
+    let totals = [[s.splat_i(0)]; T];
+    let mut sink = Multiplier::<S, F, T> { s, cells, first_group: 0, scales: none, totals, ahead, format: PhantomData };
+    let mut scales = none;
+    if const { has_group_scales::<F>() } {
+        let block = Packed { s, bytes: &weights[..S::LANES * F::BYTES] };
+        F::unpack(s, block, &mut sink);
+        scales = F::scales(s, block);
+    } else {
+        for (group, bytes) in weights.chunks_exact(S::LANES * F::BYTES).enumerate() {
+            let block = Packed { s, bytes };
+            sink.first_group = group;
+            sink.scales = F::scales(s, block);
+            F::unpack(s, block, &mut sink);
+        }
+    }
+    let scales = CellScales::new(s, scales);
+    each!(t < T <= 8, {
+        sums[t] = add_cell::<S, F>(s, sums[t], sink.totals[t][0], &scales, cells[t], factor);
+    });
 }
 
 /// Multiplies groups as they are unpacked.
 struct Multiplier<'a, S: Simd, F, const T: usize> {
     s: S,
     cells: [&'a [f32]; T],
-    first: usize,
-    total: [[S::F; 1]; T],
-    /// The next cell of each row, and this cell's share of the next window. Each group asks for as much as it uses up.
-    near: Streams,
-    far: Streams,
+    /// Where the block starts in its cell, and for a block of 32, its scales.
+    first_group: usize,
+    scales: Scales<S>,
+    totals: [[S::I; 1]; T],
+    ahead: Lookahead,
     format: PhantomData<F>,
 }
 
 impl<S: Simd, F: Format, const T: usize> Sink<S> for Multiplier<'_, S, F, T> {
     #[inline(always)]
-    fn group(&mut self, index: usize, words: &[S::I], scale: S::F, shift: S::F) {
-        let groups = CELL_WORDS / F::WORDS;
-        let group = (self.first + index) % groups;
-        let streams = far_streams::<S, F>();
-        let bytes = S::LANES * cell_bytes::<F>() / groups;
-        self.far.lines(group % streams, group / streams * bytes, bytes).for_each(prefetch::far);
-        for turn in 0..S::LANES.div_ceil(groups) {
-            let lane = group * S::LANES.div_ceil(groups) + turn;
-            if lane < S::LANES {
-                self.near.lines(lane, 0, cell_bytes::<F>()).for_each(prefetch::near);
-            }
-        }
+    fn group(&mut self, index: usize, scale: GroupScale<S>, word: impl Fn(usize) -> S::I) {
+        let s = self.s;
+        let group = self.first_group + index;
+        self.ahead.take_share::<S, F>(group, cell_groups::<F>());
+        let scale =
+            if has_group_scales::<F>() { s.widen_scale(scale, F::SIGNED_SCALES) } else { s.bits(self.scales.scale) };
+        let shift = self.scales.shift;
         add_group::<S, F, 1, T>(
-            self.s,
-            &mut self.total,
+            s,
+            &mut self.totals,
             &self.cells,
-            None,
-            self.first + index,
+            group,
             #[inline(always)]
-            |i, _| words[i],
+            |i, _| word(i),
             #[inline(always)]
             |_| (scale, shift),
         );
-        let s = self.s;
-        each!(t < T, {
-            self.total[t][0] = s.float_from_bits(s.pin(s.bits(self.total[t][0])));
+        each!(t < T <= 8, {
+            self.totals[t][0] = s.pin(self.totals[t][0]);
         });
-    }
-}
-
-impl<S: Simd, F: Format, const T: usize> Positioned<S> for Multiplier<'_, S, F, T> {
-    #[inline(always)]
-    fn start_at(&mut self, group: usize) {
-        self.first = group;
-    }
-}
-
-/// Streams that a window is fetched in: no more than the groups of a cell, which each ask for one. Plain AVX2
-/// multiplies weights of under 8 bits more slowly than one stream arrives, and on Zen 3 it loses up to a tenth to eight.
-const fn far_streams<S: Simd, F: Format>() -> usize {
-    match CELL_WORDS / F::WORDS {
-        _ if S::NARROW_DOT && S::LANES == 8 && F::FORM.is_integer() && cell_bytes::<F>() < 256 => 1,
-        groups @ ..8 => groups,
-        _ => 8,
-    }
-}
-
-/// A window is the fewest rows, a power of two, that hold this much, or else the tile.
-const WINDOW_BYTES: usize = 64 << 10;
-
-/// Sets these rows of `out`, for its tokens from `first_token` on. If they are fewer than `T`, the last is multiplied
-/// again. While one window of rows is multiplied, the next is fetched.
-#[inline(always)]
-pub(super) fn multiply<S: Simd, F: Format, const T: usize>(
-    s: S,
-    job: Job,
-    first_token: usize,
-    rows: std::ops::Range<usize>,
-    out: &mut [TileRow],
-) {
-    let stride = job.tile.row_bytes();
-    let streams = far_streams::<S, F>();
-    let window_rows = WINDOW_BYTES.div_ceil(stride).next_power_of_two().max(S::LANES);
-    let inputs: [_; T] = std::array::from_fn(|t| job.cells::<F>(first_token + t.min(out.len() - 1)));
-    for row in rows.clone().step_by(S::LANES) {
-        let bytes = &job.tile.bytes[row * stride..];
-        let first_row = row & !(window_rows - 1);
-        let end_row = rows.end.min(first_row + window_rows);
-        let window = job.address(end_row * stride);
-        let stream_bytes = (end_row - first_row) * stride / streams;
-        let mut sums = [s.zero(); T];
-        for (cell, at) in (0..stride).step_by(cell_bytes::<F>()).enumerate() {
-            let done = (row - first_row) * stride + S::LANES * at;
-            let far = Streams { first: window.wrapping_add(done / streams), stride: stream_bytes };
-            let next = at + cell_bytes::<F>();
-            let next = if next < stride { row * stride + next } else { (row + S::LANES) * stride };
-            let near = Streams { first: job.address(next), stride };
-            let mut cells = inputs;
-            each!(t < T, {
-                cells[t] = &inputs[t][cell * cell_stride(F::FORM)..][..cell_stride(F::FORM)];
-            });
-            let total = [[s.zero()]; T];
-            let mut sink = Multiplier::<S, F, T> { s, cells, first: 0, total, near, far, format: PhantomData };
-            unpack_cell::<S, F, _>(s, bytes, stride, at, &mut sink);
-            each!(t < T, {
-                sums[t] = add_cell::<S, F>(s, sums[t], sink.total[t][0], cells[t], job.factor::<F>(cell));
-            });
-        }
-        for (&sum, out) in sums.iter().zip(out.iter_mut()) {
-            s.store(sum, &mut out[row..]);
+        if const { S::TILE_VECTORS < 4 && T > 1 } {
+            // Groups share words. With few registers, it is quicker to load those again than to keep them.
+            compiler_fence(Ordering::SeqCst);
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{MAX_LANES, Simd, Strided, intrinsics};
 use std::arch::x86_64::*;
-use tare_quant::{Grid, Indices, Vector};
+use tare_quant::{Grid, GroupScale, Indices, Vector};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2<const VNNI: bool>(());
@@ -12,15 +12,13 @@ impl<const VNNI: bool> Avx2<VNNI> {
         let base = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
         (base && is_x86_feature_detected!("f16c") && (!VNNI || is_x86_feature_detected!("avxvnni"))).then_some(Self(()))
     }
-
-    intrinsics! {
-        fn widen_pairs(self, pairs: __m256i) -> __m256i = _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-    }
 }
 
 impl<const VNNI: bool> Vector for Avx2<VNNI> {
     type F = __m256;
     type I = __m256i;
+
+    const SIGNED_BIAS: i32 = if VNNI { 128 } else { 0 };
 
     intrinsics! {
         fn splat(self, value: f32) -> __m256 = _mm256_set1_ps(value);
@@ -42,8 +40,6 @@ impl<const VNNI: bool> Vector for Avx2<VNNI> {
             let low = self.masked(a, 0xffff);
             _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low)))
         };
-        fn signed_bytes(self, weights: __m256i) -> __m256i =
-            _mm256_xor_si256(weights, _mm256_set1_epi8(Self::SIGNED_BIAS as i8));
         fn xor(self, a: __m256i, b: __m256i) -> __m256i = _mm256_xor_si256(a, b);
         fn lookup_bytes(self, table: &[u8; 16], index: __m256i) -> __m256i =
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), index);
@@ -120,7 +116,6 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const NAME: &str = if VNNI { "avx2-vnni" } else { "avx2" };
     const LANES: usize = 8;
     const TILE_VECTORS: usize = 2;
-    const SIGNED_BIAS: i32 = if VNNI { 128 } else { 0 };
     const FAST_I16: bool = true;
     const NARROW_DOT: bool = !VNNI;
 
@@ -163,34 +158,28 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
     }
 
-    // Without VNNI, products of 4-bit weights add up in 16 bits for a whole run: 8 × 2 × 15 × 127 fits.
-    #[inline(always)]
-    fn dot_open(self, bits: u32, start: __m256i) -> __m256i {
-        if !VNNI && bits <= 4 { self.splat_i(0) } else { start }
-    }
-
-    #[inline(always)]
-    fn dot_close(self, bits: u32, run: __m256i, start: __m256i) -> __m256i {
-        if !VNNI && bits <= 4 { self.add_i(self.widen_pairs(run), start) } else { run }
-    }
-
     intrinsics! {
-        fn dot(self, bits: u32, run: __m256i, weights: __m256i, inputs: __m256i) -> __m256i = match bits {
-            _ if VNNI => _mm256_dpbusd_avx_epi32(run, weights, inputs),
-            ..=4 => _mm256_add_epi16(run, _mm256_maddubs_epi16(weights, inputs)),
-            8 => {
-                let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
-                self.add_i(run, self.widen_pairs(pairs))
-            }
-            _ => self.add_i(run, self.widen_pairs(_mm256_maddubs_epi16(weights, inputs))),
+        fn dot(self, are_signed: bool, run: __m256i, weights: __m256i, inputs: __m256i) -> __m256i = if VNNI {
+            _mm256_dpbusd_avx_epi32(run, weights, inputs)
+        } else if are_signed {
+            let flipped = _mm256_sign_epi8(inputs, weights);
+            self.add_runs(run, _mm256_maddubs_epi16(_mm256_abs_epi8(weights), flipped))
+        } else {
+            self.add_runs(run, _mm256_maddubs_epi16(weights, inputs))
+        };
+        fn add_runs(self, a: __m256i, b: __m256i) -> __m256i = if VNNI { self.add_i(a, b) } else { _mm256_add_epi16(a, b) };
+        fn halve_run(self, run: __m256i, bits: usize) -> __m256i =
+            if VNNI { self.shr_signed(run, bits) } else { _mm256_sra_epi16(run, _mm_cvtsi32_si128(bits as i32)) };
+        fn widen_scale(self, scale: GroupScale<Self>, is_signed: bool) -> __m256i = if VNNI {
+            self.scale_as_float(scale)
+        } else {
+            let firsts = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12));
+            let picks = self.add_i(firsts, self.splat_i(scale.byte as u32 * 0x0101_0101));
+            let repeated = _mm256_shuffle_epi8(scale.bytes, picks);
+            if is_signed { _mm256_srai_epi16::<8>(repeated) } else { self.masked(repeated, 0x00ff_00ff) }
         };
         fn dot_i16(self, total: __m256i, a: __m256i, b: __m256i) -> __m256i =
             if VNNI { _mm256_dpwssd_avx_epi32(total, a, b) } else { self.add_i(total, _mm256_madd_epi16(a, b)) };
-        // 2 × 2 × 63 × 127 fits in 16 bits.
-        fn dot_twice(self, _bits: u32, run: __m256i, weights: [__m256i; 2], inputs: [__m256i; 2]) -> __m256i = {
-            let (a, b) = (_mm256_maddubs_epi16(weights[0], inputs[0]), _mm256_maddubs_epi16(weights[1], inputs[1]));
-            self.add_i(run, self.widen_pairs(_mm256_add_epi16(a, b)))
-        };
         fn pin(self, value: __m256i) -> __m256i = pinned(value);
         fn splat_f16(self, value: [u8; 2]) -> __m256 = _mm256_cvtph_ps(_mm_set1_epi16(i16::from_le_bytes(value)));
         fn load(self, from: &[f32]) -> __m256 = _mm256_loadu_ps(from[..8].as_ptr());

@@ -3,7 +3,7 @@
 use super::{MAX_LANES, Simd, Strided, intrinsics};
 use std::arch::x86_64::*;
 use std::mem::transmute;
-use tare_quant::{Grid, Vector};
+use tare_quant::{Grid, GroupScale, Vector};
 
 /// Repeats a block for each listed value, so that everything derived from it is a constant.
 macro_rules! unrolled {
@@ -25,7 +25,6 @@ impl<const VNNI: bool, const BF16: bool> Avx512<VNNI, BF16> {
     }
 
     intrinsics! {
-        fn widen_pairs(self, pairs: __m512i) -> __m512i = _mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
         // Transposes the 4 × 4 words within each 128-bit quarter.
         fn transpose_quarters(self, rows: [__m512i; 4]) -> [__m512i; 4] = {
             let (a, b) = (_mm512_unpacklo_epi32(rows[0], rows[1]), _mm512_unpacklo_epi32(rows[2], rows[3]));
@@ -53,6 +52,8 @@ impl<const VNNI: bool, const BF16: bool> Vector for Avx512<VNNI, BF16> {
     type F = __m512;
     type I = __m512i;
 
+    const SIGNED_BIAS: i32 = if VNNI { 128 } else { 0 };
+
     intrinsics! {
         fn splat(self, value: f32) -> __m512 = _mm512_set1_ps(value);
         fn splat_i(self, value: u32) -> __m512i = _mm512_set1_epi32(value as i32);
@@ -70,8 +71,6 @@ impl<const VNNI: bool, const BF16: bool> Vector for Avx512<VNNI, BF16> {
         fn float_from_bits(self, a: __m512i) -> __m512 = _mm512_castsi512_ps(a);
         fn bits(self, a: __m512) -> __m512i = _mm512_castps_si512(a);
         fn low_f16(self, a: __m512i) -> __m512 = _mm512_cvtph_ps(_mm512_cvtepi32_epi16(a));
-        fn signed_bytes(self, weights: __m512i) -> __m512i =
-            _mm512_xor_si512(weights, _mm512_set1_epi8(Self::SIGNED_BIAS as i8));
         fn xor(self, a: __m512i, b: __m512i) -> __m512i = _mm512_xor_si512(a, b);
         fn lookup_bytes(self, table: &[u8; 16], index: __m512i) -> __m512i =
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), index);
@@ -107,7 +106,6 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
     };
     const LANES: usize = 16;
     const TILE_VECTORS: usize = 4;
-    const SIGNED_BIAS: i32 = if VNNI { 128 } else { 0 };
     const BF16: bool = BF16;
     const FAST_I16: bool = VNNI;
     const NARROW_DOT: bool = !VNNI;
@@ -182,26 +180,25 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
         }
     }
 
-    // Without VNNI, products of 4-bit weights add up in 16 bits for a whole run: 8 × 2 × 15 × 127 fits.
-    #[inline(always)]
-    fn dot_open(self, bits: u32, start: __m512i) -> __m512i {
-        if !VNNI && bits <= 4 { self.splat_i(0) } else { start }
-    }
-
-    #[inline(always)]
-    fn dot_close(self, bits: u32, run: __m512i, start: __m512i) -> __m512i {
-        if !VNNI && bits <= 4 { self.add_i(self.widen_pairs(run), start) } else { run }
-    }
-
     intrinsics! {
-        fn dot(self, bits: u32, run: __m512i, weights: __m512i, inputs: __m512i) -> __m512i = match bits {
-            _ if VNNI => _mm512_dpbusd_epi32(run, weights, inputs),
-            ..=4 => _mm512_add_epi16(run, _mm512_maddubs_epi16(weights, inputs)),
-            8 => {
-                let signed = _mm512_mask_sub_epi8(inputs, _mm512_movepi8_mask(weights), self.splat_i(0), inputs);
-                self.add_i(run, self.widen_pairs(_mm512_maddubs_epi16(_mm512_abs_epi8(weights), signed)))
-            }
-            _ => self.add_i(run, self.widen_pairs(_mm512_maddubs_epi16(weights, inputs))),
+        fn dot(self, are_signed: bool, run: __m512i, weights: __m512i, inputs: __m512i) -> __m512i = if VNNI {
+            _mm512_dpbusd_epi32(run, weights, inputs)
+        } else if are_signed {
+            let flipped = _mm512_mask_sub_epi8(inputs, _mm512_movepi8_mask(weights), self.splat_i(0), inputs);
+            self.add_runs(run, _mm512_maddubs_epi16(_mm512_abs_epi8(weights), flipped))
+        } else {
+            self.add_runs(run, _mm512_maddubs_epi16(weights, inputs))
+        };
+        fn add_runs(self, a: __m512i, b: __m512i) -> __m512i = if VNNI { self.add_i(a, b) } else { _mm512_add_epi16(a, b) };
+        fn halve_run(self, run: __m512i, bits: usize) -> __m512i =
+            if VNNI { self.shr_signed(run, bits) } else { _mm512_sra_epi16(run, _mm_cvtsi32_si128(bits as i32)) };
+        fn widen_scale(self, scale: GroupScale<Self>, is_signed: bool) -> __m512i = if VNNI {
+            self.scale_as_float(scale)
+        } else {
+            let firsts = _mm512_broadcast_i32x4(_mm_setr_epi8(0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12));
+            let picks = self.add_i(firsts, self.splat_i(scale.byte as u32 * 0x0101_0101));
+            let repeated = _mm512_shuffle_epi8(scale.bytes, picks);
+            if is_signed { _mm512_srai_epi16::<8>(repeated) } else { self.masked(repeated, 0x00ff_00ff) }
         };
         fn dot_bf16(self, total: __m512, a: __m512i, b: __m512i) -> __m512 = {
             assert!(BF16, "bf16 inputs need the bf16 instructions");
@@ -209,11 +206,6 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
         };
         fn dot_i16(self, total: __m512i, a: __m512i, b: __m512i) -> __m512i =
             if VNNI { fused_dot_i16(total, a, b) } else { self.add_i(total, _mm512_madd_epi16(a, b)) };
-        // 2 × 2 × 63 × 127 fits in 16 bits.
-        fn dot_twice(self, _bits: u32, run: __m512i, weights: [__m512i; 2], inputs: [__m512i; 2]) -> __m512i = {
-            let (a, b) = (_mm512_maddubs_epi16(weights[0], inputs[0]), _mm512_maddubs_epi16(weights[1], inputs[1]));
-            self.add_i(run, self.widen_pairs(_mm512_add_epi16(a, b)))
-        };
         fn pin(self, value: __m512i) -> __m512i = pinned(value);
         fn splat_f16(self, value: [u8; 2]) -> __m512 = _mm512_cvtph_ps(_mm256_set1_epi16(i16::from_le_bytes(value)));
         fn load(self, from: &[f32]) -> __m512 = _mm512_loadu_ps(from[..16].as_ptr());

@@ -2,7 +2,6 @@
 
 use super::Simd;
 use std::marker::PhantomData;
-use tare_quant::Block;
 
 /// A place in each of up to sixteen evenly spaced rows.
 #[derive(Clone, Copy)]
@@ -66,17 +65,24 @@ impl<'a, S: Simd> Lanes<'a, S> {
         }
         Strided { fourths, stride: self.stride, offset }
     }
-}
 
-impl<S: Simd> Block<S> for Lanes<'_, S> {
+    /// Some bytes of one row.
     #[inline(always)]
-    fn words4(self, offset: usize) -> [S::I; 4] {
+    pub fn bytes(self, row: usize, offset: usize, length: usize) -> &'a [u8] {
+        assert!(row < S::LANES);
+        // SAFETY: `new`, `part` and `place` checked these bytes of every row.
+        unsafe { std::slice::from_raw_parts(self.place(offset, length).row(row), length) }
+    }
+
+    /// Four little-endian words from byte `offset` on: lane `r` of vector `i` is word `i` of row `r`.
+    #[inline(always)]
+    pub fn words4(self, offset: usize) -> [S::I; 4] {
         // SAFETY: `new`, `part` and `place` checked these 16 bytes of every row.
         unsafe { self.s.transpose4(self.place(offset, 16)) }
     }
 
     #[inline(always)]
-    fn words8(self, offset: usize) -> [S::I; 8] {
+    pub fn words8(self, offset: usize) -> [S::I; 8] {
         // SAFETY: `new`, `part` and `place` checked these 32 bytes of every row.
         unsafe { self.s.transpose8(self.place(offset, 32)) }
     }

@@ -16,7 +16,7 @@ pub(crate) use scalar::Scalar;
 pub(crate) use {avx2::Avx2, avx512::Avx512};
 
 pub(crate) use lanes::{Lanes, Strided};
-use tare_quant::Vector;
+use tare_quant::{GroupScale, Vector};
 
 /// The most lanes that any instruction set has.
 pub(crate) const MAX_LANES: usize = 16;
@@ -27,15 +27,13 @@ pub(crate) trait Simd: Vector {
     const LANES: usize;
     /// Vectors side by side in a tile of accumulators: 4 with 32 registers, 2 with 16.
     const TILE_VECTORS: usize;
-    /// What [`Vector::signed_bytes`] adds to each byte.
-    const SIGNED_BIAS: i32 = 0;
     /// Whether [`Self::dot_bf16`] is one instruction.
     const BF16: bool = false;
 
     /// Whether [`Self::dot_i16`] does more multiply-adds a cycle than [`Self::mul_add`].
     const FAST_I16: bool = false;
 
-    /// Whether byte products come out in 16 bits, so that widening them is worth sharing.
+    /// Whether a *run* of [`Self::dot`] adds up in each lane's two 16-bit halves, which wrap. Otherwise it has all 32 bits.
     const NARROW_DOT: bool = false;
 
     /// The same instructions less those for bf16, so that kernels which use none need no second copy.
@@ -109,26 +107,30 @@ pub(crate) trait Simd: Vector {
     /// The nearest integer, ties to even.
     fn round(self, a: Self::F) -> Self::I;
 
-    /// Opens a run of at most eight [`Self::dot`] steps whose total is to start at `start`.
+    /// Adds to a run each lane's four products of a weight byte and a signed input byte within ±127. Weights are under 128,
+    /// or `are_signed` and have [`Vector::SIGNED_BIAS`] added.
+    fn dot(self, are_signed: bool, run: Self::I, weights: Self::I, inputs: Self::I) -> Self::I;
+
     #[inline(always)]
-    fn dot_open(self, _bits: u32, start: Self::I) -> Self::I {
-        start
+    fn add_runs(self, a: Self::I, b: Self::I) -> Self::I {
+        self.add_i(a, b)
     }
 
-    /// Adds each lane's four products of a weight byte and a signed input byte within ±127.
-    /// Weights are unsigned and under `2^bits`, or from [`Vector::signed_bytes`] when `bits` is 8.
-    fn dot(self, bits: u32, run: Self::I, weights: Self::I, inputs: Self::I) -> Self::I;
-
-    /// Two steps of [`Self::dot`], for 5- and 6-bit weights where [`Self::NARROW_DOT`] holds.
+    /// A run divided by `2^bits`, of which it is a multiple.
     #[inline(always)]
-    fn dot_twice(self, bits: u32, run: Self::I, weights: [Self::I; 2], inputs: [Self::I; 2]) -> Self::I {
-        self.dot(bits, self.dot(bits, run, weights[0], inputs[0]), weights[1], inputs[1])
+    fn halve_run(self, run: Self::I, bits: usize) -> Self::I {
+        self.shr_signed(run, bits)
     }
 
-    /// The total of a run opened at `start`.
+    /// A group's scale, in the form that multiplies a run: in both halves of a lane if that is narrow, and else as a float.
     #[inline(always)]
-    fn dot_close(self, _bits: u32, run: Self::I, _start: Self::I) -> Self::I {
-        run
+    fn widen_scale(self, scale: GroupScale<Self>, _is_signed: bool) -> Self::I {
+        self.scale_as_float(scale)
+    }
+
+    #[inline(always)]
+    fn scale_as_float(self, scale: GroupScale<Self>) -> Self::I {
+        self.bits(self.to_float(self.shr_signed(self.shl(scale.bytes, 24 - 8 * scale.byte), 24)))
     }
 
     /// Adds each lane's two products of signed 16-bit halves.

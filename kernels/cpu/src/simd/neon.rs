@@ -104,14 +104,18 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     }
 
     intrinsics! {
-        // Unsigned weights are under 128, so every width is a signed product.
-        fn dot(self, _bits: u32, run: int32x4_t, weights: int32x4_t, inputs: int32x4_t) -> int32x4_t = {
+        // Unsigned weights are under 128, so each is a signed product.
+        fn dot(self, _are_signed: bool, run: int32x4_t, weights: int32x4_t, inputs: int32x4_t) -> int32x4_t = {
             let (a, b) = (vreinterpretq_s8_s32(weights), vreinterpretq_s8_s32(inputs));
             if DOT {
                 signed_dot(run, a, b)
             } else {
                 vpadalq_s16(run, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)))
             }
+        };
+        fn dot_i16(self, total: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t = {
+            let (a, b) = (vreinterpretq_s16_s32(a), vreinterpretq_s16_s32(b));
+            vaddq_s32(total, vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)))
         };
         fn splat_f16(self, value: [u8; 2]) -> float32x4_t = self.widen_f16(vdup_n_u16(u16::from_le_bytes(value)));
         fn load(self, from: &[f32]) -> float32x4_t = vld1q_f32(from[..4].as_ptr());

@@ -1,4 +1,4 @@
-//! One lane in plain Rust: the meaning of each vector operation, and the path for ragged edges.
+//! One lane in plain Rust: the meaning of each vector operation.
 
 use super::{MAX_LANES, Simd, Strided};
 use half::f16;
@@ -60,10 +60,10 @@ impl Simd for Scalar {
     }
 
     #[inline(always)]
-    fn dot(self, bits: u32, run: u32, weights: u32, inputs: u32) -> u32 {
+    fn dot(self, are_signed: bool, run: u32, weights: u32, inputs: u32) -> u32 {
         let mut total = run as i32;
         for (weight, input) in weights.to_le_bytes().into_iter().zip(inputs.to_le_bytes()) {
-            let weight = if bits == 8 { i32::from(weight as i8) } else { i32::from(weight) };
+            let weight = if are_signed { i32::from(weight as i8) } else { i32::from(weight) };
             total += weight * i32::from(input as i8);
         }
         total as u32

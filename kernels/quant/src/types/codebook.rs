@@ -2,7 +2,7 @@
 //!
 //! The grids are ggml's; `fixtures/make_blocks.py` reads them off the `gguf` package's decoder.
 
-use crate::{Grid, Indices, Vector};
+use crate::{Block, Grid, GroupScale, Indices, Vector};
 
 /// Levels as the bytes that stand for them, counted from `zero`.
 pub(super) const fn bytes(levels: [i8; 16], zero: i32) -> [u8; 16] {
@@ -48,6 +48,12 @@ pub(super) fn decode_entry(codes: u64, signs: usize, levels: &[i8; 16], scale: f
 #[inline(always)]
 pub(super) fn for_each_32<T>(indices: impl Fn(usize) -> T) -> [T; 8] {
     [indices(0), indices(1), indices(2), indices(3), indices(4), indices(5), indices(6), indices(7)]
+}
+
+/// Byte `at` of those from `offset` on, at the bottom of each lane. The lane's upper bits are left over.
+#[inline(always)]
+pub(super) fn byte_at<S: Vector>(s: S, block: impl Block<S>, offset: usize, at: usize) -> S::I {
+    s.shr(block.word(offset + at / 4 * 4), at % 4 * 8)
 }
 
 /// Indices 0 and 2, then 1 and 3.
@@ -98,8 +104,8 @@ pub(super) fn packed_signs<S: Vector>(s: S, word: S::I) -> S::I {
     with_parity(s, sevens)
 }
 
-/// `scale × (2 × small + 1)`.
+/// `2 × small + 1`.
 #[inline(always)]
-pub(super) fn odd_multiple<S: Vector>(s: S, scale: S::F, small: S::I) -> S::F {
-    s.mul(scale, s.to_float(s.or(s.shl(small, 1), s.splat_i(1))))
+pub(super) fn odd_scale<S: Vector>(s: S, small: S::I) -> GroupScale<S> {
+    GroupScale { bytes: s.or(s.shl(small, 1), s.splat_i(1)), byte: 0 }
 }

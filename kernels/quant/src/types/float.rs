@@ -1,6 +1,6 @@
 //! Plain little-endian floats, sixteen words to a group.
 
-use crate::{Block, Encode, Form, Format, Sink, Vector};
+use crate::{Block, Encode, Form, Format, Sink, Unpacking, Vector};
 use half::{bf16, f16};
 
 /// The f16 in the first two bytes.
@@ -34,6 +34,7 @@ pub type Bf16Pairs = Direct<true>;
 
 impl<const PAIRS: bool> Format for Direct<PAIRS> {
     const FORM: Form = if PAIRS { Form::Bf16 } else { Form::F32 };
+    const UNPACKING: Unpacking = Unpacking::Light;
     const BYTES: usize = 64;
     const GROUPS: usize = 1;
     const WORDS: usize = 16;
@@ -46,12 +47,7 @@ impl<const PAIRS: bool> Format for Direct<PAIRS> {
 
     #[inline(always)]
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
-        let (front, back) = (block.words8(0), block.words8(32));
-        let mut words = [front[0]; 16];
-        for i in 0..8 {
-            (words[i], words[i + 8]) = (front[i], back[i]);
-        }
-        sink.group(0, &words, s.zero(), s.zero());
+        sink.only_group(s, inlined!(|i| block.word(4 * i)));
     }
 }
 
@@ -75,12 +71,10 @@ impl<const BRAIN: bool> Format for Widened<BRAIN> {
 
     #[inline(always)]
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
-        let pairs = block.words8(0);
-        let mut words = [pairs[0]; 16];
-        for i in 0..8 {
-            let [low, high] = if BRAIN { s.bf16_pair(pairs[i]) } else { s.f16_pair(pairs[i]) };
-            (words[2 * i], words[2 * i + 1]) = (s.bits(low), s.bits(high));
-        }
-        sink.group(0, &words, s.zero(), s.zero());
+        let word = inlined!(|i| {
+            let both = block.word(i / 2 * 4);
+            s.bits(if BRAIN { s.bf16_pair(both) } else { s.f16_pair(both) }[i % 2])
+        });
+        sink.only_group(s, word);
     }
 }

@@ -1,7 +1,7 @@
 //! Qwen's FP8: a byte a value, and in a tensor of its own a scale for each square of 128 × 128.
 
 use super::float::half;
-use crate::{Block, BlockType, Form, Format, Sink, Vector};
+use crate::{Block, BlockType, Form, Format, Sink, Unpacking, Vector};
 use half::bf16;
 
 /// A sign, four bits of exponent with a bias of 7, and three of fraction. All ones is NaN; there is no infinity.
@@ -9,6 +9,7 @@ pub struct E4M3;
 
 impl Format for E4M3 {
     const FORM: Form = Form::F32;
+    const UNPACKING: Unpacking = Unpacking::Heavy;
     const BYTES: usize = 16;
     const GROUPS: usize = 1;
     const WORDS: usize = 16;
@@ -28,19 +29,15 @@ impl Format for E4M3 {
     /// Under a sign and one more bit of exponent, set only for NaN, the other seven bits are an f16 of 1/256 the value.
     #[inline(always)]
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
-        let packed = block.words4(0);
-        let mut words = [packed[0]; 16];
-        for i in 0..4 {
-            let nans = s.field(s.add_i(s.masked(packed[i], 0x7f7f_7f7f), s.splat_i(0x0101_0101)), 7, 1, 6);
-            let tops = s.or(s.masked(packed[i], 0x8080_8080), nans);
-            let even = s.or(s.masked(s.shl(packed[i], 7), 0x3f80_3f80), s.masked(s.shl(tops, 8), 0xc000_c000));
-            let odd = s.or(s.masked(s.shr(packed[i], 1), 0x3f80_3f80), s.masked(tops, 0xc000_c000));
-            let pairs = [s.f16_pair(even), s.f16_pair(odd)];
-            for k in 0..4 {
-                words[4 * i + k] = s.bits(s.mul(pairs[k % 2][k / 2], s.splat(256.0)));
-            }
-        }
-        sink.group(0, &words, s.zero(), s.zero());
+        let word = inlined!(|i| {
+            let four = block.word(i / 4 * 4);
+            let nans = s.field(s.add_i(s.masked(four, 0x7f7f_7f7f), s.splat_i(0x0101_0101)), 7, 1, 6);
+            let tops = s.or(s.masked(four, 0x8080_8080), nans);
+            let even = s.or(s.masked(s.shl(four, 7), 0x3f80_3f80), s.masked(s.shl(tops, 8), 0xc000_c000));
+            let odd = s.or(s.masked(s.shr(four, 1), 0x3f80_3f80), s.masked(tops, 0xc000_c000));
+            s.bits(s.mul(s.f16_pair([even, odd][i % 2])[i / 2 % 2], s.splat(256.0)))
+        });
+        sink.only_group(s, word);
     }
 }
 

@@ -3,11 +3,11 @@
 
 use super::codebook::*;
 use super::float::half;
-use crate::{Block, Form, Format, Grid, Sink, Vector};
+use crate::{Block, Form, Format, Grid, Scales, Sink, Unpacking, Vector};
 
 static GRID: Grid<2048> = Grid::new(include_bytes!("grids/iq1.u16"), 8);
 const EIGHTHS: [i8; 16] = [-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0];
-const ZERO: i32 = 16;
+const ZERO: i32 = 32;
 
 fn decode_run(scale: f32, index: usize, down: usize, small: usize, values: &mut [f32]) {
     decode_entry(GRID.codes[index], 255 * down, &EIGHTHS, scale * (1 + 2 * small) as f32 / 8.0, values);
@@ -30,11 +30,12 @@ pub struct Iq1S;
 
 impl Format for Iq1S {
     const FORM: Form = Form::Int8By256;
+    const UNPACKING: Unpacking = Unpacking::Heavy;
     const BYTES: usize = 50;
     const GROUPS: usize = 8;
     const WORDS: usize = 8;
-    const BITS: u32 = 5;
     const ZERO: i32 = ZERO;
+    const LARGEST: i32 = 9;
 
     fn decode(block: &[u8], values: &mut [f32]) {
         for (run, values) in values.chunks_exact_mut(8).enumerate() {
@@ -45,17 +46,17 @@ impl Format for Iq1S {
     }
 
     #[inline(always)]
+    fn scales<S: Vector>(s: S, block: impl Block<S>) -> Scales<S> {
+        Scales::only(s, s.mul(block.odd_f16(0), s.splat(0.125)))
+    }
+
+    #[inline(always)]
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
-        let scale = s.mul(s.low_f16(block.words4(0)[0]), s.splat(0.125));
-        let (lows, rest) = (block.words8(2), block.words4(34));
-        let indices = for_each_32(
-            #[inline(always)]
-            |at| four_indices::<S, 2048>(s, lows[at], s.shr(rest[at / 2], at % 2 * 16), 3),
-        );
+        let rest = inlined!(|group| s.shr(block.word(34 + group / 2 * 4), group % 2 * 16));
+        let indices = for_each_32(inlined!(|at| four_indices::<S, 2048>(s, block.word(2 + 4 * at), rest(at), 3)));
         for group in 0..8 {
-            let rest = s.shr(rest[group / 2], group % 2 * 16);
-            let words = four_runs(s, &indices[group], rest, [15; 4]);
-            sink.group(group, &words, odd_multiple(s, scale, s.number(rest, 12, 3)), s.zero());
+            let words = four_runs(s, &indices[group], rest(group), [15; 4]);
+            sink.group(group, odd_scale(s, s.number(rest(group), 12, 3)), inlined!(|i| words[i]));
         }
     }
 }
@@ -66,11 +67,12 @@ pub struct Iq1M;
 
 impl Format for Iq1M {
     const FORM: Form = Form::Int8By256;
+    const UNPACKING: Unpacking = Unpacking::Heavy;
     const BYTES: usize = 56;
     const GROUPS: usize = 16;
     const WORDS: usize = 4;
-    const BITS: u32 = 5;
     const ZERO: i32 = ZERO;
+    const LARGEST: i32 = 9;
 
     fn decode(block: &[u8], values: &mut [f32]) {
         let scale = half(&[block[49] >> 4 | block[51] & 0xf0, block[53] >> 4 | block[55] & 0xf0]);
@@ -82,20 +84,22 @@ impl Format for Iq1M {
     }
 
     #[inline(always)]
+    fn scales<S: Vector>(s: S, block: impl Block<S>) -> Scales<S> {
+        let [front, back] = [block.word(48), block.word(52)];
+        let low = s.or(s.number(front, 12, 4), s.masked(s.shr(front, 24), 0xf0));
+        let high = s.or(s.masked(s.shr(back, 4), 0x0f00), s.masked(s.shr(back, 16), 0xf000));
+        Scales::only(s, s.mul(s.low_f16(s.or(low, high)), s.splat(0.125)))
+    }
+
+    #[inline(always)]
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
-        let (lows, tops, [_, _, a, b]) = (block.words8(0), block.words4(32), block.words4(40));
-        let low = s.or(s.number(a, 12, 4), s.masked(s.shr(a, 24), 0xf0));
-        let high = s.or(s.masked(s.shr(b, 4), 0x0f00), s.masked(s.shr(b, 16), 0xf000));
-        let scale = s.mul(s.low_f16(s.or(low, high)), s.splat(0.125));
-        let indices = for_each_32(
-            #[inline(always)]
-            |at| four_indices::<S, 2048>(s, lows[at], s.shr(tops[at / 2], at % 2 * 16), 4),
-        );
+        let tops = inlined!(|at| s.shr(block.word(32 + at / 2 * 4), at % 2 * 16));
+        let indices = for_each_32(inlined!(|at| four_indices::<S, 2048>(s, block.word(4 * at), tops(at), 4)));
         for at in 0..8 {
-            let words = four_runs(s, &indices[at], s.shr(tops[at / 2], at % 2 * 16), [3, 7, 11, 15]);
-            let smalls = s.shr([a, b][at / 4], at / 2 % 2 * 16 + at % 2 * 6);
-            sink.group(2 * at, &words[..4], odd_multiple(s, scale, s.number(smalls, 0, 3)), s.zero());
-            sink.group(2 * at + 1, &words[4..], odd_multiple(s, scale, s.number(smalls, 3, 3)), s.zero());
+            let words = four_runs(s, &indices[at], tops(at), [3, 7, 11, 15]);
+            let smalls = s.shr(block.word(48 + at / 4 * 4), at / 2 % 2 * 16 + at % 2 * 6);
+            sink.group(2 * at, odd_scale(s, s.number(smalls, 0, 3)), inlined!(|i| words[i]));
+            sink.group(2 * at + 1, odd_scale(s, s.number(smalls, 3, 3)), inlined!(|i| words[4 + i]));
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::codebook::*;
 use super::float::half;
-use crate::{Block, Form, Format, Grid, Indices, Sink, Vector};
+use crate::{Block, Form, Format, Grid, Indices, Scales, Sink, Unpacking, Vector};
 
 static XXS: Grid<256> = Grid::new(include_bytes!("grids/iq2_xxs.u16"), 8);
 static XS: Grid<512> = Grid::new(include_bytes!("grids/iq2_xs.u16"), 8);
@@ -16,15 +16,15 @@ fn decode_run(block: &[u8], entry: u64, signs: usize, small: usize, values: &mut
 }
 
 #[inline(always)]
-fn eighth_of_scale<S: Vector>(s: S, block: impl Block<S>) -> S::F {
-    s.mul(s.low_f16(block.words4(0)[0]), s.splat(0.125))
+fn eighth_of_scale<S: Vector>(s: S, block: impl Block<S>) -> Scales<S> {
+    Scales::only(s, s.mul(block.odd_f16(0), s.splat(0.125)))
 }
 
 /// Gives the sink the 32 values from `32 × at` on, as two groups whose scales are the low nibbles of `smalls`.
 #[inline(always)]
-fn two_groups<S: Vector>(s: S, sink: &mut impl Sink<S>, at: usize, words: &[S::I; 8], scale: S::F, smalls: S::I) {
-    sink.group(2 * at, &words[..4], odd_multiple(s, scale, s.number(smalls, 0, 4)), s.zero());
-    sink.group(2 * at + 1, &words[4..], odd_multiple(s, scale, s.number(smalls, 4, 4)), s.zero());
+fn two_groups<S: Vector>(s: S, sink: &mut impl Sink<S>, at: usize, words: &[S::I; 8], smalls: S::I) {
+    sink.group(2 * at, odd_scale(s, s.number(smalls, 0, 4)), inlined!(|i| words[i]));
+    sink.group(2 * at + 1, odd_scale(s, s.number(smalls, 4, 4)), inlined!(|i| words[4 + i]));
 }
 
 /// `scale: f16`, then for each 32 values `indices: [u8; 4]` and a word of four times seven signs under their scale.
@@ -32,11 +32,12 @@ pub struct Iq2Xxs;
 
 impl Format for Iq2Xxs {
     const FORM: Form = Form::Int8By256;
+    const UNPACKING: Unpacking = Unpacking::Heavy;
     const BYTES: usize = 66;
     const GROUPS: usize = 8;
     const WORDS: usize = 8;
-    const BITS: u32 = 7;
     const ZERO: i32 = ZERO;
+    const LARGEST: i32 = 43;
 
     fn decode(block: &[u8], values: &mut [f32]) {
         for (run, values) in values.chunks_exact_mut(8).enumerate() {
@@ -47,17 +48,17 @@ impl Format for Iq2Xxs {
     }
 
     #[inline(always)]
+    fn scales<S: Vector>(s: S, block: impl Block<S>) -> Scales<S> {
+        eighth_of_scale(s, block)
+    }
+
+    #[inline(always)]
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
-        let (scale, packed) = (eighth_of_scale(s, block), [block.words8(2), block.words8(34)]);
-        let packed: [[S::I; 2]; 8] = bytemuck::cast(packed);
-        let indices = for_each_32(
-            #[inline(always)]
-            |at| four_indices::<S, 256>(s, packed[at][0], s.splat_i(0), 0),
-        );
-        for (group, &[_, rest]) in packed.iter().enumerate() {
-            let codes = four_eights(s, &XXS, &indices[group]);
-            let words = with_signs(s, codes, packed_signs(s, rest), &LEVEL_BYTES);
-            sink.group(group, &words, odd_multiple(s, scale, s.shr(rest, 28)), s.zero());
+        let indices = for_each_32(inlined!(|at| four_indices::<S, 256>(s, block.word(2 + 8 * at), s.splat_i(0), 0)));
+        for group in 0..8 {
+            let rest = block.word(6 + 8 * group);
+            let words = with_signs(s, four_eights(s, &XXS, &indices[group]), packed_signs(s, rest), &LEVEL_BYTES);
+            sink.group(group, odd_scale(s, s.shr(rest, 28)), inlined!(|i| words[i]));
         }
     }
 }
@@ -67,11 +68,12 @@ pub struct Iq2Xs;
 
 impl Format for Iq2Xs {
     const FORM: Form = Form::Int8By256;
+    const UNPACKING: Unpacking = Unpacking::Heavy;
     const BYTES: usize = 74;
     const GROUPS: usize = 16;
     const WORDS: usize = 4;
-    const BITS: u32 = 7;
     const ZERO: i32 = ZERO;
+    const LARGEST: i32 = 43;
 
     fn decode(block: &[u8], values: &mut [f32]) {
         for (run, values) in values.chunks_exact_mut(8).enumerate() {
@@ -81,21 +83,22 @@ impl Format for Iq2Xs {
     }
 
     #[inline(always)]
+    fn scales<S: Vector>(s: S, block: impl Block<S>) -> Scales<S> {
+        eighth_of_scale(s, block)
+    }
+
+    #[inline(always)]
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
-        let (scale, packed) = (eighth_of_scale(s, block), [block.words8(2), block.words8(34)]);
-        let tail = block.words4(58);
-        let packed: [[S::I; 2]; 8] = bytemuck::cast(packed);
-        let indices = for_each_32(
-            #[inline(always)]
-            |at| [Indices::new(s, packed[at][0]), Indices::new(s, packed[at][1])],
-        );
-        for (at, &[a, b]) in packed.iter().enumerate() {
+        let runs = inlined!(|at| [block.word(2 + 8 * at), block.word(6 + 8 * at)]);
+        let indices = for_each_32(inlined!(|at| [Indices::new(s, runs(at)[0]), Indices::new(s, runs(at)[1])]));
+        for at in 0..8 {
+            let [a, b] = runs(at);
             let [front, back] = &indices[at];
             let codes = bytemuck::cast([s.codes_of_eights(&XS, front), s.codes_of_eights(&XS, back)]);
             let low = s.or(s.number(a, 9, 7), s.masked(s.shr(a, 17), 0x7f00));
             let high = s.or(s.masked(s.shl(b, 7), 0x007f_0000), s.masked(s.shr(b, 1), 0x7f00_0000));
             let words = with_signs(s, codes, with_parity(s, s.or(low, high)), &LEVEL_BYTES);
-            two_groups(s, sink, at, &words, scale, s.shr(tail[2 + at / 4], at % 4 * 8));
+            two_groups(s, sink, at, &words, byte_at(s, block, 66, at));
         }
     }
 }
@@ -106,11 +109,12 @@ pub struct Iq2S;
 
 impl Format for Iq2S {
     const FORM: Form = Form::Int8By256;
+    const UNPACKING: Unpacking = Unpacking::Heavy;
     const BYTES: usize = 82;
     const GROUPS: usize = 16;
     const WORDS: usize = 4;
-    const BITS: u32 = 7;
     const ZERO: i32 = ZERO;
+    const LARGEST: i32 = 43;
 
     fn decode(block: &[u8], values: &mut [f32]) {
         for (run, values) in values.chunks_exact_mut(8).enumerate() {
@@ -120,17 +124,21 @@ impl Format for Iq2S {
     }
 
     #[inline(always)]
+    fn scales<S: Vector>(s: S, block: impl Block<S>) -> Scales<S> {
+        eighth_of_scale(s, block)
+    }
+
+    #[inline(always)]
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
-        let (lows, signs, tail) = (block.words8(2), block.words8(34), block.words4(66));
-        let scale = eighth_of_scale(s, block);
-        let indices = for_each_32(
-            #[inline(always)]
-            |at| four_indices::<S, 1024>(s, lows[at], s.shr(tail[at / 4], at % 4 * 8), 2),
-        );
+        let indices = for_each_32(inlined!(|at| four_indices::<S, 1024>(
+            s,
+            block.word(2 + 4 * at),
+            byte_at(s, block, 66, at),
+            2
+        )));
         for at in 0..8 {
-            let codes = four_eights(s, &SMALL, &indices[at]);
-            let words = with_signs(s, codes, signs[at], &LEVEL_BYTES);
-            two_groups(s, sink, at, &words, scale, s.shr(tail[2 + at / 4], at % 4 * 8));
+            let words = with_signs(s, four_eights(s, &SMALL, &indices[at]), block.word(34 + 4 * at), &LEVEL_BYTES);
+            two_groups(s, sink, at, &words, byte_at(s, block, 74, at));
         }
     }
 }

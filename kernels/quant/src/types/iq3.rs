@@ -2,12 +2,18 @@
 
 use super::codebook::*;
 use super::float::half;
-use crate::{Block, Form, Format, Grid, Sink, Vector};
+use crate::{Block, Form, Format, Grid, Scales, Sink, Unpacking, Vector};
 
 static XXS: Grid<256> = Grid::new(include_bytes!("grids/iq3_xxs.u16"), 4);
 static SMALL: Grid<512> = Grid::new(include_bytes!("grids/iq3_s.u16"), 4);
 const XXS_LEVELS: [i8; 16] = mirrored(&[4, 12, 20, 28, 36, 44, 52, 62]);
 const SMALL_LEVELS: [i8; 16] = mirrored(&[1, 3, 5, 7, 9, 11, 13, 15]);
+
+/// The low bytes of the eight indices of the 32 values from `32 × at` on.
+#[inline(always)]
+fn lows<S: Vector>(block: impl Block<S>, at: usize) -> [S::I; 2] {
+    [block.word(2 + 8 * at), block.word(6 + 8 * at)]
+}
 
 /// [`four_indices`] for each of two words.
 #[inline(always)]
@@ -33,11 +39,12 @@ pub struct Iq3Xxs;
 
 impl Format for Iq3Xxs {
     const FORM: Form = Form::Int8By256;
+    const UNPACKING: Unpacking = Unpacking::Heavy;
     const BYTES: usize = 98;
     const GROUPS: usize = 8;
     const WORDS: usize = 8;
-    const BITS: u32 = 7;
     const ZERO: i32 = 64;
+    const LARGEST: i32 = 62;
 
     fn decode(block: &[u8], values: &mut [f32]) {
         for (run, values) in values.chunks_exact_mut(4).enumerate() {
@@ -49,18 +56,18 @@ impl Format for Iq3Xxs {
     }
 
     #[inline(always)]
+    fn scales<S: Vector>(s: S, block: impl Block<S>) -> Scales<S> {
+        Scales::only(s, s.mul(block.odd_f16(0), s.splat(0.25)))
+    }
+
+    #[inline(always)]
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
-        let scale = s.mul(s.low_f16(block.words4(0)[0]), s.splat(0.25));
-        let lows: [[S::I; 2]; 8] = bytemuck::cast([block.words8(2), block.words8(34)]);
-        let rest = block.words8(66);
-        let indices = for_each_32(
-            #[inline(always)]
-            |at| eight_indices::<S, 256>(s, lows[at], s.splat_i(0), 0),
-        );
+        let indices = for_each_32(inlined!(|at| eight_indices::<S, 256>(s, lows(block, at), s.splat_i(0), 0)));
         for group in 0..8 {
-            let (codes, signs) = (codes(s, &XXS, &indices[group]), packed_signs(s, rest[group]));
-            let words = with_signs(s, codes, signs, &const { bytes(XXS_LEVELS, Self::ZERO) });
-            sink.group(group, &words, odd_multiple(s, scale, s.shr(rest[group], 28)), s.zero());
+            let rest = block.word(66 + 4 * group);
+            let codes = codes(s, &XXS, &indices[group]);
+            let words = with_signs(s, codes, packed_signs(s, rest), &const { bytes(XXS_LEVELS, Self::ZERO) });
+            sink.group(group, odd_scale(s, s.shr(rest, 28)), inlined!(|i| words[i]));
         }
     }
 }
@@ -71,11 +78,12 @@ pub struct Iq3S;
 
 impl Format for Iq3S {
     const FORM: Form = Form::Int8By256;
+    const UNPACKING: Unpacking = Unpacking::Heavy;
     const BYTES: usize = 110;
     const GROUPS: usize = 8;
     const WORDS: usize = 8;
-    const BITS: u32 = 5;
-    const ZERO: i32 = 16;
+    const ZERO: i32 = 32;
+    const LARGEST: i32 = 15;
 
     fn decode(block: &[u8], values: &mut [f32]) {
         for (run, values) in values.chunks_exact_mut(4).enumerate() {
@@ -86,18 +94,18 @@ impl Format for Iq3S {
     }
 
     #[inline(always)]
+    fn scales<S: Vector>(s: S, block: impl Block<S>) -> Scales<S> {
+        Scales::only(s, block.odd_f16(0))
+    }
+
+    #[inline(always)]
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
-        let (scale, smalls) = (s.low_f16(block.words4(0)[0]), block.words4(94)[3]);
-        let lows: [[S::I; 2]; 8] = bytemuck::cast([block.words8(2), block.words8(34)]);
-        let (tops, signs) = (block.words4(66), block.words8(74));
-        let indices = for_each_32(
-            #[inline(always)]
-            |at| eight_indices::<S, 512>(s, lows[at], s.shr(tops[at / 4], at % 4 * 8), 1),
-        );
+        let indices =
+            for_each_32(inlined!(|at| eight_indices::<S, 512>(s, lows(block, at), byte_at(s, block, 66, at), 1)));
         for group in 0..8 {
             let codes = codes(s, &SMALL, &indices[group]);
-            let words = with_signs(s, codes, signs[group], &const { bytes(SMALL_LEVELS, Self::ZERO) });
-            sink.group(group, &words, odd_multiple(s, scale, s.number(smalls, 4 * group, 4)), s.zero());
+            let words = with_signs(s, codes, block.word(74 + 4 * group), &const { bytes(SMALL_LEVELS, Self::ZERO) });
+            sink.group(group, odd_scale(s, s.number(block.word(106), 4 * group, 4)), inlined!(|i| words[i]));
         }
     }
 }

@@ -2,9 +2,10 @@
 
 use super::codebook::bytes;
 use super::float::half;
+use super::low_k_blocks::less_32;
 use super::small_blocks::{nibble, nibbles};
 use crate::rounding::peak;
-use crate::{Block, Encode, Form, Format, Sink, Vector};
+use crate::{Block, Encode, Form, Format, GroupScale, Scales, Sink, Vector};
 
 const LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 /// Twice the values of a 4-bit float.
@@ -17,12 +18,8 @@ fn decode_group(packed: &[u8], levels: &[i8; 16], scale: f32, values: &mut [f32]
 }
 
 #[inline(always)]
-fn signed_levels<S: Vector>(s: S, block: impl Block<S>, offset: usize) -> [S::I; 8] {
-    let mut words = nibbles(s, block, offset);
-    for i in 0..8 {
-        words[i] = s.signed_bytes(s.lookup_bytes(&const { bytes(LEVELS, 0) }, words[i]));
-    }
-    words
+fn signed_levels<S: Vector>(s: S, block: impl Block<S>, offset: usize, i: usize) -> S::I {
+    s.lookup_bytes(&const { bytes(LEVELS, S::SIGNED_BIAS) }, nibbles(s, block, offset, i))
 }
 
 /// `scale: f16`, `nibbles: [u8; 16]`; a value is `scale × level`.
@@ -33,15 +30,21 @@ impl Format for Iq4Nl {
     const BYTES: usize = 18;
     const GROUPS: usize = 1;
     const WORDS: usize = 8;
-    const BITS: u32 = 8;
+    const LARGEST: i32 = 127;
+    const SIGNED: bool = true;
 
     fn decode(block: &[u8], values: &mut [f32]) {
         decode_group(&block[2..], &LEVELS, half(block), values);
     }
 
     #[inline(always)]
+    fn scales<S: Vector>(s: S, block: impl Block<S>) -> Scales<S> {
+        Scales::only(s, block.odd_f16(0))
+    }
+
+    #[inline(always)]
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
-        sink.group(0, &signed_levels(s, block, 2), s.low_f16(block.words4(0)[0]), s.zero());
+        sink.only_group(s, inlined!(|i| signed_levels(s, block, 2, i)));
     }
 }
 
@@ -54,7 +57,9 @@ impl Format for Iq4Xs {
     const BYTES: usize = 136;
     const GROUPS: usize = 8;
     const WORDS: usize = 8;
-    const BITS: u32 = 8;
+    const LARGEST: i32 = 127;
+    const SIGNED: bool = true;
+    const SIGNED_SCALES: bool = true;
 
     fn decode(block: &[u8], values: &mut [f32]) {
         for (g, values) in values.chunks_exact_mut(32).enumerate() {
@@ -64,13 +69,21 @@ impl Format for Iq4Xs {
     }
 
     #[inline(always)]
+    fn scales<S: Vector>(s: S, block: impl Block<S>) -> Scales<S> {
+        Scales::only(s, s.low_f16(block.word(0)))
+    }
+
+    #[inline(always)]
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
-        let head = block.words4(0);
-        let scale = s.low_f16(head[0]);
+        // The scales of the even groups, and those of the odd ones.
+        let tops = s.shr(block.word(0), 16);
+        let tops = s.masked(s.or(tops, s.shl(tops, 8)), 0x00ff_00ff);
+        let tops = s.or(tops, s.shl(tops, 4));
+        let even = less_32(s, s.or(s.field(block.word(4), 0, 4, 0), s.field(tops, 0, 2, 4)));
+        let odd = less_32(s, s.or(s.field(block.word(4), 4, 4, 0), s.field(tops, 2, 2, 4)));
         unrolled!(group in [0, 1, 2, 3, 4, 5, 6, 7] {
-            let small = s.or(s.number(head[1], 4 * group, 4), s.masked(s.shr(head[0], 12 + 2 * group), 0x30));
-            let scale = s.mul(scale, s.sub(s.to_float(small), s.splat(32.0)));
-            sink.group(group, &signed_levels(s, block, 8 + 16 * group), scale, s.zero());
+            let scale = GroupScale { bytes: [even, odd][group % 2], byte: group / 2 };
+            sink.group(group, scale, inlined!(|i| signed_levels(s, block, 8 + 16 * group, i)));
         });
     }
 }
@@ -103,8 +116,8 @@ impl Format for Mxfp4 {
     const BYTES: usize = 17;
     const GROUPS: usize = 1;
     const WORDS: usize = 8;
-    const BITS: u32 = 5;
     const ZERO: i32 = 16;
+    const LARGEST: i32 = 12;
     const ENCODE: Option<Encode> = Some(Self::encode);
 
     fn decode(block: &[u8], values: &mut [f32]) {
@@ -113,12 +126,14 @@ impl Format for Mxfp4 {
 
     /// An exponent of 0, which is 2⁻¹²⁷, counts as zero.
     #[inline(always)]
+    fn scales<S: Vector>(s: S, block: impl Block<S>) -> Scales<S> {
+        let power = s.float_from_bits(s.masked(s.shl(block.odd_byte(0), 23), 0x7f80_0000));
+        Scales::only(s, s.mul(power, s.splat(0.5)))
+    }
+
+    #[inline(always)]
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
-        let mut words = nibbles(s, block, 1);
-        for i in 0..8 {
-            words[i] = s.lookup_bytes(&const { bytes(DOUBLED_FP4, Self::ZERO) }, words[i]);
-        }
-        let power = s.float_from_bits(s.masked(s.shl(block.words4(0)[0], 23), 0x7f80_0000));
-        sink.group(0, &words, s.mul(power, s.splat(0.5)), s.zero());
+        let levels = &const { bytes(DOUBLED_FP4, Self::ZERO) };
+        sink.only_group(s, inlined!(|i| s.lookup_bytes(levels, nibbles(s, block, 1, i))));
     }
 }

@@ -2,7 +2,7 @@
 
 use super::float::{half, put_half};
 use crate::rounding::{Group, Ladder, near, peak};
-use crate::{Block, Encode, Form, Format, Sink, Vector};
+use crate::{Block, Encode, Form, Format, GroupScale, Scales, Sink, Unpacking, Vector};
 use std::array::from_fn;
 
 /// `scale: f16`, `minimum: f16`, `packed: [u8; 12]`, `fifth bits: [u8; 32]` with `FIFTH`, `nibbles: [u8; 128]`.
@@ -23,6 +23,13 @@ fn scale_and_minimum(packed: &[u8], group: usize) -> (f32, f32) {
         (packed[group + 4] & 15 | packed[group - 4] >> 6 << 4, packed[group + 4] >> 4 | packed[group] >> 6 << 4)
     };
     (scale.into(), minimum.into())
+}
+
+/// The same six bits for all eight groups, a byte each: of the scales if `side` is 0, and of the minimums if it is 1.
+#[inline(always)]
+fn six_bits<S: Vector>(s: S, block: impl Block<S>, side: usize) -> [S::I; 2] {
+    let own = block.word(4 + 4 * side);
+    [s.field(own, 0, 6, 0), s.or(s.field(block.word(12), 4 * side, 4, 0), s.field(own, 6, 2, 4))]
 }
 
 fn put_scale_and_minimum(packed: &mut [u8], group: usize, scale: u8, minimum: u8) {
@@ -63,10 +70,11 @@ impl<const FIFTH: bool> WithMinimums<FIFTH> {
 
 impl<const FIFTH: bool> Format for WithMinimums<FIFTH> {
     const FORM: Form = Form::Int8By256;
+    const UNPACKING: Unpacking = Unpacking::Light;
     const BYTES: usize = Self::NIBBLES + 128;
     const GROUPS: usize = 8;
     const WORDS: usize = 8;
-    const BITS: u32 = if FIFTH { 5 } else { 4 };
+    const LARGEST: i32 = if FIFTH { 31 } else { 15 };
     const SHIFTED: bool = true;
     const ENCODE: Option<Encode> = Some(Self::encode);
 
@@ -83,27 +91,20 @@ impl<const FIFTH: bool> Format for WithMinimums<FIFTH> {
     }
 
     #[inline(always)]
+    fn scales<S: Vector>(s: S, block: impl Block<S>) -> Scales<S> {
+        let [scale, minimum] = s.f16_pair(block.word(0));
+        let [front, back] = six_bits(s, block, 1);
+        Scales { scale, shift: s.sub(s.zero(), minimum), minimums: [front, back, s.splat_i(0), s.splat_i(0)] }
+    }
+
+    #[inline(always)]
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
-        let [halves, a, b, c] = block.words4(0);
-        let (scale, shift) = (s.low_f16(halves), s.sub(s.zero(), s.low_f16(s.shr(halves, 16))));
-        let scales = [s.field(a, 0, 6, 0), s.or(s.field(c, 0, 4, 0), s.field(a, 6, 2, 4))];
-        let minimums = [s.field(b, 0, 6, 0), s.or(s.field(c, 4, 4, 0), s.field(b, 6, 2, 4))];
-        let fifths = block.words8(16);
-        unrolled!(run in [0, 1, 2, 3] {
-            let packed = block.words8(Self::NIBBLES + 32 * run);
-            unrolled!(nibble in [0, 1] {
-                let group = 2 * run + nibble;
-                let mut words = packed;
-                for i in 0..8 {
-                    words[i] = s.field(packed[i], 4 * nibble, 4, 0);
-                    if FIFTH {
-                        words[i] = s.or(words[i], s.field(fifths[i], group, 1, 4));
-                    }
-                }
-                let scale = s.mul(scale, s.to_float(s.number(scales[group / 4], group % 4 * 8, 8)));
-                let shift = s.mul(shift, s.to_float(s.number(minimums[group / 4], group % 4 * 8, 8)));
-                sink.group(group, &words, scale, shift);
-            });
+        let scales = six_bits(s, block, 0);
+        unrolled!(group in [0, 1, 2, 3, 4, 5, 6, 7] {
+            sink.group(group, GroupScale::among(&scales, group), inlined!(|i| {
+                let nibbles = s.field(block.word(Self::NIBBLES + group / 2 * 32 + 4 * i), group % 2 * 4, 4, 0);
+                if FIFTH { s.or(nibbles, s.field(block.word(16 + 4 * i), group, 1, 4)) } else { nibbles }
+            }));
         });
     }
 }
@@ -114,6 +115,7 @@ pub struct Q6K;
 
 impl Q6K {
     /// The byte and the bit where a value's nibble starts, and its top pair. Each half of the block is four runs of 32.
+    #[inline(always)]
     fn places(at: usize) -> [(usize, usize); 2] {
         let (side, run, i) = (at / 128, at / 32 % 4, at % 32);
         [(side * 64 + run % 2 * 32 + i, run / 2 * 4), (128 + side * 32 + i, run * 2)]
@@ -139,11 +141,14 @@ impl Q6K {
 
 impl Format for Q6K {
     const FORM: Form = Form::Int8By256;
+    const UNPACKING: Unpacking = Unpacking::Light;
     const BYTES: usize = 210;
     const GROUPS: usize = 16;
     const WORDS: usize = 4;
-    const BITS: u32 = 6;
+    const ODD_OFFSET: usize = 208;
     const ZERO: i32 = 32;
+    const LARGEST: i32 = 32;
+    const SIGNED_SCALES: bool = true;
     const ENCODE: Option<Encode> = Some(Self::encode);
 
     fn decode(block: &[u8], values: &mut [f32]) {
@@ -155,22 +160,18 @@ impl Format for Q6K {
     }
 
     #[inline(always)]
+    fn scales<S: Vector>(s: S, block: impl Block<S>) -> Scales<S> {
+        Scales::only(s, block.odd_f16(208))
+    }
+
+    #[inline(always)]
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
-        let scales = block.words4(192);
-        let scale = s.low_f16(s.shr(block.words4(194)[3], 16));
-        unrolled!(side in [0, 1] {
-            let lows = [block.words8(64 * side), block.words8(64 * side + 32)];
-            let tops = block.words8(128 + 32 * side);
-            unrolled!(part in [0, 1, 2, 3, 4, 5, 6, 7] {
-                let (group, run) = (8 * side + part, part / 2);
-                let mut words = scales;
-                for i in 0..4 {
-                    let at = part % 2 * 4 + i;
-                    words[i] = s.or(s.field(lows[run % 2][at], run / 2 * 4, 4, 0), s.field(tops[at], 2 * run, 2, 4));
-                }
-                let small = s.shr_signed(s.shl(scales[group / 4], 24 - group % 4 * 8), 24);
-                sink.group(group, &words, s.mul(scale, s.to_float(small)), s.zero());
-            });
+        unrolled!(group in [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15] {
+            let scale = GroupScale { bytes: block.word(192 + group / 4 * 4), byte: group % 4 };
+            sink.group(group, scale, inlined!(|i| {
+                let [(low, low_bit), (top, top_bit)] = Self::places(16 * group + 4 * i);
+                s.or(s.field(block.word(low), low_bit, 4, 0), s.field(block.word(top), top_bit, 2, 4))
+            }));
         });
     }
 }

@@ -1,21 +1,23 @@
 //! Q2_K and Q3_K: sixteen groups of 16 values, whose low two bits fill 64 bytes.
 
 use super::float::half;
-use crate::{Block, Form, Format, Sink, Vector};
+use crate::{Block, Form, Format, GroupScale, Scales, Sink, Unpacking, Vector};
 
 /// Each half of the block is four runs of 32 values, which share 32 bytes.
 fn pair(pairs: &[u8], at: usize) -> u8 {
     pairs[at / 128 * 32 + at % 32] >> (at / 32 % 4 * 2) & 3
 }
 
-/// The pairs of one of the eight groups in a half of the block.
+/// The pairs of the four values from `at` on, moved to the bottom of a byte each. All the pairs start at `offset`.
 #[inline(always)]
-fn pairs<S: Vector>(s: S, packed: &[S::I; 8], part: usize) -> [S::I; 4] {
-    let mut words = [packed[0]; 4];
-    for i in 0..4 {
-        words[i] = s.field(packed[part % 2 * 4 + i], part / 2 * 2, 2, 0);
-    }
-    words
+fn four_pairs<S: Vector>(s: S, block: impl Block<S>, offset: usize, at: usize) -> S::I {
+    s.field(block.word(offset + at / 128 * 32 + at % 32), at / 32 % 4 * 2, 2, 0)
+}
+
+/// Takes 32 off each byte, which is under 64. Adding 96 and flipping the top bit does that, and carries into no other byte.
+#[inline(always)]
+pub(super) fn less_32<S: Vector>(s: S, bytes: S::I) -> S::I {
+    s.xor(s.add_i(bytes, s.splat_i(0x6060_6060)), s.splat_i(0x8080_8080))
 }
 
 /// `groups: [u8; 16]`, `pairs: [u8; 64]`, `scale: f16`, `minimum: f16`; a value is
@@ -24,10 +26,11 @@ pub struct Q2K;
 
 impl Format for Q2K {
     const FORM: Form = Form::Int8By256;
+    const UNPACKING: Unpacking = Unpacking::Light;
     const BYTES: usize = 84;
     const GROUPS: usize = 16;
     const WORDS: usize = 4;
-    const BITS: u32 = 2;
+    const LARGEST: i32 = 3;
     const SHIFTED: bool = true;
 
     fn decode(block: &[u8], values: &mut [f32]) {
@@ -39,17 +42,20 @@ impl Format for Q2K {
     }
 
     #[inline(always)]
+    fn scales<S: Vector>(s: S, block: impl Block<S>) -> Scales<S> {
+        let [scale, minimum] = s.f16_pair(block.word(80));
+        let mut minimums = [s.splat_i(0); 4];
+        for i in 0..4 {
+            minimums[i] = s.field(block.word(4 * i), 4, 4, 0);
+        }
+        Scales { scale, shift: s.sub(s.zero(), minimum), minimums }
+    }
+
+    #[inline(always)]
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
-        let (groups, halves) = (block.words4(0), block.words4(68)[3]);
-        let (scale, shift) = (s.low_f16(halves), s.sub(s.zero(), s.low_f16(s.shr(halves, 16))));
-        unrolled!(side in [0, 1] {
-            let packed = block.words8(16 + 32 * side);
-            unrolled!(part in [0, 1, 2, 3, 4, 5, 6, 7] {
-                let group = 8 * side + part;
-                let scale = s.mul(scale, s.to_float(s.number(groups[group / 4], group % 4 * 8, 4)));
-                let shift = s.mul(shift, s.to_float(s.number(groups[group / 4], group % 4 * 8 + 4, 4)));
-                sink.group(group, &pairs(s, &packed, part), scale, shift);
-            });
+        unrolled!(group in [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15] {
+            let scale = GroupScale { bytes: s.field(block.word(group / 4 * 4), 0, 4, 0), byte: group % 4 };
+            sink.group(group, scale, inlined!(|i| four_pairs(s, block, 16, 16 * group + 4 * i)));
         });
     }
 }
@@ -63,8 +69,10 @@ impl Format for Q3K {
     const BYTES: usize = 110;
     const GROUPS: usize = 16;
     const WORDS: usize = 4;
-    const BITS: u32 = 3;
+    const ODD_OFFSET: usize = 108;
     const ZERO: i32 = 4;
+    const LARGEST: i32 = 4;
+    const SIGNED_SCALES: bool = true;
 
     fn decode(block: &[u8], values: &mut [f32]) {
         let scale = half(&block[108..]);
@@ -77,20 +85,22 @@ impl Format for Q3K {
     }
 
     #[inline(always)]
+    fn scales<S: Vector>(s: S, block: impl Block<S>) -> Scales<S> {
+        Scales::only(s, block.odd_f16(108))
+    }
+
+    #[inline(always)]
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
-        let (thirds, tail) = (block.words8(0), block.words4(92));
-        let scale = s.low_f16(s.shr(block.words4(94)[3], 16));
-        unrolled!(side in [0, 1] {
-            let packed = block.words8(32 + 32 * side);
-            unrolled!(part in [0, 1, 2, 3, 4, 5, 6, 7] {
-                let (group, mut words) = (8 * side + part, pairs(s, &packed, part));
-                for i in 0..4 {
-                    words[i] = s.or(words[i], s.field(thirds[part % 2 * 4 + i], group / 2, 1, 2));
-                }
-                let smalls = s.or(s.field(tail[1 + part / 4], 4 * side, 4, 0), s.field(tail[3], group / 4 * 2, 2, 4));
-                let small = s.sub(s.to_float(s.number(smalls, group % 4 * 8, 8)), s.splat(32.0));
-                sink.group(group, &words, s.mul(scale, small), s.zero());
-            });
+        let mut scales = [s.splat_i(0); 4];
+        for i in 0..4 {
+            let lows = s.field(block.word(96 + i % 2 * 4), i / 2 * 4, 4, 0);
+            scales[i] = less_32(s, s.or(lows, s.field(block.word(104), 2 * i, 2, 4)));
+        }
+        unrolled!(group in [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15] {
+            sink.group(group, GroupScale::among(&scales, group), inlined!(|i| {
+                let at = 16 * group + 4 * i;
+                s.or(four_pairs(s, block, 32, at), s.field(block.word(at % 32), at / 32, 1, 2))
+            }));
         });
     }
 }

@@ -107,7 +107,8 @@ impl BlockType {
     /// Bytes that hold `values`, which the caller knows to be whole blocks.
     #[inline(always)]
     pub const fn bytes(self, values: usize) -> usize {
-        values / self.block_values() * self.block_bytes()
+        // Every block has a power of two of values, and a shift takes far less time than a division.
+        (values >> self.block_values().trailing_zeros()) * self.block_bytes()
     }
 }
 

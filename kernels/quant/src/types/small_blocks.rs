@@ -2,22 +2,17 @@
 
 use super::float::{half, put_half};
 use crate::rounding::{inverse, peak};
-use crate::{Block, Encode, Form, Format, Sink, Vector};
+use crate::{Block, Encode, Form, Format, Scales, Sink, Unpacking, Vector};
 
 /// Byte `i` of sixteen holds value `i` in its low nibble and value `i + 16` in its high one.
 pub(super) fn nibble(packed: &[u8], i: usize) -> u8 {
     packed[i % 16] >> (i / 16 * 4) & 15
 }
 
-/// The same 32 nibbles, a byte each, in the order of their values.
+/// Word `i` of the same 32 nibbles, once they are a byte each in the order of their values.
 #[inline(always)]
-pub(super) fn nibbles<S: Vector>(s: S, block: impl Block<S>, offset: usize) -> [S::I; 8] {
-    let packed = block.words4(offset);
-    let mut words = [packed[0]; 8];
-    for i in 0..8 {
-        words[i] = s.field(packed[i % 4], i / 4 * 4, 4, 0);
-    }
-    words
+pub(super) fn nibbles<S: Vector>(s: S, block: impl Block<S>, offset: usize, i: usize) -> S::I {
+    s.field(block.word(offset + i % 4 * 4), i / 4 * 4, 4, 0)
 }
 
 /// `scale: f16`, `minimum: f16` with `MINIMUM`, `fifth bits: u32` with `FIFTH`, `nibbles: [u8; 16]`.
@@ -29,6 +24,7 @@ pub type Q5_0 = Nibbles<true, false>;
 pub type Q5_1 = Nibbles<true, true>;
 
 impl<const FIFTH: bool, const MINIMUM: bool> Nibbles<FIFTH, MINIMUM> {
+    const BITS: u32 = if FIFTH { 5 } else { 4 };
     const FIFTHS: usize = if MINIMUM { 4 } else { 2 };
     const NIBBLES: usize = Self::FIFTHS + if FIFTH { 4 } else { 0 };
 
@@ -60,8 +56,8 @@ impl<const FIFTH: bool, const MINIMUM: bool> Format for Nibbles<FIFTH, MINIMUM> 
     const BYTES: usize = Self::NIBBLES + 16;
     const GROUPS: usize = 1;
     const WORDS: usize = 8;
-    const BITS: u32 = if FIFTH { 5 } else { 4 };
     const ZERO: i32 = if MINIMUM { 0 } else { 1 << (Self::BITS - 1) };
+    const LARGEST: i32 = if MINIMUM { (1 << Self::BITS) - 1 } else { Self::ZERO };
     const SHIFTED: bool = MINIMUM;
     const ENCODE: Option<Encode> = Some(Self::encode);
 
@@ -75,16 +71,22 @@ impl<const FIFTH: bool, const MINIMUM: bool> Format for Nibbles<FIFTH, MINIMUM> 
     }
 
     #[inline(always)]
-    fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
-        let (head, mut words) = (block.words4(0), nibbles(s, block, Self::NIBBLES));
-        if FIFTH {
-            let fifths = if MINIMUM { head[1] } else { s.or(s.shr(head[0], 16), s.shl(head[1], 16)) };
-            for i in 0..8 {
-                words[i] = s.or(words[i], s.bit_to_each_byte(fifths, 4 * i, 4));
-            }
+    fn scales<S: Vector>(s: S, block: impl Block<S>) -> Scales<S> {
+        if MINIMUM {
+            let [scale, shift] = s.f16_pair(block.word(0));
+            Scales { shift, ..Scales::only(s, scale) }
+        } else {
+            Scales::only(s, block.odd_f16(0))
         }
-        let minimum = if MINIMUM { s.low_f16(s.shr(head[0], 16)) } else { s.zero() };
-        sink.group(0, &words, s.low_f16(head[0]), minimum);
+    }
+
+    #[inline(always)]
+    fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
+        let word = inlined!(|i| {
+            let low = nibbles(s, block, Self::NIBBLES, i);
+            if FIFTH { s.or(low, s.bit_to_each_byte(block.word(Self::FIFTHS), 4 * i, 4)) } else { low }
+        });
+        sink.only_group(s, word);
     }
 }
 
@@ -93,10 +95,12 @@ pub struct Q8_0;
 
 impl Format for Q8_0 {
     const FORM: Form = Form::Int8By32;
+    const UNPACKING: Unpacking = Unpacking::Light;
     const BYTES: usize = 34;
     const GROUPS: usize = 1;
     const WORDS: usize = 8;
-    const BITS: u32 = 8;
+    const LARGEST: i32 = 128;
+    const SIGNED: bool = true;
     const ENCODE: Option<Encode> = Some(|values, block| {
         let scale = peak(values).abs() / 127.0;
         put_half(block, scale);
@@ -113,11 +117,12 @@ impl Format for Q8_0 {
     }
 
     #[inline(always)]
+    fn scales<S: Vector>(s: S, block: impl Block<S>) -> Scales<S> {
+        Scales::only(s, block.odd_f16(0))
+    }
+
+    #[inline(always)]
     fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
-        let mut words = block.words8(2);
-        for i in 0..8 {
-            words[i] = s.signed_bytes(words[i]);
-        }
-        sink.group(0, &words, s.low_f16(block.words4(0)[0]), s.zero());
+        sink.only_group(s, inlined!(|i| s.signed_bytes(block.word(2 + 4 * i))));
     }
 }

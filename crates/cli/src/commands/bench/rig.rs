@@ -7,7 +7,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use tare_engine::{Admission, Backing, Device, Engine, ExpertReads, Feed, Options, Sequence, Tokenizer};
 use tare_engine::{card, measure_bandwidth, peak_rss_bytes, processor_name};
-use tare_formats::{Mix, Source, Weights};
+use tare_formats::{Mix, Source};
 use tare_plan::{GpuPlan, Parameters};
 
 use super::row::{Phase, Row, Sample, Spent};
@@ -41,6 +41,7 @@ pub(super) struct Rig<'a> {
     tokenizer: Option<Tokenizer>,
     random: StdRng,
     first_token_s: f64,
+    packing_s: f64,
     samples: Vec<Sample>,
     /// Summed over the samples.
     profile: Vec<Spent>,
@@ -75,14 +76,12 @@ impl<'a> Rig<'a> {
     pub fn load(case: &'a Case) -> Result<Self> {
         let flags = &case.flags;
         let (source, options, admission) = case.admit()?;
-        let mut started = Instant::now();
+        let started = Instant::now();
         let model = Model::as_admitted(case.model, flags.read(&source, case.quant)?, &admission);
         drop(admission);
         let tokenizer = model.tokenizer().ok();
         let engine = if case.random_weights {
-            let weights = Weights::random(&model.spec)?;
-            started = Instant::now();
-            model::loaded(case.model, model.builder(flags, &options).load_weights(&weights))?
+            model::loaded(case.model, model.builder(flags, &options).backing(Backing::Random).load_unadmitted())?
         } else {
             model.engine(flags, &options)?
         };
@@ -93,6 +92,7 @@ impl<'a> Rig<'a> {
             tokenizer,
             random: StdRng::seed_from_u64(1),
             first_token_s: 0.0,
+            packing_s: 0.0,
             samples: Vec::new(),
             profile: Vec::new(),
             prefill_reads: ExpertReads::default(),
@@ -100,6 +100,8 @@ impl<'a> Rig<'a> {
         };
         rig.feed(0..1, 0, 1, 1)?;
         rig.first_token_s = started.elapsed().as_secs_f64();
+        about(case.model, rig.engine.finish_packing())?;
+        rig.packing_s = started.elapsed().as_secs_f64() - rig.first_token_s;
         let warm_up = if case.depth > 0 { case.depth } else { WARM_UP_TOKENS.min(options.settings.context_tokens) };
         for sequence in 0..case.batch {
             rig.feed(sequence..sequence + 1, 0, warm_up, warm_up)?;
@@ -175,6 +177,7 @@ impl<'a> Rig<'a> {
             sequences,
             tokenizer,
             first_token_s,
+            packing_s,
             samples,
             mut profile,
             prefill_reads,
@@ -203,10 +206,12 @@ impl<'a> Rig<'a> {
             decode_tokens: case.decode_tokens,
             context: plan.settings.context_tokens,
             chunk: plan.pass_tokens(),
+            packed_bytes: engine.packed_bytes(),
             expert_cache_bytes: engine.expert_cache_bytes(),
             streaming: decode_streaming.or(prefill_streaming).unwrap_or_default(),
             prefill_streaming,
             first_token_s,
+            packing_s,
             read_bytes_per_token: plan.read_bytes_per_token(),
             read_bytes_per_step: is_step_known.then(|| plan.read_bytes_per_token() + cache_bytes),
             planned_bytes: case.backing().host_bytes(plan),

@@ -21,6 +21,7 @@ pub(super) struct Row {
     pub decode_tokens: usize,
     pub context: usize,
     pub chunk: usize,
+    pub packed_bytes: u64,
     pub expert_cache_bytes: u64,
     /// Decode's, unless that was skipped.
     #[serde(flatten)]
@@ -28,6 +29,8 @@ pub(super) struct Row {
     pub prefill_streaming: Option<Cost>,
     /// From opening the model to the end of its first one-token step.
     pub first_token_s: f64,
+    /// What packing took after that.
+    pub packing_s: f64,
     pub read_bytes_per_token: u64,
     /// Of weights and cache, in a decode step. The experts that a batch reads depend on its tokens, so that has none.
     pub read_bytes_per_step: Option<u64>,

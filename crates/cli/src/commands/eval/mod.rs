@@ -129,6 +129,7 @@ impl Args {
             kernel: engine.kernel().to_string(),
             planned_bytes,
             peak_rss_bytes: 0,
+            packed_bytes: engine.plan().packed_bytes(),
             expert_cache_bytes: engine.expert_cache_bytes(),
             streaming: Cost::so_far(&engine, passages.len() * context * types.len()),
             version: env!("CARGO_PKG_VERSION"),

@@ -66,6 +66,7 @@ pub(super) struct Run {
     pub kernel: String,
     pub planned_bytes: u64,
     pub peak_rss_bytes: u64,
+    pub packed_bytes: u64,
     pub expert_cache_bytes: u64,
     #[serde(flatten)]
     pub streaming: Cost,

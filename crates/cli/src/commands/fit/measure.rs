@@ -105,6 +105,7 @@ pub(super) fn peak(budget: &Budget, flags: &Flags, options: &Options) -> Result<
             }
             sequences.push(sequence);
         }
+        engine.finish_packing()?;
         held.push((engine, sequences));
     }
     bar.finish_and_clear();

@@ -14,7 +14,7 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 use tare_engine::{LayerKind, Remedy, Streaming};
 use tare_formats::{Mix, Source, Spec};
-use tare_plan::{Basis, Budget, Own, Plan, PoolPlan};
+use tare_plan::{Basis, Budget, Own, Pack, Plan, PoolPlan};
 
 use self::job::{Job, Rates, Throughput};
 use self::measure::Measurement;
@@ -195,6 +195,7 @@ fn models_json(budget: &Budget) -> Value {
         json!({
             "model": plan.spec().name,
             "weights_bytes": weights.0,
+            "packed_bytes": packed_bytes(budget, plan),
             "kv_bytes": kv.0,
             "state_bytes": plan.state_bytes(),
             "snapshots": plan.extras().snapshots,
@@ -227,6 +228,11 @@ fn models_json(budget: &Budget) -> Value {
     models.collect()
 }
 
+/// Under `--pack auto`, none where the models would have to page.
+fn packed_bytes(budget: &Budget, plan: &Plan) -> u64 {
+    if budget.fits() || plan.extras().pack == Pack::On { plan.packed_bytes() } else { 0 }
+}
+
 impl Findings {
     fn json(&self) -> Value {
         let budget = &self.budget;
@@ -247,6 +253,7 @@ impl Findings {
             "state_bytes": budget.plans.iter().map(Plan::state_bytes).fold(0, u64::saturating_add),
             "snapshot_bytes": summed_parts(budget)[4],
             "draft_bytes": summed_parts(budget)[5],
+            "packed_bytes": budget.plans.iter().map(|plan| packed_bytes(budget, plan)).fold(0, u64::saturating_add),
             "expert_cache_bytes": summed_parts(budget)[6],
             "disk_bytes_per_token": budget.disk_bytes_per_token(),
             "least_memory_bytes": self.least.total_bytes(),

@@ -29,6 +29,7 @@ impl Served {
             "state_bytes": sum(Plan::state_bytes),
             "snapshot_bytes": sum(Plan::snapshot_bytes),
             "draft_bytes": sum(Plan::draft_bytes),
+            "packed_bytes": sum(Plan::packed_bytes),
             "expert_cache_bytes": sum(Plan::expert_cache_bytes),
             "disk_bytes_per_token": budget.disk_bytes_per_token(),
             "server_bytes": plan.server_bytes(),
