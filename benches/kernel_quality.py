@@ -16,6 +16,8 @@ import numpy as np
 from peers import LLAMA, TARE, output
 
 TOKENS = 512
+# One passage's figure moves by a twentieth with any change in rounding.
+PASSAGES = 5
 
 
 def log_probabilities(path: Path) -> np.ndarray:
@@ -45,7 +47,9 @@ def compare(text: str, model: str, folder: Path) -> dict[str, float]:
 if __name__ == "__main__":
     if len(sys.argv) < 3:
         sys.exit(__doc__)
-    opening = Path(sys.argv[1]).read_text(encoding="utf-8-sig")[: 20 * TOKENS]
+    whole = Path(sys.argv[1]).read_text(encoding="utf-8-sig")
+    passages = [whole[index * len(whole) // PASSAGES :][: 20 * TOKENS] for index in range(PASSAGES)]
     for name in sys.argv[2:]:
         with tempfile.TemporaryDirectory() as scratch:
-            print(name, compare(opening, name, Path(scratch)))
+            rows = [compare(passage, name, Path(scratch)) for passage in passages]
+        print(name, {engine: float(np.mean([row[engine] for row in rows])) for engine in rows[0]})

@@ -80,6 +80,7 @@ fn main() -> Result<()> {
         let reply = |draft: &Draft| -> Result<(Completion, Guesses)> {
             let options = Options { device: Device::Cpu, ..Options::default() };
             let mut engine = Engine::builder(&spec).options(options).draft(draft.clone()).load()?;
+            engine.finish_packing()?;
             let mut sequence = engine.sequence()?;
             let request = Request { max_tokens: Some(REPLY_TOKENS), ..Request::default() };
             let go_on = |_: &_| ControlFlow::Continue(());

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tare_cpu::Isa;
 use tare_cpu::matmul::{self, TILE_ROWS};
@@ -37,6 +37,8 @@ pub struct Packer {
     /// Those under way. It is kept so that a round allocates nothing.
     pieces: Vec<Piece>,
     moved_bytes: u64,
+    all_bytes: u64,
+    spent: Duration,
 }
 
 /// Some rows of a matrix. Its first rows come after its scales, if it has any.
@@ -65,7 +67,19 @@ impl Packer {
         }
         waiting.reverse();
         let pieces = Vec::with_capacity(PIECES_A_THREAD * threads.team().members());
-        Ok(Self { isa, threads, model, arena, finished, waiting, next_row: 0, pieces, moved_bytes: 0 })
+        Ok(Self {
+            isa,
+            threads,
+            model,
+            arena,
+            finished,
+            waiting,
+            next_row: 0,
+            pieces,
+            moved_bytes: 0,
+            all_bytes: all_bytes as u64,
+            spent: Duration::ZERO,
+        })
     }
 
     pub fn is_done(&self) -> bool {
@@ -82,6 +96,12 @@ impl Packer {
         self.moved_bytes
     }
 
+    /// At the pace so far.
+    pub fn seconds_left(&self) -> f64 {
+        let left_bytes = if self.is_done() { 0 } else { self.all_bytes - self.moved_bytes };
+        self.spent.as_secs_f64() * left_bytes as f64 / self.moved_bytes.max(1) as f64
+    }
+
     /// Works until it is done or the deadline has passed, and for at least one round. After an error it gives up.
     pub fn work_until(&mut self, deadline: Option<Instant>) -> tare_formats::Result<()> {
         while !self.is_done() {
@@ -96,6 +116,7 @@ impl Packer {
     }
 
     fn round(&mut self) -> tare_formats::Result<()> {
+        let started = Instant::now();
         while self.pieces.len() < self.pieces.capacity()
             && let Some(piece) = self.next_piece()
         {
@@ -114,6 +135,7 @@ impl Packer {
             let scales_bytes = if rows.start == 0 { stored.scales_bytes() } else { 0 };
             self.moved_bytes += (rows.len() * stored.row_bytes() + scales_bytes) as u64;
         }
+        self.spent += started.elapsed();
         Ok(())
     }
 

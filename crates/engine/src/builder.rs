@@ -11,6 +11,7 @@ use crate::device::{Device, Kernel};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::load::check_stream;
+use crate::machine::held_bytes;
 use crate::options::Options;
 
 /// Made by [`Engine::builder`]. It starts from the default [`Options`], in the memory that is free.
@@ -174,7 +175,8 @@ impl Builder<'_> {
     /// Makes the plan and holds it against the memory. It needs only headers, so it can come before a download.
     pub fn admit(&self) -> Result<Admission, AdmissionError> {
         let unadmitted = self.unadmitted(self.backing == Backing::File)?;
-        let free = Memory::free(unadmitted.options())?;
+        let mut free = Memory::free(unadmitted.options())?;
+        free.host_bytes = free.host_bytes.saturating_add(held_bytes(unadmitted.plan().runtime_bytes()));
         let memory = self.memory_bytes.map_or(free, |bytes| free.bounded(bytes));
         let can_stream = self.backing == Backing::File && self.options.kernel != Kernel::Reference;
         let choices = Choices { may_stream: can_stream && self.streaming == Streaming::Auto, ..self.choices };

@@ -34,6 +34,11 @@ pub fn rss_bytes() -> Option<u64> {
     tare_system::resident_bytes()
 }
 
+/// What this process already holds of a part of its plan, which free memory therefore need not have room for.
+pub(crate) fn held_bytes(planned_bytes: u64) -> u64 {
+    rss_bytes().unwrap_or(0).min(planned_bytes)
+}
+
 /// Bytes a second that `threads` threads read from main memory: the limit on decode. It holds `most_bytes`, or
 /// 1 GiB if that is less, meanwhile, which shows in [`peak_rss_bytes`].
 pub fn measure_bandwidth(threads: usize, most_bytes: u64) -> Result<f64> {

@@ -10,21 +10,24 @@ use tare_models::WeightId;
 use tare_plan::FreeMemory;
 
 use crate::error::Result;
-use crate::machine::rss_bytes;
+use crate::machine::held_bytes;
 
 /// The longest that a pass waits for packing.
-const LONGEST_TURN: Duration = Duration::from_millis(500);
+const LONGEST_TURN_SECONDS: f64 = 0.5;
+/// Packing that has no more than this left takes as much time as the passes do. Longer work takes a smaller share, down to
+/// the least, since a short reply would end before it had gained anything.
+const QUICK_SECONDS: f64 = 1.0;
+const LEAST_SHARE: f64 = 0.125;
 /// Between two looks at free memory.
 const TIME_BETWEEN_LOOKS: Duration = Duration::from_millis(10);
 /// Free memory may fall so far short of the plan before packing stops.
 const NOISE_BYTES: u64 = 64 << 20;
 
-/// Whether the system has room for plans of `total_bytes`, of which this process may hold up to `held_bytes` already. Packed
+/// Whether the system has room for plans of `total_bytes`, of which this process may hold up to `begun_bytes` already. Packed
 /// weights cannot be dropped and read again, so [`tare_plan::Pack::Auto`] asks this whatever bound was given.
 #[doc(hidden)]
-pub fn has_room_to_pack(total_bytes: u64, held_bytes: u64) -> bool {
-    let held_bytes = rss_bytes().unwrap_or(0).min(held_bytes);
-    FreeMemory::now().is_some_and(|free| free.bytes.saturating_add(held_bytes) >= total_bytes)
+pub fn has_room_to_pack(total_bytes: u64, begun_bytes: u64) -> bool {
+    FreeMemory::now().is_some_and(|free| free.bytes.saturating_add(held_bytes(begun_bytes)) >= total_bytes)
 }
 
 /// How a model's weights come into main memory.
@@ -61,17 +64,17 @@ impl Arrival {
     }
 }
 
-/// The packers of a model and of its guesser. Each pass that yields something earns them as much time as it took, so tokens
-/// keep coming at half their pace or better.
+/// The packers of a model and of its guesser. Each pass that yields something earns them a share of the time that it took.
 #[derive(Default)]
 pub(crate) struct Packing {
     packers: Vec<Packer>,
     /// The plan's total, if packing is to stop once the system lacks room for that. Another process that maps the same file
     /// keeps its pages in memory, so there each packed byte is one more.
     needed_bytes: Option<u64>,
-    /// When the latest pass began, and its length once it has yielded.
+    /// When the latest pass began, until it has yielded.
     pass_start: Option<Instant>,
-    earned: Option<Duration>,
+    /// Earned and not yet spent. A round can take longer than that, and is then paid off.
+    credit_seconds: f64,
 }
 
 impl Packing {
@@ -123,17 +126,27 @@ impl Packing {
         Ok(())
     }
 
-    /// Spends what the last pass earned. It may be called twice for one pass.
+    /// Spends what earlier passes have earned. It may be called twice for one pass.
     pub fn before_pass(&mut self) -> Result<()> {
-        if let Some(time) = self.earned.take() {
-            self.work(Some(time.min(LONGEST_TURN)))?;
+        if self.is_done() {
+            return Ok(());
         }
-        self.pass_start = (!self.is_done()).then(Instant::now);
+        if self.credit_seconds > 0.0 {
+            let started = Instant::now();
+            self.work(Some(Duration::from_secs_f64(self.credit_seconds)))?;
+            self.credit_seconds -= started.elapsed().as_secs_f64();
+        }
+        self.pass_start = Some(Instant::now());
         Ok(())
     }
 
     /// The latest pass has yielded logits or states.
     pub fn after_pass(&mut self) {
-        self.earned = self.pass_start.map(|start| start.elapsed());
+        if let Some(start) = self.pass_start.take() {
+            let seconds_left: f64 = self.packers.iter().map(Packer::seconds_left).sum();
+            let share = (QUICK_SECONDS / seconds_left).clamp(LEAST_SHARE, 1.0);
+            let earned = share * start.elapsed().as_secs_f64();
+            self.credit_seconds = (self.credit_seconds + earned).min(LONGEST_TURN_SECONDS);
+        }
     }
 }

@@ -67,10 +67,12 @@ fn the_first_token_comes_from_the_map_and_a_half_packed_matrix_gives_the_same_bi
     assert!(stages[0] == 0 && (1 << 20..head_bytes).contains(&stages[1]), "{stages:?} of {head_bytes}");
 
     let mut engine = engine(&spec, Kernel::Auto, Pack::Auto);
-    for _ in 0..100 {
+    let planned_bytes = engine.plan().packed_bytes();
+    let has_packed_all = (0..20_000).any(|_| {
         assert!(bits(&mut engine, &prompt) == expected);
-    }
-    assert_eq!(engine.packed_bytes(), engine.plan().packed_bytes(), "passes pack by themselves");
+        engine.packed_bytes() == planned_bytes
+    });
+    assert!(has_packed_all, "passes pack by themselves");
 }
 
 #[test]

@@ -16,7 +16,7 @@ fn every_format_gives_the_bits_of_the_mapped_file() {
     for model in [&checkpoints[..], &ggufs, &QWEN4_MODELS[..3], &GPT_OSS_MODELS].concat() {
         let spec = Spec::open(fixtures().join(model)).unwrap();
         let expected = bits(&mut builder(&spec).load().unwrap(), 41);
-        for share in [0.0, 1.0] {
+        for share in [0.0, 0.7, 1.0] {
             let mut engine = streamed(&builder(&spec), share).load().unwrap();
             assert!(bits(&mut engine, 41) == expected, "{model}, {share}");
             assert!(engine.expert_reads().misses > 0, "{model}");

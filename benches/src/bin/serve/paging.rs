@@ -35,9 +35,12 @@ pub fn measure(model: &str) -> Result<()> {
         let builder = Engine::builder(&spec).context_tokens(depth + TURNS * STEPS);
         let prompt: Vec<u32> = (0..depth as u32).map(|at| at * 7 % 251).collect();
         let mut engine = builder.load()?;
+        engine.finish_packing()?;
         let mut sequence = engine.sequence()?;
         engine.feed(&mut sequence, &prompt)?;
-        let mut scheduler = Scheduler::new(builder.slots(1).cache_tokens(32_768).load()?)?;
+        let mut pooled = builder.slots(1).cache_tokens(32_768).load()?;
+        pooled.finish_packing()?;
+        let mut scheduler = Scheduler::new(pooled)?;
         scheduler.submit(Endless(prompt));
         while scheduler.slots().any(|(sequence, _)| sequence.tokens().len() < depth) {
             scheduler.step();

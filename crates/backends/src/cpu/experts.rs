@@ -182,7 +182,7 @@ impl<'a> Stacks<'a> {
     fn weights(self, expert: usize, matrix: usize) -> Source<'a> {
         let own = &self.stacks[matrix][expert];
         match self.slots {
-            Some(slots) => Source::Streamed(own.within(slots.room(expert, matrix), slots.are_packed)),
+            Some(slots) => Source::Streamed(own.within(slots.room(expert, matrix), slots.is_packed(expert))),
             None => Source::Own(own),
         }
     }

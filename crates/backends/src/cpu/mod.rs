@@ -61,8 +61,7 @@ impl Cpu {
 
     /// Leaves on disk the experts that the plan does. The model's weights are then those of `Weights::with_direct_reads`.
     pub fn with_stream(mut self, plan: &Plan) -> Result<Self> {
-        let packing = plan.may_pack().then_some(self.isa);
-        self.streamed = plan.stream().map(|stream| Streamed::new(stream, packing)).transpose()?;
+        self.streamed = plan.stream().map(|stream| Streamed::new(stream, self.isa, plan.may_pack())).transpose()?;
         if plan.pass_tokens() > plan.settings.chunk_tokens {
             self.chunks = Chunks { tokens: plan.settings.chunk_tokens, from_start: plan.pool().is_some() };
         }

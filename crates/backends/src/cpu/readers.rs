@@ -20,6 +20,7 @@ pub(super) struct Part {
     /// The expert's place among the step's.
     pub place: usize,
     pub matrix: usize,
+    pub is_to_be_packed: bool,
 }
 
 /// A room goes to a reader and comes back, whether or not the read succeeds.
@@ -42,7 +43,7 @@ pub(super) struct Readers {
 
 impl Readers {
     /// For at most `most` reads under way. Their queues are made now, so that a pass allocates nothing.
-    pub fn start(most: usize, packing: Option<Isa>) -> Result<Self> {
+    pub fn start(most: usize, isa: Isa) -> Result<Self> {
         let (jobs, waiting) = sync_channel::<(Part, Stored, Room)>(most);
         let (finished, done) = sync_channel(most);
         let waiting = Arc::new(Mutex::new(waiting));
@@ -55,7 +56,7 @@ impl Readers {
                     std::iter::from_fn(next).try_for_each(|(part, stored, mut room)| {
                         let read = stored.read_into(&mut room);
                         let at = Instant::now();
-                        if let Some(isa) = packing {
+                        if part.is_to_be_packed {
                             pack(isa, &stored, &mut room[stored.place_in_room()]);
                         }
                         finished.send(Done { part, room, read, at }).ok()

@@ -24,8 +24,7 @@ struct Layer {
 
 /// Its methods are about the layer of the current step.
 pub(super) struct Slots {
-    /// Whether experts are packed as they arrive.
-    pub are_packed: bool,
+    may_pack: bool,
     all: Vec<Slot>,
     layers: Vec<Layer>,
     /// The first of those that the layers share.
@@ -36,7 +35,7 @@ pub(super) struct Slots {
 }
 
 impl Slots {
-    pub fn new(plan: &StreamPlan, are_packed: bool) -> Result<Self> {
+    pub fn new(plan: &StreamPlan, may_pack: bool) -> Result<Self> {
         let mut arena = Arena::new(plan.cache_bytes() as usize)?;
         let mut slot = |room_bytes: [u64; 3]| Slot {
             rooms: room_bytes.map(|bytes| Some(arena.take(bytes as usize))),
@@ -53,7 +52,7 @@ impl Slots {
         let first_shared = all.len();
         all.extend((0..plan.shared_slots).map(|_| slot(plan.shared_room_bytes)));
         Ok(Self {
-            are_packed,
+            may_pack,
             free_shared: (first_shared..all.len()).collect(),
             all,
             layers,
@@ -97,6 +96,13 @@ impl Slots {
     /// Whether an expert is in a slot that another may be waiting for.
     pub fn is_passing(&self, expert: usize) -> bool {
         self.layers[self.layer].slots[expert].is_some_and(|slot| slot >= self.first_shared)
+    }
+
+    /// Whether an expert is packed as it arrives in its slot. That takes about ten uses to pay, so it is left out where the
+    /// expert is only passing, or the layer has room for less than half of its experts.
+    pub fn is_packed(&self, expert: usize) -> bool {
+        let layer = &self.layers[self.layer];
+        self.may_pack && 2 * layer.own.len() >= layer.slots.len() && !self.is_passing(expert)
     }
 
     /// Empties an expert's slot, if it has one.

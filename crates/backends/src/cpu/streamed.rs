@@ -49,12 +49,11 @@ pub(super) struct Buffers<'a> {
 }
 
 impl Streamed {
-    /// Experts are packed for `packing` as they arrive, if it is given.
-    pub fn new(plan: &StreamPlan, packing: Option<Isa>) -> Result<Self> {
+    pub fn new(plan: &StreamPlan, isa: Isa, may_pack: bool) -> Result<Self> {
         let most = plan.layers.iter().map(|layer| layer.experts).max().unwrap_or(0);
         Ok(Self {
-            slots: Slots::new(plan, packing.is_some())?,
-            readers: Readers::start(MATRICES * most, packing)?,
+            slots: Slots::new(plan, may_pack)?,
+            readers: Readers::start(MATRICES * most, isa)?,
             needed: Vec::with_capacity(most),
             asked: 0,
             reads_rows: plan.table_bytes.is_some(),
@@ -141,7 +140,8 @@ impl Streamed {
                 }
                 for matrix in 0..MATRICES {
                     let room = self.slots.room_mut(expert, matrix).take().expect("no read is using a free slot");
-                    self.readers.ask(Part { place: self.asked, matrix }, stacks.stored(expert, matrix), room);
+                    let part = Part { place: self.asked, matrix, is_to_be_packed: self.slots.is_packed(expert) };
+                    self.readers.ask(part, stacks.stored(expert, matrix), room);
                 }
             }
             self.asked += 1;

@@ -106,6 +106,8 @@ impl Args {
         (options.settings.context_tokens, options.settings.slots) = (context, types.len());
         let (plans, planned_bytes) = plan(&mut model, flags, &options, &types, text_bytes)?;
         let mut engine = model.engine(flags, &options)?;
+        // Decode is timed.
+        engine.finish_packing()?;
         let cache = |&formats| engine.sequence_as(formats);
         let mut caches = about(&self.model, types.iter().map(cache).collect::<Result<Vec<_>, _>>())?;
 

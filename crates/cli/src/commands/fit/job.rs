@@ -75,6 +75,7 @@ impl Job {
         let options = Options { settings, ..options.clone() };
         admission::admit(source, plan.spec(), flags, &options, backing)?;
         let mut engine = measure::load(plan, flags, &options)?;
+        engine.finish_packing()?;
         let mut sequence = engine.sequence()?;
         let (mut random, vocab) = (StdRng::seed_from_u64(1), engine.vocab() as u32);
         let tokens: Vec<u32> = (0..prompt + steps).map(|_| random.random_range(0..vocab)).collect();
