@@ -4,16 +4,27 @@ use super::arithmetic::cell_bytes;
 use super::job::Job;
 use crate::prefetch::{self, Streams};
 use crate::simd::Simd;
-use tare_quant::Format;
+use tare_quant::{Form, Format};
 
 /// The requests for a cell's worth of weights are spread over so many turns.
 const TURNS: usize = 8;
-/// How far ahead a packed tile is fetched into the first-level cache.
-const NEAR_BYTES: usize = 10 << 10;
 /// A *window* is fetched into the second-level cache while the one before it is multiplied. It is the fewest rows, a power of
 /// two, that hold this much: as one stream, or as one for each turn.
 const WINDOW_BYTES: usize = 8 << 10;
 const STREAMED_WINDOW_BYTES: usize = 64 << 10;
+
+/// How far ahead a packed tile is fetched into the first-level cache, and how far ahead it is asked for again, if it is.
+///
+/// A kernel of sixteen lanes is much faster than memory. It takes lines in bursts, and some of its requests then seem to be
+/// dropped. Blocks of 32 do best with fewer under way, and the others gain up to a fifth from a second request.
+#[inline(always)]
+const fn near_distances<S: Simd, F: Format>() -> (usize, Option<usize>) {
+    match F::FORM {
+        _ if S::LANES < 16 => (10 << 10, None),
+        Form::Int8By32 => (7 << 10, None),
+        _ => (10 << 10, Some(5 << 10)),
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Lookahead {
@@ -34,7 +45,7 @@ impl Lookahead {
         let jump = job.address(job.tile.bytes.len()).addr().wrapping_sub(end.addr());
         let wants_streams = prefetch::wants_far_streams();
         if passes == 1 && !wants_streams {
-            let first = job.tile.bytes.as_ptr().wrapping_add(row * job.row_bytes + NEAR_BYTES);
+            let first = job.tile.bytes.as_ptr().wrapping_add(row * job.row_bytes + near_distances::<S, F>().0);
             let cell_step = S::LANES * cell_bytes::<F>();
             return Self { turns: Streams { first, stride: cell_step / TURNS }, cell_step, is_near: true, end, jump };
         }
@@ -75,10 +86,8 @@ impl Lookahead {
         }
         let first = self.turns.first.wrapping_add(turn * bytes);
         self.fetch_near(first, bytes);
-        if S::LANES == 16 {
-            // So wide a kernel takes lines in bursts, and some of its requests seem to be dropped: asking again halfway
-            // gains up to a fifth where memory is busy.
-            self.fetch_near(first.wrapping_sub(NEAR_BYTES / 2), bytes);
+        if let (distance, Some(again)) = near_distances::<S, F>() {
+            self.fetch_near(first.wrapping_sub(distance - again), bytes);
         }
     }
 
