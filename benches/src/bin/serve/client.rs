@@ -32,7 +32,7 @@ pub fn in_parallel(threads: usize, work: impl Fn(usize) -> Result<()> + Sync) ->
 fn tare(command: &str) -> Result<Command> {
     let mut tare =
         Command::new(std::env::current_exe()?.with_file_name(format!("tare{}", std::env::consts::EXE_SUFFIX)));
-    // The server's own chunk, so that `run` cuts a prompt in the same places.
+    // The server's own chunk, so that other commands cut a prompt in the same places.
     tare.args([command, "--json", "--chunk", "128"])
         .env_remove("TARE_API_KEY")
         .stdout(Stdio::piped())
@@ -40,11 +40,12 @@ fn tare(command: &str) -> Result<Command> {
     Ok(tare)
 }
 
-pub fn run(model: &str, prompt: &str, tokens: usize) -> Result<Value> {
-    let output = tare("run")?
-        .args([model, prompt, "--raw", "--draft", "off", "--temp", "0", "-n", &tokens.to_string()])
-        .output();
-    serde_json::from_slice(&output.context("cannot run tare; build it first")?.stdout).context("`tare run` failed")
+/// Tokens a second without a server. `bench` packs the weights first, as an idle server does; `run` would pack on the clock.
+pub fn decode_rate(model: &str, tokens: usize) -> Result<f64> {
+    let output = tare("bench")?.args([model, "-p", "0", "-r", "1", "-n", &tokens.to_string()]).output();
+    let rows: Value = serde_json::from_slice(&output.context("cannot run tare; build it first")?.stdout)
+        .context("`tare bench` failed")?;
+    rows[0]["decode_tokens_per_s"].as_f64().context("no rate")
 }
 
 pub struct Server {

@@ -1,7 +1,7 @@
 //! Holds `tare serve` to its targets, and fails if it misses one.
 //!
 //!     cargo build --release -p tare -p tare-benches
-//!     target/release/serve streams MODEL   one stream against `tare run`, and four against one
+//!     target/release/serve streams MODEL   one stream against `tare bench`, and four against one
 //!     target/release/serve paging MODEL    decode in the pool against a cache of its own, at two depths
 //!     target/release/serve prefix MODEL    eight conversations on one long prompt against one, and that one after a restart
 //!     target/release/serve soak MODEL      10,000 mixed requests in a pool that is too small, and the peak against the plan
@@ -16,7 +16,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use tare_benches::median;
 
-use crate::client::{Server, TOPICS, greedy, in_parallel, run};
+use crate::client::{Server, TOPICS, decode_rate, greedy, in_parallel};
 
 const ROUNDS: usize = 5;
 const REPLY_TOKENS: usize = 64;
@@ -49,15 +49,15 @@ fn streams(model: &str) -> Result<()> {
         Ok((prompts.len() * (REPLY_TOKENS - 1)) as f64 / started.elapsed().as_secs_f64())
     };
     let round = |_| {
-        let alone = run(model, &prompts[0], REPLY_TOKENS)?["decode_tokens_per_s"].as_f64().context("no rate")?;
+        let alone = decode_rate(model, REPLY_TOKENS)?;
         Ok([alone, rate(&prompts[..1])?, rate(&prompts)?])
     };
     let rounds = (0..ROUNDS).map(round).collect::<Result<Vec<_>>>()?;
     let [alone, one, four] = [0, 1, 2].map(|column| median(rounds.iter().map(|round| round[column]).collect()));
-    println!("tare run: {alone:.1} tokens a second");
-    println!("one stream: {one:.1}, {:.2} times tare run", one / alone);
+    println!("tare bench: {alone:.1} tokens a second");
+    println!("one stream: {one:.1}, {:.2} times tare bench", one / alone);
     println!("four streams: {four:.1}, {:.2} times one", four / one);
-    ensure!(one >= 0.95 * alone, "one stream is over 5% slower than tare run");
+    ensure!(one >= 0.95 * alone, "one stream is over 5% slower than tare bench");
     ensure!(four >= 2.0 * one, "four streams give less than twice one");
     Ok(())
 }
