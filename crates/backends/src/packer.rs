@@ -22,7 +22,7 @@ const PIECE_BYTES: usize = 2 << 20;
 const PIECES_A_THREAD: usize = 2;
 /// So much is read and then packed, while it is in the second-level cache.
 const READ_BYTES: usize = 256 << 10;
-/// Of a thread's stack.
+/// What packing takes of a thread's stack.
 const ROOM_BYTES: usize = 32 << 10;
 
 pub struct Packer {
@@ -34,7 +34,7 @@ pub struct Packer {
     /// Each matrix that has rows left to move, as a weight and an expert. The next is last.
     waiting: Vec<(WeightId, usize)>,
     next_row: usize,
-    /// Those under way. It is kept so that a round allocates nothing.
+    /// The pieces under way. The list is kept so that a round allocates nothing.
     pieces: Vec<Piece>,
     moved_bytes: u64,
     all_bytes: u64,
@@ -96,10 +96,13 @@ impl Packer {
         self.moved_bytes
     }
 
-    /// At the pace so far.
-    pub fn seconds_left(&self) -> f64 {
-        let left_bytes = if self.is_done() { 0 } else { self.all_bytes - self.moved_bytes };
-        self.spent.as_secs_f64() * left_bytes as f64 / self.moved_bytes.max(1) as f64
+    /// The bytes that the weights take once they have all moved.
+    pub fn all_bytes(&self) -> u64 {
+        self.all_bytes
+    }
+
+    pub fn time_spent(&self) -> Duration {
+        self.spent
     }
 
     /// Works until it is done or the deadline has passed, and for at least one round. After an error it gives up.

@@ -23,7 +23,7 @@ pub(crate) struct Loaded {
     pub gpu: Option<Device>,
     /// Why the portable path runs where the tuned one would have.
     pub fallback: Option<String>,
-    /// Those of the CPU kernels, where any step runs on them.
+    /// The threads of the CPU kernels, where any step runs on them.
     pub threads: Option<Threads>,
 }
 
@@ -37,7 +37,7 @@ pub(crate) fn check_stream(plan: &Plan, kernel: Kernel, has_files: bool) -> Resu
     Err(tare_formats::Error::unsupported(&plan.spec().name, cause).into())
 }
 
-/// In memory, and in the address space beside the mapped files.
+/// Whether a packed copy has room in memory, and in the address space beside the mapped files.
 fn has_room(plan: &Plan) -> bool {
     has_room_to_pack(plan.total_bytes(), plan.runtime_bytes()) && Arena::new(plan.total_bytes() as usize).is_ok()
 }
@@ -59,10 +59,7 @@ pub(crate) fn settled(plan: Plan, weights: &Weights, kernel: Kernel) -> Result<(
 
 pub(crate) fn on_host(plan: &Plan, weights: &Weights, arrival: Arrival, kernel: Kernel) -> Result<Loaded> {
     let isa = kernel.isa()?;
-    if arrival.maps() {
-        weights.populate();
-    }
-    let model = Arc::new(Model::new(plan.steps().clone(), weights)?);
+    let model = Arc::new(arrival.model(plan.steps(), weights)?);
     let threads = isa.map(|_| Threads::start(plan.settings.threads)).transpose()?;
     let (kernel, backend): (_, Box<dyn Backend>) = match isa.zip(threads.clone()) {
         Some((isa, threads)) => {

@@ -8,16 +8,15 @@ use tare_cpu::Isa;
 use tare_formats::{Stored, Tensor, Weights};
 use tare_models::WeightId;
 use tare_plan::FreeMemory;
+use tare_plan::steps::Steps;
 
 use crate::error::Result;
 use crate::machine::held_bytes;
 
 /// The longest that a pass waits for packing.
-const LONGEST_TURN_SECONDS: f64 = 0.5;
-/// Packing that has no more than this left takes as much time as the passes do. Longer work takes a smaller share, down to
-/// the least, since a short reply would end before it had gained anything.
-const QUICK_SECONDS: f64 = 1.0;
-const LEAST_SHARE: f64 = 0.125;
+const LONGEST_TURN: Duration = Duration::from_millis(500);
+/// Packing is done once passes have taken this many times as long as it does.
+const SPREAD: f64 = 8.0;
 /// Between two looks at free memory.
 const TIME_BETWEEN_LOOKS: Duration = Duration::from_millis(10);
 /// Free memory may fall so far short of the plan before packing stops.
@@ -58,13 +57,21 @@ impl Arrival {
         matches!(self, Self::MappedThenPacked | Self::ReadAndPacked)
     }
 
+    /// Builds a model that is wholly in main memory. A mapped file is read in first.
+    pub fn model(self, steps: &Arc<Steps>, weights: &Weights) -> Result<Model> {
+        if self.maps() {
+            weights.populate();
+        }
+        Ok(Model::new(steps.clone(), weights)?)
+    }
+
     /// The weights to build a model from. `held` says which tensors are to be in main memory.
     pub fn ready(self, weights: &Weights, held: impl Fn(&Tensor) -> bool) -> Result<Weights> {
         Ok(if self == Self::Read { weights.holding(held)? } else { weights.clone() })
     }
 }
 
-/// The packers of a model and of its guesser. Each pass that yields something earns them a share of the time that it took.
+/// The packers of a model and of its drafter. They work between passes, and whenever the caller says that it is idle.
 #[derive(Default)]
 pub(crate) struct Packing {
     packers: Vec<Packer>,
@@ -73,8 +80,7 @@ pub(crate) struct Packing {
     needed_bytes: Option<u64>,
     /// When the latest pass began, until it has yielded.
     pass_start: Option<Instant>,
-    /// Earned and not yet spent. A round can take longer than that, and is then paid off.
-    credit_seconds: f64,
+    passes: Passes,
 }
 
 impl Packing {
@@ -100,7 +106,7 @@ impl Packing {
         Ok(())
     }
 
-    /// Those of the model itself.
+    /// The bytes packed so far of the model itself, without its drafter's.
     pub fn packed_bytes(&self) -> u64 {
         self.packers.first().map_or(0, Packer::moved_bytes)
     }
@@ -109,7 +115,7 @@ impl Packing {
         self.packers.iter().all(Packer::is_done)
     }
 
-    /// Until it is done, if no time is given.
+    /// Packs for about `time`, or with none until all is packed.
     pub fn work(&mut self, time: Option<Duration>) -> Result<()> {
         let deadline = time.map(|time| Instant::now() + time);
         while let Some(packer) = self.packers.iter_mut().find(|packer| !packer.is_done()) {
@@ -126,15 +132,14 @@ impl Packing {
         Ok(())
     }
 
-    /// Spends what earlier passes have earned. It may be called twice for one pass.
+    /// Does as much packing as earlier passes have earned. Calling this twice for one pass does no harm.
     pub fn before_pass(&mut self) -> Result<()> {
         if self.is_done() {
             return Ok(());
         }
-        if self.credit_seconds > 0.0 {
-            let started = Instant::now();
-            self.work(Some(Duration::from_secs_f64(self.credit_seconds)))?;
-            self.credit_seconds -= started.elapsed().as_secs_f64();
+        let spent = self.packers.iter().map(Packer::time_spent).sum();
+        if let Some(time) = self.passes.time_to_pack(spent, self.share_done()) {
+            self.work(Some(time))?;
         }
         self.pass_start = Some(Instant::now());
         Ok(())
@@ -143,10 +148,87 @@ impl Packing {
     /// The latest pass has yielded logits or states.
     pub fn after_pass(&mut self) {
         if let Some(start) = self.pass_start.take() {
-            let seconds_left: f64 = self.packers.iter().map(Packer::seconds_left).sum();
-            let share = (QUICK_SECONDS / seconds_left).clamp(LEAST_SHARE, 1.0);
-            let earned = share * start.elapsed().as_secs_f64();
-            self.credit_seconds = (self.credit_seconds + earned).min(LONGEST_TURN_SECONDS);
+            self.passes.add(start.elapsed());
+        }
+    }
+
+    fn share_done(&self) -> f64 {
+        let moved_bytes: u64 = self.packers.iter().map(Packer::moved_bytes).sum();
+        let all_bytes: u64 = self.packers.iter().map(Packer::all_bytes).sum();
+        moved_bytes as f64 / all_bytes as f64
+    }
+}
+
+/// The passes so far, which set the pace of packing.
+///
+/// Packed weights save about a quarter of a decode step, so a short reply can end before packing has paid for itself. The
+/// packed share therefore grows with the square of the time in passes. Wherever a reply ends, it has then taken at most 5%
+/// longer than from the map alone.
+#[derive(Default)]
+struct Passes {
+    count: u32,
+    /// Each pass counts as this long, since packing saves no more of a prompt's pass than of a decode step.
+    shortest: Duration,
+}
+
+impl Passes {
+    fn add(&mut self, time: Duration) {
+        self.shortest = if self.count == 0 { time } else { self.shortest.min(time) };
+        self.count += 1;
+    }
+
+    /// How long to pack before the next pass, given that `share_done` of the work has taken `spent`.
+    fn time_to_pack(&self, spent: Duration, share_done: f64) -> Option<Duration> {
+        if self.count < 2 {
+            // The first pass read a prompt, so nothing is known yet about a decode step.
+            return None;
+        } else if share_done == 0.0 {
+            // The shortest turn shows how fast packing is.
+            return Some(Duration::ZERO);
+        }
+        let whole_seconds = spent.as_secs_f64() / share_done;
+        let passes_seconds = self.shortest.as_secs_f64() * f64::from(self.count);
+        let share_due = (passes_seconds / (SPREAD * whole_seconds)).powi(2).min(1.0);
+        if share_due <= share_done {
+            return None;
+        }
+        Some(Duration::from_secs_f64((share_due - share_done) * whole_seconds).min(LONGEST_TURN))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A reply on a pretended clock, where a step from the map takes 8 ms and a packed one 6. Returns the most that it has
+    /// taken over the map's time at any token, and the token by which all was packed.
+    fn reply(bytes: f64, bytes_per_s: f64) -> (f64, u32) {
+        let packing_seconds = bytes / bytes_per_s;
+        let round_seconds = 8e6 / bytes_per_s;
+        let mut passes = Passes::default();
+        let mut clock = 1.0;
+        let mut spent = 0.0;
+        let mut worst: f64 = 0.0;
+        passes.add(Duration::from_secs(1));
+        while spent < packing_seconds {
+            if let Some(time) = passes.time_to_pack(Duration::from_secs_f64(spent), spent / packing_seconds) {
+                let turn = (time.as_secs_f64() / round_seconds).ceil().max(1.0) * round_seconds;
+                spent += turn;
+                clock += turn;
+            }
+            let step = 0.008 - 0.002 * spent / packing_seconds;
+            clock += step;
+            worst = worst.max(clock / (1.0 + 0.008 * f64::from(passes.count)));
+            passes.add(Duration::from_secs_f64(step));
+        }
+        (worst, passes.count)
+    }
+
+    #[test]
+    fn no_reply_loses_over_a_twentieth_to_packing_and_quick_packing_ends_soon() {
+        for (bytes, bytes_per_s, most_tokens) in [(0.4e9, 12e9, 50), (0.4e9, 0.8e9, 700), (16e9, 0.8e9, 28_000)] {
+            let (worst, tokens) = reply(bytes, bytes_per_s);
+            assert!(worst < 1.05 && tokens < most_tokens, "{bytes} at {bytes_per_s}: {worst} times, {tokens} tokens");
         }
     }
 }

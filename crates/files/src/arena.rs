@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use memmap2::{MmapMut, MmapRaw};
 
-/// Its pages become resident as they are written: huge ones where the system has them, since weights are read faster from
-/// those.
+/// Memory whose pages become resident as they are written. They are huge pages where the system has them, since weights are
+/// read faster from those.
 pub(crate) fn anonymous(bytes: usize) -> io::Result<MmapMut> {
     let memory = MmapMut::map_anon(bytes)?;
     #[cfg(target_os = "linux")]
@@ -38,7 +38,7 @@ impl Arena {
         Ok(Self { memory: Arc::new(anonymous(bytes)?.into()), taken_bytes: 0 })
     }
 
-    /// With no room in it yet.
+    /// The arena's list of finished rooms, which starts empty.
     pub fn finished(&self) -> Finished {
         Finished { memory: self.memory.clone(), bytes: AtomicUsize::new(0) }
     }

@@ -22,7 +22,7 @@ pub fn room_bytes(bytes: u64) -> u64 {
 #[derive(Clone)]
 pub(crate) struct DiskFile {
     cached: Arc<WatchedFile>,
-    /// It passes the system's cache by. `None` where that was not asked for, or the file system cannot.
+    /// The file, opened so that reads pass the system's cache by. `None` where that was not asked for, or the file system cannot.
     direct: Option<Arc<File>>,
 }
 

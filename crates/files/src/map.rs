@@ -20,7 +20,7 @@ pub struct Map {
     memory: Arc<Mmap>,
     /// The file, if there is one, for what is read and not taken from the map.
     disk: Option<Arc<DiskFile>>,
-    /// With its length. `memory` is then empty.
+    /// What makes random bytes, and how many it makes. `memory` is then empty.
     generator: Option<(Arc<Generator>, usize)>,
 }
 
@@ -40,7 +40,7 @@ impl Map {
         Ok(Self { memory, disk: Some(Arc::new(disk)), generator: None })
     }
 
-    /// The same for the `file` that it maps, but [`crate::Stored::read_into`] passes the system's cache by.
+    /// A clone of this map of `file`, for which [`crate::Stored::read_into`] passes the system's cache by.
     pub fn with_direct_reads(&self, file: &ModelFile) -> Result<Self> {
         let path = file.location.local()?;
         Ok(Self { disk: self.disk.as_ref().map(|disk| Arc::new(disk.with_direct_reads(path))), ..self.clone() })
@@ -85,7 +85,7 @@ impl Map {
         &self.memory
     }
 
-    /// The same for this map's clones, and different for any other.
+    /// A number that this map shares with its clones, and with no other map.
     pub(crate) fn identity(&self) -> usize {
         Arc::as_ptr(&self.memory).addr()
     }

@@ -105,7 +105,7 @@ impl Stored {
     #[doc(hidden)]
     pub const CAN_RELEASE: bool = cfg!(target_os = "linux");
 
-    /// The same for some rows, and with the first of them, for any scales.
+    /// Gives some rows' mapped pages back to the system, and with the first row, those of any scales.
     #[doc(hidden)]
     pub fn release_rows(&self, rows: Range<usize>) {
         if self.scatter.is_none() {
@@ -124,7 +124,7 @@ impl Stored {
     }
 }
 
-/// These leave a mapped file's pages untouched.
+/// These methods leave a mapped file's pages untouched.
 #[doc(hidden)]
 impl Stored {
     /// Itself, or if its bytes cannot be used where they are, [`Self::copied`].
@@ -191,7 +191,8 @@ impl Stored {
     pub fn read_into(&self, room: &mut [u8]) -> Result<usize> {
         if let Some(scatter) = &self.scatter {
             let out = &mut room[..self.rows * self.row_bytes()];
-            return self.gather(scatter, out).and(Ok(out.len()));
+            self.gather(scatter, out)?;
+            return Ok(out.len());
         }
         let (own, rest) = room.split_at_mut(self.room_bytes());
         self.map.disk().read_sectors(self.range.clone(), own)?;

@@ -12,9 +12,9 @@ use crate::spec::{Format, Spec, no_weights};
 use crate::table::Table;
 use crate::woven::Weave;
 
-/// Of a tensor in the process's own memory.
+/// The alignment of a tensor in the process's own memory.
 const ALIGNMENT_BYTES: u64 = 64;
-/// Those that a random table has.
+/// The distinct rows of a random table.
 const TABLE_ROWS: u64 = 251;
 
 #[derive(Clone)]
@@ -104,7 +104,7 @@ impl Weights {
         self.maps.iter().all(Map::is_file)
     }
 
-    /// Those of [`Spec::predictor`], in the same maps. Random weights have none.
+    /// The weights of [`Spec::predictor`], in the same maps. Random weights have none.
     #[doc(hidden)]
     pub fn predictor(&self) -> Result<Self> {
         Ok(Self { spec: self.spec.predictor()?, maps: self.maps.clone() })

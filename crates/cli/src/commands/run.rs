@@ -1,6 +1,8 @@
 use std::ops::ControlFlow;
 use std::process::ExitCode;
-use std::time::Instant;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
@@ -15,6 +17,9 @@ use crate::prompt::PromptArgs;
 use crate::streaming::{BoundArgs, Cost};
 use crate::table::{count, size};
 use crate::{cache_choice, interrupt, output, template, window};
+
+/// The longest that a message waits for the packing that went on while it was typed.
+const PACKING_TURN: Duration = Duration::from_millis(5);
 
 const EXAMPLES: &str = "\
 Examples:
@@ -190,6 +195,18 @@ pub struct Speaker {
 impl Speaker {
     pub fn max_tokens(&self) -> Option<usize> {
         self.request.max_tokens
+    }
+
+    /// Packs weights on another thread for as long as `wait` blocks.
+    pub fn packing_meanwhile<T>(&mut self, wait: impl FnOnce() -> T) -> T {
+        let is_over = AtomicBool::new(false);
+        std::thread::scope(|scope| {
+            // A file that cannot be read fails the next reply, which says so.
+            scope.spawn(|| while !is_over.load(Relaxed) && self.engine.pack_for(PACKING_TURN).unwrap_or(false) {});
+            let outcome = wait();
+            is_over.store(true, Relaxed);
+            outcome
+        })
     }
 
     fn generate(

@@ -40,7 +40,7 @@ pub(crate) struct Host<'a> {
     pub weights: &'a Weights,
     pub arrival: Arrival,
     pub isa: Isa,
-    /// Those of the CPU kernels, if it has any.
+    /// The threads of the CPU kernels, if any step runs on them.
     pub threads: Option<Threads>,
 }
 
@@ -53,10 +53,7 @@ impl Guesser {
             let arrival = Arrival::of(own.must_be_read(), host.arrival.packs());
             (arrival.ready(&own, |tensor| tensor.role.is_resident())?, arrival)
         };
-        if arrival.maps() {
-            weights.populate();
-        }
-        let model = Arc::new(Model::new(plan.steps.clone(), &weights)?.sharing_with(host.model));
+        let model = Arc::new(arrival.model(&plan.steps, &weights)?.sharing_with(host.model));
         let threads = host.threads.map_or_else(|| Threads::start(plan.settings.threads), Ok)?;
         packing.add(arrival, &model, &plan.matrices(), host.isa, &threads)?;
         let backend = Cpu::new(model.clone(), host.isa, &plan.scratch, threads)?;

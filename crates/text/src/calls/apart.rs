@@ -16,8 +16,6 @@ pub(super) struct ApartCalls {
     pub holds_until_whole: bool,
     pub is_full: bool,
     call: Option<OpenCall>,
-    /// Only white space has followed the latest call's object.
-    is_blank_after: bool,
 }
 
 struct OpenCall {
@@ -29,7 +27,7 @@ struct OpenCall {
 
 impl ApartCalls {
     pub fn new(only_one: bool, tools: Arc<ToolTypes>) -> Self {
-        Self { tools, only_one, holds_until_whole: false, is_full: false, call: None, is_blank_after: false }
+        Self { tools, only_one, holds_until_whole: false, is_full: false, call: None }
     }
 
     pub fn is_in_call(&self) -> bool {
@@ -51,7 +49,7 @@ impl ApartCalls {
                     call.held += &text;
                     self.read(Flow::Open, pieces);
                 }
-                None => self.follow_call(&text, pieces),
+                None => pieces.prose(&text),
             },
         }
     }
@@ -85,20 +83,14 @@ impl ApartCalls {
             Step::Waiting(rest) => self.call = Some(OpenCall { held: rest.into(), ..call }),
             Step::Whole(rest) => {
                 pieces.finish_call();
-                self.is_blank_after = true;
-                self.follow_call(rest, pieces);
+                pieces.follows_call = true;
+                pieces.prose(rest);
             }
             Step::Broken(rest) => {
-                self.is_blank_after = false;
+                pieces.follows_call = false;
                 pieces.text(rest);
             }
         }
-    }
-
-    fn follow_call(&mut self, text: &str, pieces: &mut Pieces) {
-        let shown = if self.is_blank_after { text.trim_start() } else { text };
-        self.is_blank_after &= shown.is_empty();
-        pieces.text(shown);
     }
 }
 

@@ -10,11 +10,13 @@ use super::types::{Signature, ToolTypes};
 use super::xml::XmlArguments;
 use super::xml_value::Patience;
 
+#[derive(Clone)]
 pub(super) struct Call {
     pub name: String,
     arguments: Arguments,
 }
 
+#[derive(Clone)]
 enum Arguments {
     Xml(XmlArguments),
     Json(Mender),

@@ -12,15 +12,15 @@ use super::xml_value::Patience;
 
 /// The reasons to hold a call back until more of the reply has come.
 pub(super) struct Doubts {
-    /// It is text, and only its end has to be found.
+    /// The call is text, and only its end has to be found.
     is_set_off: bool,
-    /// It is text if this follows, and closes the code that it is in.
+    /// The call is text if this follows, and closes the code that it is in.
     closer: Option<String>,
-    /// It is text if its last line goes on.
+    /// The call is text if its last line goes on.
     is_in_sentence: bool,
-    /// It is text if anything but calls follows.
+    /// The call is text if anything but calls follows.
     is_in_thinking: bool,
-    /// It is text if the model leaves it unfinished.
+    /// The call is text if the model leaves it unfinished.
     must_be_whole: bool,
 }
 
@@ -28,6 +28,8 @@ pub(super) enum Verdict {
     Call,
     /// This many bytes are text.
     Text(usize),
+    /// The first byte is text, and what follows it has to be read again.
+    StrayBracket,
     Wait,
 }
 
@@ -53,7 +55,7 @@ impl Doubts {
         match call.skip(arguments, flow, self.patience(flow)) {
             Step::Waiting(_) => Verdict::Wait,
             // The code may close within what was read, and a real call follow.
-            Step::Broken(_) if self.closer.is_some() => Verdict::Text(1),
+            Step::Broken(_) if self.closer.is_some() => Verdict::StrayBracket,
             // A call within this one's value is no call either.
             Step::Broken(rest) => Verdict::Text(text.len() - rest.len()),
             Step::Whole(rest) => match self.is_quoted(rest, flow, tools) {

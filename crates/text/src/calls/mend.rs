@@ -12,7 +12,7 @@ use super::types::{JsonTypes, Signature};
 /// As deep as the usual parsers go.
 const MOST_LEVELS: usize = 120;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Mender {
     /// The closing bracket of each open object and array.
     open: Vec<char>,

@@ -39,9 +39,9 @@ enum Form {
 /// What the latest call's text says of an end token that comes next.
 #[derive(Default)]
 struct Quoting {
-    /// Its last two characters, without backslashes.
+    /// The call's last two characters, without backslashes.
     last: [char; 2],
-    /// It has opened a turn of a chat, as a template does, and not yet closed it.
+    /// The call has opened a turn of a chat, as a template does, and not yet closed it.
     is_in_turn: bool,
 }
 

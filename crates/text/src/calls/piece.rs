@@ -17,8 +17,10 @@ pub enum Piece {
 pub(super) struct Pieces {
     found: Vec<Piece>,
     pub calls: usize,
-    /// Those whose arguments are sound JSON.
+    /// The calls whose arguments are sound JSON.
     pub whole_calls: usize,
+    /// Only white space has come since a call. That is the template's, and is not passed on.
+    pub follows_call: bool,
 }
 
 impl Pieces {
@@ -28,6 +30,13 @@ impl Pieces {
             Some(Piece::Text(last)) => *last += text,
             _ => self.found.push(Piece::Text(text.into())),
         }
+    }
+
+    /// Adds text that stands between calls.
+    pub fn prose(&mut self, text: &str) {
+        let shown = if self.follows_call { text.trim_start() } else { text };
+        self.follows_call &= shown.is_empty();
+        self.text(shown);
     }
 
     pub fn begin_call(&mut self, name: &str) {

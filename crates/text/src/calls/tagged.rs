@@ -31,8 +31,6 @@ pub(super) struct TaggedCalls {
     place: Place,
     held: String,
     prose: Prose,
-    /// The white space between a call and the next text is the template's, and is not passed on.
-    follows_call: bool,
 }
 
 /// The next place with the text that is left, or else the text that has to wait for more.
@@ -51,7 +49,6 @@ impl TaggedCalls {
             place: Place::Text,
             held: String::new(),
             prose: Prose::default(),
-            follows_call: false,
         }
     }
 
@@ -103,12 +100,6 @@ impl TaggedCalls {
         }
     }
 
-    fn show(&mut self, text: &str, pieces: &mut Pieces) {
-        let shown = if self.follows_call { text.trim_start() } else { text };
-        self.follows_call &= shown.is_empty();
-        pieces.text(shown);
-    }
-
     fn text<'a>(&mut self, text: &'a str, flow: Flow, pieces: &mut Pieces) -> Progress<'a> {
         let (at, call) = first_tag(text, flow, |at| Call::open(&text[at..], flow, &self.tools));
         // The template puts back the newlines before a call.
@@ -116,7 +107,7 @@ impl TaggedCalls {
         let newline = text[blank..at].find('\n').map_or(at, |offset| blank + offset);
         let end = if call.is_none() && flow != Flow::Open { text.len() } else { newline };
         self.prose.read(&text[..end]);
-        self.show(&text[..end], pieces);
+        pieces.prose(&text[..end]);
         if call.is_none() {
             return Progress::Wait(Place::Text, &text[end..]);
         }
@@ -127,28 +118,28 @@ impl TaggedCalls {
 
     fn doubt<'a>(&mut self, doubts: Doubts, held: &'a str, flow: Flow, pieces: &mut Pieces) -> Progress<'a> {
         let text = held.trim_start();
-        let open = || Call::open(text, flow, &self.tools).ok();
-        let verdict = open().map(|(call, arguments)| doubts.judge(call, text, arguments, flow, &self.tools));
-        match (verdict, open()) {
-            (Some(Verdict::Wait), _) => Progress::Wait(Place::Doubt(doubts), held),
-            (Some(Verdict::Call), Some((call, arguments))) => {
-                self.prose.end_line();
-                pieces.begin_call(&call.name);
-                Progress::To(Place::Arguments(call), arguments)
-            }
-            (verdict, _) => {
-                let bytes = if let Some(Verdict::Text(bytes)) = verdict { bytes } else { 1 };
-                let (quoted, rest) = held.split_at(held.len() - text.len() + bytes);
-                // What a quoted call's values hold opens and closes nothing.
-                if bytes > 1 {
-                    self.prose.end_line()
-                } else {
-                    self.prose.read("<")
+        let opened = Call::open(text, flow, &self.tools).ok();
+        let quoted_bytes = match opened {
+            None => None,
+            Some((call, arguments)) => match doubts.judge(call.clone(), text, arguments, flow, &self.tools) {
+                Verdict::Wait => return Progress::Wait(Place::Doubt(doubts), held),
+                Verdict::Call => {
+                    self.prose.end_line();
+                    pieces.begin_call(&call.name);
+                    return Progress::To(Place::Arguments(call), arguments);
                 }
-                self.show(quoted, pieces);
-                Progress::To(Place::Text, rest)
-            }
+                Verdict::Text(bytes) => Some(bytes),
+                Verdict::StrayBracket => None,
+            },
+        };
+        match quoted_bytes {
+            // What a quoted call's values hold opens and closes nothing.
+            Some(_) => self.prose.end_line(),
+            None => self.prose.read("<"),
         }
+        let (quoted, rest) = held.split_at(held.len() - text.len() + quoted_bytes.unwrap_or(1));
+        pieces.prose(quoted);
+        Progress::To(Place::Text, rest)
     }
 
     fn arguments<'a>(&mut self, mut call: Call, text: &'a str, flow: Flow, pieces: &mut Pieces) -> Progress<'a> {
@@ -164,7 +155,7 @@ impl TaggedCalls {
             Step::Broken(rest) => Progress::To(Place::Text, rest),
         };
         pieces.text(&call.into_stray_text());
-        self.follows_call = true;
+        pieces.follows_call = true;
         next
     }
 }

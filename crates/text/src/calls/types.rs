@@ -194,6 +194,7 @@ impl ToolTypes {
 }
 
 /// What is known of the function that one call names, which may be nothing.
+#[derive(Clone)]
 pub(super) struct Signature {
     tools: Arc<ToolTypes>,
     function: String,

@@ -13,6 +13,7 @@ use super::scan::{FUNCTION_CLOSE, Flow, PARAMETER_OPEN, Step, either, first_tag,
 use super::types::{JsonTypes, Signature};
 use super::xml_value::{Keys, Patience, ValueEnd};
 
+#[derive(Clone)]
 pub(super) struct XmlArguments {
     keys: Keys,
     has_begun: bool,
@@ -22,6 +23,7 @@ pub(super) struct XmlArguments {
 }
 
 /// The parameter whose value is being read.
+#[derive(Clone)]
 struct Parameter {
     types: JsonTypes,
     end: ValueEnd,

@@ -19,6 +19,7 @@ pub(super) enum Patience {
 }
 
 /// A call's function, and the keys that it has given.
+#[derive(Clone)]
 pub(super) struct Keys {
     pub signature: Signature,
     pub given: Vec<String>,
@@ -43,7 +44,7 @@ enum Ending {
     BeforeStrayText,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct ValueEnd {
     /// The value's own opening tags that it has not closed.
     open_functions: usize,

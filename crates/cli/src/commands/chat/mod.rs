@@ -45,7 +45,7 @@ pub fn converse(speaker: &mut Speaker, opening: &Chat) -> Result<()> {
     let mut talk =
         Talk { speaker, opening, conversation: Conversation::new(opening.clone()), replaced: None, was_cut: false };
     while !output::reader_left()
-        && let Some(entry) = input.next()?
+        && let Some(entry) = talk.speaker.packing_meanwhile(|| input.next())?
     {
         let outcome = match entry {
             Entry::Message(text) => talk.say(&text).map(ControlFlow::Continue),
