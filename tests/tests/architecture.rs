@@ -37,7 +37,7 @@ fn imports_point_down_and_no_tensor_library_reaches_the_plan() {
 }
 
 #[test]
-fn only_the_models_and_the_released_views_name_a_family() {
+fn only_the_models_name_a_family() {
     let families =
         ["qwen", "llama", "mistral", "mixtral", "gemma", "deepseek", "gpt_oss", "gptoss", "bert", "family::"];
     for room in ["engine", "backends", "state", "plan", "files", "hub"] {

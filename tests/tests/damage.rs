@@ -16,7 +16,7 @@ use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 use tare_formats::{Conversion, Mix, Role, Spec, Weights};
 use tare_plan::{Audit, Budget, Parameters, Plan, Settings};
 use tare_tests::{copy_of, fixtures};
-use tare_text::{CallStream, Chat, ReplyStream, Thinking, Tokenizer};
+use tare_text::{CallStream, Chat, ChatRequest, ReplyStream, Thinking, Tokenizer};
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
@@ -186,18 +186,28 @@ fn a_damaged_chat_request() {
     let call = json!({"type": "function", "function": {"name": "add", "arguments": "{\"a\": 1}"}});
     let request = json!({
         "messages": [
+            {"role": "developer", "content": "Be brief."},
             {"role": "user", "content": [{"type": "text", "text": "Add"}]},
-            {"role": "assistant", "content": null, "tool_calls": [call]},
+            {"role": "assistant", "content": null, "reasoning": "One.", "tool_calls": [call]},
             {"role": "tool", "content": "1"},
+            {"role": "assistant", "content": "It is"},
         ],
         "tools": [call],
         "chat_template_kwargs": {"enable_thinking": false},
+        "reasoning": {"effort": "low"},
+        "continue_final_message": true,
+        "documents": [],
     });
     let tokenizer = {
         let _turn = TURN.lock();
         Tokenizer::load(&Spec::open(fixtures().join("dense")).unwrap()).unwrap()
     };
-    fuzz(|random| Chat::from_request(&spoiled(&request, random)).and_then(|chat| tokenizer.chat_prompt(&chat)).is_ok());
+    fuzz(|random| {
+        let Ok(mut body) = serde_json::from_str(&spoiled(&request, random)) else { return false };
+        let Ok(request) = ChatRequest::take_from(&mut body) else { return false };
+        let Ok(rendered) = tokenizer.template().unwrap().render_request(request) else { return false };
+        tokenizer.rendered_prompt(&rendered).is_ok()
+    });
 }
 
 #[test]

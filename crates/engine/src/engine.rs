@@ -9,11 +9,9 @@ use tare_backends::{ExpertReads, Feed, Keep, Model, Profile, Runner};
 use tare_cpu::Isa;
 use tare_cpu::elementwise::all_finite;
 use tare_cuda::Driver;
-#[allow(deprecated)]
-use tare_formats::DecoderShape;
 use tare_formats::Weights;
 use tare_models::Memory;
-use tare_plan::{CacheFormat, CacheType, Pack, Plan};
+use tare_plan::{CacheFormat, Pack, Plan};
 use tare_state::{Pool, Sequence};
 
 use crate::device::{Device, Kernel};
@@ -30,8 +28,6 @@ pub struct Engine {
     /// Marks its sequences. No other engine of the process has it.
     id: u64,
     pub(crate) plan: Plan,
-    #[allow(deprecated)]
-    shape: DecoderShape,
     kernel: Kernel,
     device: Device,
     /// Where the plan's GPU part is.
@@ -56,9 +52,8 @@ pub struct Engine {
 impl Engine {
     /// Allocates what the plan lists, except caches. `driver` runs its GPU part.
     #[doc(hidden)]
-    #[allow(deprecated)]
     pub fn from_plan(plan: Plan, weights: &Weights, kernel: Kernel, driver: Option<Box<dyn Driver>>) -> Result<Self> {
-        let shape = DecoderShape::of(&*plan.spec().runnable()?);
+        plan.spec().check_runs()?;
         let device = match driver.as_ref().map(|driver| driver.device().location()) {
             Some(candle_core::DeviceLocation::Cuda { gpu_id }) => Device::Cuda(gpu_id),
             _ => Device::Cpu,
@@ -90,7 +85,6 @@ impl Engine {
         Ok(Self {
             id,
             plan,
-            shape,
             kernel,
             device,
             gpu,
@@ -126,12 +120,6 @@ impl Engine {
     /// For a reranker with a head of two rows: its product with a state is the logit of "yes" less that of "no".
     pub fn rank_direction(&self) -> Option<&[f32]> {
         self.rank_direction.as_deref()
-    }
-
-    #[deprecated = "it has one geometry for all layers; use `vocab`, and the plan's `Spec`"]
-    #[allow(deprecated)]
-    pub fn shape(&self) -> &DecoderShape {
-        &self.shape
     }
 
     /// The kernel in use; never [`Kernel::Auto`].
@@ -210,12 +198,7 @@ impl Engine {
         self.sequence_as(self.plan.cache_formats())
     }
 
-    /// An empty sequence of the planned capacity in other cache types, whose bytes the plan does not count.
-    pub fn sequence_in(&self, key_type: CacheType, value_type: CacheType) -> Result<Sequence> {
-        self.sequence_as([key_type, value_type].map(CacheFormat::plain))
-    }
-
-    /// The same for any formats of the keys and of the values.
+    /// An empty sequence of the planned capacity, with these types of keys and of values. The plan does not count its bytes.
     pub fn sequence_as(&self, formats: [CacheFormat; 2]) -> Result<Sequence> {
         if self.kernel == Kernel::Tuned && formats.iter().any(|format| format.is_shaped()) {
             return Err(candle_core::Error::msg(load::NO_SHAPING).into());

@@ -38,9 +38,6 @@ pub enum Error {
         .0.total_bytes(), .0.weights_bytes, .0.kv_bytes, .0.scratch_bytes(), .0.driver_bytes()
     )]
     GpuFull(Box<tare_plan::GpuPlan>),
-    /// Never returned: a GPU runs every type that the CPU does.
-    #[error("tensor `{tensor}` is {kind}, which runs only on the CPU")]
-    NotOnGpu { tensor: String, kind: tare_formats::TensorType },
     #[error("the prompt is empty")]
     EmptyPrompt,
     #[error("the prompt has {tokens} tokens, but the context holds {capacity_tokens}")]

@@ -51,5 +51,5 @@ pub use tare_formats::{Source, Spec};
 pub use tare_plan::{CacheFormat, CacheType, Draft, Extras, Offload, Pack, Plan, PoolPlan, Settings, Split, Stream};
 pub use tare_state::{LayerKind, LayerLedger, PoolLedger, Sequence};
 pub use tare_text::{Chat, Delta, Prompt, Tokenizer};
-pub use target::{card, check_gpu_types};
+pub use target::card;
 pub use trial::Guesses;

@@ -1,7 +1,7 @@
 //! From what was asked for to where a model will run.
 
 use tare_cuda::{Card, gpu};
-use tare_plan::{Plan, Settings, Split};
+use tare_plan::{Settings, Split};
 
 use crate::device::{Device, Kernel};
 use crate::error::{Error, Result};
@@ -57,12 +57,4 @@ impl Options {
             _ => on(Device::Cpu, None),
         }
     }
-}
-
-/// Refuses a plan that puts a model which cannot run on the GPU. Every type of weight that runs on the CPU runs there.
-pub fn check_gpu_types(plan: &Plan) -> Result<()> {
-    if plan.gpu.is_some() {
-        plan.spec().check_runs()?;
-    }
-    Ok(())
 }

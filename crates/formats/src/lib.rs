@@ -15,7 +15,6 @@ mod ollama;
 mod open;
 mod predictor;
 mod random;
-mod released;
 mod reshaped;
 mod runnable;
 mod sampling;
@@ -32,8 +31,6 @@ pub use conversion::Conversion;
 pub use hub_model::kept::Kept;
 pub use hub_model::{HubModel, Latest};
 pub use mix::Mix;
-#[allow(deprecated)]
-pub use released::{Blueprint, DecoderShape, Expected, Family, Part, Slot};
 pub use sampling::SamplingDefaults;
 pub use source::Source;
 pub use spec::{Format, Spec};
@@ -45,6 +42,5 @@ pub use tare_files::{
     Location, ModelFile, Role, Stored, Tensor, TensorType, decode_text, exit_on_lost_file, limits, read_text,
 };
 pub use tare_hub::{Error, HubSettings, Progress, Result, printable};
-pub use tare_models::{FeedForward, Layer, Mixer, Rope, RopeScaling};
 pub use text::{TextAssets, TokenizerSource};
 pub use weights::Weights;

@@ -6,7 +6,6 @@ use tare_files::{Error, Result, Role, Tensor, TensorType};
 use tare_models::{Weight, names};
 use tare_quant::{BlockScales, BlockType};
 
-use crate::released::Slot;
 use crate::spec::{Format, Spec};
 
 const EXPERT: &str = "{expert}";
@@ -71,17 +70,6 @@ impl Spec {
     #[doc(hidden)]
     pub fn type_of(&self, weight: &Weight, expert: usize) -> Option<BlockType> {
         self.weave(weight).map_or_else(|| self.tensor_of(weight, expert)?.kind.block(), |weave| weave.kind())
-    }
-
-    /// The tensor that holds a slot's weight.
-    pub fn holder(&self, slot: Slot) -> Option<&Tensor> {
-        let (weight, expert) = slot.weight();
-        self.tensor_of(&weight, expert)
-    }
-
-    /// The stored type of a slot's weight, if the model has that weight in a ggml type.
-    pub fn block_type(&self, slot: Slot) -> Option<BlockType> {
-        self.holder(slot)?.kind.block()
     }
 
     /// What this model's format calls a weight.

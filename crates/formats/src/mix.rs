@@ -7,8 +7,6 @@ use tare_files::{Error, Result, Role, Tensor, TensorType};
 use tare_models::{Description, FeedForward, Shape, Weight, names};
 use tare_quant::BlockType::{self, *};
 
-#[allow(deprecated)]
-use crate::released::Expected;
 use crate::spec::{Format, Spec};
 
 /// A named mix of types, such as `Q4_K_M`.
@@ -117,15 +115,6 @@ impl Mix {
     pub fn check_writes(self) -> Result<()> {
         let cause = format!("this type runs, but is not written; choose from {}", listed(Self::written()));
         if Self::written().any(|mix| mix == self) { Ok(()) } else { Err(Error::unsupported(self.name, cause)) }
-    }
-
-    /// The type of one tensor in a model of `layers`.
-    #[deprecated = "`Spec::with_mix` gives every tensor's type"]
-    #[allow(deprecated)]
-    pub fn block_type(self, tensor: &Expected, layers: usize, tied: bool) -> BlockType {
-        let Expected { name, shape, role, layer, .. } = tensor.clone();
-        let weight = Weight { role, layer, ..Weight::new(name, String::new(), shape) };
-        self.type_of(&weight, Traits { layers, tied, ..Traits::default() })
     }
 
     /// An importance matrix changes a few types. It is taken to be there only for the mixes that cannot do without.

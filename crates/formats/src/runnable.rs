@@ -8,8 +8,6 @@ use tare_models::{Description, Pooling, Weight, families, names};
 use tare_quant::BlockType;
 
 use crate::locate::{Packing, Share};
-#[allow(deprecated)]
-use crate::released::DecoderShape;
 use crate::spec::{Format, Spec};
 
 impl Spec {
@@ -81,21 +79,6 @@ impl Spec {
         match self.tensors.iter().find(ignored) {
             Some(tensor) => Err(self.refusal(&format!("the decoder has no use for tensor `{}`", tensor.name))),
             None => Ok(model.clone()),
-        }
-    }
-
-    /// The shape of a model that runs and that a [`DecoderShape`] describes.
-    #[deprecated = "it refuses some models that run; use `check_runs`, `vocab` and `window_tokens`"]
-    #[allow(deprecated)]
-    pub fn decoder(&self) -> Result<DecoderShape> {
-        let beyond = match &self.blueprint {
-            Some(model) if model.family.runs() => model.beyond_a_decoder_shape().map(String::from),
-            Some(_) if self.check_runs().is_ok() => Some(format!("architecture `{}`", self.architecture)),
-            _ => None,
-        };
-        match beyond {
-            Some(what) => Err(Error::unsupported(&self.origin, format!("a `DecoderShape` cannot describe {what}"))),
-            None => self.check_generates().and_then(|()| Ok(DecoderShape::of(&*self.runnable()?))),
         }
     }
 

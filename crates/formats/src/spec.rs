@@ -7,8 +7,6 @@ use tare_files::{Error, ModelFile, Result, Role, Tensor, limits};
 use tare_models::{Description, names};
 
 use crate::ollama::Layers;
-#[allow(deprecated)]
-use crate::released::Blueprint;
 
 /// Llama 3's and gpt-oss's tokenizers list every pair that makes a token. Other vocabularies have about one merge a token.
 const LLAMA_3_VOCAB: u64 = 128_256;
@@ -34,10 +32,7 @@ pub struct Spec {
     /// The file that errors about the whole model name.
     pub origin: String,
     pub format: Format,
-    /// `None` where the headers do not describe a transformer in the usual keys; `incomplete` says what is lacking.
-    #[deprecated = "use the methods of `Spec` and `Plan`"]
-    #[allow(deprecated)]
-    pub blueprint: Option<Blueprint>,
+    /// What is lacking, where the headers do not describe a transformer in the usual keys.
     pub incomplete: Option<String>,
     pub files: Vec<ModelFile>,
     pub tensors: Arc<[Tensor]>,
@@ -57,14 +52,12 @@ pub struct Spec {
 
 impl Spec {
     /// A model of unknown architecture; the readers fill in the rest.
-    #[allow(deprecated)]
     pub(crate) fn new(origin: String, format: Format, files: Vec<ModelFile>, tensors: Vec<Tensor>) -> Result<Self> {
         let mut spec = Self {
             name: String::new(),
             architecture: "unknown".into(),
             origin,
             format,
-            blueprint: None,
             incomplete: None,
             files,
             tensors: Arc::new([]),
@@ -103,7 +96,6 @@ impl Spec {
     }
 
     /// Sets the architecture, and with it the roles that a name alone does not tell.
-    #[allow(deprecated)]
     pub(crate) fn describe(&mut self, model: Description) {
         let has_embedding = self.tensors.iter().any(|tensor| tensor.role == Role::Embedding);
         for tensor in Arc::make_mut(&mut self.tensors) {
@@ -113,7 +105,6 @@ impl Spec {
                 tensor.role = if has_embedding { Role::Duplicate } else { Role::Embedding };
             }
         }
-        self.blueprint = Some(Blueprint::of(&model));
         self.description = Some(Arc::new(model));
     }
 
@@ -127,12 +118,8 @@ impl Spec {
 
     /// `None` where the headers do not describe a transformer in the usual keys.
     #[doc(hidden)]
-    #[allow(deprecated)]
     pub fn description(&self) -> Option<Arc<Description>> {
-        // The field is public, and what a program does to it must still count.
-        let blueprint = self.blueprint.as_ref()?;
-        let unchanged = self.description.clone().filter(|model| Blueprint::of(model) == *blueprint);
-        Some(unchanged.unwrap_or_else(|| Arc::new(blueprint.described(self.description.as_deref()))))
+        self.description.clone()
     }
 
     /// The rows of logits that a token yields; 0 where the headers do not say.

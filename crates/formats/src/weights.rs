@@ -7,7 +7,6 @@ use tare_models::{Change, Description, Weight, names};
 
 use crate::locate::{Packing, Share};
 use crate::random::RandomFile;
-use crate::released::Slot;
 use crate::spec::{Format, Spec, no_weights};
 use crate::table::Table;
 use crate::woven::Weave;
@@ -108,11 +107,6 @@ impl Weights {
     #[doc(hidden)]
     pub fn predictor(&self) -> Result<Self> {
         Ok(Self { spec: self.spec.predictor()?, maps: self.maps.clone() })
-    }
-
-    pub fn get(&self, slot: Slot) -> Result<Stored> {
-        let (weight, expert) = slot.weight();
-        self.stored(&weight, expert)?.gathered()
     }
 
     /// A weight, or one expert of a stack. One that is woven has yet to be [`Stored::gathered`].

@@ -32,7 +32,7 @@ impl Description {
 
     /// The family's prediction layer, whether or not a file holds it. It has the geometry of the model's last attention.
     pub fn predictor(&self) -> Option<Self> {
-        let layer = self.shape.layers.iter().rfind(|layer| matches!(layer.mixer, Mixer::Attention { .. }))?;
+        let layer = self.shape.layers.iter().rfind(|layer| matches!(layer.mixer, Mixer::Attention(_)))?;
         let shape = Shape { layers: vec![*layer], vision_parameters: 0, ..self.shape.clone() };
         Some(Self::written_by(self.family.write_predictor?, self.family, shape))
     }
@@ -65,20 +65,21 @@ impl Description {
         self.weights.iter().filter(|weight| weight.role.is_resident() || weight.role == Role::Lookup)
     }
 
-    pub fn has_head_norms(&self) -> bool {
+    fn has_head_norms(&self) -> bool {
         self.weights.iter().any(|weight| weight.name.ends_with(names::QUERY_NORM.0))
     }
 
     /// A plain decoder as wide as this model. Its buffers are an estimate of those of a model that does not run.
     pub fn stand_in(&self) -> Self {
         let geometries = self.shape.layers.iter().map(|layer| match layer.mixer {
-            Mixer::Attention { heads, key_dim, value_dim, .. } => (heads, key_dim.max(value_dim)),
+            Mixer::Attention(heads) => (heads.queries, heads.key_dim.max(heads.value_dim)),
             Mixer::Latent { heads, rope_dim, plain_dim, .. } => (heads, rope_dim + plain_dim),
             Mixer::Linear { value_heads, value_dim, .. } => (value_heads, value_dim),
         });
         let (heads, head_dim) = geometries.max_by_key(|&(heads, head_dim)| heads * head_dim).unwrap_or((1, 2));
         let heads = heads.max(1);
-        let mixer = Mixer::Attention { heads, kv_heads: heads, key_dim: head_dim, value_dim: head_dim, window: None };
+        let mixer =
+            Mixer::Attention(Heads { queries: heads, kv: heads, key_dim: head_dim, value_dim: head_dim, window: None });
         let shape = Shape {
             layers: self.shape.layers.iter().map(|&layer| Layer { mixer, ..layer }).collect(),
             biases: Biases { feed_forward: false, ..self.shape.biases },

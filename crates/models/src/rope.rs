@@ -1,4 +1,4 @@
-//! A rotary embedding's settings, and what follows from them. Both types are in the released library.
+//! A rotary embedding's settings, and what follows from them.
 
 use std::f64::consts::TAU;
 

@@ -1,6 +1,4 @@
 //! The sizes that a model's headers give, the same from a config and from a GGUF.
-//!
-//! [`Layer`], [`Mixer`] and [`FeedForward`] are in the released library, so they gain no field or variant.
 
 use tare_files::{Error, Result, limits};
 
@@ -131,11 +129,21 @@ pub struct Layer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mixer {
     /// Caches a key and a value for each KV head, for the last `window` tokens or for all.
-    Attention { heads: usize, kv_heads: usize, key_dim: usize, value_dim: usize, window: Option<usize> },
+    Attention(Heads),
     /// DeepSeek's: caches one `kv_rank + rope_dim` vector a token for all heads.
     Latent { heads: usize, query_rank: usize, kv_rank: usize, rope_dim: usize, plain_dim: usize, value_dim: usize },
     /// Gated DeltaNet: a state of fixed size.
     Linear { key_heads: usize, value_heads: usize, key_dim: usize, value_dim: usize, kernel: usize },
+}
+
+impl Mixer {
+    /// The heads of a layer that has ordinary attention.
+    pub fn heads(self) -> Option<Heads> {
+        match self {
+            Self::Attention(heads) => Some(heads),
+            Self::Latent { .. } | Self::Linear { .. } => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -165,11 +173,6 @@ pub struct Heads {
 }
 
 impl Heads {
-    pub fn of(mixer: Mixer) -> Option<Self> {
-        let Mixer::Attention { heads, kv_heads, key_dim, value_dim, window } = mixer else { return None };
-        Some(Self { queries: heads, kv: kv_heads, key_dim, value_dim, window })
-    }
-
     /// Query heads a KV head.
     pub fn group(self) -> usize {
         self.queries / self.kv
@@ -231,7 +234,7 @@ impl DeltaHeads {
 impl Shape {
     /// Those of the first layer that has attention.
     pub fn first_heads(&self) -> Option<Heads> {
-        self.layers.iter().find_map(|layer| Heads::of(layer.mixer))
+        self.layers.iter().find_map(|layer| layer.mixer.heads())
     }
 
     /// The geometry of a layer that is a Gated DeltaNet, and the taps of its convolution.

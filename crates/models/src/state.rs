@@ -41,9 +41,7 @@ impl Memory {
 
     pub fn of(mixer: Mixer) -> Self {
         match mixer {
-            Mixer::Attention { heads, kv_heads, key_dim, value_dim, window } => {
-                Self::KeysAndValues(Heads { queries: heads, kv: kv_heads, key_dim, value_dim, window })
-            }
+            Mixer::Attention(heads) => Self::KeysAndValues(heads),
             Mixer::Latent { kv_rank, rope_dim, .. } => Self::Latent { width: kv_rank + rope_dim },
             Mixer::Linear { key_heads, value_heads, key_dim, value_dim, kernel } => Self::Recurrent(Recurrent {
                 heads: value_heads,

@@ -205,7 +205,7 @@ impl Writer<'_> {
 
     /// The geometry of a layer that must be attention.
     pub fn heads(&self, layer: &Layer) -> Heads {
-        Heads::of(layer.mixer).unwrap_or_else(|| {
+        layer.mixer.heads().unwrap_or_else(|| {
             self.refuse("a layer has another kind of attention than its architecture's");
             Heads { queries: 1, kv: 1, key_dim: 2, value_dim: 2, window: None }
         })

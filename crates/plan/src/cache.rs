@@ -98,11 +98,8 @@ pub struct CacheFormula {
 
 impl CacheFormula {
     /// For a context longer than any window.
-    pub fn new(states: impl Into<Vec<State>>, key_type: CacheType, value_type: CacheType) -> Self {
-        Self::planned(
-            &states.into(),
-            &Settings { key_type, value_type, context_tokens: usize::MAX, ..Settings::default() },
-        )
+    pub fn new(states: &[State], key_type: CacheType, value_type: CacheType) -> Self {
+        Self::planned(states, &Settings { key_type, value_type, context_tokens: usize::MAX, ..Settings::default() })
     }
 
     pub(crate) fn planned(states: &[State], settings: &Settings) -> Self {

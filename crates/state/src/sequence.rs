@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Error, Result, Tensor, bail};
-use tare_models::{Heads, Memory};
+use tare_models::Memory;
 use tare_plan::{Extras, Settings, are_rings_saved};
 use tare_quant::pages::Spans;
 use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS};
@@ -138,13 +138,6 @@ impl Sequence {
             }
         }
         Ok(all)
-    }
-
-    /// The same for layers that all have full attention of one geometry.
-    #[deprecated = "use `Engine::sequence`"]
-    pub fn placed(devices: &[Option<&Device>], kv_heads: usize, head_dim: usize, settings: &Settings) -> Result<Self> {
-        let heads = Heads { queries: kv_heads, kv: kv_heads, key_dim: head_dim, value_dim: head_dim, window: None };
-        Self::new(devices.iter().map(|&device| (Memory::KeysAndValues(heads), device)), settings, Extras::default())
     }
 
     /// Whether the sequence is `owner`'s. One that was no one's becomes so.

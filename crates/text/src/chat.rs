@@ -31,21 +31,6 @@ impl Chat {
         self.variables.insert("enable_thinking".into(), enabled.into());
     }
 
-    /// Reads `messages`, `tools` and `chat_template_kwargs` from a request body. Its other keys shape no prompt.
-    pub fn from_request(body: &str) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Body {
-            messages: Vec<Map<String, Value>>,
-            tools: Option<Vec<Value>>,
-            chat_template_kwargs: Option<Map<String, Value>>,
-        }
-        if !body.trim_start().starts_with('{') {
-            return Err(Error::Chat("expected a JSON object with `messages`".into()));
-        }
-        let body: Body = serde_json::from_str(body).map_err(|cause| Error::Chat(cause.to_string()))?;
-        Self::new(body.messages, body.tools.unwrap_or_default(), body.chat_template_kwargs.unwrap_or_default())
-    }
-
     /// Checks the parts of a request, and brings the many spellings of a message to one.
     pub fn new(messages: Vec<Map<String, Value>>, tools: Vec<Value>, variables: Map<String, Value>) -> Result<Self> {
         if messages.is_empty() {

@@ -15,18 +15,22 @@ fn faults(model: &str, factor: f32) -> impl Iterator<Item = Planted> {
 }
 
 fn logits_with(fault: &Planted, model: &str) -> Vec<f32> {
-    all_logits(fault.path.to_str().unwrap(), &options(Kernel::Reference, "f32"), &tokens(model))
+    let tokens = tokens(model);
+    let mut options = options(Kernel::Reference, "f32");
+    options.settings.context_tokens = tokens.len();
+    all_logits(fault.path.to_str().unwrap(), &options, &tokens)
 }
 
 #[test]
 fn a_whole_run_with_one_wrong_tensor_is_caught() {
-    let cases: [(Tolerance, &[&str], f32); 9] = [
+    let cases: [(Tolerance, &[&str], f32); 10] = [
         (tolerance::F32, &["dense", "moe", "qwen2", "llama"], 1.01),
         (tolerance::F32_FAR, &["dense"], 1.01),
         (tolerance::F32_PORTABLE, &["llama"], 1.001),
         (tolerance::HALF, &["dense", "moe", "moe-tied/model.gguf", "qwen2"], 1.05),
         (tolerance::BLOCKS, &[BLOCKS_MODEL], 1.05),
         (tolerance::RARE_BLOCKS, &[RARE_BLOCKS_MODEL], 1.1),
+        (Tolerance::rounded("gpt-oss"), &["gpt-oss", "gpt-oss/model.gguf"], 1.1),
         (tolerance::F16_CACHE, &["dense"], 1.01),
         (tolerance::BF16_CACHE, &["dense"], 1.02),
         (tolerance::Q8_0_CACHE, &["dense"], 1.05),

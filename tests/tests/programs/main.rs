@@ -8,7 +8,6 @@ mod hybrids;
 mod qwen4;
 mod snapshots;
 mod unfused;
-mod views;
 mod windows;
 
 use tare_engine::{Device, Engine, Kernel, Offload, Options, Plan, Sequence, Settings, Spec};

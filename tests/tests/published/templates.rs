@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use tare_formats::Spec;
-use tare_text::{CallStream, Chat, ChatRequest, ChatTemplate, Piece, Tokenizer, ToolTypes};
+use tare_text::{CallStream, ChatRequest, ChatTemplate, Piece, Tokenizer, ToolTypes};
 
 use crate::data;
 
@@ -145,7 +145,8 @@ pub fn published_templates_render_as_in_transformers() {
             let text = render(file, &body).unwrap();
             assert_eq!(crc32fast::hash(text.as_bytes()), *checksum, "{file}, {name}: {text}");
             if body["continue_final_message"].is_null() {
-                assert_eq!(template(file).render(&Chat::from_request(&body.to_string()).unwrap()).unwrap(), text);
+                let chat = ChatRequest::take_from(body.as_object_mut().unwrap()).unwrap().chat;
+                assert_eq!(template(file).render(&chat).unwrap(), text);
             }
         }
     }

@@ -201,8 +201,13 @@ impl Speaker {
     pub fn packing_meanwhile<T>(&mut self, wait: impl FnOnce() -> T) -> T {
         let is_over = AtomicBool::new(false);
         std::thread::scope(|scope| {
-            // A file that cannot be read fails the next reply, which says so.
-            scope.spawn(|| while !is_over.load(Relaxed) && self.engine.pack_for(PACKING_TURN).unwrap_or(false) {});
+            scope.spawn(|| {
+                let mut has_more = true;
+                while has_more && !is_over.load(Relaxed) {
+                    // A file that cannot be read fails the next reply, which says so.
+                    has_more = self.engine.pack_for(PACKING_TURN).unwrap_or(false);
+                }
+            });
             let outcome = wait();
             is_over.store(true, Relaxed);
             outcome

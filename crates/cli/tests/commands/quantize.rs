@@ -37,8 +37,7 @@ fn a_checkpoint_becomes_the_tensors_that_the_gguf_package_wrote() {
         let data = |t: &tare_formats::Tensor| bytes[t.offset as usize..][..t.bytes as usize].to_vec();
         let mut all: Vec<_> = spec.tensors.iter().map(|t| (t.name.clone(), t.shape.clone(), t.kind, data(t))).collect();
         all.sort();
-        #[allow(deprecated)]
-        (all, spec.decoder().unwrap())
+        (all, spec.runnable().unwrap().shape.clone())
     };
     for (model, kind) in
         [("dense", "BF16"), ("moe-tied", "bf16"), ("yarn", "BF16"), ("qwen2", "BF16"), ("llama", "F32")]

@@ -2,10 +2,11 @@ use std::fs;
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
-use tare_formats::{DecoderShape, FeedForward, Part, Result, RopeScaling, Slot, Source, Spec, Weights, read_text};
+use tare_formats::{Result, Source, Spec, Weights, read_text};
+use tare_models::{FeedForward, RopeScaling, Shape};
 use tare_tests::{copy_of, fixtures};
 
-use crate::says;
+use crate::{says, shape_of, stored};
 
 fn edit(path: &Path, changes: &Value) {
     let mut map: Map<String, Value> = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
@@ -13,13 +14,13 @@ fn edit(path: &Path, changes: &Value) {
     fs::write(path, Value::Object(map).to_string()).unwrap();
 }
 
-fn changed(model: &str, changes: Value) -> Result<DecoderShape> {
+fn changed(model: &str, changes: Value) -> Result<Shape> {
     let copy = copy_of(model);
     edit(&copy.path().join("config.json"), &changes);
-    Spec::open(&copy)?.decoder()
+    shape_of(&Spec::open(&copy)?)
 }
 
-fn config(keys: Value) -> Result<DecoderShape> {
+fn config(keys: Value) -> Result<Shape> {
     let mut base = json!({
         "model_type": "qwen3_moe", "hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 32,
         "num_hidden_layers": 6, "num_attention_heads": 4, "head_dim": 32, "vocab_size": 100,
@@ -28,7 +29,7 @@ fn config(keys: Value) -> Result<DecoderShape> {
     base.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("any name"), format!("\u{feff}{base:#}\n").replace('\n', "\r\n")).unwrap();
-    Spec::open(folder.path().join("any name"))?.decoder()
+    shape_of(&Spec::open(folder.path().join("any name"))?)
 }
 
 #[test]
@@ -44,9 +45,10 @@ fn both_config_layouts_mean_the_same() {
     }));
     let (old, new) = (old.unwrap(), new.unwrap());
     assert_eq!(old, new);
-    assert_eq!((new.window_tokens, new.rope.theta), (131_072, 1e6));
+    let rope = new.rope.unwrap();
+    assert_eq!((new.window_tokens, rope.theta), (Some(131_072), 1e6));
     assert!(
-        matches!(new.rope.scaling, RopeScaling::Yarn { attention_factor, .. } if (attention_factor - 1.1386).abs() < 1e-4)
+        matches!(rope.scaling, RopeScaling::Yarn { attention_factor, .. } if (attention_factor - 1.1386).abs() < 1e-4)
     );
     says(config(json!({ "num_experts": 8 })), &["rope_theta", "missing"]);
 }
@@ -56,7 +58,11 @@ fn the_config_decides_which_layers_are_sparse() {
     let keys = json!({ "rope_theta": 1, "num_experts": 8, "decoder_sparse_step": 2, "mlp_only_layers": [3] });
     let (dense, routed) =
         (FeedForward::Dense { width: 96 }, FeedForward::Routed { width: 32, experts: 8, active: 2, normalize: false });
-    assert_eq!(config(keys).unwrap().layers, [dense, routed, dense, dense, dense, routed]);
+    let layers = config(keys).unwrap().layers;
+    assert_eq!(
+        Vec::from_iter(layers.iter().map(|layer| layer.feed_forward)),
+        [dense, routed, dense, dense, dense, routed]
+    );
 }
 
 #[test]
@@ -67,10 +73,6 @@ fn what_would_run_wrongly_is_refused_by_name() {
         (json!({ "partial_rotary_factor": 0.5 }), "partial rotary"),
         (json!({ "rope_scaling": { "rope_type": "dynamic", "factor": 2 } }), "dynamic"),
         (json!({ "rope_scaling": { "factor": 2 } }), "rope_type"),
-        (
-            json!({ "use_sliding_window": true, "sliding_window": 8, "max_window_layers": 0, "layer_types": null }),
-            "sliding",
-        ),
         (json!({ "quantization_config": { "quant_method": "fp8" } }), "FP8"),
         (json!({ "quantization_config": { "quant_method": "awq" } }), "AWQ; use the model's GGUF"),
         (json!({ "quantization_config": { "quant_method": "fp8", "weight_block_size": [64, 128] } }), "[128, 128]"),
@@ -85,7 +87,7 @@ fn what_would_run_wrongly_is_refused_by_name() {
     for (changes, word) in cases {
         says(changed("dense", changes), &[word]);
     }
-    says(changed("llama", json!({ "mlp_bias": true })), &["mlp_bias"]);
+    says(changed("llama", json!({ "mlp_bias": true })), &["gate_proj.bias", "missing"]);
     says(changed("moe", json!({ "num_experts_per_tok": 99 })), &["99 experts"]);
     assert!(
         changed("qwen2", json!({ "use_sliding_window": false, "sliding_window": 8, "max_window_layers": 0 })).is_ok()
@@ -101,14 +103,14 @@ fn an_fp8_block_of_2_under_a_scale_of_a_quarter_is_a_half_and_needs_that_scale()
     bytes[values..][..160].fill(0x40);
     bytes[scales..][..8].copy_from_slice([0.25f32, 3.0].map(f32::to_le_bytes).as_flattened());
     fs::write(&file, &bytes).unwrap();
-    let (slot, mut row) = (Slot::Expert { layer: 0, expert: 0, part: Part::Up }, [0.0; 160]);
-    Weights::map(&spec).unwrap().get(slot).unwrap().decode_row(0, &mut row);
+    let mut row = [0.0; 160];
+    stored(&spec, &Weights::map(&spec).unwrap(), "blk.0.ffn_up_exps.weight", 0).decode_row(0, &mut row);
     assert_eq!((&row[..128], &row[128..]), (&[0.5; 128][..], &[6.0; 32][..]));
 
     let suffix = bytes.windows(10).position(|window| window == b"_scale_inv").unwrap();
     bytes[suffix + 1] = b'S';
     fs::write(&file, &bytes).unwrap();
-    says(Spec::open(&copy).unwrap().decoder(), &["_scale_inv` is missing"]);
+    says(shape_of(&Spec::open(&copy).unwrap()), &["_scale_inv` is missing"]);
 }
 
 #[test]
@@ -137,9 +139,9 @@ fn any_file_of_a_checkpoint_names_it_and_shards_stay_in_the_folder() {
 #[test]
 fn fused_experts_give_the_same_matrices() {
     let (copy, spec) = (copy_of("moe-tied"), Spec::open(fixtures().join("moe-tied")).unwrap());
-    let (weights, shape) = (Weights::map(&spec).unwrap(), spec.decoder().unwrap());
+    let (weights, shape) = (Weights::map(&spec).unwrap(), shape_of(&spec).unwrap());
     let file = fs::read(copy.path().join("model.safetensors")).unwrap();
-    let (mut header, mut data, mut slots) = (Map::new(), Vec::new(), Vec::new());
+    let (mut header, mut data, mut matrices) = (Map::new(), Vec::new(), Vec::new());
     let mut add = |name: String, shape: Value, bytes: &[u8]| {
         let offsets = [data.len(), data.len() + bytes.len()];
         header.insert(name, json!({ "dtype": "BF16", "shape": shape, "data_offsets": offsets }));
@@ -148,19 +150,24 @@ fn fused_experts_give_the_same_matrices() {
     for tensor in spec.tensors.iter().filter(|tensor| !tensor.name.contains(".experts.")) {
         add(tensor.name.clone(), json!(tensor.shape), &file[tensor.offset as usize..][..tensor.bytes as usize]);
     }
-    for (layer, feed_forward) in shape.layers.iter().enumerate() {
-        let &FeedForward::Routed { width, experts, .. } = feed_forward else { continue };
+    for (layer, feed_forward) in shape.layers.iter().map(|layer| layer.feed_forward).enumerate() {
+        let FeedForward::Routed { width, experts, .. } = feed_forward else { continue };
         let stacks = [
-            ("gate_up_proj", &[Part::Gate, Part::Up][..], [experts, 2 * width, shape.hidden]),
-            ("down_proj", &[Part::Down], [experts, shape.hidden, width]),
+            ("gate_up_proj", &["gate", "up"][..], [experts, 2 * width, shape.hidden]),
+            ("down_proj", &["down"], [experts, shape.hidden, width]),
         ];
         for (name, parts, dimensions) in stacks {
             let stack: Vec<_> = (0..experts)
-                .flat_map(|expert| parts.iter().map(move |&part| Slot::Expert { layer, expert, part }))
+                .flat_map(|expert| {
+                    parts.iter().map(move |part| (format!("blk.{layer}.ffn_{part}_exps.weight"), expert))
+                })
                 .collect();
-            let bytes: Vec<u8> = stack.iter().flat_map(|&slot| weights.get(slot).unwrap().bytes().to_vec()).collect();
+            let bytes: Vec<u8> = stack
+                .iter()
+                .flat_map(|(name, expert)| stored(&spec, &weights, name, *expert).bytes().to_vec())
+                .collect();
             add(format!("model.layers.{layer}.mlp.experts.{name}"), json!(dimensions), &bytes);
-            slots.extend(stack);
+            matrices.extend(stack);
         }
     }
     let header = Value::Object(header).to_string();
@@ -168,10 +175,11 @@ fn fused_experts_give_the_same_matrices() {
     fs::write(copy.path().join("model.safetensors"), fused).unwrap();
 
     let fused = Spec::open(&copy).unwrap();
-    assert_eq!(fused.decoder().unwrap(), shape);
-    assert!(!slots.is_empty());
-    for slot in slots {
-        let (found, expected) = (Weights::map(&fused).unwrap().get(slot).unwrap(), weights.get(slot).unwrap());
+    assert_eq!(shape_of(&fused).unwrap(), shape);
+    assert!(!matrices.is_empty());
+    for (name, expert) in matrices {
+        let found = stored(&fused, &Weights::map(&fused).unwrap(), &name, expert);
+        let expected = stored(&spec, &weights, &name, expert);
         assert_eq!((found.rows, found.columns, found.bytes()), (expected.rows, expected.columns, expected.bytes()));
     }
 }

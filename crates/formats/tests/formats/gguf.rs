@@ -1,10 +1,11 @@
 use std::fs;
 
-use tare_formats::{DecoderShape, FeedForward, Part, Result, Role, RopeScaling, Slot, Spec, TokenizerSource, Weights};
+use tare_formats::{Result, Role, Spec, TokenizerSource, Weights};
+use tare_models::{FeedForward, RopeScaling, Shape};
 use tare_tests::fixtures;
 use tare_tests::gguf::{Gguf, IQ4_NL, Q4_K, string};
 
-use crate::says;
+use crate::{says, shape_of, stored};
 
 fn read(gguf: &Gguf) -> Result<Spec> {
     read_bytes(&gguf.bytes())
@@ -16,25 +17,31 @@ fn read_bytes(bytes: &[u8]) -> Result<Spec> {
     Spec::open(folder.path().join("m.gguf"))
 }
 
-fn shape(gguf: &Gguf) -> Result<DecoderShape> {
-    read(gguf)?.decoder()
+fn shape(gguf: &Gguf) -> Result<Shape> {
+    shape_of(&read(gguf)?)
 }
 
 #[test]
 fn a_gguf_and_its_checkpoint_give_one_shape() {
     for model in ["dense", "moe-tied", "yarn", "qwen2", "llama"] {
         let [checkpoint, mut gguf] =
-            ["", "model.gguf"].map(|file| Spec::open(fixtures().join(model).join(file)).unwrap().decoder().unwrap());
-        assert_eq!(std::mem::take(&mut gguf.rope.interleaved), model == "llama");
+            ["", "model.gguf"].map(|file| shape_of(&Spec::open(fixtures().join(model).join(file)).unwrap()).unwrap());
+        assert_eq!(std::mem::take(&mut gguf.rope.as_mut().unwrap().interleaved), model == "llama");
+        // Only an encoder has such a table, and only a config gives its size.
+        gguf.position_rows = checkpoint.position_rows;
         assert_eq!(gguf, checkpoint, "{model}");
     }
 }
 
 #[test]
 fn a_moe_gguf_normalises_its_router_weights() {
-    let shape = Spec::open(fixtures().join("moe-tied/model.gguf")).unwrap().decoder().unwrap();
+    let shape = shape_of(&Spec::open(fixtures().join("moe-tied/model.gguf")).unwrap()).unwrap();
     assert!(
-        shape.tied && shape.layers.iter().any(|layer| matches!(layer, FeedForward::Routed { normalize: true, .. }))
+        shape.tied
+            && shape
+                .layers
+                .iter()
+                .any(|layer| matches!(layer.feed_forward, FeedForward::Routed { normalize: true, .. }))
     );
 }
 
@@ -55,7 +62,8 @@ fn every_alignment_gives_the_same_tensors() {
         let (mut bytes, start) = (gguf.bytes(), gguf.header().len() + *offset as usize);
         bytes[start..start + 256].fill(7);
         fs::write(folder.path().join("m"), bytes).unwrap();
-        let norm = Weights::map(&Spec::open(folder.path().join("m")).unwrap()).unwrap().get(Slot::FinalNorm).unwrap();
+        let spec = Spec::open(folder.path().join("m")).unwrap();
+        let norm = stored(&spec, &Weights::map(&spec).unwrap(), "output_norm.weight", 0);
         assert_eq!((norm.rows, norm.columns, norm.bytes()), (1, 64, &[7; 256][..]));
     }
     says(read(&Gguf::qwen3(1).number("general.alignment", 24)), &["general.alignment", "power of two"]);
@@ -75,8 +83,8 @@ fn any_shard_names_the_set_and_a_missing_one_is_named() {
     let whole = read(&whole).unwrap();
     for path in paths.iter().map(|path| path.as_path()).chain([folder.path()]) {
         let spec = Spec::open(path).unwrap();
-        assert_eq!((bytes(&spec), spec.decoder().unwrap()), (bytes(&whole), whole.decoder().unwrap()));
-        assert_eq!(Weights::map(&spec).unwrap().get(Slot::Layer(1, Part::Down)).unwrap().bytes().len(), 64 * 96 * 4);
+        assert_eq!((bytes(&spec), shape_of(&spec).unwrap()), (bytes(&whole), shape_of(&whole).unwrap()));
+        assert_eq!(stored(&spec, &Weights::map(&spec).unwrap(), "blk.1.ffn_down.weight", 0).bytes().len(), 64 * 96 * 4);
     }
     fs::rename(&paths[1], folder.path().join("renamed.gguf")).unwrap();
     says(Spec::open(&paths[2]), &["m-00002-of-00003.gguf", "missing"]);
@@ -106,7 +114,7 @@ fn what_would_run_wrongly_is_refused_by_name_and_still_read() {
         (model().number("qwen3.pooling_type", 3), &["embedding model"]),
     ];
     for (gguf, words) in cases {
-        says(read(&gguf).unwrap().decoder(), words);
+        says(shape_of(&read(&gguf).unwrap()), words);
     }
     says(shape(&Gguf::qwen3(2).number("qwen3.block_count", 1)), &["beyond its 1 layers"]);
 }
@@ -115,13 +123,16 @@ fn what_would_run_wrongly_is_refused_by_name_and_still_read() {
 fn a_prediction_layer_is_set_apart_and_the_rest_runs() {
     let gguf = Gguf::qwen3(3).number("qwen3.nextn_predict_layers", 1).floats("blk.2.nextn.eh_proj.weight", &[64, 128]);
     let spec = read(&gguf).unwrap();
-    assert_eq!(spec.decoder().unwrap().layers.len(), 2);
+    assert_eq!(shape_of(&spec).unwrap().layers.len(), 2);
     assert_eq!(spec.tensors.iter().filter(|tensor| tensor.role == Role::Prediction).count(), 12);
 }
 
 #[test]
 fn stored_rope_divisors_are_used() {
-    assert_eq!(shape(&Gguf::qwen3(1).floats("rope_freqs.weight", &[16])).unwrap().rope.scaling, RopeScaling::Stored);
+    assert_eq!(
+        shape(&Gguf::qwen3(1).floats("rope_freqs.weight", &[16])).unwrap().rope.unwrap().scaling,
+        RopeScaling::Stored
+    );
 }
 
 #[test]

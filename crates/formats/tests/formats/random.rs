@@ -1,5 +1,7 @@
 use serde_json::json;
-use tare_formats::{Mix, Part, Slot, Spec, Stored, Weights};
+use tare_formats::{Mix, Spec, Stored, Weights};
+
+use crate::stored;
 
 fn values(stored: &Stored) -> Vec<f32> {
     let mut values = vec![0.0; stored.rows * stored.columns];
@@ -21,26 +23,28 @@ fn spec(mix: Mix) -> Spec {
 #[test]
 fn random_weights_are_valid_blocks_of_the_intended_size_in_every_mix() {
     for mix in Mix::every() {
-        let weights = Weights::random(&spec(mix)).unwrap();
+        let spec = spec(mix);
+        let weights = Weights::random(&spec).unwrap();
         let spreads = [
-            (Slot::Embedding, 0.3),
-            (Slot::FinalNorm, 1.0),
-            (Slot::Layer(0, Part::Query), 1.0 / 32.0),
-            (Slot::Expert { layer: 0, expert: 15, part: Part::Down }, 0.05 / 32.0),
+            ("token_embd.weight", 0, 0.3),
+            ("output_norm.weight", 0, 1.0),
+            ("blk.0.attn_q.weight", 0, 1.0 / 32.0),
+            ("blk.0.ffn_down_exps.weight", 15, 0.05 / 32.0),
         ];
-        for (slot, spread) in spreads {
-            let values = values(&weights.get(slot).unwrap());
+        for (name, expert, spread) in spreads {
+            let values = values(&stored(&spec, &weights, name, expert));
             let found = (values.iter().map(|value| value * value).sum::<f32>() / values.len() as f32).sqrt();
-            assert!((0.5..2.0).contains(&(found / spread)), "{mix} {slot:?}: {found}");
+            assert!((0.5..2.0).contains(&(found / spread)), "{mix} {name}: {found}");
         }
     }
 }
 
 #[test]
 fn tokens_spread_over_the_experts() {
-    let weights = Weights::random(&spec("q4_k_m".parse().unwrap())).unwrap();
+    let spec = spec("q4_k_m".parse().unwrap());
+    let weights = Weights::random(&spec).unwrap();
     let [embedding, router] =
-        [Slot::Embedding, Slot::Layer(0, Part::Router)].map(|slot| values(&weights.get(slot).unwrap()));
+        ["token_embd.weight", "blk.0.ffn_gate_inp.weight"].map(|name| values(&stored(&spec, &weights, name, 0)));
     let mut loads = [0; 16];
     for token in embedding.chunks(1024) {
         let score = |row: &[f32]| row.iter().zip(token).map(|(a, b)| a * b).sum::<f32>();

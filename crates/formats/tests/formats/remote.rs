@@ -7,7 +7,7 @@ use tare_tests::gguf::Gguf;
 use tare_tests::hub::{COMMIT, Hub, REPOSITORY};
 use tempfile::{TempDir, tempdir};
 
-use crate::says;
+use crate::{says, shape_of};
 
 pub fn settings(hub: &Hub, cache: &TempDir) -> HubSettings {
     HubSettings { endpoint: hub.url.clone(), cache: cache.path().into(), token: None, offline: false }
@@ -176,10 +176,10 @@ fn a_tag_picks_one_model_of_many_with_all_its_shards() {
     ];
     for (tag, file) in picks {
         let model = source(tag, settings(&hub, &cache));
-        let remote = Spec::read(&model).unwrap().decoder().unwrap();
+        let remote = shape_of(&Spec::read(&model).unwrap()).unwrap();
         let path = fetch(&model).unwrap();
         assert!(path.ends_with(file), "{tag}: {path:?}");
-        assert_eq!(Spec::open(path).unwrap().decoder().unwrap(), remote);
+        assert_eq!(shape_of(&Spec::open(path).unwrap()).unwrap(), remote);
     }
     assert_eq!(source("", settings(&hub, &cache)).neighbours().unwrap().len(), 6);
 }

@@ -10,7 +10,7 @@ use tare_tests::{copy_of, edit_json, fixtures};
 use tempfile::tempdir;
 
 use crate::remote::{fetch, settings, source};
-use crate::says;
+use crate::{says, shape_of};
 
 fn hub_of(files: &str) -> Hub {
     Hub::new(files.split(' ').map(|name| (name, Gguf::qwen3(1).text("general.name", name).bytes())))
@@ -85,11 +85,11 @@ fn a_bare_decoder_without_a_head_is_an_embedding_model() {
         let copy = unprefixed("dense");
         edit_json(&copy.path().join("config.json"), |config| config["tie_word_embeddings"] = tied.into());
         let spec = Spec::open(&copy).unwrap();
-        assert!(spec.blueprint.as_ref().unwrap().embeds);
-        says(spec.decoder(), &["embedding model"]);
+        assert!(spec.embeds());
+        says(shape_of(&spec), &["embedding model"]);
     }
     let with_head = Spec::open(unprefixed("moe")).unwrap();
-    assert_eq!(with_head.decoder().unwrap(), Spec::open(fixtures().join("moe")).unwrap().decoder().unwrap());
+    assert_eq!(shape_of(&with_head).unwrap(), shape_of(&Spec::open(fixtures().join("moe")).unwrap()).unwrap());
 }
 
 #[test]
@@ -106,7 +106,7 @@ fn yarn_without_a_factor_takes_the_ratio_of_the_windows() {
         let copy = copy_of("dense");
         let scaling = json!({"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": 10_240});
         edit_json(&copy.path().join("config.json"), |config| config["rope_scaling"] = scaling);
-        Spec::open(&copy).unwrap().decoder().unwrap().rope
+        shape_of(&Spec::open(&copy).unwrap()).unwrap().rope
     };
     assert_eq!(rope(Value::Null), rope(4.into()));
 }

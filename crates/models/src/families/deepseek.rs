@@ -7,7 +7,7 @@ use crate::counted;
 use crate::family::Family;
 use crate::headers::{Config, GgufHeader};
 use crate::names::{ATTENTION_NORM, Name, OUTPUT, QUERY};
-use crate::shape::{FeedForward, Layer, Mixer, Shape, layer};
+use crate::shape::{FeedForward, Heads, Layer, Mixer, Shape, layer};
 use crate::state::Memory;
 use crate::writer::Writer;
 
@@ -103,7 +103,7 @@ fn from_gguf(gguf: &GgufHeader) -> Result<Shape> {
 /// `attention`, as a latent one if the file says so.
 pub(super) fn latent_in_gguf(gguf: &GgufHeader, attention: Mixer) -> Result<Mixer> {
     let keys = gguf.keys;
-    let Mixer::Attention { heads, key_dim, value_dim, .. } = attention else { return Ok(attention) };
+    let Mixer::Attention(Heads { queries: heads, key_dim, value_dim, .. }) = attention else { return Ok(attention) };
     let Some(kv_rank) = keys.size("attention.kv_lora_rank", HEAD_DIM)? else { return Ok(attention) };
     let rope_dim = keys.required("rope.dimension_count", HEAD_DIM)?;
     Ok(Mixer::Latent {

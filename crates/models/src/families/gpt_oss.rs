@@ -9,7 +9,7 @@ use crate::headers::{Config, GgufHeader, UsualScaling};
 use crate::names::{ATTENTION_NORM, EXPERT_DOWN, EXPERT_GATE, EXPERT_UP, Name, OUTPUT, POST_ATTENTION_NORM};
 use crate::program::{Experts, Focus, Linear, Router, Value};
 use crate::rope::RopeScaling;
-use crate::shape::{Biases, FeedForward, Gating, Heads, Shape, layer};
+use crate::shape::{Biases, FeedForward, Gating, Shape, layer};
 use crate::writer::Writer;
 
 /// The chat template for a file that has none, as Ollama's have not. The model knows no other format.
@@ -110,7 +110,7 @@ fn from_gguf(gguf: &GgufHeader) -> Result<Shape> {
 }
 
 fn export(shape: &Shape) -> Result<Export, &'static str> {
-    let windows = || shape.layers.iter().map(|layer| Heads::of(layer.mixer)?.window);
+    let windows = || shape.layers.iter().map(|layer| layer.mixer.heads()?.window);
     let window = windows().next().flatten().ok_or("gpt-oss with no window in its first layer")?;
     if windows().enumerate().any(|(index, own)| own != index.is_multiple_of(2).then_some(window)) {
         return Err("gpt-oss whose windows are not in every other layer");

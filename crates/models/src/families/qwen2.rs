@@ -7,7 +7,7 @@ use super::llama;
 use crate::export::Export;
 use crate::family::Family;
 use crate::headers::{Config, GgufHeader};
-use crate::shape::{Biases, Heads, Shape, layer};
+use crate::shape::{Biases, Shape, layer};
 
 pub static FAMILY: Family = Family {
     model_types: &["qwen2"],
@@ -40,7 +40,7 @@ pub(super) fn from_gguf(gguf: &GgufHeader) -> Result<Shape> {
 }
 
 fn export(shape: &Shape) -> Result<Export, &'static str> {
-    let mut heads = shape.layers.iter().filter_map(|layer| Heads::of(layer.mixer));
+    let mut heads = shape.layers.iter().filter_map(|layer| layer.mixer.heads());
     if heads.any(|heads| heads.query_width() != shape.hidden) {
         return Err("Qwen2 with its own `head_dim`");
     }

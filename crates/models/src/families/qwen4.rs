@@ -14,7 +14,7 @@ use crate::headers::{Config, GgufHeader};
 use crate::names::{INDEX_KEY, INDEX_QUERY, NGRAM_TABLE, Name};
 use crate::ngrams::{Hashing, Ngrams, Recipe};
 use crate::program::{Focus, Value};
-use crate::shape::{Activation, Heads, IndexHeads, Shape, Streams};
+use crate::shape::{Activation, IndexHeads, Shape, Streams};
 use crate::weight::Change;
 use crate::writer::Writer;
 
@@ -93,7 +93,7 @@ fn write(p: &Writer) {
             residual = p.add(residual, ngram_features(&p, residual, ngrams, streams.count));
         }
         residual = connected(&p, residual, &OF_MIXER, streams, |x| {
-            let chosen = Heads::of(layer.mixer).map(|_| (choose_groups(&p, x, index), index));
+            let chosen = layer.mixer.heads().map(|_| (choose_groups(&p, x, index), index));
             mixer(&p, x, layer, Focus { sinks: None, chosen })
         });
         residual = connected(&p, residual, &OF_FEED_FORWARD, streams, |x| feed_forward_with_shared(&p, x, layer));
@@ -226,7 +226,7 @@ fn from_gguf(gguf: &GgufHeader) -> Result<Shape> {
     const RATIOS: &str = "attention.compress_ratios";
     let keys = gguf.keys;
     let shape = qwen_hybrid::from_gguf(gguf)?;
-    let attending = (0..shape.layers.len()).filter(|&layer| Heads::of(shape.layers[layer].mixer).is_some());
+    let attending = (0..shape.layers.len()).filter(|&layer| shape.layers[layer].mixer.heads().is_some());
     let mut ratios = attending.map(|layer| gguf.per_layer(RATIOS, HEADS, layer)).collect::<Result<Vec<_>>>()?;
     ratios.dedup();
     let [Some(group_tokens @ 1..)] = ratios[..] else {
@@ -271,7 +271,7 @@ fn export(shape: &Shape) -> Result<Export, &'static str> {
         return Err("this architecture with an `output_gate_type` other than sigmoid");
     }
     let mut export = qwen_hybrid::export("qwen4exp", shape, TILED)?;
-    let ratios = shape.layers.iter().map(|layer| Heads::of(layer.mixer).map_or(0, |_| index.group_tokens));
+    let ratios = shape.layers.iter().map(|layer| layer.mixer.heads().map_or(0, |_| index.group_tokens));
     export.keys.extend([
         ("hyper_connection.count", Key::Count(streams.count)),
         ("hyper_connection.low_rank", Key::Count(streams.rank)),

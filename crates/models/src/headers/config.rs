@@ -5,7 +5,7 @@ use tare_files::limits::{EXPERTS, HEAD_DIM, HEADS, HIDDEN, LAYERS, TOKENS, VOCAB
 use tare_files::{Fields, Result};
 
 use super::config_rope;
-use crate::shape::{Biases, FeedForward, Layer, Mixer, Shape, derived_head_dim, routed};
+use crate::shape::{Biases, FeedForward, Heads, Layer, Mixer, Shape, derived_head_dim, routed};
 
 pub struct Config<'a> {
     /// The decoder's keys, with the family's defaults: those of `text_config`, if there is one.
@@ -119,7 +119,7 @@ impl Config<'_> {
             None => derived_head_dim(self.keys.file, self.hidden()?, heads)?,
         };
         let kv_heads = self.keys.size("num_key_value_heads", HEADS)?.unwrap_or(heads);
-        Ok(Mixer::Attention { heads, kv_heads, key_dim: head_dim, value_dim: head_dim, window })
+        Ok(Mixer::Attention(Heads { queries: heads, kv: kv_heads, key_dim: head_dim, value_dim: head_dim, window }))
     }
 
     pub(crate) fn dense(&self) -> Result<FeedForward> {

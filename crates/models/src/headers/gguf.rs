@@ -33,7 +33,7 @@ impl<'a> GgufHeader<'a> {
     pub(crate) fn shape(&self, layer: impl Fn(usize) -> Result<Layer>) -> Result<Shape> {
         let mut shape = self.partly_turned_shape(layer)?;
         if let Some(turned) = shape.turned_channels.take() {
-            let mut sizes = shape.layers.iter().filter_map(|layer| Some(Heads::of(layer.mixer)?.key_dim));
+            let mut sizes = shape.layers.iter().filter_map(|layer| Some(layer.mixer.heads()?.key_dim));
             if let Some(size) = sizes.find(|&size| size != turned) {
                 shape
                     .obstacles
@@ -125,8 +125,8 @@ impl<'a> GgufHeader<'a> {
 
     pub(crate) fn attention(&self, layer: usize, window: Option<usize>) -> Result<Mixer> {
         match self.attention_or_none(layer, window)? {
-            Mixer::Attention { heads: 0, .. } => Err(self.keys.wrong("attention.head_count", "above 0")),
-            Mixer::Attention { kv_heads: 0, .. } => Err(self.keys.wrong("attention.head_count_kv", "above 0")),
+            Mixer::Attention(Heads { queries: 0, .. }) => Err(self.keys.wrong("attention.head_count", "above 0")),
+            Mixer::Attention(Heads { kv: 0, .. }) => Err(self.keys.wrong("attention.head_count_kv", "above 0")),
             mixer => Ok(mixer),
         }
     }
@@ -142,7 +142,7 @@ impl<'a> GgufHeader<'a> {
             None => derived_head_dim(keys.file, keys.required("embedding_length", HIDDEN)?, heads)?,
         };
         let value_dim = keys.size("attention.value_length", HEAD_DIM)?.unwrap_or(key_dim);
-        Ok(Mixer::Attention { heads, kv_heads, key_dim, value_dim, window })
+        Ok(Mixer::Attention(Heads { queries: heads, kv: kv_heads, key_dim, value_dim, window }))
     }
 
     /// `normalizes` stands in for `expert_weights_norm`, or Ollama's `norm_top_k_prob`, which most files leave to the
