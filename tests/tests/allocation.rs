@@ -3,8 +3,8 @@
 use std::alloc::System;
 
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
-use tare_engine::{Engine, Kernel, Options, Stream};
-use tare_formats::Spec;
+use tare_engine::{Engine, Kernel, Options, Settings, Streaming};
+use tare_formats::{Spec, Weights};
 use tare_plan::{CacheType, Plan};
 use tare_tests::{BIASED_MODEL, BLOCKS_MODEL, fixtures};
 
@@ -42,8 +42,9 @@ fn a_decode_step_allocates_nothing() {
 
     let model = tare_tests::experts::many_experts("moe", serde_json::json!({}));
     let spec = Spec::open(model.path()).unwrap();
-    let options = Options { device: "cpu".parse().unwrap(), ..Options::default() };
-    let mut engine = Engine::builder(&spec).options(options).stream(Stream::least(true)).load_unadmitted().unwrap();
+    // Without the planner, the experts have the least cache.
+    let plan = Plan::new(&spec, &Settings { streaming: Streaming::On, ..Options::default().settings }).unwrap();
+    let mut engine = Engine::from_plan(plan, &Weights::map(&spec).unwrap(), Kernel::Auto, None).unwrap();
     assert!(allocates_nothing(&mut engine) && engine.expert_reads().hits == 0);
 }
 

@@ -1,32 +1,24 @@
 //! The `tare` command.
 
-mod admission;
-mod cache_choice;
+mod args;
 mod commands;
-mod disk;
-mod draft;
-mod each_model;
-mod flags;
-mod hints;
 mod interrupt;
-mod memory;
+mod machine;
 mod model;
 mod output;
-mod plot;
-mod prompt;
-mod saving;
-mod streaming;
-mod table;
 mod template;
-mod text_file;
-mod window;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 use tare_confine::{Handler, Render};
 use tare_server::TryGrammar;
+
+use crate::args::flags::Flags;
+use crate::args::usage;
+use crate::output::advice::DoesNotFit;
+use crate::output::hints;
 
 #[global_allocator]
 static ALLOCATOR: tare_heap::Metered = tare_heap::Metered;
@@ -62,24 +54,39 @@ struct Cli {
     #[command(subcommand)]
     command: commands::Command,
     #[command(flatten)]
-    flags: flags::Flags,
+    flags: Flags,
+}
+
+fn command_line() -> clap::Command {
+    usage::hiding_unused_flags(Cli::command())
 }
 
 fn main() -> ExitCode {
     tare_confine::serve_if_helper(&[Handler::of::<Render>(), Handler::of::<TryGrammar>()]);
-    let Cli { command, flags } = Cli::parse();
+    let Cli { command, flags } = match command_line().try_get_matches().and_then(|found| Cli::from_arg_matches(&found))
+    {
+        Ok(parsed) => parsed,
+        Err(error) => {
+            let Some(message) = usage::reworded(&error) else { error.exit() };
+            output::note(format!("error: {message}\n\nFor more information, try '--help'."));
+            return ExitCode::from(2);
+        }
+    };
     let flags = flags.settled();
     output::set_markdown(flags.markdown);
     output::show_library_warnings();
     tare_formats::exit_on_lost_file();
-    command.run(&flags).unwrap_or_else(|error| {
+    command.run(&flags, command_line).unwrap_or_else(|error| {
         let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<std::io::Error>());
         // An output file is a pipe whose reader has all that it wants.
         if causes.any(|cause| cause.kind() == ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;
         }
         output::note(format!("error: {}", hints::explain(&error)));
-        let status = if error.is::<admission::DoesNotFit>() { 1 } else { 2 };
+        if let Some(hint) = usage::llama_hint() {
+            output::note(hint);
+        }
+        let status = if error.is::<DoesNotFit>() { 1 } else { 2 };
         ExitCode::from(if interrupt::raised() { interrupt::STATUS } else { status })
     })
 }

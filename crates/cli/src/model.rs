@@ -1,89 +1,136 @@
-//! From the MODEL argument to its description, its tokenizer and an engine.
+//! From the MODEL argument to its description, its plan, its tokenizer and an engine.
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
-use tare_engine::{Admission, Backing, Builder, Engine, Options, Split, Stream};
-use tare_formats::{HubSettings, Progress, Source, Spec};
-use tare_plan::Audit;
-use tare_text::Tokenizer;
+use tare_engine::{Budget, Engine, Machine, Options, Plan, Settings, Source, Spec, Tokenizer};
+use tare_formats::{HubSettings, Location, Mix, Progress};
 
-use crate::flags::Flags;
-use crate::output::{note, printable};
-use crate::table::count;
-use crate::{admission, cache_choice, window};
+use crate::args::flags::Flags;
 
+use crate::output::advice::DoesNotFit;
+use crate::output::table::count;
+use crate::output::{note, notes, printable};
+
+/// A model's headers. Its weights need not be on this machine.
 pub struct Model {
     /// As the user gave it.
     pub name: String,
+    pub source: Source,
     pub spec: Spec,
-    /// How it is to be shared with the GPU, where the flags left that open.
-    pub split: Option<Split>,
-    /// How its experts are to be streamed, if any are.
-    pub stream: Option<Stream>,
+}
+
+/// A model whose plan fits.
+pub struct Admitted {
+    pub model: Model,
+    pub machine: Machine,
+    pub plan: Plan,
 }
 
 impl Model {
     /// Downloads the model if it is on the hub and not yet in the cache, and reads its headers.
     pub fn open(name: &str) -> Result<Self> {
-        Ok(Self { name: name.into(), spec: Spec::read(&download(&Source::parse(name)?)?)?, split: None, stream: None })
+        let source = Source::parse(name)?;
+        let spec = Spec::read(&with_progress(|progress| source.fetch(progress))?)?;
+        Ok(Self { name: name.into(), source, spec })
     }
 
-    /// As [`Self::open`], for a model that is to be loaded with `options`.
-    pub fn open_to_run(name: &str, flags: &Flags, options: &Options) -> Result<Self> {
-        let (source, admission) = admitted(name, flags, options)?;
-        Self::read(name, &source, flags, &admission)
+    /// With any YaRN, and as a GGUF of another type if that is given.
+    pub fn read(name: &str, flags: &Flags, quant: Option<Mix>) -> Result<Self> {
+        let source = Source::parse(name)?;
+        let mut spec = flags.scaled(Spec::read(&source)?)?;
+        if let Some(mix) = quant {
+            spec = spec.with_mix(mix)?;
+        }
+        Ok(Self { name: name.into(), source, spec })
     }
 
-    pub fn read(name: &str, source: &Source, flags: &Flags, admission: &Admission) -> Result<Self> {
-        Ok(Self::as_admitted(name, flags.read(source, None)?, admission))
+    /// The same for a model that is to write text. It refuses one that has no weights to fetch.
+    pub fn to_generate(name: &str, flags: &Flags) -> Result<Self> {
+        let mut model = Self::read(name, flags, None)?;
+        if !matches!(model.source, Source::Hub(_)) {
+            model.fetch()?;
+        }
+        about(name, model.spec.check_generates())?;
+        Ok(model)
     }
 
-    pub fn as_admitted(name: &str, spec: Spec, admission: &Admission) -> Self {
-        Self { name: name.into(), spec, split: admission.chosen_split(), stream: admission.chosen_stream() }
+    pub fn is_on_disk(&self) -> bool {
+        is_on_disk(&self.spec)
     }
 
-    /// Call this before [`Self::engine`], so that the tokenizer's passing peak does not stack on the weights.
+    /// Downloads what is not yet on this machine. If that is anything, it reads the headers again and returns true.
+    pub fn fetch(&mut self) -> Result<bool> {
+        if self.is_on_disk() && !matches!(self.source, Source::Hub(_)) {
+            return Ok(false);
+        }
+        let mut has_downloaded = false;
+        let local = with_progress(|progress| {
+            self.source.fetch(&mut |file, done, total| {
+                has_downloaded = true;
+                progress(file, done, total);
+            })
+        })?;
+        let has_moved = has_downloaded || !self.is_on_disk();
+        if has_moved {
+            self.spec = Spec::read(&local)?;
+        }
+        Ok(has_moved)
+    }
+
+    /// Call this before [`Admitted::load`], so that the tokenizer's passing peak does not stack on the weights.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         about(&self.name, Tokenizer::load(&self.spec))
     }
 
-    pub fn builder(&self, flags: &Flags, options: &Options) -> Builder<'_> {
-        let builder = self.split.into_iter().fold(flags.builder(&self.spec, options), Builder::split);
-        self.stream.into_iter().fold(builder, Builder::stream)
+    /// Plans the model for this machine, says what was chosen, and refuses it if it cannot run or does not fit.
+    pub fn admit(self, options: &Options, memory_bytes: Option<u64>) -> Result<Admitted> {
+        about(&self.name, self.spec.check_runs())?;
+        let machine = about(&self.name, Machine::here(options, memory_bytes))?;
+        let budget = about(&self.name, admit_all(&machine, [(&self, &options.settings)]))?;
+        Ok(Admitted { plan: budget.plans[0].clone(), model: self, machine })
     }
+}
 
-    pub fn engine(&self, flags: &Flags, options: &Options) -> Result<Engine> {
-        self.load(&self.builder(flags, options))
+/// As [`Model::admit`], for models that are to be loaded at once.
+pub fn admit_all<'a>(machine: &Machine, models: impl IntoIterator<Item = (&'a Model, &'a Settings)>) -> Result<Budget> {
+    let models = Vec::from_iter(models);
+    let choice = machine.plan(models.iter().map(|(model, settings)| (&model.spec, *settings)))?;
+    notes::of_choice(&choice);
+    if !choice.budget.is_admitted() {
+        let sources = Vec::from_iter(models.iter().map(|(model, _)| model.source.clone()));
+        return Err(DoesNotFit::new(&choice.budget, machine, &sources).into());
     }
+    Ok(choice.budget)
+}
 
-    pub fn load(&self, builder: &Builder) -> Result<Engine> {
-        let engine = loaded(&self.name, builder.load_unadmitted())?;
-        cache_choice::note_rings(engine.plan());
-        let capacity = engine.plan().settings.context_tokens;
-        let window = self.spec.window_tokens().unwrap_or(capacity);
-        if capacity > window.max(Options::default().settings.context_tokens) {
-            let offer = window::offer(&self.spec, capacity, None);
-            let [capacity, window] = [capacity, window].map(|tokens| count(tokens as u64));
-            note(format!("warning: the cache holds {capacity} tokens, but the model was made for {window}{offer}"));
+impl Admitted {
+    /// With its files on this machine. Call it after admission, so that what cannot run or fit is not downloaded.
+    pub fn fetched(mut self, flags: &Flags) -> Result<Self> {
+        if self.model.fetch()? {
+            self.model.spec = flags.scaled(self.model.spec)?;
+            self.plan = Plan::new(&self.model.spec, &self.plan.settings)?;
         }
+        Ok(self)
+    }
+
+    pub fn load(&self) -> Result<Engine> {
+        let engine = load(&self.model.name, &self.machine, &self.plan)?;
+        notes::of_loaded(&self.plan);
         Ok(engine)
     }
 }
 
-/// The mix that a file declares, or else the type that holds the most of its values.
-pub fn file_type(spec: &Spec) -> String {
-    let commonest =
-        || Audit::of(spec).by_type.into_iter().max_by_key(|(_, tally)| tally.values).map(|(kind, _)| kind.to_string());
-    spec.declared_mix.clone().or(spec.quantization.clone()).or_else(commonest).unwrap_or_else(|| "unknown".into())
-}
-
 /// A new engine, with a warning if it could not take the tuned path.
-pub fn loaded(name: &str, engine: tare_engine::Result<Engine>) -> Result<Engine> {
-    let engine = about(name, engine)?;
+pub fn load(name: &str, machine: &Machine, plan: &Plan) -> Result<Engine> {
+    let engine = about(name, machine.load(plan))?;
     if let Some(cause) = engine.fallback() {
         note(format!("warning: {cause}; using the portable path, which is slower"));
     }
     Ok(engine)
+}
+
+pub fn is_on_disk(spec: &Spec) -> bool {
+    spec.files.first().is_some_and(|file| matches!(file.location, Location::Path(_)))
 }
 
 /// Puts the model's name before an error whose subject is not already the model or a file of it.
@@ -93,23 +140,6 @@ pub fn about<T>(name: &str, result: Result<T, impl Into<anyhow::Error>>) -> Resu
         let named = error.to_string().split(": ").next().is_some_and(|subject| subject.contains(last_part));
         if named { error } else { error.context(name.to_owned()) }
     })
-}
-
-/// The model's files on this machine. Its headers come first, so that what cannot run or fit is not downloaded.
-pub fn admitted(name: &str, flags: &Flags, options: &Options) -> Result<(Source, Admission)> {
-    let source = Source::parse(name)?;
-    let source = if let Source::Hub(_) = source { source } else { download(&source)? };
-    let spec = flags.read(&source, None)?;
-    if spec.embeds() {
-        about(name, spec.check_generates())?;
-    }
-    let admission = about(name, admission::admit(&source, &spec, flags, options, Backing::File))?;
-    Ok((if let Source::Hub(_) = source { download(&source)? } else { source }, admission))
-}
-
-/// The model's files on this machine.
-fn download(source: &Source) -> Result<Source> {
-    with_progress(|progress| source.fetch(progress))
 }
 
 /// Shows a bar for each file that `fetch` has to download.

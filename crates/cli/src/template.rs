@@ -1,19 +1,65 @@
 //! A model's chat template, which came with the model and so is run in the helper process.
 
+use std::fmt;
+
 use anyhow::Result;
-use tare_confine::{Helper, render_bytes};
+use tare_confine::{Helper, Overrun, Render, RenderFailure, render_bytes};
+use tare_engine::Settings;
 use tare_text::{ChatRequest, Rendered, Tokenizer};
 
 use crate::output::note;
+
+/// The heap that rendering gets for each token of context, beside the template's own. A token of prose is 4 bytes, and the
+/// helper holds a conversation about five times over.
+const HEAP_BYTES_PER_TOKEN: usize = 48;
+
+/// A conversation that is far too long for its context, and so was not rendered.
+#[derive(Debug)]
+pub struct TooLong {
+    text_bytes: usize,
+    context_tokens: usize,
+}
+
+impl fmt::Display for TooLong {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { text_bytes, context_tokens } = self;
+        write!(
+            f,
+            "the prompt has {text_bytes} bytes, but the context holds {context_tokens} tokens; raise it with --ctx"
+        )
+    }
+}
+
+impl std::error::Error for TooLong {}
+
+fn heap_bytes(context_tokens: usize) -> usize {
+    render_bytes(0, 0) + HEAP_BYTES_PER_TOKEN * context_tokens
+}
+
+/// Has the plan count the helper.
+pub fn count_helper(settings: &mut Settings) {
+    settings.helper_bytes = tare_confine::helper_bytes::<Render>(heap_bytes(0)) as u64;
+    settings.helper_bytes_per_token = HEAP_BYTES_PER_TOKEN as u64;
+}
 
 /// Fails on a template that is missing or does not parse.
 pub fn check(tokenizer: &Tokenizer) -> Result<()> {
     Ok(Helper::default().check_template(tokenizer.template()?)?)
 }
 
-pub fn render(tokenizer: &Tokenizer, request: &ChatRequest) -> Result<Rendered> {
+/// With a context, the helper stays within what the plan counts.
+pub fn render(tokenizer: &Tokenizer, request: &ChatRequest, context_tokens: Option<usize>) -> Result<Rendered> {
     let (text_bytes, values) = request.size();
-    let rendered = Helper::default().render(tokenizer.template()?, request, render_bytes(text_bytes, values))?;
+    let wanted_bytes = render_bytes(text_bytes, values);
+    let given_bytes = wanted_bytes.min(context_tokens.map_or(usize::MAX, heap_bytes));
+    // What sampling has freed is not to stay beside the helper.
+    tare_heap::give_back();
+    let rendered = match (Helper::default().render(tokenizer.template()?, request, given_bytes), context_tokens) {
+        (Err(RenderFailure::Stopped(Overrun::Memory(_))), Some(context_tokens)) if given_bytes < wanted_bytes => {
+            return Err(TooLong { text_bytes, context_tokens }.into());
+        }
+        (outcome, _) => outcome?,
+    };
     if rendered.drops_reasoning {
         note("warning: the chat template has no place for past reasoning, so that is left out");
     }

@@ -4,12 +4,13 @@ use std::io::{self, BufRead, BufWriter, Write};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::{env, process, thread};
 
-use crate::{ARGUMENT, FAILED_STATUS, Heading, OUT_OF_TIME_STATUS, STACK_BYTES, Task};
+use crate::{ARGUMENT, FAILED_STATUS, Heading, OUT_OF_TIME_STATUS, Task};
 
 /// Runs tasks of one type.
 #[derive(Clone, Copy)]
 pub struct Handler {
     name: &'static str,
+    stack_bytes: usize,
     run: fn(String) -> io::Result<()>,
 }
 
@@ -22,7 +23,7 @@ impl Handler {
             serde_json::to_writer(&mut stdout, &task.run())?;
             writeln!(stdout).and_then(|()| stdout.flush())
         };
-        Self { name: T::NAME, run }
+        Self { name: T::NAME, stack_bytes: T::STACK_BYTES, run }
     }
 }
 
@@ -41,7 +42,7 @@ fn serve(handlers: &[Handler]) -> io::Result<()> {
         let line = lines.next().ok_or(io::ErrorKind::UnexpectedEof)??;
         let handler = *handlers.iter().find(|handler| handler.name == task).ok_or(io::ErrorKind::Unsupported)?;
         let (done, outcome) = mpsc::channel();
-        let worker = thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
+        let worker = thread::Builder::new().stack_size(handler.stack_bytes).spawn(move || {
             tare_heap::cap_this_thread(limits.heap_bytes);
             done.send((handler.run)(line))
         })?;

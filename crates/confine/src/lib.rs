@@ -22,11 +22,18 @@ const ARGUMENT: &str = "--confined-helper";
 /// The helper could not read a task or finish it, as when its JSON is nested past the parser's limit.
 const FAILED_STATUS: i32 = 1;
 const OUT_OF_TIME_STATUS: i32 = 72;
-/// A task's stack. Whoever repeats a task's work outside the helper needs more than this.
-pub const STACK_BYTES: usize = 4 << 20;
+/// The helper's own data. Its code is the same pages as its parent's.
+const DATA_BYTES: usize = 2_000_000;
+
+/// The most memory that the helper takes for a task of this type, under a limit of `heap_bytes`.
+pub const fn helper_bytes<T: Task>(heap_bytes: usize) -> usize {
+    DATA_BYTES + T::STACK_BYTES + heap_bytes
+}
 
 pub trait Task: Serialize + DeserializeOwned {
     const NAME: &str;
+    /// Whoever repeats the task's work outside the helper needs a larger stack than this.
+    const STACK_BYTES: usize;
     type Output: Serialize + DeserializeOwned;
 
     fn run(self) -> Self::Output;

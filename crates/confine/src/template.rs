@@ -10,8 +10,8 @@ use tare_text::{ChatRequest, ChatTemplate, Rendered, TEMPLATE_FUEL, TemplateSour
 use crate::{Helper, Limits, Overrun, Task};
 
 const TIME: Duration = Duration::from_secs(10);
-/// Far more than any published template needs for itself.
-const OWN_BYTES: usize = 14_000_000;
+/// Several times what any published template needs for itself.
+const OWN_BYTES: usize = 4_000_000;
 
 /// The heap in which a conversation of `text_bytes` and `values` JSON values is rendered.
 pub const fn render_bytes(text_bytes: usize, values: usize) -> usize {
@@ -27,6 +27,7 @@ pub struct Render<'a> {
 
 impl Task for Render<'_> {
     const NAME: &'static str = "render";
+    const STACK_BYTES: usize = 1 << 20;
     type Output = Result<Option<Rendered>, String>;
 
     fn run(self) -> Self::Output {

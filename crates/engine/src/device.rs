@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use tare_cpu::Isa;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Kernel {
     /// The fastest that this machine has.
@@ -15,6 +17,13 @@ pub enum Kernel {
     Portable,
     /// Our CUDA kernels.
     Tuned,
+}
+
+impl Kernel {
+    /// Whether it rounds the activations that meet bf16 weights to bf16 too.
+    pub fn rounds_to_bf16(self) -> bool {
+        matches!(self, Self::Cpu(name) if Isa::available().any(|isa| isa.name() == name && isa.has_bf16()))
+    }
 }
 
 impl fmt::Display for Kernel {

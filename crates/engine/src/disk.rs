@@ -22,7 +22,7 @@ pub(crate) struct DiskCache {
 
 /// Whatever decides what a cache's bytes mean, beside the model's files.
 pub(crate) fn layout(plan: &Plan, kernel: Kernel) -> String {
-    let [keys, values] = plan.cache_formats();
+    let [keys, values] = plan.settings.cache_types();
     let mut layout = format!("{keys}/{values}");
     // The files do not tell of YaRN that was asked for.
     if let Some(RopeScaling::Yarn { factor, original_tokens, attention_factor, truncate, .. }) =

@@ -1,6 +1,5 @@
 //! A loaded model with its back end, and the passes that it makes.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -11,13 +10,13 @@ use tare_cpu::elementwise::all_finite;
 use tare_cuda::Driver;
 use tare_formats::Weights;
 use tare_models::Memory;
-use tare_plan::{CacheFormat, Pack, Plan};
+use tare_plan::{CacheDir, CacheType, Pack, Plan};
 use tare_state::{Pool, Sequence};
 
+use crate::backend::{self, Loaded, explained};
 use crate::device::{Device, Kernel};
 use crate::disk::{self, DiskCache};
 use crate::error::{Error, Result};
-use crate::load::{self, Loaded, explained};
 use crate::model_files::ModelFiles;
 use crate::packing::Packing;
 use crate::speculation::{Host, Speculator};
@@ -58,20 +57,20 @@ impl Engine {
             Some(candle_core::DeviceLocation::Cuda { gpu_id }) => Device::Cuda(gpu_id),
             _ => Device::Cpu,
         };
-        load::check_stream(&plan, kernel, weights.is_mapped())?;
-        let (plan, arrival) = load::settled(plan, weights, kernel)?;
+        let arrival = backend::arrival(&plan, weights, kernel);
         let files =
             if weights.is_mapped() { ModelFiles::watch(plan.spec(), arrival.maps())? } else { ModelFiles::default() };
         let weights = &if plan.stream().is_some() { weights.with_direct_reads()? } else { weights.clone() };
-        let weights = &arrival.ready(weights, plan.holds())?;
+        let residency = plan.residency();
+        let weights = &arrival.ready(weights, move |tensor| residency(tensor).is_in_main_memory())?;
         let loaded = match &plan.gpu {
-            Some(gpu) => load::on_gpu(&plan, gpu, weights, arrival, kernel, driver),
-            None => load::on_host(&plan, weights, arrival, kernel),
+            Some(gpu) => backend::on_gpu(&plan, gpu, weights, arrival, kernel, driver),
+            None => backend::on_host(&plan, weights, arrival, kernel),
         };
         let Loaded { model, backend, kernel, gpu, fallback, threads } =
             loaded.map_err(|error| explained(&plan, error))?;
         let isa = kernel.isa()?.unwrap_or_else(Isa::best);
-        let mut packing = Packing::new((plan.extras().pack == Pack::Auto).then(|| plan.total_bytes()));
+        let mut packing = Packing::new((plan.settings.pack == Pack::Auto).then(|| plan.total_bytes()));
         if let Some(threads) = &threads {
             packing.add(arrival, &model, &plan.packed_weights(), isa, threads)?;
         }
@@ -195,36 +194,37 @@ impl Engine {
 
     /// An empty sequence with the planned cache.
     pub fn sequence(&self) -> Result<Sequence> {
-        self.sequence_as(self.plan.cache_formats())
+        self.sequence_as(self.plan.settings.cache_types())
     }
 
-    /// An empty sequence of the planned capacity, with these types of keys and of values. The plan does not count its bytes.
-    pub fn sequence_as(&self, formats: [CacheFormat; 2]) -> Result<Sequence> {
-        if self.kernel == Kernel::Tuned && formats.iter().any(|format| format.is_shaped()) {
-            return Err(candle_core::Error::msg(load::NO_SHAPING).into());
+    /// An empty sequence of the planned capacity, with these types of keys and of values. The plan counts its bytes only if
+    /// the types are among the settings' `other_caches`.
+    pub fn sequence_as(&self, types: [CacheType; 2]) -> Result<Sequence> {
+        if self.kernel == Kernel::Tuned && types.iter().any(|kind| kind.is_shaped()) {
+            return Err(candle_core::Error::msg(backend::NO_SHAPING).into());
         }
-        let settings = self.plan.settings.clone().with_cache(formats);
-        let sequence = Sequence::new(self.states(), &settings, self.plan.extras().with_cache(formats));
+        let sequence = Sequence::new(self.states(), &self.plan.settings.clone().with_cache(types));
         let mut sequence = sequence.map_err(|error| explained(&self.plan, error))?;
-        self.claim(&mut sequence).and(Ok(sequence))
+        self.claim(&mut sequence)?;
+        Ok(sequence)
     }
 
-    /// The plan's pool, and a sequence in it for each slot.
+    /// The plan's pool, and a sequence in it for each slot. A plan that had a cache for each slot now has a pool of that size.
     pub(crate) fn pool(&mut self) -> Result<(Pool, Vec<Sequence>)> {
-        let mut extras = self.plan.extras();
-        extras.is_pooled = true;
-        self.plan = self.plan.clone().with_extras(extras)?;
+        if self.plan.pool().is_none() {
+            self.plan = self.plan.changed(|settings| settings.is_pooled = true)?;
+        }
         let planned = self.plan.pool().expect("it is pooled");
-        let made = Pool::new(self.states(), &self.plan.settings, extras, planned);
+        let made = Pool::new(self.states(), &self.plan.settings, planned);
         let (pool, mut sequences) = made.map_err(|error| explained(&self.plan, error))?;
         sequences.iter_mut().try_for_each(|sequence| self.claim(sequence))?;
         Ok((pool, sequences))
     }
 
-    /// Keeps prefixes in `folder`, which other models and processes may share. It reads all of the model's files once.
-    pub(crate) fn open_disk(&mut self, folder: &Path, limit_bytes: u64) -> Result<()> {
+    /// Starts to keep prefixes on disk. It reads all of the model's files once.
+    pub(crate) fn open_disk(&mut self, CacheDir { folder, limit_bytes }: &CacheDir) -> Result<()> {
         let layout = disk::layout(&self.plan, self.kernel);
-        self.disk = Some(DiskCache::open(folder, limit_bytes, self.files.clone(), &layout)?);
+        self.disk = Some(DiskCache::open(folder, *limit_bytes, self.files.clone(), &layout)?);
         Ok(())
     }
 
@@ -330,7 +330,11 @@ impl Engine {
         let passed = self.runner.pass(feeds, if is_followed { Keep::AllAndLast } else { keep });
         let saved = passed.and_then(|()| feeds.iter_mut().try_for_each(|feed| feed.sequence.snapshot_if_at_fork()));
         saved.map_err(|error| explained(&self.plan, error))?;
-        if is_followed { self.read_states().and_then(|()| self.show_states(feeds[0].sequence)) } else { Ok(()) }
+        if is_followed {
+            self.read_states()?;
+            self.show_states(feeds[0].sequence)?;
+        }
+        Ok(())
     }
 
     fn reads_states(&self) -> bool {
@@ -343,9 +347,12 @@ impl Engine {
         read.map_err(|error| explained(&self.plan, error))
     }
 
-    /// Hands it those, as the states of the sequence's last tokens.
+    /// Gives the prediction layer the last pass's states, as those of the sequence's last tokens.
     pub(crate) fn show_states(&mut self, sequence: &Sequence) -> Result<()> {
-        Ok(self.speculator.iter_mut().try_for_each(|it| it.follow(sequence.tokens(), &self.states))?)
+        if let Some(speculator) = &mut self.speculator {
+            speculator.follow(sequence.tokens(), &self.states)?;
+        }
+        Ok(())
     }
 
     /// Reads some of a sequence's tokens again, if a cut went further back than its state does. Every feed starts with this.
@@ -356,7 +363,11 @@ impl Engine {
         self.claim(sequence)?;
         let unread = sequence.rewind().map_err(|error| explained(&self.plan, error))?;
         let start = sequence.tokens().len();
-        self.read(sequence, &unread).inspect_err(|_| sequence.owe(&unread[sequence.tokens().len() - start..]))
+        if let Err(error) = self.read(sequence, &unread) {
+            sequence.owe(&unread[sequence.tokens().len() - start..]);
+            return Err(error);
+        }
+        Ok(())
     }
 
     /// Refuses another engine's sequence, even of the same shape. One that no engine made becomes this one's.

@@ -1,11 +1,18 @@
 //! What can go wrong, each with its cause.
 
+use std::fmt;
+
+use tare_plan::Budget;
+
 use crate::device::{Device, Kernel};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
+    #[error(transparent)]
+    DoesNotFit(Box<Shortfall>),
     #[error(transparent)]
     Formats(#[from] tare_formats::Error),
     #[error(transparent)]
@@ -30,6 +37,8 @@ pub enum Error {
     KernelElsewhere { kernel: Kernel, device: Device },
     #[error("the model is to be shared with a GPU, but the device or the kernel asked for is the CPU's")]
     SplitWithoutGpu,
+    #[error("a GPU's memory is given, but the device, the kernel or the split asked for puts nothing on a GPU")]
+    GpuUnused,
     #[error("with no layer on the GPU, the {0} kernel has nothing to run")]
     NothingOnGpu(Kernel),
     #[error(
@@ -62,4 +71,34 @@ pub enum Error {
     Cancelled,
     #[error("no token is left to sample")]
     NoCandidate,
+}
+
+/// A plan that does not fit, with the limits that it was held against.
+#[derive(thiserror::Error)]
+#[non_exhaustive]
+pub struct Shortfall {
+    pub budget: Budget,
+}
+
+impl fmt::Display for Shortfall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let budget = &self.budget;
+        let (place, needed_bytes, limit_bytes) = if budget.overfills_gpu() {
+            ("the GPU", budget.gpu_bytes(), budget.limits.gpu_bytes)
+        } else {
+            ("main memory", budget.total_bytes(), budget.limits.host_bytes)
+        };
+        write!(
+            f,
+            "{} does not fit {place}: it needs {needed_bytes} bytes of {limit_bytes}",
+            budget.plans[0].spec().name
+        )
+    }
+}
+
+/// `main` prints an error this way, and a plan in full lists every tensor.
+impl fmt::Debug for Shortfall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
 }

@@ -7,7 +7,7 @@ use tare_plan::Settings;
 
 use crate::device::{Device, Kernel};
 use crate::error::{Error, Result};
-use crate::machine::physical_cores;
+use crate::system::physical_cores;
 
 #[derive(Clone, Debug)]
 pub struct Options {

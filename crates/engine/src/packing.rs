@@ -7,11 +7,11 @@ use tare_backends::{Model, Packer, Threads};
 use tare_cpu::Isa;
 use tare_formats::{Stored, Tensor, Weights};
 use tare_models::WeightId;
-use tare_plan::FreeMemory;
 use tare_plan::steps::Steps;
+use tare_system::FreeMemory;
 
 use crate::error::Result;
-use crate::machine::held_bytes;
+use crate::system::held_bytes;
 
 /// The longest that a pass waits for packing.
 const LONGEST_TURN: Duration = Duration::from_millis(500);
@@ -22,11 +22,9 @@ const TIME_BETWEEN_LOOKS: Duration = Duration::from_millis(10);
 /// Free memory may fall so far short of the plan before packing stops.
 const NOISE_BYTES: u64 = 64 << 20;
 
-/// Whether the system has room for plans of `total_bytes`, of which this process may hold up to `begun_bytes` already. Packed
-/// weights cannot be dropped and read again, so [`tare_plan::Pack::Auto`] asks this whatever bound was given.
-#[doc(hidden)]
-pub fn has_room_to_pack(total_bytes: u64, begun_bytes: u64) -> bool {
-    FreeMemory::now().is_some_and(|free| free.bytes.saturating_add(held_bytes(begun_bytes)) >= total_bytes)
+/// Whether the system still has room for a plan, of which this process holds some already.
+fn has_room(plan_bytes: u64) -> bool {
+    FreeMemory::now().is_some_and(|free| free.bytes.saturating_add(held_bytes(plan_bytes) + NOISE_BYTES) >= plan_bytes)
 }
 
 /// How a model's weights come into main memory.
@@ -119,7 +117,7 @@ impl Packing {
     pub fn work(&mut self, time: Option<Duration>) -> Result<()> {
         let deadline = time.map(|time| Instant::now() + time);
         while let Some(packer) = self.packers.iter_mut().find(|packer| !packer.is_done()) {
-            if self.needed_bytes.is_some_and(|bytes| !has_room_to_pack(bytes.saturating_sub(NOISE_BYTES), bytes)) {
+            if self.needed_bytes.is_some_and(|bytes| !has_room(bytes)) {
                 packer.give_up();
                 continue;
             }

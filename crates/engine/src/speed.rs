@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
-use tare_formats::{Spec, Weights};
-use tare_plan::{Plan, Settings};
+use tare_formats::Spec;
+use tare_plan::{Backing, Plan, Settings};
 use tare_quant::BlockType;
 
-use crate::device::Device;
+use crate::device::{Device, Kernel};
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::options::Options;
@@ -34,7 +34,8 @@ impl Speeds {
     /// The CPU is timed with the threads and the kernel of `options`. A GPU is not timed.
     pub fn new(options: &Options, gpu_bytes_per_s: f64) -> Self {
         let settings = Settings { threads: options.settings.threads, context_tokens: STEPS, ..Settings::default() };
-        let kernel = if options.settings.gpu.is_some() { Default::default() } else { options.kernel };
+        let kernel =
+            if matches!(options.kernel, Kernel::Portable | Kernel::Tuned) { Kernel::Auto } else { options.kernel };
         let options = Options { settings, kernel, device: Device::Cpu };
         Self { options, gpu_bytes_per_s, seconds_per_byte: BTreeMap::new() }
     }
@@ -70,7 +71,7 @@ fn probe(kind: BlockType, options: &Options) -> Result<f64> {
         "vocab_size": 256, "max_position_embeddings": STEPS, "rope_theta": 1e6, "tie_word_embeddings": true,
     });
     let spec = Spec::of_config("the speed probe", config.as_object().expect("it is written above"))?.with_only(kind)?;
-    let mut engine = Engine::with_weights(&spec, Weights::random(&spec)?, options)?;
+    let mut engine = Engine::builder(&spec).options(options.clone()).backing(Backing::Random).load()?;
     let mut sequence = engine.sequence()?;
     let mut times = Vec::new();
     for token in 0..STEPS as u32 {

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use tare_backends::Feed;
 use tare_state::Sequence;
 
+use crate::backend::explained;
 use crate::engine::{Engine, finite};
 use crate::error::Result;
-use crate::load::explained;
 
 /// What speculation has come to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

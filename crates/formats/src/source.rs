@@ -39,6 +39,11 @@ impl Source {
             Ok(Self::Ollama(text["ollama:".len()..].into()))
         } else if let Some(model) = HubModel::parse(text, HubSettings::from_env()) {
             Ok(Self::Hub(model))
+        } else if text.contains(':') && !text.contains(['/', '\\']) {
+            Err(Error::missing(
+                text,
+                format!("no such file or folder; for a model in Ollama's store, give ollama:{text}"),
+            ))
         } else {
             Err(Error::missing(text, "no such file or folder, and not a hub name (`owner/model`) or a URL"))
         }

@@ -22,6 +22,14 @@ pub struct Weights {
     maps: Vec<Map>,
 }
 
+impl Spec {
+    /// Whether some matrices are stored among each other's rows, so that the CPU cannot multiply them where they are.
+    #[doc(hidden)]
+    pub fn has_interleaved_weights(&self) -> bool {
+        self.description().is_some_and(|model| weaves(self, &model).next().is_some())
+    }
+}
+
 impl Weights {
     /// Maps a local model's files, and reads none of their pages.
     pub fn map(spec: &Spec) -> Result<Self> {
@@ -88,13 +96,6 @@ impl Weights {
         let weight = model.weights.iter().find(|weight| weight.name == name).expect("the name is a weight's");
         let mut experts = out.chunks_mut(out.len() / weight.experts().unwrap_or(1)).enumerate();
         experts.try_for_each(|(expert, out)| self.stored(weight, expert)?.read_into(out).map(drop))
-    }
-
-    /// Whether some are woven or random, so that the CPU cannot multiply them where they are.
-    #[doc(hidden)]
-    pub fn must_be_read(&self) -> bool {
-        let are_woven = self.spec.description().is_some_and(|model| weaves(&self.spec, &model).next().is_some());
-        are_woven || self.maps.iter().any(Map::is_generated)
     }
 
     /// Whether they are the files' own, and not random.

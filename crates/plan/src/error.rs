@@ -1,6 +1,6 @@
 //! What keeps a plan from being made.
 
-use crate::cache_type::CacheTypeError;
+use crate::config::cache_type::CacheTypeError;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

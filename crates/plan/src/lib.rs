@@ -1,47 +1,36 @@
-//! Fusing, parameter counts, the cache formula and memory budgets: pure arithmetic on a model's description.
+//! What a model costs and what fits: arithmetic on its description, with no call to the operating system.
 //!
-//! [`Settings`], [`CacheType`] and [`Plan`] are part of the library, through `tare-engine`. The rest is internal to tare.
+//! [`Settings`] say what is wanted of a model, and a [`Plan`] prices them. The planner, [`choose`], settles what the settings
+//! leave open so that the plans fit their [`Limits`].
+//!
+//! What `tare-engine` exports from here is part of the library. The rest is internal to tare.
 
-mod audit;
-mod basis;
-mod budget;
-mod cache;
-mod cache_format;
-mod cache_type;
-mod cgroup;
-mod draft;
+mod config;
+mod cost;
 mod error;
-mod gpu;
-mod memory;
-mod pack;
-mod parameters;
-mod placement;
-mod plan;
-mod pool;
-mod runtime;
-mod scratch;
-mod settings;
-mod split;
+mod fit;
 pub mod steps;
-mod stream;
-mod stream_budget;
 
-pub use audit::{Audit, Claim, FileSum, Tally};
-pub use basis::Basis;
-pub use budget::{Advice, Budget};
-pub use cache::{CacheFormula, Held, Term, are_rings_saved};
-pub use cache_format::CacheFormat;
-pub use cache_type::{CacheType, CacheTypeError, HeadBytes, Side};
-pub use cgroup::cpu_quota;
-pub use draft::{Draft, DraftPlan, GuesserPlan};
+pub use config::cache_type::{CacheType, CacheTypeError, HeadBytes, Side};
+pub use config::choices::{Backing, CacheDir, Draft, Pack, Streaming};
+pub use config::settings::{Auto, Settings};
+pub use config::split::{CpuExperts, Split};
+pub use cost::audit::{Audit, Claim, FileSum, Tally};
+pub use cost::basis::Basis;
+pub use cost::cache::{CacheFormula, Held, Term, are_rings_saved};
+pub use cost::draft::{DraftPlan, GuesserPlan};
+pub use cost::gpu::{DRIVER_BYTES, GpuPlan, GpuScratch};
+pub use cost::parameters::Parameters;
+pub use cost::parts::{Part, PartName};
+pub use cost::placement::Placement;
+pub use cost::plan::Plan;
+pub use cost::pool::PoolPlan;
+pub use cost::residency::Residency;
+pub use cost::scratch::Scratch;
+pub use cost::stream::{ExpertLayer, READERS, StreamPlan};
 pub use error::{Error, Result};
-pub use gpu::{DRIVER_BYTES, GpuPlan, GpuScratch};
-pub use memory::FreeMemory;
-pub use parameters::Parameters;
-pub use placement::Placement;
-pub use plan::Plan;
-pub use pool::PoolPlan;
-pub use scratch::Scratch;
-pub use settings::{Extras, Offload, Own, Pack, Settings, Stream};
-pub use split::Split;
-pub use stream::{ExpertLayer, READERS, StreamPlan};
+pub use fit::budget::Budget;
+pub use fit::limits::Limits;
+pub use fit::notes::{ContextLimit, Note};
+pub use fit::planner::{Choice, choose};
+pub use fit::remedies::Remedy;

@@ -7,8 +7,6 @@ pub enum Error {
     #[error(transparent)]
     Engine(#[from] tare_engine::Error),
     #[error(transparent)]
-    Plan(#[from] tare_plan::Error),
-    #[error(transparent)]
     Io(#[from] std::io::Error),
     #[error("two models are named {0:?}; give each an --alias")]
     SameName(String),

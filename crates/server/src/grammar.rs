@@ -26,6 +26,7 @@ pub struct TryGrammar(pub(crate) String);
 
 impl Task for TryGrammar {
     const NAME: &'static str = "grammar";
+    const STACK_BYTES: usize = 4 << 20;
     type Output = Result<(), Failure>;
 
     fn run(self) -> Self::Output {

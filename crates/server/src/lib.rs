@@ -14,13 +14,13 @@ mod journal;
 mod limits;
 mod metrics;
 mod model;
+mod needs;
 mod page;
-mod plan;
 mod scheduler;
 mod server;
 
 pub use error::{Error, Result};
 pub use grammar::TryGrammar;
 pub use guard::Access;
-pub use plan::{Requested, ServerPlan};
+pub use needs::{Intake, Needs};
 pub use server::{Config, Loaded, Server};

@@ -10,8 +10,8 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
-use tare_confine::Helper;
-use tare_engine::Engine;
+use tare_confine::{Helper, Task};
+use tare_engine::{Budget, Engine};
 use tare_text::Tokenizer;
 use tokio::runtime::{self, Runtime};
 use tokio::sync::{Notify, Semaphore, watch};
@@ -19,19 +19,22 @@ use tokio_io_timeout::TimeoutStream;
 
 use crate::api::{self, App};
 use crate::buffers::Pool;
+use crate::error::{Error, Result};
+use crate::grammar::TryGrammar;
 use crate::guard::{Access, Guard};
 use crate::journal::{Journal, Writer};
+use crate::limits;
 use crate::metrics::Metrics;
 use crate::model::{Judge, Model};
+use crate::needs::Intake;
 use crate::scheduler::{Lane, Scheduler};
-use crate::{Error, Result, ServerPlan, limits};
 
 /// Schemas are walked recursively. This is well over the stack on which each has been tried.
-const STACK_BYTES: usize = 4 * tare_confine::STACK_BYTES;
+const STACK_BYTES: usize = 4 * TryGrammar::STACK_BYTES;
 /// From the end of a request until its memory goes back to the system, so that a burst of them pays for that once.
 const TIDY_TIME: Duration = Duration::from_millis(200);
 
-/// A model, loaded with the settings of its place in the [`ServerPlan`].
+/// A model, loaded from its plan in the server's budget.
 pub struct Loaded {
     /// Its name in the API.
     pub id: String,
@@ -43,6 +46,8 @@ pub struct Loaded {
 
 pub struct Config {
     pub access: Access,
+    /// The budget must have counted its [`Intake::needs`].
+    pub intake: Intake,
     /// How long requests have to finish after SIGTERM.
     pub drain_time: Duration,
     /// The budget of thinking for a request that gives none.
@@ -69,7 +74,7 @@ struct Front {
 
 impl Server {
     /// Allocates each model's pool, and takes over SIGTERM and Ctrl-C.
-    pub fn new(listener: TcpListener, loaded: Vec<Loaded>, plan: ServerPlan, config: Config) -> Result<Self> {
+    pub fn new(listener: TcpListener, loaded: Vec<Loaded>, budget: Budget, config: Config) -> Result<Self> {
         config.access.check()?;
         let ids: Vec<&str> = loaded.iter().map(|model| model.id.as_str()).collect();
         if let Some(index) = (1..ids.len()).find(|&index| ids[..index].contains(&ids[index])) {
@@ -78,9 +83,10 @@ impl Server {
         tare_heap::hold_little_in_reserve();
         let (journal, writer) = Journal::start(config.log)?;
         let helper = Helper::default();
-        let mut metrics = Metrics::new(plan.total_bytes());
+        let mut metrics = Metrics::new(budget.total_bytes());
         let shares = metrics.add_models(&ids);
-        let (mut models, mut lanes) = (Vec::new(), Vec::new());
+        let mut models = Vec::new();
+        let mut lanes = Vec::new();
         for (Loaded { id, source, engine, tokenizer }, metrics) in loaded.into_iter().zip(shares) {
             let generates = !engine.plan().spec().embeds();
             if generates && let Ok(Err(fault)) = tokenizer.template().map(|template| helper.check_template(template)) {
@@ -96,7 +102,7 @@ impl Server {
                 hidden: engine.hidden(),
                 generates,
                 context_tokens: engine.plan().settings.context_tokens,
-                places: Arc::new(Semaphore::new(plan.places(engine.plan()))),
+                places: Arc::new(Semaphore::new(config.intake.places(engine.plan()))),
                 metrics,
                 grammars: Default::default(),
                 ledger: Default::default(),
@@ -105,17 +111,18 @@ impl Server {
             models.push(model);
         }
         let (jobs, inbox) = mpsc::channel();
-        let (pool, started) = (Pool::new(plan.pool_bytes()), unix_seconds());
-        let (draining, in_flight) = (AtomicBool::new(false), watch::Sender::new(()));
+        let needs = config.intake.needs(&budget.plans);
         let app = Arc::new(App {
             models,
-            plan,
-            pool,
+            budget,
+            needs,
+            queue: config.intake.queue,
+            pool: Pool::new(needs.buffer_bytes),
             metrics,
             jobs,
-            started,
-            draining,
-            in_flight,
+            started: unix_seconds(),
+            draining: AtomicBool::new(false),
+            in_flight: watch::Sender::new(()),
             journal,
             helper,
             ended: Notify::new(),

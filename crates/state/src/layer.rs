@@ -6,7 +6,7 @@
 
 use candle_core::{Device, Result};
 use tare_models::Heads;
-use tare_plan::{CacheFormat, Extras, Settings, Side};
+use tare_plan::{Settings, Side};
 use tare_quant::pages::Spans;
 use tare_quant::tiers::Shift;
 
@@ -42,7 +42,6 @@ impl Layer {
         heads: Heads,
         device: Option<&Device>,
         settings: &Settings,
-        extras: Extras,
         pool: Option<(usize, Spans)>,
     ) -> Result<Self> {
         let ring = settings.ring_tokens(heads.window).map(|tokens| Ring { tokens, end: 0 });
@@ -51,12 +50,7 @@ impl Layer {
         let [key_type, value_type] = settings.types_within(heads.window);
         let keys = Store::new(key_type, Side::Key, heads.kv, heads.key_dim, extent, device)?;
         let values = Store::new(value_type, Side::Value, heads.kv, heads.value_dim, extent, device)?;
-        Ok(Self {
-            keys: Store { is_shaped: CacheFormat::new(key_type, extras.shapes_keys).is_shaped(), ..keys },
-            values: Store { is_shaped: CacheFormat::new(value_type, extras.shapes_values).is_shaped(), ..values },
-            device: device.cloned(),
-            ring,
-        })
+        Ok(Self { keys, values, device: device.cloned(), ring })
     }
 
     /// An empty one for another sequence of the same pool.

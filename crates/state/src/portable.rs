@@ -160,7 +160,7 @@ impl Store {
         let means = decoded(&means.to_device(&Device::Cpu)?, MEAN, head_dim)?;
         let blocks = rows(first)?.reshape((1, self.heads, (), BLOCK_TOKENS, head_dim))?;
         let mut held = rotated(&blocks.broadcast_add(&means.unsqueeze(3)?)?)?;
-        for (index, head) in held.chunks_exact_mut(head_dim).enumerate().filter(|_| self.is_shaped) {
+        for (index, head) in held.chunks_exact_mut(head_dim).enumerate().filter(|_| self.kind.is_shaped()) {
             flip(first + index % count, head, 1);
         }
         let held = placed(held)?;

@@ -63,7 +63,7 @@ impl StoreReader<'_> {
             Some([_, means, balance]) if retired => {
                 let (means, balance) = (share(means.slice(), head, heads), share(balance.slice(), head, heads));
                 let divisors = &balance[balance.len() / 2..];
-                Rows { format, bytes, paging, rotated: true, divisors, is_flipped: self.store.is_shaped, means }
+                Rows { format, bytes, paging, rotated: true, divisors, is_flipped: self.store.kind.is_shaped(), means }
             }
             Some([window, ..]) => {
                 let row = position.saturating_sub(self.store.retired_tokens());

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Error, Result, Tensor, bail};
 use tare_models::Memory;
-use tare_plan::{Extras, Settings, are_rings_saved};
+use tare_plan::{Settings, are_rings_saved};
 use tare_quant::pages::Spans;
 use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS};
 
@@ -42,27 +42,20 @@ impl Sequence {
     /// Allocates each layer's state whole, on its device. One with none is in main memory, where its pages become resident
     /// as tokens reach them.
     #[doc(hidden)]
-    pub fn new<'a>(
-        states: impl Iterator<Item = (Memory, Option<&'a Device>)>,
-        settings: &Settings,
-        extras: Extras,
-    ) -> Result<Self> {
-        let sequence = Self::within(states, settings, extras, None)?;
-        Ok(Self { snapshots: Snapshots::new(extras.snapshots, &sequence.fixed)?, ..sequence })
+    pub fn new<'a>(states: impl Iterator<Item = (Memory, Option<&'a Device>)>, settings: &Settings) -> Result<Self> {
+        let sequence = Self::within(states, settings, None)?;
+        Ok(Self { snapshots: Snapshots::new(settings.snapshots, &sequence.fixed)?, ..sequence })
     }
 
     fn within<'a>(
         states: impl Iterator<Item = (Memory, Option<&'a Device>)>,
         settings: &Settings,
-        extras: Extras,
         pool: Option<(usize, Spans)>,
     ) -> Result<Self> {
         let mut sequence = Self::empty(settings.context_tokens)?;
         for (memory, device) in states {
             match memory {
-                Memory::KeysAndValues(heads) => {
-                    sequence.layers.push(Layer::new(heads, device, settings, extras, pool)?)
-                }
+                Memory::KeysAndValues(heads) => sequence.layers.push(Layer::new(heads, device, settings, pool)?),
                 Memory::IndexKeys(heads) => sequence.indexes.push(IndexKeys::new(heads, device, settings, pool)?),
                 Memory::Recurrent(sizes) => sequence.recurrent.push(RecurrentLayer::new(sizes, device)?),
                 Memory::Latent { .. } => bail!("no operation keeps a latent cache"),
@@ -70,7 +63,7 @@ impl Sequence {
             sequence.kinds.push(LayerKind::of(memory));
         }
         let are_small = are_rings_saved(sequence.layers.iter().filter_map(Layer::ring_tokens));
-        Ok(sequence.with_fixed_state(are_small && extras.snapshots > 0))
+        Ok(sequence.with_fixed_state(are_small && settings.snapshots > 0))
     }
 
     fn empty(capacity: usize) -> Result<Self> {
@@ -116,7 +109,6 @@ impl Sequence {
     pub(crate) fn in_pool<'a>(
         states: impl Iterator<Item = (Memory, Option<&'a Device>)>,
         settings: &Settings,
-        extras: Extras,
         pages: usize,
     ) -> Result<Vec<Self>> {
         let states: Vec<_> = states.collect();
@@ -125,7 +117,7 @@ impl Sequence {
             _ => false,
         });
         let spans = Spans { is_tiered };
-        let mut all = vec![Self::within(states.into_iter(), settings, extras, Some((pages, spans)))?];
+        let mut all = vec![Self::within(states.into_iter(), settings, Some((pages, spans)))?];
         while all.len() < settings.slots {
             all.push(all[0].sibling()?);
         }

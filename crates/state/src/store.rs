@@ -12,7 +12,6 @@ use crate::host;
 
 pub struct Store {
     pub kind: CacheType,
-    pub(crate) is_shaped: bool,
     pub heads: usize,
     pub head_dim: usize,
     /// The tokens that share a row, which is in the page of the last of them.
@@ -91,7 +90,7 @@ impl Store {
             on_device: None,
             skipped_rows: if kind.is_tiered() { PAGE_TOKENS } else { spans.lead_rows() },
         });
-        Ok(Self { kind, is_shaped: false, heads, head_dim, row_tokens, rows, tiers, pages })
+        Ok(Self { kind, heads, head_dim, row_tokens, rows, tiers, pages })
     }
 
     /// An empty one for another sequence, in the same pool if this one is in one.

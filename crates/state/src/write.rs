@@ -80,7 +80,7 @@ impl Store {
                 means: &mut means.row(0)[block * MEAN.bytes(self.head_dim)..],
                 balance: balance.row(0),
                 pairs,
-                is_shaped: self.is_shaped,
+                is_shaped: self.kind.is_shaped(),
             };
             match shift {
                 Shift::Retire => head.retire(isa, position, scratch),

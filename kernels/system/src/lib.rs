@@ -1,12 +1,24 @@
 //! What the operating system says about memory and cores, and reads that pass its cache by. Each system has a file.
 
+mod cgroup;
+mod free_memory;
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
 #[cfg_attr(target_os = "macos", path = "macos.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 #[cfg_attr(not(any(target_os = "linux", target_os = "macos", windows)), path = "other.rs")]
 mod system;
 
+pub use cgroup::cpu_quota;
+pub use free_memory::FreeMemory;
 pub use system::*;
+
+/// The most of this program that can be in memory. Where the system does not say what is mapped, that is its whole file.
+pub fn program_bytes() -> std::io::Result<u64> {
+    #[cfg(target_os = "linux")]
+    return Ok(program_maps()?.iter().map(|addresses| addresses.end - addresses.start).sum());
+    #[cfg(not(target_os = "linux"))]
+    return Ok(std::env::current_exe()?.metadata()?.len());
+}
 
 /// The threads for so many physical cores, of which some are slow.
 ///

@@ -1,10 +1,11 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use procfs::Current;
-use procfs::process::{MMPermissions, Process, Status};
+use procfs::process::{MMPermissions, MemoryMap, Process, Status};
 
 fn status() -> Option<Status> {
     Process::myself().ok()?.status().ok()
@@ -33,17 +34,22 @@ pub fn resident_and_mapped_bytes() -> Option<(u64, u64)> {
 /// Makes all of this program's file that is mapped resident. How much of it a run would touch is otherwise down to chance:
 /// Linux maps the neighbours of a page too, more or fewer by how it has cached the file and where it has put the program.
 pub fn touch_program() -> io::Result<()> {
-    let process = Process::myself().map_err(io::Error::other)?;
-    let maps = process.maps().map_err(io::Error::other)?;
-    let here = touch_program as *const () as u64;
-    let own = maps.iter().find(|map| (map.address.0..map.address.1).contains(&here)).ok_or(io::ErrorKind::NotFound)?;
-    let mut memory = process.mem().map_err(io::Error::other)?;
-    for map in maps.iter().filter(|map| map.pathname == own.pathname && map.perms.contains(MMPermissions::READ)) {
-        let (start, end) = map.address;
-        memory.seek(SeekFrom::Start(start))?;
-        io::copy(&mut (&mut memory).take(end - start), &mut io::sink())?;
+    let mut memory = Process::myself().and_then(|process| process.mem()).map_err(io::Error::other)?;
+    for addresses in program_maps()? {
+        memory.seek(SeekFrom::Start(addresses.start))?;
+        io::copy(&mut (&mut memory).take(addresses.end - addresses.start), &mut io::sink())?;
     }
     Ok(())
+}
+
+/// Where this program's file is mapped for reading.
+pub(crate) fn program_maps() -> io::Result<Vec<Range<u64>>> {
+    let maps = Process::myself().and_then(|process| process.maps()).map_err(io::Error::other)?;
+    let addresses = |map: &MemoryMap| map.address.0..map.address.1;
+    let here = program_maps as *const () as u64;
+    let own = maps.iter().find(|map| addresses(map).contains(&here)).ok_or(io::ErrorKind::NotFound)?;
+    let readable = maps.iter().filter(|map| map.pathname == own.pathname && map.perms.contains(MMPermissions::READ));
+    Ok(readable.map(addresses).collect())
 }
 
 pub fn processor_name() -> Option<String> {

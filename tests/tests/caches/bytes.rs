@@ -5,6 +5,7 @@ use tare_plan::CacheType::{F16, Q4_0, Q8_0, T2, T3, T4, T8};
 use tare_plan::{Budget, CacheFormula, Plan, Settings};
 
 use crate::{WINDOW, every_pair, load, options, text};
+use tare_engine::CacheType;
 
 fn qwen3_0_6b() -> Spec {
     let config = json!({
@@ -52,13 +53,21 @@ fn the_best_cache_is_the_first_that_fits_and_advice_offers_a_sound_one() {
         let exact = plan.with(&Settings { key_type: kind, value_type: kind, ..plan.settings.clone() }).unwrap();
         Budget::new(vec![plan.clone()], exact.total_bytes() - short)
     };
-    let best = |budget: Budget, keys| budget.best_cache(keys, None).map(|best| best.plans[0].settings.value_type);
+    let best = |budget: Budget, keys: Option<CacheType>| {
+        let open = plan.changed(|settings| {
+            settings.key_type = keys.unwrap_or(F16);
+            settings.auto.key_type = keys.is_none();
+            settings.auto.value_type = true;
+        });
+        let chosen = tare_plan::choose(vec![open.unwrap()], budget.limits).unwrap().budget;
+        chosen.fits().then(|| chosen.plans[0].settings.value_type)
+    };
     for (kind, next) in [(F16, Some(T8)), (T8, Some(T4)), (T4, Some(T3)), (T3, Some(T2)), (T2, None)] {
         assert_eq!((best(budget(kind, 0), None), best(budget(kind, 1), None)), (Some(kind), next));
     }
     assert_eq!(best(budget(F16, 1), Some(T8)), Some(F16));
 
-    let advice = budget(T3, 0).advice();
+    let advice = budget(T3, 0).remedies();
     let changes: Vec<_> = advice.iter().map(|advice| (advice.cache_type, advice.context_tokens.is_some())).collect();
     assert_eq!(changes, [(None, true), (Some(T4), true), (Some(T3), false)]);
 }

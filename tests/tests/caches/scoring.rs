@@ -15,10 +15,7 @@ fn log_softmax(logits: &[f32]) -> Vec<Vec<f64>> {
 }
 
 fn compare(engine: &mut Engine, types: &[CacheType], passages: &[Vec<u32>]) -> Vec<Score> {
-    let mut caches: Vec<_> = types
-        .iter()
-        .map(|&kind| engine.sequence_as([kind, kind].map(tare_engine::CacheFormat::plain)).unwrap())
-        .collect();
+    let mut caches: Vec<_> = types.iter().map(|&kind| engine.sequence_as([kind, kind]).unwrap()).collect();
     let mut read = 0;
     let mut count = |tokens| {
         read += tokens;

@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use tare_engine::{CacheCheck, CacheFormat, Engine, Kernel, Options, Spec};
+use tare_engine::{CacheCheck, CacheType, Engine, Kernel, Options, Spec};
 use tare_plan::CacheType::F32;
 use tare_quant::tiers::{STRETCH_TOKENS, flip};
 use tare_tests::{fixtures, relative_error};
@@ -18,7 +18,7 @@ fn load(model: impl AsRef<Path>, formats: [&str; 2], change: impl Fn(&mut Option
     let mut options = options([F32; 2], 64);
     options.settings.context_tokens = TOKENS;
     change(&mut options);
-    let [keys, values] = formats.map(|name| name.parse::<CacheFormat>().unwrap());
+    let [keys, values] = formats.map(|name| name.parse::<CacheType>().unwrap());
     let spec = Spec::open(fixtures().join(model)).unwrap();
     Engine::builder(&spec).options(options).cache(keys, values).load().unwrap()
 }

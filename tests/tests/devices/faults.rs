@@ -1,6 +1,6 @@
 use tare_cuda::Kernel::*;
-use tare_engine::{Engine, Error, Kernel};
-use tare_formats::{Spec, Weights};
+use tare_engine::{Error, Kernel};
+use tare_formats::Spec;
 use tare_shim::{Shim, State};
 use tare_tests::{BLOCKS_MODEL, expected_logits, fixtures, relative_error, tokens};
 
@@ -55,8 +55,7 @@ fn wrong_quantised_products_are_refused_on_either_path_with_the_way_to_rebuild()
     for kernel in PATHS {
         let shim = Shim::default();
         shim.state().broken_kernel = Some(Unpack);
-        let loaded =
-            Engine::with_driver(&spec, Weights::map(&spec).unwrap(), &options(kernel, "f16", 64), Box::new(shim));
+        let loaded = crate::try_on_shim(&spec, &options(kernel, "f16", 64), shim);
         let message = loaded.err().unwrap().to_string();
         assert!(message.contains("weights wrongly") && message.contains("scripts/build-cuda"), "{message}");
     }

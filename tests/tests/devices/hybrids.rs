@@ -1,5 +1,5 @@
 use tare_engine::Kernel;
-use tare_plan::Offload;
+use tare_plan::{CpuExperts, Split};
 use tare_tests::{HYBRID_FP8_MODEL, HYBRID_MODELS, expected_logits, tokens, tolerance};
 
 use crate::{all_logits, load, logits_after, options};
@@ -21,7 +21,7 @@ fn the_tuned_kernels_match_transformers_in_decode_and_in_prefill() {
 fn snapshots_are_planned_and_kept_where_their_state_is() {
     let tokens = tokens("hybrid");
     let mut options = options(Kernel::Tuned, "f32", 4);
-    options.settings.gpu = Some(Offload { layers: Some(2), cpu_moe: false });
+    options.settings.gpu = Some(Split { gpu_layers: Some(2), cpu_experts: CpuExperts::None });
     let mut engine = load("hybrid", &options);
     let mut sequence = engine.sequence().unwrap();
     for piece in tokens[..15].chunks(5) {

@@ -8,7 +8,7 @@ mod ordering;
 mod placement;
 mod ranges;
 
-use tare_engine::{Device, Engine, Kernel, Options, Sequence};
+use tare_engine::{Device, Engine, Kernel, Options, Plan, Sequence, Settings};
 use tare_formats::{Spec, Weights};
 use tare_shim::Shim;
 use tare_tests::fixtures;
@@ -25,7 +25,12 @@ fn options(kernel: Kernel, cache: &str, chunk_tokens: usize) -> Options {
 
 fn on_shim(model: &str, options: &Options, shim: &Shim) -> Engine {
     let spec = Spec::open(fixtures().join(model)).unwrap();
-    Engine::with_driver(&spec, Weights::map(&spec).unwrap(), options, Box::new(shim.clone())).unwrap()
+    try_on_shim(&spec, options, shim.clone()).unwrap()
+}
+
+fn try_on_shim(spec: &Spec, options: &Options, shim: Shim) -> tare_engine::Result<Engine> {
+    let settings = Settings { gpu: Some(options.settings.gpu.unwrap_or_default()), ..options.settings.clone() };
+    Engine::from_plan(Plan::new(spec, &settings)?, &Weights::map(spec)?, options.kernel, Some(Box::new(shim)))
 }
 
 /// An engine that is really on the path asked for.

@@ -6,7 +6,7 @@ use tare_backends::{Cuda, Feed, Keep, Model, Runner};
 use tare_cuda::Driver;
 use tare_engine::Kernel;
 use tare_formats::{Spec, Weights};
-use tare_plan::Offload;
+use tare_plan::{CpuExperts, Split};
 use tare_shim::Shim;
 use tare_tests::{expected_logits, fixtures, tokens, tolerance};
 
@@ -21,8 +21,8 @@ fn expected_after(model: &str, count: usize) -> Vec<f32> {
 
 #[test]
 fn a_snapshot_after_a_pass_that_gave_no_logits_holds_that_pass() {
-    let last_layers = Offload { layers: Some(2), cpu_moe: false };
-    let experts_on_host = Offload { layers: None, cpu_moe: true };
+    let last_layers = Split { gpu_layers: Some(2), cpu_experts: CpuExperts::None };
+    let experts_on_host = Split { gpu_layers: None, cpu_experts: CpuExperts::All };
     for (model, split, chunk_tokens, tolerance) in [
         ("hybrid", None, 1, tolerance::F32),
         ("hybrid", None, 4, tolerance::F32),

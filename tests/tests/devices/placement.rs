@@ -1,6 +1,6 @@
-use tare_engine::{CacheCheck, Engine, Error, Extras, Kernel, Spec};
+use tare_engine::{CacheCheck, Engine, Error, Kernel, Spec};
 use tare_formats::Weights;
-use tare_plan::{GpuScratch, Offload, Plan};
+use tare_plan::{CpuExperts, GpuScratch, Plan, Split};
 use tare_shim::Shim;
 use tare_tests::tolerance::{self, Tolerance};
 use tare_tests::{
@@ -9,8 +9,8 @@ use tare_tests::{
 
 use crate::{PATHS, all_logits, load, on_shim, options};
 
-const fn offload(layers: Option<usize>, cpu_moe: bool) -> Option<Offload> {
-    Some(Offload { layers, cpu_moe })
+const fn offload(layers: Option<usize>, cpu_moe: bool) -> Option<Split> {
+    Some(Split { gpu_layers: layers, cpu_experts: if cpu_moe { CpuExperts::All } else { CpuExperts::None } })
 }
 
 #[test]
@@ -83,9 +83,8 @@ fn only_the_first_layers_experts_stay_when_a_count_is_given() {
     // The first and the last of three layers have experts.
     let experts_bytes = 2 * 4 * (3 * 64 * 32 + 64);
     for (layers, routed_on_gpu) in [(0, 2), (1, 1), (2, 1), (3, 0), (99, 0)] {
-        let mut extras = Extras::default();
-        extras.cpu_moe_layers = Some(layers);
-        let plan = all_stay.clone().with_extras(extras).unwrap();
+        let split = Split { gpu_layers: None, cpu_experts: CpuExperts::FirstLayers(layers) };
+        let plan = all_stay.changed(|settings| settings.gpu = Some(split)).unwrap();
         let expected_bytes = all_stay.gpu.as_ref().unwrap().weights_bytes + routed_on_gpu * experts_bytes;
         assert_eq!(plan.gpu.as_ref().unwrap().weights_bytes, expected_bytes, "{layers}");
         let weights = Weights::map(&spec).unwrap();

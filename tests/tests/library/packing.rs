@@ -83,7 +83,8 @@ fn weights_whose_files_have_been_removed_are_packed() {
     let expected = bits(&mut engine(&spec, Kernel::Auto, Pack::Off), &[1, 2, 3]);
     let weights = tare_formats::Weights::map(&spec).unwrap();
     drop(copy);
-    let mut engine = Engine::with_weights(&spec, weights, &options(Kernel::Auto, "f16")).unwrap();
+    let plan = tare_engine::Plan::new(&spec, &options(Kernel::Auto, "f16").settings).unwrap();
+    let mut engine = Engine::from_plan(plan, &weights, Kernel::Auto, None).unwrap();
     engine.finish_packing().unwrap();
     assert!(engine.packed_bytes() > 0 && bits(&mut engine, &[1, 2, 3]) == expected);
 }

@@ -1,6 +1,6 @@
 //! What every family has to pass, against transformers' logits.
 
-use tare_engine::{Feed, Kernel, Offload};
+use tare_engine::{CpuExperts, Feed, Kernel, Split};
 use tare_tests::tolerance::Tolerance;
 use tare_tests::{expected_logits, tokens};
 
@@ -31,7 +31,10 @@ pub fn in_a_batch(model: &str, later: std::ops::Range<usize>, tolerance: impl Fn
         let mut options = options(kernel, "f32", 32);
         let gpu = options.settings.gpu;
         for (layers, cpu_moe) in splits.into_iter().take(if gpu.is_some() { splits.len() } else { 1 }) {
-            options.settings.gpu = gpu.and(Some(Offload { layers, cpu_moe }));
+            options.settings.gpu = gpu.and(Some(Split {
+                gpu_layers: layers,
+                cpu_experts: if cpu_moe { CpuExperts::All } else { CpuExperts::None },
+            }));
             let mut engine = load(model, &options);
             let [mut new, mut ahead] = [(); 2].map(|()| engine.sequence().unwrap());
             engine.feed(&mut ahead, &tokens[..later.start]).unwrap();

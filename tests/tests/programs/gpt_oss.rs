@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use tare_engine::{CacheCheck, CacheType, Chat, Kernel, Offload, Request, Spec, Tokenizer};
+use tare_engine::{CacheCheck, CacheType, Chat, CpuExperts, Kernel, Request, Spec, Split, Tokenizer};
 use tare_formats::Weights;
 use tare_tests::tolerance::{self, Tolerance};
 use tare_tests::{GPT_OSS_MODELS, copy_of, edit_json, expected_logits, tokens};
@@ -29,7 +29,8 @@ fn without_any_one_fusion_or_split_with_a_gpu_the_logits_hold() {
     for (model, (layers, cpu_moe)) in GPT_OSS_MODELS.into_iter().zip([(None, true), (Some(1), true), (Some(1), false)])
     {
         let mut options = options(Kernel::Portable, "f32", 37);
-        options.settings.gpu = Some(Offload { layers, cpu_moe });
+        options.settings.gpu =
+            Some(Split { gpu_layers: layers, cpu_experts: if cpu_moe { CpuExperts::All } else { CpuExperts::None } });
         let mut engine = load(model, &options);
         Tolerance::rounded(model).assert(&all_logits(&mut engine, &tokens(model)), &expected_logits(model), model);
         assert_eq!(engine.gpu_weights_bytes(), engine.plan().gpu.as_ref().unwrap().weights_bytes, "{model}");

@@ -10,7 +10,7 @@ mod snapshots;
 mod unfused;
 mod windows;
 
-use tare_engine::{Device, Engine, Kernel, Offload, Options, Plan, Sequence, Settings, Spec};
+use tare_engine::{Device, Engine, Kernel, Options, Plan, Sequence, Settings, Spec, Split};
 use tare_formats::Weights;
 use tare_plan::steps::{Fusion, Work};
 use tare_shim::Shim;
@@ -59,7 +59,7 @@ fn options(kernel: Kernel, cache: &str, chunk_tokens: usize) -> Options {
     settings.threads = 2;
     settings.key_type = cache.parse().unwrap();
     settings.value_type = settings.key_type;
-    settings.gpu = matches!(kernel, Kernel::Portable | Kernel::Tuned).then(Offload::default);
+    settings.gpu = matches!(kernel, Kernel::Portable | Kernel::Tuned).then(Split::default);
     options
 }
 

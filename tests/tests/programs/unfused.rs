@@ -1,4 +1,4 @@
-use tare_engine::{Feed, Kernel, Offload};
+use tare_engine::{CpuExperts, Feed, Kernel, Split};
 use tare_tests::{BIASED_MODEL, BLOCKS_MODEL, FLOAT_MODELS, WINDOWED_MODELS, expected_logits, tokens, tolerance};
 
 use crate::{all_logits, kernels, load, load_with, options, some_fusions, spec, step_names, tolerance_of};
@@ -56,8 +56,11 @@ fn unfused_block_types_and_interleaved_heads_match_too() {
 fn a_batch_of_unfused_steps_matches_transformers_however_it_is_split() {
     let (tokens, expected) = (tokens("moe"), expected_logits("moe"));
     let row = |count: usize| expected.chunks(expected.len() / tokens.len()).nth(count - 1).unwrap();
-    let splits =
-        [Offload::default(), Offload { layers: None, cpu_moe: true }, Offload { layers: Some(2), cpu_moe: true }];
+    let splits = [
+        Split::default(),
+        Split { gpu_layers: None, cpu_experts: CpuExperts::All },
+        Split { gpu_layers: Some(2), cpu_experts: CpuExperts::All },
+    ];
     for (kernel, fusions) in kernels().flat_map(|kernel| some_fusions().map(move |fusions| (kernel, fusions))) {
         let mut options = options(kernel, "f32", 32);
         for split in splits.into_iter().take(if options.settings.gpu.is_some() { splits.len() } else { 1 }) {

@@ -1,4 +1,4 @@
-use tare_engine::{AdmissionError, Backing, CacheType, Engine, Source, Spec};
+use tare_engine::{Backing, CacheType, Engine, Error, Source, Spec};
 use tare_tests::fixtures;
 
 use crate::{builder, spec};
@@ -11,8 +11,8 @@ fn a_bound_admits_the_plan_to_the_byte_and_says_what_else_would_fit() {
     assert_eq!(builder.clone().memory_bytes(planned).load().unwrap().plan().total_bytes(), planned);
 
     let tight = builder.memory_bytes(planned - 1);
-    let Err(AdmissionError::DoesNotFit(shortfall)) = tight.load() else { panic!("it should not fit") };
-    assert_eq!((shortfall.needed_bytes, shortfall.memory.host_bytes, shortfall.on_gpu), (planned, planned - 1, false));
+    let Err(Error::DoesNotFit(shortfall)) = tight.load() else { panic!("it should not fit") };
+    assert_eq!((shortfall.budget.total_bytes(), shortfall.budget.limits.host_bytes), (planned, planned - 1));
     assert!(format!("{shortfall:?}").len() < 200);
     let remedies = shortfall.remedies(&Source::Local { path: fixtures().join("dense"), name: None });
     assert_eq!(remedies.iter().find_map(|remedy| remedy.context_tokens), Some(8192 - 64));
@@ -27,13 +27,13 @@ fn the_best_cache_type_that_fits_is_taken_and_a_fixed_side_stays() {
     let whole = builder.admit().unwrap().plan().clone();
     let types = |spared_bytes: u64, keys| {
         let engine = builder.clone().memory_bytes(whole.total_bytes() - spared_bytes).best_cache(keys, None).load()?;
-        Ok::<_, AdmissionError>([engine.plan().settings.key_type, engine.plan().settings.value_type])
+        Ok::<_, Error>([engine.plan().settings.key_type, engine.plan().settings.value_type])
     };
     assert_eq!(types(0, None).unwrap(), [CacheType::F16; 2]);
     assert_eq!(types(1, None).unwrap(), [CacheType::T8; 2]);
     assert_eq!(types(whole.kv_bytes() * 6 / 10, None).unwrap(), [CacheType::T4; 2]);
     assert_eq!(types(1, Some(CacheType::F16)).unwrap(), [CacheType::F16, CacheType::T8]);
-    assert!(matches!(types(whole.kv_bytes(), None), Err(AdmissionError::DoesNotFit(_))));
+    assert!(matches!(types(whole.kv_bytes(), None), Err(Error::DoesNotFit(_))));
 }
 
 #[test]
@@ -50,7 +50,7 @@ fn the_librarys_errors_name_no_flag() {
     let spec = spec("dense");
     let mut engine = builder(&spec).context_tokens(4).load().unwrap();
     let mut sequence = engine.sequence().unwrap();
-    let mut split = builder(&spec).admit().unwrap().options().clone();
+    let mut split = tare_engine::Options { device: tare_engine::Device::Cpu, ..Default::default() };
     split.settings.gpu = Some(Default::default());
     for message in [
         engine.feed(&mut sequence, &[1; 5]).unwrap_err().to_string(),

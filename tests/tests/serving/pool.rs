@@ -196,7 +196,9 @@ fn the_reference_and_a_gpus_two_paths_read_and_write_pages() {
             options.settings.slots = 2;
             let engine = match kernel {
                 Kernel::Tuned => {
-                    Engine::with_driver(&spec, Weights::map(&spec).unwrap(), &options, Box::new(Shim::default()))
+                    options.settings.gpu = Some(Default::default());
+                    let plan = tare_engine::Plan::new(&spec, &options.settings).unwrap();
+                    Engine::from_plan(plan, &Weights::map(&spec).unwrap(), kernel, Some(Box::new(Shim::default())))
                 }
                 _ => Engine::load(&spec, &options),
             };

@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use tare_engine::{CacheType, Draft, Engine, Kernel, Offload, Plan, Prompt, Request, Sampling, Tokenizer};
+use tare_engine::{CacheType, Draft, Engine, Kernel, Plan, Prompt, Request, Sampling, Split, Tokenizer};
 use tare_formats::Weights;
 use tare_plan::steps::Fusion;
 use tare_shim::Shim;
@@ -92,11 +92,13 @@ fn a_ring_takes_guesses_until_it_is_full() {
     assert_some_kept_and_some_not(&guessing[0], "a ring");
 }
 
-fn planned(model: &str, kernel: Kernel, gpu: Option<Offload>, fusions: &[Fusion], draft: &Draft) -> Engine {
+fn planned(model: &str, kernel: Kernel, gpu: Option<Split>, fusions: &[Fusion], draft: &Draft) -> Engine {
     let spec = spec(model);
     let mut settings = options(kernel, "f32").settings;
     settings.gpu = gpu;
-    let plan = Plan::fused_by(&spec, &settings, fusions).unwrap().with_draft(draft, Some(4)).unwrap();
+    settings.draft = draft.clone();
+    settings.draft_tokens = Some(4);
+    let plan = Plan::fused_by(&spec, &settings, fusions).unwrap();
     let driver = (kernel == Kernel::Tuned).then(|| Box::new(Shim::default()) as _);
     let engine = Engine::from_plan(plan, &Weights::map(&spec).unwrap(), kernel, driver).unwrap();
     assert_eq!(engine.fallback(), None);
@@ -115,11 +117,11 @@ fn a_recurrent_state_that_no_fusion_covers_is_taken_back_too() {
 #[test]
 fn other_back_ends_check_guesses_within_rounding() {
     let script = [Script::new(&repetitive(5, 56), 26)];
-    let shared = Offload { layers: Some(2), ..Offload::default() };
+    let shared = Split { gpu_layers: Some(2), ..Split::default() };
     let cases = [
         (Kernel::Reference, None, tolerance::F32),
         (Kernel::Portable, Some(shared), tolerance::HALF),
-        (Kernel::Tuned, Some(Offload::default()), tolerance::HALF),
+        (Kernel::Tuned, Some(Split::default()), tolerance::HALF),
     ];
     for (kernel, gpu, tolerance) in cases {
         let [plain, guessing] = [Draft::Off, Draft::Ngram]

@@ -1,6 +1,6 @@
 //! What each guesser adds to the plan, and what `auto` takes.
 
-use tare_engine::{Draft, Kernel, Offload, Plan};
+use tare_engine::{Draft, Kernel, Plan, Split};
 use tare_formats::Role;
 
 use crate::{builder, drafted_by, options, spec};
@@ -45,7 +45,7 @@ fn auto_takes_what_fits_and_a_named_guesser_is_refused_if_it_does_not() {
 fn auto_is_off_where_the_bits_could_differ_and_passes_over_a_layer_that_cannot_run() {
     let model = spec("predictor");
     let mut on_gpu = options(Kernel::Portable, "f16");
-    on_gpu.settings.gpu = Some(Offload::default());
+    on_gpu.settings.gpu = Some(Split::default());
     for options in [options(Kernel::Reference, "f16"), on_gpu] {
         let admission = builder(&model).options(options).draft(Draft::Auto).admit().unwrap();
         assert_eq!((admission.plan().draft().tokens, admission.plan().draft_bytes()), (0, 0));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tare_backends::{Backend, Cpu, Feed, Keep, Model, Products, Reference, Runner, Threads};
 use tare_cpu::Isa;
-use tare_engine::{Draft, Extras, Kernel, Plan, Sequence, Spec};
+use tare_engine::{Draft, Kernel, Plan, Sequence, Spec};
 use tare_formats::Weights;
 use tare_tests::{expected_logits, tokens, tolerance};
 
@@ -25,7 +25,7 @@ fn pass(spec: &Spec, weights: &Weights, isa: Option<Isa>, tokens: &[u32], given:
     };
     let mut runner = Runner::new(plan.steps().clone(), backend);
     let memories = plan.steps().model.states.iter().map(|state| (state.memory, None));
-    let mut sequence = Sequence::new(memories, &settings, Extras::default()).unwrap();
+    let mut sequence = Sequence::new(memories, &settings).unwrap();
     runner.pass_given(&mut [Feed { sequence: &mut sequence, tokens }], Keep::All, given).unwrap();
     let (mut states, mut logits) = (Vec::new(), vec![0.0; tokens.len() * spec.vocab()]);
     runner.states(&model, &mut states).unwrap();

@@ -1,13 +1,15 @@
 use std::sync::Arc;
 
 use serde_json::json;
-use tare_engine::{Answer, Draft, Engine, Kernel, Offload, Options, Prompt, Request, Scheduler, Spec, Tokenizer};
+use tare_engine::{
+    Answer, CpuExperts, Draft, Engine, Kernel, Options, Prompt, Request, Scheduler, Spec, Split, Streaming, Tokenizer,
+};
 use tare_formats::Weights;
 use tare_plan::Plan;
 use tare_tests::experts::many_experts;
 use tare_tests::{GPT_OSS_MODELS, QWEN4_MODELS, fixtures};
 
-use crate::{bits, builder, streamed, tokens};
+use crate::{bits, builder, options, streamed, tokens};
 
 #[test]
 fn every_format_gives_the_bits_of_the_mapped_file() {
@@ -48,9 +50,10 @@ fn experts_that_no_fusion_covers_stream_too() {
     let spec = Spec::open(model.path()).unwrap();
     let weights = Weights::map(&spec).unwrap();
     let admitted = streamed(&builder(&spec), 0.0).admit().unwrap().plan().clone();
-    let mapped = Plan::fused_by(&spec, &admitted.settings, &[]).unwrap();
-    let [found, expected] = [mapped.clone().with_extras(admitted.extras()).unwrap(), mapped]
-        .map(|plan| bits(&mut Engine::from_plan(plan, &weights, Kernel::Auto, None).unwrap(), 41));
+    let streaming = Plan::fused_by(&spec, &admitted.settings, &[]).unwrap();
+    let mapped = streaming.changed(|settings| settings.streaming = Streaming::Off).unwrap();
+    let [found, expected] =
+        [streaming, mapped].map(|plan| bits(&mut Engine::from_plan(plan, &weights, Kernel::Auto, None).unwrap(), 41));
     assert!(found == expected);
 }
 
@@ -60,8 +63,9 @@ fn experts_beside_a_gpu_stream_and_are_never_lent_to_it() {
     let spec = Spec::open(model.path()).unwrap();
     let weights = Weights::map(&spec).unwrap();
     for (layers, cpu_moe) in [(None, true), (Some(1), false)] {
-        let mut options = Options { kernel: Kernel::Portable, ..builder(&spec).admit().unwrap().options().clone() };
-        options.settings.gpu = Some(Offload { layers, cpu_moe });
+        let mut options = Options { kernel: Kernel::Portable, ..options() };
+        options.settings.gpu =
+            Some(Split { gpu_layers: layers, cpu_experts: if cpu_moe { CpuExperts::All } else { CpuExperts::None } });
         let builder = builder(&spec).options(options).chunk_tokens(16);
         let plans = [streamed(&builder, 0.3), builder].map(|it| it.admit().unwrap().plan().clone());
         let on_shim = |plan: &Plan| {

@@ -8,12 +8,16 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use tare_engine::{Builder, Device, Engine, Options, Spec, Streaming};
 
-fn builder(spec: &Spec) -> Builder<'_> {
+fn options() -> Options {
     let mut options = Options { device: Device::Cpu, ..Options::default() };
     options.settings.chunk_tokens = 16;
     options.settings.context_tokens = 400;
     options.settings.threads = 2;
-    Engine::builder(spec).options(options)
+    options
+}
+
+fn builder(spec: &Spec) -> Builder<'_> {
+    Engine::builder(spec).options(options())
 }
 
 /// Within a bound that leaves the experts this share of what they lack in the least cache.
@@ -21,7 +25,7 @@ fn streamed<'a>(builder: &Builder<'a>, share: f64) -> Builder<'a> {
     let streaming = builder.clone().stream_experts(Streaming::On);
     let whole = streaming.clone().memory_bytes(1 << 40).admit().unwrap().plan().total_bytes();
     let least = match streaming.clone().memory_bytes(1).admit() {
-        Err(tare_engine::AdmissionError::DoesNotFit(shortfall)) => shortfall.needed_bytes,
+        Err(tare_engine::Error::DoesNotFit(shortfall)) => shortfall.budget.total_bytes(),
         _ => panic!("nothing fits a byte"),
     };
     streaming.memory_bytes(least + ((whole - least) as f64 * share) as u64)

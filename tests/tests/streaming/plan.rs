@@ -1,5 +1,5 @@
 use serde_json::json;
-use tare_engine::{AdmissionError, Backing, Source, Spec, Streaming};
+use tare_engine::{Backing, Error, Source, Spec, Streaming};
 use tare_tests::experts::many_experts;
 use tare_tests::fixtures;
 
@@ -64,11 +64,11 @@ fn a_model_streams_unasked_only_where_nothing_else_fits_and_advice_offers_it() {
     let spec = Spec::open(model.path()).unwrap();
     let whole_bytes = builder(&spec).admit().unwrap().plan().total_bytes();
     let streams = |bytes| {
-        builder(&spec).stream_experts(Streaming::Auto).memory_bytes(bytes).admit().unwrap().chosen_stream().is_some()
+        builder(&spec).stream_experts(Streaming::Auto).memory_bytes(bytes).admit().unwrap().plan().stream().is_some()
     };
     assert!(!streams(whole_bytes) && streams(whole_bytes - 1));
 
-    let Err(AdmissionError::DoesNotFit(shortfall)) = builder(&spec).memory_bytes(whole_bytes - 1).admit() else {
+    let Err(Error::DoesNotFit(shortfall)) = builder(&spec).memory_bytes(whole_bytes - 1).admit() else {
         panic!("it should not fit")
     };
     let remedies = shortfall.remedies(&Source::Local { path: model.path().into(), name: None });

@@ -19,7 +19,7 @@ use tare_cpu::Isa;
 use tare_cpu::team::Workers;
 use tare_models::Value;
 use tare_plan::steps::{Place, Step};
-use tare_plan::{Plan, Scratch};
+use tare_plan::{Plan, Residency, Scratch};
 
 use self::attend::Chunks;
 pub use self::attend::exact_prefix;
@@ -61,7 +61,10 @@ impl Cpu {
 
     /// Leaves on disk the experts that the plan does. The model's weights are then those of `Weights::with_direct_reads`.
     pub fn with_stream(mut self, plan: &Plan) -> Result<Self> {
-        self.streamed = plan.stream().map(|stream| Streamed::new(stream, self.isa, plan.may_pack())).transpose()?;
+        self.streamed = plan
+            .stream()
+            .map(|stream| Streamed::new(stream, self.isa, plan.host_residency() == Residency::Packed))
+            .transpose()?;
         if plan.pass_tokens() > plan.settings.chunk_tokens {
             self.chunks = Chunks { tokens: plan.settings.chunk_tokens, from_start: plan.pool().is_some() };
         }

@@ -7,7 +7,7 @@ use candle_core::{Result, Tensor};
 use tare_cuda::{BATCH_TOKENS, FEW_TOKENS, HEAD_SIZES, MOST_EXPERTS, MOST_KEY_CHANNELS, MOST_TAPS, UNIT};
 use tare_models::{Activation, Focus, Gating, Heads, Memory, Norm, Value};
 use tare_plan::steps::{Step, Steps, Work};
-use tare_plan::{Extras, GpuScratch, Placement, Settings};
+use tare_plan::{GpuScratch, Placement, Settings};
 use tare_quant::tiers::WINDOW_TOKENS;
 use tare_state::Sequence;
 
@@ -300,8 +300,6 @@ impl Cuda {
             Memory::KeysAndValues(heads) => (Memory::KeysAndValues(Heads { window: Some(1), ..heads }), None),
             memory => (memory, None),
         });
-        let mut extras = Extras::default();
-        extras.snapshots = 0;
-        Sequence::new(states, settings, extras)
+        Sequence::new(states, &Settings { snapshots: 0, ..settings.clone() })
     }
 }

@@ -15,7 +15,7 @@ use candle_core::{DType, Tensor};
 use tare_backends::{Cuda, Feed, Keep, Model, Runner};
 use tare_cuda::{Driver, Kernel, Launch, Unavailable, gpu};
 use tare_formats::{Spec, Weights};
-use tare_plan::{Offload, Plan, Settings};
+use tare_plan::{Plan, Settings, Split};
 use tare_state::Sequence;
 use tare_tests::{BLOCKS_MODEL, expected_logits, fixtures, tokens, tolerance};
 
@@ -37,7 +37,7 @@ fn fresh_machine() -> MutexGuard<'static, ()> {
 fn answer(model: &str, ordinal: usize) -> Result<Vec<f32>, Box<dyn Error>> {
     let spec = Spec::open(fixtures().join(model))?;
     let settings =
-        Settings { context_tokens: 64, chunk_tokens: 32, gpu: Some(Offload::default()), ..Settings::default() };
+        Settings { context_tokens: 64, chunk_tokens: 32, gpu: Some(Split::default()), ..Settings::default() };
     let plan = Plan::new(&spec, &settings)?;
     let (steps, on_gpu) = (plan.steps(), plan.gpu.as_ref().unwrap());
     let driver: Arc<dyn Driver> = gpu::open(ordinal)?.into();
@@ -45,7 +45,7 @@ fn answer(model: &str, ordinal: usize) -> Result<Vec<f32>, Box<dyn Error>> {
     let mut runner = Runner::new(steps.clone(), Box::new(Cuda::new(loaded.into(), driver.clone(), &on_gpu.scratch)?));
     driver.trim()?;
     let states = steps.model.states.iter().map(|state| (state.memory, Some(driver.device())));
-    let mut sequence = Sequence::new(states, &settings, plan.extras())?;
+    let mut sequence = Sequence::new(states, &settings)?;
 
     let tokens = tokens(model);
     let vocab = expected_logits(model).len() / tokens.len();

@@ -1,10 +1,9 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::CommandFactory;
 use clap_complete::Shell;
 
-use crate::{Cli, output};
+use crate::output;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -21,9 +20,9 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> Result<ExitCode> {
+    pub fn run(self, mut command_line: clap::Command) -> Result<ExitCode> {
         let mut script = Vec::new();
-        clap_complete::generate(self.shell, &mut Cli::command(), "tare", &mut script);
+        clap_complete::generate(self.shell, &mut command_line, "tare", &mut script);
         output::print(&String::from_utf8(script)?)?;
         Ok(ExitCode::SUCCESS)
     }

@@ -5,17 +5,21 @@ use itertools::{Itertools, izip};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde_json::json;
-use tare_engine::{Backing, CacheCheck, Engine, LayerKind, Options, Plan, Sequence, Source, Streaming, Tokenizer};
+use tare_engine::{Backing, CacheCheck, CacheType, Engine, LayerKind, Machine, Options, Plan, Sequence, Tokenizer};
 use tare_plan::{CacheFormula, Held, Side, Term};
 use tare_quant::BlockType;
 use tare_quant::tiers::{self, BLOCK_TOKENS, FIRST_TOKENS, MEAN, WINDOW_TOKENS};
 
-use crate::flags::{self, Flags};
+use crate::args::bound::BoundArgs;
+use crate::args::flags::Flags;
+use crate::args::numbers;
+use crate::args::prompt::{PromptArgs, PromptText};
+
 use crate::model::{Model, about};
-use crate::prompt::{PromptArgs, PromptText};
-use crate::streaming::{BoundArgs, Cost};
-use crate::table::{count, table};
-use crate::{admission, cache_choice, output};
+use crate::output;
+use crate::output::notes;
+use crate::output::streaming::Cost;
+use crate::output::table::{count, table};
 
 /// Enough for a tiered type to retire a block.
 const RANDOM_TOKENS: usize = 200;
@@ -42,7 +46,7 @@ pub struct Args {
     random_weights: bool,
     /// With --random-weights and no prompt: how many tokens to feed [default: 200, or --ctx if that is less]
     #[arg(long, value_name = "N", requires = "random_weights", conflicts_with_all = ["prompt", "file"])]
-    #[arg(value_parser = flags::positive_tokens)]
+    #[arg(value_parser = numbers::positive_tokens)]
     tokens: Option<usize>,
     #[command(flatten)]
     bound: BoundArgs,
@@ -50,13 +54,12 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
-        let flags = &self.bound.planned(flags, Streaming::Off);
         let text = if self.random_weights && !self.prompt.is_given() { None } else { self.prompt.open()? };
         ensure!(text.is_some() || self.random_weights, "give a PROMPT or --file, or --random-weights");
         let mut options = flags.options();
         options.settings.context_tokens =
             flags.ctx.unwrap_or(options.settings.context_tokens.max(self.tokens.unwrap_or(0)));
-        let options = cache_choice::for_model(flags, options, &self.model)?;
+        self.bound.stream.apply(&mut options.settings);
         let Loaded { mut engine, plan, tokens } = match text {
             Some(text) if !self.random_weights => self.real(text, flags, &options)?,
             text => about(&self.model, self.random(text, flags, &options))?,
@@ -80,15 +83,15 @@ impl Args {
     }
 
     fn real(&self, text: PromptText, flags: &Flags, options: &Options) -> Result<Loaded> {
-        let model = Model::open_to_run(&self.model, flags, options)?;
-        let tokens = text.raw(&model.tokenizer()?, options.settings.context_tokens)?.tokens;
-        let engine = model.engine(flags, options)?;
+        let admitted = Model::to_generate(&self.model, flags)?.admit(options, self.bound.memory)?.fetched(flags)?;
+        let tokens = text.raw(&admitted.model.tokenizer()?, options.settings.context_tokens)?.tokens;
+        let engine = admitted.load()?;
         Ok(Loaded { plan: engine.plan().clone(), engine, tokens })
     }
 
     fn random(&self, text: Option<PromptText>, flags: &Flags, options: &Options) -> Result<Loaded> {
-        let source = Source::parse(&self.model)?;
-        let whole = flags.read(&source, None)?;
+        let mut model = Model::read(&self.model, flags, None)?;
+        let whole = model.spec;
         let capacity = options.settings.context_tokens;
         let count = match text {
             Some(text) => {
@@ -98,15 +101,21 @@ impl Args {
             }
             None => self.tokens.unwrap_or(RANDOM_TOKENS.min(capacity)),
         };
-        let spec = whole.narrowed()?;
-        let admission = admission::admit(&source, &spec, flags, options, Backing::Random)?;
-        let model = Model::as_admitted(&self.model, spec, &admission);
-        let engine = model.load(&model.builder(flags, options).backing(Backing::Random))?;
+        let mut options = options.clone();
+        if flags.kv_is_auto() {
+            // The type is the one that the whole model would get.
+            let choice = Machine::here(&options, self.bound.memory)?.plan([(&whole, &options.settings)])?;
+            notes::of_choice(&choice);
+            options.settings = options.settings.with_cache(choice.budget.plans[0].settings.cache_types());
+        }
+        options.settings.backing = Backing::Random;
+        model.spec = whole.narrowed()?;
+        let engine = model.admit(&options, self.bound.memory)?.load()?;
         ensure!(count <= capacity, tare_engine::Error::PromptTooLong { tokens: count, capacity_tokens: capacity });
         let mut random = StdRng::seed_from_u64(1);
         let tokens = (0..count).map(|_| random.random_range(0..engine.vocab() as u32)).collect();
         // The cache does not depend on how the weights are packed, and not every packing can be planned.
-        let plan = flags.plan(&whole.with_only(BlockType::F16)?, &engine.plan().settings)?;
+        let plan = Plan::new(&whole.with_only(BlockType::F16)?, &engine.plan().settings)?;
         Ok(Loaded { engine, plan, tokens })
     }
 }
@@ -140,7 +149,7 @@ fn print_json(
         })
     });
     output::json(&json!({
-        "kv": cache_choice::name(plan.cache_formats()),
+        "kv": CacheType::pair_name(plan.settings.cache_types()),
         "random_weights": random_weights,
         "tokens": check.tokens,
         "capacity_tokens": sequence.capacity(),

@@ -4,10 +4,11 @@ use anyhow::Result;
 use serde::Serialize;
 use tare_formats::{Collection, HubSettings, Kept};
 
-use crate::flags::Flags;
-use crate::model::file_type;
-use crate::table::{size, table, yes_or_no};
-use crate::{admission, output};
+use crate::args::flags::Flags;
+use crate::output;
+use crate::output::advice;
+use crate::output::plan::file_type;
+use crate::output::table::{size, table, yes_or_no};
 
 /// Show the models in the hub's cache and in Ollama's store
 #[derive(clap::Args)]
@@ -44,7 +45,7 @@ impl Args {
 
 fn row(kept: &Kept) -> Row {
     let spec = kept.spec();
-    let refusal = spec.as_ref().map_or_else(|error| Some(error.to_string()), admission::obstacle);
+    let refusal = spec.as_ref().map_or_else(|error| Some(error.to_string()), advice::obstacle);
     Row {
         model: kept.name.clone(),
         bytes: kept.bytes(),

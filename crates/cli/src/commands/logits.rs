@@ -4,14 +4,14 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use tare_engine::Streaming;
 
-use crate::flags::Flags;
+use crate::args::bound::BoundArgs;
+use crate::args::flags::Flags;
+use crate::args::text_file::TextFile;
 use crate::model::{Model, about};
-use crate::saving::{Inputs, Saving};
-use crate::streaming::{BoundArgs, Cost};
-use crate::text_file::TextFile;
-use crate::{cache_choice, interrupt, output};
+use crate::output::saving::{Inputs, Saving};
+use crate::output::streaming::Cost;
+use crate::{interrupt, output};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -42,13 +42,13 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
-        let flags = &self.bound.planned(flags, Streaming::Off);
         let ids_file = || self.tokens.display().to_string();
         let tokens = read_ids(&self.tokens, flags.ctx)?;
-        let options = flags.options_for(tokens.len()).with_context(ids_file)?;
+        let mut options = flags.options_for(tokens.len()).with_context(ids_file)?;
+        self.bound.stream.apply(&mut options.settings);
         let mut file = Saving::new(&self.out, &Inputs { models: &[&self.model], files: &[&self.tokens] })?;
-        let options = cache_choice::for_model(flags, options, &self.model)?;
-        let mut engine = Model::open_to_run(&self.model, flags, &options)?.engine(flags, &options)?;
+        let admitted = Model::to_generate(&self.model, flags)?.admit(&options, self.bound.memory)?;
+        let mut engine = admitted.fetched(flags)?.load()?;
         let mut sequence = engine.sequence()?;
         let vocab = engine.vocab();
         if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocab) {

@@ -15,15 +15,14 @@ mod quantize;
 mod rm;
 mod run;
 mod serve;
-mod sizing;
 mod tokenize;
 
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 
-use crate::cache_choice;
-use crate::flags::Flags;
+use crate::args::flags::Flags;
+use crate::output::notes;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -45,7 +44,7 @@ pub enum Command {
 }
 
 impl Command {
-    pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+    pub fn run(self, flags: &Flags, command_line: fn() -> clap::Command) -> Result<ExitCode> {
         let is_list = flags.kv.as_ref().is_some_and(|choices| choices.0.len() > 1);
         let is_bench = matches!(self, Self::Bench(_));
         ensure!(
@@ -62,7 +61,7 @@ impl Command {
         );
         match &self {
             Self::Eval(_) | Self::Bench(_) | Self::Inspect(_) | Self::Tokenize(_) | Self::Quantize(_) => {}
-            _ => cache_choice::warn(flags.cache_formats()),
+            _ => notes::warn_of_harm(flags.cache_types()),
         }
         match self {
             Self::Run(args) => args.run(flags),
@@ -79,7 +78,7 @@ impl Command {
             Self::Logits(args) => args.run(flags),
             Self::Tokenize(args) => args.run(flags),
             Self::Quantize(args) => args.run(flags),
-            Self::Completions(args) => args.run(),
+            Self::Completions(args) => args.run(command_line()),
         }
     }
 }

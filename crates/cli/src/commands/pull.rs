@@ -2,14 +2,17 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
+use tare_engine::{Choice, Machine, Origin};
 use tare_formats::{HubModel, HubSettings, Spec};
-use tare_plan::Budget;
 
-use crate::flags::Flags;
-use crate::model::{file_type, with_progress};
+use crate::args::flags::Flags;
+use crate::args::numbers;
+use crate::machine;
+use crate::model::with_progress;
+use crate::output::advice;
+use crate::output::plan::{file_type, origin};
+use crate::output::table::{count, size};
 use crate::output::{self, note};
-use crate::table::{count, size};
-use crate::{admission, memory};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -25,7 +28,7 @@ pub struct Args {
     /// A hub name, with :TYPE for one GGUF of a repository
     model: String,
     /// The memory to hold it against, such as 8GB [default: what is free]
-    #[arg(long, value_name = "SIZE", value_parser = memory::parse_memory)]
+    #[arg(long, value_name = "SIZE", value_parser = numbers::parse_memory)]
     memory: Option<u64>,
     /// Do not ask
     #[arg(short, long)]
@@ -93,7 +96,7 @@ impl Args {
     fn verdict(&self, spec: &Spec, flags: &Flags) -> Result<Verdict> {
         let bytes = spec.files.iter().filter_map(|file| file.bytes).sum();
         let words = format!("{} of {}", size(bytes), file_type(spec));
-        if let Some(cause) = admission::obstacle(spec) {
+        if let Some(cause) = advice::obstacle(spec) {
             return Ok(Verdict {
                 bytes,
                 runs: false,
@@ -109,23 +112,26 @@ impl Args {
 
     /// Whether it fits, and that in words. `None` where the system does not say what is free.
     fn fit(&self, spec: &Spec, flags: &Flags) -> Result<Option<(bool, String)>> {
-        let Ok((memory_bytes, origin)) = memory::to_plan_against(self.memory) else { return Ok(None) };
-        let options = flags.options().resolved()?;
-        let plans = vec![flags.plan(&flags.scaled(spec.clone())?, &options.settings)?];
-        let whole = Budget { plans, memory_bytes, gpu_memory_bytes: memory::on_gpu(&options)?.0 };
-        let budget = whole.fastest_split().unwrap_or(whole);
+        let options = flags.options();
+        let machine = Machine::here(&options, self.memory)?;
+        if machine.host_origin == Origin::Unknown {
+            return Ok(None);
+        }
+        let spec = flags.scaled(spec.clone())?;
+        let Choice { budget, .. } = machine.plan([(&spec, &options.settings)])?;
         let on_gpu = if budget.gpu_bytes() > 0 {
             format!(", and {} on the GPU", size(budget.gpu_bytes()))
         } else {
             String::new()
         };
         let words = format!(
-            "it {}: with {} tokens it needs {} of {} {origin}{on_gpu}{}",
+            "it {}: with {} tokens it needs {} of {} {}{on_gpu}{}",
             if budget.fits() { "fits" } else { "does not fit" },
             count(options.settings.context_tokens as u64),
             size(budget.total_bytes()),
-            size(memory_bytes),
-            if !budget.fits() && budget.fits_by_streaming() {
+            size(budget.limits.host_bytes),
+            origin(&machine.host_origin),
+            if !budget.fits() && machine::fits_by_streaming(&machine, &spec, &options.settings)? {
                 "; `run` would stream its experts from disk"
             } else {
                 ""

@@ -7,12 +7,12 @@ use serde_json::json;
 use tare_formats::{Conversion, Format, Mix, Source, Spec};
 use tare_text::Tokenizer;
 
-use crate::flags::Flags;
+use crate::args::flags::Flags;
 use crate::interrupt;
 use crate::model::{Model, about};
+use crate::output::saving::{Inputs, Saving};
+use crate::output::table::{count, size};
 use crate::output::{self, note};
-use crate::saving::{Inputs, Saving};
-use crate::table::{count, size};
 
 const EXAMPLES: &str = "\
 Examples:

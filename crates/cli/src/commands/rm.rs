@@ -4,9 +4,9 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use tare_formats::{Collection, HubModel, HubSettings};
 
-use crate::flags::Flags;
+use crate::args::flags::Flags;
+use crate::output::table::size;
 use crate::output::{self, note};
-use crate::table::size;
 
 const EXAMPLES: &str = "\
 Examples:

@@ -6,17 +6,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use tare_engine::{Completion, Engine, Guesses, Request, Sampling, Sequence, Source, Stop, Streaming, peak_rss_bytes};
+use tare_engine::{Completion, Engine, Guesses, Request, Sampling, Sequence, Stop, Streaming, peak_rss_bytes};
 use tare_text::{Chat, Delta, Prompt, Tokenizer};
 
-use crate::disk::DiskArgs;
-use crate::draft::DraftArgs;
-use crate::flags::{self, Flags};
-use crate::model::{self, Model, about};
-use crate::prompt::PromptArgs;
-use crate::streaming::{BoundArgs, Cost};
-use crate::table::{count, size};
-use crate::{cache_choice, interrupt, output, template, window};
+use crate::args::bound::BoundArgs;
+use crate::args::disk::DiskArgs;
+use crate::args::draft::DraftArgs;
+use crate::args::flags::Flags;
+use crate::args::numbers;
+use crate::args::prompt::PromptArgs;
+use crate::model::{Model, about};
+use crate::output::streaming::Cost;
+use crate::output::table::{count, size};
+use crate::{interrupt, output, template};
 
 /// The longest that a message waits for the packing that went on while it was typed.
 const PACKING_TURN: Duration = Duration::from_millis(5);
@@ -55,10 +57,10 @@ pub struct Args {
     #[arg(long, value_name = "LEVEL", conflicts_with_all = ["no_think", "raw"])]
     reasoning_effort: Option<String>,
     /// Close the thinking after this many tokens [default: only if it repeats itself without end]
-    #[arg(long, visible_alias = "thinking-budget", value_name = "N", value_parser = flags::tokens, conflicts_with = "raw")]
+    #[arg(long, visible_alias = "thinking-budget", value_name = "N", value_parser = numbers::tokens, conflicts_with = "raw")]
     reasoning_budget: Option<usize>,
     /// Stop after this many tokens, thinking included [default: when the model ends or the cache is full]
-    #[arg(short = 'n', long, value_name = "N", value_parser = flags::tokens)]
+    #[arg(short = 'n', long, value_name = "N", value_parser = numbers::tokens)]
     max_tokens: Option<usize>,
     /// End the answer just before this text. May be given more than once
     #[arg(long, value_name = "S", allow_hyphen_values = true)]
@@ -120,24 +122,19 @@ impl SamplingArgs {
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
-        let flags = &self.draft.planned(&self.disk.planned(&self.bound.planned(flags, Streaming::Auto)))?;
+        let mut options = flags.options();
+        options.settings.auto.context = flags.ctx.is_none();
+        options.settings.streaming = Streaming::Auto;
+        self.bound.stream.apply(&mut options.settings);
+        self.disk.apply(&mut options.settings);
+        self.draft.apply(&mut options.settings)?;
         let text = self.prompt.open()?;
         ensure!(text.is_some() || !(self.raw || flags.json), "--raw and --json need a PROMPT, --file or a pipe");
-        let mut options = flags.options();
-        if flags.ctx.is_none() {
-            let spec = about(&self.model, flags.read(&Source::parse(&self.model)?, None))?;
-            // Admission says what is wrong with one that does not run.
-            if spec.check_generates().is_ok() {
-                options.settings.context_tokens = window::roomy_context(&spec, flags, &options)?;
-            }
-        }
-        let options = cache_choice::for_model(flags, options, &self.model)?;
-        let (source, admission) = model::admitted(&self.model, flags, &options)?;
+        let mut admitted =
+            Model::to_generate(&self.model, flags)?.admit(&options, self.bound.memory)?.fetched(flags)?;
+        self.draft.fetch(&mut admitted.plan)?;
         let started = Instant::now();
-        let model = Model::read(&self.model, &source, flags, &admission)?;
-        let draft = self.draft.fetched(admission.chosen_draft(), &model.spec)?;
-        drop(admission);
-        let tokenizer = model.tokenizer()?;
+        let tokenizer = admitted.model.tokenizer()?;
         if !self.raw {
             template::check(&tokenizer).with_context(|| format!("{} needs --raw", self.model))?;
         }
@@ -158,15 +155,14 @@ impl Args {
         if let Some(level) = &self.reasoning_effort {
             opening.variables.insert("reasoning_effort".into(), level.to_ascii_lowercase().into());
         }
-        let capacity = options.settings.context_tokens;
+        let capacity = admitted.plan.settings.context_tokens;
         let prompt = match text {
             Some(text) if self.raw => Some(text.raw(&tokenizer, capacity)?),
             Some(text) => Some(about(&self.model, text.in_chat(&tokenizer, &opening, capacity))?),
             None => None,
         };
 
-        let engine = model.load(&self.disk.apply(model.builder(flags, &options).draft(draft)))?;
-        self.disk.note_if_unused(engine.plan());
+        let engine = admitted.load()?;
         let stop = if self.stop.is_empty() { tokenizer.stop_strings().to_vec() } else { self.stop };
         let request = Request { sampling, max_tokens: self.max_tokens, stop };
         let sequence = engine.sequence()?;
@@ -256,7 +252,7 @@ impl Speaker {
             "planned_bytes": self.engine.plan().total_bytes(),
             "peak_rss_bytes": peak_rss_bytes(),
             "gpu_planned_bytes": self.engine.plan().gpu.as_ref().map(|gpu| gpu.total_bytes()),
-            "gpu_used_bytes": crate::memory::used_on_gpu(self.engine.device())?,
+            "gpu_used_bytes": crate::machine::used_on_gpu(self.engine.device())?,
         }))
     }
 

@@ -1,4 +1,4 @@
-//! `tare serve`: sizes the plan, loads the models and hands them to the server.
+//! `tare serve`: has the models planned, loads them and hands them to the server.
 
 use std::net::TcpListener;
 use std::num::NonZeroUsize;
@@ -7,22 +7,22 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use itertools::izip;
-use serde_json::json;
-use tare_engine::{Options, Pack, Streaming, has_room_to_pack};
+use serde_json::{Value, json};
+use tare_engine::{Budget, CacheType, Machine, Settings};
 use tare_formats::{Mix, Source, Spec};
-use tare_plan::{FreeMemory, Plan, Settings};
-use tare_server::{Access, Config, Loaded, Server, ServerPlan};
+use tare_server::{Access, Config, Loaded, Server};
 
-use super::sizing::{self, Room, Sizing};
-use crate::admission::{self, DoesNotFit};
-use crate::disk::DiskArgs;
-use crate::draft::DraftArgs;
-use crate::each_model::{Apart, EachModel};
-use crate::flags::{self, Flags};
-use crate::model::{Model, about, file_type};
-use crate::streaming::StreamArgs;
-use crate::table::{count, size};
-use crate::{cache_choice, memory, output};
+use crate::args::bound::StreamArgs;
+use crate::args::disk::DiskArgs;
+use crate::args::draft::DraftArgs;
+use crate::args::each_model::{Apart, EachModel};
+use crate::args::flags::Flags;
+use crate::args::numbers;
+use crate::args::server_size::ServerSize;
+use crate::model::{self, Admitted, Model, about};
+use crate::output;
+use crate::output::plan::file_type;
+use crate::output::table::{count, size};
 
 const EXAMPLES: &str = "\
 Without --memory, each model gets up to 4 slots and a cache of up to 32,768 tokens that they share, as far as free memory
@@ -52,7 +52,7 @@ pub struct Args {
     #[arg(long, default_value_t = 8080)]
     port: u16,
     /// Main memory for everything, such as 8GB or 8GiB. The plan turns it into cache and slots
-    #[arg(long, value_name = "SIZE", value_parser = memory::parse_memory)]
+    #[arg(long, value_name = "SIZE", value_parser = numbers::parse_memory)]
     memory: Option<u64>,
     /// Replies that each model writes at once
     #[arg(long, value_name = "N")]
@@ -62,7 +62,7 @@ pub struct Args {
     #[arg(long, value_name = "K", env = "TARE_API_KEY", hide_env_values = true)]
     api_key: Vec<String>,
     /// Close a reply's thinking after this many tokens, where the request gives no budget
-    #[arg(long, visible_alias = "thinking-budget", value_name = "N", value_parser = flags::tokens)]
+    #[arg(long, visible_alias = "thinking-budget", value_name = "N", value_parser = numbers::tokens)]
     reasoning_budget: Option<usize>,
     /// A name that clients reach the server by, or * for any. May be repeated
     #[arg(long, value_name = "NAME")]
@@ -78,7 +78,7 @@ pub struct Args {
     #[command(flatten)]
     each: EachModel,
     #[command(flatten)]
-    sizing: Sizing,
+    size: ServerSize,
     #[command(flatten)]
     draft: DraftArgs,
     #[command(flatten)]
@@ -87,51 +87,39 @@ pub struct Args {
 
 impl Args {
     pub fn run(mut self, flags: &Flags) -> Result<ExitCode> {
-        let (models, aliases) = (self.models.len(), self.alias.len());
+        let models = self.models.len();
+        let aliases = self.alias.len();
         ensure!(aliases == 0 || aliases == models, "there are {models} models, and --alias names {aliases}");
         let access = self.access();
         access.check()?;
-        let flags = &self.draft.planned(&self.disk.planned(&self.stream.planned(flags, Streaming::Auto)))?;
-        let mut options = flags.options().resolved()?;
-        let each = self.each.resolve(flags, models)?;
-        for (name, apart) in self.models.iter_mut().zip(&each) {
-            apart.quant.map_or(Ok(()), |mix| take_type(name, mix))?;
-        }
-        let plan = self.plan(flags, &each, &mut options)?;
+        let mut options = flags.options();
+        self.stream.apply(&mut options.settings);
+        self.disk.apply(&mut options.settings);
+        self.draft.apply(&mut options.settings)?;
+        let mut machine = Machine::here(&options, self.memory)?;
+        let (aparts, mut each) = self.each.resolve(flags, &options.settings, models)?;
+        self.size.apply(flags, self.slots, &mut machine, &mut each)?;
+        let models = self.read(&aparts)?;
+        let budget = model::admit_all(&machine, models.iter().zip(&each))?;
         // Before the download, so that a port in use is known at once. Connections wait until the models are loaded.
         let listener = TcpListener::bind((self.host.trim_matches(['[', ']']), self.port))
             .with_context(|| format!("cannot listen on {}:{}", self.host, self.port))?;
         let address = listener.local_addr()?;
-        let loaded = self.load(flags, &each, &plan, &options)?;
-
-        let mut rows = Vec::new();
-        for (Loaded { id, engine, .. }, plan) in loaded.iter().zip(&plan.models) {
-            let Settings { slots, context_tokens: context, .. } = plan.settings;
-            let pool = plan.pool().context("a server's plans have pools")?;
-            output::note(format!(
-                "{id}: {slots} slots of up to {} tokens share a cache of {} at {} (computed), on {}",
-                count(context as u64),
-                count(pool.tokens() as u64),
-                size(pool.total_bytes()),
-                engine.device()
-            ));
-            if plan.sequence_snapshot_bytes() > 0 {
-                let (snapshots, each) = (plan.extras().snapshots, size(plan.one_snapshot_bytes()));
-                output::note(format!("{id}: {slots} × {snapshots} snapshots at {each} each (computed)"));
-            }
-            rows.push(json!({"id": id, "slots": slots, "context": context, "kv": cache_choice::name(plan.cache_formats()), "cache_tokens": pool.tokens(), "snapshot_bytes": plan.snapshot_bytes(), "packed_bytes": engine.plan().packed_bytes(), "expert_cache_bytes": plan.expert_cache_bytes()}));
-        }
+        let loaded = self.load(models, &aparts, &machine, &budget)?;
+        let rows = loaded.iter().map(announce).collect::<Result<Vec<_>>>()?;
         if !address.ip().is_loopback() && access.api_keys.is_empty() {
             output::note("warning: anyone who can reach this address can use the server; see --api-key");
         }
-        let (url, planned_bytes) = (format!("http://{address}"), plan.total_bytes());
-        let drain_time = Duration::from_secs(self.drain_timeout.into());
-        let server = Server::new(
-            listener,
-            loaded,
-            plan,
-            Config { access, drain_time, thinking_tokens: self.reasoning_budget, log: |line| output::note(line) },
-        )?;
+        let url = format!("http://{address}");
+        let planned_bytes = budget.total_bytes();
+        let config = Config {
+            access,
+            intake: self.size.intake(),
+            drain_time: Duration::from_secs(self.drain_timeout.into()),
+            thinking_tokens: self.reasoning_budget,
+            log: |line| output::note(line),
+        };
+        let server = Server::new(listener, loaded, budget, config)?;
         output::note(format!("listening on {url} within {} of main memory (estimated)", size(planned_bytes)));
         if flags.json {
             output::json(&json!({"url": url, "planned_bytes": planned_bytes, "models": rows}))?;
@@ -149,53 +137,69 @@ impl Args {
         }
     }
 
-    /// From headers alone, so that what cannot run or fit is not downloaded.
-    fn plan(&self, flags: &Flags, each: &[Apart], options: &mut Options) -> Result<ServerPlan> {
-        let sources = self.models.iter().map(|name| Source::parse(name)).collect::<Result<Vec<_>, _>>()?;
-        let runnable = |(name, apart, spec): (&String, &Apart, tare_formats::Result<Spec>)| {
-            about(name, spec.and_then(|spec| spec.check_runs().and(apart.flags.scaled(spec))))
-        };
-        let specs =
-            izip!(&self.models, each, tare_engine::read_all(&sources)).map(runnable).collect::<Result<Vec<_>>>()?;
-        let free_bytes = FreeMemory::now().map_or(u64::MAX, |free| free.bytes);
-        let (gpu_memory_bytes, gpu_origin) = memory::on_gpu(options)?;
-        let memory_bytes = self.memory.unwrap_or(free_bytes);
-        let own = each.iter().map(|apart| apart.own).collect();
-        let room = Room { memory_bytes, is_given: self.memory.is_some(), gpu_memory_bytes, slots: self.slots, own };
-        let plan = self.sizing.choose(&specs, room, flags, options)?;
-        if !plan.fits() {
-            return Err(misfit(&plan, &sources, &gpu_origin).into());
-        } else if plan.total_bytes() > free_bytes {
-            let (total, free) = (size(plan.total_bytes()), size(free_bytes));
-            output::note(format!("warning: the plan takes {total}, and only {free} is free now"));
+    /// Only the headers, so that what cannot run or fit is not downloaded.
+    fn read(&mut self, aparts: &[Apart]) -> Result<Vec<Model>> {
+        for (name, apart) in self.models.iter_mut().zip(aparts) {
+            if let Some(mix) = apart.quant {
+                take_type(name, mix)?;
+            }
         }
-        Ok(plan)
+        let sources = self.models.iter().map(|name| Source::parse(name)).collect::<Result<Vec<_>, _>>()?;
+        let specs = tare_engine::read_all(&sources);
+        let mut models = Vec::new();
+        for (name, apart, source, spec) in izip!(&self.models, aparts, sources, specs) {
+            let spec = about(name, spec.and_then(|spec| spec.check_runs().and(apart.flags.scaled(spec))))?;
+            models.push(Model { name: name.clone(), source, spec });
+        }
+        Ok(models)
     }
 
-    fn load(&self, flags: &Flags, each: &[Apart], plan: &ServerPlan, options: &Options) -> Result<Vec<Loaded>> {
-        let open = |(name, apart): (&String, &Apart)| {
-            let model = Model::open(name)?;
-            Ok(Model { spec: apart.flags.scaled(model.spec)?, ..model })
-        };
-        let models = self.models.iter().zip(each).map(open).collect::<Result<Vec<_>>>()?;
-        let fetched = |(model, plan): (&Model, &Plan)| self.draft.fetched(plan.draft().chosen(), &model.spec);
-        let mut drafts = models.iter().zip(&plan.models).map(fetched).collect::<Result<Vec<_>>>()?.into_iter();
-        let tokenizers = models.iter().map(Model::tokenizer).collect::<Result<Vec<_>>>()?;
-        let mut aliases = self.alias.iter().cloned();
+    fn load(&self, models: Vec<Model>, aparts: &[Apart], machine: &Machine, budget: &Budget) -> Result<Vec<Loaded>> {
+        let mut all = Vec::new();
+        for (model, apart, plan) in izip!(models, aparts, &budget.plans) {
+            let admitted = Admitted { model, machine: machine.clone(), plan: plan.clone() };
+            let mut admitted = admitted.fetched(&apart.flags)?;
+            self.draft.fetch(&mut admitted.plan)?;
+            all.push(admitted);
+        }
+        let tokenizers = all.iter().map(|admitted| admitted.model.tokenizer()).collect::<Result<Vec<_>>>()?;
         let mut loaded = Vec::new();
-        let has_room = has_room_to_pack(plan.total_bytes(), plan.models.iter().map(Plan::runtime_bytes).sum());
-        for ((model, tokenizer), plan) in models.into_iter().zip(tokenizers).zip(&plan.models) {
-            let options = Options { settings: plan.settings.clone(), ..options.clone() };
-            let builder = model.builder(flags, &options).extras(plan.extras()).draft(drafts.next().unwrap_or_default());
-            let has_to_page = !has_room && flags.pack == Pack::Auto && plan.stream().is_none();
-            let builder = if has_to_page { builder.pack(Pack::Off) } else { builder };
-            let engine = model.load(&self.disk.apply(builder))?;
-            self.disk.note_if_unused(plan);
-            let id = aliases.next().unwrap_or_else(|| plan.spec().name.clone());
-            loaded.push(Loaded { id, source: model.name, engine, tokenizer });
+        for (index, (admitted, tokenizer)) in all.into_iter().zip(tokenizers).enumerate() {
+            let id = self.alias.get(index).unwrap_or(&admitted.plan.spec().name).clone();
+            loaded.push(Loaded { id, engine: admitted.load()?, source: admitted.model.name, tokenizer });
         }
         Ok(loaded)
     }
+}
+
+/// Says on stderr what a model has been given, and returns that as JSON.
+fn announce(Loaded { id, engine, .. }: &Loaded) -> Result<Value> {
+    let plan = engine.plan();
+    let Settings { slots, context_tokens, snapshots, .. } = plan.settings;
+    let pool = plan.pool().context("a server's plans have pools")?;
+    output::note(format!(
+        "{id}: {slots} slots of up to {} tokens share a cache of {} at {} (computed), on {}",
+        count(context_tokens as u64),
+        count(pool.tokens() as u64),
+        size(pool.total_bytes()),
+        engine.device()
+    ));
+    if plan.sequence_snapshot_bytes() > 0 {
+        output::note(format!(
+            "{id}: {slots} × {snapshots} snapshots at {} each (computed)",
+            size(plan.one_snapshot_bytes())
+        ));
+    }
+    Ok(json!({
+        "id": id,
+        "slots": slots,
+        "context": context_tokens,
+        "kv": CacheType::pair_name(plan.settings.cache_types()),
+        "cache_tokens": pool.tokens(),
+        "snapshot_bytes": plan.snapshot_bytes(),
+        "packed_bytes": plan.packed_bytes(),
+        "expert_cache_bytes": plan.expert_cache_bytes(),
+    }))
 }
 
 /// Makes a repository's name that of its file of one type. Any other model must be of that type already.
@@ -211,17 +215,4 @@ fn take_type(name: &mut String, mix: Mix) -> Result<()> {
         }
     }
     Ok(())
-}
-
-fn misfit(plan: &ServerPlan, sources: &[Source], gpu_origin: &str) -> DoesNotFit {
-    let budget = plan.budget();
-    let need = if budget.gpu_bytes() > budget.gpu_memory_bytes {
-        format!("{} on the GPU, and {} is {gpu_origin}", size(budget.gpu_bytes()), size(budget.gpu_memory_bytes))
-    } else {
-        let [total, own, memory] = [plan.total_bytes(), plan.server_bytes(), plan.requested.memory_bytes].map(size);
-        let origin = if plan.requested.fill_memory { "given" } else { "free" };
-        format!("{total}, of which {own} is for requests, and {memory} is {origin}")
-    };
-    let remedies = sizing::remedies(plan, sources);
-    DoesNotFit(format!("the server does not fit: it needs {need}\n{}", admission::describe(&remedies)))
 }

@@ -6,9 +6,9 @@ use serde_json::json;
 use tare_formats::read_text;
 use tare_text::{ChatRequest, Rendered, Tokenizer};
 
-use crate::flags::Flags;
+use crate::args::flags::Flags;
+use crate::args::prompt::PromptArgs;
 use crate::model::{Model, about};
-use crate::prompt::PromptArgs;
 use crate::{output, template};
 
 const EXAMPLES: &str = "\
@@ -64,5 +64,5 @@ impl Args {
 fn render(tokenizer: &Tokenizer, body: &str) -> Result<Rendered> {
     let mut fields =
         serde_json::from_str(body).context("not a chat request, which is a JSON object with `messages`")?;
-    template::render(tokenizer, &ChatRequest::take_from(&mut fields)?)
+    template::render(tokenizer, &ChatRequest::take_from(&mut fields)?, None)
 }

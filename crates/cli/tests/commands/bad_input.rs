@@ -100,7 +100,7 @@ fn a_template_that_takes_all_the_memory_or_all_the_time_is_stopped() {
         (grown("[n.s, n.s]", 60, "{{ n.s | tojson }}"), "steps"),
         (grown("[n.s, n.s]", 60, "{{ n.s }}"), "steps"),
         (grown("n.s ~ n.s", 26, "{{ n.s.split('a') | length }}"), "steps"),
-        (grown("n.s ~ n.s", 21, "{{ n.s }}"), "1 MiB"),
+        ("{% for i in range(99999) %}sixteen  letters{% endfor %}".into(), "1 MiB"),
         ("{{ '{:99999999999}'.format(1) }}".into(), "digits"),
         (grown("[n.s]", 200, "{{ n.s | tojson }}"), "nested"),
         (grown("[n.s]", 99_999, "{{ n.s ~ '' }}"), overflow),

@@ -10,8 +10,8 @@ use tare_tests::{GPT_OSS_MODELS, QWEN4_MODELS};
 
 use crate::{Ran, command, file, finish, json, name};
 
-/// The manual's promise of how far a plan may be above its peak, for models as small as these.
-const SLACK_BYTES: u64 = 12_000_000;
+/// The manual's promise of how far a plan may be above its peak.
+const SLACK_BYTES: u64 = 8_000_000;
 
 /// Waits for a process, and gives the highest `VmHWM` that was seen in its status while it ran.
 fn watched(mut child: Child) -> (Ran, u64) {

@@ -41,7 +41,7 @@ fn auto_never_turns_a_fit_into_a_misfit_or_shortens_the_context() {
     let least = fit(&["--draft", "off"])["total_bytes"].to_string() + "B";
     let [auto, off] = ["auto", "off"].map(|draft| fit(&["--memory", &least, "--draft", draft]));
     assert_eq!((&auto["draft_bytes"], &auto["memory_context"]), (&0.into(), &off["memory_context"]));
-    assert!(succeeds(&["fit", "predictor", "--device", "cpu"]).stdout.contains("up to 17 guesses by ngram and mtp"));
+    assert!(succeeds(&["fit", "predictor", "--device", "cpu"]).stdout.contains("up to 17 tokens by ngram and mtp"));
 }
 
 #[test]

@@ -9,7 +9,7 @@ use candle_core::Result;
 use tare_backends::{Cpu, Feed, Keep, Model, Runner, Threads};
 use tare_cpu::Isa;
 use tare_formats::Weights;
-use tare_plan::{Extras, GuesserPlan};
+use tare_plan::GuesserPlan;
 use tare_state::Sequence;
 
 use crate::packing::{Arrival, Packing};
@@ -50,20 +50,18 @@ impl Guesser {
             (host.weights.predictor()?, host.arrival)
         } else {
             let own = Weights::map(&plan.spec)?;
-            let arrival = Arrival::of(own.must_be_read(), host.arrival.packs());
+            let arrival = Arrival::of(plan.spec.has_interleaved_weights(), host.arrival.packs());
             (arrival.ready(&own, |tensor| tensor.role.is_resident())?, arrival)
         };
         let model = Arc::new(arrival.model(&plan.steps, &weights)?.sharing_with(host.model));
         let threads = host.threads.map_or_else(|| Threads::start(plan.settings.threads), Ok)?;
         packing.add(arrival, &model, &plan.matrices(), host.isa, &threads)?;
         let backend = Cpu::new(model.clone(), host.isa, &plan.scratch, threads)?;
-        let mut extras = Extras::default();
-        extras.snapshots = 1;
         let states = plan.steps.model.states.iter().map(|state| (state.memory, None));
         Ok(Self {
             model,
             runner: Runner::new(plan.steps.clone(), Box::new(backend)),
-            sequence: Sequence::new(states, &plan.settings, extras)?,
+            sequence: Sequence::new(states, &plan.settings)?,
             start: 0,
             known_tokens: 0,
             logits: vec![0.0; plan.scratch.logits],

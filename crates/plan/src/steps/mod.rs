@@ -59,6 +59,10 @@ impl Steps {
         buffers.into_values().collect()
     }
 
+    pub fn has_experts(&self) -> bool {
+        self.list.iter().any(|step| step.experts().is_some())
+    }
+
     /// Those that change a recurrent state.
     pub fn recurring(&self) -> impl Iterator<Item = &Step> {
         self.list.iter().filter(|step| step.has_recurrent_state())

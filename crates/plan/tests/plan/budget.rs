@@ -14,7 +14,8 @@ fn plan(settings: Settings) -> Plan {
 
 fn budget(settings: Settings, room_bytes: i64) -> Budget {
     let plan = plan(settings);
-    Budget { memory_bytes: plan.total_bytes().strict_add_signed(room_bytes), plans: vec![plan], gpu_memory_bytes: 0 }
+    let memory_bytes = plan.total_bytes().strict_add_signed(room_bytes);
+    Budget::new(vec![plan], memory_bytes)
 }
 
 #[test]
@@ -24,7 +25,7 @@ fn the_largest_context_is_exact_and_stops_at_the_window() {
         assert_eq!((budget.fits(), budget.max_context()), (room >= 0, context));
     }
     assert_eq!(budget(Settings::default(), 60_000 * 32_768).memory_context(), 64_096);
-    assert_eq!(Budget { memory_bytes: 1, ..budget(Settings::default(), 0) }.max_context(), 0);
+    assert_eq!(Budget::new(vec![plan(Settings::default())], 1).max_context(), 0);
 }
 
 #[test]
@@ -40,9 +41,9 @@ fn spare_slots_fit_and_one_more_does_not() {
 fn advice_is_the_nearest_that_fits() {
     let advice = |settings, room| {
         let budget = budget(settings, room);
-        assert!(budget.advice().iter().all(|advice| advice.total_bytes <= budget.memory_bytes));
+        assert!(budget.remedies().iter().all(|advice| advice.total_bytes <= budget.limits.host_bytes));
         budget
-            .advice()
+            .remedies()
             .iter()
             .map(|advice| (advice.context_tokens, advice.cache_type, advice.slots))
             .collect::<Vec<_>>()

@@ -3,7 +3,6 @@
 mod audit;
 mod budget;
 mod counts;
-mod memory;
 mod splits;
 
 use serde_json::Value;

@@ -1,5 +1,5 @@
 use serde_json::json;
-use tare_plan::{Budget, Offload, Plan, Settings, Split};
+use tare_plan::{CpuExperts, Limits, Note, Plan, Settings, Split, choose};
 
 use crate::from_config;
 
@@ -13,10 +13,11 @@ fn chosen(model_type: &str, gpu_memory_bytes: u64, memory_bytes: u64) -> Option<
         "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "rope_theta": 1e6,
         "torch_dtype": "bfloat16",
     });
-    let plan = Plan::new(&from_config(&config), &Settings { gpu: Some(Offload::default()), ..Settings::default() });
-    let fastest = Budget { plans: vec![plan.unwrap()], memory_bytes, gpu_memory_bytes }.fastest_split()?;
-    assert!(fastest.fits());
-    Some((fastest.plans[0].split(), fastest.gpu_bytes()))
+    let plan = Plan::new(&from_config(&config), &Settings { gpu: Some(Split::default()), ..Settings::default() });
+    let choice = choose(vec![plan.unwrap()], Limits::bound(memory_bytes).with_gpu(gpu_memory_bytes)).unwrap();
+    let [Note::Split(split)] = choice.notes[..] else { return None };
+    assert!(choice.budget.fits() && choice.budget.plans[0].split() == split);
+    Some((split, choice.budget.gpu_bytes()))
 }
 
 #[test]
@@ -24,16 +25,19 @@ fn an_moe_keeps_all_its_attention_on_the_gpu_and_fills_the_rest_with_experts() {
     // 128 experts of three matrices, with their router.
     const LAYER_BYTES: u64 = 2 * 128 * (3 * 2048 * 768 + 2048);
     let (split, gpu_bytes) = chosen("qwen3_moe", 24 * GB, 128 * GB).unwrap();
-    assert_eq!(split.offload, Some(Offload { layers: None, cpu_moe: true }));
-    assert!(split.cpu_moe_layers.is_some() && gpu_bytes + LAYER_BYTES * 65 / 64 > 24 * GB, "{split:?}, {gpu_bytes}");
+    assert!(
+        matches!(split, Split { gpu_layers: None, cpu_experts: CpuExperts::FirstLayers(_) })
+            && gpu_bytes + LAYER_BYTES * 65 / 64 > 24 * GB,
+        "{split:?}, {gpu_bytes}"
+    );
 }
 
 #[test]
 fn a_smaller_gpu_takes_fewer_layers_and_then_none() {
-    for (model_type, cpu_moe) in [("qwen3", false), ("qwen3_moe", true)] {
-        let offload = chosen(model_type, 4 * GB, 128 * GB).unwrap().0.offload.unwrap();
-        assert!(offload.cpu_moe == cpu_moe && offload.layers.is_some_and(|layers| layers < 48), "{offload:?}");
-        assert_eq!(chosen(model_type, GB, 128 * GB).unwrap().0.offload, None);
+    for (model_type, experts) in [("qwen3", CpuExperts::None), ("qwen3_moe", CpuExperts::All)] {
+        let split = chosen(model_type, 4 * GB, 128 * GB).unwrap().0;
+        assert!(split.cpu_experts == experts && split.gpu_layers.is_some_and(|layers| layers < 48), "{split:?}");
+        assert_eq!(chosen(model_type, GB, 128 * GB).unwrap().0, Split::CPU_ONLY);
     }
 }
 

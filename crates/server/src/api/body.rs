@@ -50,7 +50,7 @@ impl Kept {
 }
 
 pub async fn read(request: Request, app: &App) -> Result<Buffer> {
-    let most_bytes = app.plan.body_bytes();
+    let most_bytes = app.needs.body_bytes;
     let may_hold_media = CHAT_PATHS.iter().any(|path| request.uri().path().starts_with(path));
     let most_sent_bytes = if may_hold_media { most_bytes.max(limits::BODY_WITH_MEDIA_BYTES) } else { most_bytes };
     let declared = request.headers().get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse::<usize>().ok());

@@ -74,7 +74,7 @@ fn conversation(fields: &mut Fields, template: &ChatTemplate, format: CallFormat
 }
 
 fn render(app: &App, model: &Model, request: ChatRequest) -> Result<Rendered> {
-    let rendered = app.helper.render(template(model)?, &request, app.plan.render_bytes());
+    let rendered = app.helper.render(template(model)?, &request, app.needs.render_bytes);
     let rendered = rendered.map_err(|failure| match failure {
         RenderFailure::Refused(cause) => Refusal::invalid("messages", "cannot be made into a prompt").quoting(cause),
         RenderFailure::Stopped(_) => Refusal::bad("invalid_value", failure).about("messages"),

@@ -28,7 +28,7 @@ pub fn parse(app: &App, text: &mut [u8]) -> Result<Body> {
     let mut census = Census::default();
     (&mut census).deserialize(&mut serde_json::Deserializer::from_slice(text)).map_err(malformed)?;
     let values = census.others.max(census.numbers);
-    let most = app.plan.json_values();
+    let most = app.needs.json_values;
     if values > most {
         let message = format!("the body has {values} JSON values, and the limit is {most}; see --max-body");
         return Err(Refusal::bad("too_many_values", message));

@@ -47,6 +47,7 @@ use axum::routing::{get, post};
 use axum::{Extension, Router};
 use serde_json::Value;
 use tare_confine::Helper;
+use tare_engine::Budget;
 use tokio::sync::{Notify, watch};
 
 use self::fields::Fields;
@@ -60,13 +61,16 @@ use crate::job::Job;
 use crate::journal::{Journal, quoted};
 use crate::metrics::Metrics;
 use crate::model::Model;
-use crate::{ServerPlan, page};
+use crate::needs::Needs;
+use crate::page;
 
 type Result<T, E = Refusal> = std::result::Result<T, E>;
 
 pub struct App {
     pub models: Vec<Arc<Model>>,
-    pub plan: ServerPlan,
+    pub budget: Budget,
+    pub needs: Needs,
+    pub queue: usize,
     pub pool: Pool,
     pub metrics: Metrics,
     pub jobs: mpsc::Sender<Job>,

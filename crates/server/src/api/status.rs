@@ -7,7 +7,7 @@ use axum::extract::{Path, State};
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
-use tare_plan::Plan;
+use tare_engine::Plan;
 use tare_text::ChatTemplate;
 
 use super::{App, Refusal, Result, json};
@@ -43,17 +43,18 @@ pub async fn metrics(State(app): State<Arc<App>>) -> Result<Response> {
 }
 
 pub async fn memory(State(app): State<Arc<App>>) -> Response {
-    let (plan, resident) = (&app.plan, tare_engine::resident_bytes());
-    let parts: Value = plan.server_parts().into_iter().map(|(name, bytes)| (format!("{name}_bytes"), bytes)).collect();
+    let budget = &app.budget;
+    let resident = tare_engine::resident_bytes();
+    let parts = app.needs.json();
     json(&json!({
         "plan": {
-            "memory_bytes": plan.requested.memory_bytes,
-            "total_bytes": plan.total_bytes(),
-            "server_bytes": plan.server_bytes(),
+            "memory_bytes": budget.limits.host_bytes,
+            "total_bytes": budget.total_bytes(),
+            "server_bytes": app.needs.total_bytes(),
             "server": parts,
             "server_basis": "estimated",
-            "max_body_bytes": plan.body_bytes(),
-            "queue": plan.requested.queue,
+            "max_body_bytes": app.needs.body_bytes,
+            "queue": app.queue,
         },
         "ledger": {
             "basis": "measured",
@@ -62,7 +63,7 @@ pub async fn memory(State(app): State<Arc<App>>) -> Response {
             "peak_rss_bytes": tare_engine::peak_rss_bytes(),
             "request_buffers_bytes": app.pool.used_bytes(),
         },
-        "models": app.models.iter().zip(&plan.models).map(|(model, plan)| model_memory(model, plan)).collect::<Value>(),
+        "models": app.models.iter().zip(&budget.plans).map(|(model, plan)| model_memory(model, plan)).collect::<Value>(),
     }))
 }
 
@@ -85,7 +86,7 @@ fn model_memory(model: &Model, plan: &Plan) -> Value {
             "kv_bytes": plan.kv_bytes(),
             "kv_used_bytes": formula_bytes,
             "state_bytes": plan.state_bytes(),
-            "snapshots": plan.extras().snapshots,
+            "snapshots": plan.settings.snapshots,
             "snapshot_bytes": plan.snapshot_bytes(),
             "draft_bytes": plan.draft_bytes(),
             "expert_cache_bytes": plan.expert_cache_bytes(),

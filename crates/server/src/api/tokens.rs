@@ -68,7 +68,7 @@ pub fn tokenize(app: &App, body: &mut [u8]) -> Result<Buffer> {
 /// The ids of a text that need not fit the context.
 pub fn encode(app: &App, model: &Model, text: &str, controls: Controls, param: &str) -> Result<Vec<u32>> {
     // So many ids stay inside the plan's allowance for reading a body.
-    let most = app.plan.body_bytes() / 2;
+    let most = app.needs.body_bytes / 2;
     let encoded = model.tokenizer.encode_within(text, controls, most);
     encoded
         .map_err(|cause| Refusal::invalid(param, "cannot be tokenized").quoting(cause))?

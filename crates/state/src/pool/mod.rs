@@ -11,7 +11,7 @@ mod snapshot_store;
 
 use candle_core::{Device, Error, Result, bail};
 use tare_models::Memory;
-use tare_plan::{Extras, PoolPlan, Settings};
+use tare_plan::{PoolPlan, Settings};
 use tare_quant::pages::{PAGE_TOKENS, Spans};
 use tare_quant::tiers::BLOCK_TOKENS;
 
@@ -66,18 +66,17 @@ impl Pool {
     pub fn new<'a>(
         states: impl Iterator<Item = (Memory, Option<&'a Device>)>,
         settings: &Settings,
-        extras: Extras,
         plan: &PoolPlan,
     ) -> Result<(Self, Vec<Sequence>)> {
         let pages = u32::try_from(plan.pages).map_err(Error::msg)?;
-        let sequences = Sequence::in_pool(states, settings, extras, plan.pages)?;
+        let sequences = Sequence::in_pool(states, settings, plan.pages)?;
         let first = &sequences[0];
         let pool = Self {
             index: Index::new(pages),
             spans: first.spans(),
             has_unsaved_rings: first.has_unsaved_rings(),
             has_fixed_state: !first.fixed.is_empty(),
-            snapshots: Shelf::new(extras.snapshots * settings.slots, &state_parts(&first.fixed))?,
+            snapshots: Shelf::new(settings.snapshots * settings.slots, &state_parts(&first.fixed))?,
             openings: Shelf::new(plan.openings, &first.opening_parts())?,
             page_bytes: first.page_bytes(),
             prompts: 0,

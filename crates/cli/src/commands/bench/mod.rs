@@ -1,6 +1,6 @@
 mod plot;
-mod rig;
 mod row;
+mod run;
 mod text;
 mod turns;
 
@@ -9,15 +9,16 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use tare_engine::Streaming;
 use tare_formats::Mix;
 
-use self::rig::Case;
-use crate::cache_choice::{self, Choice};
-use crate::flags::{self, Flags};
+use self::run::Case;
+use crate::args::bound::BoundArgs;
+use crate::args::cache::Kv;
+use crate::args::flags::Flags;
+use crate::args::numbers;
 use crate::output;
-use crate::saving::{Inputs, Saving};
-use crate::streaming::BoundArgs;
+use crate::output::notes;
+use crate::output::saving::{Inputs, Saving};
 
 const MOST_ROWS: usize = 256;
 const EXAMPLES: &str = "\
@@ -39,13 +40,13 @@ pub struct Args {
     #[arg(required = true, value_name = "MODEL")]
     models: Vec<String>,
     /// Tokens to feed at once. 0 skips prefill
-    #[arg(short, long, value_name = "N", default_value = "512", value_parser = flags::tokens)]
+    #[arg(short, long, value_name = "N", default_value = "512", value_parser = numbers::tokens)]
     prompt_tokens: usize,
     /// Tokens to feed singly. 0 skips decode
-    #[arg(short = 'n', long, value_name = "N", default_value = "64", value_parser = flags::tokens)]
+    #[arg(short = 'n', long, value_name = "N", default_value = "64", value_parser = numbers::tokens)]
     decode_tokens: usize,
     /// Tokens already in the cache when timing starts
-    #[arg(short, long, value_name = "N,...", default_value = "0", value_parser = flags::tokens)]
+    #[arg(short, long, value_name = "N,...", default_value = "0", value_parser = numbers::tokens)]
     #[arg(value_delimiter = ',', action = clap::ArgAction::Set)]
     depth: Vec<usize>,
     /// Sequences in each decode step. The rate counts all their tokens
@@ -75,12 +76,12 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
-        let cases = self.cases(&self.bound.planned(flags, Streaming::Off))?;
+        let cases = self.cases(flags)?;
         if let Some(index) = self.only {
             turns::obey(cases.get(index).context("--only is past the last row")?)?;
             return Ok(ExitCode::SUCCESS);
         }
-        cases.iter().for_each(|case| cache_choice::warn(case.flags.cache_formats()));
+        cases.iter().for_each(|case| notes::warn_of_harm(case.flags.cache_types()));
         let models = Vec::from_iter(self.models.iter().map(String::as_str));
         let plot = self.plot.as_deref().map(|path| Saving::svg(path, &Inputs { models: &models, files: &[] }));
         let plot = plot.transpose()?;
@@ -99,7 +100,7 @@ impl Args {
     }
 
     fn cases(&self, flags: &Flags) -> Result<Vec<Case<'_>>> {
-        let choices = flags.kv.clone().map_or(vec![Choice::Types(Default::default())], |choices| choices.0);
+        let choices = flags.kv.clone().map_or(vec![Kv::Types(Default::default())], |choices| choices.0);
         let threads = flags.thread_counts();
         let lengths = [self.models.len(), choices.len(), threads.len(), self.batch.len(), self.depth.len()];
         let rows = lengths.into_iter().fold(1, usize::saturating_mul);
@@ -108,6 +109,7 @@ impl Args {
         let case = |(model, choice, threads, batch, depth): (_, _, _, &NonZeroUsize, &usize)| Case {
             model: String::as_str(model),
             flags: flags.with_one_of_each(choice, threads),
+            bound: &self.bound,
             batch: batch.get(),
             depth: *depth,
             prompt_tokens: self.prompt_tokens,

@@ -6,8 +6,8 @@ use plotters::prelude::*;
 
 use super::row::{Phase, Row, varied};
 use super::text::{label, method};
-use crate::plot::{Area, COLOURS, FONT, Sheet};
-use crate::table::count;
+use crate::output::plot::{Area, COLOURS, FONT, Sheet};
+use crate::output::table::count;
 
 /// A setting that is a number: its place in [`Row::settings`], its name on an axis, and its value.
 type Axis = (usize, &'static str, fn(&Row) -> usize);

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::streaming::Cost;
+use crate::output::streaming::Cost;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Row {

@@ -1,8 +1,8 @@
 //! `bench` for a reader.
 
 use super::row::{Phase, Row, varied};
-use crate::streaming::Cost;
-use crate::table::{count, size, table};
+use crate::output::streaming::Cost;
+use crate::output::table::{count, size, table};
 
 pub(super) fn report(rows: &[Row]) -> String {
     let mut sections = vec![rates(rows), method(rows).join("\n")];

@@ -1,23 +1,25 @@
 //! Rows take a sample each in turn, so that noise hits all alike. Each has a process of its own, since a process has only
 //! one peak: this same command line, which takes a sample for each line that it reads and prints its row at the end.
 
-use std::collections::HashSet;
 use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, anyhow};
-use tare_engine::Memory;
+use tare_engine::{Budget, Machine};
 
-use super::rig::{Case, Rig};
 use super::row::Row;
-use crate::admission::DoesNotFit;
+use super::run::{Case, Run};
 use crate::output;
+use crate::output::advice::DoesNotFit;
+
+/// The most that a row takes to measure the bandwidth.
+const PROBE_BYTES: u64 = 1 << 30;
 
 pub(super) fn take(cases: &[Case], repeats: usize) -> Result<Vec<Row>> {
     if let [case] = cases {
-        let mut rig = Rig::load(case)?;
-        (0..repeats).try_for_each(|_| rig.sample())?;
-        return Ok(vec![rig.finish()?]);
+        let mut run = Run::load(case)?;
+        (0..repeats).try_for_each(|_| run.sample())?;
+        return Ok(vec![run.finish()?]);
     }
     let stay_loaded = fit_together(cases)?;
     if !stay_loaded && repeats > 1 {
@@ -33,7 +35,11 @@ pub(super) fn take(cases: &[Case], repeats: usize) -> Result<Vec<Row>> {
             if stay_loaded && turn < repeats {
                 processes[index] = Some(process);
             } else {
-                rows[index] = Some(rows[index].take().into_iter().fold(process.finish()?, Row::after));
+                let row = process.finish()?;
+                rows[index] = Some(match rows[index].take() {
+                    Some(earlier) => row.after(earlier),
+                    None => row,
+                });
             }
         }
     }
@@ -42,30 +48,22 @@ pub(super) fn take(cases: &[Case], repeats: usize) -> Result<Vec<Row>> {
 
 /// It fails, before anything is timed, if some row cannot run.
 fn fit_together(cases: &[Case]) -> Result<bool> {
-    let mut mapped = HashSet::new();
-    let mut bytes = 0u64;
-    let mut uses_gpu = false;
-    for case in cases {
-        let (.., admission) = case.admit()?;
-        let plan = admission.plan();
-        // Rows of one file share its pages, until one puts its probe of the bandwidth in their place.
-        let is_shared = !case.random_weights && plan.stream().is_none() && !mapped.insert(case.model);
-        bytes = bytes.saturating_add(plan.total_bytes() - if is_shared { plan.weights_bytes() } else { 0 });
-        uses_gpu |= plan.gpu.is_some();
-    }
-    let probe_bytes = 1 << 30;
-    Ok(!uses_gpu && bytes.saturating_add(probe_bytes) <= Memory::free(&cases[0].flags.options())?.host_bytes)
+    let plans = cases.iter().map(|case| Ok(case.admit()?.plan)).collect::<Result<Vec<_>>>()?;
+    let mut limits = Machine::here(&cases[0].flags.options(), None)?.limits;
+    limits.add(|_| PROBE_BYTES);
+    // Rows on one GPU would each be told that the others' memory is in use.
+    Ok(plans.iter().all(|plan| plan.gpu.is_none()) && Budget { plans, limits }.fits())
 }
 
 /// The other end of a [`Process`].
 pub(super) fn obey(case: &Case) -> Result<()> {
-    let mut rig = Rig::load(case)?;
+    let mut run = Run::load(case)?;
     for line in io::stdin().lines() {
         line?;
-        rig.sample()?;
+        run.sample()?;
         output::line("")?;
     }
-    output::json(&rig.finish()?)
+    output::json(&run.finish()?)
 }
 
 struct Process<'a> {

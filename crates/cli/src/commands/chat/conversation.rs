@@ -6,9 +6,10 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 use tare_text::{Chat, ChatRequest, Prompt, Tokenizer};
 
-use crate::saving::{Inputs, Saving};
-use crate::text_file::TextFile;
-use crate::{prompt, template};
+use crate::args::prompt;
+use crate::args::text_file::TextFile;
+use crate::output::saving::{Inputs, Saving};
+use crate::template;
 
 #[derive(Clone)]
 pub(super) struct Conversation {
@@ -52,7 +53,10 @@ impl Conversation {
     pub fn prompt(&mut self, tokenizer: &Tokenizer, capacity_tokens: usize, reply_tokens: usize) -> Result<Prompt> {
         let last = self.turns() - 1;
         let fits = |left_out: usize, tokens: usize| -> Result<bool> {
-            let rendered = template::render(tokenizer, &self.without(left_out).into())?;
+            let rendered = match template::render(tokenizer, &self.without(left_out).into(), Some(capacity_tokens)) {
+                Err(error) if error.is::<template::TooLong>() => return Ok(false),
+                outcome => outcome?,
+            };
             Ok(tokenizer.encode_within(&rendered.text, rendered.controls(), tokens)?.is_ok())
         };
         let mut left_out = self.left_out;

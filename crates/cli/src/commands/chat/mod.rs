@@ -13,8 +13,9 @@ use tare_text::Chat;
 use self::conversation::Conversation;
 use self::input::{Entry, Input};
 use super::run::Speaker;
-use crate::table::count;
-use crate::{hints, interrupt, output};
+use crate::output::hints;
+use crate::output::table::count;
+use crate::{interrupt, output};
 
 const GREETING: &str = "/help lists the commands. Ctrl-C stops a reply, and /exit or Ctrl-D leaves.\n";
 const HELP: &str = "\

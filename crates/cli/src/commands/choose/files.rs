@@ -4,9 +4,10 @@ use anyhow::Result;
 use tare_formats::{Format, Mix, Source, Spec};
 
 use super::current;
-use crate::flags::Flags;
-use crate::model::{about, file_type};
+use crate::args::flags::Flags;
+use crate::model::{Model, about};
 use crate::output::note;
+use crate::output::plan::file_type;
 
 /// For a model that has no GGUF at hand.
 const TYPES: [&str; 7] = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "IQ2_M"];
@@ -46,7 +47,7 @@ pub(super) fn of(names: &[String], asked: &[Mix], flags: &Flags) -> Result<Vec<F
         let source = Source::parse(name)?;
         let found = match ggufs(&source)? {
             Some(sources) => at_hand(&sources, flags)?,
-            None => single(name, about(name, flags.read(&source, None))?, &mixes),
+            None => single(name, about(name, Model::read(name, flags, None))?.spec, &mixes),
         };
         files.extend(found);
     }

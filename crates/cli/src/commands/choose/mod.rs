@@ -10,9 +10,11 @@ use anyhow::{Result, ensure};
 use tare_engine::Speeds;
 use tare_formats::Mix;
 
-use self::row::{Machine, Row};
-use crate::flags::Flags;
-use crate::{memory, output};
+use self::row::{Row, Setup};
+use crate::args::flags::Flags;
+use crate::args::numbers;
+use crate::machine;
+use crate::output;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -30,13 +32,13 @@ pub struct Args {
     #[arg(value_name = "MODEL")]
     models: Vec<String>,
     /// 8GB is 8×10⁹ bytes and 8GiB is 8×2³⁰ [default: what is free, within any cgroup limit]
-    #[arg(long, value_name = "SIZE", value_parser = memory::parse_memory)]
+    #[arg(long, value_name = "SIZE", value_parser = numbers::parse_memory)]
     memory: Option<u64>,
     /// Plan for a GPU of this size, whether or not there is one here [default: what is free on the device]
-    #[arg(long, value_name = "SIZE", value_parser = memory::parse_memory)]
+    #[arg(long, value_name = "SIZE", value_parser = numbers::parse_memory)]
     gpu_memory: Option<u64>,
     /// What the GPU is taken to read in a second
-    #[arg(long, value_name = "SIZE", default_value = "300GB", value_parser = memory::parse_memory)]
+    #[arg(long, value_name = "SIZE", default_value = "300GB", value_parser = numbers::parse_memory)]
     gpu_bandwidth: u64,
     /// Only these file types
     #[arg(long, value_name = "TYPE,...", value_delimiter = ',')]
@@ -48,28 +50,26 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
-        let (options, gpu_memory_bytes, gpu_origin) = memory::gpu_target(flags.options(), self.gpu_memory)?;
-        let (memory_bytes, memory_origin) = memory::to_plan_against(self.memory)?;
-        let mut machine = Machine {
-            speeds: Speeds::new(&options, self.gpu_bandwidth as f64),
-            gpu_origin: options.settings.gpu.and(Some(gpu_origin)),
-            options,
-            memory_bytes,
-            memory_origin,
-            gpu_memory_bytes,
-            gpu_bytes_per_s: self.gpu_bandwidth,
-        };
+        let options = flags.options();
+        let mut machine = machine::imagined(&options, self.memory, self.gpu_memory)?;
+        // A row's command names its split, so one may be chosen for a named device too.
+        machine.may_split = options.settings.gpu.is_none();
+        let speeds = Speeds::new(&options, self.gpu_bandwidth as f64);
+        let mut setup = Setup { machine, settings: options.settings, speeds, gpu_bytes_per_s: self.gpu_bandwidth };
         let mut rows = Vec::new();
         let mut errors = Vec::new();
         for file in files::of(&self.models, &self.quant, flags)? {
-            Row::of(file, flags, &mut machine).map_or_else(|error| errors.push(error), |row| rows.push(row));
+            match Row::of(file, flags, &mut setup) {
+                Ok(row) => rows.push(row),
+                Err(error) => errors.push(error),
+            }
         }
         ensure!(!rows.is_empty(), errors.remove(0));
         errors.iter().for_each(|error| output::note(format!("warning: left out: {error:#}")));
 
         let least_speed = self.least_speed.get() as f64;
         row::mark_best(&mut rows, least_speed);
-        if flags.json { output::json(&rows) } else { output::line(text::report(&rows, &machine, least_speed)) }?;
+        if flags.json { output::json(&rows) } else { output::line(text::report(&rows, &setup, least_speed)) }?;
         Ok(if rows.iter().any(|row| row.best) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 }

@@ -2,27 +2,26 @@
 
 use anyhow::Result;
 use serde::Serialize;
-use tare_engine::{Draft, Options, Speeds};
-use tare_plan::{Audit, Budget, CacheFormat, Parameters, Plan};
+use tare_engine::{CacheType, Choice, Machine, Note, Plan, Settings, Speeds};
+use tare_plan::{Audit, Parameters};
 
 use super::files::{File, Way};
-use crate::flags::Flags;
-use crate::{admission, cache_choice, window};
+use crate::args::flags::Flags;
+use crate::machine;
+use crate::output::advice;
+use crate::output::notes;
 
 /// Under this many bits a weight, a smaller model in a larger file is taken to be better.
 pub(super) const LEAST_BITS: f64 = 3.5;
 /// Past `Q8_0`, more bits are taken to add nothing.
 const MOST_BITS: f64 = 9.0;
 
-pub(super) struct Machine {
-    pub options: Options,
+/// What every row shares.
+pub(super) struct Setup {
+    pub machine: Machine,
+    pub settings: Settings,
     pub speeds: Speeds,
-    pub memory_bytes: u64,
-    pub memory_origin: &'static str,
-    pub gpu_memory_bytes: u64,
     pub gpu_bytes_per_s: u64,
-    /// Present where plans use a GPU.
-    pub gpu_origin: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -53,29 +52,25 @@ pub(super) struct Row {
 }
 
 impl Row {
-    pub fn of(file: File, flags: &Flags, machine: &mut Machine) -> Result<Self> {
-        let plans = vec![flags.with_draft(Draft::Off, None).plan(&file.spec, &machine.options.settings)?];
-        let whole = Budget { plans, memory_bytes: machine.memory_bytes, gpu_memory_bytes: machine.gpu_memory_bytes };
-        let best_cache = flags.kv_is_auto().then(|| cache_choice::best(flags, &whole)).flatten();
-        let whole = best_cache.unwrap_or(whole);
-        let is_open = flags.options().settings.gpu.is_none();
-        let split = is_open.then(|| whole.fastest_split()).flatten();
-        let budget = split.as_ref().unwrap_or(&whole);
+    pub fn of(file: File, flags: &Flags, setup: &mut Setup) -> Result<Self> {
+        let Setup { machine, settings, speeds, .. } = setup;
+        let Choice { budget, notes } = machine.plan([(&file.spec, &*settings)])?;
         let plan = &budget.plans[0];
-        let refusal = file.spec.embeds().then(|| "it generates no text".into()).or(admission::obstacle(&file.spec));
+        let refusal = file.spec.embeds().then(|| "it generates no text".into()).or(advice::obstacle(&file.spec));
         let runs = refusal.is_none();
-        let split = (split.is_some() || !is_open).then(|| admission::split_flags(plan.split()));
+        let is_split = settings.gpu.is_some() || notes.iter().any(|note| matches!(note, Note::Split(_)));
+        let split = is_split.then(|| notes::split_flags(plan.split()));
         Ok(Self {
             runs,
             fits: budget.fits(),
-            streams: !budget.fits() && budget.fits_by_streaming(),
+            streams: !budget.fits() && machine::fits_by_streaming(machine, &file.spec, settings)?,
             total_bytes: budget.total_bytes(),
             max_context: budget.max_context().min(file.spec.window_tokens().unwrap_or(usize::MAX)),
             read_bytes_per_token: plan.read_bytes_per_token(),
-            estimated_tokens_per_s: runs.then(|| machine.speeds.tokens_per_s(plan)).transpose()?,
+            estimated_tokens_per_s: runs.then(|| speeds.tokens_per_s(plan)).transpose()?,
             gpu_bytes: machine.gpu_origin.as_ref().and(Some(plan.gpu_bytes())),
             context: plan.settings.context_tokens,
-            kv: cache_choice::name(plan.cache_formats()),
+            kv: CacheType::pair_name(plan.settings.cache_types()),
             parameters: Parameters::count(&file.spec).non_embedding,
             bits_per_weight: Audit::of(&file.spec).bits_per_weight.unwrap_or(0.0),
             exists: matches!(file.way, Way::Named(_)),
@@ -107,9 +102,11 @@ pub(super) fn mark_best(rows: &mut [Row], least_speed: f64) {
 fn command(file: &File, plan: &Plan, flags: &Flags, split: Option<&str>) -> String {
     let context = plan.settings.context_tokens;
     let mut settings = vec![format!("-c {context}")];
-    let formats = plan.cache_formats();
-    settings.extend((formats != [CacheFormat::default(); 2]).then(|| format!("--kv {}", cache_choice::name(formats))));
-    let yarn = window::yarn_factor(&file.spec, context).map(|factor| factor as f64).or(flags.yarn);
+    let types = plan.settings.cache_types();
+    if types != [CacheType::default(); 2] {
+        settings.push(format!("--kv {}", CacheType::pair_name(types)));
+    }
+    let yarn = notes::yarn_factor(&file.spec, context).map(|factor| factor as f64).or(flags.yarn);
     settings.extend(yarn.map(|factor| format!("--yarn {factor}")));
     settings.extend(flags.yarn_orig_ctx.map(|tokens| format!("--yarn-orig-ctx {tokens}")));
     settings.extend(flags.snapshots.map(|snapshots| format!("--snapshots {snapshots}")));

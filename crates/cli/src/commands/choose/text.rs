@@ -3,15 +3,16 @@
 use itertools::Itertools;
 use tare_engine::processor_name;
 
-use super::row::{LEAST_BITS, Machine, Row};
-use crate::table::{count, size, table, yes_or_no};
+use super::row::{LEAST_BITS, Row, Setup};
+use crate::output::plan;
+use crate::output::table::{count, size, table, yes_or_no};
 
-pub(super) fn report(rows: &[Row], machine: &Machine, least_speed: f64) -> String {
-    [rows_table(rows, machine), method(rows, machine).join("\n"), verdict(rows, least_speed)].join("\n\n")
+pub(super) fn report(rows: &[Row], setup: &Setup, least_speed: f64) -> String {
+    [rows_table(rows, setup), method(rows, setup).join("\n"), verdict(rows, least_speed)].join("\n\n")
 }
 
-fn rows_table(rows: &[Row], machine: &Machine) -> String {
-    let has_gpu = machine.gpu_origin.is_some();
+fn rows_table(rows: &[Row], setup: &Setup) -> String {
+    let has_gpu = setup.machine.gpu_origin.is_some();
     let caches_differ = !rows.iter().map(|row| &row.kv).all_equal();
     let mut headings = vec!["model", "type", ">bits\ncomputed", "runs", "fits"];
     headings.extend(caches_differ.then_some("cache"));
@@ -35,19 +36,19 @@ fn rows_table(rows: &[Row], machine: &Machine) -> String {
     table(&headings, cells)
 }
 
-fn method(rows: &[Row], machine: &Machine) -> Vec<String> {
-    let settings = &machine.options.settings;
+fn method(rows: &[Row], setup: &Setup) -> Vec<String> {
+    let Setup { machine, settings, .. } = setup;
     let cache = rows.iter().map(|row| &row.kv).all_equal_value().map_or(String::new(), |kv| format!(" in {kv}"));
     let gpu = machine
         .gpu_origin
         .as_ref()
-        .map(|origin| format!(", and a GPU with {} {origin}", size(machine.gpu_memory_bytes)));
+        .map(|origin| format!(", and a GPU with {} {}", size(machine.limits.gpu_bytes), plan::origin(origin)));
     let mut lines = vec![
         format!(
             "For {} tokens{cache}, with {} {}{}.",
             count(settings.context_tokens as u64),
-            size(machine.memory_bytes),
-            machine.memory_origin,
+            size(machine.limits.host_bytes),
+            plan::origin(&machine.host_origin),
             gpu.as_deref().unwrap_or_default()
         ),
         format!(
@@ -56,7 +57,7 @@ fn method(rows: &[Row], machine: &Machine) -> Vec<String> {
             settings.threads
         ),
     ];
-    lines.extend(gpu.map(|_| format!("The GPU is not timed, but taken to read {}/s.", size(machine.gpu_bytes_per_s))));
+    lines.extend(gpu.map(|_| format!("The GPU is not timed, but taken to read {}/s.", size(setup.gpu_bytes_per_s))));
     if !rows.iter().all(|row| row.exists) {
         lines.push(
             "A type with no file at hand is sized as llama.cpp writes it; a publisher's may differ a little.".into(),

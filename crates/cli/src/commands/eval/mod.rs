@@ -11,24 +11,26 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use tare_engine::{Device, Kernel, Options, PassKeyTest, Streaming, comparison_bytes, peak_rss_bytes};
-use tare_plan::{Budget, CacheFormat, CacheType, FreeMemory, Plan, Settings};
+use tare_engine::{CacheType, Kernel, Machine, Options, PassKeyTest, Source, Spec, comparison_bytes, peak_rss_bytes};
 
 use self::row::{Intervals, Recalled, Row, Run};
-use crate::admission::DoesNotFit;
-use crate::cache_choice::{self, Choice};
-use crate::flags::Flags;
-use crate::model::{Model, about, file_type};
-use crate::output::{self, note};
-use crate::saving::{Inputs, Saving};
-use crate::streaming::{BoundArgs, Cost};
-use crate::table::{count, size};
+use crate::args::bound::BoundArgs;
+use crate::args::cache::Kv;
+use crate::args::flags::Flags;
+
+use crate::model::{Admitted, Model, about};
+use crate::output::advice::{self, DoesNotFit};
+use crate::output::plan::file_type;
+use crate::output::saving::{Inputs, Saving};
+use crate::output::streaming::Cost;
+use crate::output::table::{count, size};
+use crate::output::{self, note, notes};
 
 const PASSAGE_TOKENS: usize = 1024;
 const DEFAULT_TYPES: [CacheType; 4] = [CacheType::F16, CacheType::T8, CacheType::Q4_0, CacheType::T4];
-const BASELINE: [CacheFormat; 2] = [CacheFormat::plain(CacheType::F16); 2];
+const BASELINE: [CacheType; 2] = [CacheType::F16; 2];
 /// It holds more than the baseline does, so its divergence is the noise of the arithmetic.
-const CONTROL: [CacheFormat; 2] = [CacheFormat::plain(CacheType::F32); 2];
+const CONTROL: [CacheType; 2] = [CacheType::F32; 2];
 const EXAMPLES: &str = "\
 Examples:
   tare eval m.gguf --text book.txt --kv f16,q8_0,t4
@@ -63,7 +65,6 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
-        let flags = &self.bound.planned(flags, Streaming::Off);
         let plot = self
             .plot
             .as_deref()
@@ -74,38 +75,51 @@ impl Args {
         let mut options = flags.options();
         // A token spans at least a byte, and a start token may come first.
         options.settings.context_tokens = length.min(text.len() + 1);
-        let asked = self.asked(flags, &options)?;
+        self.bound.stream.apply(&mut options.settings);
+        let mut model = Model::to_generate(&self.model, flags)?;
+        let asked = self.asked(flags, &model.spec, &options)?;
         options.settings = options.settings.with_cache(BASELINE);
-
-        let mut model = Model::open_to_run(&self.model, flags, &options)?;
+        if matches!(model.source, Source::Hub(_)) {
+            // The whole plan needs the tokenizer. What does not fit with one cache is not downloaded for that.
+            model = model.admit(&options, self.bound.memory)?.fetched(flags)?.model;
+        }
         let tokenizer = model.tokenizer()?;
         let passages = passages::split(&tokenizer, &text, length, self.passages.get())
             .with_context(|| self.text.display().to_string())?;
         let context = passages[0].len() - 1;
-        let pass_keys = (self.pass_keys > 0)
-            .then(|| PassKeyTest::new(&tokenizer, &passages[0][..context], self.pass_keys.into()))
-            .and_then(|test| test.inspect_err(|cause| note(format!("no pass-key test: {cause}"))).ok());
+        let pass_keys = match self.pass_keys {
+            0 => None,
+            keys => PassKeyTest::new(&tokenizer, &passages[0][..context], keys.into())
+                .inspect_err(|cause| note(format!("no pass-key test: {cause}")))
+                .ok(),
+        };
         // For each token: its text in three forms, then its id and a score for each type, with room to grow.
         let text_bytes =
             (passages.len() * context) as u64 * (3 * passages::TOKEN_BYTES + 16 * (asked.len() as u64 + 3));
         drop((tokenizer, text));
         tare_heap::give_back();
-        if context <= tare_quant::tiers::WINDOW_TOKENS && asked.iter().flatten().any(|it| it.kind().is_tiered()) {
+        if context <= tare_quant::tiers::WINDOW_TOKENS && asked.iter().flatten().any(|it| it.is_tiered()) {
             note(format!("warning: {context} tokens all stay in a tiered type's f16 window, so it is not tested"));
         }
 
-        if asked.iter().flatten().any(|format| format.is_shaped()) && options.resolved()?.settings.gpu.is_some() {
+        let uses_gpu = Machine::here(&options, None)?.gpu_origin.is_some();
+        if uses_gpu && asked.iter().flatten().any(|kind| kind.is_shaped()) {
             // A GPU's tuned kernels lack those types.
             options.kernel = Kernel::Portable;
         }
-        let rounds = avoid_rounding(&mut options, &model)?;
+        let rounds = avoid_rounding(&mut options, &model.spec, uses_gpu);
         let mut types = vec![BASELINE];
         for pair in asked.iter().copied().chain(rounds.then_some(CONTROL)) {
-            types.extend((!types.contains(&pair)).then_some(pair));
+            if !types.contains(&pair) {
+                types.push(pair);
+            }
         }
-        (options.settings.context_tokens, options.settings.slots) = (context, types.len());
-        let (plans, planned_bytes) = plan(&mut model, flags, &options, &types, text_bytes)?;
-        let mut engine = model.engine(flags, &options)?;
+        options.settings.context_tokens = context;
+        options.settings.slots = types.len();
+        options.settings.other_caches = types[1..].to_vec();
+        let own_bytes = text_bytes + comparison_bytes(model.spec.vocab());
+        let admitted = self.admit(model, &options, own_bytes)?;
+        let mut engine = admitted.load()?;
         // Decode is timed.
         engine.finish_packing()?;
         let cache = |&formats| engine.sequence_as(formats);
@@ -129,7 +143,7 @@ impl Args {
             kl_floor: rounds.then(|| scores[place(CONTROL)].0.kl_mean),
             device: engine.device().to_string(),
             kernel: engine.kernel().to_string(),
-            planned_bytes,
+            planned_bytes: admitted.plan.total_bytes() + own_bytes,
             peak_rss_bytes: 0,
             packed_bytes: engine.plan().packed_bytes(),
             expert_cache_bytes: engine.expert_cache_bytes(),
@@ -140,7 +154,7 @@ impl Args {
         bar.set_message("pass keys");
         for &pair in &asked {
             let (score, stretches) = &scores[place(pair)];
-            let formula = &plans[place(pair)].cache;
+            let formula = admitted.plan.with(&admitted.plan.settings.clone().with_cache(pair))?.cache;
             let mut recalls = Vec::new();
             if let Some(test) = &pass_keys {
                 let found = about(&self.model, engine.recall(&mut caches[place(pair)], test, progress))?;
@@ -148,7 +162,7 @@ impl Args {
                 recalls.extend(keys.map(|(key, recalled)| Recalled { position: key.position, recalled }));
             }
             rows.push(Row {
-                kv: cache_choice::name(pair),
+                kv: CacheType::pair_name(pair),
                 formats: pair,
                 stretches: stretches.clone(),
                 intervals: Intervals::of(stretches, &scores[0].1, passages.len()),
@@ -169,7 +183,7 @@ impl Args {
         row::compare(&mut rows);
 
         let text_name = self.text.file_name().unwrap_or_default().display();
-        let subject = format!("{} in {}, on {text_name}", model.spec.name, file_type(&model.spec));
+        let subject = format!("{} in {}, on {text_name}", admitted.model.spec.name, file_type(&admitted.model.spec));
         // If either output fails, the other still holds the result.
         let printed = if flags.json { output::json(&rows) } else { output::line(text::report(&rows, &subject)) };
         if let Some(file) = plot {
@@ -179,76 +193,66 @@ impl Args {
     }
 
     /// The key and value types of each row, in the order given and without repeats.
-    fn asked(&self, flags: &Flags, options: &Options) -> Result<Vec<[CacheFormat; 2]>> {
-        let one_sided = flags.cache_type_k.or(flags.cache_type_v).is_some();
-        let defaults = DEFAULT_TYPES[..if one_sided { 1 } else { DEFAULT_TYPES.len() }].iter();
-        let defaults = defaults.map(|&kind| Choice::Types([CacheFormat::plain(kind); 2])).collect();
+    fn asked(&self, flags: &Flags, spec: &Spec, options: &Options) -> Result<Vec<[CacheType; 2]>> {
+        let is_one_sided = flags.cache_type_k.or(flags.cache_type_v).is_some();
+        let defaults = if is_one_sided { &DEFAULT_TYPES[..1] } else { &DEFAULT_TYPES };
+        let defaults = defaults.iter().map(|&kind| Kv::Types([kind; 2])).collect();
         let mut asked = Vec::new();
-        for choice in flags.kv.as_ref().map_or(defaults, |choices| choices.0.clone()) {
-            let pair = match choice {
-                Choice::Types(pair) => flags.sides_over(pair),
-                Choice::Auto => {
-                    let mut options = options.clone();
-                    options.settings = options.settings.with_cache(flags.sides_over(BASELINE));
-                    let settings = cache_choice::for_model(flags, options, &self.model)?.settings;
-                    flags.sides_over([settings.key_type, settings.value_type].map(CacheFormat::plain))
-                }
-            };
-            asked.extend((!asked.contains(&pair)).then_some(pair));
+        for kv in flags.kv.as_ref().map_or(defaults, |list| list.0.clone()) {
+            let mut settings = flags.with_one_of_each(kv, flags.threads.first().copied()).options().settings;
+            if kv == Kv::Auto {
+                settings.context_tokens = options.settings.context_tokens;
+                settings.streaming = options.settings.streaming;
+                let choice = Machine::here(options, self.bound.memory)?.plan([(spec, &settings)])?;
+                notes::of_choice(&choice);
+                settings = choice.budget.plans[0].settings.clone();
+            }
+            if !asked.contains(&settings.cache_types()) {
+                asked.push(settings.cache_types());
+            }
         }
         Ok(asked)
+    }
+
+    /// Plans the model with all of its caches, beside the text and the scores.
+    fn admit(&self, model: Model, options: &Options, own_bytes: u64) -> Result<Admitted> {
+        let mut machine = Machine::here(options, self.bound.memory)?;
+        machine.limits.add(move |_| own_bytes);
+        let choice = machine.plan([(&model.spec, &options.settings)])?;
+        notes::of_choice(&choice);
+        let budget = choice.budget;
+        let plan = budget.plans[0].clone();
+        if !budget.is_admitted() {
+            let (needed, caches, limit) = match &plan.gpu {
+                Some(gpu) if budget.overfills_gpu() => (gpu.total_bytes(), gpu.kv_bytes, budget.limits.gpu_bytes),
+                _ => (budget.total_bytes(), plan.kv_bytes(), budget.limits.host_bytes),
+            };
+            let [needed, caches, limit] = [needed, caches, limit].map(size);
+            // The cache types and their count are what is being tested.
+            let mut remedies = tare_engine::remedies(&[model.source], &budget);
+            remedies.retain(|remedy| remedy.cache_type.is_none() && remedy.slots.is_none());
+            let advice = if remedies.is_empty() { String::new() } else { format!("\n{}", advice::describe(&remedies)) };
+            bail!(DoesNotFit(format!(
+                "{} does not fit{}: it needs {needed}, {caches} of it for {} caches side by side, and {limit} is {}; \
+                 give fewer types or a smaller --ctx{advice}",
+                model.spec.name,
+                if budget.overfills_gpu() { " the GPU" } else { "" },
+                plan.settings.slots,
+                if budget.limits.is_bound && !budget.overfills_gpu() { "given" } else { "free" }
+            )));
+        }
+        Ok(Admitted { model, machine, plan })
     }
 }
 
 /// Rounding activations turns any change, however small, into noise of the rounding's size. This takes a kernel that
 /// does not round, unless one was asked for, and returns whether the weights or the kernel still make it happen.
-fn avoid_rounding(options: &mut Options, model: &Model) -> Result<bool> {
-    let to_bf16 = |kernel: Kernel| kernel.to_string().ends_with("bf16");
-    let on_cpu =
-        options.resolved().map(|resolved| resolved.device == Device::Cpu && resolved.settings.gpu.is_none())?;
-    if on_cpu && options.kernel == Kernel::Auto {
-        options.kernel = Kernel::available().filter(|&kernel| !to_bf16(kernel)).last().unwrap_or_default();
+fn avoid_rounding(options: &mut Options, spec: &Spec, uses_gpu: bool) -> bool {
+    if !uses_gpu && options.kernel == Kernel::Auto {
+        options.kernel = Kernel::available().filter(|kernel| !kernel.rounds_to_bf16()).last().unwrap_or_default();
     }
-    let in_blocks = model.spec.tensors.iter().any(|tensor| tensor.bytes < 2 * tensor.shape.iter().product::<u64>());
-    Ok(options.kernel != Kernel::Reference && (in_blocks || to_bf16(options.kernel) || !on_cpu))
-}
-
-/// A plan for each cache alone, and the main memory that the run takes with all of them. Streamed experts get what those
-/// leave.
-fn plan(
-    model: &mut Model,
-    flags: &Flags,
-    options: &Options,
-    types: &[[CacheFormat; 2]],
-    text_bytes: u64,
-) -> Result<(Vec<Plan>, u64)> {
-    let options = model.split.into_iter().fold(options.clone(), Options::with_split);
-    let mut extras = flags.extras();
-    extras.cpu_moe_layers = model.split.map_or(extras.cpu_moe_layers, |split| split.cpu_moe_layers);
-    let whole = Plan::new(&model.spec, &options.resolved()?.settings)?.with_extras(extras)?;
-    let alone = |&pair| whole.with(&Settings { slots: 1, ..whole.settings.clone().with_cache(pair) });
-    let plans = types.iter().map(alone).collect::<Result<Vec<_>, _>>()?;
-    let caches: u64 = plans.iter().map(Plan::kv_bytes).sum();
-    let own_bytes = text_bytes + comparison_bytes(model.spec.vocab());
-    let planned = whole.total_bytes() - whole.kv_bytes() + caches + own_bytes;
-    let memory_bytes = flags.memory.or(FreeMemory::now().map(|free| free.bytes)).unwrap_or(u64::MAX);
-    let can_page = flags.memory.is_none() && whole.stream().is_none();
-    let Some(spare_bytes) = memory_bytes.checked_sub(planned - if can_page { whole.weights_bytes() } else { 0 }) else {
-        let [planned, caches, memory] = [planned, caches, memory_bytes].map(size);
-        bail!(DoesNotFit(format!(
-            "{} does not fit: it needs {planned}, {caches} of it for {} caches side by side, and {memory} is {}; \
-             give fewer types or a smaller --ctx",
-            model.spec.name,
-            types.len(),
-            if flags.memory.is_some() { "given" } else { "free" }
-        )));
-    };
-    let least_bytes = whole.total_bytes();
-    let memory_bytes = least_bytes.saturating_add(spare_bytes);
-    let budget = Budget { gpu_memory_bytes: whole.gpu_bytes(), plans: vec![whole], memory_bytes };
-    let full = budget.with_full_expert_caches(flags.memory.is_some()).plans.remove(0);
-    model.stream = full.extras().stream;
-    Ok((plans, planned + (full.total_bytes() - least_bytes)))
+    let in_blocks = spec.tensors.iter().any(|tensor| tensor.bytes < 2 * tensor.shape.iter().product::<u64>());
+    options.kernel != Kernel::Reference && (in_blocks || options.kernel.rounds_to_bf16() || uses_gpu)
 }
 
 /// Where no bar can be drawn, a line for each tenth of the work.

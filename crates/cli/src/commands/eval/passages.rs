@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use tare_formats::limits::TEXT_BYTES;
 use tare_text::Tokenizer;
 
-use crate::text_file::TextFile;
+use crate::args::text_file::TextFile;
 
 /// Far more than a token of any real text spans, on average.
 pub(super) const TOKEN_BYTES: u64 = 32;

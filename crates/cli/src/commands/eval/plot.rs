@@ -2,19 +2,19 @@
 
 use anyhow::{Result, ensure};
 use plotters::prelude::*;
-use tare_plan::CacheFormat;
+use tare_plan::CacheType;
 
 use super::row::Row;
 use super::text::method;
-use crate::plot::{Area, COLOURS, FONT, Sheet};
+use crate::output::plot::{Area, COLOURS, FONT, Sheet};
 
 /// A name, a colour, and which types belong.
-type Family = (&'static str, RGBColor, fn(CacheFormat) -> bool);
+type Family = (&'static str, RGBColor, fn(CacheType) -> bool);
 const FAMILIES: [Family; 4] = [
-    ("tiered", COLOURS[0], |format| format.kind().is_tiered() && !format.is_shaped()),
-    ("shaped", COLOURS[3], CacheFormat::is_shaped),
-    ("rotated blocks", COLOURS[5], |format| format.kind().is_quantized() && !format.kind().is_tiered()),
-    ("floats", COLOURS[2], |format| !format.kind().is_quantized()),
+    ("tiered", COLOURS[0], |format| format.is_tiered() && !format.is_shaped()),
+    ("shaped", COLOURS[3], CacheType::is_shaped),
+    ("rotated blocks", COLOURS[5], |format| format.is_quantized() && !format.is_tiered()),
+    ("floats", COLOURS[2], |format| !format.is_quantized()),
 ];
 
 /// The baseline diverges by zero, which a log scale cannot show, so it is left out.
@@ -54,7 +54,7 @@ fn chart(area: &Area, rows: &[&Row], families: &[Family]) -> Result<()> {
         .draw()?;
     for &(_, colour, belongs) in families {
         let members = || rows.iter().filter(|row| belongs(row.formats[0]));
-        let line = members().filter(|row| row.formats[0] == row.formats[1] && row.formats[0].kind().is_quantized());
+        let line = members().filter(|row| row.formats[0] == row.formats[1] && row.formats[0].is_quantized());
         chart.draw_series(LineSeries::new(line.map(|row| point(row)), colour.stroke_width(2)))?;
         chart.draw_series(members().filter_map(|row| {
             let ends = row.intervals.kl_mean_interval?.map(|end| (row.bits_per_value, end.log10().clamp(low, high)));

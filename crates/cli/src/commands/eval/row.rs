@@ -2,16 +2,16 @@
 
 use serde::Serialize;
 use tare_engine::Stretch;
-use tare_plan::CacheFormat;
+use tare_plan::CacheType;
 
 use super::interval::Interval;
-use crate::streaming::Cost;
+use crate::output::streaming::Cost;
 
 #[derive(Serialize)]
 pub(super) struct Row {
     pub kv: String,
     #[serde(skip)]
-    pub formats: [CacheFormat; 2],
+    pub formats: [CacheType; 2],
     #[serde(skip)]
     pub stretches: Vec<Stretch>,
     pub bits_per_value: f64,

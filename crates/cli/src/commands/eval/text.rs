@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::row::{MOST_PASSAGES, Row};
-use crate::table::{count, size, table};
+use crate::output::table::{count, size, table};
 
 /// `subject` names the model and the text.
 pub(super) fn report(rows: &[Row], subject: &str) -> String {

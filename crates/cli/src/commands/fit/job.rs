@@ -8,13 +8,11 @@ use anyhow::{Context, Result, ensure};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde::Serialize;
-use tare_engine::{Draft, Options};
-use tare_formats::Source;
-use tare_plan::{Plan, Settings};
+use tare_engine::{Draft, Options, Plan, Settings};
 
 use super::measure;
-use crate::admission;
-use crate::flags::{self, Flags};
+use crate::args::numbers;
+use crate::model::Model;
 
 const WARM_UP_TOKENS: usize = 16;
 /// Decode is timed on this many steps at most, from the end of the prompt.
@@ -45,39 +43,38 @@ pub(super) struct Throughput {
 }
 
 impl Job {
-    pub fn time(
-        self,
-        source: &Source,
-        plan: &Plan,
-        given: Option<Rates>,
-        flags: &Flags,
-        options: &Options,
-    ) -> Result<Throughput> {
-        let (tokens, context) = (self.prompt_tokens + self.reply_tokens, plan.settings.context_tokens);
+    pub fn time(self, model: Model, plan: &Plan, given: Option<Rates>, options: &Options) -> Result<Throughput> {
+        let tokens = self.prompt_tokens + self.reply_tokens;
+        let context = plan.settings.context_tokens;
         ensure!(tokens <= context, "a job of {tokens} tokens does not fit a context of {context}; raise --ctx");
         let (rates, rates_origin) = match given {
             Some(rates) => (rates, "given"),
-            None => {
-                (self.measure(source, plan, flags, options).context("cannot measure rates; give --rate")?, "measured")
-            }
+            None => (self.measure(model, plan, options).context("cannot measure rates; give --rate")?, "measured"),
         };
         let seconds_per_job = self.prompt_tokens as f64 / rates.prefill_tokens_per_s
             + self.reply_tokens as f64 / rates.decode_tokens_per_s;
-        let (model, jobs_per_hour) = (plan.spec().name.clone(), 3600.0 / seconds_per_job);
+        let model = plan.spec().name.clone();
+        let jobs_per_hour = 3600.0 / seconds_per_job;
         Ok(Throughput { model, job: self, rates, rates_origin, seconds_per_job, jobs_per_hour })
     }
 
-    fn measure(self, source: &Source, plan: &Plan, flags: &Flags, options: &Options) -> Result<Rates> {
-        let (prompt, steps) = (self.prompt_tokens.max(1), self.reply_tokens.clamp(1, TIMED_STEPS));
-        let settings = Settings { context_tokens: prompt + steps, slots: 1, ..plan.settings.clone() };
-        let backing = measure::backing(plan.spec());
-        let flags = &flags.with_draft(Draft::Off, None);
-        let options = Options { settings, ..options.clone() };
-        admission::admit(source, plan.spec(), flags, &options, backing)?;
-        let mut engine = measure::load(plan, flags, &options)?;
+    fn measure(self, model: Model, plan: &Plan, options: &Options) -> Result<Rates> {
+        let prompt = self.prompt_tokens.max(1);
+        let steps = self.reply_tokens.clamp(1, TIMED_STEPS);
+        let settings = Settings {
+            context_tokens: prompt + steps,
+            gpu: plan.settings.gpu,
+            backing: measure::backing(plan.spec()),
+            draft: Draft::Off,
+            slots: 1,
+            cache_dir: None,
+            ..options.settings.clone().with_cache(plan.settings.cache_types())
+        };
+        let mut engine = model.admit(&Options { settings, ..options.clone() }, None)?.load()?;
         engine.finish_packing()?;
         let mut sequence = engine.sequence()?;
-        let (mut random, vocab) = (StdRng::seed_from_u64(1), engine.vocab() as u32);
+        let mut random = StdRng::seed_from_u64(1);
+        let vocab = engine.vocab() as u32;
         let tokens: Vec<u32> = (0..prompt + steps).map(|_| random.random_range(0..vocab)).collect();
         engine.feed(&mut sequence, &tokens[..WARM_UP_TOKENS.min(prompt)])?;
         sequence.truncate(0);
@@ -100,7 +97,8 @@ impl FromStr for Job {
     fn from_str(text: &str) -> Result<Self, String> {
         let wrong = || "expected prompt and reply tokens, such as 120+27".to_owned();
         let (prompt, reply) = text.split_once('+').ok_or_else(wrong)?;
-        let (prompt_tokens, reply_tokens) = (flags::tokens(prompt.trim())?, flags::tokens(reply.trim())?);
+        let prompt_tokens = numbers::tokens(prompt.trim())?;
+        let reply_tokens = numbers::tokens(reply.trim())?;
         (prompt_tokens + reply_tokens > 0).then_some(Self { prompt_tokens, reply_tokens }).ok_or_else(wrong)
     }
 }

@@ -7,17 +7,13 @@ use indicatif::{ProgressBar, ProgressStyle};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde::Serialize;
-use tare_engine::{Device, Draft, Engine, Options, Sampler, Sampling, peak_rss_bytes};
-use tare_formats::{Location, Spec, Weights};
-use tare_plan::{Budget, FreeMemory, Plan};
+use tare_engine::{Backing, Budget, Device, Draft, Machine, Options, Plan, Sampler, Sampling, Spec, peak_rss_bytes};
 use tare_text::{LONGEST_RUN_BYTES, Tokenizer};
 
-use crate::flags::Flags;
-use crate::memory::used_on_gpu;
-use crate::model::{about, loaded};
+use crate::machine::used_on_gpu;
+use crate::model::{self, about, is_on_disk};
 use crate::output::note;
-use crate::table::{count, size};
-use tare_engine::Backing;
+use crate::output::table::{count, size};
 
 #[derive(Serialize)]
 pub(super) struct Measurement {
@@ -33,39 +29,38 @@ pub(super) struct Measurement {
     pub random_weights: bool,
 }
 
-pub(super) fn is_on_disk(spec: &Spec) -> bool {
-    spec.files.first().is_some_and(|file| matches!(file.location, Location::Path(_)))
-}
-
-/// The model's own weights where they are at hand. Random ones take the same memory and time.
-pub(super) fn load(plan: &Plan, flags: &Flags, options: &Options) -> Result<Engine> {
-    let spec = plan.spec();
-    spec.check_runs()?;
-    let weights = if is_on_disk(spec) { Weights::map(spec) } else { Weights::random(spec) }?;
-    loaded(&spec.name, flags.builder(spec, options).extras(plan.extras()).load_weights(&weights))
+/// With the model's own weights where they are at hand. Random ones take the same memory and time.
+fn as_measured(plan: &Plan) -> Result<Plan> {
+    let has_predictor = plan.draft().guesser().is_some_and(|guesser| guesser.is_predictor);
+    Ok(plan.changed(|settings| {
+        settings.backing = backing(plan.spec());
+        if settings.backing == Backing::Random && has_predictor {
+            settings.draft = Draft::Ngram;
+        }
+    })?)
 }
 
 /// `None`, with a note, where the machine has no room for the test.
-pub(super) fn peak(budget: &Budget, flags: &Flags, options: &Options) -> Result<Option<Measurement>> {
-    let device = options.resolved()?.device;
-    let on_host = |plan: &Plan| {
+pub(super) fn peak(budget: &Budget, options: &Options) -> Result<Option<Measurement>> {
+    let mut options = options.clone();
+    options.settings.gpu = budget.plans[0].settings.gpu;
+    let machine = Machine::here(&options, None)?;
+    let device = machine.device();
+    let plans = budget.plans.iter().map(as_measured).collect::<Result<_>>()?;
+    let budget = &Budget { plans, limits: machine.limits.clone() };
+    let planned_bytes = budget.sum(|plan| {
         let stand_in = if device == Device::Cpu { plan.gpu_bytes() } else { 0 };
-        backing(plan.spec()).host_bytes(plan).saturating_add(stand_in) - absent_tokenizer_bytes(plan)
-    };
-    let planned_bytes = budget.plans.iter().map(on_host).fold(0, u64::saturating_add);
-    if let Some(free) = FreeMemory::now().filter(|free| free.bytes < planned_bytes) {
-        note(format!(
-            "not measured: the plan is {} and this machine has {} free",
-            size(planned_bytes),
-            size(free.bytes)
-        ));
+        plan.total_bytes().saturating_add(stand_in) - absent_tokenizer_bytes(plan)
+    });
+    if planned_bytes > machine.limits.free_bytes {
+        let [planned, free] = [planned_bytes, machine.limits.free_bytes].map(size);
+        note(format!("not measured: the plan is {planned} and this machine has {free} free"));
         return Ok(None);
     }
     let specs = || budget.plans.iter().map(|plan| plan.spec());
     specs().try_for_each(|spec| spec.check_runs()).context("--measure needs models that run")?;
-    // The plan allows for a release build's code, all of it. One with CUDA also holds 50 MB of kernels for the card,
-    // of which a run reads few or none.
-    #[cfg(all(target_os = "linux", not(debug_assertions), not(feature = "cuda")))]
+    // The plan allows for all of the program's code.
+    #[cfg(target_os = "linux")]
     if let Err(cause) = tare_system::touch_program() {
         note(format!("warning: the peak counts only the part of tare's code that was run: {cause}"));
     }
@@ -76,16 +71,14 @@ pub(super) fn peak(budget: &Budget, flags: &Flags, options: &Options) -> Result<
     let all_tokens = budget.plans.iter().map(|plan| (plan.settings.slots * plan.settings.context_tokens) as u64).sum();
     let style = ProgressStyle::with_template("filling the cache {wide_bar} {human_pos}/{human_len} tokens")?;
     let bar = ProgressBar::new(all_tokens).with_style(style);
-    let (mut random, mut held) = (StdRng::seed_from_u64(1), Vec::new());
+    let mut random = StdRng::seed_from_u64(1);
+    let mut held = Vec::new();
     for plan in &budget.plans {
         let spec = plan.spec();
         let settings = &plan.settings;
-        let options = &Options { settings: settings.clone(), ..options.clone() };
-        // Random weights have no prediction layer.
-        let is_lacking = !is_on_disk(spec) && plan.draft().guesser().is_some_and(|guesser| guesser.is_predictor);
-        let draft = if is_lacking { Draft::Ngram } else { plan.draft().chosen() };
-        let mut engine = load(plan, &flags.with_draft(draft, flags.draft_tokens), options)?;
-        let (vocab, mut sequences) = (engine.vocab() as u32, Vec::new());
+        let mut engine = model::load(&spec.name, &machine, plan)?;
+        let vocab = engine.vocab() as u32;
+        let mut sequences = Vec::new();
         for _ in 0..settings.slots {
             let mut sequence = engine.sequence()?;
             if sequences.is_empty() {
@@ -93,7 +86,7 @@ pub(super) fn peak(budget: &Budget, flags: &Flags, options: &Options) -> Result<
             }
             let tokens: Vec<u32> = (0..settings.context_tokens).map(|_| random.random_range(0..vocab)).collect();
             // The last tokens go alone, down the decode path. Each snapshot needs a position of its own.
-            let singly = if engine.plan().sequence_snapshot_bytes() > 0 { engine.plan().extras().snapshots } else { 1 };
+            let singly = if engine.plan().sequence_snapshot_bytes() > 0 { engine.plan().settings.snapshots } else { 1 };
             let (prompt, last) = tokens.split_at(tokens.len().saturating_sub(singly));
             for piece in prompt.chunks(plan.pass_tokens()).chain(last.chunks(1)) {
                 let logits = about(&spec.name, engine.feed(&mut sequence, piece))?;

@@ -2,29 +2,35 @@
 
 use anyhow::Result;
 use plotters::prelude::*;
-use tare_plan::Budget;
+use tare_engine::{Budget, CacheType, PartName};
 
-use super::{PARTS, is_shown, summed_parts};
-use crate::cache_choice;
-use crate::model::file_type;
-use crate::plot::{Area, COLOURS, FONT, Sheet};
-use crate::saving::Saving;
-use crate::table::{count, size};
+use crate::output::plan::file_type;
+use crate::output::plot::{Area, COLOURS, FONT, Sheet};
+use crate::output::saving::Saving;
+use crate::output::table::{count, size};
 
 const STEPS: usize = 128;
-/// Indexes into `PARTS` from the bottom up: the cache goes on top, as the only part that grows.
-const STACK: [usize; 7] = [0, 6, 3, 2, 4, 5, 1];
+/// The parts from the bottom up, each with its colour. The cache goes on top, as the only one that grows.
+const STACK: [(PartName, RGBColor); 7] = [
+    (PartName::Weights, COLOURS[0]),
+    (PartName::Experts, COLOURS[6]),
+    (PartName::Runtime, COLOURS[3]),
+    (PartName::Scratch, COLOURS[2]),
+    (PartName::Snapshots, COLOURS[4]),
+    (PartName::Draft, COLOURS[5]),
+    (PartName::Cache, COLOURS[1]),
+];
 
 pub(super) fn write(file: Saving, budget: &Budget, ladder: &[Budget]) -> Result<()> {
     let longest = ladder.last().unwrap_or(budget).context_tokens();
     let rungs = (0..=STEPS).map(|step| budget.at_context((longest * step / STEPS).max(1)));
     let rungs = rungs.collect::<Result<Vec<_>, _>>()?;
     // A limit far above the models would flatten them.
-    let limit = Some(budget.memory_bytes).filter(|&limit| limit / 3 < rungs[STEPS].total_bytes());
-    let parts = Vec::from_iter(STACK.into_iter().filter(|&part| is_shown(&budget.plans, part)));
-    let legend = parts.iter().map(|&part| (PARTS[part].into(), COLOURS[part]));
+    let limit = Some(budget.limits.host_bytes).filter(|&limit| limit / 3 < rungs[STEPS].total_bytes());
+    let parts = Vec::from_iter(STACK.into_iter().filter(|&(part, _)| !part.is_rare() || budget.part_bytes(part) > 0));
+    let legend = parts.iter().map(|&(part, colour)| (part.to_string(), colour));
     let notes = budget.plans.iter().map(|plan| {
-        let cache = cache_choice::name(plan.cache_formats());
+        let cache = CacheType::pair_name(plan.settings.cache_types());
         format!(
             "{}: weights in {}, cache in {cache}, slots: {}.",
             plan.spec().name,
@@ -40,7 +46,7 @@ pub(super) fn write(file: Saving, budget: &Budget, ladder: &[Budget]) -> Result<
     file.finish(sheet.draw(420, |area| chart(area, &rungs, &parts, limit))?.as_bytes())
 }
 
-fn chart(area: &Area, rungs: &[Budget], parts: &[usize], limit: Option<u64>) -> Result<()> {
+fn chart(area: &Area, rungs: &[Budget], parts: &[(PartName, RGBColor)], limit: Option<u64>) -> Result<()> {
     let gigabytes = |bytes: u64| bytes as f64 / 1e9;
     let longest = rungs[STEPS].context_tokens() as f64;
     let tallest = gigabytes(rungs[STEPS].total_bytes().max(limit.unwrap_or(0)));
@@ -59,10 +65,10 @@ fn chart(area: &Area, rungs: &[Budget], parts: &[usize], limit: Option<u64>) -> 
         .y_desc("main memory, GB")
         .draw()?;
     // Tallest first, so that each area covers the lower part of the one before.
-    for (height, &part) in parts.iter().enumerate().rev() {
-        let top = |rung: &Budget| parts[..=height].iter().map(|&part| gigabytes(summed_parts(rung)[part])).sum();
+    for (height, &(_, colour)) in parts.iter().enumerate().rev() {
+        let top = |rung: &Budget| parts[..=height].iter().map(|&(part, _)| gigabytes(rung.part_bytes(part))).sum();
         let points = rungs.iter().map(|rung| (rung.context_tokens() as f64, top(rung)));
-        chart.draw_series(AreaSeries::new(points, 0.0, COLOURS[part]))?;
+        chart.draw_series(AreaSeries::new(points, 0.0, colour))?;
     }
     if let Some(limit) = limit.map(gigabytes) {
         chart.draw_series(LineSeries::new([(0.0, limit), (longest, limit)], BLACK.stroke_width(2)))?;

@@ -5,12 +5,16 @@ mod text;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use tare_engine::{Device, Kernel, Options};
 use tare_formats::{Format, Mix, Source, Spec};
-use tare_plan::{Audit, Basis, Budget, CacheFormula, CacheType, Parameters, Settings};
+use tare_plan::{Audit, Basis, CacheFormula, CacheType, Parameters, Settings};
 
-use crate::flags::Flags;
+use crate::args::flags::Flags;
+use crate::args::numbers;
+use crate::machine;
 use crate::model::about;
-use crate::{cache_choice, memory, output};
+use crate::output;
+use crate::output::notes;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -34,7 +38,7 @@ pub struct Args {
     #[arg(long, value_name = "TYPE")]
     quant: Option<Mix>,
     /// For a repository's table and --kv auto: the memory to plan against, such as 8GB [default: what is free]
-    #[arg(long, value_name = "SIZE", value_parser = memory::parse_memory)]
+    #[arg(long, value_name = "SIZE", value_parser = numbers::parse_memory)]
     memory: Option<u64>,
 }
 
@@ -68,18 +72,20 @@ impl Args {
             && let Some(models) = source.neighbours().ok().filter(|models| models.len() > 1)
         {
             let fetched_bytes = spec.map_or(0, |spec| spec.fetched_bytes);
-            return repository::show(&self.model, &models, fetched_bytes, self.memory, flags);
+            return repository::show(&self.model, &models, fetched_bytes, self.memory, flags, &on_cpu(flags));
         }
         let spec = match self.quant {
             Some(mix) => flags.scaled(spec?)?.with_mix(mix)?,
             None => flags.scaled(spec?)?,
         };
-        let mut options = flags.options();
+        let options = on_cpu(flags);
+        let mut settings = options.settings.clone();
         if flags.kv_is_auto() {
-            let plans = vec![flags.plan(&spec, &Settings { gpu: None, ..options.settings.clone() })?];
-            cache_choice::choose(flags, &mut options, &Budget::new(plans, memory::to_plan_against(self.memory)?.0))?;
+            let choice = machine::imagined(&options, self.memory, None)?.plan([(&spec, &settings)])?;
+            notes::of_choice(&choice);
+            settings = settings.with_cache(choice.budget.plans[0].settings.cache_types());
         }
-        let findings = Findings::of(spec, &options.settings);
+        let findings = Findings::of(spec, &settings);
         let report = if flags.json {
             json::report(&findings, self.tensors).map(|report| output::json(&report))
         } else {
@@ -88,6 +94,12 @@ impl Args {
         about(&self.model, report)??;
         Ok(if findings.audit.adds_up() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
+}
+
+/// What is shown does not depend on a GPU.
+fn on_cpu(flags: &Flags) -> Options {
+    let settings = Settings { gpu: None, ..flags.options().settings };
+    Options { settings, device: Device::Cpu, kernel: Kernel::Auto }
 }
 
 /// The cause, where a model on this machine has a setting for its text that tare cannot obey.
@@ -131,7 +143,7 @@ impl Findings {
         if audit.by_type.keys().any(|kind| matches!(kind, tare_formats::TensorType::Unknown(_))) {
             unknowns.push("Bytes of a type that ggml lacks are estimated from the gap to the next tensor.".into());
         }
-        let refusal = crate::admission::obstacle(&spec).or_else(|| refused_setting(&spec));
+        let refusal = crate::output::advice::obstacle(&spec).or_else(|| refused_setting(&spec));
         Self {
             parameters_basis: if is_known && spec.format != Format::Gguf { Basis::Computed } else { Basis::Read },
             cache: model.map(|model| CacheFormula::new(&model.states[..], settings.key_type, settings.value_type)),

@@ -5,12 +5,15 @@ use std::process::ExitCode;
 use anyhow::Result;
 use serde::Serialize;
 use serde_json::json;
+use tare_engine::{Machine, Options, Settings};
 use tare_formats::{Source, Spec, printable};
-use tare_plan::{Audit, Budget, Settings};
+use tare_plan::Audit;
 
-use crate::flags::Flags;
-use crate::table::{count, size, table};
-use crate::{memory, output};
+use crate::args::flags::Flags;
+use crate::machine;
+use crate::output;
+use crate::output::plan;
+use crate::output::table::{count, size, table};
 
 #[derive(Default, Serialize)]
 struct Row {
@@ -30,10 +33,13 @@ pub(super) fn show(
     fetched: u64,
     memory: Option<u64>,
     flags: &Flags,
+    options: &Options,
 ) -> Result<ExitCode> {
     anyhow::ensure!(!flags.kv_is_auto(), "{name} holds several models, and --kv auto chooses for one; name a file");
-    let (memory_bytes, origin) = memory::to_plan_against(memory)?;
-    let settings = Settings { gpu: None, ..flags.options().settings };
+    let machine = machine::imagined(options, memory, None)?;
+    let memory_bytes = machine.limits.host_bytes;
+    let origin = plan::origin(&machine.host_origin);
+    let settings = &options.settings;
     let specs = tare_engine::read_all(models);
     let fetched_bytes = fetched + specs.iter().flatten().map(|spec| spec.fetched_bytes).sum::<u64>();
     if let [Err(error), ..] = &specs[..]
@@ -44,7 +50,7 @@ pub(super) fn show(
     let describe = |(source, spec): (&Source, &tare_formats::Result<Spec>)| {
         let file = if let Source::Hub(model) = source { model.tag.clone().unwrap_or_default() } else { source.name() };
         match spec {
-            Ok(spec) => Row { file, ..row(spec, flags, &settings, memory_bytes) },
+            Ok(spec) => Row { file, ..row(spec, &machine, settings) },
             Err(error) => Row { file, error: Some(error.to_string()), ..Row::default() },
         }
     };
@@ -76,13 +82,12 @@ pub(super) fn show(
     Ok(ExitCode::SUCCESS)
 }
 
-fn row(spec: &Spec, flags: &Flags, settings: &Settings, memory_bytes: u64) -> Row {
-    let budget = flags.plan(spec, settings).map(|plan| Budget::new(vec![plan], memory_bytes));
+fn row(spec: &Spec, machine: &Machine, settings: &Settings) -> Row {
     Row {
         shards: spec.files.len(),
         bytes: spec.files.iter().map(|file| file.bytes).try_fold(0u64, |sum, bytes| sum.checked_add(bytes?)),
         bits_per_weight: Audit::of(spec).bits_per_weight,
-        max_context: budget.ok().map(|budget| budget.max_context()),
+        max_context: machine.plan([(spec, settings)]).ok().map(|choice| choice.budget.max_context()),
         runs: spec.check_runs().is_ok(),
         ..Row::default()
     }

@@ -5,7 +5,7 @@ use tare_formats::{Format, TensorType, printable};
 use tare_plan::{Audit, CacheFormula, Held, Parameters, Tally};
 
 use super::Findings;
-use crate::table::{count, size, table};
+use crate::output::table::{count, size, table};
 
 pub(super) fn report(findings: &Findings, with_tensors: bool) -> Result<String> {
     let Findings { spec, audit, .. } = findings;

@@ -1,0 +1,13 @@
+//! The flags that commands share. Each group writes its part of the engine's settings, once.
+
+pub mod bound;
+pub mod cache;
+pub mod disk;
+pub mod draft;
+pub mod each_model;
+pub mod flags;
+pub mod numbers;
+pub mod prompt;
+pub mod server_size;
+pub mod text_file;
+pub mod usage;

@@ -1,0 +1,100 @@
+//! The memory that the server takes beside its models: the buffers that requests pass through.
+
+use tare_confine::{helper_bytes, render_bytes};
+use tare_engine::Plan;
+
+use crate::grammar::TryGrammar;
+use crate::limits;
+
+const CONNECTION_BYTES: u64 = 2 * limits::HEAD_BYTES as u64 + (8 << 10);
+/// A reply's unsent tokens, each with its text and log probabilities.
+const UNSENT_BYTES: u64 = 512 * limits::UNSENT_TOKENS as u64;
+/// Reading one request: its JSON values, the copies of its text, and the tokenizer's work.
+const READING_BYTES: u64 = 8_000_000;
+const READING_BYTES_PER_BODY_BYTE: u64 = 11;
+const READING_BYTES_PER_VALUE: u64 = 500;
+/// The tries that grammars are matched against, at the peak of building them.
+const TRIE_BYTES_PER_TOKEN: u64 = 320;
+/// A slot's row of logits, and its sampler's candidates.
+const SLOT_BYTES_PER_TOKEN: u64 = 4 + 16;
+/// A running reply's tokens, text, penalties and parser rows.
+const REPLY_BYTES_PER_TOKEN: u64 = 128;
+
+/// How many requests the server takes in, and how large.
+#[derive(Clone, Copy, Debug)]
+pub struct Intake {
+    /// Requests that may wait for a slot, for each model.
+    pub queue: usize,
+    /// The largest body. Without it, that follows from the context.
+    pub body_bytes: Option<usize>,
+}
+
+/// The sizes that an [`Intake`] comes to beside some models.
+#[derive(Clone, Copy, Debug)]
+pub struct Needs {
+    pub(crate) body_bytes: usize,
+    /// The most JSON values in a body, and as many whole numbers again. Each value of a history or of a tool costs the prompt
+    /// a token or more, so a conversation that fits the context is within this. A prompt's token ids are not counted.
+    pub(crate) json_values: usize,
+    /// The heap in which the largest body is rendered.
+    pub(crate) render_bytes: usize,
+    /// Room for every place to hold a full context as ids and as text, and for several of the largest bodies.
+    pub(crate) buffer_bytes: usize,
+    /// The request buffers and the helper's heap are caps that are enforced. The others are estimates, from the limits.
+    pub parts: [(&'static str, u64); 5],
+}
+
+impl Intake {
+    /// The requests that a model holds at once, running or waiting.
+    pub(crate) fn places(self, plan: &Plan) -> usize {
+        plan.settings.slots + self.queue
+    }
+
+    pub fn needs(self, plans: &[Plan]) -> Needs {
+        let longest_context = plans.iter().map(|plan| plan.settings.context_tokens).max().unwrap_or(0);
+        let body_bytes = self.body_bytes.unwrap_or((1 << 20).max(16 * longest_context));
+        let json_values = longest_context.max(body_bytes / 64).max(16_384);
+        let render_bytes = render_bytes(body_bytes, json_values);
+        let mut connections = CONNECTION_BYTES * limits::CONNECTIONS as u64;
+        let mut buffer_bytes = (16 << 20).max(4 * body_bytes);
+        // One grammar at a time may be past its slot's share: while it is compiled, or in the step that ends it.
+        let mut sampling = (limits::COMPILE_BYTES - limits::GRAMMAR_BYTES) as u64;
+        for plan in plans {
+            let places = self.places(plan);
+            connections += UNSENT_BYTES * places as u64;
+            buffer_bytes = buffer_bytes.saturating_add(places.saturating_mul(32 * plan.settings.context_tokens));
+            sampling = sampling.saturating_add(sampling_bytes(plan));
+        }
+        let reading = READING_BYTES
+            + READING_BYTES_PER_BODY_BYTE * body_bytes as u64
+            + READING_BYTES_PER_VALUE * json_values as u64;
+        // A schema takes a larger stack than a template.
+        let helper = helper_bytes::<TryGrammar>(render_bytes.max(limits::COMPILE_BYTES) + body_bytes);
+        let parts = [
+            ("connections", connections),
+            ("request_buffers", buffer_bytes as u64),
+            ("reading", reading),
+            ("sampling", sampling),
+            ("helper", helper as u64),
+        ];
+        Needs { body_bytes, json_values, render_bytes, buffer_bytes, parts }
+    }
+}
+
+impl Needs {
+    pub fn total_bytes(&self) -> u64 {
+        self.parts.iter().fold(0, |total, (_, bytes)| total.saturating_add(*bytes))
+    }
+
+    /// Each part's bytes, under the key that the server's and the command line's JSON give it.
+    pub fn json(&self) -> serde_json::Value {
+        self.parts.into_iter().map(|(name, bytes)| (format!("{name}_bytes"), bytes)).collect()
+    }
+}
+
+fn sampling_bytes(plan: &Plan) -> u64 {
+    let vocab = plan.spec().vocab() as u64;
+    let reply = REPLY_BYTES_PER_TOKEN * plan.settings.context_tokens as u64;
+    let slot = limits::GRAMMAR_BYTES as u64 + SLOT_BYTES_PER_TOKEN * vocab + reply;
+    TRIE_BYTES_PER_TOKEN * vocab + slot.saturating_mul(plan.settings.slots as u64)
+}
