@@ -11,7 +11,7 @@ use tare_cpu::delta::{self, Head, Token};
 use tare_cpu::input::{Inputs, Layout};
 use tare_cpu::matmul::{self, Matrix, TILE_ROWS, TILE_TOKENS, Tokens};
 use tare_cpu::parts::Grid;
-use tare_cpu::team::Team;
+use tare_cpu::thread_pool::ThreadPool;
 use tare_cpu::{Isa, limits};
 use tare_quant::{BlockType, RowFormat};
 
@@ -81,7 +81,7 @@ fn attend(
         if tokens == 1 {
             attention::attend_single(isa, &queries, head_dim, &segments, 0..length, &mut partial, &mut scratch);
         } else {
-            Team::new(1).for_each(Grid::rows(&mut queries, width, tokens), &mut scratch, |mut tile, scratch| {
+            ThreadPool::new(1).for_each(Grid::rows(&mut queries, width, tokens), &mut scratch, |mut tile, scratch| {
                 attention::attend_block(isa, &mut tile, head_dim, length, &segments, &[], scratch);
             });
         }

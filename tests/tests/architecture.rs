@@ -37,6 +37,18 @@ fn imports_point_down_and_no_tensor_library_reaches_the_plan() {
 }
 
 #[test]
+fn the_plan_asks_nothing_of_the_system_and_no_front_end_decides_what_fits() {
+    let uses_none = |room: &str, names: &[&str]| {
+        for file in sources(&crates().join(room).join("src")) {
+            assert_eq!(names.iter().find(|name| code(&file).contains(*name)), None, "{}", file.display());
+        }
+    };
+    uses_none("plan", &["std::fs", "std::env", "tare_system"]);
+    uses_none("cli", &["FreeMemory::", "BY_QUALITY", "tare_plan::choose"]);
+    uses_none("server", &["FreeMemory::", "BY_QUALITY", "tare_plan::choose", "Plan::new"]);
+}
+
+#[test]
 fn only_the_models_name_a_family() {
     let families =
         ["qwen", "llama", "mistral", "mixtral", "gemma", "deepseek", "gpt_oss", "gptoss", "bert", "family::"];
@@ -73,7 +85,7 @@ fn imports(file: &Path, root: &Path) -> Vec<PathBuf> {
                 "self" => {}
                 name => at.push(name),
             }
-            found = [at.with_extension("rs"), at.join("mod.rs"), at.join("lib.rs")]
+            found = [at.with_extension("rs"), at.join("mod.rs"), at.join("lib.rs"), at.join("main.rs")]
                 .into_iter()
                 .find(|it| it.exists())
                 .or(found);
@@ -84,14 +96,13 @@ fn imports(file: &Path, root: &Path) -> Vec<PathBuf> {
 }
 
 #[test]
-fn the_files_of_a_library_room_form_no_cycle() {
-    for room in &ROOMS[3..] {
+fn the_files_of_a_room_form_no_cycle() {
+    for room in ROOMS {
         let root = crates().join(room).join("src");
         let mut left: BTreeMap<_, _> =
             sources(&root).into_iter().map(|file| (file.clone(), imports(&file, &root))).collect();
-        left.get_mut(&root.join("lib.rs"))
-            .unwrap()
-            .extend(sources(&root).into_iter().filter(|it| !it.ends_with("lib.rs")));
+        let top = root.join(if room == "cli" { "main.rs" } else { "lib.rs" });
+        left.get_mut(&top).unwrap().extend(sources(&root).into_iter().filter(|file| *file != top));
         // A file that imports none of those left, or that none of them imports, is on no cycle.
         while let Some(free) = left.keys().find(|&file| {
             !left[file].iter().any(|import| left.contains_key(import)) || !left.values().any(|all| all.contains(file))

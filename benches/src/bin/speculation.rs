@@ -1,8 +1,8 @@
-//! Times each guesser against none, on real weights, and fails if a token differs.
+//! Times each drafter against none, on real weights, and fails if a token differs.
 //!
 //!     target/release/speculation MODEL DRAFT_MODEL [TURNS] [WORD]
 //!
-//! A turn writes one greedy reply with the guesser and one without, in a new engine each. With a word, only the rows whose
+//! A turn writes one greedy reply with the drafter and one without, in a new engine each. With a word, only the rows whose
 //! label has it are run.
 
 use std::ops::ControlFlow;

@@ -22,7 +22,7 @@ pub enum Keep {
     /// All, where the last of each feed has the bits that it has under `Last`.
     AllAndLast,
     /// All, each with the bits of a pass of its own where the back end can give them. Some may then be taken back.
-    Trial,
+    Verify,
 }
 
 /// It holds one pass's activations: a row of each live value for each token.
@@ -58,12 +58,12 @@ pub trait Backend: Send {
         0
     }
 
-    /// Whether a trial leaves every recurrent state as it was, for [`Self::replay`] to advance.
+    /// Whether a verification leaves every recurrent state as it was, for [`Self::replay`] to advance.
     fn replays(&self) -> bool {
         false
     }
 
-    /// After a trial: advances the recurrent states by its first rows, which are the feed's. It spoils the pass's values.
+    /// After a verification: advances the recurrent states by its first rows, which are the feed's. It spoils the pass's values.
     fn replay(&mut self, _: &mut Feed) {}
 
     /// Cuts the pass down to the last row of each feed. `live` are the values that are still needed.

@@ -1,7 +1,7 @@
 //! Runs a program's steps. No back end knows a family of models. Internal to tare.
 //!
 //! [`Reference`] takes each operation alone, and is the one statement of what each computes. [`Cpu`] and [`Cuda`] run
-//! fused steps on tare's own kernels, and [`Split`] shares a pass between two of them.
+//! fused steps on tare's own kernels, and [`SplitBackend`] shares a pass between two of them.
 
 mod backend;
 mod cpu;
@@ -26,5 +26,5 @@ pub use profile::Profile;
 pub use reads::ExpertReads;
 pub use reference::{Products, Reference};
 pub use runner::Runner;
-pub use split::Split;
+pub use split::SplitBackend;
 pub use threads::{Threads, measure_bandwidth};

@@ -66,7 +66,7 @@ impl Packer {
             start += room_bytes(matrix.stored(), &(0..matrix.rows()));
         }
         waiting.reverse();
-        let pieces = Vec::with_capacity(PIECES_A_THREAD * threads.team().members());
+        let pieces = Vec::with_capacity(PIECES_A_THREAD * threads.thread_pool().members());
         Ok(Self {
             isa,
             threads,
@@ -128,7 +128,7 @@ impl Packer {
             self.pieces.push(piece);
         }
         let isa = self.isa;
-        self.threads.team().for_each(Grid::rows(&mut self.pieces, 1, 1), &mut [], |mut part, _| {
+        self.threads.thread_pool().for_each(Grid::rows(&mut self.pieces, 1, 1), &mut [], |mut part, _| {
             let piece = &mut part.row(0)[0];
             piece.outcome = piece.fill(isa);
         });

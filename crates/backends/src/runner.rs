@@ -19,7 +19,7 @@ pub struct Runner {
     steps: Arc<Steps>,
     backend: Box<dyn Backend>,
     profile: Profile,
-    /// The recurrent state from before a trial, for a back end that cannot replay one.
+    /// The recurrent state from before a verification, for a back end that cannot replay one.
     saved: Vec<RecurrentLayer>,
     /// One row of [`Self::states`].
     normed: Vec<f32>,
@@ -55,20 +55,20 @@ impl Runner {
         Ok(())
     }
 
-    /// A pass that appends nothing until [`Self::settle`] says how much. The feed must be within the sequence's room for a
-    /// trial.
-    pub fn trial(&mut self, feed: &mut Feed) -> Result<()> {
+    /// A pass that appends nothing until [`Self::commit`] says how much. The feed must be within the sequence's room for a
+    /// verification.
+    pub fn verify(&mut self, feed: &mut Feed) -> Result<()> {
         if !self.backend.replays() {
             if self.saved.is_empty() {
                 self.saved = feed.sequence.blank_state()?;
             }
             feed.sequence.save_state(&mut self.saved)?;
         }
-        self.run(std::slice::from_mut(feed), Keep::Trial, &[])
+        self.run(std::slice::from_mut(feed), Keep::Verify, &[])
     }
 
-    /// Appends the first `kept` tokens of the last trial's feed. Its rows are gone after this.
-    pub fn settle(&mut self, feed: Feed, kept: usize) -> Result<()> {
+    /// Appends the first `kept` tokens of the last verification's feed. Its rows are gone after this.
+    pub fn commit(&mut self, feed: Feed, kept: usize) -> Result<()> {
         let is_whole = kept == feed.tokens.len();
         let mut feed = Feed { tokens: &feed.tokens[..kept], ..feed };
         if self.backend.replays() {
@@ -99,7 +99,7 @@ impl Runner {
             if let Work::Single(Op::Given) = step.work {
                 self.backend.write(step.outputs[0], given)?;
             } else {
-                self.backend.run(step, feeds, if index == cut || keep == Keep::Trial { keep } else { Keep::All })?;
+                self.backend.run(step, feeds, if index == cut || keep == Keep::Verify { keep } else { Keep::All })?;
             }
             if index == cut && keep == Keep::Last {
                 self.backend.keep_last(feeds, &step.live)?;
@@ -108,7 +108,7 @@ impl Runner {
             self.profile.add(step.work.kind(), ended - started);
             started = ended;
         }
-        let is_reply = keep == Keep::Trial || feeds.iter().all(|feed| feed.tokens.len() == 1);
+        let is_reply = keep == Keep::Verify || feeds.iter().all(|feed| feed.tokens.len() == 1);
         *(if is_reply { &mut self.reply_reads } else { &mut self.prompt_reads }) += self.backend.take_expert_reads();
         Ok(())
     }

@@ -13,7 +13,7 @@ use crate::reads::ExpertReads;
 const HOST: usize = 0;
 const DEVICE: usize = 1;
 
-pub struct Split {
+pub struct SplitBackend {
     steps: Arc<Steps>,
     placement: Placement,
     sides: [Box<dyn Backend>; 2],
@@ -24,7 +24,7 @@ pub struct Split {
     lends: bool,
 }
 
-impl Split {
+impl SplitBackend {
     pub fn new(steps: Arc<Steps>, placement: Placement, host: Box<dyn Backend>, device: Box<dyn Backend>) -> Self {
         let holders = vec![[false; 2]; steps.program().nodes.len()];
         let lends = host.expert_cache_bytes() == 0;
@@ -45,7 +45,7 @@ impl Split {
     }
 }
 
-impl Backend for Split {
+impl Backend for SplitBackend {
     fn begin(&mut self, feeds: &[Feed]) -> Result<()> {
         self.sides.iter_mut().try_for_each(|side| side.begin(feeds))
     }

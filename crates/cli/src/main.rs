@@ -12,8 +12,7 @@ use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
-use tare_confine::{Handler, Render};
-use tare_server::TryGrammar;
+use tare_confine::{Handler, Render, TryGrammar};
 
 use crate::args::flags::Flags;
 use crate::args::usage;
@@ -72,7 +71,7 @@ fn main() -> ExitCode {
             return ExitCode::from(2);
         }
     };
-    let flags = flags.settled();
+    let flags = flags.with_last_values();
     output::set_markdown(flags.markdown);
     output::show_library_warnings();
     tare_formats::exit_on_lost_file();

@@ -12,7 +12,7 @@ use crate::output::table::count;
 use crate::output::{note, notes, printable};
 
 /// A model's headers. Its weights need not be on this machine.
-pub struct Model {
+pub struct ModelArg {
     /// As the user gave it.
     pub name: String,
     pub source: Source,
@@ -21,12 +21,12 @@ pub struct Model {
 
 /// A model whose plan fits.
 pub struct Admitted {
-    pub model: Model,
+    pub model: ModelArg,
     pub machine: Machine,
     pub plan: Plan,
 }
 
-impl Model {
+impl ModelArg {
     /// Downloads the model if it is on the hub and not yet in the cache, and reads its headers.
     pub fn open(name: &str) -> Result<Self> {
         let source = Source::parse(name)?;
@@ -91,8 +91,11 @@ impl Model {
     }
 }
 
-/// As [`Model::admit`], for models that are to be loaded at once.
-pub fn admit_all<'a>(machine: &Machine, models: impl IntoIterator<Item = (&'a Model, &'a Settings)>) -> Result<Budget> {
+/// As [`ModelArg::admit`], for models that are to be loaded at once.
+pub fn admit_all<'a>(
+    machine: &Machine,
+    models: impl IntoIterator<Item = (&'a ModelArg, &'a Settings)>,
+) -> Result<Budget> {
     let models = Vec::from_iter(models);
     let choice = machine.plan(models.iter().map(|(model, settings)| (&model.spec, *settings)))?;
     notes::of_choice(&choice);

@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufWriter, Write};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::{env, process, thread};
 
-use crate::{ARGUMENT, FAILED_STATUS, Heading, OUT_OF_TIME_STATUS, Task};
+use crate::task::{ARGUMENT, FAILED_STATUS, Heading, OUT_OF_TIME_STATUS, Task};
 
 /// Runs tasks of one type.
 #[derive(Clone, Copy)]

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Mutex, PoisonError};
 
-use crate::{ARGUMENT, FAILED_STATUS, Heading, Limits, OUT_OF_TIME_STATUS, Task};
+use crate::task::{ARGUMENT, FAILED_STATUS, Heading, Limits, OUT_OF_TIME_STATUS, Task};
 
 /// Why a task has no result. Each message goes on from the name of what was being worked on.
 #[derive(Debug, thiserror::Error)]

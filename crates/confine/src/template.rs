@@ -7,7 +7,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tare_text::{ChatRequest, ChatTemplate, Rendered, TEMPLATE_FUEL, TemplateSource};
 
-use crate::{Helper, Limits, Overrun, Task};
+use crate::helper::{Helper, Overrun};
+use crate::task::{Limits, Task};
 
 const TIME: Duration = Duration::from_secs(10);
 /// Several times what any published template needs for itself.

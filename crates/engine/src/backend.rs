@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use candle_core::Device;
-use tare_backends::{Backend, Cpu, Cuda, Model, Products, Reference, Split, Threads, check_products};
+use tare_backends::{Backend, Cpu, Cuda, Model, Products, Reference, SplitBackend, Threads, check_products};
 use tare_cpu::Isa;
 use tare_cuda::Driver;
 use tare_formats::Weights;
@@ -64,11 +64,10 @@ pub(crate) fn on_gpu(
     if driver.is_some() {
         check_products(&model)?;
     }
-    let tuned = driver
-        .clone()
-        .filter(|_| kernel != Kernel::Portable)
-        .map(|driver| tuned(plan, gpu, &model, driver))
-        .transpose()?;
+    let tuned = match &driver {
+        Some(driver) if kernel != Kernel::Portable => Some(tuned(plan, gpu, &model, driver.clone())?),
+        _ => None,
+    };
     let (kernel, mut backend, fallback): (_, Box<dyn Backend>, _) = match tuned {
         Some(Ok(tuned)) => (Kernel::Tuned, Box::new(tuned), None),
         unfit => {
@@ -76,12 +75,14 @@ pub(crate) fn on_gpu(
             (Kernel::Portable, Box::new(portable), unfit.and_then(Result::err))
         }
     };
-    driver.map_or(Ok(()), |driver| driver.trim())?;
+    if let Some(driver) = driver {
+        driver.trim()?;
+    }
     let is_split = !steps.list.iter().all(|step| steps.is_offloaded(step, gpu.placement));
-    let threads = is_split.then(|| Threads::start(plan.settings.threads)).transpose()?;
+    let threads = if is_split { Some(Threads::start(plan.settings.threads)?) } else { None };
     if let Some(threads) = threads.clone() {
         let host = Box::new(Cpu::new(model.clone(), Isa::best(), &plan.scratch, threads)?.with_stream(plan)?);
-        backend = Box::new(Split::new(steps.clone(), gpu.placement, host, backend));
+        backend = Box::new(SplitBackend::new(steps.clone(), gpu.placement, host, backend));
     }
     Ok(Loaded { model, backend, kernel, gpu: Some(device), fallback, threads })
 }

@@ -77,7 +77,7 @@ impl Engine {
         let draft = plan.draft();
         let speculator = Speculator::load(draft, Host { model: &model, weights, arrival, isa, threads }, &mut packing)?;
         let row = Vec::with_capacity(draft.tokens + 1);
-        let states = Vec::with_capacity(draft.guesser().map_or(0, |guesser| guesser.state_words[0]));
+        let states = Vec::with_capacity(draft.drafter().map_or(0, |drafter| drafter.state_words[0]));
         let runner = Runner::new(plan.steps().clone(), backend);
         let logits = vec![0.0; plan.scratch.logits];
         let id = ENGINES_LOADED.fetch_add(1, Ordering::Relaxed);
@@ -183,7 +183,10 @@ impl Engine {
     fn states(&self) -> impl Iterator<Item = (Memory, Option<&candle_core::Device>)> {
         let model = &self.plan.steps().model;
         let first = model.shape.layers.len() - self.plan.gpu.as_ref().map_or(0, |gpu| gpu.layers);
-        model.states.iter().map(move |state| (state.memory, self.gpu.as_ref().filter(|_| state.layer >= first)))
+        model
+            .states
+            .iter()
+            .map(move |state| (state.memory, if state.layer >= first { self.gpu.as_ref() } else { None }))
     }
 
     /// The time spent in each operation since this was last called. A GPU works while later operations are
@@ -299,11 +302,12 @@ impl Engine {
         let shape = &self.plan.steps().model.shape;
         let mut states = self.states.chunks_exact_mut(shape.hidden);
         let plan = &self.plan;
-        Ok(self
-            .logits
-            .chunks_exact_mut(shape.vocab)
-            .zip(wants_state)
-            .map(move |(logits, &wants_state)| finite(plan, states.next().filter(|_| wants_state).unwrap_or(logits))))
+        Ok(self.logits.chunks_exact_mut(shape.vocab).zip(wants_state).map(move |(logits, &wants_state)| {
+            match states.next() {
+                Some(state) if wants_state => finite(plan, state),
+                _ => finite(plan, logits),
+            }
+        }))
     }
 
     fn advance(&mut self, feeds: &mut [Feed]) -> Result<()> {

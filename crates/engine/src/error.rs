@@ -5,6 +5,7 @@ use std::fmt;
 use tare_plan::Budget;
 
 use crate::device::{Device, Kernel};
+use crate::grammar::error::GrammarError;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -21,6 +22,8 @@ pub enum Error {
     Load(#[from] tare_backends::LoadError),
     #[error(transparent)]
     Text(#[from] tare_text::Error),
+    #[error(transparent)]
+    Grammar(#[from] GrammarError),
     #[error(transparent)]
     Tensor(#[from] candle_core::Error),
     #[error(transparent)]

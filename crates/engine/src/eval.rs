@@ -10,7 +10,7 @@ use tare_state::Sequence;
 
 use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::generate::Pace;
+use crate::reply::generate::Pace;
 
 /// The most bytes of the baseline's logits that are held, unless one row is more.
 const HELD_BYTES: usize = 16 << 20;
@@ -51,10 +51,13 @@ struct Tally {
 
 impl Tally {
     fn add(&mut self, baseline: &[f32], logits: &[f32], next: u32) {
-        let (tops, mut sums, mut gap) = ([likeliest(baseline), likeliest(logits)], [0f64; 2], 0.0);
+        let tops = [likeliest(baseline), likeliest(logits)];
+        let mut sums = [0f64; 2];
+        let mut gap = 0.0;
         let peaks = [baseline[tops[0]], logits[tops[1]]];
         for (wanted, found) in baseline.iter().zip(logits) {
-            let (wanted, found) = (wanted - peaks[0], found - peaks[1]);
+            let wanted = wanted - peaks[0];
+            let found = found - peaks[1];
             let weight = f64::from(wanted.exp());
             sums = [sums[0] + weight, sums[1] + f64::from(found.exp())];
             gap += weight * (f64::from(wanted) - f64::from(found));
@@ -147,16 +150,19 @@ impl Engine {
         for passage in passages {
             caches.iter_mut().for_each(|cache| cache.truncate(0));
             let end = passage.len() - 1;
-            let (first_scored, mut at) = (end / 2, 0);
+            let first_scored = end / 2;
+            let mut at = 0;
             let first_timed = end.saturating_sub(TIMED_TOKENS).max(first_scored);
             while at < end {
-                let (scored, timed) = (at >= first_scored, at >= first_timed);
+                let scored = at >= first_scored;
+                let timed = at >= first_timed;
                 let stop = match (scored, timed) {
                     (false, _) => first_scored.min(at + chunk),
                     (true, false) => first_timed.min(at + chunk.min(held_rows(vocab))),
                     (true, true) => at + 1,
                 };
-                let (tokens, nexts) = (&passage[at..stop], &passage[at + 1..=stop]);
+                let tokens = &passage[at..stop];
+                let nexts = &passage[at + 1..=stop];
                 at = stop;
                 if batched && !timed {
                     let mut feeds: Vec<_> = caches.iter_mut().map(|sequence| Feed { sequence, tokens }).collect();
@@ -169,7 +175,8 @@ impl Engine {
                 }
                 held.clear();
                 for (index, (cache, tally)) in caches.iter_mut().zip(&mut tallies).enumerate() {
-                    let (started, mut row) = (Instant::now(), 0);
+                    let started = Instant::now();
+                    let mut row = 0;
                     let mut score = |logits: &[f32]| {
                         if timed {
                             tally.decode.time += started.elapsed();

@@ -17,7 +17,8 @@ pub struct CacheCheck {
 
 impl CacheCheck {
     pub fn new(plan: &Plan, sequence: &Sequence) -> Self {
-        let (tokens, layers) = (sequence.tokens().len(), sequence.ledger());
+        let tokens = sequence.tokens().len();
+        let layers = sequence.ledger();
         Self {
             tokens,
             // A size that cannot be counted matches no live cache.

@@ -31,7 +31,9 @@ impl PassKeyTest {
 
     /// Spaces `count` keys evenly through `filler`, so that the prompt, a question and its answer are as long as it is.
     pub fn new(tokenizer: &Tokenizer, filler: &[u32], count: usize) -> Result<Self> {
-        let (mut random, mut statements, mut keys) = (StdRng::seed_from_u64(1), Vec::new(), Vec::new());
+        let mut random = StdRng::seed_from_u64(1);
+        let mut statements = Vec::new();
+        let mut keys = Vec::new();
         for name in NAMES.iter().take(count) {
             let number = random.random_range(10_000..100_000);
             statements.push(tokenizer.encode(&format!("\nThe {name} pass key is {number}. Remember it.\n"))?);

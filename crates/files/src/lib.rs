@@ -29,7 +29,7 @@ pub use role::{Role, classify};
 pub use scatter::{CODE_BYTES, Strides};
 pub use sniff::Content;
 pub use stored::Stored;
-pub use stream::{Opener, Stream};
+pub use stream::{OpenFile, Opener};
 pub use tare_hub::{Error, Result, optional, printable};
 pub use tensor::{ModelFile, Tensor, TensorType};
 pub use text::{decode_text, read_text};

@@ -11,7 +11,7 @@ use crate::limits;
 use crate::location::Location;
 use crate::role::classify;
 use crate::sniff::Content;
-use crate::stream::{Opener, Stream};
+use crate::stream::{OpenFile, Opener};
 use crate::tensor::{ModelFile, Tensor, truncated};
 
 pub const INDEX: &str = "model.safetensors.index.json";
@@ -24,8 +24,9 @@ pub struct Checkpoint {
 }
 
 /// Reads the checkpoint that a safetensors file belongs to.
-pub fn read_around(opener: &Opener, stream: Stream) -> Result<Checkpoint> {
-    let (file, name) = (stream.location.clone(), stream.location.file_name());
+pub fn read_around(opener: &Opener, stream: OpenFile) -> Result<Checkpoint> {
+    let file = stream.location.clone();
+    let name = stream.location.file_name();
     let index = file.sibling(INDEX)?;
     let is_shard = name.contains("-of-");
     // A server may answer anything for a file that it lacks, so it is asked only where an index is likely.
@@ -43,13 +44,13 @@ pub fn read_around(opener: &Opener, stream: Stream) -> Result<Checkpoint> {
     Ok(Checkpoint { entry: file, files: vec![piece], tensors })
 }
 
-pub fn read_indexed(opener: &Opener, index: Stream) -> Result<Checkpoint> {
+pub fn read_indexed(opener: &Opener, index: OpenFile) -> Result<Checkpoint> {
     let location = index.location.clone();
     read_shards(opener, &location, &shard_names(index)?)
 }
 
 /// The files that an index names, each once.
-pub fn shard_names(index: Stream) -> Result<Vec<String>> {
+pub fn shard_names(index: OpenFile) -> Result<Vec<String>> {
     let file = index.location.to_string();
     let index = index.json()?;
     let fields = Fields::new(&file, &index);
@@ -62,7 +63,8 @@ pub fn shard_names(index: Stream) -> Result<Vec<String>> {
 }
 
 fn read_shards(opener: &Opener, index: &Location, shards: &[String]) -> Result<Checkpoint> {
-    let (mut files, mut tensors) = (Vec::new(), Vec::new());
+    let mut files = Vec::new();
+    let mut tensors = Vec::new();
     for name in shards {
         let location = index.sibling(name)?;
         let absent = || Error::missing(&location, "this shard is in the index, but is missing");
@@ -76,18 +78,20 @@ fn read_shards(opener: &Opener, index: &Location, shards: &[String]) -> Result<C
     Ok(Checkpoint { entry: index.clone(), files, tensors })
 }
 
-fn read_header(mut stream: Stream, file: usize) -> Result<(ModelFile, Vec<Tensor>)> {
+fn read_header(mut stream: OpenFile, file: usize) -> Result<(ModelFile, Vec<Tensor>)> {
     if stream.content()? != Content::Safetensors {
         return Err(Error::invalid(&stream.location, "not a safetensors file"));
     }
-    let Stream { location, bytes, mut reader } = stream;
+    let OpenFile { location, bytes, mut reader } = stream;
     let mut length = [0; 8];
     reader.read_exact(&mut length).map_err(|cause| Error::io(&location, cause))?;
-    let (length, most) = (u64::from_le_bytes(length), limits::HEADER_BYTES);
+    let length = u64::from_le_bytes(length);
+    let most = limits::HEADER_BYTES;
     if length > most {
         return Err(Error::invalid(location, format!("the header claims {length} bytes, past the limit of {most}")));
     }
-    let (mut json, header_bytes) = (Vec::new(), 8 + length);
+    let mut json = Vec::new();
+    let header_bytes = 8 + length;
     reader.take(length).read_to_end(&mut json).map_err(|cause| Error::io(&location, cause))?;
     if (json.len() as u64) < length {
         return Err(truncated(&location, 8 + json.len() as u64, header_bytes));
@@ -102,7 +106,8 @@ fn read_header(mut stream: Stream, file: usize) -> Result<(ModelFile, Vec<Tensor
     let describe = |(name, info): (String, &safetensors::tensor::TensorInfo)| {
         let ((role, layer), (start, end)) = (classify(&name), info.data_offsets);
         let shape = info.shape.iter().map(|&dimension| dimension as u64).collect();
-        let (offset, bytes) = (header_bytes + start as u64, (end - start) as u64);
+        let offset = header_bytes + start as u64;
+        let bytes = (end - start) as u64;
         Tensor { name, shape, kind: info.dtype.into(), role, layer, file, offset, bytes }
     };
     let mut tensors: Vec<Tensor> = metadata.tensors().into_iter().map(describe).collect();

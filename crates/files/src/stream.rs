@@ -12,13 +12,13 @@ use crate::sniff::{Content, sniff};
 use crate::text::{decode_text, read_limited};
 
 /// A file being read from its start.
-pub struct Stream {
+pub struct OpenFile {
     pub location: Location,
     pub bytes: Option<u64>,
     pub reader: BufReader<Box<dyn Read>>,
 }
 
-impl Stream {
+impl OpenFile {
     /// What the file is. Consumes nothing.
     pub fn content(&mut self) -> Result<Content> {
         let start = self.reader.fill_buf().map_err(|cause| Error::io(&self.location, cause))?;
@@ -51,7 +51,7 @@ impl Default for Opener {
 }
 
 impl Opener {
-    pub fn open(&self, location: &Location) -> Result<Stream> {
+    pub fn open(&self, location: &Location) -> Result<OpenFile> {
         let (bytes, reader): (_, Box<dyn Read>) = match location {
             Location::Path(path) => {
                 let failed = |cause| Error::io(location, cause);
@@ -64,6 +64,6 @@ impl Opener {
                 (file.bytes, Box::new(file))
             }
         };
-        Ok(Stream { location: location.clone(), bytes, reader: BufReader::with_capacity(1 << 16, reader) })
+        Ok(OpenFile { location: location.clone(), bytes, reader: BufReader::with_capacity(1 << 16, reader) })
     }
 }

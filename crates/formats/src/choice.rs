@@ -45,7 +45,8 @@ pub(crate) fn is_variant(words: &[String]) -> bool {
 /// Whether `word` stands apart somewhere in `stem`. `q4_k` is not a word of `q4_k_m`, nor `f16` of `bf16`.
 fn has_word(stem: &str, word: &str) -> bool {
     stem.match_indices(word).any(|(at, _)| {
-        let (before, after) = (&stem[..at], &stem[at + word.len()..]);
+        let before = &stem[..at];
+        let after = &stem[at + word.len()..];
         let next_part = after.strip_prefix('_').and_then(|rest| rest.split(SEPARATORS).next());
         let goes_on =
             matches!(next_part, Some("0" | "1" | "4" | "8" | "k" | "s" | "m" | "l" | "xl" | "xs" | "xxs" | "r4"));

@@ -9,6 +9,7 @@ mod collection;
 mod conversion;
 mod gguf;
 mod hub_model;
+mod interleaved;
 mod locate;
 mod mix;
 mod ollama;
@@ -24,7 +25,6 @@ mod table;
 mod text;
 mod unapplied;
 mod weights;
-mod woven;
 
 pub use collection::Collection;
 pub use conversion::Conversion;

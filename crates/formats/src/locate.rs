@@ -62,28 +62,29 @@ impl Spec {
     /// The tensor that holds a weight, or one expert of a stack.
     #[doc(hidden)]
     pub fn tensor_of(&self, weight: &Weight, expert: usize) -> Option<&Tensor> {
-        let woven = || self.tensor(&self.weave(weight)?.values.name);
-        self.share(weight, expert).map(|share| share.tensor).or_else(woven)
+        let interleaving = || self.tensor(&self.interleaved_tensors(weight)?.values.name);
+        self.share(weight, expert).map(|share| share.tensor).or_else(interleaving)
     }
 
     /// The type in which that is multiplied.
     #[doc(hidden)]
     pub fn type_of(&self, weight: &Weight, expert: usize) -> Option<BlockType> {
-        self.weave(weight).map_or_else(|| self.tensor_of(weight, expert)?.kind.block(), |weave| weave.kind())
+        self.interleaved_tensors(weight)
+            .map_or_else(|| self.tensor_of(weight, expert)?.kind.block(), |tensors| tensors.kind())
     }
 
     /// What this model's format calls a weight.
     pub(crate) fn name_of(&self, weight: &Weight, expert: usize) -> String {
-        match (self.format, self.woven(weight)) {
-            (_, Some(woven)) => woven.name.clone(),
-            (Format::Safetensors, _) if weight.woven.is_none() => {
+        match (self.format, self.interleaving(weight)) {
+            (_, Some(interleaving)) => interleaving.name.clone(),
+            (Format::Safetensors, _) if weight.interleaving.is_none() => {
                 weight.in_checkpoint.replace(EXPERT, &expert.to_string())
             }
             _ => weight.name.clone(),
         }
     }
 
-    /// `None` also for a weight that is woven.
+    /// `None` also for a weight that is interleaved.
     pub(crate) fn share(&self, weight: &Weight, expert: usize) -> Option<Share<'_>> {
         let is_stack = weight.in_checkpoint.contains(EXPERT) && !weight.is_widened();
         let name = self.name_of(weight, expert);
@@ -93,8 +94,8 @@ impl Spec {
         });
         let own = self.named(&name).filter(|_| merged.is_none_or(|(_, merged)| *merged != name));
         match (own, self.format) {
-            _ if self.woven(weight).is_some() => None,
-            (Some(tensor), Format::Safetensors) if is_stack && weight.woven.is_none() => {
+            _ if self.interleaving(weight).is_some() => None,
+            (Some(tensor), Format::Safetensors) if is_stack && weight.interleaving.is_none() => {
                 Share::part(tensor, 0, 1, Packing::OneExpert)
             }
             (Some(tensor), _) if is_stack => Share::part(tensor, expert as u64, *tensor.shape.first()?, Packing::Whole),

@@ -44,8 +44,10 @@ impl Spec {
                 return Err(self.refusal(&format!("architecture `{}` is not one of {names}", self.architecture)));
             }
         };
-        let is_woven = model.weights.iter().any(|weight| weight.woven.is_some());
-        if let Some(method) = self.quantization.as_ref().filter(|&it| it != if is_woven { "MXFP4" } else { "FP8" }) {
+        let is_interleaved = model.weights.iter().any(|weight| weight.interleaving.is_some());
+        if let Some(method) =
+            self.quantization.as_ref().filter(|&it| it != if is_interleaved { "MXFP4" } else { "FP8" })
+        {
             return Err(self.refusal(&format!("its weights are quantised as {method}; {}", self.working_file())));
         } else if let Some(obstacle) = &model.obstacle {
             return Err(self.refusal(obstacle));
@@ -55,9 +57,9 @@ impl Spec {
             if weight.role == Role::Lookup {
                 self.check_table(weight)?;
                 continue;
-            } else if let Some(weave) = self.weave(weight) {
-                weave.check(&self.origin)?;
-                used.extend(weave.tensors().map(|tensor| tensor.name.as_str()));
+            } else if let Some(tensors) = self.interleaved_tensors(weight) {
+                tensors.check(&self.origin)?;
+                used.extend(tensors.tensors().map(|tensor| tensor.name.as_str()));
                 continue;
             }
             let apart = weight.experts().filter(|_| self.format == Format::Safetensors);

@@ -14,6 +14,8 @@ pub struct SamplingDefaults {
     pub repetition_penalty: Option<f32>,
     pub presence_penalty: Option<f32>,
     pub frequency_penalty: Option<f32>,
+    /// The penalties count only so many last tokens.
+    pub penalty_window: Option<usize>,
     pub top_k: Option<usize>,
     pub do_sample: Option<bool>,
     /// Only Ollama's store or a GGUF gives one. A config's `seed` is about the weights.
@@ -57,11 +59,12 @@ impl SamplingDefaults {
             top_k: number(&["top_k"])?.map(|top_k| top_k.max(0.0) as usize),
             do_sample: find(places, &["do_sample"]).map_or(Ok(None), |(keys, name)| keys.flag(name))?,
             seed: None,
+            penalty_window: None,
         };
         for &keys in places {
             refuse(keys, &unapplied::asking(keys, &lacking()))?;
         }
-        // The penalties look back over so many tokens. A negative count means all, as tare's do.
+        // The penalties look back over so many tokens. A negative count means all, as no count does.
         if let Some((keys, name)) = find(places, PENALTY_WINDOW).filter(|_| settings.penalises()) {
             match keys.number(name)? {
                 Some(0.0) => {
@@ -69,7 +72,7 @@ impl SamplingDefaults {
                     settings.presence_penalty = Some(0.0);
                     settings.frequency_penalty = Some(0.0);
                 }
-                Some(1.0..) => refuse(keys, &[format!("{}{name}", keys.prefix)])?,
+                Some(tokens @ 1.0..) => settings.penalty_window = Some(tokens as usize),
                 _ => {}
             }
         }

@@ -5,11 +5,11 @@ use std::collections::HashSet;
 use tare_files::{Error, Map, Result, Role, Stored, Tensor};
 use tare_models::{Change, Description, Weight, names};
 
+use crate::interleaved::InterleavedTensors;
 use crate::locate::{Packing, Share};
 use crate::random::RandomFile;
 use crate::spec::{Format, Spec, no_weights};
 use crate::table::Table;
-use crate::woven::Weave;
 
 /// The alignment of a tensor in the process's own memory.
 const ALIGNMENT_BYTES: u64 = 64;
@@ -26,7 +26,7 @@ impl Spec {
     /// Whether some matrices are stored among each other's rows, so that the CPU cannot multiply them where they are.
     #[doc(hidden)]
     pub fn has_interleaved_weights(&self) -> bool {
-        self.description().is_some_and(|model| weaves(self, &model).next().is_some())
+        self.description().is_some_and(|model| all_interleaved(self, &model).next().is_some())
     }
 }
 
@@ -43,7 +43,7 @@ impl Weights {
     /// No file backs them, and they take no memory until an engine reads them.
     pub fn random(spec: &Spec) -> Result<Self> {
         let model = spec.runnable()?;
-        let mut tensors = unwoven(spec, |_| true)?;
+        let mut tensors = with_gathered(spec, |_| true)?;
         tensors.retain(|tensor| tensor.role.is_resident());
         for weight in model.weights.iter().filter(|weight| weight.role == Role::Lookup) {
             let first = spec.shards(weight)[0];
@@ -73,7 +73,7 @@ impl Weights {
     pub fn holding(&self, held: impl Fn(&Tensor) -> bool) -> Result<Self> {
         let mut source = self.clone();
         let own_file = source.maps.len();
-        let mut tensors = unwoven(&self.spec, &held)?;
+        let mut tensors = with_gathered(&self.spec, &held)?;
         let is_held = |tensor: &&mut Tensor| self.spec.tensor(&tensor.name).is_none_or(&held);
         let end = place(tensors.iter_mut().filter(is_held), own_file);
         let mut read = Ok(());
@@ -87,12 +87,12 @@ impl Weights {
         read.and_then(|()| source.spec.set_tensors(tensors)).and(Ok(source))
     }
 
-    /// A tensor's bytes, or by its name in a GGUF those of a woven weight.
+    /// A tensor's bytes, or by its name in a GGUF those of a interleaved weight.
     fn read(&self, name: &str, out: &mut [u8]) -> Result<()> {
         if let Some(tensor) = self.spec.tensor(name) {
             return self.maps[tensor.file].read(tensor.offset, out);
         }
-        let model = self.spec.description().expect("only a described model has woven weights");
+        let model = self.spec.description().expect("only a described model has interleaved weights");
         let weight = model.weights.iter().find(|weight| weight.name == name).expect("the name is a weight's");
         let mut experts = out.chunks_mut(out.len() / weight.experts().unwrap_or(1)).enumerate();
         experts.try_for_each(|(expert, out)| self.stored(weight, expert)?.read_into(out).map(drop))
@@ -110,12 +110,12 @@ impl Weights {
         Ok(Self { spec: self.spec.predictor()?, maps: self.maps.clone() })
     }
 
-    /// A weight, or one expert of a stack. One that is woven has yet to be [`Stored::gathered`].
+    /// A weight, or one expert of a stack. One that is interleaved has yet to be [`Stored::gathered`].
     #[doc(hidden)]
     pub fn stored(&self, weight: &Weight, expert: usize) -> Result<Stored> {
         let spec = &self.spec;
-        if let Some(weave) = spec.weave(weight) {
-            return weave.stored(&spec.origin, &self.maps, expert);
+        if let Some(tensors) = spec.interleaved_tensors(weight) {
+            return tensors.stored(&spec.origin, &self.maps, expert);
         }
         let absent = || Error::invalid(&spec.origin, format!("tensor `{}` is missing", spec.name_of(weight, expert)));
         let share = spec.share(weight, expert).ok_or_else(absent)?;
@@ -197,17 +197,19 @@ impl Weights {
     }
 }
 
-fn weaves<'a>(spec: &'a Spec, model: &'a Description) -> impl Iterator<Item = Weave<'a>> {
-    model.weights.iter().filter_map(|weight| spec.weave(weight))
+fn all_interleaved<'a>(spec: &'a Spec, model: &'a Description) -> impl Iterator<Item = InterleavedTensors<'a>> {
+    model.weights.iter().filter_map(|weight| spec.interleaved_tensors(weight))
 }
 
-/// The model's tensors, with those that are woven and `chosen` replaced by what they are gathered into.
-fn unwoven(spec: &Spec, chosen: impl Fn(&Tensor) -> bool) -> Result<Vec<Tensor>> {
+/// The model's tensors, with those that are interleaved and `chosen` replaced by what they are gathered into.
+fn with_gathered(spec: &Spec, chosen: impl Fn(&Tensor) -> bool) -> Result<Vec<Tensor>> {
     let model = spec.description();
-    let weaves = Vec::from_iter(model.iter().flat_map(|model| weaves(spec, model)).filter(|it| chosen(it.values)));
-    let replaced: HashSet<&str> = weaves.iter().flat_map(Weave::tensors).map(|tensor| &*tensor.name).collect();
+    let all_interleaved =
+        Vec::from_iter(model.iter().flat_map(|model| all_interleaved(spec, model)).filter(|it| chosen(it.values)));
+    let replaced: HashSet<&str> =
+        all_interleaved.iter().flat_map(InterleavedTensors::tensors).map(|tensor| &*tensor.name).collect();
     let others = spec.tensors.iter().filter(|tensor| !replaced.contains(&*tensor.name)).cloned().map(Ok);
-    others.chain(weaves.iter().map(|weave| weave.gathered(&spec.origin))).collect()
+    others.chain(all_interleaved.iter().map(|tensors| tensors.gathered(&spec.origin))).collect()
 }
 
 /// Puts tensors one after another in a file, and returns its length.

@@ -172,7 +172,8 @@ pub fn is_same_file(one: &Path, other: &Path) -> bool {
 pub fn files_under(folder: &Path, depth: usize) -> Vec<String> {
     let mut files = Vec::new();
     for entry in folder.read_dir().into_iter().flatten().flatten() {
-        let (path, name) = (entry.path(), entry.file_name().to_string_lossy().into_owned());
+        let path = entry.path();
+        let name = entry.file_name().to_string_lossy().into_owned();
         if path.is_file() {
             files.push(name);
         } else if depth < 6 {

@@ -29,7 +29,8 @@ pub struct Listing {
 
 impl Repository<'_> {
     pub fn list(&self, client: &Client, patience: Patience) -> Result<Listing> {
-        let (endpoint, revision) = (&self.settings.endpoint, self.revision.replace('/', "%2F"));
+        let endpoint = &self.settings.endpoint;
+        let revision = self.revision.replace('/', "%2F");
         let url = format!("{endpoint}/api/models/{}/revision/{revision}", self.name);
         let body = client.body(&url, patience).map_err(|error| match error {
             Error::Missing { cause, .. } => {

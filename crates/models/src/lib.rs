@@ -35,4 +35,4 @@ pub use shape::{
     Streams,
 };
 pub use state::{Memory, Recurrent, State};
-pub use weight::{Change, Merged, Weight, Woven};
+pub use weight::{Change, Interleaving, Merged, Weight};

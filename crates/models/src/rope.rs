@@ -67,11 +67,13 @@ impl Rope {
                     // The pair that makes this many turns over the original window.
                     let pair_of =
                         |turns: f64| head_dim as f64 / 2.0 * (original_tokens as f64 / (turns * TAU)).log(self.theta);
-                    let (mut low, mut high) = (pair_of(beta_fast), pair_of(beta_slow));
+                    let mut low = pair_of(beta_fast);
+                    let mut high = pair_of(beta_slow);
                     if truncate {
                         (low, high) = (low.floor(), high.ceil());
                     }
-                    let (low, high) = (low.max(0.0), high.min(head_dim as f64 - 1.0));
+                    let low = low.max(0.0);
+                    let high = high.min(head_dim as f64 - 1.0);
                     let width = if high == low { 0.001 } else { high - low };
                     stretched(factor, ((pair as f64 - low) / width).clamp(0.0, 1.0))
                 }

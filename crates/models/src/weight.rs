@@ -16,7 +16,7 @@ pub struct Weight {
     pub from_checkpoint: Change,
     /// Where a file may keep it instead of under its own name.
     pub merged: Option<Merged>,
-    pub woven: Option<Woven>,
+    pub interleaving: Option<Interleaving>,
 }
 
 /// What is done to each value of a vector.
@@ -44,7 +44,7 @@ pub struct Merged {
 /// are two tensors of bytes, whose names end in `_blocks` and `_scales`: `[experts, outputs, blocks, 16]` and
 /// `[experts, outputs, blocks]`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Woven {
+pub struct Interleaving {
     pub name: String,
     pub place: u64,
     pub count: u64,
@@ -63,7 +63,16 @@ impl Change {
 impl Weight {
     pub fn new(name: String, in_checkpoint: String, shape: Vec<u64>) -> Self {
         let (role, layer) = classify(&name);
-        Self { name, in_checkpoint, shape, role, layer, from_checkpoint: Change::Same, merged: None, woven: None }
+        Self {
+            name,
+            in_checkpoint,
+            shape,
+            role,
+            layer,
+            from_checkpoint: Change::Same,
+            merged: None,
+            interleaving: None,
+        }
     }
 
     pub fn values(&self) -> u64 {

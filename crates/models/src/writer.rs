@@ -13,7 +13,7 @@ use crate::program::{
 use crate::rope::RopeScaling;
 use crate::shape::{Activation, DeltaHeads, Heads, IndexHeads, Layer, Mixer, Shape};
 use crate::state::{Memory, State};
-use crate::weight::{Change, Merged, Weight, Woven};
+use crate::weight::{Change, Interleaving, Merged, Weight};
 
 /// Its methods take `&self`, so that calls nest as the formulas do.
 pub struct Writer<'a> {
@@ -70,9 +70,9 @@ impl Writer<'_> {
     }
 
     /// Says that a checkpoint has a weight as the `place`th of `count` in the layer's tensor `name`.
-    pub fn weave(&self, id: WeightId, name: &'static str, place: u64, count: u64) -> WeightId {
+    pub fn interleave(&self, id: WeightId, name: &'static str, place: u64, count: u64) -> WeightId {
         let name = Name("", name).in_checkpoint(self.layer);
-        self.page.borrow_mut().weights[id.0].woven = Some(Woven { name, place, count });
+        self.page.borrow_mut().weights[id.0].interleaving = Some(Interleaving { name, place, count });
         id
     }
 

@@ -15,12 +15,12 @@ pub enum Full {
     ForGood(usize),
 }
 
-pub struct Pool {
+pub struct Buffers {
     free: Arc<Semaphore>,
     bytes: usize,
 }
 
-impl Pool {
+impl Buffers {
     pub fn new(bytes: usize) -> Self {
         let bytes = bytes.min(Semaphore::MAX_PERMITS);
         Self { free: Arc::new(Semaphore::new(bytes)), bytes }
@@ -46,7 +46,7 @@ impl Pool {
     }
 }
 
-/// Bytes of the pool, given back when this is dropped.
+/// Bytes of the buffers, given back when this is dropped.
 pub struct Lease {
     permit: OwnedSemaphorePermit,
     pool_bytes: usize,
@@ -74,7 +74,8 @@ pub struct Buffer {
 
 impl Buffer {
     pub fn extend(&mut self, more: &[u8]) -> Result<(), Full> {
-        let (length, capacity) = (self.bytes.len(), self.bytes.capacity());
+        let length = self.bytes.len();
+        let capacity = self.bytes.capacity();
         if length + more.len() > capacity {
             let wanted = (length + more.len()).max(capacity + capacity / 4);
             self.lease.grow(wanted - capacity)?;

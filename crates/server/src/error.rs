@@ -1,4 +1,4 @@
-//! What keeps the server from starting. A request's own faults are in `api::refusal`.
+//! What keeps the server from starting. A request's own faults are in `refusal.rs`.
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

@@ -13,8 +13,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use crate::api::{Record, Refusal};
-use crate::{Error, Result, page};
+use crate::error::{Error, Result};
+use crate::page;
+use crate::refusal::Refusal;
+use crate::response::record::Record;
 
 const ANY: &str = "*";
 

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
-use tare_engine::Request;
+use serde::Serialize;
+use tare_engine::{GrammarError, Logprobs, Request};
 use tare_text::{Piece, Prompt, ToolTypes};
 use tokio::sync::mpsc;
 
@@ -20,6 +20,13 @@ pub struct Job {
     pub submitted: Instant,
 }
 
+/// Whether a reply answers a conversation or continues a text.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Endpoint {
+    Chat,
+    Text,
+}
+
 pub struct Input {
     pub prompt: Prompt,
     /// The part that the conversation's next prompt will start with. Templates drop the think block that ends this one.
@@ -28,13 +35,10 @@ pub struct Input {
     pub forks: Vec<usize>,
 }
 
-/// What a request asks for beyond the engine's sampling.
+/// What a request asks for beyond what the engine's [`Request`] holds.
 #[derive(Default)]
 pub struct Rules {
     pub purpose: Purpose,
-    pub bias: Vec<(u32, f32)>,
-    /// The end tokens are not drawn before the reply has this many.
-    pub min_tokens: usize,
     /// Tokens that end the reply, beside the model's own.
     pub stop_tokens: Vec<u32>,
     pub keeps_stop_string: bool,
@@ -45,16 +49,10 @@ pub struct Rules {
     /// Without it, a chat shows them and a completion does not.
     pub shows_special_tokens: Option<bool>,
     pub hides_reasoning: bool,
-    /// Takes the place of the sampler's own penalties.
-    pub recent_penalties: Option<RecentPenalties>,
-    /// Report each token's log probability, with this many of the likeliest.
-    pub top_logprobs: Option<usize>,
-    /// Report them for the prompt's tokens too.
+    /// Report log probabilities for the prompt's tokens too.
     pub scores_prompt: bool,
     /// Report how far the prompt has been read, before the first token.
     pub reports_reading: bool,
-    /// In llguidance's dialect of Lark.
-    pub grammar: Option<String>,
     pub calls: Calls,
     pub tools: Arc<ToolTypes>,
     /// The grammar leaves the text free, and only holds the calls in it.
@@ -77,14 +75,6 @@ pub enum Purpose {
     Relevance,
 }
 
-/// llama.cpp's penalties, which count the last `tokens` of prompt and reply together.
-pub struct RecentPenalties {
-    pub tokens: usize,
-    pub repetition: f32,
-    pub presence: f32,
-    pub frequency: f32,
-}
-
 /// The tool calls to look for in the content.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Calls {
@@ -103,9 +93,9 @@ pub struct Progress {
     pub reading: Option<Reading>,
     pub reasoning: String,
     pub pieces: Vec<Piece>,
-    pub scored: Option<Scored>,
+    pub scored: Option<Logprobs>,
     /// With the first token, where the prompt is scored: each of its tokens but the first.
-    pub echoed: Vec<Scored>,
+    pub echoed: Vec<Logprobs>,
     pub values: Vec<f32>,
     pub ending: Option<Ending>,
 }
@@ -117,12 +107,6 @@ pub struct Reading {
     pub cache: usize,
     /// Those from the cache among them.
     pub processed: usize,
-}
-
-/// Tokens with their log probabilities.
-pub struct Scored {
-    pub drawn: (u32, f32),
-    pub likeliest: Box<[(u32, f32)]>,
 }
 
 #[derive(Clone, Copy)]
@@ -143,19 +127,17 @@ impl Ending {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+#[derive(Clone, Debug)]
 pub enum Failure {
-    #[error("{0}")]
     Engine(String),
-    #[error("the schema cannot be enforced: {0}")]
-    Grammar(String),
-    /// The grammar went past a limit of memory or time.
-    #[error("the schema cannot be enforced: {0}")]
-    Costly(String),
+    Grammar(GrammarError),
 }
 
 impl From<tare_engine::Error> for Failure {
     fn from(cause: tare_engine::Error) -> Self {
-        Self::Engine(cause.to_string())
+        match cause {
+            tare_engine::Error::Grammar(error) => Self::Grammar(error),
+            other => Self::Engine(other.to_string()),
+        }
     }
 }

@@ -31,19 +31,5 @@ pub const STOPS: usize = 64;
 pub const STOP_BYTES: usize = 256;
 pub const TOP_LOGPROBS: usize = 20;
 pub const TOOLS: usize = 4096;
-
-/// Levels of objects and arrays in a schema's JSON.
-pub const SCHEMA_DEPTH: usize = 32;
-/// The depths of everything that a schema's `$ref`s point to, added up.
-pub const REFERENCED_LEVELS: usize = 1024;
-/// One schema that is enforced, an answer's or a tool's.
-pub const SCHEMA_BYTES: usize = 128 << 10;
-/// In such a schema. Compiling takes time that grows with their square.
-pub const PROPERTIES: usize = 1000;
 /// The grammar of all of a request's tools.
 pub const ALL_CALLS_BYTES: usize = 1 << 20;
-/// The most that compiling one request's grammar may hold at any moment, and the time that it may take.
-pub const COMPILE_BYTES: usize = 32_000_000;
-pub const COMPILE_TIME: Duration = Duration::from_secs(2);
-/// What a compiled grammar may keep while its reply is written. It grows as the reply reaches new parts of it.
-pub const GRAMMAR_BYTES: usize = 12_000_000;

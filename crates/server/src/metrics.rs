@@ -1,7 +1,5 @@
 //! The figures that Prometheus scrapes.
 
-use std::sync::Arc;
-
 use axum::http::StatusCode;
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::Counter;
@@ -9,8 +7,6 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
-
-use crate::model::Model;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -34,11 +30,11 @@ pub struct ModelMetrics {
     pub failed: Counter,
     pub recomputed: Counter,
     pub first_token: Histogram,
-    slots: Gauge,
-    running: Gauge,
-    waiting: Gauge,
-    used_bytes: Gauge,
-    allocated_bytes: Gauge,
+    pub slots: Gauge,
+    pub running: Gauge,
+    pub waiting: Gauge,
+    pub used_bytes: Gauge,
+    pub allocated_bytes: Gauge,
 }
 
 fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
@@ -108,17 +104,9 @@ impl Metrics {
         self.responses.get_or_create(&[("status", status.as_u16())]).inc();
     }
 
-    pub fn render(&self, models: &[Arc<Model>], buffer_bytes: usize) -> Result<String, std::fmt::Error> {
+    pub fn render(&self, buffer_bytes: usize) -> Result<String, std::fmt::Error> {
         self.resident_bytes.set(tare_engine::rss_bytes().unwrap_or(0) as i64);
         self.buffer_bytes.set(buffer_bytes as i64);
-        for model in models {
-            let (metrics, ledger) = (&model.metrics, model.ledger());
-            metrics.slots.set(ledger.slots.len() as i64);
-            metrics.running.set(ledger.sum(|slot| slot.busy.into()) as i64);
-            metrics.waiting.set(ledger.waiting as i64);
-            metrics.used_bytes.set(ledger.used_bytes() as i64);
-            metrics.allocated_bytes.set(ledger.allocated_bytes() as i64);
-        }
         let mut text = String::new();
         encode(&mut text, &self.registry).map(|()| text)
     }

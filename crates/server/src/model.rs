@@ -3,15 +3,13 @@
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use serde::Serialize;
-use tare_engine::{Engine, ExpertReads, PoolLedger, Sequence};
+use tare_engine::{Engine, ExpertReads, GrammarError, Grammars, PoolLedger, Sequence};
 use tare_text::Tokenizer;
 use tokio::sync::Semaphore;
 
-use crate::grammar::Grammars;
-use crate::job::Failure;
 use crate::metrics::ModelMetrics;
 
-pub struct Model {
+pub struct ServedModel {
     pub id: String,
     /// The name that it was loaded by, which requests may use too.
     pub source: String,
@@ -28,7 +26,7 @@ pub struct Model {
     pub places: Arc<Semaphore>,
     pub metrics: ModelMetrics,
     /// Built for the first request that needs them.
-    pub grammars: OnceLock<Result<Grammars, Failure>>,
+    pub grammars: OnceLock<Result<Grammars, GrammarError>>,
     pub ledger: Mutex<Ledger>,
 }
 
@@ -123,13 +121,13 @@ impl Ledger {
     }
 
     pub fn allocated_bytes(&self) -> u64 {
-        let PoolLedger { page_bytes, held_pages, idle_pages, free_pages, opening_bytes, .. } = self.pool;
+        let PoolLedger { page_bytes, held_pages, idle_pages, free_pages, header_bytes, .. } = self.pool;
         let own = self.sum(|slot| slot.allocated_bytes - slot.pages as u64 * page_bytes);
-        own + (held_pages + idle_pages + free_pages) as u64 * page_bytes + opening_bytes
+        own + (held_pages + idle_pages + free_pages) as u64 * page_bytes + header_bytes
     }
 }
 
-impl Model {
+impl ServedModel {
     pub fn embeds(&self) -> bool {
         !self.generates && self.judge.is_none()
     }
@@ -145,12 +143,22 @@ impl Model {
         only_token(&self.tokenizer, text)
     }
 
-    pub fn grammars(&self) -> Result<&Grammars, Failure> {
-        self.grammars.get_or_init(|| Grammars::new(&self.tokenizer, self.vocab)).as_ref().map_err(Failure::clone)
+    pub fn grammars(&self) -> Result<&Grammars, GrammarError> {
+        self.grammars.get_or_init(|| Grammars::new(&self.tokenizer, self.vocab)).as_ref().map_err(GrammarError::clone)
     }
 
     pub fn ledger(&self) -> Ledger {
         self.ledger.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Brings the gauges up to date, before they are scraped.
+    pub fn set_gauges(&self) {
+        let ledger = self.ledger();
+        self.metrics.slots.set(ledger.slots.len() as i64);
+        self.metrics.running.set(ledger.sum(|slot| slot.busy.into()) as i64);
+        self.metrics.waiting.set(ledger.waiting as i64);
+        self.metrics.used_bytes.set(ledger.used_bytes() as i64);
+        self.metrics.allocated_bytes.set(ledger.allocated_bytes() as i64);
     }
 
     pub fn publish(&self, ledger: Ledger) {

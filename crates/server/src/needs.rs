@@ -1,9 +1,9 @@
 //! The memory that the server takes beside its models: the buffers that requests pass through.
 
-use tare_confine::{helper_bytes, render_bytes};
+use tare_confine::{TryGrammar, helper_bytes, render_bytes};
 use tare_engine::Plan;
+use tare_plan::{GRAMMAR_BYTES, GRAMMAR_COMPILE_BYTES, grammars_bytes};
 
-use crate::grammar::TryGrammar;
 use crate::limits;
 
 const CONNECTION_BYTES: u64 = 2 * limits::HEAD_BYTES as u64 + (8 << 10);
@@ -13,8 +13,6 @@ const UNSENT_BYTES: u64 = 512 * limits::UNSENT_TOKENS as u64;
 const READING_BYTES: u64 = 8_000_000;
 const READING_BYTES_PER_BODY_BYTE: u64 = 11;
 const READING_BYTES_PER_VALUE: u64 = 500;
-/// The tries that grammars are matched against, at the peak of building them.
-const TRIE_BYTES_PER_TOKEN: u64 = 320;
 /// A slot's row of logits, and its sampler's candidates.
 const SLOT_BYTES_PER_TOKEN: u64 = 4 + 16;
 /// A running reply's tokens, text, penalties and parser rows.
@@ -58,7 +56,7 @@ impl Intake {
         let mut connections = CONNECTION_BYTES * limits::CONNECTIONS as u64;
         let mut buffer_bytes = (16 << 20).max(4 * body_bytes);
         // One grammar at a time may be past its slot's share: while it is compiled, or in the step that ends it.
-        let mut sampling = (limits::COMPILE_BYTES - limits::GRAMMAR_BYTES) as u64;
+        let mut sampling = (GRAMMAR_COMPILE_BYTES - GRAMMAR_BYTES) as u64;
         for plan in plans {
             let places = self.places(plan);
             connections += UNSENT_BYTES * places as u64;
@@ -69,7 +67,7 @@ impl Intake {
             + READING_BYTES_PER_BODY_BYTE * body_bytes as u64
             + READING_BYTES_PER_VALUE * json_values as u64;
         // A schema takes a larger stack than a template.
-        let helper = helper_bytes::<TryGrammar>(render_bytes.max(limits::COMPILE_BYTES) + body_bytes);
+        let helper = helper_bytes::<TryGrammar>(render_bytes.max(GRAMMAR_COMPILE_BYTES) + body_bytes);
         let parts = [
             ("connections", connections),
             ("request_buffers", buffer_bytes as u64),
@@ -95,6 +93,6 @@ impl Needs {
 fn sampling_bytes(plan: &Plan) -> u64 {
     let vocab = plan.spec().vocab() as u64;
     let reply = REPLY_BYTES_PER_TOKEN * plan.settings.context_tokens as u64;
-    let slot = limits::GRAMMAR_BYTES as u64 + SLOT_BYTES_PER_TOKEN * vocab + reply;
-    TRIE_BYTES_PER_TOKEN * vocab + slot.saturating_mul(plan.settings.slots as u64)
+    let slot = SLOT_BYTES_PER_TOKEN * vocab + reply;
+    grammars_bytes(plan.spec().vocab(), plan.settings.slots) + slot.saturating_mul(plan.settings.slots as u64)
 }

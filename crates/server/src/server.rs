@@ -3,30 +3,31 @@
 use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 use std::{io, thread};
 
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
-use tare_confine::{Helper, Task};
+use tare_confine::{Helper, Task, TryGrammar};
 use tare_engine::{Budget, Engine};
 use tare_text::Tokenizer;
 use tokio::runtime::{self, Runtime};
 use tokio::sync::{Notify, Semaphore, watch};
 use tokio_io_timeout::TimeoutStream;
 
-use crate::api::{self, App};
-use crate::buffers::Pool;
+use crate::app::App;
+use crate::app::unix_seconds;
+use crate::buffers::Buffers;
 use crate::error::{Error, Result};
-use crate::grammar::TryGrammar;
 use crate::guard::{Access, Guard};
 use crate::journal::{Journal, Writer};
 use crate::limits;
 use crate::metrics::Metrics;
-use crate::model::{Judge, Model};
+use crate::model::{Judge, ServedModel};
 use crate::needs::Intake;
+use crate::routes;
 use crate::scheduler::{Lane, Scheduler};
 
 /// Schemas are walked recursively. This is well over the stack on which each has been tried.
@@ -92,7 +93,7 @@ impl Server {
             if generates && let Ok(Err(fault)) = tokenizer.template().map(|template| helper.check_template(template)) {
                 (config.log)(&format!("warning: {id} can serve only /v1/completions, since {fault}"));
             }
-            let model = Arc::new(Model {
+            let model = Arc::new(ServedModel {
                 id,
                 source,
                 name: engine.plan().spec().name.clone(),
@@ -117,7 +118,7 @@ impl Server {
             budget,
             needs,
             queue: config.intake.queue,
-            pool: Pool::new(needs.buffer_bytes),
+            buffers: Buffers::new(needs.buffer_bytes),
             metrics,
             jobs,
             started: unix_seconds(),
@@ -166,7 +167,7 @@ impl Front {
         let Self { listener, mut signals, app, guard, drain_time } = self;
         tokio::spawn(tidy(app.clone()));
         let connections = GracefulShutdown::new();
-        let mut accepting = Box::pin(accept(listener, api::router(app.clone(), guard), &connections));
+        let mut accepting = Box::pin(accept(listener, routes::router(app.clone(), guard), &connections));
         tokio::select! {
             () = &mut accepting => {}
             () = signals.next() => {}
@@ -247,8 +248,4 @@ impl Signals {
             _ = self.1.recv() => {}
         }
     }
-}
-
-pub(crate) fn unix_seconds() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
 }

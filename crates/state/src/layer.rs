@@ -28,7 +28,7 @@ struct Ring {
 }
 
 /// Where some tokens are to go in a layer.
-pub struct Room {
+pub struct Destination {
     /// How many fit before any of them has to attend.
     pub tokens: usize,
     /// The first one's, counting the tokens that a tiered type has retired.
@@ -46,7 +46,7 @@ impl Layer {
     ) -> Result<Self> {
         let ring = settings.ring_tokens(heads.window).map(|tokens| Ring { tokens, end: 0 });
         let capacity_tokens = ring.map_or(settings.context_tokens, |ring| ring.tokens);
-        let extent = Extent { capacity_tokens, row_tokens: 1, pool: pool.filter(|_| ring.is_none()) };
+        let extent = Extent { capacity_tokens, row_tokens: 1, pool: if ring.is_none() { pool } else { None } };
         let [key_type, value_type] = settings.types_within(heads.window);
         let keys = Store::new(key_type, Side::Key, heads.kv, heads.key_dim, extent, device)?;
         let values = Store::new(value_type, Side::Value, heads.kv, heads.value_dim, extent, device)?;
@@ -82,11 +82,11 @@ impl Layer {
     }
 
     /// Makes room for up to `offered` tokens from `position` on. It touches no tensor: the caller does the shift.
-    pub fn reserve(&mut self, position: usize, offered: usize) -> Room {
+    pub fn reserve(&mut self, position: usize, offered: usize) -> Destination {
         let shift = self.keys.count_shift(position).or(self.values.count_shift(position));
         let in_windows = self.keys.room_in_window(position).min(self.values.room_in_window(position));
         let tokens = offered.min(in_windows).min(self.room_in_ring(position));
-        Room { tokens, row: self.take_rows(position, tokens), shift }
+        Destination { tokens, row: self.take_rows(position, tokens), shift }
     }
 
     /// Whether it still holds all that a token at `position` sees.
@@ -99,9 +99,9 @@ impl Layer {
         self.ring.map_or(usize::MAX, |ring| ring.tokens.saturating_sub(position).max(1))
     }
 
-    pub(crate) fn room_for_trial(&self, position: usize) -> usize {
+    pub(crate) fn room_to_verify(&self, position: usize) -> usize {
         let in_ring = self.ring.map_or(usize::MAX, |ring| ring.tokens.saturating_sub(position));
-        in_ring.min(self.keys.room_for_trial(position)).min(self.values.room_for_trial(position))
+        in_ring.min(self.keys.room_to_verify(position)).min(self.values.room_to_verify(position))
     }
 
     /// Gives `count` tokens from `position` on their rows, and returns the first.

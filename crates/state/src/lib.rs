@@ -4,6 +4,7 @@
 //! [`Sequence`], [`LayerKind`], [`LayerLedger`] and [`PoolLedger`] are part of the library, through `tare-engine`. The rest is
 //! internal to tare.
 
+mod copies;
 mod demand;
 mod disk;
 pub mod host;
@@ -26,7 +27,7 @@ pub use demand::{CutCost, Fork, Outline};
 pub use disk::{Disk, Trail};
 pub use index_keys::{IndexKeys, IndexReader};
 pub use kind::LayerKind;
-pub use layer::{Layer, Room};
+pub use layer::{Destination, Layer};
 pub use ledger::LayerLedger;
 pub use pool::{Pool, PoolLedger, Prefix};
 pub use read::LayerReader;

@@ -71,8 +71,8 @@ impl Sequence {
         })
     }
 
-    /// Its *opening*: what a tiered type needs beside its full pages.
-    pub(crate) fn opening_parts(&self) -> Vec<Part<'_>> {
+    /// Its *prefix header*: what a tiered type needs beside its full pages.
+    pub(crate) fn header_parts(&self) -> Vec<Part<'_>> {
         let all = self.growing().filter_map(|store| store.tiers.as_ref()).flat_map(|tiers| {
             let first = Part::rows(&tiers.window, 0..FIRST_TOKENS.min(self.capacity()));
             [first, Part::whole(&tiers.balance)]
@@ -80,7 +80,7 @@ impl Sequence {
         all.filter(|part| part.bytes() > 0).collect()
     }
 
-    /// For one whose full pages, opening and fixed state have just been made those of `tokens`.
+    /// For one whose full pages, prefix header and fixed state have just been made those of `tokens`.
     pub(crate) fn assume(&mut self, tokens: &[u32]) {
         self.replace_tokens(tokens);
         for tiers in self.stores_mut().filter_map(|store| store.tiers.as_mut()) {
@@ -112,8 +112,4 @@ impl Sequence {
             _ => Ok(()),
         }
     }
-}
-
-pub(crate) fn state_parts(fixed: &[Tensor]) -> Vec<Part<'_>> {
-    fixed.iter().map(Part::whole).collect()
 }

@@ -42,6 +42,15 @@ impl<'a> Part<'a> {
         self.tensor.narrow(self.axis, self.range.start, self.range.len())?.force_contiguous()
     }
 
+    /// `copy` has the part's shape, and other storage on the same device.
+    pub fn copy_to(&self, copy: &Tensor) -> Result<()> {
+        if self.shape() == self.tensor.dims() {
+            copy.slice_set(self.tensor, 0, 0)
+        } else {
+            copy.slice_set(&self.copied()?, 0, 0)
+        }
+    }
+
     /// `values` has the part's shape, and other storage.
     pub fn set(&self, values: &Tensor) -> Result<()> {
         self.tensor.slice_set(&values.to_device(self.tensor.device())?, self.axis, self.range.start)
@@ -57,4 +66,8 @@ impl<'a> Part<'a> {
         writer(host::write(&values).slice())?;
         self.set(&values)
     }
+}
+
+pub(crate) fn state_parts(fixed: &[Tensor]) -> Vec<Part<'_>> {
+    fixed.iter().map(Part::whole).collect()
 }

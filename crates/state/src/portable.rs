@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use candle_core::{D, DType, Device, Result, Tensor};
 use tare_cpu::Isa;
-use tare_cpu::team::{Team, Workers};
+use tare_cpu::thread_pool::{ThreadPool, Workers};
 use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, Pairs, flip};
 use tare_quant::{RowFormat, hadamard};
 
@@ -62,7 +62,8 @@ fn send(tensor: &Tensor, first: usize, part: &Tensor) -> Result<()> {
 /// Stored rows in main memory as `(1, heads, tokens, head_dim)`.
 fn decoded(rows: &Tensor, format: RowFormat, head_dim: usize) -> Result<Tensor> {
     let (_, heads, tokens, row_bytes) = rows.dims4()?;
-    let (bytes, mut values) = (rows.flatten_all()?.to_vec1::<u8>()?, vec![0.0; heads * tokens * head_dim]);
+    let bytes = rows.flatten_all()?.to_vec1::<u8>()?;
+    let mut values = vec![0.0; heads * tokens * head_dim];
     for (row, values) in bytes.chunks_exact(row_bytes).zip(values.chunks_exact_mut(head_dim)) {
         format.decode(row, values);
     }
@@ -81,13 +82,14 @@ impl Store {
             // The CPU's code moves the block, in a copy that has no other.
             let block = self.moving_block(shift);
             let whole = |tensor: &Tensor| fetched(tensor, 0, tensor.dim(2)?);
-            let (window, balance) = (whole(&tiers.window)?, whole(&tiers.balance)?);
+            let window = whole(&tiers.window)?;
+            let balance = whole(&tiers.balance)?;
             let rows = fetched(&self.rows, block * BLOCK_TOKENS, BLOCK_TOKENS)?;
             let copied = Tiers { window, means: fetched(&tiers.means, block, 1)?, balance, blocks: 1 };
             let copy = Self { rows, tiers: Some(copied), pages: None, ..*self };
 
             let scratch = &mut vec![0.0; tare_cpu::attention::scratch_words(1, self.head_dim)];
-            let workers = &mut Workers { isa: Isa::best(), team: &mut Team::new(1), scratch };
+            let workers = &mut Workers { isa: Isa::best(), thread_pool: &mut ThreadPool::new(1), scratch };
             copy.shift_block(workers, shift, 0, position, pairs);
 
             let copied = copy.tiers.expect("made above");
@@ -102,7 +104,8 @@ impl Store {
     fn put(&self, row: usize, fresh: &Tensor) -> Result<()> {
         let tensor = self.tiers.as_ref().map_or(&self.rows, |tiers| &tiers.window);
         let rows = if tensor.dtype() == DType::U8 {
-            let (values, row_bytes) = (rotated(fresh)?, tensor.dim(3)?);
+            let values = rotated(fresh)?;
+            let row_bytes = tensor.dim(3)?;
             let mut bytes = vec![0; values.len() / self.head_dim * row_bytes];
             for (values, row) in values.chunks_exact(self.head_dim).zip(bytes.chunks_exact_mut(row_bytes)) {
                 self.kind.row_format().encode(values, row);
@@ -125,7 +128,8 @@ impl Store {
         else {
             return Ok(());
         };
-        let (mut powers, skipped) = (tiers.balance.narrow(2, 0, 1)?, usize::from(position == 0));
+        let mut powers = tiers.balance.narrow(2, 0, 1)?;
+        let skipped = usize::from(position == 0);
         if position == 0 {
             powers = powers.zeros_like()?;
         }
@@ -138,7 +142,9 @@ impl Store {
 
     /// One of [`Layer::runs`] in f32, `(1, heads, tokens, head_dim)`, with every transform undone.
     pub fn held(&self, positions: Range<usize>) -> Result<Tensor> {
-        let (format, head_dim, count) = (self.kind.row_format(), self.head_dim, positions.len());
+        let format = self.kind.row_format();
+        let head_dim = self.head_dim;
+        let count = positions.len();
         let floats = |tensor: &Tensor, first| tensor.narrow(2, first, count)?.to_dtype(DType::F32)?.contiguous();
         let runs = |first: usize| self.paging().runs(first..first + count);
         let rows = |first| decoded(&gathered(&self.rows, runs(first))?.to_device(&Device::Cpu)?, format, head_dim);
@@ -160,7 +166,8 @@ impl Store {
         let means = decoded(&means.to_device(&Device::Cpu)?, MEAN, head_dim)?;
         let blocks = rows(first)?.reshape((1, self.heads, (), BLOCK_TOKENS, head_dim))?;
         let mut held = rotated(&blocks.broadcast_add(&means.unsqueeze(3)?)?)?;
-        for (index, head) in held.chunks_exact_mut(head_dim).enumerate().filter(|_| self.kind.is_shaped()) {
+        let shaped = if self.kind.is_shaped() { &mut held[..] } else { &mut [] };
+        for (index, head) in shaped.chunks_exact_mut(head_dim).enumerate() {
             flip(first + index % count, head, 1);
         }
         let held = placed(held)?;

@@ -54,14 +54,16 @@ impl StoreReader<'_> {
             &all[head * (all.len() / heads)..][..all.len() / heads]
         }
         let Store { kind, heads, head_dim, .. } = *self.store;
-        let (format, bytes) = (kind.row_format(), share(self.rows.slice(), head, heads));
+        let format = kind.row_format();
+        let bytes = share(self.rows.slice(), head, heads);
         let paging = self.store.paging();
         match &self.tiers {
             None => {
                 Rows { rotated: kind.is_quantized(), paging: paging.from_row(position), ..Rows::plain(format, bytes) }
             }
             Some([_, means, balance]) if retired => {
-                let (means, balance) = (share(means.slice(), head, heads), share(balance.slice(), head, heads));
+                let means = share(means.slice(), head, heads);
+                let balance = share(balance.slice(), head, heads);
                 let divisors = &balance[balance.len() / 2..];
                 Rows { format, bytes, paging, rotated: true, divisors, is_flipped: self.store.kind.is_shaped(), means }
             }

@@ -175,9 +175,9 @@ impl Sequence {
     /// The most tokens that a pass can store and then take back, leaving no trace. A tiered type must not round a block or
     /// learn from their queries, and a ring must not overwrite a row.
     #[doc(hidden)]
-    pub fn room_for_trial(&self) -> usize {
+    pub fn room_to_verify(&self) -> usize {
         let position = self.tokens.len();
-        self.layers.iter().map(|layer| layer.room_for_trial(position)).fold(self.capacity - position, usize::min)
+        self.layers.iter().map(|layer| layer.room_to_verify(position)).fold(self.capacity - position, usize::min)
     }
 
     /// Room for a copy of the recurrent state.
@@ -258,7 +258,9 @@ impl Sequence {
     /// For one whose fixed state has just been made that of so many tokens.
     pub(crate) fn restored_to(&mut self, position: usize) {
         let saves_rings = self.saves_rings;
-        self.layers.iter_mut().filter(|_| saves_rings).for_each(|layer| layer.restored_to(position));
+        if saves_rings {
+            self.layers.iter_mut().for_each(|layer| layer.restored_to(position));
+        }
     }
 
     /// After a rewind whose reading failed: takes back the tokens that were not reached, for the next feed to read.

@@ -147,7 +147,7 @@ impl Store {
     }
 
     /// The same, but none while the keys' balance is being learned or a block is to be recalled.
-    pub(crate) fn room_for_trial(&self, position: usize) -> usize {
+    pub(crate) fn room_to_verify(&self, position: usize) -> usize {
         let retired = self.retired_tokens();
         let is_settled = self.tiers.is_none() || retired > 0 && position >= tiers::FIRST_TOKENS + retired;
         if is_settled { self.room_in_window(position) } else { 0 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use tare_cpu::attention::{TieredHead, encode_row};
 use tare_cpu::elementwise::hadamard;
 use tare_cpu::parts::{Bands, Grid};
-use tare_cpu::team::Workers;
+use tare_cpu::thread_pool::Workers;
 use tare_quant::pages::Paging;
 use tare_quant::tiers::{BLOCK_TOKENS, MEAN, Pairs, Shift};
 use tare_quant::{BlockType, RowFormat};

@@ -27,7 +27,8 @@ pub(crate) fn check<'a>(
     stored: Stored,
 ) -> Result<(), String> {
     let needs_a_merge = |token: &&String| token.chars().nth(1).is_some() && !added.contains(token.as_str());
-    let (needed, listed) = (vocab.keys().filter(needs_a_merge).count(), merges.len());
+    let needed = vocab.keys().filter(needs_a_merge).count();
+    let listed = merges.len();
     if listed >= needed {
         return Ok(());
     }

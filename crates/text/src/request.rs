@@ -48,32 +48,80 @@ impl From<Chat> for ChatRequest {
 impl ChatRequest {
     /// Removes from a request's body the fields that it reads, and leaves the others.
     pub fn take_from(body: &mut Map<String, Value>) -> Result<Self, FieldError> {
+        let messages = take(body, "messages")?.ok_or_else(|| fault("messages", "is required"))?;
+        let tools = take(body, "tools")?.unwrap_or_default();
+        Self::take_beside(messages, tools, body)
+    }
+
+    /// The same for messages and tools that came in another form.
+    #[doc(hidden)]
+    pub fn take_beside(
+        messages: Vec<Map<String, Value>>,
+        tools: Vec<Value>,
+        body: &mut Map<String, Value>,
+    ) -> Result<Self, FieldError> {
         let mut variables: Map<_, _> = take(body, "chat_template_kwargs")?.unwrap_or_default();
         variables
             .retain(|key, value| !(value.is_null() && matches!(key.as_str(), "enable_thinking" | "reasoning_effort")));
         if variables.get("enable_thinking").is_some_and(|value| !value.is_boolean()) {
             return Err(fault("chat_template_kwargs.enable_thinking", "must be true or false"));
         }
-        let (thinks, effort) = thinking(body)?;
         let opens_reply = take::<bool>(body, "add_generation_prompt")?;
         let documents = take::<Vec<Value>>(body, "documents")?;
         let top_level = [
-            ("enable_thinking", thinks.map(Value::from)),
+            ("enable_thinking", take::<bool>(body, "enable_thinking")?.map(Value::from)),
             ("preserve_thinking", take::<bool>(body, "preserve_thinking")?.map(Value::from)),
             ("add_generation_prompt", opens_reply.map(Value::from)),
             ("documents", documents.map(Value::from)),
         ];
         for (key, value) in top_level {
-            value.map(|value| variables.entry(key).or_insert(value));
+            if let Some(value) = value {
+                variables.entry(key).or_insert(value);
+            }
         }
-        let messages = take(body, "messages")?.ok_or_else(|| fault("messages", "is required"))?;
-        let tools = take(body, "tools")?.unwrap_or_default();
-        let chat = Chat::new(messages, tools, variables).map_err(|cause| fault("messages", cause))?;
-        let continued = continued(take(body, "continue_final_message")?, &chat)?;
-        if continued.is_some() && opens_reply == Some(true) {
+        let mut request = Self::from(Chat::new(messages, tools, variables).map_err(|cause| fault("messages", cause))?);
+        for key in ["reasoning_effort", "reasoning", "think", "thinking"] {
+            let given = take::<Value>(body, key)?.unwrap_or_default();
+            let settings = if given.is_object() {
+                vec![&given["enabled"], &given["type"], &given["effort"]]
+            } else {
+                vec![&given]
+            };
+            settings.into_iter().try_for_each(|setting| request.think_unless_told(key, setting))?;
+        }
+        request.continued = continued(take(body, "continue_final_message")?, &request.chat)?.map(String::from);
+        if request.continued.is_some() && opens_reply == Some(true) {
             return Err(fault("continue_final_message", "cannot be true together with `add_generation_prompt`"));
         }
-        Ok(Self { chat, effort, continued: continued.map(String::from) })
+        Ok(request)
+    }
+
+    /// Takes whether to think, and how hard, from the field `key`, as far as no earlier field has said.
+    #[doc(hidden)]
+    pub fn think_unless_told(&mut self, key: &'static str, setting: &Value) -> Result<(), FieldError> {
+        let word = setting.as_str().map(|word| word.trim().to_ascii_lowercase());
+        let level = EFFORTS.iter().position(|level| Some(*level) == word.as_deref());
+        let thinks = match (setting, word.as_deref()) {
+            (Value::Bool(on), _) => *on,
+            (Value::Null, _) | (_, Some("" | "auto" | "default" | "adaptive")) => return Ok(()),
+            (_, Some("none" | "off" | "disabled")) => false,
+            (_, Some("on" | "enabled")) => true,
+            _ if level.is_some() => true,
+            _ => return Err(fault(key, format!("must be true, false, none or one of {}", EFFORTS.join(", ")))),
+        };
+        self.chat.variables.entry("enable_thinking").or_insert(thinks.into());
+        self.effort = self.effort.or(level);
+        Ok(())
+    }
+
+    /// Makes a last message of the assistant's the start of the reply.
+    #[doc(hidden)]
+    pub fn continue_assistant(&mut self) -> Result<(), FieldError> {
+        if self.chat.messages.last().is_some_and(|last| last["role"] == "assistant") {
+            let part = continued(Some(true.into()), &self.chat).map_err(|wrong| fault("messages", wrong.cause))?;
+            self.continued = part.map(String::from);
+        }
+        Ok(())
     }
 
     /// The bytes of its text and the count of its JSON values, which decide the memory that rendering it takes.
@@ -101,30 +149,6 @@ fn measure_entries(entries: &Map<String, Value>, size: &mut (usize, usize)) {
         size.0 += key.len();
         measure(value, size);
     }
-}
-
-/// Whether to think and how hard, from the first field that says.
-fn thinking(body: &mut Map<String, Value>) -> Result<(Option<bool>, Option<usize>), FieldError> {
-    let (mut thinks, mut effort) = (take(body, "enable_thinking")?, None);
-    for key in ["reasoning_effort", "reasoning", "think", "thinking"] {
-        let Some(given) = take::<Value>(body, key)? else { continue };
-        let settings =
-            if given.is_object() { vec![&given["enabled"], &given["type"], &given["effort"]] } else { vec![&given] };
-        for setting in settings {
-            let word = setting.as_str().map(|word| word.trim().to_ascii_lowercase());
-            let level = EFFORTS.iter().position(|level| Some(*level) == word.as_deref());
-            let asked = match (setting, word.as_deref()) {
-                (Value::Bool(on), _) => Some(*on),
-                (Value::Null, _) | (_, Some("" | "auto" | "default" | "adaptive")) => None,
-                (_, Some("none" | "off" | "disabled")) => Some(false),
-                (_, Some("on" | "enabled")) => Some(true),
-                _ if level.is_some() => Some(true),
-                _ => return Err(fault(key, format!("must be true, false, none or one of {}", EFFORTS.join(", ")))),
-            };
-            (thinks, effort) = (thinks.or(asked), effort.or(level));
-        }
-    }
-    Ok((thinks, effort))
 }
 
 fn continued(asked: Option<Value>, chat: &Chat) -> Result<Option<&'static str>, FieldError> {

@@ -266,7 +266,8 @@ impl ChatTemplate {
     ) -> std::result::Result<String, minijinja::Error> {
         let messages = messages.iter().map(|message| minijinja::Value::from(Serde(with_reasoning_aliases(message))));
         context.insert("messages".into(), messages.collect());
-        let (key, jinja) = ("reasoning_effort", &self.source.jinja);
+        let key = "reasoning_effort";
+        let jinja = &self.source.jinja;
         if let Some(effort) = effort.filter(|_| jinja.contains(key) && !context.contains_key(key)) {
             let is_named =
                 |level: &str| jinja.contains(&format!("'{level}'")) || jinja.contains(&format!("\"{level}\""));

@@ -104,8 +104,10 @@ impl Splitting {
             Self::Qwen35 => (r"[\p{L}\p{M}]", r"\p{L}\p{M}", r"\p{N}"),
             Self::Llama3 => (r"\p{L}", r"\p{L}", r"\p{N}{1,3}"),
             Self::O200k => {
-                let (lead, ending) = (r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?");
-                let (capital, small) = (r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
+                let lead = r"[^\r\n\p{L}\p{N}]?";
+                let ending = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?";
+                let capital = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
+                let small = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
                 let rest = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
                 return Some(format!("{lead}{capital}*{small}+{ending}|{lead}{capital}+{small}*{ending}|{rest}"));
             }
@@ -286,7 +288,8 @@ impl Parts {
     /// With a token for each of the model's `rows`.
     fn into_gguf(self, rows: usize) -> Result<TokenizerSource> {
         let pre = self.rule_name().ok_or(Error::UnnamedSplitting)?;
-        let (mut tokens, mut kinds) = (Vec::from_iter((0..rows).map(|id| format!("[PAD{id}]"))), vec![UNUSED; rows]);
+        let mut tokens = Vec::from_iter((0..rows).map(|id| format!("[PAD{id}]")));
+        let mut kinds = vec![UNUSED; rows];
         let plain = self.model.vocab.into_iter().map(|(text, id)| (id, text, NORMAL));
         let added = self
             .added_tokens

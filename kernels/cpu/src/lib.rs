@@ -7,7 +7,7 @@
 #![allow(clippy::needless_range_loop)]
 
 #[macro_use]
-mod each;
+mod unroll;
 #[macro_use]
 mod isa;
 
@@ -20,7 +20,7 @@ pub mod matmul;
 pub mod parts;
 mod prefetch;
 mod simd;
-pub mod team;
+pub mod thread_pool;
 mod warming;
 
 pub use isa::Isa;

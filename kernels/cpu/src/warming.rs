@@ -1,13 +1,13 @@
-//! What idle helpers fetch while the leader works alone, so that memory does not stand still between two products.
+//! What idle workers fetch while the leader works alone, so that memory does not stand still between two products.
 
 use crate::prefetch;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 const MOST_MATRICES: usize = 4;
-/// Each helper's share is a part of the smallest second-level cache.
+/// Each worker's share is a part of the smallest second-level cache.
 const MOST_BYTES: usize = 256 << 10;
-/// About what memory delivers while a helper looks for its next job once.
+/// About what memory delivers while a worker looks for its next job once.
 const STEP_BYTES: usize = 1 << 10;
 
 /// How a job's parts go over its matrices. Each member starts on an equal run of those parts.
@@ -17,7 +17,7 @@ pub enum Order {
     SideBySide,
 }
 
-/// The next job's matrices. A helper may read it half written, and then only fetches the wrong bytes.
+/// The next job's matrices. A worker may read it half written, and then only fetches the wrong bytes.
 #[derive(Default)]
 pub(crate) struct Notice {
     starts: [AtomicUsize; MOST_MATRICES],
@@ -41,7 +41,7 @@ impl Notice {
     }
 }
 
-/// One helper's progress through a notice.
+/// One worker's progress through a notice.
 #[derive(Default)]
 pub(crate) struct Warming {
     stamp: usize,

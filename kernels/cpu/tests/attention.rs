@@ -5,7 +5,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use tare_cpu::attention::{self, Rows, Segment};
 use tare_cpu::parts::Grid;
-use tare_cpu::team::Team;
+use tare_cpu::thread_pool::ThreadPool;
 use tare_cpu::{Isa, elementwise};
 use tare_quant::BlockType::{BF16, F16, F32, Q4_0, Q5_0, Q8_0};
 use tare_quant::RowFormat::{self, Blocks, Levels};
@@ -105,7 +105,7 @@ fn both_kernels_match_a_plain_softmax() {
             };
             let mut scratch = vec![f32::NAN; attention::scratch_words(group, dim)];
             let mut block = queries.clone();
-            Team::new(1).for_each(Grid::rows(&mut block, width, fresh), &mut scratch, |mut tile, scratch| {
+            ThreadPool::new(1).for_each(Grid::rows(&mut block, width, fresh), &mut scratch, |mut tile, scratch| {
                 attention::attend_block(isa, &mut tile, dim, first, &segments, &[], scratch);
             });
             // Off an f32 cache, a block may be rounded to 13 bits.
@@ -135,9 +135,13 @@ fn a_prompt_cut_between_tiles_gives_the_same_bits_with_any_group() {
         let mut attend = |rows: std::ops::Range<usize>| {
             let segments = [Segment { keys: keys.rows(), values: values.rows(), positions: 0..rows.end }];
             let mut block = queries[rows.start * width..rows.end * width].to_vec();
-            Team::new(1).for_each(Grid::rows(&mut block, width, rows.len()), &mut scratch, |mut tile, scratch| {
-                attention::attend_block(isa, &mut tile, dim, rows.start, &segments, &[], scratch);
-            });
+            ThreadPool::new(1).for_each(
+                Grid::rows(&mut block, width, rows.len()),
+                &mut scratch,
+                |mut tile, scratch| {
+                    attention::attend_block(isa, &mut tile, dim, rows.start, &segments, &[], scratch);
+                },
+            );
             block
         };
         let cut = attention::TILE_TOKENS;

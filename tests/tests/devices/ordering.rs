@@ -63,9 +63,9 @@ fn no_token_is_lost_when_one_wrong_guess_follows_another() {
     let mut logits = [0.0; VOCAB];
     for (position, &token) in tokens[..7].iter().enumerate().skip(3) {
         let guessed = [token, 0, 0];
-        runner.trial(&mut Feed { sequence: &mut sequence, tokens: &guessed }).unwrap();
+        runner.verify(&mut Feed { sequence: &mut sequence, tokens: &guessed }).unwrap();
         runner.logits(0, &mut logits).unwrap();
         tolerance::F32.assert(&logits, &expected_after("hybrid", position + 1), &format!("position {position}"));
-        runner.settle(Feed { sequence: &mut sequence, tokens: &guessed }, 1).unwrap();
+        runner.commit(Feed { sequence: &mut sequence, tokens: &guessed }, 1).unwrap();
     }
 }

@@ -122,3 +122,32 @@ fn the_caller_can_cancel() {
         engine.generate(&mut sequence, &tokenizer, &prompt, &request, |_| ControlFlow::Break(())).unwrap().reply;
     assert_eq!((&*reply.content, reply.stop), ("#", Stop::Cancelled));
 }
+
+#[test]
+fn log_probabilities_are_the_models_own_whatever_steers_the_reply() {
+    let prompt = tokens("dense");
+    let expected = tare_tests::expected_logits("dense");
+    let last = &expected[expected.len() - expected.len() / prompt.len()..];
+    let log_total = last.iter().map(|logit| logit.exp()).sum::<f32>().ln();
+    let sampling = Sampling { logit_bias: vec![(7, 1000.0)], top_logprobs: Some(1), ..Sampling::default() };
+    let reply = Session::new("dense", "f32").ask(&prompt.into(), &Request { sampling, ..at_most(3) }).reply;
+    assert_eq!((&reply.tokens[..], reply.logprobs.len()), (&[7; 3][..], 3));
+    assert!((reply.logprobs[0].drawn.1 - (last[7] - log_total)).abs() < 1e-3, "{:?}", reply.logprobs[0]);
+    assert_eq!(reply.logprobs[0].likeliest[0].0, expected_reply("dense", 1.0)[0]);
+}
+
+#[test]
+fn a_reply_keeps_to_its_least_length_and_to_its_grammar() {
+    let mut session = Session::new("dense", "f32");
+    let prompt = tokens("dense").into();
+    let eager = vec![(session.tokenizer.end_tokens()[0], 1000.0)];
+    let sampling = Sampling { logit_bias: eager, min_tokens: 5, ..Sampling::default() };
+    let reply = session.ask(&prompt, &Request { sampling, ..at_most(20) }).reply;
+    assert_eq!((reply.tokens.len(), reply.stop), (6, Stop::EndToken));
+
+    let grammars = tare_engine::Grammars::new(&session.tokenizer, session.engine.vocab()).unwrap();
+    let grammar = Some(grammars.json_schema(serde_json::json!({"const": [1, "ü"]})).unwrap());
+    let reply =
+        session.ask(&prompt, &Request { sampling: Sampling { grammar, ..Sampling::default() }, ..at_most(20) }).reply;
+    assert_eq!((&*reply.content, reply.stop), (r#"[1, "ü"]"#, Stop::EndToken));
+}

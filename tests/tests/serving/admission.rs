@@ -1,4 +1,4 @@
-use tare_engine::{Backing, CacheType, Engine, Error, Source, Spec};
+use tare_engine::{Backing, CacheType, Engine, Error, Limits, Pack, Residency, Source, Spec};
 use tare_tests::fixtures;
 
 use crate::{builder, spec};
@@ -58,5 +58,25 @@ fn the_librarys_errors_name_no_flag() {
         builder(&spec).memory_bytes(1).admit().unwrap_err().to_string(),
     ] {
         assert!(!message.contains("--"), "{message}");
+    }
+}
+
+#[test]
+fn a_plain_load_is_admitted_like_any_other() {
+    let mut options = tare_engine::Options::default();
+    options.settings.context_tokens = 1 << 30;
+    options.settings.slots = 64;
+    assert!(matches!(Engine::load(&spec("dense"), &options), Err(Error::DoesNotFit(_))));
+}
+
+#[test]
+fn only_weights_that_stay_mapped_may_page() {
+    for (model, residency) in [("gpt-oss/model.gguf", Some(Residency::Mapped)), ("gpt-oss", None)] {
+        let plan = builder(&spec(model)).admit().unwrap().plan().clone();
+        let mut limits = Limits::bound(plan.total_bytes() - 1);
+        limits.may_page = true;
+        let asked = plan.changed(|settings| settings.pack = Pack::Auto).unwrap();
+        let budget = tare_plan::choose(vec![asked], limits).unwrap().budget;
+        assert_eq!(budget.is_admitted().then(|| budget.plans[0].host_residency()), residency, "{model}");
     }
 }

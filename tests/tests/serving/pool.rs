@@ -103,7 +103,7 @@ fn the_pool_allocates_what_the_plan_says() {
         let scheduler = start(pooled(&spec, &cache, 3).cache_tokens(1500));
         let (plan, pool) = (scheduler.engine().plan(), scheduler.pool_ledger());
         let own = scheduler.slots().flat_map(|(sequence, _)| sequence.ledger()).map(|layer| layer.allocated_bytes);
-        let allocated = own.sum::<u64>() + pool.free_pages as u64 * pool.page_bytes + pool.opening_bytes;
+        let allocated = own.sum::<u64>() + pool.free_pages as u64 * pool.page_bytes + pool.header_bytes;
         assert_eq!(allocated, plan.kv_bytes(), "{model}, {cache}");
     }
     // 24 pages of 64 tokens, in 2 layers of 2 heads of 32 keys and as many values.

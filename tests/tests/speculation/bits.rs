@@ -69,7 +69,7 @@ fn on_every_cpu_kernel() {
 }
 
 #[test]
-fn with_every_guesser_and_with_the_count_left_open() {
+fn with_every_drafter_and_with_the_count_left_open() {
     for model in ["predictor", "predictor-moe/model.gguf"] {
         let spec = spec(model);
         let plain = played(builder(&spec).load().unwrap(), &conversation());

@@ -38,7 +38,7 @@ fn it_goes_on_guessing_past_its_own_window() {
     let draft = tare_engine::Draft::Model(tare_engine::Spec::open(short.path()).unwrap().into());
     let main = spec("dense");
     let engine = builder(&main).draft(draft).draft_tokens(1).load().unwrap();
-    assert_eq!(engine.plan().draft().guesser().unwrap().settings.context_tokens, 48);
+    assert_eq!(engine.plan().draft().drafter().unwrap().settings.context_tokens, 48);
     let guesses = played(engine, &[Script::new(&repetitive(8, 400), 100)])[0].guesses;
     assert!(guesses.drafted_tokens + guesses.accepted_tokens > 290, "{guesses:?}");
 }

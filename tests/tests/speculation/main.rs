@@ -1,4 +1,4 @@
-//! Guessing ahead changes no bit, each guesser guesses what it should, and the plan holds them.
+//! Guessing ahead changes no bit, each drafter guesses what it should, and the plan holds them.
 
 mod bits;
 mod draft_model;

@@ -1,4 +1,4 @@
-//! What each guesser adds to the plan, and what `auto` takes.
+//! What each drafter adds to the plan, and what `auto` takes.
 
 use tare_engine::{Draft, Kernel, Plan, Split};
 use tare_formats::Role;
@@ -30,13 +30,13 @@ fn each_part_is_what_the_files_and_shapes_give() {
 }
 
 #[test]
-fn auto_takes_what_fits_and_a_named_guesser_is_refused_if_it_does_not() {
+fn auto_takes_what_fits_and_a_named_drafter_is_refused_if_it_does_not() {
     let spec = spec("predictor");
     let [off, lookup, both] = [Draft::Off, Draft::Ngram, Draft::Auto].map(|it| plan("predictor", it).total_bytes());
     let within = |draft: Draft, bytes: u64| builder(&spec).draft(draft).memory_bytes(bytes).admit();
     for (bytes, expected) in [(both, "ngram mtp"), (both - 1, "ngram"), (lookup, "ngram"), (lookup - 1, ""), (off, "")]
     {
-        assert_eq!(within(Draft::Auto, bytes).unwrap().plan().draft().guessers().join(" "), expected);
+        assert_eq!(within(Draft::Auto, bytes).unwrap().plan().draft().drafters().join(" "), expected);
     }
     assert!(within(Draft::PredictionLayer, both - 1).is_err());
 }
@@ -50,7 +50,7 @@ fn auto_is_off_where_the_bits_could_differ_and_passes_over_a_layer_that_cannot_r
         let admission = builder(&model).options(options).draft(Draft::Auto).admit().unwrap();
         assert_eq!((admission.plan().draft().tokens, admission.plan().draft_bytes()), (0, 0));
     }
-    assert_eq!(plan("hybrid-fp8", Draft::Auto).draft().guessers(), ["ngram"]);
+    assert_eq!(plan("hybrid-fp8", Draft::Auto).draft().drafters(), ["ngram"]);
     for (model, cause) in [("hybrid-fp8", "prediction layer: tensor"), ("dense", "no prediction layer")] {
         let refusal = builder(&spec(model)).draft(Draft::PredictionLayer).admit().unwrap_err().to_string();
         assert!(refusal.contains(cause), "{refusal}");

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tare_cpu::attention::{self, BLOCK_QUERIES, Chosen, FEWEST_IN_A_BLOCK, TILE_TOKENS};
 use tare_cpu::parts::{Bands, Grid};
-use tare_cpu::team::Workers;
+use tare_cpu::thread_pool::Workers;
 use tare_models::{Heads, IndexHeads};
 use tare_quant::tiers::Pairs;
 use tare_state::{Layer, LayerReader, Projected};
@@ -89,7 +89,7 @@ pub(super) fn feed(workers: &mut Workers, heads: Heads, cache: &mut Layer, fresh
             Keep::All => (stored, 0),
             Keep::Last => (last, last),
             Keep::AllAndLast => (stored, last),
-            Keep::Trial => (stored, stored),
+            Keep::Verify => (stored, stored),
         };
         let together = Some(wanted - alone).filter(|&rows| rows > 1 && rows * heads.group() >= FEWEST_IN_A_BLOCK);
         let together = together.filter(|_| choosing.is_none());

@@ -2,7 +2,7 @@
 
 use tare_cpu::delta::{self, CONVOLVED_CHANNELS, Head, Taps, Token};
 use tare_cpu::parts::{Bands, Grid};
-use tare_cpu::team::Workers;
+use tare_cpu::thread_pool::Workers;
 use tare_models::{Activation, Convolution, DeltaRule};
 use tare_state::host;
 
@@ -11,7 +11,7 @@ use super::products::Normer;
 use crate::backend::{Feed, Keep};
 use crate::model::Model;
 
-/// In place. With `silu`, the result is activated. A trial leaves the state as it is, as it does in [`rule`].
+/// In place. With `silu`, the result is activated. A verification leaves the state as it is, as it does in [`rule`].
 pub(super) fn convolve(
     workers: &mut Workers,
     model: &Model,
@@ -31,7 +31,7 @@ pub(super) fn convolve(
         let mut past = host::write(&feed.sequence.recurrent_mut(convolution.state).past);
         let by_channels = |rows| Grid::new(rows, width, CONVOLVED_CHANNELS, Bands::Every(usize::MAX));
         workers.for_each((by_channels(own), by_channels(past.slice())), |(mut tokens, mut past), scratch| {
-            delta::convolve(isa, taps, silu, &mut tokens, &mut past, keep != Keep::Trial, scratch);
+            delta::convolve(isa, taps, silu, &mut tokens, &mut past, keep != Keep::Verify, scratch);
         });
     }
 }
@@ -51,7 +51,7 @@ pub(super) fn average(state: usize, feeds: &mut [Feed], keep: Keep, mut rows: &m
             }
             mean.iter_mut().for_each(|sum| *sum /= (past_tokens + 1) as f32);
         }
-        if keep != Keep::Trial {
+        if keep != Keep::Verify {
             let newest = &own[own.len().saturating_sub(past.len())..];
             let kept = past.len() - newest.len();
             past.copy_within(newest.len().., 0);
@@ -112,7 +112,7 @@ pub(super) fn rule(
                 };
                 let (copy, scratch) = scratch.split_at_mut(heads.key_dim * heads.value_dim);
                 let mut state = matrix.row(0);
-                if inputs.keep == Keep::Trial {
+                if inputs.keep == Keep::Verify {
                     copy.copy_from_slice(state);
                     state = copy;
                 }

@@ -8,7 +8,7 @@ use tare_cpu::elementwise::{add_scaled, sigmoid};
 use tare_cpu::input::Inputs;
 use tare_cpu::matmul::{self, TILE_TOKENS, Tokens, carve};
 use tare_cpu::parts::{Bands, Grid};
-use tare_cpu::team::{TOKENS_A_PART, Workers};
+use tare_cpu::thread_pool::{TOKENS_A_PART, Workers};
 use tare_formats::Stored;
 use tare_models::{Experts, Linear, Router};
 use tare_plan::steps::Shared;
@@ -35,7 +35,8 @@ fn choose(scores: &mut [f32], normalize: bool, choices: &mut [Choice]) {
     let top = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     let mut total = if normalize { 0.0 } else { scores.iter().map(|score| (score - top).exp()).sum() };
     for choice in &mut *choices {
-        let (mut best, mut highest) = (0, f32::NEG_INFINITY);
+        let mut best = 0;
+        let mut highest = f32::NEG_INFINITY;
         for (expert, &score) in scores.iter().enumerate() {
             if score > highest {
                 (best, highest) = (expert, score);
@@ -71,7 +72,8 @@ impl<'a> Sorted<'a> {
         for choice in choices {
             cursors[choice.expert as usize] += 1;
         }
-        let (mut start, mut bands) = (0, 0);
+        let mut start = 0;
+        let mut bands = 0;
         for (expert, cursor) in cursors.iter_mut().enumerate() {
             let end = start + std::mem::replace(cursor, start);
             for edge in (start..end).step_by(TILE_TOKENS) {
@@ -222,7 +224,7 @@ impl<'a> Stacks<'a> {
         let inner = &inner[own.start * columns..own.end * columns];
         let inputs = prepare(workers, inner, columns, None, self.kinds[DOWN].iter().copied(), buffer);
         let (tile_rows, _) = tiling(workers, width, rows);
-        let band = rows.div_ceil(workers.team.members().div_ceil(width.div_ceil(tile_rows)));
+        let band = rows.div_ceil(workers.thread_pool.members().div_ceil(width.div_ceil(tile_rows)));
         let biases = self.biases.map(|biases| host::read(biases[DOWN]));
         workers.for_each(Grid::new(out, width, tile_rows, Bands::Every(band)), |mut tile, scratch| {
             tile.fetch_if_small();

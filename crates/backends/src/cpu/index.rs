@@ -2,7 +2,7 @@
 
 use tare_cpu::attention::{choose_groups, score_groups};
 use tare_cpu::parts::{Bands, Grid};
-use tare_cpu::team::Workers;
+use tare_cpu::thread_pool::Workers;
 use tare_models::Index;
 
 use super::buffers::take;

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use candle_core::{Error, Result};
 use tare_cpu::Isa;
-use tare_cpu::team::Workers;
+use tare_cpu::thread_pool::Workers;
 use tare_models::Value;
 use tare_plan::steps::{Place, Step};
 use tare_plan::{Plan, Residency, Scratch};
@@ -38,7 +38,7 @@ pub struct Cpu {
     threads: Threads,
     buffers: Buffers,
     rows: Rows,
-    /// The inputs of a trial's recurrent steps, one after another. It never grows past the room that it was given.
+    /// The inputs of a verification's recurrent steps, one after another. It never grows past the room that it was given.
     journal: Vec<f32>,
     streamed: Option<Streamed>,
     chunks: Chunks,
@@ -71,7 +71,7 @@ impl Cpu {
         Ok(self)
     }
 
-    /// Lets it replay trials.
+    /// Lets it replay verifications.
     pub fn with_journal(mut self, words: usize) -> Result<Self> {
         self.journal.try_reserve_exact(words).map_err(Error::msg)?;
         Ok(self)
@@ -79,7 +79,7 @@ impl Cpu {
 
     fn with_pass<T>(&mut self, work: impl FnOnce(Pass) -> T) -> T {
         let Buffers { activations, inputs, angles, partials, routing, tiles } = &mut self.buffers;
-        let workers = Workers { isa: self.isa, team: &mut self.threads.team(), scratch: tiles };
+        let workers = Workers { isa: self.isa, thread_pool: &mut self.threads.thread_pool(), scratch: tiles };
         work(Pass {
             model: &self.model,
             workers,
@@ -109,7 +109,7 @@ impl Backend for Cpu {
     }
 
     fn run(&mut self, step: &Step, feeds: &mut [Feed], mut keep: Keep) -> Result<()> {
-        if keep == Keep::Trial && step.has_recurrent_state() {
+        if keep == Keep::Verify && step.has_recurrent_state() {
             if self.replays() {
                 for &input in &step.inputs {
                     self.journal.extend(&self.buffers.activations[self.rows.words(self.model.steps.place(input))]);

@@ -5,7 +5,7 @@ use candle_core::Result;
 use tare_cpu::attention::query_scale;
 use tare_cpu::elementwise::{add_scaled, multiply as multiply_values};
 use tare_cpu::input::{Inputs, Layout};
-use tare_cpu::team::{Order, Workers};
+use tare_cpu::thread_pool::{Order, Workers};
 use tare_models::{Activation, Attention, DeltaRule, Experts, Linear, Norm, Op, Router, Value};
 use tare_plan::steps::{Place, Projections, Shared, Step, Work};
 use tare_quant::tiers::Pairs;

@@ -6,7 +6,7 @@ use tare_cpu::elementwise::{add_scaled, gated, gated_within, rms_norm};
 use tare_cpu::input::{Inputs, Layout};
 use tare_cpu::matmul::{self, TILE_ROWS, TILE_TOKENS, Tokens, carve};
 use tare_cpu::parts::{Bands, Grid, Tile};
-use tare_cpu::team::{Order, TOKENS_A_PART, Workers};
+use tare_cpu::thread_pool::{Order, TOKENS_A_PART, Workers};
 use tare_models::{Gating, Linear, Norm};
 use tare_quant::BlockType;
 use tare_state::host;
@@ -61,7 +61,7 @@ pub(super) enum Put {
 /// Rows of a matrix and tokens in each part. Parts shrink until each thread has a few: by rows for one token,
 /// and otherwise by tokens, since a panel of fewer rows wastes lanes.
 pub(super) fn tiling(workers: &Workers, matrix_rows: usize, tokens: usize) -> (usize, usize) {
-    let members = workers.team.members();
+    let members = workers.thread_pool.members();
     let cuts = if members == 1 { 1 } else { (3 * members).div_ceil(matrix_rows.div_ceil(TILE_ROWS)) };
     if tokens == 1 {
         return (TILE_ROWS / cuts.next_power_of_two().min(4), 1);
@@ -100,7 +100,7 @@ pub(super) fn prepare<'b>(
 /// Lets idle threads fetch the start of their parts of the next product, if so few tokens leave that bound by memory.
 pub(super) fn announce<const N: usize>(workers: &Workers, tokens: usize, matrices: [&Matrix; N], order: Order) {
     if tokens <= TOKENS_A_PART {
-        workers.team.announce(matrices.into_iter().map(|matrix| matrix.tile(0, matrix.rows()).bytes), order);
+        workers.thread_pool.announce(matrices.into_iter().map(|matrix| matrix.tile(0, matrix.rows()).bytes), order);
     }
 }
 

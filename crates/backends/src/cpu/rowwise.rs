@@ -7,7 +7,7 @@ use tare_cpu::Isa;
 use tare_cpu::attention::query_scale;
 use tare_cpu::elementwise::{Rotation, add_gated, add_scaled, rms_norm, rotate, sigmoid, silu};
 use tare_cpu::parts::Grid;
-use tare_cpu::team::{TOKENS_A_PART, Workers};
+use tare_cpu::thread_pool::{TOKENS_A_PART, Workers};
 use tare_formats::Table;
 use tare_models::{Activation, Channels, Hashing};
 use tare_state::host;

@@ -7,7 +7,7 @@ use tare_formats::{Arena, Room};
 use tare_models::Experts;
 use tare_plan::StreamPlan;
 
-struct Slot {
+struct ExpertSlot {
     /// For the gate, up and down matrices. One is away while it is read into.
     rooms: [Option<Room>; 3],
     expert: Option<usize>,
@@ -25,7 +25,7 @@ struct Layer {
 /// Its methods are about the layer of the current step.
 pub(super) struct Slots {
     may_pack: bool,
-    all: Vec<Slot>,
+    all: Vec<ExpertSlot>,
     layers: Vec<Layer>,
     /// The first of those that the layers share.
     first_shared: usize,
@@ -37,7 +37,7 @@ pub(super) struct Slots {
 impl Slots {
     pub fn new(plan: &StreamPlan, may_pack: bool) -> Result<Self> {
         let mut arena = Arena::new(plan.cache_bytes() as usize)?;
-        let mut slot = |room_bytes: [u64; 3]| Slot {
+        let mut slot = |room_bytes: [u64; 3]| ExpertSlot {
             rooms: room_bytes.map(|bytes| Some(arena.take(bytes as usize))),
             expert: None,
             needed_at: 0,

@@ -8,7 +8,7 @@ use std::ops::Range;
 use candle_core::{Error, Result};
 use tare_cpu::Isa;
 use tare_cpu::input::Inputs;
-use tare_cpu::team::Workers;
+use tare_cpu::thread_pool::Workers;
 use tare_plan::StreamPlan;
 
 use super::experts::{Sorted, Stacks};

@@ -88,7 +88,8 @@ fn outcome(
     steps.iter().try_for_each(|step| backend.run(step, feeds, Keep::All))?;
 
     let last = &steps[steps.len() - 1];
-    let (mut all, mut rows) = (Vec::new(), Vec::new());
+    let mut all = Vec::new();
+    let mut rows = Vec::new();
     for &output in &last.outputs {
         backend.read(output, &mut rows)?;
         all.extend(&rows);

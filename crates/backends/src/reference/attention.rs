@@ -67,7 +67,8 @@ fn over_cache(
     let queries = (queries / (head_dim as f64).sqrt())?.reshape((cache.keys.heads, (), head_dim))?;
     let column = (cache.keys.heads, queries.dim(1)?, 1);
     let mut top = Tensor::full(f32::MIN, column, device)?;
-    let (mut total, mut sum) = (Tensor::zeros(column, DType::F32, device)?, queries.zeros_like()?);
+    let mut total = Tensor::zeros(column, DType::F32, device)?;
+    let mut sum = queries.zeros_like()?;
     if let Some(sinks) = sinks {
         top = sinks.unsqueeze(1)?.repeat((1, rows))?.reshape(column)?;
         total = total.ones_like()?;
@@ -86,7 +87,8 @@ fn over_cache(
             scores = scores.reshape((heads, rows, run.len()))?.broadcast_add(&mask)?.reshape(scores.shape())?;
         }
         let higher = top.maximum(&scores.max_keepdim(D::Minus1)?)?;
-        let (fade, weights) = ((top - &higher)?.exp()?, scores.broadcast_sub(&higher)?.exp()?);
+        let fade = (top - &higher)?.exp()?;
+        let weights = scores.broadcast_sub(&higher)?.exp()?;
         total = ((total * &fade)? + weights.sum_keepdim(D::Minus1)?)?;
         sum = (sum.broadcast_mul(&fade)? + weights.matmul(&cache.values.held(run)?.squeeze(0)?)?)?;
         top = higher;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use tare_engine::{Draft, Plan, Settings, Source, Spec, check_draft_tokens};
 
-use crate::model::Model;
+use crate::model::ModelArg;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Speculation (on the CPU kernels it changes no token)")]
@@ -40,7 +40,7 @@ impl DraftArgs {
     pub fn fetch(&self, plan: &mut Plan) -> Result<()> {
         let Draft::Model(spec) = &plan.settings.draft else { return Ok(()) };
         let mut small =
-            Model { name: self.draft.clone(), source: Source::parse(&self.draft)?, spec: Spec::clone(spec) };
+            ModelArg { name: self.draft.clone(), source: Source::parse(&self.draft)?, spec: Spec::clone(spec) };
         small.fetch()?;
         check_draft_tokens(plan.spec(), &small.spec)?;
         *plan = plan.changed(|settings| settings.draft = Draft::Model(Arc::new(small.spec)))?;

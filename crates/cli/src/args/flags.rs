@@ -78,7 +78,7 @@ pub struct Flags {
 
 impl Flags {
     /// Call it once they are parsed.
-    pub fn settled(self) -> Self {
+    pub fn with_last_values(self) -> Self {
         Self { ctx: self.every_ctx.last().copied(), kv: self.every_kv.last().cloned(), ..self }
     }
 

@@ -63,7 +63,8 @@ impl PromptText {
 
     /// The whole text. Reading stops with an error once there is more than a cache of `capacity_tokens` holds.
     fn finish(self, tokenizer: &Tokenizer, controls: Controls, capacity_tokens: usize) -> Result<String> {
-        let (mut text, mut bytes) = (self.text, FIRST_BYTES);
+        let mut text = self.text;
+        let mut bytes = FIRST_BYTES;
         let Some(mut file) = self.file else { return Ok(text) };
         while !file.has_ended() {
             if let Err(overflow) = tokenizer.encode_within(&text, controls, capacity_tokens)? {
@@ -85,7 +86,8 @@ impl PromptText {
 
     /// The text as the user's message after `opening`.
     pub fn in_chat(self, tokenizer: &Tokenizer, opening: &Chat, capacity_tokens: usize) -> Result<Prompt> {
-        let (origin, mut chat) = (self.origin(), opening.clone());
+        let origin = self.origin();
+        let mut chat = opening.clone();
         chat.push("user", &self.finish(tokenizer, Controls::Nowhere, capacity_tokens)?);
         of_chat(tokenizer, chat, capacity_tokens).context(origin)
     }

@@ -15,7 +15,7 @@ use crate::args::flags::Flags;
 use crate::args::numbers;
 use crate::args::prompt::{PromptArgs, PromptText};
 
-use crate::model::{Model, about};
+use crate::model::{ModelArg, about};
 use crate::output;
 use crate::output::notes;
 use crate::output::streaming::Cost;
@@ -83,14 +83,14 @@ impl Args {
     }
 
     fn real(&self, text: PromptText, flags: &Flags, options: &Options) -> Result<Loaded> {
-        let admitted = Model::to_generate(&self.model, flags)?.admit(options, self.bound.memory)?.fetched(flags)?;
+        let admitted = ModelArg::to_generate(&self.model, flags)?.admit(options, self.bound.memory)?.fetched(flags)?;
         let tokens = text.raw(&admitted.model.tokenizer()?, options.settings.context_tokens)?.tokens;
         let engine = admitted.load()?;
         Ok(Loaded { plan: engine.plan().clone(), engine, tokens })
     }
 
     fn random(&self, text: Option<PromptText>, flags: &Flags, options: &Options) -> Result<Loaded> {
-        let mut model = Model::read(&self.model, flags, None)?;
+        let mut model = ModelArg::read(&self.model, flags, None)?;
         let whole = model.spec;
         let capacity = options.settings.context_tokens;
         let count = match text {
@@ -171,9 +171,11 @@ fn print_json(
 
 /// A term as products that are each exact: a name, values a head, bytes a value, and how many times.
 fn products(term: &Term, tokens: u64) -> Result<Vec<(&'static str, usize, f64, u64)>> {
-    let (kind, dim) = (term.kind, term.head_dim);
+    let kind = term.kind;
+    let dim = term.head_dim;
     let side = if term.held == Held::Values { Side::Value } else { Side::Key };
-    let (row, head) = (kind.growth(dim)?, kind.head_bytes(side, dim, term.kept(tokens))?);
+    let row = kind.growth(dim)?;
+    let head = kind.head_bytes(side, dim, term.kept(tokens))?;
     let rows = head.payload / row.payload;
     let mut products = vec![("", dim, row.payload as f64 / dim as f64, rows)];
     if kind.is_quantized() {

@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::args::bound::BoundArgs;
 use crate::args::flags::Flags;
 use crate::args::text_file::TextFile;
-use crate::model::{Model, about};
+use crate::model::{ModelArg, about};
 use crate::output::saving::{Inputs, Saving};
 use crate::output::streaming::Cost;
 use crate::{interrupt, output};
@@ -47,7 +47,7 @@ impl Args {
         let mut options = flags.options_for(tokens.len()).with_context(ids_file)?;
         self.bound.stream.apply(&mut options.settings);
         let mut file = Saving::new(&self.out, &Inputs { models: &[&self.model], files: &[&self.tokens] })?;
-        let admitted = Model::to_generate(&self.model, flags)?.admit(&options, self.bound.memory)?;
+        let admitted = ModelArg::to_generate(&self.model, flags)?.admit(&options, self.bound.memory)?;
         let mut engine = admitted.fetched(flags)?.load()?;
         let mut sequence = engine.sequence()?;
         let vocab = engine.vocab();
@@ -83,13 +83,15 @@ impl Args {
 
 /// With a `context`, reading stops once there are more ids than that.
 fn read_ids(path: &Path, context: Option<usize>) -> Result<Vec<u32>> {
-    let (mut file, mut bytes) = (TextFile::open(path)?, 64 << 10);
+    let mut file = TextFile::open(path)?;
+    let mut bytes = 64 << 10;
     loop {
         let text = file.start(bytes)?;
         if file.has_ended() {
             return parse_ids(&text).context(file.name);
         } else if let Some(context) = context {
-            let (name, words) = (&file.name, text.split_whitespace().count());
+            let name = &file.name;
+            let words = text.split_whitespace().count();
             ensure!(words <= context, "{name}: at least {words} tokens do not fit a context of {context}; raise --ctx");
         }
         bytes *= 2;

@@ -72,7 +72,9 @@ impl Args {
             // The headers were read from files that have since been replaced.
             verdict = self.verdict(&Spec::open(&path)?, flags)?;
         }
-        if let Some(commit) = latest.earlier_commit.as_ref().filter(|_| fetched_any) {
+        if let Some(commit) = latest.earlier_commit.as_ref()
+            && fetched_any
+        {
             note(format!(
                 "the earlier revision stays; `tare list` shows what it holds as {}@{commit}",
                 model.repository

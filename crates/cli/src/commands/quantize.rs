@@ -9,7 +9,7 @@ use tare_text::Tokenizer;
 
 use crate::args::flags::Flags;
 use crate::interrupt;
-use crate::model::{Model, about};
+use crate::model::{ModelArg, about};
 use crate::output::saving::{Inputs, Saving};
 use crate::output::table::{count, size};
 use crate::output::{self, note};
@@ -45,7 +45,7 @@ impl Args {
         headers.check_runs()?;
         let vocab = headers.vocab();
         let mut file = Saving::new(&self.out, &Inputs { models: &[&self.model], files: &[] })?;
-        let Model { spec, .. } = Model::open(&self.model)?;
+        let ModelArg { spec, .. } = ModelArg::open(&self.model)?;
         let text = if spec.format == Format::Gguf { None } else { spec.text()? };
         let text = about(&self.model, text.map(|text| Tokenizer::export(text, vocab)).transpose())?;
         if text.is_none() && spec.format != Format::Gguf {
@@ -57,7 +57,8 @@ impl Args {
             note("warning: the weights are already quantised; a 16-bit source would give a better file");
         }
 
-        let (bytes, out) = (conversion.bytes(), self.out.display());
+        let bytes = conversion.bytes();
+        let out = self.out.display();
         note(format!("writing {out} as {}: {} ({} bytes)", self.mix, size(bytes), count(bytes)));
         interrupt::catch()?;
         let style = ProgressStyle::with_template("{wide_bar} {decimal_bytes}/{decimal_total_bytes} {eta}")?;

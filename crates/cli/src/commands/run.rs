@@ -15,7 +15,8 @@ use crate::args::draft::DraftArgs;
 use crate::args::flags::Flags;
 use crate::args::numbers;
 use crate::args::prompt::PromptArgs;
-use crate::model::{Model, about};
+use crate::args::schema::SchemaArgs;
+use crate::model::{ModelArg, about};
 use crate::output::streaming::Cost;
 use crate::output::table::{count, size};
 use crate::{interrupt, output, template};
@@ -28,6 +29,7 @@ Examples:
   tare run Qwen/Qwen3-0.6B \"Why is the sky blue?\"
   tare run m.gguf                                     chat on a terminal
   git diff | tare run m.gguf --system \"Review this change.\" --no-think -c 16k
+  tare run m.gguf \"Name a city and its country, as JSON.\" --json-schema-file city.json
   tare run m.gguf --raw \"Once upon a time\" -n 64 --temp 0 --json";
 
 /// Stream an answer, or chat
@@ -65,6 +67,8 @@ pub struct Args {
     /// End the answer just before this text. May be given more than once
     #[arg(long, value_name = "S", allow_hyphen_values = true)]
     stop: Vec<String>,
+    #[command(flatten)]
+    schema: SchemaArgs,
     #[command(flatten)]
     sampling: SamplingArgs,
     #[command(flatten)]
@@ -116,6 +120,7 @@ impl SamplingArgs {
             top_p: self.top_p.unwrap_or(model.top_p),
             min_p: self.min_p.unwrap_or(model.min_p),
             seed: self.seed.or(model.seed),
+            ..model
         }
     }
 }
@@ -128,18 +133,23 @@ impl Args {
         self.bound.stream.apply(&mut options.settings);
         self.disk.apply(&mut options.settings);
         self.draft.apply(&mut options.settings)?;
+        let schema = self.schema.read()?;
+        options.settings.has_grammars = schema.is_some();
         let text = self.prompt.open()?;
         ensure!(text.is_some() || !(self.raw || flags.json), "--raw and --json need a PROMPT, --file or a pipe");
         let mut admitted =
-            Model::to_generate(&self.model, flags)?.admit(&options, self.bound.memory)?.fetched(flags)?;
+            ModelArg::to_generate(&self.model, flags)?.admit(&options, self.bound.memory)?.fetched(flags)?;
         self.draft.fetch(&mut admitted.plan)?;
         let started = Instant::now();
         let tokenizer = admitted.model.tokenizer()?;
         if !self.raw {
             template::check(&tokenizer).with_context(|| format!("{} needs --raw", self.model))?;
         }
-        let sampling = self.sampling.over(tokenizer.sampling_defaults().into());
+        let mut sampling = self.sampling.over(tokenizer.sampling_defaults().into());
         sampling.check()?;
+        if let Some(schema) = schema {
+            sampling.grammar = Some(schema.grammar(&tokenizer, admitted.plan.spec().vocab())?);
+        }
         let SamplingArgs { temp, top_k, top_p, min_p, .. } = self.sampling;
         if sampling.temperature == 0.0 && temp.is_none() && (top_k.is_some() || top_p.or(min_p).is_some()) {
             output::note("warning: this model is greedy by default, so --top-k, --top-p and --min-p need a --temp");
@@ -171,7 +181,9 @@ impl Args {
         let load_s = started.elapsed().as_secs_f64();
         match prompt {
             Some(prompt) if flags.json => speaker.report(&prompt, load_s)?,
-            Some(prompt) => _ = speaker.speak(&prompt)?,
+            Some(prompt) => {
+                speaker.speak(&prompt)?;
+            }
             None => super::chat::converse(&mut speaker, &opening)?,
         }
         Ok(ExitCode::SUCCESS)
@@ -258,7 +270,9 @@ impl Speaker {
 
     /// Streams the reply, then a line of speeds and memory.
     pub fn speak(&mut self, prompt: &Prompt) -> Result<Completion> {
-        let (mut thinking, mut mid_line, mut written) = (false, false, Ok(()));
+        let mut thinking = false;
+        let mut mid_line = false;
+        let mut written = Ok(());
         let completion = self.generate(prompt, |delta| {
             output::aside(&delta.reasoning);
             thinking |= !delta.reasoning.is_empty();

@@ -19,7 +19,7 @@ use crate::args::each_model::{Apart, EachModel};
 use crate::args::flags::Flags;
 use crate::args::numbers;
 use crate::args::server_size::ServerSize;
-use crate::model::{self, Admitted, Model, about};
+use crate::model::{self, Admitted, ModelArg, about};
 use crate::output;
 use crate::output::plan::file_type;
 use crate::output::table::{count, size};
@@ -138,7 +138,7 @@ impl Args {
     }
 
     /// Only the headers, so that what cannot run or fit is not downloaded.
-    fn read(&mut self, aparts: &[Apart]) -> Result<Vec<Model>> {
+    fn read(&mut self, aparts: &[Apart]) -> Result<Vec<ModelArg>> {
         for (name, apart) in self.models.iter_mut().zip(aparts) {
             if let Some(mix) = apart.quant {
                 take_type(name, mix)?;
@@ -149,12 +149,12 @@ impl Args {
         let mut models = Vec::new();
         for (name, apart, source, spec) in izip!(&self.models, aparts, sources, specs) {
             let spec = about(name, spec.and_then(|spec| spec.check_runs().and(apart.flags.scaled(spec))))?;
-            models.push(Model { name: name.clone(), source, spec });
+            models.push(ModelArg { name: name.clone(), source, spec });
         }
         Ok(models)
     }
 
-    fn load(&self, models: Vec<Model>, aparts: &[Apart], machine: &Machine, budget: &Budget) -> Result<Vec<Loaded>> {
+    fn load(&self, models: Vec<ModelArg>, aparts: &[Apart], machine: &Machine, budget: &Budget) -> Result<Vec<Loaded>> {
         let mut all = Vec::new();
         for (model, apart, plan) in izip!(models, aparts, &budget.plans) {
             let admitted = Admitted { model, machine: machine.clone(), plan: plan.clone() };

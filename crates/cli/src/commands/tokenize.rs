@@ -8,7 +8,7 @@ use tare_text::{ChatRequest, Rendered, Tokenizer};
 
 use crate::args::flags::Flags;
 use crate::args::prompt::PromptArgs;
-use crate::model::{Model, about};
+use crate::model::{ModelArg, about};
 use crate::{output, template};
 
 const EXAMPLES: &str = "\
@@ -38,7 +38,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
-        let tokenizer = Model::open(&self.model)?.tokenizer()?;
+        let tokenizer = ModelArg::open(&self.model)?.tokenizer()?;
         let (tokens, text) = match &self.chat {
             Some(file) => {
                 about(&self.model, template::check(&tokenizer))?;

@@ -58,7 +58,7 @@ fn host_remark(plan: &Plan, part: PartName) -> String {
         PartName::Scratch => "`tare run` does not take this model".into(),
         PartName::Runtime => "program, tokenizer, threads, helper".into(),
         PartName::Snapshots => format!("{} × {} saved states", plan.settings.slots, plan.settings.snapshots),
-        PartName::Draft => format!("up to {} tokens by {}", plan.draft().tokens, plan.draft().guessers().join(" and ")),
+        PartName::Draft => format!("up to {} tokens by {}", plan.draft().tokens, plan.draft().drafters().join(" and ")),
         PartName::Experts => streaming::contents(plan),
     }
 }
@@ -103,7 +103,8 @@ pub fn cache_tokens(plan: &Plan) -> usize {
 }
 
 /// One of the budget's plans.
-pub fn json(plan: &Plan, budget: &Budget) -> Value {
+pub fn json(budget: &Budget, index: usize) -> Value {
+    let plan = &budget.plans[index];
     let settings = &plan.settings;
     let states = plan.spec().description().map(|model| model.states.clone()).unwrap_or_default();
     let kinds = Vec::from_iter(states.iter().map(|state| LayerKind::of(state.memory)));
@@ -111,7 +112,7 @@ pub fn json(plan: &Plan, budget: &Budget) -> Value {
     let layers = numbered.map(|(kind, layer)| json!({ "layer": layer, "kind": kind.name() }));
     let mut draft: Value =
         plan.draft().parts().into_iter().map(|(name, bytes)| (format!("{name}_bytes"), bytes)).collect();
-    draft["guessers"] = json!(plan.draft().guessers());
+    draft["guessers"] = json!(plan.draft().drafters());
     draft["tokens"] = plan.draft().tokens.into();
     let mut json = json!({
         "model": plan.spec().name,
@@ -132,7 +133,7 @@ pub fn json(plan: &Plan, budget: &Budget) -> Value {
         "context": settings.context_tokens,
         "cache_tokens": cache_tokens(plan),
         "slot_bytes": plan.sequence_bytes(),
-        "spare_slots": budget.spare_slots_of(plan),
+        "spare_slots": budget.spare_slots_of(index),
         "runs": plan.runs(),
         "layers": layers.collect::<Vec<_>>(),
     });

@@ -65,7 +65,8 @@ impl Sheet {
 
     /// The entries flow as words do.
     fn legend_places(&self, top: i32) -> Vec<(i32, i32)> {
-        let (mut x, mut y) = (MARGIN, top);
+        let mut x = MARGIN;
+        let mut y = top;
         let place = |(name, _): &(String, RGBColor)| {
             let width = SWATCH + CHARACTER * name.chars().count() as i32 + MARGIN;
             if x > MARGIN && x + width > WIDTH {

@@ -103,7 +103,7 @@ fn a_template_that_takes_all_the_memory_or_all_the_time_is_stopped() {
         ("{% for i in range(99999) %}sixteen  letters{% endfor %}".into(), "1 MiB"),
         ("{{ '{:99999999999}'.format(1) }}".into(), "digits"),
         (grown("[n.s]", 200, "{{ n.s | tojson }}"), "nested"),
-        (grown("[n.s]", 99_999, "{{ n.s ~ '' }}"), overflow),
+        (grown("[n.s]", 20_000, "{{ n.s ~ '' }}"), overflow),
         (grown("[n.s, n.s]", 60, "{{ n.s | join }}"), "memory"),
         ("{% set n = namespace() %}{% set n.n = [n] %}{{ n ~ '' }}".into(), "template"),
         (format!("{{{{ x{} }}}}", " + x".repeat(200_000)), "template"),

@@ -138,9 +138,9 @@ fn weights_stay_mapped_where_the_address_space_has_no_room_for_a_copy() {
     assert!(ran.status == Some(2) && ran.stderr.contains("packed weights"), "{ran:?}");
 }
 
-/// The guesser's weights, its cache and the journal each outweigh the plan's slack.
+/// The drafter's weights, its cache and the journal each outweigh the plan's slack.
 #[test]
-fn with_a_guesser_the_peak_is_under_the_plan_and_near_it() {
+fn with_a_drafter_the_peak_is_under_the_plan_and_near_it() {
     let folder = tempfile::tempdir().unwrap();
     let config = |more: Value| {
         let mut config = json!({

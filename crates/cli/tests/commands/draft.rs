@@ -13,7 +13,7 @@ fn run(model: &str, flags: &str) -> Value {
 }
 
 #[test]
-fn every_guesser_gives_the_same_tokens_and_counts_its_guesses() {
+fn every_drafter_gives_the_same_tokens_and_counts_its_guesses() {
     let plain = run("predictor", "--draft OFF");
     assert_eq!((&plain["drafted_tokens"], &plain["accepted_tokens"]), (&0.into(), &0.into()));
     assert_eq!(run("predictor", "")["tokens"], plain["tokens"]);
@@ -45,7 +45,7 @@ fn auto_never_turns_a_fit_into_a_misfit_or_shortens_the_context() {
 }
 
 #[test]
-fn a_guesser_that_cannot_work_is_refused() {
+fn a_drafter_that_cannot_work_is_refused() {
     refuses(&["run", "dense", "hi", "--draft", "mtp"], &["no prediction layer"]);
     refuses(&["run", "dense", "hi", "--draft", "n-gram"], &["--draft takes auto, off, ngram, mtp or a model"]);
     refuses(&["run", "dense", "hi", "--draft", "embedding"], &["embedding model"]);

@@ -22,6 +22,7 @@ mod run;
 mod settings;
 mod streaming;
 mod tokenize;
+mod usage;
 
 use std::io::Write;
 use std::process::{Command, Stdio};

@@ -108,3 +108,33 @@ fn a_closed_pipe_ends_the_run_cleanly() {
     assert_eq!((&first, output.status.code()), (b"#", Some(0)));
     assert!(!String::from_utf8_lossy(&output.stderr).contains("error"));
 }
+
+#[test]
+fn a_schema_holds_the_answer_within_the_plan_from_a_flag_or_a_file() {
+    let schema = r#"{"properties": {"a": {"enum": ["é", 7]}}, "required": ["a"], "additionalProperties": false, "type": "object"}"#;
+    let saved = file(format!("\u{feff}{}\r\n", schema.replace(", ", ",\r\n")));
+    let run = ["run", "dense", "Hi", "--no-think", "-n", "40", "-c", "256", "--temp", "0"];
+    let free = json(&run);
+    for flags in [["--json-schema", schema], ["--json-schema-file", name(&saved)]] {
+        let held = json(&[&run[..], &flags].concat());
+        assert!(held["text"] == r#"{"a": 7}"# || held["text"] == r#"{"a": "é"}"#, "{held}");
+        assert!(held["stop"] == "end_token" && held["planned_bytes"].as_u64() > free["planned_bytes"].as_u64());
+    }
+    let deep = format!("{}1{}", r#"{"items":"#.repeat(40), "}".repeat(40));
+    for (schema, cause) in [
+        ("city.json", "--json-schema-file"),
+        ("[]", "object"),
+        (r#"{"type": "town"}"#, "cannot be enforced"),
+        (&deep, "levels"),
+    ] {
+        refuses(&["run", "dense", "Hi", "--json-schema", schema], &["--json-schema", cause]);
+    }
+}
+
+#[test]
+fn a_context_that_is_chosen_for_want_of_memory_fits() {
+    let bytes = |context| json(&["fit", "dense", "-c", context, "--device", "cpu"])["total_bytes"].as_u64().unwrap();
+    let bound = (bytes("1024") + 1).to_string();
+    assert!(bytes("1280") > bytes("1024") + 1);
+    assert_eq!(json(&["run", "dense", "Hi", "-n", "1", "--memory", &bound, "--device", "cpu"])["context"], 1024);
+}

@@ -35,6 +35,11 @@ fn in_store(store: &TempDir, arguments: &[&str]) -> Ran {
 }
 
 const PENALISED: Sampling = Sampling {
+    logit_bias: Vec::new(),
+    min_tokens: 0,
+    grammar: None,
+    penalty_window: None,
+    top_logprobs: None,
     repetition_penalty: 1.25,
     presence_penalty: 1.5,
     frequency_penalty: 0.5,
@@ -121,7 +126,6 @@ fn a_setting_that_cannot_be_obeyed_is_refused_until_it_is_waived() {
     let own_code = json!({"AutoModelForCausalLM": "modeling.Qwen3ForCausalLM"});
     for (place, keys, key) in [
         ("generation_config.json", json!({"no_repeat_ngram_size": 3}), "no_repeat_ngram_size"),
-        ("generation_config.json", json!({"repetition_penalty": 1.1, "penalty_last_n": 64}), "penalty_last_n"),
         ("config.json", json!({"suppress_tokens": [0]}), "suppress_tokens"),
         ("config.json", json!({"rope_traditional": true}), "rope_traditional"),
         ("config.json", json!({"auto_map": {"AutoModelForCausalLM": "modeling.Looped"}}), "auto_map"),
@@ -195,4 +199,12 @@ fn run_takes_a_models_penalties_seed_and_stop_strings_unless_a_flag_replaces_the
     let text =
         |flags: &[&str]| crate::json(&[&["run", name(&model), "Hi", "--no-think"], flags].concat())["text"].clone();
     assert_eq!([text(&[]), text(&["--stop", "!"])], ["ok ", "ok END"]);
+}
+
+#[test]
+fn a_models_own_window_confines_its_penalties() {
+    let model = tare_tests::copy_of("dense");
+    let settings = json!({"repetition_penalty": 1.1, "penalty_last_n": 64});
+    std::fs::write(model.path().join("generation_config.json"), settings.to_string()).unwrap();
+    assert_eq!(sampling(model.path()).penalty_window, Some(64));
 }

@@ -93,3 +93,13 @@ fn what_cannot_stream_says_so() {
     refuses(&["bench", "moe", "--random-weights", "--stream-experts"], &["no file"]);
     refuses(&["run", "moe", "a", "--kernel", "reference", "--stream-experts"], &["reference kernel"]);
 }
+
+#[test]
+fn a_cache_type_is_chosen_for_the_model_as_it_streams() {
+    let model = model();
+    let flags = [name(&model), "-c", "400k", "--device", "cpu"];
+    let least =
+        json(&[&["fit"], &flags[..], &["--kv", "t8", "--stream-experts"]].concat())["least_memory_bytes"].to_string();
+    let ran = succeeds(&[&["run"], &flags[..], &["a", "-n", "1", "--kv", "auto", "--memory", &least]].concat());
+    assert!(ran.stderr.contains("--kv auto: t8") && ran.stderr.contains("using --stream-experts"), "{ran:?}");
+}

@@ -128,6 +128,11 @@ impl Builder<'_> {
         self.set(|settings| settings.draft_tokens = Some(tokens))
     }
 
+    /// Has the plan count one [`crate::Grammars`], and a grammar for each slot's reply.
+    pub fn grammars(self) -> Self {
+        self.set(|settings| settings.has_grammars = true)
+    }
+
     /// Shares the model with the GPU in this way.
     pub fn split(self, split: Split) -> Self {
         self.set(|settings| settings.gpu = Some(split))

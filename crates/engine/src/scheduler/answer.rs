@@ -7,8 +7,8 @@ use tare_text::{Delta, Prompt, Tokenizer};
 
 use super::task::{Reuse, Task};
 use crate::error::{Error, Result};
-use crate::generate::{Generation, Reply, Request};
-use crate::trial::Guesses;
+use crate::reply::generation::{Generation, Reply, Request};
+use crate::reply::verify::Guesses;
 
 pub struct Answer<'a> {
     label: usize,
@@ -81,7 +81,7 @@ impl Task for Answer<'_> {
             Ok(delta) => self.text.append(&delta),
             Err(error) => self.fail(Arc::new(error)),
         }
-        self.generation.next_token().filter(|_| self.failure.is_none())
+        if self.failure.is_none() { self.generation.next_token() } else { None }
     }
 
     fn count_guesses(&mut self, guesses: Guesses) {

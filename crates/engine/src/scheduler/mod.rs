@@ -20,7 +20,7 @@ use self::slot::Slot;
 pub use self::task::{Output, Reuse, Task};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::trial::Drawn;
+use crate::reply::verify::Drawn;
 
 /// An engine with its pool and its slots, and the tasks that hold a slot or wait for one.
 pub struct Scheduler<T> {
@@ -201,7 +201,8 @@ fn reply_alone<T: Task>(engine: &mut Engine, slot: &mut Slot<T>, cache: &mut Cac
 /// Reads a chunk in a pass of its own, shows the task the logits before each next token of its prompt, and returns the last.
 fn score<T: Task>(engine: &mut Engine, slot: &mut Slot<T>, chunk: usize) -> Result<Vec<f32>> {
     let mut task = slot.task.take().expect("a slot that scores has a task");
-    let (mut next, prompt_tokens) = (slot.held_tokens(), slot.prompt_tokens);
+    let mut next = slot.held_tokens();
+    let prompt_tokens = slot.prompt_tokens;
     let feed = slot.feed(chunk);
     let mut last = Vec::new();
     let fed = engine.feed_all(feed.sequence, feed.tokens, &mut |logits| {

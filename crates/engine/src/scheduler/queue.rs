@@ -26,7 +26,8 @@ pub(super) struct Queue<T> {
 
 impl<T: Task> Queue<T> {
     pub fn new(cache: Cache, slots: Vec<Slot<T>>) -> Self {
-        let (waiting, ended) = (VecDeque::new(), VecDeque::new());
+        let waiting = VecDeque::new();
+        let ended = VecDeque::new();
         Self { cache, slots, waiting, ended, is_short_of_pages: false, tasks_begun: 0 }
     }
 
@@ -87,7 +88,8 @@ impl<T: Task> Queue<T> {
     /// Returns whether every task that is ready and has a slot has pages.
     fn resume_replies(&mut self) -> bool {
         for index in self.by_age() {
-            let (slot, pool) = (&self.slots[index], &self.cache.pool);
+            let slot = &self.slots[index];
+            let pool = &self.cache.pool;
             if slot.pages != Pages::Released || !slot.is_ready() {
                 continue;
             }
@@ -136,7 +138,8 @@ impl<T: Task> Queue<T> {
     /// The free slot whose own sequence has most of the prompt, unless the pool offers any slot as much. Otherwise it is
     /// the slot that has been unused longest.
     fn choose(&self, task: &T) -> (usize, Prefix) {
-        let (pool, prompt) = (&self.cache.pool, task.prompt());
+        let pool = &self.cache.pool;
+        let prompt = task.prompt();
         let found = match may_reuse(task) {
             true => pool.find(prompt, task.reuse().salt, |shared| wanted_prefix(pool, shared, prompt.len())),
             false => Prefix::default(),
@@ -157,7 +160,8 @@ impl<T: Task> Queue<T> {
     /// Whether a running task is about to read much more of a waiting one's prompt than the pool has now. If so, and the
     /// model has a recurrent state, that task is made to save it where the two part.
     fn waits_for_another(&mut self, place: usize, cached_tokens: usize, chunk: usize) -> bool {
-        let (task, pool) = (&self.waiting[place], &self.cache.pool);
+        let task = &self.waiting[place];
+        let pool = &self.cache.pool;
         let prompt = task.prompt();
         let is_reading = |slot: &&mut Slot<T>| slot.can_advance() && slot.held_tokens() < slot.prompt_tokens;
         let readers = self.slots.iter_mut().filter(is_reading);

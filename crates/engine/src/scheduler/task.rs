@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use crate::error::Error;
-use crate::trial::Guesses;
+use crate::reply::verify::Guesses;
 
 /// One reply to write. The scheduler feeds the prompt and then each token that the task draws; what is drawn and where
 /// the text goes are the task's own. [`crate::Answer`] is one that is ready to use.

@@ -4,20 +4,20 @@ use std::time::Duration;
 
 /// What each guess is hoped to add, until it has been timed.
 const HOPED_COST: f32 = 0.15;
-/// With so many trials in a row, a plain step is timed again.
-const TRIALS_A_TIMING: usize = 48;
+/// With so many verifications in a row, a plain step is timed again.
+const VERIFICATIONS_A_TIMING: usize = 48;
 /// Each plain step in a row takes this share off what guesses are thought to add, so that they are tried again.
 const FORGETTING: f32 = 0.001;
-/// A trial has to promise this much more than plain steps give.
+/// A verification has to promise this much more than plain steps give.
 const MARGIN: f32 = 1.03;
 
 pub(super) struct Costs {
     /// 0 until one has been timed.
     step_seconds: f32,
     /// By the count of guesses. `None` until it has been timed.
-    trials: Vec<Option<f32>>,
-    trials_since_step: usize,
-    /// How far the trials' timings are still believed.
+    verifications: Vec<Option<f32>>,
+    verifications_since_step: usize,
+    /// How far the verifications' timings are still believed.
     belief: f32,
 }
 
@@ -25,14 +25,14 @@ impl Costs {
     pub fn new(most_guesses: usize) -> Self {
         Self {
             step_seconds: 0.0,
-            trials: vec![None; most_guesses + 1],
-            trials_since_step: TRIALS_A_TIMING,
+            verifications: vec![None; most_guesses + 1],
+            verifications_since_step: VERIFICATIONS_A_TIMING,
             belief: 1.0,
         }
     }
 
     pub fn needs_plain_step(&self) -> bool {
-        self.trials_since_step >= TRIALS_A_TIMING
+        self.verifications_since_step >= VERIFICATIONS_A_TIMING
     }
 
     pub fn in_steps(&self, time: Duration) -> f32 {
@@ -41,7 +41,7 @@ impl Costs {
 
     /// One that has not been timed is on the line from a plain step to the nearest that has.
     pub fn of(&self, guesses: usize) -> f32 {
-        let timed = self.trials.iter().enumerate().filter_map(|(count, cost)| Some((count, (*cost)?)));
+        let timed = self.verifications.iter().enumerate().filter_map(|(count, cost)| Some((count, (*cost)?)));
         let nearest = timed.min_by_key(|&(count, _)| count.abs_diff(guesses));
         1.0 + guesses as f32 * nearest.map_or(HOPED_COST, |(count, cost)| self.belief * (cost - 1.0) / count as f32)
     }
@@ -49,7 +49,8 @@ impl Costs {
     /// The count of guesses that yields the most tokens for its cost, and that rate. `spent` has gone into them already.
     pub fn best(&self, chances: impl Iterator<Item = f32>, spent: f32) -> (usize, f32) {
         let mut best = (0, MARGIN / (1.0 + spent));
-        let (mut tokens, mut all_right) = (1.0, 1.0);
+        let mut tokens = 1.0;
+        let mut all_right = 1.0;
         for (count, chance) in (1..).zip(chances) {
             all_right *= chance;
             tokens += all_right;
@@ -64,14 +65,14 @@ impl Costs {
     pub fn note(&mut self, guesses: usize, time: Duration) {
         if guesses > 0 {
             let cost = self.in_steps(time).max(1.0);
-            self.trials[guesses] = Some(self.trials[guesses].map_or(cost, |known| blend(known, cost)));
-            self.trials_since_step += 1;
+            self.verifications[guesses] = Some(self.verifications[guesses].map_or(cost, |known| blend(known, cost)));
+            self.verifications_since_step += 1;
             self.belief = 1.0;
             return;
         }
         let seconds = time.as_secs_f32();
         self.step_seconds = if self.needs_plain_step() { seconds } else { blend(self.step_seconds, seconds) };
-        self.trials_since_step = 0;
+        self.verifications_since_step = 0;
         self.belief *= 1.0 - FORGETTING;
     }
 }

@@ -1,6 +1,6 @@
 //! Guessing by n-grams: finds the conversation's last tokens earlier in it, and copies what followed.
 
-use super::odds::Odds;
+use super::acceptance::AcceptanceRate;
 
 /// A longer match is no surer.
 const LONGEST_MATCH: usize = 32;
@@ -13,7 +13,7 @@ const COPY: usize = 8;
 const EDIT_TOKENS: usize = 8;
 
 pub(super) struct Lookup {
-    odds: [Odds; CLASSES.len()],
+    acceptance_rates: [AcceptanceRate; CLASSES.len()],
     /// The latest search's match: its length, and the position after it.
     found: Option<(usize, usize)>,
     broken: Option<Break>,
@@ -37,7 +37,7 @@ impl Break {
 
 impl Lookup {
     pub fn new() -> Self {
-        Self { odds: CLASSES.map(|(_, share)| Odds::new(share)), found: None, broken: None }
+        Self { acceptance_rates: CLASSES.map(|(_, share)| AcceptanceRate::new(share)), found: None, broken: None }
     }
 
     /// Finds the longest earlier run of `held` that ends as `held` and then `next` do, and of those the latest. One that
@@ -63,7 +63,7 @@ impl Lookup {
     pub fn guesses(&self, held: &[u32], next: u32) -> impl Iterator<Item = (u32, f32)> {
         self.found.into_iter().flat_map(move |(length, start)| {
             let tokens = held[start..].iter().copied().chain([next]).cycle();
-            tokens.zip(length..).map(|(token, length)| (token, self.odds[class(length)].chance()))
+            tokens.zip(length..).map(|(token, length)| (token, self.acceptance_rates[class(length)].chance()))
         })
     }
 
@@ -72,7 +72,7 @@ impl Lookup {
         let Some((length, start)) = self.found.take() else { return };
         let guesses = held[start..].iter().copied().chain([next]).cycle();
         for (right, (guess, token)) in guesses.zip(drawn).enumerate() {
-            self.odds[class(length + right)].note(guess == token);
+            self.acceptance_rates[class(length + right)].note(guess == token);
             if guess != token {
                 if length + right > COPY + 1 {
                     self.broken = Some(Break { source: start + right, copy: held.len() + 1 + right });

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use tare_hub::{Error, Result};
 
 use crate::limits;
-use crate::stream::Stream;
+use crate::stream::OpenFile;
 
 pub const TOKENS: &str = "tokenizer.ggml.tokens";
 pub const KINDS: &str = "tokenizer.ggml.token_type";
@@ -43,7 +43,7 @@ pub struct Vocabulary {
 }
 
 /// The tokenizer's long arrays are skipped unless there is a `vocabulary` to fill.
-pub fn parse(stream: &mut Stream, mut vocabulary: Option<&mut Vocabulary>) -> Result<Header> {
+pub fn parse(stream: &mut OpenFile, mut vocabulary: Option<&mut Vocabulary>) -> Result<Header> {
     let mut reader = Reader { stream, position: 0, items_left: KEPT_ITEMS };
     if reader.array()? != *b"GGUF" {
         return Err(reader.invalid("not a GGUF"));
@@ -55,7 +55,8 @@ pub fn parse(stream: &mut Stream, mut vocabulary: Option<&mut Vocabulary>) -> Re
     }
     let tensors = reader.length("the tensor count", limits::TENSORS)?;
     let pairs = reader.length("the metadata count", limits::METADATA_ENTRIES)?;
-    let (mut metadata, mut spans) = (Map::new(), Vec::new());
+    let mut metadata = Map::new();
+    let mut spans = Vec::new();
     for _ in 0..pairs {
         let start = reader.position as usize;
         let key = reader.string(limits::NAME_BYTES)?;
@@ -83,7 +84,7 @@ fn into_string(value: Value) -> Option<String> {
 }
 
 struct Reader<'a> {
-    stream: &'a mut Stream,
+    stream: &'a mut OpenFile,
     position: u64,
     items_left: u64,
 }
@@ -188,7 +189,8 @@ impl Reader<'_> {
         if depth > limits::ARRAY_DEPTH {
             return Err(self.invalid(format!("arrays nest past the limit of {}", limits::ARRAY_DEPTH)));
         }
-        let (kind, length) = (self.u32()?, self.length("an array's length", limits::ARRAY_ITEMS)?);
+        let kind = self.u32()?;
+        let length = self.length("an array's length", limits::ARRAY_ITEMS)?;
         if keep && length <= self.items_left.min(limits::LAYERS as u64) {
             self.items_left -= length;
             return (0..length).map(|_| self.value(kind, depth, true)).collect();
@@ -200,7 +202,8 @@ impl Reader<'_> {
     }
 
     fn list<T>(&mut self, key: &str, items: &mut Vec<T>, convert: fn(Value) -> Option<T>) -> Result<Value> {
-        let (kind, length) = (self.u32()?, self.length("an array's length", limits::ARRAY_ITEMS)?);
+        let kind = self.u32()?;
+        let length = self.length("an array's length", limits::ARRAY_ITEMS)?;
         items.reserve_exact(length.min(1 << 19) as usize);
         for _ in 0..length {
             let item = convert(self.value(kind, 1, true)?);
@@ -211,7 +214,8 @@ impl Reader<'_> {
 
     fn entry(&mut self) -> Result<Entry> {
         let name = self.string(limits::NAME_BYTES)?;
-        let (rank, most) = (self.u32()?, limits::TENSOR_DIMENSIONS);
+        let rank = self.u32()?;
+        let most = limits::TENSOR_DIMENSIONS;
         if u64::from(rank) > most {
             return Err(self.invalid(format!("tensor `{name}` has {rank} dimensions, past the limit of {most}")));
         }

@@ -8,7 +8,7 @@ use super::header;
 use crate::fields::Fields;
 use crate::limits;
 use crate::role::classify;
-use crate::stream::{Opener, Stream};
+use crate::stream::{OpenFile, Opener};
 use crate::tensor::{ModelFile, Tensor, TensorType, truncated};
 
 pub struct Gguf {
@@ -52,7 +52,7 @@ struct Piece {
 
 impl Gguf {
     /// `stream` may be any file of the set.
-    pub fn read(opener: &Opener, stream: Stream) -> Result<Self> {
+    pub fn read(opener: &Opener, stream: OpenFile) -> Result<Self> {
         let mut whole = Self { files: Vec::new(), metadata: Map::new(), tensors: Vec::new() };
         for (index, piece) in whole_set(opener, read_piece(stream)?)?.into_iter().enumerate() {
             whole.tensors.extend(piece.tensors.into_iter().map(|tensor| Tensor { file: index, ..tensor }));
@@ -81,7 +81,9 @@ fn whole_set(opener: &Opener, given: Piece) -> Result<Vec<Piece>> {
         let cause = format!("this is shard {number} of {count}, so its name must end -{number:05}-of-{count:05}.gguf");
         return Err(Error::invalid(location, cause));
     };
-    let (mut given, mut pieces, mut tensors) = (Some(given), Vec::new(), 0);
+    let mut given = Some(given);
+    let mut pieces = Vec::new();
+    let mut tensors = 0;
     for (index, name) in shard.names().enumerate() {
         let location = location.sibling(&name)?;
         let piece = match given.take_if(|_| index == place) {
@@ -106,9 +108,9 @@ fn whole_set(opener: &Opener, given: Piece) -> Result<Vec<Piece>> {
     Ok(pieces)
 }
 
-fn read_piece(mut stream: Stream) -> Result<Piece> {
+fn read_piece(mut stream: OpenFile) -> Result<Piece> {
     let header = header::parse(&mut stream, None)?;
-    let Stream { location, bytes, .. } = stream;
+    let OpenFile { location, bytes, .. } = stream;
     let name = location.to_string();
     let fields = Fields::new(&name, &header.metadata);
     let alignment = fields.size("general.alignment", 1 << 30)?.unwrap_or(32) as u64;
@@ -161,7 +163,8 @@ fn check_extents(tensors: &mut [Tensor], file: &ModelFile) -> Result<()> {
             tensor.bytes = gap.max(tensor.values().min(1));
         }
         if next.is_some_and(|next| tensor.offset + tensor.bytes > next) {
-            let (first, second) = (&tensors[index].name, &tensors[index + 1].name);
+            let first = &tensors[index].name;
+            let second = &tensors[index + 1].name;
             return Err(Error::invalid(&file.location, format!("tensors `{first}` and `{second}` overlap")));
         }
     }

@@ -9,7 +9,7 @@ mod unread;
 
 use serde_json::{Map, Value};
 use tare_files::safetensors::Checkpoint;
-use tare_files::{Error, Fields, Opener, Result, Role, Stream, optional, printable};
+use tare_files::{Error, Fields, OpenFile, Opener, Result, Role, optional, printable};
 use tare_models::{Config, Description, Family, Pooling, Shape, families};
 
 use self::file_names::HADAMARD_MANIFEST;
@@ -54,7 +54,7 @@ fn pools_last_token(pooling: &Map<String, Value>) -> bool {
     })
 }
 
-pub(crate) fn describe_config(stream: Stream) -> Result<Spec> {
+pub(crate) fn describe_config(stream: OpenFile) -> Result<Spec> {
     let origin = stream.location.to_string();
     Spec::of_config(&origin, &stream.json()?)
 }

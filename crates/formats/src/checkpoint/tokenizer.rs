@@ -54,7 +54,8 @@ pub(crate) fn text_assets(beside: &Path) -> Result<Option<TextAssets>> {
     let mut places = vec![generation.keys()];
     places.extend(chosen.iter().map(|map| Fields::new(&model.file, map)));
     let token = |key| settings.token(key).or_else(|| special.token(key));
-    let (bos_token, eos_token) = (token("bos_token"), token("eos_token"));
+    let bos_token = token("bos_token");
+    let eos_token = token("eos_token");
 
     let mut ends = Vec::new();
     for keys in &places {

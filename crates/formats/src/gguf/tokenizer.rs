@@ -34,7 +34,8 @@ pub(crate) fn text_assets(location: &Location, ollama: Option<&Layers>) -> Resul
         Some(id) if id < 0.0 || id == f64::from(u32::MAX) => Ok(None),
         _ => keys.count(key, tokens.len() - 1),
     };
-    let (bos, eos) = (id("bos_token_id")?, id("eos_token_id")?);
+    let bos = id("bos_token_id")?;
+    let eos = id("eos_token_id")?;
     let mut ends: Vec<usize> = [eos, id("eot_token_id")?, id("eom_token_id")?].into_iter().flatten().collect();
     ends.extend(keys.counts("eos_token_ids", VOCAB)?.unwrap_or_default());
     let is_control = |id: usize| kinds.get(id).is_none_or(|&kind| kind == CONTROL);

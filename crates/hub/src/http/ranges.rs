@@ -49,7 +49,8 @@ pub struct RemoteFile {
 
 impl RemoteFile {
     pub fn open(client: &Client, url: &str) -> Result<Self> {
-        let (client, piece) = (client.clone(), Cursor::default());
+        let client = client.clone();
+        let piece = Cursor::default();
         let mut file = Self { client, url: url.into(), bytes: None, received: 0, piece, whole: None };
         file.next_piece()?;
         Ok(file)
@@ -80,7 +81,8 @@ impl RemoteFile {
         if self.bytes.is_some_and(|bytes| self.received >= bytes) {
             return Ok(Ok(()));
         }
-        let (start, before) = (self.received, piece.len());
+        let start = self.received;
+        let before = piece.len();
         let outcome = match &mut self.whole {
             Some(body) => body.take(FIRST_RANGE_BYTES).read_to_end(piece),
             None => {

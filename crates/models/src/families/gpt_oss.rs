@@ -61,13 +61,13 @@ fn experts(p: &Writer, x: Value, kind: FeedForward) -> Value {
     let Linear { weight, bias } = p.matrix(ROUTER, count, p.shape.hidden, true);
     let choices = p.route(x, Router { weight, bias, active, normalize: true });
     let stacks = p.stacks(count, width);
-    p.weave(stacks.gate, "mlp.experts.gate_up_proj", 0, 2);
-    p.weave(stacks.up, "mlp.experts.gate_up_proj", 1, 2);
-    p.weave(stacks.down, "mlp.experts.down_proj", 0, 1);
+    p.interleave(stacks.gate, "mlp.experts.gate_up_proj", 0, 2);
+    p.interleave(stacks.up, "mlp.experts.gate_up_proj", 1, 2);
+    p.interleave(stacks.down, "mlp.experts.down_proj", 0, 1);
     let biases = [
-        p.weave(p.bias(EXPERT_GATE, &[count, width]), "mlp.experts.gate_up_proj_bias", 0, 2),
-        p.weave(p.bias(EXPERT_UP, &[count, width]), "mlp.experts.gate_up_proj_bias", 1, 2),
-        p.weave(p.bias(EXPERT_DOWN, &[count, p.shape.hidden]), "mlp.experts.down_proj_bias", 0, 1),
+        p.interleave(p.bias(EXPERT_GATE, &[count, width]), "mlp.experts.gate_up_proj_bias", 0, 2),
+        p.interleave(p.bias(EXPERT_UP, &[count, width]), "mlp.experts.gate_up_proj_bias", 1, 2),
+        p.interleave(p.bias(EXPERT_DOWN, &[count, p.shape.hidden]), "mlp.experts.down_proj_bias", 0, 1),
     ];
     p.experts(x, choices, Experts { biases: Some(biases), ..stacks })
 }

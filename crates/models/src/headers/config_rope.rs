@@ -41,7 +41,8 @@ fn scaling(keys: Fields, declared: Option<usize>, obstacles: &mut Vec<String>) -
         None | Some("default") => RopeScaling::None,
         Some("linear") => RopeScaling::Linear { factor: required("factor")? },
         Some("llama3") => {
-            let (low_freq_factor, high_freq_factor) = (required("low_freq_factor")?, required("high_freq_factor")?);
+            let low_freq_factor = required("low_freq_factor")?;
+            let high_freq_factor = required("high_freq_factor")?;
             if high_freq_factor <= low_freq_factor {
                 obstacles.push("RoPE's `high_freq_factor` must be above its `low_freq_factor`".into());
             }

@@ -45,6 +45,8 @@ pub struct Settings {
     pub draft: Draft,
     /// The tokens drafted in every pass that can. Without it, the engine drafts as many as have been paying.
     pub draft_tokens: Option<usize>,
+    /// Replies may be held to a grammar.
+    pub has_grammars: bool,
     pub backing: Backing,
     /// The size of the program that runs the model. The engine reads it from the system.
     pub program_bytes: u64,
@@ -115,6 +117,7 @@ impl Default for Settings {
             chunks_per_pass: 1,
             draft: Draft::Off,
             draft_tokens: None,
+            has_grammars: false,
             backing: Backing::File,
             program_bytes: 0,
             helper_bytes: 0,

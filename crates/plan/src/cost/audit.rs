@@ -67,13 +67,15 @@ pub struct Audit {
 impl Audit {
     pub fn of(spec: &Spec) -> Self {
         let mut all = Tally::default();
-        let (mut by_type, mut by_role) = (BTreeMap::<_, Tally>::new(), BTreeMap::<_, Tally>::new());
+        let mut by_type = BTreeMap::<_, Tally>::new();
+        let mut by_role = BTreeMap::<_, Tally>::new();
         for tensor in spec.tensors.iter() {
             all.add(tensor);
             by_type.entry(tensor.kind).or_default().add(tensor);
             by_role.entry(tensor.role).or_default().add(tensor);
         }
-        let (mut weights, mut experts) = (all, by_role.get(&Role::Experts).copied().unwrap_or_default());
+        let mut weights = all;
+        let mut experts = by_role.get(&Role::Experts).copied().unwrap_or_default();
         // Packed tensors and their scales hold another number of values than the model has weights.
         if spec.quantization.is_some() {
             let parameters = Parameters::count(spec);
@@ -96,7 +98,7 @@ impl Audit {
             resident_bytes: by_role.iter().filter(|(role, _)| role.is_resident()).map(|(_, tally)| tally.bytes).sum(),
             bits_per_weight: weights.bits_per_value(),
             expert_bits_per_weight: experts.bits_per_value(),
-            claims: named.into_iter().chain(declared).filter(|_| spec.format == Format::Gguf).collect(),
+            claims: if spec.format == Format::Gguf { named.into_iter().chain(declared).collect() } else { Vec::new() },
             files: file_sums(spec),
             by_type,
             by_role,

@@ -114,7 +114,7 @@ impl CacheFormula {
         for state in states {
             match state.memory {
                 Memory::KeysAndValues(heads) => {
-                    let [key_type, value_type] = settings.types_within(heads.window.filter(|_| state.is_used));
+                    let [key_type, value_type] = settings.types_within(if state.is_used { heads.window } else { None });
                     add(Term { window: heads.window, ..term(Held::Keys, heads.kv, heads.key_dim, key_type) });
                     add(Term { window: heads.window, ..term(Held::Values, heads.kv, heads.value_dim, value_type) });
                 }

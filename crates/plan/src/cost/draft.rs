@@ -1,4 +1,4 @@
-//! What speculation costs: a guesser's weights, cache and buffers, and what undoes a wrong guess.
+//! What speculation costs: a drafter's weights, cache and buffers, and what undoes a wrong guess.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use crate::steps::{Fusion, Steps};
 const USUAL_GUESSES: usize = 17;
 /// A draft model sees only the end of a conversation, so that it is quick to catch up and its cache is small.
 const DRAFT_CONTEXT_TOKENS: usize = 2048;
-const GUESSER_CHUNK_TOKENS: usize = 64;
+const DRAFTER_CHUNK_TOKENS: usize = 64;
 /// Models with the same tokens pad their embeddings to different lengths.
 const PADDING_ROWS: usize = 512;
 
@@ -28,11 +28,11 @@ pub struct DraftPlan {
     looks_up: bool,
     /// The drafting model that was last asked for, and the setting that asked. It is slow to make, so it is kept while the
     /// planner tries plans with and without it.
-    known: (Draft, Option<GuesserPlan>),
+    known: (Draft, Option<DrafterPlan>),
     uses_model: bool,
-    /// The inputs of every recurrent step, for each row of a trial. Only the CPU kernels keep them.
+    /// The inputs of every recurrent step, for each row of a verification. Only the CPU kernels keep them.
     pub journal_words: usize,
-    /// On a GPU a trial is undone from a copy of the whole recurrent state.
+    /// On a GPU a verification is undone from a copy of the whole recurrent state.
     pub copies_state: bool,
     /// The most guesses in a pass.
     pub tokens: usize,
@@ -41,7 +41,7 @@ pub struct DraftPlan {
 /// A model that guesses. It runs on the CPU, with one f16 cache.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct GuesserPlan {
+pub struct DrafterPlan {
     pub spec: Spec,
     pub steps: Arc<Steps>,
     pub settings: Settings,
@@ -57,7 +57,7 @@ pub struct GuesserPlan {
     parts: [u64; 4],
 }
 
-impl GuesserPlan {
+impl DrafterPlan {
     pub fn matrices(&self) -> Vec<WeightId> {
         pack::matrices(&self.steps.model, &self.spec, |_| true)
     }
@@ -83,12 +83,12 @@ impl DraftPlan {
             ..Self::default()
         };
         if names_model && sized.known.0 != *draft {
-            sized.known = (draft.clone(), GuesserPlan::named(draft, spec)?);
+            sized.known = (draft.clone(), DrafterPlan::named(draft, spec)?);
         }
-        if let Some(guesser) = &mut sized.known.1 {
-            guesser.size(settings, scratch)?;
+        if let Some(drafter) = &mut sized.known.1 {
+            drafter.size(settings, scratch)?;
         }
-        if sized.looks_up || sized.guesser().is_some() {
+        if sized.looks_up || sized.drafter().is_some() {
             sized.tokens = settings.draft_tokens.unwrap_or(USUAL_GUESSES).min(scratch.rows - 1);
         }
         let journal_rows = if sized.tokens > 0 && !has_gpu { sized.tokens + 1 } else { 0 };
@@ -102,23 +102,23 @@ impl DraftPlan {
         self.looks_up
     }
 
-    pub fn guesser(&self) -> Option<&GuesserPlan> {
+    pub fn drafter(&self) -> Option<&DrafterPlan> {
         if self.uses_model { self.known.1.as_ref() } else { None }
     }
 
     pub(crate) fn has_predictor(&self) -> bool {
-        self.guesser().is_some_and(|guesser| guesser.is_predictor)
+        self.drafter().is_some_and(|drafter| drafter.is_predictor)
     }
 
-    /// Each guesser in use, as `--draft` names it.
-    pub fn guessers(&self) -> Vec<&str> {
-        let named = self.guesser().map(|it| if it.is_predictor { "mtp" } else { &*it.spec.name });
+    /// Each drafter in use, as `--draft` names it.
+    pub fn drafters(&self) -> Vec<&str> {
+        let named = self.drafter().map(|it| if it.is_predictor { "mtp" } else { &*it.spec.name });
         self.looks_up().then_some("ngram").into_iter().chain(named).collect()
     }
 
     /// Each part's name and bytes, in main memory. A copy of the model's state counts among its snapshots.
     pub fn parts(&self) -> [(&'static str, u64); 5] {
-        let [weights, cache, scratch, runtime] = self.guesser().map_or([0; 4], |guesser| guesser.parts);
+        let [weights, cache, scratch, runtime] = self.drafter().map_or([0; 4], |drafter| drafter.parts);
         let journal = 4 * self.journal_words as u64;
         [("weights", weights), ("cache", cache), ("scratch", scratch), ("runtime", runtime), ("journal", journal)]
     }
@@ -128,7 +128,7 @@ impl DraftPlan {
     }
 }
 
-impl GuesserPlan {
+impl DrafterPlan {
     /// The model that `draft` names for `spec`, if any. It has no sizes until [`Self::size`] gives them.
     fn named(draft: &Draft, spec: &Spec) -> Result<Option<Self>> {
         let refusal = |cause: String| Error::Unknown { model: spec.name.clone(), cause };
@@ -172,7 +172,7 @@ impl GuesserPlan {
         let window = model.shape.window_tokens.unwrap_or(usize::MAX).min(DRAFT_CONTEXT_TOKENS);
         self.settings = Settings {
             context_tokens: if self.is_predictor { main.context_tokens } else { main.context_tokens.min(window) },
-            chunk_tokens: GUESSER_CHUNK_TOKENS,
+            chunk_tokens: DRAFTER_CHUNK_TOKENS,
             threads: main.threads,
             // The state from before its drafted tokens.
             snapshots: 1,
@@ -191,7 +191,7 @@ impl GuesserPlan {
             self.inner_bytes + if has_own_outer { self.outer_bytes } else { 0 },
             cache_bytes.map_err(|cause| Error::Cache { model: self.spec.name.clone(), cause })?,
             self.scratch.total_bytes().saturating_add(4 * self.state_words.iter().sum::<usize>() as u64),
-            runtime::guesser_bytes(&model.shape, &self.settings),
+            runtime::drafter_bytes(&model.shape, &self.settings),
         ];
         Ok(())
     }

@@ -50,8 +50,10 @@ impl GpuNeeds {
             match step.work {
                 Work::Project { .. } | Work::Output { .. } | Work::Gated { .. } => {
                     let are_all = |kind| weights().flat_map(|id| stored_types(id, model, spec)).all(|it| it == kind);
-                    let packed = weights().filter(|_| !are_all(BlockType::BF16) && !are_all(BlockType::F16));
-                    needs.packed = packed.map(|id| model.weight(id).values() as usize).fold(needs.packed, usize::max);
+                    if !are_all(BlockType::BF16) && !are_all(BlockType::F16) {
+                        needs.packed =
+                            weights().map(|id| model.weight(id).values() as usize).fold(needs.packed, usize::max);
+                    }
                 }
                 Work::Routed { router, experts, shared, .. } => {
                     let downs = shared.iter().map(|shared| shared.weights.down).chain([experts.down]);

@@ -51,7 +51,7 @@ impl Plan {
     /// What is in main memory. They add up to [`Self::total_bytes`].
     pub fn host_parts(&self) -> Vec<Part> {
         // A drafting model has a runtime of its own.
-        let draft_basis = if self.draft().guesser().is_some() { Basis::Estimated } else { Basis::Computed };
+        let draft_basis = if self.draft().drafter().is_some() { Basis::Estimated } else { Basis::Computed };
         vec![
             Part { name: PartName::Weights, bytes: self.weights_bytes(), basis: self.weights_basis },
             Part { name: PartName::Cache, bytes: self.kv_bytes(), basis: self.kv_basis },

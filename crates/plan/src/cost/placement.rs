@@ -77,7 +77,8 @@ impl Placement {
             let Some(layer) = tensor.layer.filter(|&layer| layer >= self.first_layer) else { continue };
             if moves(tensor) {
                 moved_bytes += tensor.bytes;
-                let routed = routed_share(shape, tensor.layer, tensor.bytes).filter(|_| tensor.role == Role::Experts);
+                let routed =
+                    if tensor.role == Role::Experts { routed_share(shape, tensor.layer, tensor.bytes) } else { None };
                 read_bytes += routed.unwrap_or(tensor.bytes);
             } else {
                 *left.entry(layer).or_default() += tensor.bytes;

@@ -74,11 +74,11 @@ impl Plan {
         let unknown = |cause: String| Error::Unknown { model: spec.name.clone(), cause };
         let model = spec.description().ok_or_else(|| unknown(spec.incomplete.clone().unwrap_or_default()))?;
         if spec.format == Format::Config && spec.tensors.is_empty() {
-            return Err(unknown(match spec.quantization.as_ref().filter(|_| model.family.is_known()) {
-                Some(method) => {
+            return Err(unknown(match &spec.quantization {
+                Some(method) if model.family.is_known() => {
                     format!("the size of weights packed by {method} is unknown; give the weights, not the config")
                 }
-                None => format!("the weights of architecture `{}` are not known from a config", spec.architecture),
+                _ => format!("the weights of architecture `{}` are not known from a config", spec.architecture),
             }));
         }
         let (fused, scratch_basis) = match spec.runnable() {
@@ -202,7 +202,7 @@ impl Plan {
         &self.draft
     }
 
-    /// What speculation takes of main memory: a guesser, and what undoes a wrong guess.
+    /// What speculation takes of main memory: a drafter, and what undoes a wrong guess.
     pub fn draft_bytes(&self) -> u64 {
         self.draft.total_bytes()
     }
@@ -252,12 +252,15 @@ impl Plan {
         let states: Vec<_> = self.model.states.iter().copied().filter(|state| state.layer >= first).collect();
         let cache = CacheFormula::planned(&states, settings);
         let snapshots = (settings.snapshots * settings.slots) as u64;
-        let for_trials = if copies_state { cache.state_bytes()? } else { 0 };
+        let for_verifying = if copies_state { cache.state_bytes()? } else { 0 };
         Ok(GpuPlan {
             layers: layers - first,
             weights_bytes: shares.offloaded_bytes,
             kv_bytes: all_caches(&states, all, settings)?.0,
-            snapshot_bytes: cache.snapshot_bytes(all, settings)?.saturating_mul(snapshots).saturating_add(for_trials),
+            snapshot_bytes: cache
+                .snapshot_bytes(all, settings)?
+                .saturating_mul(snapshots)
+                .saturating_add(for_verifying),
             scratch: GpuScratch::new(
                 &self.needs,
                 &self.gpu_needs,
@@ -323,8 +326,8 @@ impl Plan {
     /// Every slot's snapshots, all taken, of the layers in main memory.
     pub fn snapshot_bytes(&self) -> u64 {
         let all = self.sequence_snapshot_bytes().saturating_mul(self.settings.slots as u64);
-        let for_trials = if self.draft.copies_state { self.state_bytes } else { 0 };
-        all.saturating_add(for_trials) - self.gpu.as_ref().map_or(0, |gpu| gpu.snapshot_bytes)
+        let for_verifying = if self.draft.copies_state { self.state_bytes } else { 0 };
+        all.saturating_add(for_verifying) - self.gpu.as_ref().map_or(0, |gpu| gpu.snapshot_bytes)
     }
 
     /// One slot's snapshots, all taken, on all devices together.

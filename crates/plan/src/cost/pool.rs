@@ -9,11 +9,11 @@ use crate::config::settings::Settings;
 use crate::cost::cache::{CacheFormula, Held, Term};
 
 /// Under a tiered type, so many different beginnings stay usable for each slot.
-const OPENINGS_PER_SLOT: usize = 4;
+const HEADERS_PER_SLOT: usize = 4;
 /// What the prefix index knows of a page: its tokens, its links, and for a first page a salt of up to 1 KiB.
 const INDEX_BYTES_PER_PAGE: u64 = 1536;
 
-/// Pages + slots + openings. Computed.
+/// Pages + slots + prefix headers. Computed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PoolPlan {
@@ -23,8 +23,8 @@ pub struct PoolPlan {
     /// What a slot has of its own: windows and recurrent state.
     pub slot_bytes: u64,
     /// Copies of what a tiered type needs beside its pages: the first tokens, and the keys' balance.
-    pub openings: usize,
-    pub opening_bytes: u64,
+    pub headers: usize,
+    pub header_bytes: u64,
 }
 
 impl PoolPlan {
@@ -33,12 +33,12 @@ impl PoolPlan {
         let is_paged = |term: &Term| term.held != Held::State && settings.ring_tokens(term.window).is_none();
         let is_tiered = all.terms.iter().any(|term| is_paged(term) && term.kind.is_tiered());
         let one = Spans { is_tiered }.pages(settings.context_tokens);
-        let pages = match settings.cache_tokens.filter(|_| all.terms.iter().any(is_paged)) {
-            Some(tokens) => tokens.div_ceil(PAGE_TOKENS).max(one),
-            None => one * settings.slots,
+        let pages = match settings.cache_tokens {
+            Some(tokens) if all.terms.iter().any(is_paged) => tokens.div_ceil(PAGE_TOKENS).max(one),
+            _ => one * settings.slots,
         };
-        let openings = if is_tiered { OPENINGS_PER_SLOT * settings.slots } else { 0 };
-        let mut plan = Self { pages, page_bytes: 0, slots: settings.slots, slot_bytes: 0, openings, opening_bytes: 0 };
+        let headers = if is_tiered { HEADERS_PER_SLOT * settings.slots } else { 0 };
+        let mut plan = Self { pages, page_bytes: 0, slots: settings.slots, slot_bytes: 0, headers, header_bytes: 0 };
         let context = settings.context_tokens as u64;
         for term in CacheFormula::planned(states, settings).terms {
             let bytes = |tokens: u64| term.bytes(tokens).map(|bytes| bytes.total());
@@ -51,7 +51,7 @@ impl PoolPlan {
             plan.page_bytes += unbounded(WINDOW_TOKENS + PAGE_TOKENS)? - unbounded(WINDOW_TOKENS)?;
             if term.kind.is_tiered() {
                 plan.slot_bytes += bytes(context.min(WINDOW_TOKENS as u64))?;
-                plan.opening_bytes += bytes(context.min(FIRST_TOKENS as u64))?;
+                plan.header_bytes += bytes(context.min(FIRST_TOKENS as u64))?;
             }
         }
         Ok(plan)
@@ -63,7 +63,7 @@ impl PoolPlan {
     }
 
     pub fn total_bytes(&self) -> u64 {
-        let parts = [(self.pages, self.page_bytes), (self.slots, self.slot_bytes), (self.openings, self.opening_bytes)];
+        let parts = [(self.pages, self.page_bytes), (self.slots, self.slot_bytes), (self.headers, self.header_bytes)];
         parts.iter().fold(0, |total, &(count, bytes)| total.saturating_add(bytes.saturating_mul(count as u64)))
     }
 

@@ -30,14 +30,30 @@ const MATRIX_BYTES: u64 = 512;
 /// A slot's records of one layer's cache, and the ends of its last pages.
 const LAYER_BYTES: u64 = 8192;
 /// A second model's table of tensors and its program.
-const GUESSER_BYTES: u64 = 2_000_000;
+const DRAFTER_BYTES: u64 = 2_000_000;
+/// The tries that grammars are matched against, at the peak of building them, for each token.
+const TRIE_BYTES: u64 = 320;
+/// The most that compiling a grammar may hold at any moment.
+pub const GRAMMAR_COMPILE_BYTES: usize = 32_000_000;
+/// What a compiled grammar may keep while its reply is written. It grows as the reply reaches new parts of it.
+pub const GRAMMAR_BYTES: usize = 12_000_000;
+
+/// What it takes for one model to hold each slot's reply to a grammar. Beside that, one grammar at a time may be past its
+/// share, up to [`GRAMMAR_COMPILE_BYTES`]: while it is compiled, or in the step that ends it.
+pub fn grammars_bytes(vocab: usize, slots: usize) -> u64 {
+    TRIE_BYTES * vocab as u64 + (GRAMMAR_BYTES as u64).saturating_mul(slots as u64)
+}
 
 pub(crate) fn bytes(spec: &Spec, shape: &Shape, settings: &Settings) -> u64 {
     // Rendering a message, encoding it and sampling the reply take turns.
     let passing_bytes = helper_bytes(settings).max(MESSAGE_BYTES).max(CANDIDATE_BYTES * shape.vocab as u64);
     let text_bytes = tokenizer_bytes(spec).map_or(0, |bytes| bytes + passing_bytes);
     let slot_bytes = LAYER_BYTES * shape.layers.len() as u64;
+    let compiling_bytes = (GRAMMAR_COMPILE_BYTES - GRAMMAR_BYTES) as u64;
+    let grammar_bytes =
+        if settings.has_grammars { grammars_bytes(shape.vocab, settings.slots) + compiling_bytes } else { 0 };
     process_bytes(settings)
+        + grammar_bytes
         + slot_bytes * settings.slots as u64
         + text_bytes
         + THREAD_BYTES * settings.threads as u64
@@ -75,8 +91,8 @@ fn tokenizer_bytes(spec: &Spec) -> Option<u64> {
 }
 
 /// It has no tokenizer, and borrows the model's threads where that has any.
-pub(crate) fn guesser_bytes(shape: &Shape, settings: &Settings) -> u64 {
-    GUESSER_BYTES + THREAD_BYTES * settings.threads as u64 + record_bytes(shape)
+pub(crate) fn drafter_bytes(shape: &Shape, settings: &Settings) -> u64 {
+    DRAFTER_BYTES + THREAD_BYTES * settings.threads as u64 + record_bytes(shape)
 }
 
 fn record_bytes(shape: &Shape) -> u64 {

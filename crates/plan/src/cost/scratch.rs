@@ -74,7 +74,8 @@ pub(crate) struct Needs {
 
 impl Needs {
     pub fn of(steps: &Steps, spec: &Spec) -> Self {
-        let (model, program) = (&*steps.model, steps.program());
+        let model = &*steps.model;
+        let program = steps.program();
         let head = Product { weights: vec![program.head.weight], copies: 1 };
         let vectors = model.used_weights().filter(|weight| weight.is_widened() && weight.role != Role::Constants);
         let runs = program.nodes.iter().filter_map(|node| match node.op {
@@ -97,10 +98,12 @@ impl Needs {
         for step in &steps.list {
             let products = step.products(model);
             needs.inputs = products.iter().map(|it| input_words(it, model, spec)).fold(needs.inputs, usize::max);
-            let both = products.iter().take(2).filter(|_| step.experts().is_some());
-            needs.expert_inputs = needs.expert_inputs.max(both.map(|it| input_words(it, model, spec)).sum());
+            if step.experts().is_some() {
+                let both = products.iter().take(2).map(|it| input_words(it, model, spec));
+                needs.expert_inputs = needs.expert_inputs.max(both.sum());
+            }
             let past = step.convolution().map(|it| (model.weight(it.weight).columns() - 1) * it.dilation);
-            // A trial works on a copy of a head's matrix.
+            // A verification works on a copy of a head's matrix.
             let rule = step.delta_rule().map(|DeltaRule { heads, .. }| {
                 delta::scratch_words(heads.key_dim, heads.value_dim) + heads.key_dim * heads.value_dim
             });

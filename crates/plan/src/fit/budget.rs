@@ -174,20 +174,18 @@ impl Budget {
 
     /// Further conversations that fit, of the model whose conversations cost the most.
     pub fn spare_slots(&self) -> usize {
-        self.plans.iter().max_by_key(|plan| plan.sequence_bytes()).map_or(0, |plan| self.spare_slots_of(plan))
+        let costliest = (0..self.plans.len()).max_by_key(|&index| self.plans[index].sequence_bytes());
+        costliest.map_or(0, |index| self.spare_slots_of(index))
     }
 
-    /// Further conversations that fit of one of the budget's models; 0 for a model with no cache.
-    pub fn spare_slots_of(&self, plan: &Plan) -> usize {
-        let Some(free) = self.limits.host_bytes.checked_sub(self.total_bytes()) else { return 0 };
-        let Some(gpu_free) = self.limits.gpu_bytes.checked_sub(self.gpu_bytes()) else { return 0 };
-        let by_cache = free.saturating_add(gpu_free).checked_div(plan.sequence_bytes()).unwrap_or(0);
-        // Many slots also need more scratch.
-        largest(by_cache.min(MOST_SLOTS as u64) as usize, |more| {
-            plan.changed(|settings| settings.slots += more).is_ok_and(|grown| {
-                grown.total_bytes().saturating_sub(plan.total_bytes()) <= free
-                    && grown.gpu_bytes().saturating_sub(plan.gpu_bytes()) <= gpu_free
-            })
+    /// Further conversations that fit of one of the models; 0 for a model with no cache.
+    pub fn spare_slots_of(&self, index: usize) -> usize {
+        let most = if self.plans[index].sequence_bytes() == 0 { 0 } else { MOST_SLOTS };
+        largest(most, |more| {
+            let Ok(plan) = self.plans[index].changed(|settings| settings.slots += more) else { return false };
+            let mut grown = self.clone();
+            grown.plans[index] = plan;
+            grown.fits()
         })
     }
 

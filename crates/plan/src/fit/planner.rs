@@ -95,7 +95,12 @@ impl Budget {
     }
 
     fn at_usual_size(&self) -> Result<Self> {
-        if self.is_pooled() { self.with_usual_pools() } else { self.with_usual_context() }
+        if self.is_pooled() && !self.streams() {
+            self.with_usual_pools()
+        } else {
+            // Beside streamed experts a pool gets little memory, so a smaller type would not buy it more slots.
+            self.at_modest_size()
+        }
     }
 
     fn at_modest_size(&self) -> Result<Self> {

@@ -184,6 +184,7 @@ impl Budget {
             _ => (asked.context_tokens, 1),
         };
         match largest(most.saturating_sub(1) / step, |steps| attempt(steps * step).is_some()) {
+            steps if asked.is_pooled && steps * step < TOKEN_STEP => None,
             0 => None,
             steps => attempt(steps * step),
         }

@@ -79,7 +79,7 @@ fn an_embedding_model_adds_weights_and_no_cache() {
     // all-MiniLM-L6-v2 has 22,713,216 parameters.
     assert_eq!((encoder.weights_bytes(), encoder.kv_bytes()), (4 * 22_713_216, 0));
     let both = Budget::new(vec![encoder, plan(Settings::default())], 1 << 40);
-    assert_eq!((both.max_context(), both.spare_slots_of(&both.plans[0])), (40_960, 0));
+    assert_eq!((both.max_context(), both.spare_slots_of(0)), (40_960, 0));
 }
 
 #[test]

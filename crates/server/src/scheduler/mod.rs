@@ -13,7 +13,7 @@ use self::running::Running;
 use crate::job::Job;
 use crate::journal::Journal;
 use crate::limits;
-use crate::model::{Ledger, Model, SlotLedger};
+use crate::model::{Ledger, ServedModel, SlotLedger};
 
 /// How often a paused reply is looked at.
 const POLL_TIME: Duration = Duration::from_millis(2);
@@ -49,7 +49,7 @@ impl Scheduler {
 
 /// One model's scheduler.
 pub struct Lane {
-    model: Arc<Model>,
+    model: Arc<ServedModel>,
     tasks: tare_engine::Scheduler<Running>,
     /// When the ledger was published, and the requests then running and waiting.
     published: Option<(Instant, [usize; 2])>,
@@ -57,7 +57,7 @@ pub struct Lane {
 }
 
 impl Lane {
-    pub fn new(model: Arc<Model>, engine: Engine, journal: Journal) -> tare_engine::Result<Self> {
+    pub fn new(model: Arc<ServedModel>, engine: Engine, journal: Journal) -> tare_engine::Result<Self> {
         let mut lane = Self { model, tasks: tare_engine::Scheduler::new(engine)?, published: None, journal };
         lane.publish();
         Ok(lane)

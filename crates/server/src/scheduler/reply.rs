@@ -1,21 +1,18 @@
-//! From a row of logits to what the client is told: bias, grammar, sampling, log probabilities and tool calls.
+//! From the engine's tokens and text to what the client is told: tool calls, whole lines, and why a reply ended.
 
-use std::collections::HashMap;
 use std::time::Instant;
 
 use tare_engine::{Generation, Stop};
 use tare_text::{CallStream, Flow, Piece, Thinking, Tokenizer};
 
-use crate::grammar::Constraint;
-use crate::job::{Calls, Ending, Event, Failure, Job, Progress, RecentPenalties, Rules, Scored};
-use crate::model::Model;
+use crate::job::{Calls, Ending, Event, Failure, Job, Progress, Rules};
+use crate::model::ServedModel;
 
 /// More than a reply's start is held back by, while it could still open a think block.
 const HELD_TOKENS: usize = 16;
 
 pub struct Reply {
     generation: Generation,
-    constraint: Option<Constraint>,
     calls: Option<CallStream>,
     lines: Lines,
     cached_tokens: usize,
@@ -24,8 +21,7 @@ pub struct Reply {
 }
 
 impl Reply {
-    pub fn new(model: &Model, job: &Job, cached_tokens: usize) -> Result<Self, Failure> {
-        let Rules { grammar, calls, .. } = &*job.rules;
+    pub fn new(model: &ServedModel, job: &Job, cached_tokens: usize) -> Result<Self, Failure> {
         let mut generation = Generation::new(&job.input.prompt, &job.request, model.context_tokens)?;
         generation.stop_at_tokens(&job.rules.stop_tokens);
         if job.rules.keeps_stop_string {
@@ -34,13 +30,11 @@ impl Reply {
         if let Some(shows) = job.rules.shows_special_tokens {
             generation.show_special_tokens(shows);
         }
-        if *calls != Calls::None {
+        if job.rules.calls != Calls::None {
             generation.find_calls();
         }
-        let constraint = |grammar| model.grammars()?.constraint(grammar, job.input.prompt.thinking);
         Ok(Self {
             generation,
-            constraint: grammar.as_deref().map(constraint).transpose()?,
             calls: call_stream(model, &job.rules),
             lines: Lines::default(),
             cached_tokens,
@@ -56,46 +50,22 @@ impl Reply {
         self.generation.has_looped()
     }
 
-    /// The grammar, unless it is to leave the next token alone: a call that is quoted in code is text, and need not be sound.
-    fn constraint(&mut self, rules: &Rules) -> Option<&mut Constraint> {
-        if rules.grammar_is_of_calls && self.calls.as_ref().is_some_and(CallStream::is_in_code) {
-            return None;
-        }
-        self.constraint.as_mut()
-    }
-
-    /// Applies to `logits` what the request asks for beyond the engine's sampling.
-    fn steer(&mut self, model: &Model, job: &Job, logits: &mut [f32]) -> Result<(), Failure> {
-        let (rules, thinking) = (&job.rules, self.generation.thinking());
-        let is_early = self.generation.tokens().len() < rules.min_tokens;
-        let ends = model.tokenizer.end_tokens().iter().chain(&rules.stop_tokens);
-        let banned = ends.filter(|_| is_early).map(|&end| (end, f32::NEG_INFINITY));
-        for (token, bias) in rules.bias.iter().copied().chain(banned) {
-            if let Some(logit) = logits.get_mut(token as usize) {
-                *logit += bias;
-            }
-        }
-        if let Some(penalties) = &rules.recent_penalties {
-            penalise(logits, penalties, job.input.prompt.tokens.iter().chain(self.generation.tokens()));
-        }
-        self.constraint(rules).map_or(Ok(()), |constraint| constraint.mask(logits, thinking))
-    }
-
-    pub fn draw(&mut self, model: &Model, job: &Job, logits: &mut [f32]) -> Event {
+    pub fn draw(&mut self, model: &ServedModel, job: &Job, logits: &mut [f32]) -> Event {
         let rules = &job.rules;
-        let (ends, before) = (model.tokenizer.end_tokens(), self.generation.thinking());
-        let untouched = rules.top_logprobs.map(|count| (logits.to_vec(), count));
-        self.steer(model, job, logits)?;
+        let before = self.generation.thinking();
+        if rules.grammar_is_of_calls && self.calls.as_ref().is_some_and(CallStream::is_in_code) {
+            // A call that is quoted in code is text, and need not be sound.
+            self.generation.skip_grammar();
+        }
         if self.calls.as_ref().is_some_and(CallStream::quotes_end_token) {
             self.generation.spell_end_token();
         }
         let mut delta = self.generation.accept(&model.tokenizer, logits)?;
-        let (token, after, stop) = (self.last_token().copied(), self.generation.thinking(), self.generation.stop());
+        let token = self.last_token().copied();
+        let after = self.generation.thinking();
+        let stop = self.generation.stop();
         model.metrics.completion_tokens.inc_by(token.is_some().into());
         self.reasoning_tokens += usize::from(token.is_some() && [before, after].contains(&Thinking::Open));
-        if let (Some(token), Some(constraint)) = (self.generation.next_token(), self.constraint(rules)) {
-            constraint.follow(token, [before, after], &delta.content)?;
-        }
 
         let is_past_last_line = self.lines.cut(rules, &mut delta.content, stop.is_some());
         let flow = match stop {
@@ -125,15 +95,20 @@ impl Reply {
         };
         let Self { cached_tokens, reasoning_tokens, .. } = *self;
         let completion_tokens = self.generation.tokens().len();
-        let stop_string = (stop == Some(Stop::StopString) && !is_past_last_line)
-            .then(|| matched_stop(&model.tokenizer, self.generation.tokens(), &job.request.stop))
-            .flatten();
-        // Those who score a prompt drop the last entry unseen.
-        let shown = token.filter(|token| rules.scores_prompt || !ends.contains(token) || stop != Some(Stop::EndToken));
+        let stop_string = match stop {
+            Some(Stop::StopString) if !is_past_last_line => {
+                matched_stop(&model.tokenizer, self.generation.tokens(), &job.request.stop)
+            }
+            _ => None,
+        };
+        let is_end_token =
+            stop == Some(Stop::EndToken) && token.is_some_and(|it| model.tokenizer.end_tokens().contains(&it));
+        let logprobs = self.generation.take_logprobs().pop();
         Ok(Progress {
             reasoning: if rules.hides_reasoning { String::new() } else { delta.reasoning },
             pieces,
-            scored: untouched.zip(shown).map(|((logits, count), token)| score(&logits, token, count)),
+            // Those who score a prompt drop the last entry unseen.
+            scored: if is_end_token && !rules.scores_prompt { None } else { logprobs },
             ending: reason.map(|reason| Ending {
                 reason,
                 stop_string,
@@ -146,7 +121,7 @@ impl Reply {
     }
 }
 
-fn call_stream(model: &Model, rules: &Rules) -> Option<CallStream> {
+fn call_stream(model: &ServedModel, rules: &Rules) -> Option<CallStream> {
     let only_one = rules.calls == Calls::One;
     let mut calls = match rules.calls {
         Calls::None => return None,
@@ -215,29 +190,4 @@ fn matched_stop(tokenizer: &Tokenizer, tokens: &[u32], stops: &[String]) -> Opti
     };
     // An earlier match may have been held back, while it could still have been the start of a think block.
     (last_start + 1..=text.len()).chain((1..=last_start).rev()).find_map(ending_at)
-}
-
-fn penalise<'a>(logits: &mut [f32], penalties: &RecentPenalties, tokens: impl DoubleEndedIterator<Item = &'a u32>) {
-    let mut uses = HashMap::<u32, f32>::new();
-    tokens.rev().take(penalties.tokens).for_each(|&token| *uses.entry(token).or_default() += 1.0);
-    for (token, uses) in uses {
-        let logit = &mut logits[token as usize];
-        let scaled = if *logit < 0.0 { *logit * penalties.repetition } else { *logit / penalties.repetition };
-        *logit = scaled - penalties.presence - penalties.frequency * uses;
-    }
-}
-
-/// The log probabilities of `drawn` and of the `count` likeliest tokens.
-pub fn score(logits: &[f32], drawn: u32, count: usize) -> Scored {
-    let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    let log_total = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum::<f64>().ln() as f32;
-    let mut likeliest: Vec<(u32, f32)> = Vec::with_capacity(count + 1);
-    let logprob = |logit: f32| logit - largest - log_total;
-    for (token, value) in (0..).zip(logits.iter().copied().map(logprob)) {
-        if likeliest.len() < count || likeliest.last().is_some_and(|&(_, least)| value > least) {
-            likeliest.insert(likeliest.partition_point(|&(_, kept)| kept >= value), (token, value));
-            likeliest.truncate(count);
-        }
-    }
-    Scored { drawn: (drawn, logprob(logits[drawn as usize])), likeliest: likeliest.into() }
 }

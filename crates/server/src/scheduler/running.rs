@@ -4,26 +4,26 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tare_engine::{Error, Guesses, Output, Reuse, Task};
+use tare_engine::{Error, Guesses, Logprobs, Output, Reuse, Task};
 
-use super::reply::{self, Reply};
-use crate::job::{Ending, Event, Failure, Job, Progress, Purpose, Reading, Scored};
+use super::reply::Reply;
+use crate::job::{Ending, Event, Failure, Job, Progress, Purpose, Reading};
 use crate::journal::Journal;
-use crate::model::{Judge, Model};
+use crate::model::{Judge, ServedModel};
 
 /// Reading a prompt is logged this often, and also after each quarter of one that has [`LONG_PROMPT_TOKENS`].
 const PROGRESS_TIME: Duration = Duration::from_secs(5);
 const LONG_PROMPT_TOKENS: usize = 2048;
 
 pub struct Running {
-    model: Arc<Model>,
+    model: Arc<ServedModel>,
     job: Job,
     journal: Journal,
     /// Made once the job has a slot, since its grammar is in that slot's share of the plan.
     reply: Option<Reply>,
     cached_tokens: usize,
     /// The prompt's tokens that have been scored. The request has counted them against its buffers.
-    echoed: Vec<Scored>,
+    echoed: Vec<Logprobs>,
     last_sent: Instant,
     /// When the prompt's progress was last logged, and the tokens then held.
     logged_at: Instant,
@@ -31,7 +31,7 @@ pub struct Running {
 }
 
 impl Running {
-    pub fn new(model: Arc<Model>, job: Job, journal: Journal) -> Self {
+    pub fn new(model: Arc<ServedModel>, job: Job, journal: Journal) -> Self {
         let now = Instant::now();
         Self {
             model,
@@ -101,7 +101,7 @@ impl Task for Running {
     }
 
     fn score(&mut self, position: usize, logits: &[f32]) {
-        let scored = reply::score(logits, self.prompt()[position], self.job.rules.top_logprobs.unwrap_or(0));
+        let scored = Logprobs::of(logits, self.prompt()[position], self.job.request.sampling.top_logprobs.unwrap_or(0));
         self.echoed.truncate(position - 1);
         self.echoed.reserve_exact(self.prompt().len() - position);
         self.echoed.push(scored);
@@ -112,12 +112,13 @@ impl Task for Running {
     }
 
     fn begin(&mut self, cached_tokens: usize) -> ControlFlow<()> {
-        let is_reply = self.job.rules.purpose == Purpose::Reply;
-        match is_reply.then(|| Reply::new(&self.model, &self.job, cached_tokens)).transpose() {
-            Ok(reply) => self.reply = reply,
-            Err(failure) => {
-                self.send(Err(failure));
-                return ControlFlow::Break(());
+        if self.job.rules.purpose == Purpose::Reply {
+            match Reply::new(&self.model, &self.job, cached_tokens) {
+                Ok(reply) => self.reply = Some(reply),
+                Err(failure) => {
+                    self.send(Err(failure));
+                    return ControlFlow::Break(());
+                }
             }
         }
         self.cached_tokens = cached_tokens;
@@ -157,8 +158,10 @@ impl Task for Running {
 
     fn draw(&mut self, logits: &mut [f32]) -> Option<u32> {
         let Some(reply) = &mut self.reply else {
-            let judge = self.model.judge.as_ref().filter(|_| self.job.rules.purpose == Purpose::Relevance);
-            let values = judge.map_or_else(|| logits.to_vec(), |judge| vec![judge.relevance(logits)]);
+            let values = match (self.job.rules.purpose, &self.model.judge) {
+                (Purpose::Relevance, Some(judge)) => vec![judge.relevance(logits)],
+                _ => logits.to_vec(),
+            };
             let cached_tokens = self.cached_tokens;
             let ending =
                 Ending { reason: "stop", stop_string: None, cached_tokens, completion_tokens: 0, reasoning_tokens: 0 };

@@ -2,7 +2,7 @@
 //!
 //! A page's key is a hash of the key before it and of its tokens, and the chain starts from the model, the cache types and
 //! the salt. So conversations share the files of a common prefix. Under a tiered type the first page's file also has the
-//! opening, whose hash is its note and joins the chain, since later pages are rounded against it.
+//! prefix header, whose hash is its note and joins the chain, since later pages are rounded against it.
 
 mod folder;
 mod quota;
@@ -17,8 +17,8 @@ use ring::digest::{Context, SHA256};
 use tare_quant::tiers;
 
 use self::folder::{Digest, Folder, Name};
-use crate::pages::state_parts;
 use crate::part::Part;
+use crate::part::state_parts;
 use crate::sequence::{Sequence, whole_blocks};
 
 /// A model's files are summed in stretches of this size.
@@ -64,11 +64,11 @@ impl Trail {
     }
 
     /// The names of the pages that `tokens` fill.
-    fn names(&self, sequence: &Sequence, tokens: &[u32], opening: &Digest) -> Vec<Name> {
+    fn names(&self, sequence: &Sequence, tokens: &[u32], header: &Digest) -> Vec<Name> {
         let spans = sequence.spans();
         let next = |before: &mut Digest, page| {
             let key = hash_tokens(before, &tokens[spans.positions(page)]);
-            *before = if page == 0 { hash(&[&key, opening]) } else { key };
+            *before = if page == 0 { hash(&[&key, header]) } else { key };
             Some(Name { key, position: None })
         };
         (0..spans.page_of(tokens.len())).scan(self.seed, next).collect()
@@ -82,15 +82,15 @@ impl Trail {
     }
 }
 
-fn opening_hash(sequence: &Sequence) -> Result<Digest> {
+fn header_hash(sequence: &Sequence) -> Result<Digest> {
     let mut context = Context::new(&SHA256);
-    sequence.opening_parts().iter().try_for_each(|part| part.with_bytes(|bytes| context.update(bytes)))?;
+    sequence.header_parts().iter().try_for_each(|part| part.with_bytes(|bytes| context.update(bytes)))?;
     Ok(finished(context))
 }
 
 fn page_parts(sequence: &Sequence, page: usize) -> Vec<Part<'_>> {
-    let opening = if page == 0 { sequence.opening_parts() } else { Vec::new() };
-    opening.into_iter().chain(sequence.page_parts(page, usize::MAX)).collect()
+    let header = if page == 0 { sequence.header_parts() } else { Vec::new() };
+    header.into_iter().chain(sequence.page_parts(page, usize::MAX)).collect()
 }
 
 /// A state comes with the rows of the page that it is in the middle of.
@@ -138,13 +138,13 @@ impl Disk {
         let most = if spans.is_tiered { spans.tokens(1 + tiers::blocks(sequence.capacity())) } else { usize::MAX };
         let tokens = &tokens[..tokens.len().min(most)];
         let first = sequence.full_pages();
-        let mut opening = opening_hash(sequence)?;
+        let mut header = header_hash(sequence)?;
         if spans.is_tiered && first == 0 {
-            let Some(&root) = trail.names(sequence, tokens, &opening).first() else { return Ok(()) };
+            let Some(&root) = trail.names(sequence, tokens, &header).first() else { return Ok(()) };
             let Some((_, note)) = self.folder.verified(root, &page_parts(sequence, 0)) else { return Ok(()) };
-            opening = note;
+            header = note;
         }
-        let names = trail.names(sequence, tokens, &opening);
+        let names = trail.names(sequence, tokens, &header);
         let mut reach = first + names.iter().skip(first).take_while(|&&name| self.folder.has(name)).count();
         let mut loaded = first;
         let mut latest_state = tokens.len();
@@ -163,13 +163,13 @@ impl Disk {
             }
             let state_name = state_name(position);
             if spans.is_tiered && loaded == 0 {
-                // What its window holds goes with another opening.
+                // What its window holds goes with another prefix header.
                 sequence.clear()?;
             }
             while loaded < spans.page_of(position) {
                 let parts = page_parts(sequence, loaded);
                 match self.folder.verified(names[loaded], &parts) {
-                    Some((file, note)) if note == opening => folder::load(file, &parts)?,
+                    Some((file, note)) if note == header => folder::load(file, &parts)?,
                     _ => break,
                 }
                 loaded += 1;
@@ -199,13 +199,13 @@ impl Disk {
         if !trail.is_behind(sequence) {
             return Ok(());
         }
-        let opening = opening_hash(sequence)?;
-        let names = trail.names(sequence, sequence.tokens(), &opening);
+        let header = header_hash(sequence)?;
+        let names = trail.names(sequence, sequence.tokens(), &header);
         for (page, &name) in names.iter().enumerate().take(full).skip(trail.pages) {
-            // The file that is there may have another opening.
+            // The file that is there may have another prefix header.
             let is_there = !(page == 0 && sequence.spans().is_tiered) && self.folder.touch(name, trail.time_of(page));
             trail.is_cut_off = true;
-            if !is_there && !self.folder.write(name, &opening, &page_parts(sequence, page), trail.time_of(page))? {
+            if !is_there && !self.folder.write(name, &header, &page_parts(sequence, page), trail.time_of(page))? {
                 return Ok(());
             }
             trail.is_cut_off = false;
@@ -235,18 +235,18 @@ impl Disk {
         state: Option<&[Tensor]>,
         position: usize,
     ) -> Result<()> {
-        let has_opening =
-            !sequence.spans().is_tiered || sequence.full_pages() > 0 && position == whole_blocks(position);
-        if trail.is_cut_off || !has_opening || position == 0 {
+        let has_header = !sequence.spans().is_tiered || sequence.full_pages() > 0 && position == whole_blocks(position);
+        if trail.is_cut_off || !has_header || position == 0 {
             return Ok(());
         }
-        let (tokens, opening) = (&sequence.tokens()[..position], opening_hash(sequence)?);
-        let name = trail.state_name(sequence, &trail.names(sequence, tokens, &opening), tokens);
+        let tokens = &sequence.tokens()[..position];
+        let header = header_hash(sequence)?;
+        let name = trail.state_name(sequence, &trail.names(sequence, tokens, &header), tokens);
         let time = trail.time_of(sequence.spans().page_of(position));
         if !self.folder.touch(name, time)
             && let Some(state) = state
         {
-            self.folder.write(name, &opening, &parts_with_state(sequence, state, position), time)?;
+            self.folder.write(name, &header, &parts_with_state(sequence, state, position), time)?;
         }
         Ok(())
     }

@@ -7,6 +7,13 @@ use std::collections::BTreeSet;
 
 use crate::demand::Step;
 
+/// A place in the index: a sequence that had read `position` tokens, the last of them in `page`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Anchor {
+    pub page: u32,
+    pub position: usize,
+}
+
 #[derive(Default)]
 pub(super) struct Page {
     /// Those whose rows can be shared.

@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 
 use super::Pool;
-use super::shelf::Anchor;
+use super::index::Anchor;
 use crate::demand::{Echo, Outline, Step};
 
 /// Prompts that share so many forks have a question and its reply in common, and not just a system prompt.
@@ -29,7 +29,7 @@ impl Pool {
 
         let shared_forks = BTreeSet::from_iter(outline.forks.iter().filter(|&&fork| fork <= shared));
         let shares_a_turn = shared_forks.len() >= SAME_CONVERSATION_FORKS;
-        let past = self.snapshots.anchors().filter(|anchor| anchor.position > shared && onward.contains(&anchor.page));
+        let past = self.snapshots.keys().filter(|anchor| anchor.position > shared && onward.contains(&anchor.page));
         let abandoned = Vec::from_iter(past.filter(|&anchor| shares_a_turn || self.comes_again(anchor, outline)));
 
         let ends = onward.iter().filter_map(|&page| self.index.page(page).prompt_end);

@@ -6,8 +6,7 @@
 mod index;
 mod interest;
 mod lineage;
-mod shelf;
-mod snapshot_store;
+mod snapshot_policy;
 
 use candle_core::{Device, Error, Result, bail};
 use tare_models::Memory;
@@ -15,10 +14,12 @@ use tare_plan::{PoolPlan, Settings};
 use tare_quant::pages::{PAGE_TOKENS, Spans};
 use tare_quant::tiers::BLOCK_TOKENS;
 
+use self::index::Anchor;
 use self::index::Index;
-use self::shelf::{Anchor, Shelf};
+use self::interest::Interest;
+use crate::copies::Copies;
 use crate::ledger::storage_bytes;
-use crate::pages::state_parts;
+use crate::part::state_parts;
 use crate::sequence::{Sequence, whole_blocks};
 
 pub struct Pool {
@@ -27,8 +28,8 @@ pub struct Pool {
     /// A ring that no snapshot holds is in no page either, so only its own sequence can go on from it.
     has_unsaved_rings: bool,
     has_fixed_state: bool,
-    snapshots: Shelf,
-    openings: Shelf,
+    snapshots: Copies<Anchor, Interest>,
+    headers: Copies<Anchor>,
     page_bytes: u64,
     /// Those that snapshots have been planned for.
     prompts: u64,
@@ -56,7 +57,7 @@ pub struct PoolLedger {
     pub free_pages: usize,
     /// Those that are full, each counted once. A tiered type's first pages hold no block, and are left out.
     pub full_pages: usize,
-    pub opening_bytes: u64,
+    pub header_bytes: u64,
     /// Of the snapshots that have been taken.
     pub snapshot_bytes: u64,
 }
@@ -76,8 +77,8 @@ impl Pool {
             spans: first.spans(),
             has_unsaved_rings: first.has_unsaved_rings(),
             has_fixed_state: !first.fixed.is_empty(),
-            snapshots: Shelf::new(settings.snapshots * settings.slots, &state_parts(&first.fixed))?,
-            openings: Shelf::new(plan.openings, &first.opening_parts())?,
+            snapshots: Copies::new(settings.snapshots * settings.slots, &state_parts(&first.fixed))?,
+            headers: Copies::new(plan.headers, &first.header_parts())?,
             page_bytes: first.page_bytes(),
             prompts: 0,
         };
@@ -96,10 +97,13 @@ impl Pool {
     /// The most that any sequence can start `prompt` with. `wanted` says how much of what a branch shares is of use.
     pub fn find(&self, prompt: &[u32], salt: Option<&str>, wanted: impl Fn(usize) -> usize) -> Prefix {
         let mut best = Prefix::default();
-        for found in self.index.matches(prompt, salt).filter(|_| !self.has_unsaved_rings) {
-            let has_opening = self.openings.anchors().any(|anchor| anchor.page == found.path[0]);
+        if self.has_unsaved_rings {
+            return best;
+        }
+        for found in self.index.matches(prompt, salt) {
+            let has_header = self.headers.keys().any(|anchor| anchor.page == found.path[0]);
             let by_pages = |length: usize| match self.spans.is_tiered {
-                true if has_opening => whole_blocks(length),
+                true if has_header => whole_blocks(length),
                 true => 0,
                 false => length,
             };
@@ -124,7 +128,7 @@ impl Pool {
         if !self.has_fixed_state {
             return by_pages(length);
         }
-        let saved = self.snapshots.anchors().filter(|&anchor| self.anchor(path, anchor.position) == Some(anchor));
+        let saved = self.snapshots.keys().filter(|&anchor| self.anchor(path, anchor.position) == Some(anchor));
         let known = saved.map(|anchor| anchor.position).chain(live);
         known.filter(|&position| position <= length && by_pages(position) == position).max().unwrap_or(0)
     }
@@ -171,12 +175,15 @@ impl Pool {
 
         if tokens == 0 {
             sequence.clear()?;
-        } else if let Some(anchor) = self.anchor(path, tokens).filter(|_| self.has_fixed_state && !is_live) {
+        } else if self.has_fixed_state
+            && !is_live
+            && let Some(anchor) = self.anchor(path, tokens)
+        {
             self.snapshots.restore(anchor, &state_parts(&sequence.fixed))?;
             sequence.restored_to(tokens);
         }
         if self.spans.is_tiered && !is_own && tokens > 0 {
-            self.openings.restore(Anchor { page: path[0], position: 0 }, &sequence.opening_parts())?;
+            self.headers.restore(Anchor { page: path[0], position: 0 }, &sequence.header_parts())?;
         }
         if keeps_windows {
             sequence.replace_tokens(&prompt[..tokens])
@@ -202,7 +209,7 @@ impl Pool {
         let Some(page) = self.take_page(sequence.table.last().copied(), salt) else { bail!("the pool is full") };
         let is_moved = |anchor: Anchor| anchor.page == source && anchor.position <= end;
         self.forget_page(page, is_moved);
-        let anchors = self.snapshots.0.iter_mut().filter_map(|saved| saved.anchor.as_mut());
+        let anchors = self.snapshots.saved.iter_mut().filter_map(|saved| saved.key.as_mut());
         anchors.filter(|anchor| is_moved(**anchor)).for_each(|anchor| anchor.page = page);
         let copied = if page == source { Ok(()) } else { sequence.copy_rows([source, page], end % PAGE_TOKENS) };
         if let Err(error) = copied {
@@ -214,8 +221,9 @@ impl Pool {
 
     fn take_page(&mut self, parent: Option<u32>, salt: Option<&str>) -> Option<u32> {
         // A branch's pages past its last snapshot are of use to no other slot. A tiered type's slot needs them to go on.
-        let anchors = self.snapshots.anchors().filter(|_| !self.spans.is_tiered);
-        if let Some(page) = self.index.next_to_evict(&Vec::from_iter(anchors.map(|anchor| anchor.page))) {
+        let dear =
+            if self.spans.is_tiered { Vec::new() } else { self.snapshots.keys().map(|anchor| anchor.page).collect() };
+        if let Some(page) = self.index.next_to_evict(&dear) {
             self.pass_on_chances(page);
             self.index.free_leaf(page);
         }
@@ -224,7 +232,7 @@ impl Pool {
 
     fn forget_page(&mut self, page: u32, is_spared: impl Fn(Anchor) -> bool) {
         self.snapshots.forget(|anchor| anchor.page == page && !is_spared(anchor));
-        self.openings.forget(|anchor| anchor.page == page);
+        self.headers.forget(|anchor| anchor.page == page);
     }
 
     /// Gives a sequence that holds pages enough of them for `tokens`. Returns whether there were enough.
@@ -264,15 +272,19 @@ impl Pool {
                 more => known.extend(more),
             }
         }
-        match sequence.table.first().filter(|_| length > 0) {
-            Some(&page) => self.openings.save(Anchor { page, position: 0 }, || sequence.opening_parts()),
-            None => Ok(()),
+        if let Some(&page) = sequence.table.first()
+            && length > 0
+            && !self.headers.saved.is_empty()
+            && self.headers.touch(Anchor { page, position: 0 }).is_none()
+        {
+            self.headers.save(Anchor { page, position: 0 }, &sequence.header_parts(), |_| false)?;
         }
+        Ok(())
     }
 
     /// The tokens that a sequence must have read before others can share its first `tokens`. `None` if they never can.
     pub fn shareable_after(&self, tokens: usize) -> Option<usize> {
-        let is_possible = !(self.has_unsaved_rings || self.has_fixed_state && self.snapshots.0.is_empty());
+        let is_possible = !(self.has_unsaved_rings || self.has_fixed_state && self.snapshots.saved.is_empty());
         is_possible.then_some(if self.spans.is_tiered { whole_blocks(tokens) + BLOCK_TOKENS + 1 } else { tokens })
     }
 
@@ -313,14 +325,14 @@ impl Pool {
     }
 
     pub fn ledger(&self) -> PoolLedger {
-        let taken = self.snapshots.0.iter().filter(|saved| saved.anchor.is_some());
+        let taken = self.snapshots.saved.iter().filter(|saved| saved.key.is_some());
         PoolLedger {
             page_bytes: self.page_bytes,
             held_pages: self.index.held_pages(),
             idle_pages: self.index.spare_pages() - self.index.free_pages(),
             free_pages: self.index.free_pages(),
             full_pages: self.index.pages.iter().filter(|page| page.tokens.len() == PAGE_TOKENS).count(),
-            opening_bytes: self.openings.0.iter().flat_map(|saved| &saved.tensors).map(storage_bytes).sum(),
+            header_bytes: self.headers.saved.iter().flat_map(|saved| &saved.tensors).map(storage_bytes).sum(),
             snapshot_bytes: taken.flat_map(|saved| &saved.tensors).map(storage_bytes).sum(),
         }
     }

@@ -186,14 +186,14 @@ impl<'a> Pass<'a> {
     fn score<S: Simd, K: Stored, const UNIT: usize, const Q: usize>(&mut self, s: S, first: usize, keys: Tile) {
         let (units, unit_bytes, last) = (self.head_dim / UNIT, K::unit_bytes(UNIT), self.scores.len() - 1);
         let mut queries: [&[[f32; UNIT]]; Q] = [&[]; Q];
-        each!(q < Q, {
+        unroll!(q < Q, {
             queries[q] = &self.queries[last.min(first + q) * self.head_dim..].as_chunks().0[..units];
         });
         let mut products = [[s.zero(); MAX_LANES]; Q];
         for start in (0..keys.count).step_by(S::LANES) {
             for lane in (0..S::LANES).step_by(R) {
                 let mut rows = [keys.bytes; R];
-                each!(r < R, {
+                unroll!(r < R, {
                     // Lanes past the end repeat the last key, and are masked afterwards.
                     let at = (start + lane + r).min(keys.count - 1) * keys.stride + K::PREFIX;
                     rows[r] = &keys.bytes[at..][..units * unit_bytes];
@@ -202,7 +202,7 @@ impl<'a> Pass<'a> {
                 for unit in 0..units {
                     keys.fetch((start + lane) / R * units + unit, R * (unit_bytes + K::PREFIX));
                     let mut stored = rows;
-                    each!(r < R, {
+                    unroll!(r < R, {
                         stored[r] = &rows[r][unit * unit_bytes..][..unit_bytes];
                     });
                     for r in 0..R.min(S::LANES) {

@@ -90,17 +90,17 @@ pub(super) fn add_group<S: Simd, F: Format, const V: usize, const T: usize>(
     let zeros = [[s.splat_i(0); V]; T];
     let mut sums = GroupSums { runs: zeros, widened: zeros, totals };
     if const { F::FORM.is_integer() } {
-        each!(t < T <= 8, {
+        unroll!(t < T <= 8, {
             sums.runs[t] = [run_start::<S, F>(s, cells[t], group); V];
         });
     }
-    each!(i < (F::WORDS) <= 16, {
+    unroll!(i < (F::WORDS) <= 16, {
         sums.add_words::<F>(s, cells, group, i, &word, &scale_and_shift);
     });
     let GroupSums { runs, widened, totals } = sums;
-    each!(v < V, {
+    unroll!(v < V, {
         let (scale, shift) = scale_and_shift(v);
-        each!(t < T <= 8, {
+        unroll!(t < T <= 8, {
             let sum = if const { S::NARROW_DOT && F::FORM.is_integer() } { widened[t][v] } else { runs[t][v] };
             totals[t][v] = close_group::<S, F>(s, totals[t][v], sum, scale, shift, cells[t], group);
         });
@@ -127,13 +127,13 @@ impl<S: Simd, const V: usize, const T: usize> GroupSums<'_, S, V, T> {
         scale_and_shift: &impl Fn(usize) -> (S::I, S::F),
     ) {
         let mut weights = [s.splat_i(0); V];
-        each!(v < V, {
+        unroll!(v < V, {
             weights[v] = word(i, v);
         });
         let ends_run = (i + 1).is_multiple_of(const { run_words::<S, F>() });
-        each!(t < T <= 8, {
+        unroll!(t < T <= 8, {
             let input = s.splat(cells[t][group * F::WORDS + i]);
-            each!(v < V, {
+            unroll!(v < V, {
                 let run = add_word::<S, F>(s, self.runs[t][v], weights[v], input);
                 if const { S::NARROW_DOT && F::FORM.is_integer() } && ends_run {
                     if const { has_group_scales::<F>() } {

@@ -38,7 +38,7 @@ impl<S: Simd, F: Format> Sink<S> for Parker<'_, S, F> {
     fn group(&mut self, index: usize, scale: GroupScale<S>, word: impl Fn(usize) -> S::I) {
         let Self { s, row, .. } = *self;
         let group = (self.first_group + index) % cell_groups::<F>();
-        each!(i < (F::WORDS) <= 16, {
+        unroll!(i < (F::WORDS) <= 16, {
             s.store(s.float_from_bits(word(i)), &mut self.panel.words[group * F::WORDS + i][row..]);
         });
         if has_group_scales::<F>() {
@@ -137,7 +137,7 @@ impl Step<'_> {
     fn run<S: Simd, F: Format, const V: usize, const T: usize>(&self, s: S, out: &mut [TileRow]) {
         let panel = self.panel;
         let mut cells = [self.cells; T];
-        each!(t < T, {
+        unroll!(t < T, {
             cells[t] = &self.cells[self.starts[t]..][..cell_stride(F::FORM)];
         });
         for block in 0..(TILE_ROWS / (V * S::LANES)).min(self.rows.div_ceil(V * S::LANES)) {
@@ -158,7 +158,7 @@ impl Step<'_> {
                     },
                 );
             }
-            each!(v < V, {
+            unroll!(v < V, {
                 let at = row + v * S::LANES;
                 let mut minimums = [s.splat_i(0); 8];
                 for pair in 0..F::GROUPS / 2 {
@@ -169,7 +169,7 @@ impl Step<'_> {
                     shift: s.load(&panel.cell_shift[at..]),
                     minimums,
                 };
-                each!(t < T, {
+                unroll!(t < T, {
                     let out = &mut out[t][at..];
                     s.store(add_cell::<S, F>(s, s.load(out), totals[t][v], &scales, cells[t], self.factor), out);
                 });

@@ -79,7 +79,7 @@ impl Round<'_> {
         compiled!(s, {
             let mut inputs = [self.job.cells; T];
             let mut sums = [s.zero(); T];
-            each!(t < T <= 8, {
+            unroll!(t < T <= 8, {
                 let own = t.min(out.len() - 1);
                 inputs[t] = &self.job.cells[self.job.token_start(self.first_token + own)..];
                 sums[t] = s.load(&out[own][self.row..]);
@@ -87,14 +87,14 @@ impl Round<'_> {
             let mut own_ahead = *ahead;
             for (cell, weights) in (self.first_cell..).zip(self.weights.chunks(S::LANES * cell_bytes::<F>())) {
                 let mut cells = inputs;
-                each!(t < T <= 8, {
+                unroll!(t < T <= 8, {
                     cells[t] = &inputs[t][cell * cell_stride(F::FORM)..][..cell_stride(F::FORM)];
                 });
                 add_weights::<S, F, T>(s, weights, cells, own_ahead, self.job.factor::<F>(cell), &mut sums);
                 own_ahead.end_cell();
             }
             *ahead = own_ahead;
-            each!(t < T <= 8, {
+            unroll!(t < T <= 8, {
                 if let Some(out) = out.get_mut(t) {
                     s.store(sums[t], &mut out[self.row..]);
                 }
@@ -130,7 +130,7 @@ fn add_weights<S: Simd, F: Format, const T: usize>(
         }
     }
     let scales = CellScales::new(s, scales);
-    each!(t < T <= 8, {
+    unroll!(t < T <= 8, {
         sums[t] = add_cell::<S, F>(s, sums[t], sink.totals[t][0], &scales, cells[t], factor);
     });
 }
@@ -166,7 +166,7 @@ impl<S: Simd, F: Format, const T: usize> Sink<S> for Multiplier<'_, S, F, T> {
             #[inline(always)]
             |_| (scale, shift),
         );
-        each!(t < T <= 8, {
+        unroll!(t < T <= 8, {
             self.totals[t][0] = s.pin(self.totals[t][0]);
         });
         if const { S::TILE_VECTORS < 4 && T > 1 } {

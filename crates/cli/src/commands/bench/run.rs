@@ -14,7 +14,7 @@ use super::row::{Phase, Row, Sample, Spent};
 use crate::args::bound::BoundArgs;
 use crate::args::flags::Flags;
 use crate::machine;
-use crate::model::{Admitted, Model, about};
+use crate::model::{Admitted, ModelArg, about};
 use crate::output::plan::file_type;
 use crate::output::streaming::Cost;
 
@@ -61,9 +61,9 @@ impl Case<'_> {
         self.bound.stream.apply(&mut options.settings);
         if self.random_weights {
             options.settings.backing = Backing::Random;
-            Model::read(self.model, flags, self.quant)?.admit(&options, self.bound.memory)
+            ModelArg::read(self.model, flags, self.quant)?.admit(&options, self.bound.memory)
         } else {
-            Model::to_generate(self.model, flags)?.admit(&options, self.bound.memory)?.fetched(flags)
+            ModelArg::to_generate(self.model, flags)?.admit(&options, self.bound.memory)?.fetched(flags)
         }
     }
 }
@@ -145,8 +145,14 @@ impl<'a> Run<'a> {
             return Ok(None);
         }
         let (rate, reads) = self.feed(0..batch, case.depth, count, step)?;
-        *(if phase == Phase::Prefill { &mut self.prefill_reads } else { &mut self.decode_reads }) += reads;
-        for (operation, time) in self.engine.take_profile().operations().filter(|_| case.profile) {
+        match phase {
+            Phase::Prefill => self.prefill_reads += reads,
+            Phase::Decode => self.decode_reads += reads,
+        }
+        if !case.profile {
+            return Ok(Some(rate));
+        }
+        for (operation, time) in self.engine.take_profile().operations() {
             let seconds_per_token = time.as_secs_f64() / (batch * count) as f64;
             match self.profile.iter_mut().find(|known| known.phase == phase.name() && known.operation == operation) {
                 Some(known) => known.seconds_per_token += seconds_per_token,

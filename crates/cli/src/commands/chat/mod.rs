@@ -137,7 +137,9 @@ impl Talk<'_> {
         asking.chat.push("assistant", &reply.content);
         // Qwen3.8 goes on seeing what it thought in earlier turns.
         let keeps_thinking = self.speaker.tokenizer.template()?.can_preserve_thinking() && !reply.reasoning.is_empty();
-        if let Some(message) = asking.chat.messages.last_mut().filter(|_| keeps_thinking) {
+        if let Some(message) = asking.chat.messages.last_mut()
+            && keeps_thinking
+        {
             message.insert("reasoning_content".into(), reply.reasoning.into());
         }
         self.was_cut = reply.stop == Stop::ContextFull;

@@ -5,7 +5,7 @@ use tare_formats::{Format, Mix, Source, Spec};
 
 use super::current;
 use crate::args::flags::Flags;
-use crate::model::{Model, about};
+use crate::model::{ModelArg, about};
 use crate::output::note;
 use crate::output::plan::file_type;
 
@@ -47,7 +47,7 @@ pub(super) fn of(names: &[String], asked: &[Mix], flags: &Flags) -> Result<Vec<F
         let source = Source::parse(name)?;
         let found = match ggufs(&source)? {
             Some(sources) => at_hand(&sources, flags)?,
-            None => single(name, about(name, Model::read(name, flags, None))?.spec, &mixes),
+            None => single(name, about(name, ModelArg::read(name, flags, None))?.spec, &mixes),
         };
         files.extend(found);
     }
@@ -66,7 +66,8 @@ fn ggufs(source: &Source) -> Result<Option<Vec<Source>>> {
         }
         _ => false,
     };
-    Ok(is_collection.then(|| source.neighbours()).transpose()?.filter(|sources| sources.len() > 1))
+    let sources = if is_collection { source.neighbours()? } else { Vec::new() };
+    Ok(if sources.len() > 1 { Some(sources) } else { None })
 }
 
 fn at_hand(sources: &[Source], flags: &Flags) -> Result<Vec<File>> {

@@ -67,7 +67,7 @@ impl Row {
             total_bytes: budget.total_bytes(),
             max_context: budget.max_context().min(file.spec.window_tokens().unwrap_or(usize::MAX)),
             read_bytes_per_token: plan.read_bytes_per_token(),
-            estimated_tokens_per_s: runs.then(|| speeds.tokens_per_s(plan)).transpose()?,
+            estimated_tokens_per_s: if runs { Some(speeds.tokens_per_s(plan)?) } else { None },
             gpu_bytes: machine.gpu_origin.as_ref().and(Some(plan.gpu_bytes())),
             context: plan.settings.context_tokens,
             kv: CacheType::pair_name(plan.settings.cache_types()),
@@ -85,7 +85,10 @@ impl Row {
 
     /// The larger is the better.
     fn merit(&self, least_speed: f64) -> Option<(bool, f64, u64, f64)> {
-        let speed = self.estimated_tokens_per_s.filter(|_| self.fits)?;
+        if !self.fits {
+            return None;
+        }
+        let speed = self.estimated_tokens_per_s?;
         let bits =
             if self.bits_per_weight <= MOST_BITS { self.bits_per_weight } else { MOST_BITS - self.bits_per_weight };
         Some((self.bits_per_weight >= LEAST_BITS, speed.min(least_speed), self.parameters, bits))

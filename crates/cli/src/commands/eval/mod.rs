@@ -18,7 +18,7 @@ use crate::args::bound::BoundArgs;
 use crate::args::cache::Kv;
 use crate::args::flags::Flags;
 
-use crate::model::{Admitted, Model, about};
+use crate::model::{Admitted, ModelArg, about};
 use crate::output::advice::{self, DoesNotFit};
 use crate::output::plan::file_type;
 use crate::output::saving::{Inputs, Saving};
@@ -76,7 +76,7 @@ impl Args {
         // A token spans at least a byte, and a start token may come first.
         options.settings.context_tokens = length.min(text.len() + 1);
         self.bound.stream.apply(&mut options.settings);
-        let mut model = Model::to_generate(&self.model, flags)?;
+        let mut model = ModelArg::to_generate(&self.model, flags)?;
         let asked = self.asked(flags, &model.spec, &options)?;
         options.settings = options.settings.with_cache(BASELINE);
         if matches!(model.source, Source::Hub(_)) {
@@ -215,7 +215,7 @@ impl Args {
     }
 
     /// Plans the model with all of its caches, beside the text and the scores.
-    fn admit(&self, model: Model, options: &Options, own_bytes: u64) -> Result<Admitted> {
+    fn admit(&self, model: ModelArg, options: &Options, own_bytes: u64) -> Result<Admitted> {
         let mut machine = Machine::here(options, self.bound.memory)?;
         machine.limits.add(move |_| own_bytes);
         let choice = machine.plan([(&model.spec, &options.settings)])?;

@@ -25,7 +25,8 @@ pub(super) fn read(path: &Path, tokens: usize) -> Result<String> {
 /// one passage gives a short one.
 pub(super) fn split(tokenizer: &Tokenizer, mut text: &str, length: usize, count: usize) -> Result<Vec<Vec<u32>>> {
     let start = tokenizer.raw_prompt("")?.tokens;
-    let (stride, mut tokens) = (length.saturating_sub(start.len()).max(1), Vec::new());
+    let stride = length.saturating_sub(start.len()).max(1);
+    let mut tokens = Vec::new();
     while !text.is_empty() && tokens.len() <= stride.saturating_mul(count) {
         let (piece, rest) = text.split_at(piece_end(text));
         tokens.extend(tokenizer.encode_plain(piece)?);

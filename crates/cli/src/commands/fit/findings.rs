@@ -58,7 +58,7 @@ impl Findings {
             "gpu_memory_bytes": self.on_gpu(budget.limits.gpu_bytes),
             "gpu_memory_origin": self.gpu_origin,
             "window_tokens": budget.window_tokens(),
-            "models": Vec::from_iter(budget.plans.iter().map(|plan| plan::json(plan, budget))),
+            "models": Vec::from_iter((0..budget.plans.len()).map(|index| plan::json(budget, index))),
             "advice": Vec::from_iter(self.remedies.iter().map(Worded::from)),
         })
     }

@@ -12,7 +12,7 @@ use tare_engine::{Draft, Options, Plan, Settings};
 
 use super::measure;
 use crate::args::numbers;
-use crate::model::Model;
+use crate::model::ModelArg;
 
 const WARM_UP_TOKENS: usize = 16;
 /// Decode is timed on this many steps at most, from the end of the prompt.
@@ -43,7 +43,7 @@ pub(super) struct Throughput {
 }
 
 impl Job {
-    pub fn time(self, model: Model, plan: &Plan, given: Option<Rates>, options: &Options) -> Result<Throughput> {
+    pub fn time(self, model: ModelArg, plan: &Plan, given: Option<Rates>, options: &Options) -> Result<Throughput> {
         let tokens = self.prompt_tokens + self.reply_tokens;
         let context = plan.settings.context_tokens;
         ensure!(tokens <= context, "a job of {tokens} tokens does not fit a context of {context}; raise --ctx");
@@ -58,7 +58,7 @@ impl Job {
         Ok(Throughput { model, job: self, rates, rates_origin, seconds_per_job, jobs_per_hour })
     }
 
-    fn measure(self, model: Model, plan: &Plan, options: &Options) -> Result<Rates> {
+    fn measure(self, model: ModelArg, plan: &Plan, options: &Options) -> Result<Rates> {
         let prompt = self.prompt_tokens.max(1);
         let steps = self.reply_tokens.clamp(1, TIMED_STEPS);
         let settings = Settings {

@@ -31,7 +31,7 @@ pub(super) struct Measurement {
 
 /// With the model's own weights where they are at hand. Random ones take the same memory and time.
 fn as_measured(plan: &Plan) -> Result<Plan> {
-    let has_predictor = plan.draft().guesser().is_some_and(|guesser| guesser.is_predictor);
+    let has_predictor = plan.draft().drafter().is_some_and(|drafter| drafter.is_predictor);
     Ok(plan.changed(|settings| {
         settings.backing = backing(plan.spec());
         if settings.backing == Backing::Random && has_predictor {

@@ -23,7 +23,7 @@ use crate::args::each_model::{self, Apart, EachModel};
 use crate::args::flags::Flags;
 use crate::args::numbers;
 use crate::args::server_size::ServerSize;
-use crate::model::Model;
+use crate::model::ModelArg;
 use crate::output::notes;
 use crate::output::saving::{Inputs, Saving};
 use crate::{machine, output};
@@ -149,17 +149,17 @@ impl Args {
         Ok(budget.fits() && details.measurement.is_none_or(|measurement| measurement.within_plan))
     }
 
-    fn read(&self, aparts: &[Apart]) -> Result<Vec<Model>> {
+    fn read(&self, aparts: &[Apart]) -> Result<Vec<ModelArg>> {
         if !self.quant.iter().all_equal() {
             each_model::note_repeated(("--quant", "quant"), self.models.len());
         }
         let common = self.quant.last().copied();
         let named = self.models.iter().zip(aparts);
-        named.map(|(name, apart)| Model::read(name, &apart.flags, apart.quant.or(common))).collect()
+        named.map(|(name, apart)| ModelArg::read(name, &apart.flags, apart.quant.or(common))).collect()
     }
 }
 
-fn find(machine: &Machine, models: &[Model], each: &[Settings]) -> Result<Findings> {
+fn find(machine: &Machine, models: &[ModelArg], each: &[Settings]) -> Result<Findings> {
     let choice = machine.plan(models.iter().map(|model| &model.spec).zip(each))?;
     notes::of_choice(&choice);
     let sources = Vec::from_iter(models.iter().map(|model| model.source.clone()));

@@ -119,11 +119,12 @@ fn verdict(findings: &Findings, least: &Budget) -> String {
     }
     lines.extend(past_windows(&budget.plans));
     if budget.fits() {
-        let spare = budget.plans.iter().filter(|plan| plan.sequence_bytes() > 0).map(|plan| {
-            let whose = if budget.plans.len() > 1 { format!(" of {}", plan.spec().name) } else { String::new() };
-            let each = plan.sequence_bytes() + plan.sequence_snapshot_bytes();
-            format!("{}{whose} at {} each", count(budget.spare_slots_of(plan) as u64), size(each))
-        });
+        let spare =
+            budget.plans.iter().enumerate().filter(|(_, plan)| plan.sequence_bytes() > 0).map(|(index, plan)| {
+                let whose = if budget.plans.len() > 1 { format!(" of {}", plan.spec().name) } else { String::new() };
+                let each = plan.sequence_bytes() + plan.sequence_snapshot_bytes();
+                format!("{}{whose} at {} each", count(budget.spare_slots_of(index) as u64), size(each))
+            });
         let spare = spare.collect::<Vec<_>>().join(", or ");
         if !spare.is_empty() {
             lines.push(format!("Spare conversation slots: {spare}."));

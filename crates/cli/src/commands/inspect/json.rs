@@ -61,7 +61,8 @@ pub(super) fn report(findings: &Findings, with_tensors: bool) -> Result<Value> {
     });
     if with_tensors {
         let tensors = spec.tensors.iter().map(|tensor| {
-            let (kind, role) = (tensor.kind.to_string(), tensor.role.name());
+            let kind = tensor.kind.to_string();
+            let role = tensor.role.name();
             json!({ "name": tensor.name, "shape": tensor.shape, "type": kind, "role": role, "bytes": tensor.bytes })
         });
         report["tensors"] = tensors.collect();

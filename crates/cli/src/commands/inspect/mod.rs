@@ -137,7 +137,9 @@ impl Findings {
             unknowns
                 .push("The headers do not say how many experts a token takes, so the active count is unknown.".into());
         }
-        if let Some(method) = spec.quantization.as_ref().filter(|_| spec.tensors.is_empty()) {
+        if let Some(method) = spec.quantization.as_ref()
+            && spec.tensors.is_empty()
+        {
             unknowns.push(format!("The size of weights packed by {method} is unknown; inspect the weights instead."));
         }
         if audit.by_type.keys().any(|kind| matches!(kind, tare_formats::TensorType::Unknown(_))) {

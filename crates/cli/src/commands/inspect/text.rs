@@ -75,7 +75,10 @@ fn cache(findings: &Findings, formula: &CacheFormula) -> Result<String> {
             (_, None) => (term.per_token()?.total(), "a token".into()),
         };
         let width = bytes as f64 / (term.layers * term.heads * term.head_dim).max(1) as f64;
-        let (layers, heads, head_dim, kind) = (term.layers, term.heads, count(term.head_dim as u64), term.kind);
+        let layers = term.layers;
+        let heads = term.heads;
+        let head_dim = count(term.head_dim as u64);
+        let kind = term.kind;
         let product = format!("{layers} × {heads} × {head_dim} × {width} ({kind})");
         Ok([format!("  {}", term.held.name()), product, count(bytes), remark])
     });

@@ -1,0 +1,252 @@
+//! Sharing numbered parts among threads, with no allocation.
+//!
+//! Workers are threads that the caller lends to [`Shared::work`]. Each member starts on its own run of parts, so it
+//! reads memory in order, and then takes from the far end of the others' runs. A job ends when its parts are
+//! done, not when every worker has turned up, so a worker without a core holds no one up.
+
+use crate::Isa;
+use crate::parts::Parts;
+pub use crate::warming::Order;
+use crate::warming::{Notice, Warming};
+use std::cell::UnsafeCell;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+/// How long a worker stays awake after a job: longer than the gap between two decode steps.
+const PATIENCE: Duration = Duration::from_millis(2);
+
+// The state word: the job's number, whether it is open, and how many workers are inside it.
+const INSIDE: u64 = 0xffff;
+const OPEN: u64 = 1 << 16;
+const JOB: u64 = 1 << 17;
+
+type Work = dyn Fn(usize) + Sync;
+
+#[repr(align(128))]
+struct OwnLine<T>(T);
+
+/// What a thread pool's members share.
+pub struct Shared {
+    state: OwnLine<AtomicU64>,
+    work: UnsafeCell<Option<*const Work>>,
+    /// Each member's parts that are left: the first in the low half, the end in the high half.
+    runs: Box<[OwnLine<AtomicU64>]>,
+    notice: OwnLine<Notice>,
+    next_member: AtomicUsize,
+    sleepers: AtomicUsize,
+    sleep_lock: Mutex<()>,
+    wake_up: Condvar,
+    failed: AtomicBool,
+    dismissed: AtomicBool,
+}
+
+// SAFETY: the leader writes `work` only while no worker is inside a job, workers read it only inside one, and what
+// it points to is `Sync`.
+unsafe impl Sync for Shared {}
+// SAFETY: as for `Sync`; the pointer is not followed between jobs.
+unsafe impl Send for Shared {}
+
+/// Spins briefly, and after that offers the core to a thread that has work.
+fn pause(rounds: &mut u32) {
+    *rounds += 1;
+    if *rounds > 1000 { std::thread::yield_now() } else { std::hint::spin_loop() }
+}
+
+impl Shared {
+    /// Serves the thread pool on this thread until it is dropped. Calls beyond the thread pool's size return at once.
+    pub fn work(&self) {
+        let member = self.next_member.fetch_add(1, Relaxed);
+        if member >= self.runs.len() {
+            return;
+        }
+        let mut last_job = 0;
+        let mut warming = Warming::default();
+        while let Some(state) = self.wait_for_job(last_job, || warming.step(&self.notice.0, member, self.runs.len())) {
+            if self.state.0.compare_exchange(state, state + 1, SeqCst, Relaxed).is_ok() {
+                last_job = state / JOB;
+                // SAFETY: this worker is counted inside an open job, so the leader is keeping its work alive.
+                let work = unsafe { &*(*self.work.get()).expect("an open job has work") };
+                if catch_unwind(AssertUnwindSafe(|| work(member))).is_err() {
+                    self.failed.store(true, SeqCst);
+                }
+                self.state.0.fetch_sub(1, SeqCst);
+            }
+        }
+    }
+
+    fn wait_for_job(&self, last_job: u64, mut meanwhile: impl FnMut()) -> Option<u64> {
+        let fresh = || Some(self.state.0.load(SeqCst)).filter(|state| state & OPEN != 0 && state / JOB != last_job);
+        let (mut rounds, mut since) = (0, None);
+        loop {
+            if let Some(state) = fresh() {
+                return Some(state);
+            }
+            if self.dismissed.load(SeqCst) {
+                return None;
+            }
+            meanwhile();
+            pause(&mut rounds);
+            if rounds % 64 == 0 && since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+                let sleep_lock = self.sleep_lock.lock().unwrap_or_else(PoisonError::into_inner);
+                self.sleepers.fetch_add(1, SeqCst);
+                if fresh().is_none() && !self.dismissed.load(SeqCst) {
+                    drop(self.wake_up.wait(sleep_lock));
+                }
+                self.sleepers.fetch_sub(1, SeqCst);
+                (rounds, since) = (0, None);
+            }
+        }
+    }
+
+    fn wake(&self) {
+        drop(self.sleep_lock.lock());
+        self.wake_up.notify_all();
+    }
+
+    /// Takes parts from the front of a run, or one from its back. An atomic exchange stalls the core until its
+    /// stores are out, so the owner takes a third of what is left at a time.
+    fn claim(&self, run: usize, front: bool) -> Option<Range<usize>> {
+        let taken = |left: u64| {
+            let (first, end) = (left as u32 as usize, (left >> 32) as usize);
+            (first < end).then(|| if front { first..first + ((end - first) / 3).max(1) } else { end - 1..end })
+        };
+        let shorten =
+            |left: u64| taken(left).map(|parts| if front { left + parts.len() as u64 } else { left - (1 << 32) });
+        taken(self.runs[run].0.fetch_update(Relaxed, Relaxed, shorten).ok()?)
+    }
+}
+
+/// The leader's handle. The thread that calls it works too.
+pub struct ThreadPool {
+    shared: Arc<Shared>,
+}
+
+struct Scratches(*mut f32);
+
+// SAFETY: each member uses a different stretch of the buffer.
+unsafe impl Sync for Scratches {}
+
+impl ThreadPool {
+    /// A thread pool of the caller and `members − 1` workers.
+    pub fn new(members: usize) -> Self {
+        assert!((1..=INSIDE as usize).contains(&members));
+        let shared = Shared {
+            state: OwnLine(AtomicU64::new(0)),
+            work: UnsafeCell::new(None),
+            runs: (0..members).map(|_| OwnLine(AtomicU64::new(0))).collect(),
+            notice: OwnLine(Notice::default()),
+            next_member: AtomicUsize::new(1),
+            sleepers: AtomicUsize::new(0),
+            sleep_lock: Mutex::new(()),
+            wake_up: Condvar::new(),
+            failed: AtomicBool::new(false),
+            dismissed: AtomicBool::new(false),
+        };
+        Self { shared: Arc::new(shared) }
+    }
+
+    pub fn shared(&self) -> Arc<Shared> {
+        self.shared.clone()
+    }
+
+    pub fn members(&self) -> usize {
+        self.shared.runs.len()
+    }
+
+    /// Says which matrices the next large job will read, for workers to fetch while they wait for it.
+    pub fn announce<'a>(&self, matrices: impl Iterator<Item = &'a [u8]>, order: Order) {
+        self.shared.notice.0.post(matrices, order);
+    }
+
+    /// As [`Self::for_each`] on this thread alone, for work too small to be worth a barrier.
+    fn alone<P: Parts>(&self, parts: P, scratch: &mut [f32], work: impl Fn(P::Part, &mut [f32])) {
+        let share = scratch.len() / self.members();
+        for index in 0..parts.count() {
+            // SAFETY: each index is in range and comes once.
+            work(unsafe { parts.take(index) }, &mut scratch[..share]);
+        }
+    }
+
+    /// Calls `work` once for every part, with the member's equal share of `scratch`.
+    pub fn for_each<P: Parts>(&mut self, parts: P, scratch: &mut [f32], work: impl Fn(P::Part, &mut [f32]) + Sync) {
+        let count = parts.count();
+        let members = self.members();
+        let shared = &*self.shared;
+        if count <= 1 || members == 1 {
+            return self.alone(parts, scratch, work);
+        }
+        assert!(u32::try_from(count).is_ok());
+        for (member, run) in shared.runs.iter().enumerate() {
+            let edge = |member: usize| (member * count).div_ceil(members) as u64;
+            run.0.store(edge(member) | edge(member + 1) << 32, Relaxed);
+        }
+        let share = scratch.len() / members;
+        let scratches = &Scratches(scratch.as_mut_ptr());
+        self.lead(&|member| {
+            // SAFETY: members have different numbers, all under `members`, and each enters a job once.
+            let scratch = unsafe { std::slice::from_raw_parts_mut(scratches.0.add(member * share), share) };
+            for run in (member..members).chain(0..member) {
+                for index in std::iter::from_fn(|| shared.claim(run, run == member)).flatten() {
+                    // SAFETY: the runs partition `0..count`, and a claim removes its index atomically.
+                    work(unsafe { parts.take(index) }, scratch);
+                }
+            }
+        });
+    }
+
+    fn lead(&self, work: &(dyn Fn(usize) + Sync)) {
+        let shared = &*self.shared;
+        // SAFETY: no job is open, so no worker reads the cell. The lifetime is erased only until this function has
+        // seen the last worker leave, which it waits for even when the work panics.
+        unsafe { *shared.work.get() = Some(std::mem::transmute::<&(dyn Fn(usize) + Sync), *const Work>(work)) };
+        shared.state.0.fetch_add(JOB | OPEN, SeqCst);
+        if shared.sleepers.load(SeqCst) > 0 {
+            shared.wake();
+        }
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(0)));
+        shared.state.0.fetch_sub(OPEN, SeqCst);
+        let mut rounds = 0;
+        while shared.state.0.load(SeqCst) & INSIDE != 0 {
+            pause(&mut rounds);
+        }
+        let worker_failed = shared.failed.swap(false, SeqCst);
+        outcome.unwrap_or_else(|panic| resume_unwind(panic));
+        assert!(!worker_failed, "a worker thread panicked");
+    }
+}
+
+impl Drop for ThreadPool {
+    fn drop(&mut self) {
+        self.shared.dismissed.store(true, SeqCst);
+        self.shared.wake();
+    }
+}
+
+/// Tokens in a part of the light work that is done token by token.
+pub const TOKENS_A_PART: usize = 8;
+
+/// A thread pool at work: its instruction set, and scratch for all its members.
+pub struct Workers<'a> {
+    pub isa: Isa,
+    pub thread_pool: &'a mut ThreadPool,
+    pub scratch: &'a mut [f32],
+}
+
+impl Workers<'_> {
+    pub fn for_each<P: Parts>(&mut self, parts: P, work: impl Fn(P::Part, &mut [f32]) + Sync) {
+        self.thread_pool.for_each(parts, self.scratch, work);
+    }
+
+    /// For light work on `tokens` tokens, which one thread finishes before others could join it when they are few.
+    pub fn alone_if_few<P: Parts>(&mut self, tokens: usize, parts: P, work: impl Fn(P::Part, &mut [f32]) + Sync) {
+        if tokens <= TOKENS_A_PART {
+            self.thread_pool.alone(parts, self.scratch, work)
+        } else {
+            self.for_each(parts, work)
+        }
+    }
+}
