@@ -70,7 +70,7 @@ fn main() -> Result<()> {
         ("prose, n-grams", prose, &Draft::Ngram, 0.97),
         ("prose, draft model", prose, &small, 0.97),
     ];
-    println!("{:<20}{:>8}{:>16}{:>8}  95% interval, {turns} turns", "", "plain/s", "guesses kept", "ratio");
+    println!("{:<20}{:>8}{:>16}{:>8}  95% interval, {turns} turns", "", "plain/s", "accepted", "ratio");
     for (label, text, draft, target) in
         rows.into_iter().filter(|row| rest.get(1).is_none_or(|word| row.0.contains(word)))
     {

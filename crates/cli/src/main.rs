@@ -12,7 +12,7 @@ use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
-use tare_confine::{Handler, Render, TryGrammar};
+use tare_confine::{Fill, Handler, Render, TryGrammar};
 
 use crate::args::flags::Flags;
 use crate::args::usage;
@@ -61,7 +61,7 @@ fn command_line() -> clap::Command {
 }
 
 fn main() -> ExitCode {
-    tare_confine::serve_if_helper(&[Handler::of::<Render>(), Handler::of::<TryGrammar>()]);
+    tare_confine::serve_if_helper(&[Handler::of::<Render>(), Handler::of::<TryGrammar>(), Handler::of::<Fill>()]);
     let Cli { command, flags } = match command_line().try_get_matches().and_then(|found| Cli::from_arg_matches(&found))
     {
         Ok(parsed) => parsed,

@@ -42,6 +42,11 @@ pub fn count_helper(settings: &mut Settings) {
     settings.helper_bytes_per_token = HEAP_BYTES_PER_TOKEN as u64;
 }
 
+/// What the helper takes at its fullest, where the system says.
+pub fn measure_helper(context_tokens: usize) -> Result<Option<u64>> {
+    Helper::default().measure(heap_bytes(context_tokens)).map_err(|fault| anyhow::anyhow!("the helper {fault}"))
+}
+
 /// Fails on a template that is missing or does not parse.
 pub fn check(tokenizer: &Tokenizer) -> Result<()> {
     Ok(Helper::default().check_template(tokenizer.template()?)?)

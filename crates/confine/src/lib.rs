@@ -5,12 +5,14 @@
 //! task goes to it as a line of JSON, and each result comes back as one.
 
 mod child;
+mod fill;
 mod grammar;
 mod helper;
 mod task;
 mod template;
 
 pub use child::{Handler, serve_if_helper};
+pub use fill::Fill;
 pub use grammar::{GrammarFailure, TryGrammar};
 pub use helper::{Helper, Overrun};
 pub use task::{Limits, Task, helper_bytes};

@@ -63,8 +63,8 @@ impl Metrics {
         let cached_tokens = counter("cached_tokens", "Prompt tokens that were not read again");
         let completion_tokens = counter("completion_tokens", "Tokens drawn");
         let decode_steps = counter("decode_steps", "Passes over the weights for running replies");
-        let drafted_tokens = counter("drafted_tokens", "Guesses that a pass checked");
-        let accepted_tokens = counter("accepted_tokens", "Guesses that saved a pass");
+        let drafted_tokens = counter("drafted_tokens", "Draft tokens that a pass verified");
+        let accepted_tokens = counter("accepted_tokens", "Draft tokens that saved a pass");
         let abandoned = counter("replies_abandoned", "Replies whose client left or stopped reading");
         let failed = counter("replies_failed", "Replies that ended in an error");
         let recomputed = counter("replies_recomputed", "Times that a reply gave its pages up, to be read again");

@@ -311,7 +311,7 @@ impl Speaker {
         let streamed = cost.words().map_or(String::new(), |words| format!(" | {words}"));
         let guessed = match guesses.drafted_tokens {
             0 => String::new(),
-            drafted => format!(", {} of {drafted} guesses kept", guesses.accepted_tokens),
+            drafted => format!(", {} of {drafted} draft tokens kept", guesses.accepted_tokens),
         };
         let cached = if *cached_tokens == 0 { String::new() } else { format!(" after {cached_tokens} cached") };
         let pace = if decode.tokens == 0 { String::new() } else { format!(" at {:.1}/s", decode.tokens_per_s()) };

@@ -31,7 +31,7 @@ fn every_drafter_gives_the_same_tokens_and_counts_its_guesses() {
     }
     let flags = ["-n", "9", "--temp", "0", "--draft", "predictor", "--draft-tokens", "2"];
     let ran = succeeds(&[&["run", "predictor", "--raw", PROMPT], &flags[..]].concat());
-    assert!(ran.stderr.contains("guesses kept"), "{ran:?}");
+    assert!(ran.stderr.contains("draft tokens kept"), "{ran:?}");
 }
 
 #[test]

@@ -7,13 +7,16 @@ use indicatif::{ProgressBar, ProgressStyle};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde::Serialize;
-use tare_engine::{Backing, Budget, Device, Draft, Machine, Options, Plan, Sampler, Sampling, Spec, peak_rss_bytes};
+use tare_engine::{
+    Backing, Budget, Device, Draft, Machine, Options, Plan, Sampler, Sampling, Spec, peak_rss_bytes, rss_bytes,
+};
 use tare_text::{LONGEST_RUN_BYTES, Tokenizer};
 
 use crate::machine::used_on_gpu;
 use crate::model::{self, about, is_on_disk};
 use crate::output::note;
 use crate::output::table::{count, size};
+use crate::template;
 
 #[derive(Serialize)]
 pub(super) struct Measurement {
@@ -104,7 +107,12 @@ pub(super) fn peak(budget: &Budget, options: &Options) -> Result<Option<Measurem
     bar.finish_and_clear();
     tare_heap::give_back();
     tokenizers.iter_mut().try_for_each(encode_at_worst)?;
-    let peak_rss_bytes = peak_rss_bytes();
+    let mut peak_rss_bytes = peak_rss_bytes();
+    if !tokenizers.is_empty()
+        && let Some(helper_bytes) = template::measure_helper(budget.context_tokens())?
+    {
+        peak_rss_bytes = peak_rss_bytes.max(rss_bytes().unwrap_or(0) + helper_bytes);
+    }
     ensure!(peak_rss_bytes > 0, "this system does not report a process's peak memory");
     let gpu_used_bytes = used_on_gpu(device)?;
     let gpu_planned_bytes = gpu_used_bytes.and(Some(budget.gpu_bytes()));
