@@ -10,8 +10,10 @@ use tare_text::{ChatRequest, Rendered, Tokenizer};
 use crate::output::note;
 
 /// The heap that rendering gets for each token of context, beside the template's own. A token of prose is 4 bytes, and the
-/// helper holds a conversation about five times over.
+/// helper holds a conversation about ten times over.
 const HEAP_BYTES_PER_TOKEN: usize = 48;
+/// No template renders a conversation in fewer copies of it than this.
+const LEAST_COPIES: usize = 4;
 
 /// A conversation that is far too long for its context, and so was not rendered.
 #[derive(Debug)]
@@ -55,14 +57,23 @@ pub fn check(tokenizer: &Tokenizer) -> Result<()> {
 /// With a context, the helper stays within what the plan counts.
 pub fn render(tokenizer: &Tokenizer, request: &ChatRequest, context_tokens: Option<usize>) -> Result<Rendered> {
     let (text_bytes, values) = request.size();
-    let wanted_bytes = render_bytes(text_bytes, values);
-    let given_bytes = wanted_bytes.min(context_tokens.map_or(usize::MAX, heap_bytes));
+    let mut given_bytes = render_bytes(text_bytes, values);
+    let mut too_long = None;
+    if let Some(context_tokens) = context_tokens
+        && heap_bytes(context_tokens) < given_bytes
+    {
+        given_bytes = heap_bytes(context_tokens);
+        let error = TooLong { text_bytes, context_tokens };
+        if text_bytes > given_bytes / LEAST_COPIES {
+            // The helper would read all of it before its cap applies.
+            return Err(error.into());
+        }
+        too_long = Some(error);
+    }
     // What sampling has freed is not to stay beside the helper.
     tare_heap::give_back();
-    let rendered = match (Helper::default().render(tokenizer.template()?, request, given_bytes), context_tokens) {
-        (Err(RenderFailure::Stopped(Overrun::Memory(_))), Some(context_tokens)) if given_bytes < wanted_bytes => {
-            return Err(TooLong { text_bytes, context_tokens }.into());
-        }
+    let rendered = match (Helper::default().render(tokenizer.template()?, request, given_bytes), too_long) {
+        (Err(RenderFailure::Stopped(Overrun::Memory(_))), Some(error)) => return Err(error.into()),
         (outcome, _) => outcome?,
     };
     if rendered.drops_reasoning {

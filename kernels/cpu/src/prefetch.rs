@@ -21,9 +21,13 @@ impl Streams {
     /// The lines of `bytes` bytes, from `offset` in one stream.
     #[inline(always)]
     pub fn lines(self, stream: usize, offset: usize, bytes: usize) -> impl Iterator<Item = *const u8> {
-        let start = self.first.wrapping_add(stream * self.stride + offset);
-        (0..bytes.div_ceil(LINE_BYTES)).map(move |line| start.wrapping_add(LINE_BYTES * line))
+        lines(self.first.wrapping_add(stream * self.stride + offset), bytes)
     }
+}
+
+#[inline(always)]
+pub(crate) fn lines(start: *const u8, bytes: usize) -> impl Iterator<Item = *const u8> {
+    (0..bytes.div_ceil(LINE_BYTES)).map(move |line| start.wrapping_add(LINE_BYTES * line))
 }
 
 /// Fetches some bytes from afar, as eight streams, in a given number of equal steps.
@@ -53,28 +57,34 @@ impl Fetcher {
     }
 }
 
-/// Whether weights are best fetched into the second-level cache, as several streams. Zen 4's miss buffers cap a core at under
-/// half of what it can read, and a Xeon's own prefetcher, which follows each page apart, reads half as fast again from eight
-/// streams as from one. Zen 5 is fastest with one stream into the first level.
+/// The streams, a power of two, in which weights are best fetched into the second-level cache. With 1 they go into the first.
+///
+/// Zen 4's miss buffers cap a core at under half of what it can read, and a Xeon's own prefetcher, which follows each page apart,
+/// reads half as fast again from eight streams as from one. Zen 3 gains from a second stream, but loses if streams are much
+/// shorter than 16 KB, as more of them would be. Zen 5 is fastest with one.
 #[inline(always)]
-pub(crate) fn wants_far_streams() -> bool {
-    static WANTS: LazyLock<bool> = LazyLock::new(is_intel_or_zen_4);
-    *WANTS
+pub(crate) fn far_streams() -> usize {
+    static STREAMS: LazyLock<usize> = LazyLock::new(streams_for_processor);
+    *STREAMS
 }
 
 #[cfg(target_arch = "x86_64")]
-fn is_intel_or_zen_4() -> bool {
+fn streams_for_processor() -> usize {
     use std::arch::x86_64::__cpuid;
     const ZEN_3_AND_4: u32 = 0x19;
     let is_intel = __cpuid(0).ebx.to_le_bytes() == *b"Genu";
     let signature = __cpuid(1).eax;
-    let family = (signature >> 8 & 15) + (signature >> 20 & 255);
-    is_intel || family == ZEN_3_AND_4 && is_x86_feature_detected!("avx512f")
+    match (signature >> 8 & 15) + (signature >> 20 & 255) {
+        _ if is_intel => 8,
+        ZEN_3_AND_4 if is_x86_feature_detected!("avx512f") => 8,
+        ZEN_3_AND_4 => 2,
+        _ => 1,
+    }
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-fn is_intel_or_zen_4() -> bool {
-    false
+fn streams_for_processor() -> usize {
+    1
 }
 
 /// Into the first-level cache.
