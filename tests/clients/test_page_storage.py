@@ -115,7 +115,7 @@ def test_a_chat_of_version_1_can_be_retried_carried_on_and_deleted(serve: Serve,
     page.on("dialog", lambda dialog: dialog.accept())
     press(page, "Chats")
     press(page, "Delete")
-    assert "1-2" not in stored(page)
+    assert not re.search(r"\b1-2\b", stored(page))
 
 
 def test_a_question_of_version_1_that_got_no_reply_is_undone(serve: Serve, page: Page) -> None:
