@@ -60,7 +60,8 @@ impl ModelArg {
 
     /// Downloads what is not yet on this machine. If that is anything, it reads the headers again and returns true.
     pub fn fetch(&mut self) -> Result<bool> {
-        if self.is_on_disk() && !matches!(self.source, Source::Hub(_)) {
+        let lacks_sidecars = matches!(&self.source, Source::Hub(model) if !model.has_sidecars());
+        if self.is_on_disk() && !lacks_sidecars {
             return Ok(false);
         }
         let mut has_downloaded = false;

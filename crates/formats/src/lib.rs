@@ -4,38 +4,24 @@
 //! Retries, and settings that are passed over, are reported through the `log` crate as warnings.
 
 mod checkpoint;
-mod choice;
-mod collection;
 mod conversion;
 mod gguf;
 mod hub_model;
-mod interleaved;
-mod locate;
 mod mix;
-mod ollama;
-mod open;
-mod predictor;
-mod random;
-mod reshaped;
-mod runnable;
 mod sampling;
 mod source;
 mod spec;
-mod table;
 mod text;
-mod unapplied;
 mod weights;
 
-pub use collection::Collection;
 pub use conversion::Conversion;
 pub use hub_model::kept::Kept;
 pub use hub_model::{HubModel, Latest};
 pub use mix::Mix;
 pub use sampling::SamplingDefaults;
 pub use source::Source;
+pub use source::collection::Collection;
 pub use spec::{Format, Spec};
-#[doc(hidden)]
-pub use table::Table;
 #[doc(hidden)]
 pub use tare_files::{Arena, Finished, Room, room_bytes};
 pub use tare_files::{
@@ -44,3 +30,5 @@ pub use tare_files::{
 pub use tare_hub::{Error, HubSettings, Progress, Result, printable};
 pub use text::{TextAssets, TokenizerSource};
 pub use weights::Weights;
+#[doc(hidden)]
+pub use weights::table::Table;

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use tare_files::{Error, Fields, Result};
 
-use crate::unapplied;
+use crate::spec::unapplied;
 
 /// The settings that the model's authors recommend.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -4,11 +4,11 @@ use candle_core::{Result, Tensor};
 use tare_quant::pages::PAGE_TOKENS;
 
 use crate::host;
-use crate::kind::LayerKind;
 use crate::layer::Layer;
-use crate::recurrent::RecurrentLayer;
+use crate::layer::kind::LayerKind;
+use crate::layer::recurrent::RecurrentLayer;
+use crate::layer::store::Store;
 use crate::sequence::Sequence;
-use crate::store::Store;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LayerLedger {

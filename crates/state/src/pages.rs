@@ -6,10 +6,10 @@ use candle_core::{Result, Tensor};
 use tare_quant::pages::{PAGE_TOKENS, Spans};
 use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS};
 
+use crate::layer::recurrent::RecurrentLayer;
+use crate::layer::store::Store;
 use crate::part::Part;
-use crate::recurrent::RecurrentLayer;
 use crate::sequence::Sequence;
-use crate::store::Store;
 
 impl Sequence {
     pub(crate) fn spans(&self) -> Spans {

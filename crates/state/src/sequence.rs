@@ -8,13 +8,13 @@ use tare_plan::{Settings, are_rings_saved};
 use tare_quant::pages::Spans;
 use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS};
 
-use crate::demand::{CutCost, Demand, Outline, Step};
-use crate::index_keys::IndexKeys;
-use crate::kind::LayerKind;
 use crate::layer::Layer;
-use crate::recurrent::RecurrentLayer;
+use crate::layer::index_keys::IndexKeys;
+use crate::layer::kind::LayerKind;
+use crate::layer::recurrent::RecurrentLayer;
+use crate::layer::store::Store;
 use crate::snapshots::Snapshots;
-use crate::store::Store;
+use crate::snapshots::demand::{CutCost, Demand, Outline, Step};
 
 pub struct Sequence {
     /// Those with keys and values.

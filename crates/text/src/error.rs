@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use crate::fuel::TEMPLATE_FUEL;
+use crate::template::fuel::TEMPLATE_FUEL;
 
 pub type Result<T> = std::result::Result<T, Error>;
 

@@ -15,8 +15,8 @@ use tare_models::{Config, Description, Family, Pooling, Shape, families};
 use self::file_names::HADAMARD_MANIFEST;
 pub(crate) use self::file_names::{CONFIG, SIDECARS, SPLIT_TOKENIZER, TOKENIZER};
 pub(crate) use self::tokenizer::{text_assets, tokenizer_files};
+use crate::spec::unapplied;
 use crate::spec::{Format, Spec};
-use crate::unapplied;
 
 pub(crate) fn describe(opener: &Opener, Checkpoint { entry, files, tensors }: Checkpoint) -> Result<Spec> {
     let mut spec = Spec::new(entry.to_string(), Format::Safetensors, files, tensors)?;

@@ -6,7 +6,7 @@
 use serde_json::{Value, json};
 use tare_files::{Fields, printable};
 
-use crate::unapplied::{asking, asks};
+use crate::spec::unapplied::{asking, asks};
 
 /// What is read of a RoPE section; `finetuned`, which YaRN's authors wrote and nothing reads; and two for images alone.
 #[rustfmt::skip]

@@ -13,8 +13,8 @@ use tare_files::{Error, Fields, Result, limits, printable};
 use tare_models::{Description, GgufHeader, families};
 
 pub(crate) use self::tokenizer::text_assets;
+use crate::spec::unapplied;
 use crate::spec::{Format, Spec};
-use crate::unapplied;
 
 pub(crate) fn describe(Gguf { files, metadata, tensors }: Gguf) -> Result<Spec> {
     let origin = files[0].location.to_string();

@@ -5,10 +5,10 @@ use tare_files::gguf::header::{self, Vocabulary};
 use tare_files::limits::VOCAB;
 use tare_files::{Error, Fields, Location, Opener, Result};
 
-use crate::ollama::Layers;
 use crate::sampling::{SamplingDefaults, stop_strings};
+use crate::source::ollama::Layers;
+use crate::spec::unapplied;
 use crate::text::{TextAssets, TokenizerSource};
-use crate::unapplied;
 
 /// A GGUF often names one end token where the model uses several, so llama.cpp also knows these by their text.
 const END_TEXTS: [&str; 6] = ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"];

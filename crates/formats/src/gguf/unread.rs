@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tare_files::Fields;
 use tare_models::families;
 
-use crate::unapplied::{asks, is_under};
+use crate::spec::unapplied::{asks, is_under};
 
 /// Groups that describe the file, its making or its tokenizer. Ollama puts the architecture's name before some.
 const OTHER_TOPICS: [&str; 8] =

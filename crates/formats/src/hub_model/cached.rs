@@ -6,8 +6,8 @@ use tare_files::{Location, Opener};
 use tare_hub::{Error, Result, Snapshot};
 
 use crate::checkpoint::{SIDECARS, SPLIT_TOKENIZER, TOKENIZER};
-use crate::choice::is_gguf;
-use crate::open;
+use crate::source::choice::is_gguf;
+use crate::source::open;
 use crate::spec::Spec;
 
 /// Says how an embedding model pools.

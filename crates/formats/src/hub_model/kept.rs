@@ -10,7 +10,7 @@ use tare_hub::{CachedRepository, Error, Result, Snapshot, is_same_file};
 use super::cached::sidecars_of;
 use super::meaning;
 use crate::checkpoint::SPLIT_TOKENIZER;
-use crate::choice::gguf_models;
+use crate::source::choice::gguf_models;
 use crate::spec::Spec;
 
 #[doc(hidden)]

@@ -5,7 +5,7 @@
 
 use tare_hub::{Result, Snapshot};
 
-use crate::choice::{self, DEFAULT_TAG};
+use crate::source::choice::{self, DEFAULT_TAG};
 
 /// The file that a tag, or the lack of one, means among all of a repository's.
 pub(crate) fn in_repository<'a>(repository: &str, files: &'a [String], tag: Option<&str>) -> Result<&'a str> {

@@ -17,8 +17,8 @@ use tare_hub::{
 
 use self::cached::{open_local, sidecars_of};
 use crate::checkpoint::{CONFIG, tokenizer_files};
-use crate::choice::{self, DEFAULT_TAG, gguf_models};
-use crate::open;
+use crate::source::choice::{self, DEFAULT_TAG, gguf_models};
+use crate::source::open;
 use crate::spec::{Format, Spec, no_weights};
 
 /// `owner/model[@revision][:tag]`, where the tag picks a GGUF by its type or its file name.
@@ -47,24 +47,21 @@ impl Cached {
         let spec = optional(open_local(&snapshot.folder.join(entry)))?;
         Ok(spec.map(|spec| Box::new(Self { snapshot, entry: entry.into(), spec })))
     }
+}
 
-    fn path(&self) -> PathBuf {
-        self.snapshot.folder.join(&self.entry)
-    }
+/// The settings and the tokenizer's files that the repository is known to have, and the cache has not.
+fn absent_sidecars(snapshot: &Snapshot, entry: &str) -> Vec<&'static str> {
+    let mut sidecars = sidecars_of(entry, &snapshot.known_files());
+    sidecars.retain(|name| !snapshot.has(name));
+    sidecars
+}
 
-    /// The settings and the tokenizer's files that the repository is known to have, and the cache has not.
-    fn absent_sidecars(&self) -> Vec<&str> {
-        let mut sidecars = sidecars_of(&self.entry, &self.snapshot.known_files());
-        sidecars.retain(|name| !self.snapshot.has(name));
-        sidecars
+/// For a model whose weights are in the cache.
+fn has_all_to_run(snapshot: &Snapshot, entry: &str) -> bool {
+    if snapshot.knows_all_files() {
+        return absent_sidecars(snapshot, entry).is_empty();
     }
-
-    fn has_all_to_run(&self) -> bool {
-        if self.snapshot.knows_all_files() {
-            return self.absent_sidecars().is_empty();
-        }
-        self.spec.format == Format::Gguf || tokenizer_files(&self.path()).is_some()
-    }
+    choice::is_gguf(entry) || tokenizer_files(&snapshot.folder.join(entry)).is_some()
 }
 
 #[doc(hidden)]
@@ -134,15 +131,21 @@ impl HubModel {
         }
     }
 
+    /// Whether the cache has the files that go with the weights, such as the tokenizer's. It reads no header.
+    pub fn has_sidecars(&self) -> bool {
+        let Some(snapshot) = self.hub().snapshot() else { return false };
+        meaning::in_cache(&snapshot, self.tag.as_deref()).is_some_and(|entry| has_all_to_run(&snapshot, &entry))
+    }
+
     /// The cached model's first file, after downloading whatever is not there.
     pub(crate) fn fetch(&self, progress: &mut Progress<'_>) -> Result<PathBuf> {
         let client = Client::new(self.settings.clone());
-        match self.locate(&client, Cached::has_all_to_run)? {
+        match self.locate(&client, |cached| has_all_to_run(&cached.snapshot, &cached.entry))? {
             Place::Cache(cached) => {
-                for name in cached.absent_sidecars() {
+                for name in absent_sidecars(&cached.snapshot, &cached.entry) {
                     log::warn!("{self}: the cache lacks its {name}, and the hub cannot be reached");
                 }
-                Ok(cached.path())
+                Ok(cached.snapshot.folder.join(&cached.entry))
             }
             Place::Hub { listing, entry } => self.download(&client, &listing, &entry, Check::Exists, progress),
         }

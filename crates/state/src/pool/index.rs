@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::demand::Step;
+use crate::snapshots::demand::Step;
 
 /// A place in the index: a sequence that had read `position` tokens, the last of them in `page`.
 #[derive(Clone, Copy, PartialEq, Eq)]

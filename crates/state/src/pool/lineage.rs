@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use super::Pool;
 use super::index::Anchor;
-use crate::demand::{Echo, Outline, Step};
+use crate::snapshots::demand::{Echo, Outline, Step};
 
 /// Prompts that share so many forks have a question and its reply in common, and not just a system prompt.
 const SAME_CONVERSATION_FORKS: usize = 5;

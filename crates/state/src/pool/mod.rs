@@ -17,10 +17,10 @@ use tare_quant::tiers::BLOCK_TOKENS;
 use self::index::Anchor;
 use self::index::Index;
 use self::interest::Interest;
-use crate::copies::Copies;
 use crate::ledger::storage_bytes;
 use crate::part::state_parts;
 use crate::sequence::{Sequence, whole_blocks};
+use crate::snapshots::copies::Copies;
 
 pub struct Pool {
     index: Index,

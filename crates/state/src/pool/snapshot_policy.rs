@@ -11,10 +11,10 @@ use super::index::Anchor;
 use super::index::PromptEnd;
 use super::interest::Interest;
 use super::lineage::Lineage;
-use crate::copies::Saved;
-use crate::demand::{Demand, Echo, Fork, NEXT_TURN_CHANCE, Outline, Step};
 use crate::part::state_parts;
 use crate::sequence::{Sequence, whole_blocks};
+use crate::snapshots::copies::Saved;
+use crate::snapshots::demand::{Demand, Echo, Fork, NEXT_TURN_CHANCE, Outline, Step};
 
 /// A reply is mostly rewritten near its end, so each new page of it leaves this much of the earlier pages' chances.
 const KEPT_PER_PAGE: f32 = 0.3;

@@ -22,7 +22,7 @@ pub(crate) use self::scan::FUNCTION_OPEN;
 pub use self::scan::Flow;
 use self::tagged::TaggedCalls;
 pub use self::types::{SchemaTypes, ToolTypes};
-use crate::forks::TURN_OPEN;
+use crate::tokenizer::snapshot_positions::TURN_OPEN;
 
 /// Holds back whatever could still become a call. What turns out not to be one stays text, tags included.
 pub struct CallStream {

@@ -11,7 +11,7 @@ use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, Pairs, flip};
 use tare_quant::{RowFormat, hadamard};
 
 use crate::layer::Layer;
-use crate::store::{Store, Tiers};
+use crate::layer::store::{Store, Tiers};
 
 impl Layer {
     /// Readies a tiered type's window for `position`, and returns how many tokens then fit.

@@ -6,7 +6,7 @@ use tare_quant::{BlockType, RowFormat};
 
 use crate::host::{self, Reader};
 use crate::layer::Layer;
-use crate::store::Store;
+use crate::layer::store::Store;
 
 /// Read locks on all of a layer's tensors.
 pub struct LayerReader<'a>([StoreReader<'a>; 2]);

@@ -3,7 +3,7 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::python;
+use crate::template::python;
 
 pub(crate) type Message = Map<String, Value>;
 

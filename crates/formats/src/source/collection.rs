@@ -5,10 +5,10 @@ use std::path::PathBuf;
 
 use tare_hub::{CachedRepository, Error, HubSettings, Removal, Result, Snapshot, cached_repositories};
 
-use crate::choice::is_gguf;
 use crate::hub_model::kept::{Kept, Kind, gguf_in, ggufs_in, has_any_of, held, listed, names_of_models};
 use crate::hub_model::{HubModel, meaning};
-use crate::ollama;
+use crate::source::choice::is_gguf;
+use crate::source::ollama;
 
 /// The hub's cache as it was when this was made.
 #[doc(hidden)]

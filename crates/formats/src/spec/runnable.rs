@@ -7,7 +7,7 @@ use tare_files::{Error, Result, Role, Tensor};
 use tare_models::{Description, Pooling, Weight, families, names};
 use tare_quant::BlockType;
 
-use crate::locate::{Packing, Share};
+use crate::spec::locate::{Packing, Share};
 use crate::spec::{Format, Spec};
 
 impl Spec {

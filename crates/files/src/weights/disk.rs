@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tare_hub::{Error, Result};
 
 use crate::tensor::ModelFile;
-use crate::watch::WatchedFile;
+use crate::weights::watch::WatchedFile;
 
 /// A direct read's offset, length and address are all multiples of this.
 pub const SECTOR_BYTES: usize = 4096;

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use tokenizers::{AddedToken, AddedVocabulary, Model, OffsetType, PreTokenizer};
 
-use crate::control::is_control;
 use crate::error::{Error, Result};
+use crate::template::control::is_control;
 
 /// The most text that is encoded at once, where it is encoded in pieces.
 pub const LONGEST_RUN_BYTES: usize = 32 << 10;

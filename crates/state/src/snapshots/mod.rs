@@ -3,11 +3,14 @@
 //! That state cannot be cut back as keys and values can. Going back means restoring the nearest copy, and reading on from
 //! there. So copies are taken at *forks*: positions where a later prompt is likely to differ from this one.
 
+pub(crate) mod copies;
+pub(crate) mod demand;
+
 use candle_core::{Result, Tensor};
 
-use crate::copies::Copies;
-use crate::demand::Demand;
 use crate::part::state_parts;
+use crate::snapshots::copies::Copies;
+use crate::snapshots::demand::Demand;
 
 #[derive(Default)]
 pub(crate) struct Snapshots {

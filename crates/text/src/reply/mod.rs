@@ -1,12 +1,14 @@
 //! Turns a reply's bytes into text as they arrive: whole characters, thinking apart, cut at a stop string.
 
+pub(crate) mod stops;
+
 use std::mem;
 
 use serde::{Deserialize, Serialize};
 
 use crate::calls::Piece;
 use crate::harmony::{self, Messages, Part};
-use crate::stops::{Stops, undecided_from};
+use crate::reply::stops::{Stops, undecided_from};
 
 pub(crate) const THINK_OPEN: &str = "<think>";
 pub(crate) const THINK_CLOSE: &str = "</think>";

@@ -4,13 +4,21 @@
 //! newest token sees. Attention does not depend on the order of rows, so it then reads them all as they lie. Each token
 //! overwrites a row that the one before it still needed, so a full ring takes one token at a time.
 
+pub(crate) mod index_keys;
+pub(crate) mod kind;
+pub(crate) mod portable;
+pub(crate) mod read;
+pub(crate) mod recurrent;
+pub(crate) mod store;
+pub(crate) mod write;
+
 use candle_core::{Device, Result};
 use tare_models::Heads;
 use tare_plan::{Settings, Side};
 use tare_quant::pages::Spans;
 use tare_quant::tiers::Shift;
 
-use crate::store::{Extent, Store};
+use crate::layer::store::{Extent, Store};
 
 pub struct Layer {
     pub keys: Store,

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use memmap2::Mmap;
 use tare_hub::{Error, Result};
 
-use crate::disk::DiskFile;
 use crate::tensor::ModelFile;
-use crate::{arena, lost_file};
+use crate::weights::disk::DiskFile;
+use crate::weights::{arena, lost_file};
 
 /// Fills a buffer with the bytes from an offset on.
 type Generator = dyn Fn(usize, &mut [u8]) + Send + Sync;

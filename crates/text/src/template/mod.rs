@@ -1,5 +1,12 @@
 //! Renders a Jinja chat template as transformers does.
 
+pub(crate) mod control;
+pub(crate) mod dialect;
+pub(crate) mod fallback;
+pub(crate) mod fuel;
+pub(crate) mod python;
+pub(crate) mod spelling;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -9,17 +16,17 @@ use minijinja::{Environment, ErrorKind, State, Template};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::chat::Chat;
-use crate::control::{ControlTokens, Marks};
-use crate::dialect::Dialect;
-use crate::encoder::Controls;
+use crate::conversation::chat::Chat;
+use crate::conversation::request::{ChatRequest, EFFORTS};
 use crate::error::{Error, Result};
-use crate::fallback::{FALLBACKS, plain_tool};
-use crate::fuel::{self, refusal};
+use crate::harmony;
 use crate::prompt::Prompt;
 use crate::reply::{THINK_CLOSE, THINK_OPEN, Thinking};
-use crate::request::{ChatRequest, EFFORTS};
-use crate::{harmony, python, spelling};
+use crate::template::control::{ControlTokens, Marks};
+use crate::template::dialect::Dialect;
+use crate::template::fallback::{FALLBACKS, plain_tool};
+use crate::template::fuel::refusal;
+use crate::tokenizer::encoder::Controls;
 
 /// What a template may write beyond what the conversation accounts for.
 const OWN_BYTES: usize = 1 << 20;

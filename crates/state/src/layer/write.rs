@@ -12,7 +12,7 @@ use tare_quant::{BlockType, RowFormat};
 
 use crate::host;
 use crate::layer::Layer;
-use crate::store::Store;
+use crate::layer::store::Store;
 
 /// Tokens of one head that a thread stores at a time.
 const TOKENS_A_PART: usize = 32;

@@ -1,15 +1,19 @@
 //! A model's weights, left where they lie in memory-mapped files.
 
+pub(crate) mod interleaved;
+pub(crate) mod random;
+pub(crate) mod table;
+
 use std::collections::HashSet;
 
 use tare_files::{Error, Map, Result, Role, Stored, Tensor};
 use tare_models::{Change, Description, Weight, names};
 
-use crate::interleaved::InterleavedTensors;
-use crate::locate::{Packing, Share};
-use crate::random::RandomFile;
+use crate::spec::locate::{Packing, Share};
 use crate::spec::{Format, Spec, no_weights};
-use crate::table::Table;
+use crate::weights::interleaved::InterleavedTensors;
+use crate::weights::random::RandomFile;
+use crate::weights::table::Table;
 
 /// The alignment of a tensor in the process's own memory.
 const ALIGNMENT_BYTES: u64 = 64;

@@ -1,12 +1,18 @@
 //! A model as its headers describe it, whatever the format.
 
+pub(crate) mod locate;
+pub(crate) mod predictor;
+pub(crate) mod reshaped;
+pub(crate) mod runnable;
+pub(crate) mod unapplied;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use tare_files::{Error, ModelFile, Result, Role, Tensor, limits};
 use tare_models::{Description, names};
 
-use crate::ollama::Layers;
+use crate::source::ollama::Layers;
 
 /// Llama 3's and gpt-oss's tokenizers list every pair that makes a token. Other vocabularies have about one merge a token.
 const LLAMA_3_VOCAB: u64 = 128_256;

@@ -4,10 +4,10 @@ use std::mem;
 
 use serde_json::{Map, Value, json};
 
-use crate::control::Marks;
-use crate::pairing::{calls_of, is_result};
-use crate::python;
-use crate::spelling::{append, said, spell_calls, spell_result};
+use crate::conversation::pairing::{calls_of, is_result};
+use crate::template::control::Marks;
+use crate::template::python;
+use crate::template::spelling::{append, said, spell_calls, spell_result};
 
 pub(crate) type Fallback = fn(Vec<Value>, &Marks) -> Vec<Value>;
 

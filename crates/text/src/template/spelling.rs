@@ -3,10 +3,10 @@
 use serde_json::{Value, json};
 
 use crate::calls::{CALL_CLOSE, CALL_OPEN};
-use crate::control::Marks;
-use crate::pairing::calls_of;
-use crate::python;
+use crate::conversation::pairing::calls_of;
 use crate::reply::{THINK_CLOSE, THINK_OPEN};
+use crate::template::control::Marks;
+use crate::template::python;
 
 const RESULT_OPEN: &str = "<tool_response>";
 const RESULT_CLOSE: &str = "</tool_response>";

@@ -7,11 +7,11 @@ use std::cell::LazyCell;
 
 use serde_json::{Value, json};
 
-use crate::control::Marks;
+use crate::conversation::pairing::pair;
 use crate::error::{Error, Result};
-use crate::pairing::pair;
-use crate::python;
-use crate::spelling::{append, parsed, said, spell_calls, spell_result};
+use crate::template::control::Marks;
+use crate::template::python;
+use crate::template::spelling::{append, parsed, said, spell_calls, spell_result};
 
 const MARK: &str = "probed_mark";
 /// Spaced as no template would write it again.

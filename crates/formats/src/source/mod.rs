@@ -1,5 +1,10 @@
 //! The ways to name a model.
 
+pub(crate) mod choice;
+pub(crate) mod collection;
+pub(crate) mod ollama;
+pub(crate) mod open;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -8,11 +13,10 @@ use tare_files::{Location, Opener};
 use tare_hub::{Client, Error, HubSettings, Progress, Result, printable};
 
 use crate::checkpoint::{SIDECARS, SPLIT_TOKENIZER, TOKENIZER};
-use crate::choice::{entry_file, gguf_models};
 use crate::hub_model::HubModel;
 use crate::hub_model::cached::open_local;
+use crate::source::choice::{entry_file, gguf_models};
 use crate::spec::{Format, Spec, no_weights};
-use crate::{ollama, open};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use tare_hub::{Error, Result};
 use tare_quant::{BlockScales, BlockType};
 
-use crate::disk::{SECTOR_BYTES, room_bytes};
-use crate::map::Map;
-use crate::scatter::{self, Strides};
+use crate::weights::disk::{SECTOR_BYTES, room_bytes};
+use crate::weights::map::Map;
+use crate::weights::scatter::{self, Strides};
 
 impl Map {
     /// The matrix at `offset`. `None` if it is not whole blocks of a type that decodes, all inside the map.

@@ -10,7 +10,7 @@ use tare_plan::{Settings, Side};
 use tare_quant::pages::Spans;
 
 use crate::host::{self, Reader};
-use crate::store::{Extent, Store};
+use crate::layer::store::{Extent, Store};
 
 pub struct IndexKeys {
     pub(crate) store: Store,

@@ -4,7 +4,7 @@ use minijinja::State;
 use minijinja::value::Kwargs;
 use serde_json::Value;
 
-use crate::fuel::{self, refusal};
+use crate::template::fuel::{self, refusal};
 
 const MAX_INDENT: usize = 64;
 

@@ -1,14 +1,19 @@
 //! A model's tokenizer, with the template and the special tokens that come with it.
 
+pub(crate) mod encoder;
+pub(crate) mod merges;
+pub(crate) mod snapshot_positions;
+pub(crate) mod vocabulary;
+
 use tare_formats::{SamplingDefaults, Spec, TextAssets};
 
-use crate::chat::Chat;
-use crate::encoder::{Controls, Encoder, Overflow};
+use crate::conversation::chat::Chat;
 use crate::error::{Error, Result};
+use crate::harmony;
 use crate::prompt::Prompt;
 use crate::reply::{THINK_CLOSE, THINK_OPEN};
 use crate::template::{ChatTemplate, Rendered};
-use crate::{forks, harmony, vocabulary};
+use crate::tokenizer::encoder::{Controls, Encoder, Overflow};
 
 /// Tokens that end a reply whether or not the model lists them. A Qwen3 GGUF names only one of its two.
 const END_MARKERS: [&str; 5] = ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"];
@@ -164,9 +169,9 @@ impl Tokenizer {
     /// start of the reply, the end of the system prompt, and the start of the first reply to the latest question. None for
     /// a prompt that is not in turns.
     pub fn forks(&self, prompt: &[u32]) -> Vec<usize> {
-        let opener = if self.speaks_harmony { harmony::START } else { forks::TURN_OPEN };
+        let opener = if self.speaks_harmony { harmony::START } else { snapshot_positions::TURN_OPEN };
         let Some(opener) = self.encoder.pipeline.token_to_id(opener) else { return Vec::new() };
-        forks::find(prompt, opener, |tokens| self.decode(tokens))
+        snapshot_positions::find(prompt, opener, |tokens| self.decode(tokens))
     }
 
     /// The bytes of any token, special or not.

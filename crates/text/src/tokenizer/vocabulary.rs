@@ -17,7 +17,7 @@ use tokenizers::{
 };
 
 use crate::error::{Error, Result};
-use crate::merges::{self, Stored};
+use crate::tokenizer::merges::{self, Stored};
 
 // Values of `tokenizer.ggml.token_type`.
 const NORMAL: i32 = 1;
