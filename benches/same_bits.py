@@ -22,8 +22,10 @@ KERNELS = [
     "avx512",
     "avx512-vnni",
     "avx512-bf16",
+    "amx",
     "neon",
     "neon-dot",
+    "neon-i8mm",
 ]
 CACHES = ["f32", "f16", "bf16", "q8_0", "q5_0", "q4_0", "t8", "t4", "t3", "t2"]
 # Decode alone, and prefill in uneven chunks. The tokens are enough for a tiered cache to retire two blocks.

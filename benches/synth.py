@@ -5,7 +5,7 @@
 
 Speed and memory depend on shapes and types, not on values, so the file stands in for the model in a benchmark. Its text
 is noise. It takes Qwen3, Qwen3.5 and their successors, Flash-Next and gpt-oss. The file has no prediction layer, and
-its tokenizer is the fixtures', padded. Needs gguf and numpy.
+its tokenizer is the fixtures', padded, unless --tokenizer gives another. Needs gguf and numpy.
 """
 
 import argparse
@@ -20,7 +20,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from shapes import SHAPES, Config
 
-TOKENIZER = Path(__file__).resolve().parent.parent / "fixtures" / "dense" / "tokenizer.json"
+TOKENIZER = Path(__file__).resolve().parent.parent / "fixtures" / "dense"
 PIECE_VALUES = 1 << 26
 # What llama.cpp's quantiser takes for rows that are not whole blocks of 256.
 NARROW = {Type.Q4_K: Type.Q5_0, Type.Q6_K: Type.Q8_0}
@@ -221,6 +221,8 @@ def add_model(writer: gguf.GGUFWriter, model: Model) -> None:
     writer.add_value_length(config["head_dim"])
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    if config.get("embeds"):
+        writer.add_pooling_type(gguf.PoolingType.LAST)
     if model.experts:
         writer.add_expert_count(model.experts)
         writer.add_expert_used_count(config["num_experts_per_tok"])
@@ -273,26 +275,40 @@ def add_flash_next(writer: gguf.GGUFWriter, model: Model) -> None:
         writer.add_key_value(f"qwen4exp.ple.{key}", numbers, gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, size: int) -> None:
-    source = json.loads(TOKENIZER.read_text())
+def add_tokenizer(writer: gguf.GGUFWriter, size: int, folder: Path) -> None:
+    def read(name: str) -> str:
+        return (folder / name).read_text("utf-8-sig")
+
+    if (folder / "tokenizer.json").exists():
+        source = json.loads(read("tokenizer.json"))
+        vocabulary, added_tokens = source["model"]["vocab"], source["added_tokens"]
+        merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in source["model"]["merges"]]
+    else:
+        vocabulary = json.loads(read("vocab.json"))
+        by_id = json.loads(read("tokenizer_config.json"))["added_tokens_decoder"]
+        added_tokens = [added | {"id": int(index)} for index, added in by_id.items()]
+        merges = [line for line in read("merges.txt").splitlines() if not line.startswith("#version")]
+    has_template_file = (folder / "chat_template.jinja").exists()
+    template = read("chat_template.jinja") if has_template_file else json.loads(read("tokenizer_config.json"))["chat_template"]
+
     tokens = [f"[PAD{index}]" for index in range(size)]
     kinds = [gguf.TokenType.UNUSED] * size
-    for text, index in source["model"]["vocab"].items():
+    for text, index in vocabulary.items():
         tokens[index], kinds[index] = text, gguf.TokenType.NORMAL
-    for added in source["added_tokens"]:
+    for added in added_tokens:
         tokens[added["id"]] = added["content"]
         kinds[added["id"]] = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen2")
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
-    writer.add_token_merges([" ".join(pair) for pair in source["model"]["merges"]])
+    writer.add_token_merges(merges)
     writer.add_eos_token_id(tokens.index("<|im_end|>"))
     writer.add_add_bos_token(False)
-    writer.add_chat_template(TOKENIZER.parent.with_name("chat_template.jinja").read_text())
+    writer.add_chat_template(template)
 
 
-def write(model: Model, name: str, out: Path) -> None:
+def write(model: Model, name: str, tokenizer: Path, out: Path) -> None:
     unfinished = out.with_name(f"{out.name}.part")
     writer = gguf.GGUFWriter(unfinished, model.architecture())
     writer.add_name(f"{name} (random weights)")
@@ -303,7 +319,7 @@ def write(model: Model, name: str, out: Path) -> None:
         add_hybrid(writer, model.config)
     if model.streams:
         add_flash_next(writer, model)
-    add_tokenizer(writer, model.config["vocab_size"])
+    add_tokenizer(writer, model.config["vocab_size"], tokenizer)
     tensors = [it._replace(kind=NARROW.get(it.kind, it.kind)) if it.shape[-1] % 256 else it for it in model.tensors()]
     for tensor in tensors:
         in_bytes = gguf.quant_shape_to_byte_shape(tensor.shape, tensor.kind)
@@ -331,14 +347,17 @@ def main() -> None:
     parser.add_argument(
         "--ngram-rows", type=int, help="for each head of Flash-Next's table, which is 35 GB as published"
     )
+    parser.add_argument("--tokenizer", type=Path, default=TOKENIZER, help="a folder with a Qwen tokenizer and its template")
+    parser.add_argument("--embeds", action="store_true", help="mark it as an embedding model")
     given = parser.parse_args()
     config = SHAPES.get(str(given.config)) or json.loads(given.config.read_text("utf-8-sig"))
     config |= config.get("text_config", {})
     config |= config.get("rope_parameters", {})
     for key, count in [("num_hidden_layers", given.layers), ("ngram_vocab_size_base", given.ngram_rows)]:
         config |= {key: count} if count else {}
+    config |= {"embeds": given.embeds}
     mix = MIXES[given.quant or ("MXFP4_MOE" if config["model_type"] == "gpt_oss" else "Q4_K_M")]
-    write(Model(config, mix), given.config.name.removesuffix(".json"), given.out)
+    write(Model(config, mix), given.config.name.removesuffix(".json"), given.tokenizer, given.out)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@
 
 use std::hint::black_box;
 use std::time::Instant;
-use tare_cpu::attention::{self, Rows, Segment};
+use tare_cpu::attention::{self, Rows, Seen, Segment};
 use tare_cpu::delta::{self, Head, Token};
 use tare_cpu::input::{Inputs, Layout};
 use tare_cpu::matmul::{self, Matrix, TILE_ROWS, TILE_TOKENS, Tokens};
@@ -82,7 +82,8 @@ fn attend(
             attention::attend_single(isa, &queries, head_dim, &segments, 0..length, &mut partial, &mut scratch);
         } else {
             ThreadPool::new(1).for_each(Grid::rows(&mut queries, width, tokens), &mut scratch, |mut tile, scratch| {
-                attention::attend_block(isa, &mut tile, head_dim, length, &segments, &[], scratch);
+                let seen = Seen { segments: &segments, position: length, window: None, sinks: &[] };
+                attention::attend_blocks(isa, &mut tile, head_dim, seen, scratch);
             });
         }
         length
@@ -93,13 +94,19 @@ fn attend(
 fn delta_rule(isa: Isa, bytes: usize, tokens: usize) -> impl FnMut() -> usize {
     let rows: Vec<f32> = (0..(tokens + 2) * DELTA_DIM).map(|i| (i as f32).sin()).collect();
     let mut states = vec![0.5; bytes / 4];
+    let mut values = vec![0.0; tokens * DELTA_DIM];
+    let mut thread_pool = ThreadPool::new(1);
     let mut scratch = vec![0.0; delta::scratch_words(DELTA_DIM, DELTA_DIM)];
     move || {
         let row = |index: usize| &rows[index * DELTA_DIM..][..DELTA_DIM];
-        let token = |at| Token { query: row(at), key: row(at + 1), value: row(at + 2), strength: 0.0, step: 0.0 };
+        let token = |at| Token { query: row(at), key: row(at + 1), strength: 0.0, step: 0.0 };
         for state in states.chunks_exact_mut(DELTA_DIM * DELTA_DIM) {
-            let mut head = Head { state, key_dim: DELTA_DIM, step_bias: 0.0, decay: -0.001 };
-            head.advance(isa, tokens, token, &mut scratch, |_, result| _ = black_box(result));
+            values.copy_from_slice(&rows[2 * DELTA_DIM..]);
+            let parts = (Grid::shares(state, 1), Grid::rows(&mut values, DELTA_DIM, tokens));
+            thread_pool.for_each(parts, &mut scratch, |(mut state, mut values), scratch| {
+                let mut head = Head { state: state.row(0), key_dim: DELTA_DIM, step_bias: 0.0, decay: -0.001 };
+                head.advance(isa, &mut values, token, scratch);
+            });
         }
         states.len()
     }
@@ -142,8 +149,9 @@ fn main() {
                     run() * token_bytes
                 });
             }
-            let mut run = attend(isa, format, head_dim, &memory[..4096 * token_bytes], 2, attention::BLOCK_QUERIES / 2);
-            let products = || run() * 2 * head_dim * attention::BLOCK_QUERIES;
+            let queries = attention::sharing_queries(head_dim);
+            let mut run = attend(isa, format, head_dim, &memory[..4096 * token_bytes], 2, queries / 2);
+            let products = || run() * 2 * head_dim * queries;
             report(&format!("{isa:?} {name} attention {head_dim} prefill"), "GMAC/s", floats, products);
         }
         let mut run = delta_rule(isa, MEMORY_BYTES / 2, 1);

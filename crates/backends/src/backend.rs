@@ -1,6 +1,7 @@
 //! What every back end does.
 
 use candle_core::Result;
+use tare_cpu::thread_pool::Sharing;
 use tare_models::Value;
 use tare_plan::steps::Step;
 use tare_state::Sequence;
@@ -51,6 +52,11 @@ pub trait Backend: Send {
     /// Those since this was last called.
     fn take_expert_reads(&mut self) -> ExpertReads {
         ExpertReads::default()
+    }
+
+    /// How the CPU's threads shared the work since this was last called. The first call starts the count.
+    fn take_sharing(&mut self) -> Sharing {
+        Sharing::default()
     }
 
     /// What it has allocated for streamed experts.

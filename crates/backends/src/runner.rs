@@ -143,6 +143,6 @@ impl Runner {
 
     /// The times since this was last called.
     pub fn take_profile(&mut self) -> Profile {
-        std::mem::take(&mut self.profile)
+        Profile { sharing: self.backend.take_sharing(), ..std::mem::take(&mut self.profile) }
     }
 }

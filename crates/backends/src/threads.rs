@@ -14,7 +14,7 @@ pub struct Threads(Arc<Mutex<ThreadPool>>);
 
 impl Threads {
     pub fn start(threads: usize) -> Result<Self> {
-        Ok(Self(Arc::new(Mutex::new(start_team(threads)?))))
+        Ok(Self(Arc::new(Mutex::new(start_workers(threads)?))))
     }
 
     pub(crate) fn thread_pool(&self) -> MutexGuard<'_, ThreadPool> {
@@ -24,12 +24,12 @@ impl Threads {
 
 /// A thread pool of the caller and `threads − 1` workers. Handing rayon a job allocates, so each worker gets one job that
 /// lasts as long as the thread pool.
-fn start_team(threads: usize) -> Result<ThreadPool> {
+fn start_workers(threads: usize) -> Result<ThreadPool> {
     let thread_pool = ThreadPool::new(threads);
     if threads > 1 {
         let builder = rayon::ThreadPoolBuilder::new().num_threads(threads - 1).thread_name(|i| format!("tare-{i}"));
         let shared = thread_pool.shared();
-        // Rayon's shared, when dropped, finishes its jobs before its threads end.
+        // Rayon's pool, when dropped, finishes its jobs before its threads end.
         builder.build().map_err(Error::msg)?.spawn_broadcast(move |_| shared.work());
     }
     Ok(thread_pool)
@@ -38,7 +38,7 @@ fn start_team(threads: usize) -> Result<ThreadPool> {
 /// Bytes a second that `threads` threads read from `memory`, which should be far larger than the caches.
 /// Prefetchers differ, so it tries one to eight streams a thread and keeps the best.
 pub fn measure_bandwidth(threads: usize, memory: &mut [u64]) -> Result<f64> {
-    let mut thread_pool = start_team(threads)?;
+    let mut thread_pool = start_workers(threads)?;
     let share = memory.len() / threads;
     thread_pool.for_each(Grid::rows(memory, share, 1), &mut [], |mut part, _| part.row(0).fill(1));
     let rate = |round: usize| {

@@ -20,9 +20,13 @@ pub enum Kernel {
 }
 
 impl Kernel {
-    /// Whether it rounds the activations that meet bf16 weights to bf16 too.
+    /// Whether it rounds the activations that meet bf16 weights to bf16 too, on the CPU.
     pub fn rounds_to_bf16(self) -> bool {
-        matches!(self, Self::Cpu(name) if Isa::available().any(|isa| isa.name() == name && isa.has_bf16()))
+        match self {
+            Self::Auto => Isa::best().has_bf16(),
+            Self::Cpu(name) => Isa::available().any(|isa| isa.name() == name && isa.has_bf16()),
+            _ => false,
+        }
     }
 }
 

@@ -6,6 +6,8 @@ use std::ops::ControlFlow;
 use std::time::Instant;
 
 use tare_backends::Feed;
+use tare_cpu::Isa;
+use tare_cpu::logits::Spans;
 use tare_state::Sequence;
 
 use crate::engine::Engine;
@@ -90,8 +92,8 @@ impl Tally {
 
 /// The first of the largest logits.
 pub(crate) fn likeliest(logits: &[f32]) -> usize {
-    let peak = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    logits.iter().position(|&logit| logit == peak).unwrap_or(0)
+    let spans = Spans::new(Isa::best(), logits);
+    spans.from(spans.top()).next().map_or(0, |(token, _)| token as usize)
 }
 
 fn held_rows(vocab: usize) -> usize {

@@ -155,8 +155,10 @@ impl Rows<'_> {
             values.iter_mut().for_each(|value| *value *= self.scale);
         }
         let largest = if matches!(kind, BlockType::F32 | BlockType::BF16) { f32::MAX } else { LARGEST_HALF };
-        if let Some(&value) = values.iter().find(|value| value.is_nan() || value.abs() > largest) {
-            return Err(value);
+        // In the order of their bits, a NaN's size comes after every other.
+        let size = values.iter().map(|value| value.abs().to_bits()).fold(0, u32::max);
+        if size > largest.to_bits() {
+            return Err(*values.iter().find(|value| value.abs().to_bits() == size).expect("one has that size"));
         }
         let encode = kind.encoder().expect("a mix has only types that encode");
         match &self.origin.columns {

@@ -15,6 +15,7 @@ mod sequence;
 mod snapshots;
 
 pub use disk::{Disk, Trail};
+pub use layer::aside::Aside;
 pub use layer::index_keys::{IndexKeys, IndexReader};
 pub use layer::kind::LayerKind;
 pub use layer::read::LayerReader;

@@ -10,9 +10,13 @@ use crate::simd::{Scalar, Simd};
 use crate::{ALIGNMENT_WORDS, Isa, aligned, prefetch};
 
 /// The channels in one thread's part of a convolution.
-pub const CONVOLVED_CHANNELS: usize = 512;
+pub const CONVOLVED_CHANNELS: usize = 96;
+/// Every instruction set's bands divide this, so a head can be cut at its multiples among threads.
+pub const WIDEST_BAND: usize = 32;
 /// Tokens that pass over one band of the state before the next band's turn.
 const BLOCK_TOKENS: usize = 16;
+/// A part's rows lie far apart, so each is fetched this many tokens before its turn.
+const TOKENS_AHEAD: usize = 8;
 /// Added to a query's or a key's sum of squares.
 const LENGTH_EPS: f32 = 1e-6;
 /// A state that fades by more than e to this power is dropped, since arithmetic on subnormal numbers is slow.
@@ -58,32 +62,60 @@ pub fn convolve(
         inputs[..channels.len()].copy_from_slice(past.row(row));
     }
     let count = tokens.rows().len();
-    for token in 0..count {
-        let row = tokens.row(token);
-        ring[(token + span - 1) % span][..row.len()].copy_from_slice(row);
-        row.fill(0.0);
-        for (tap, weights) in weights.chunks_exact(weights.len() / taps).enumerate() {
-            let inputs = &ring[(token + tap * dilation) % span];
-            let weights = &weights[channels.clone()];
-            let ends = silu && tap + 1 == taps;
-            let done = vectorized!(isa, |s| add_tap(s, weights, inputs, ends, row));
-            add_tap(Scalar, &weights[done..], &inputs[done..], ends, &mut row[done..]);
+    let stride = weights.len() / taps;
+    let own = Window { weights: &weights[channels.start..], stride, dilation, silu };
+    vectorized!(isa, |s| {
+        let mut oldest = 0;
+        for token in 0..count {
+            tokens.fetch_row(token + TOKENS_AHEAD);
+            let row = tokens.row(token);
+            let done = own.slide(s, ring, oldest, row, 0);
+            own.slide(Scalar, ring, oldest, row, done);
+            oldest = if oldest + 1 == span { 0 } else { oldest + 1 };
         }
-    }
+    });
     for row in (0..span - 1).filter(|_| moves_on) {
         past.row(row).copy_from_slice(&ring[(count + row) % span][..channels.len()]);
     }
 }
 
-/// Returns how many values made whole vectors, and so are done.
-#[inline(always)]
-fn add_tap<S: Simd>(s: S, weights: &[f32], inputs: &[f32], then_silu: bool, sums: &mut [f32]) -> usize {
-    let terms = weights.chunks_exact(S::LANES).zip(inputs.chunks_exact(S::LANES));
-    for (sums, (weights, inputs)) in sums.chunks_exact_mut(S::LANES).zip(terms) {
-        let sum = s.mul_add(s.load(weights), s.load(inputs), s.load(sums));
-        s.store(if then_silu { times_sigmoid(s, sum, sum) } else { sum }, sums);
+/// The taps of one thread's channels.
+struct Window<'a> {
+    /// A row for each tap, `stride` apart.
+    weights: &'a [f32],
+    stride: usize,
+    dilation: usize,
+    silu: bool,
+}
+
+impl Window<'_> {
+    /// Convolves a token's channels from `first` on, as far as they make whole vectors, and returns where that is. Its inputs
+    /// take the place in the ring before the `oldest`.
+    #[inline(always)]
+    fn slide<S: Simd>(
+        &self,
+        s: S,
+        ring: &mut [[f32; CONVOLVED_CHANNELS]],
+        oldest: usize,
+        row: &mut [f32],
+        first: usize,
+    ) -> usize {
+        let span = ring.len();
+        let place = |age: usize| if oldest + age < span { oldest + age } else { oldest + age - span };
+        let end = row.len() - (row.len() - first) % S::LANES;
+        for at in (first..end).step_by(S::LANES) {
+            s.store(s.load(&row[at..]), &mut ring[place(span - 1)][at..]);
+            let mut sum = s.zero();
+            let mut tap = 0;
+            while tap * self.dilation < span {
+                let inputs = s.load(&ring[place(tap * self.dilation)][at..]);
+                sum = s.mul_add(s.load(&self.weights[tap * self.stride + at..]), inputs, sum);
+                tap += 1;
+            }
+            s.store(if self.silu { times_sigmoid(s, sum, sum) } else { sum }, &mut row[at..]);
+        }
+        end
     }
-    sums.len() - sums.len() % S::LANES
 }
 
 /// One token's inputs to one value head.
@@ -92,14 +124,13 @@ pub struct Token<'a> {
     /// Neither is scaled to its length yet.
     pub query: &'a [f32],
     pub key: &'a [f32],
-    pub value: &'a [f32],
     /// Before the sigmoid.
     pub strength: f32,
     /// Before the bias and the softplus.
     pub step: f32,
 }
 
-/// One value head.
+/// One value head, or a run of its columns that starts at a multiple of [`WIDEST_BAND`].
 pub struct Head<'a> {
     /// The matrix, cut into bands of a few columns that each lie whole, row after row. How wide a band is depends on the
     /// instruction set.
@@ -131,18 +162,18 @@ struct Block<'a> {
 }
 
 impl Head<'_> {
-    /// Takes `count` tokens in turn, and hands each one's result to `emit`, which may spoil it.
+    /// Takes the rows of `values` in turn, and replaces each by its result.
     pub fn advance<'t>(
         &mut self,
         isa: Isa,
-        count: usize,
+        values: &mut Tile<f32>,
         token: impl Fn(usize) -> Token<'t>,
         scratch: &mut [f32],
-        mut emit: impl FnMut(usize, &mut [f32]),
     ) {
         let key_dim = self.key_dim;
         let value_dim = self.state.len() / key_dim;
-        let (pairs, values) = aligned(scratch).split_at_mut(BLOCK_TOKENS * 2 * key_dim);
+        let count = values.rows().len();
+        let (pairs, gathered) = aligned(scratch).split_at_mut(BLOCK_TOKENS * 2 * key_dim);
         for first in (0..count).step_by(BLOCK_TOKENS) {
             let tokens = BLOCK_TOKENS.min(count - first);
             let mut scalars = [Scalars::default(); BLOCK_TOKENS];
@@ -150,14 +181,20 @@ impl Head<'_> {
                 let token = token(first + index);
                 pairs[2 * index * key_dim..][..key_dim].copy_from_slice(token.query);
                 pairs[(2 * index + 1) * key_dim..][..key_dim].copy_from_slice(token.key);
-                values[index * value_dim..][..value_dim].copy_from_slice(token.value);
+                gathered[index * value_dim..][..value_dim].copy_from_slice(values.row(first + index));
                 scalars[index] = self.scalars(isa, token);
             }
-            let mut block = Block { key_dim, value_dim, scalars: &scalars[..tokens], pairs, values };
+            for next in first + tokens..count.min(first + 2 * BLOCK_TOKENS) {
+                values.fetch_row(next);
+                for channels in [token(next).query, token(next).key] {
+                    prefetch::lines(channels.as_ptr().cast(), size_of_val(channels)).for_each(prefetch::far);
+                }
+            }
+            let mut block = Block { key_dim, value_dim, scalars: &scalars[..tokens], pairs, values: gathered };
             let done = with_simd!(isa, |s| block.whole_bands(s.for_floats(), self.state));
             block.bands::<Scalar, 1>(Scalar, &mut self.state[done * key_dim..], done);
-            for (index, result) in values.chunks_exact_mut(value_dim).take(tokens).enumerate() {
-                emit(first + index, result);
+            for (index, result) in gathered.chunks_exact(value_dim).take(tokens).enumerate() {
+                values.row(first + index).copy_from_slice(result);
             }
         }
     }

@@ -1,11 +1,15 @@
 //! Which instruction sets this processor has.
 
+use crate::matmul::MatrixUnit;
 use crate::simd;
 use std::fmt;
 
 /// An instruction set that is present: only detection makes one.
 #[derive(Clone, Copy)]
-pub struct Isa(pub(crate) Proof);
+pub struct Isa {
+    pub(crate) vectors: Proof,
+    pub(crate) matrix_unit: Option<MatrixUnit>,
+}
 
 #[derive(Clone, Copy)]
 pub(crate) enum Proof {
@@ -29,7 +33,7 @@ pub(crate) enum Proof {
 /// Evaluates `$body` with `$s` bound to the instruction set's vector type.
 macro_rules! with_simd {
     ($isa:expr, |$s:ident| $body:expr) => {
-        match $isa.0 {
+        match $isa.vectors {
             $crate::isa::Proof::Scalar($s) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::isa::Proof::Avx2($s) => $body,
@@ -68,16 +72,16 @@ macro_rules! vectorized {
 }
 
 impl Isa {
-    pub const SCALAR: Self = Self(Proof::Scalar(simd::Scalar));
+    pub const SCALAR: Self = Self { vectors: Proof::Scalar(simd::Scalar), matrix_unit: None };
 
     /// The names of all instruction sets, on any processor.
-    pub const NAMES: [&str; 8] =
-        ["scalar", "avx2", "avx2-vnni", "avx512", "avx512-vnni", "avx512-bf16", "neon", "neon-dot"];
+    pub const NAMES: [&str; 10] =
+        ["scalar", "avx2", "avx2-vnni", "avx512", "avx512-vnni", "avx512-bf16", "amx", "neon", "neon-dot", "neon-i8mm"];
 
     /// Those that this processor has, slowest first.
-    pub fn available() -> impl Iterator<Item = Self> {
-        [
-            Some(Self::SCALAR.0),
+    pub fn available() -> impl DoubleEndedIterator<Item = Self> {
+        let vectors = [
+            Some(Self::SCALAR.vectors),
             #[cfg(target_arch = "x86_64")]
             simd::Avx2::detect().map(Proof::Avx2),
             #[cfg(target_arch = "x86_64")]
@@ -92,18 +96,28 @@ impl Isa {
             simd::Neon::detect().map(Proof::Neon),
             #[cfg(target_arch = "aarch64")]
             simd::Neon::detect().map(Proof::NeonDot),
-        ]
-        .into_iter()
-        .flatten()
-        .map(Self)
+        ];
+        let plain = vectors.into_iter().flatten().map(|vectors| Self { vectors, matrix_unit: None });
+        plain.chain(MatrixUnit::detect().map(Self::with_unit))
     }
 
-    pub fn best() -> Self {
-        Self::available().last().unwrap_or(Self::SCALAR)
+    fn with_unit(unit: MatrixUnit) -> Self {
+        Self { vectors: unit.vectors(), matrix_unit: Some(unit) }
+    }
+
+    /// `amx`, with the unit's instructions given to `model`. It needs the vectors of `avx512-bf16`.
+    #[cfg(target_arch = "x86_64")]
+    pub fn modelled_amx(model: fn(crate::matmul::amx::Instruction)) -> Option<Self> {
+        MatrixUnit::modelled(model).map(Self::with_unit)
     }
 
     pub fn name(self) -> &'static str {
-        self.traits().0
+        if self.matrix_unit.is_some() { MatrixUnit::NAME } else { self.traits().0 }
+    }
+
+    /// The others have been tested only under an emulator, or against a model of the unit.
+    pub(crate) fn has_run_on_hardware(self) -> bool {
+        matches!(self.vectors, Proof::Scalar(_)) || cfg!(target_arch = "x86_64") && self.matrix_unit.is_none()
     }
 
     /// Whether it multiplies bf16 pairs, in which case bf16 weights take bf16 inputs.

@@ -16,11 +16,13 @@ pub mod delta;
 pub mod elementwise;
 pub mod input;
 pub mod limits;
+pub mod logits;
 pub mod matmul;
 pub mod parts;
 mod prefetch;
 mod simd;
 pub mod thread_pool;
+mod trial;
 mod warming;
 
 pub use isa::Isa;

@@ -1,6 +1,6 @@
 //! Buffers cut into disjoint parts that threads take by number.
 
-use crate::prefetch::{self, Streams};
+use crate::prefetch;
 use std::marker::PhantomData;
 use std::ops::Range;
 
@@ -104,7 +104,8 @@ unsafe impl<'a, T: Send> Parts for Grid<'a, T> {
         };
         let start = self.columns.start + column * self.tile_columns;
         let columns = start..self.columns.end.min(start + self.tile_columns);
-        Tile { data: self.data, stride: self.stride, rows, columns, band, column, borrowed: PhantomData }
+        let margin = self.columns.start;
+        Tile { data: self.data, stride: self.stride, rows, columns, margin, band, column, borrowed: PhantomData }
     }
 }
 
@@ -114,13 +115,14 @@ pub struct Tile<'a, T> {
     stride: usize,
     rows: Range<usize>,
     columns: Range<usize>,
+    margin: usize,
     /// The tile's place among the bands, and along its band.
     pub band: usize,
     pub column: usize,
     borrowed: PhantomData<&'a mut [T]>,
 }
 
-impl<T> Tile<'_, T> {
+impl<'a, T> Tile<'a, T> {
     pub fn rows(&self) -> Range<usize> {
         self.rows.clone()
     }
@@ -133,11 +135,33 @@ impl<T> Tile<'_, T> {
     #[inline]
     pub fn fetch_if_small(&self) {
         const MOST_ROWS: usize = 8;
-        for row in self.rows.clone().take_while(|_| self.rows.len() <= MOST_ROWS) {
-            let first = self.data.wrapping_add(row * self.stride + self.columns.start).cast_const().cast();
+        if self.rows.len() <= MOST_ROWS {
+            (0..self.rows.len()).for_each(|row| self.fetch_row(row));
+        }
+    }
+
+    /// Asks for a row ahead of writing it, if the tile has that row.
+    #[inline]
+    pub fn fetch_row(&self, row: usize) {
+        if row < self.rows.len() {
+            let first = self.data.wrapping_add((self.rows.start + row) * self.stride + self.columns.start);
             // A row need not start on a line.
             let bytes = self.columns.len() * size_of::<T>() + 1;
-            Streams { first, stride: 0 }.lines(0, 0, bytes).for_each(prefetch::for_writing);
+            prefetch::lines(first.cast_const().cast(), bytes).for_each(prefetch::for_writing);
+        }
+    }
+
+    /// Gives, for each of its rows, the columns before those that the grid is [within](Grid::within).
+    pub fn margin(&self) -> impl Fn(usize) -> &'a [T] + use<'a, T>
+    where
+        T: Sync,
+    {
+        let Self { data, stride, margin, .. } = *self;
+        let rows = self.rows();
+        move |row| {
+            assert!(row < rows.len());
+            // SAFETY: they lie inside the grid's borrow, and in no tile, so nothing writes them while that lasts.
+            unsafe { std::slice::from_raw_parts(data.add((rows.start + row) * stride), margin) }
         }
     }
 

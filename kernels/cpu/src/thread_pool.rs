@@ -2,7 +2,7 @@
 //!
 //! Workers are threads that the caller lends to [`Shared::work`]. Each member starts on its own run of parts, so it
 //! reads memory in order, and then takes from the far end of the others' runs. A job ends when its parts are
-//! done, not when every worker has turned up, so a worker without a core holds no one up.
+//! done, not when every worker has turned up, so a worker without a core holds no one up. No word is written by all members.
 
 use crate::Isa;
 use crate::parts::Parts;
@@ -11,7 +11,7 @@ use crate::warming::{Notice, Warming};
 use std::cell::UnsafeCell;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -19,22 +19,40 @@ use std::time::{Duration, Instant};
 /// How long a worker stays awake after a job: longer than the gap between two decode steps.
 const PATIENCE: Duration = Duration::from_millis(2);
 
-// The state word: the job's number, whether it is open, and how many workers are inside it.
-const INSIDE: u64 = 0xffff;
-const OPEN: u64 = 1 << 16;
-const JOB: u64 = 1 << 17;
+// The state word, which only the leader writes, has the job's number and whether it is open.
+const OPEN: u64 = 1;
+const JOB: u64 = 2;
 
 type Work = dyn Fn(usize) + Sync;
 
 #[repr(align(128))]
 struct OwnLine<T>(T);
 
+#[derive(Default)]
+struct Member {
+    /// Its parts that are left: the first in the low half, the end in the high half.
+    run: AtomicU64,
+    is_inside: AtomicBool,
+    busy_nanoseconds: AtomicU64,
+}
+
+/// How well some jobs were shared out.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sharing {
+    /// The jobs, each of which ends at a barrier, and those of them that had fewer parts than there are threads.
+    pub barriers: u64,
+    pub short_barriers: u64,
+    /// From the start of each job to its barrier.
+    pub shared: Duration,
+    /// The part of that in which the mean thread had no work.
+    pub lost: Duration,
+}
+
 /// What a thread pool's members share.
 pub struct Shared {
     state: OwnLine<AtomicU64>,
     work: UnsafeCell<Option<*const Work>>,
-    /// Each member's parts that are left: the first in the low half, the end in the high half.
-    runs: Box<[OwnLine<AtomicU64>]>,
+    members: Box<[OwnLine<Member>]>,
     notice: OwnLine<Notice>,
     next_member: AtomicUsize,
     sleepers: AtomicUsize,
@@ -60,21 +78,25 @@ impl Shared {
     /// Serves the thread pool on this thread until it is dropped. Calls beyond the thread pool's size return at once.
     pub fn work(&self) {
         let member = self.next_member.fetch_add(1, Relaxed);
-        if member >= self.runs.len() {
+        if member >= self.members.len() {
             return;
         }
+        let is_inside = &self.members[member].0.is_inside;
         let mut last_job = 0;
         let mut warming = Warming::default();
-        while let Some(state) = self.wait_for_job(last_job, || warming.step(&self.notice.0, member, self.runs.len())) {
-            if self.state.0.compare_exchange(state, state + 1, SeqCst, Relaxed).is_ok() {
-                last_job = state / JOB;
-                // SAFETY: this worker is counted inside an open job, so the leader is keeping its work alive.
+        while let Some(state) = self.wait_for_job(last_job, || warming.step(&self.notice.0, member, self.members.len()))
+        {
+            last_job = state / JOB;
+            // The leader closes the job and then reads this flag, so one of the two sees the other's write.
+            is_inside.store(true, SeqCst);
+            if self.state.0.load(SeqCst) == state {
+                // SAFETY: this worker is inside an open job, so the leader is keeping its work alive.
                 let work = unsafe { &*(*self.work.get()).expect("an open job has work") };
                 if catch_unwind(AssertUnwindSafe(|| work(member))).is_err() {
                     self.failed.store(true, SeqCst);
                 }
-                self.state.0.fetch_sub(1, SeqCst);
             }
+            is_inside.store(false, Release);
         }
     }
 
@@ -116,13 +138,15 @@ impl Shared {
         };
         let shorten =
             |left: u64| taken(left).map(|parts| if front { left + parts.len() as u64 } else { left - (1 << 32) });
-        taken(self.runs[run].0.fetch_update(Relaxed, Relaxed, shorten).ok()?)
+        taken(self.members[run].0.run.fetch_update(Relaxed, Relaxed, shorten).ok()?)
     }
 }
 
 /// The leader's handle. The thread that calls it works too.
 pub struct ThreadPool {
     shared: Arc<Shared>,
+    /// Kept only once it has been asked for, since it reads the clock.
+    sharing: Option<Sharing>,
 }
 
 struct Scratches(*mut f32);
@@ -133,11 +157,11 @@ unsafe impl Sync for Scratches {}
 impl ThreadPool {
     /// A thread pool of the caller and `members − 1` workers.
     pub fn new(members: usize) -> Self {
-        assert!((1..=INSIDE as usize).contains(&members));
+        assert!(members > 0);
         let shared = Shared {
             state: OwnLine(AtomicU64::new(0)),
             work: UnsafeCell::new(None),
-            runs: (0..members).map(|_| OwnLine(AtomicU64::new(0))).collect(),
+            members: (0..members).map(|_| OwnLine(Member::default())).collect(),
             notice: OwnLine(Notice::default()),
             next_member: AtomicUsize::new(1),
             sleepers: AtomicUsize::new(0),
@@ -146,7 +170,7 @@ impl ThreadPool {
             failed: AtomicBool::new(false),
             dismissed: AtomicBool::new(false),
         };
-        Self { shared: Arc::new(shared) }
+        Self { shared: Arc::new(shared), sharing: None }
     }
 
     pub fn shared(&self) -> Arc<Shared> {
@@ -154,7 +178,15 @@ impl ThreadPool {
     }
 
     pub fn members(&self) -> usize {
-        self.shared.runs.len()
+        self.shared.members.len()
+    }
+
+    /// Of the jobs since the last call. The first call starts the count.
+    pub fn take_sharing(&mut self) -> Sharing {
+        let mut sharing = self.sharing.replace(Sharing::default()).unwrap_or_default();
+        let busy: u64 = self.shared.members.iter().map(|member| member.0.busy_nanoseconds.swap(0, Relaxed)).sum();
+        sharing.lost = sharing.shared.saturating_sub(Duration::from_nanos(busy / self.members() as u64));
+        sharing
     }
 
     /// Says which matrices the next large job will read, for workers to fetch while they wait for it.
@@ -180,22 +212,32 @@ impl ThreadPool {
             return self.alone(parts, scratch, work);
         }
         assert!(u32::try_from(count).is_ok());
-        for (member, run) in shared.runs.iter().enumerate() {
+        let started = self.sharing.is_some().then(Instant::now);
+        for (member, OwnLine(Member { run, .. })) in shared.members.iter().enumerate() {
             let edge = |member: usize| (member * count).div_ceil(members) as u64;
-            run.0.store(edge(member) | edge(member + 1) << 32, Relaxed);
+            run.store(edge(member) | edge(member + 1) << 32, Relaxed);
         }
         let share = scratch.len() / members;
         let scratches = &Scratches(scratch.as_mut_ptr());
         self.lead(&|member| {
             // SAFETY: members have different numbers, all under `members`, and each enters a job once.
             let scratch = unsafe { std::slice::from_raw_parts_mut(scratches.0.add(member * share), share) };
+            let entered = started.is_some().then(Instant::now);
             for run in (member..members).chain(0..member) {
                 for index in std::iter::from_fn(|| shared.claim(run, run == member)).flatten() {
                     // SAFETY: the runs partition `0..count`, and a claim removes its index atomically.
                     work(unsafe { parts.take(index) }, scratch);
                 }
             }
+            if let Some(entered) = entered {
+                shared.members[member].0.busy_nanoseconds.fetch_add(entered.elapsed().as_nanos() as u64, Relaxed);
+            }
         });
+        if let (Some(sharing), Some(started)) = (&mut self.sharing, started) {
+            sharing.barriers += 1;
+            sharing.short_barriers += u64::from(count < members);
+            sharing.shared += started.elapsed();
+        }
     }
 
     fn lead(&self, work: &(dyn Fn(usize) + Sync)) {
@@ -210,10 +252,12 @@ impl ThreadPool {
         let outcome = catch_unwind(AssertUnwindSafe(|| work(0)));
         shared.state.0.fetch_sub(OPEN, SeqCst);
         let mut rounds = 0;
-        while shared.state.0.load(SeqCst) & INSIDE != 0 {
-            pause(&mut rounds);
+        for OwnLine(worker) in &shared.members[1..] {
+            while worker.is_inside.load(SeqCst) {
+                pause(&mut rounds);
+            }
         }
-        let worker_failed = shared.failed.swap(false, SeqCst);
+        let worker_failed = shared.failed.load(SeqCst) && shared.failed.swap(false, SeqCst);
         outcome.unwrap_or_else(|panic| resume_unwind(panic));
         assert!(!worker_failed, "a worker thread panicked");
     }
@@ -241,9 +285,9 @@ impl Workers<'_> {
         self.thread_pool.for_each(parts, self.scratch, work);
     }
 
-    /// For light work on `tokens` tokens, which one thread finishes before others could join it when they are few.
-    pub fn alone_if_few<P: Parts>(&mut self, tokens: usize, parts: P, work: impl Fn(P::Part, &mut [f32]) + Sync) {
-        if tokens <= TOKENS_A_PART {
+    /// For light work on so many tokens or other items. One thread finishes a few before others could join it.
+    pub fn alone_if_few<P: Parts>(&mut self, items: usize, parts: P, work: impl Fn(P::Part, &mut [f32]) + Sync) {
+        if items <= TOKENS_A_PART {
             self.thread_pool.alone(parts, self.scratch, work)
         } else {
             self.for_each(parts, work)

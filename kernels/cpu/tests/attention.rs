@@ -1,9 +1,11 @@
 //! Both attention kernels, on every instruction set and row format, against a plain softmax in f64 over the
 //! scalar decoders' values.
 
+use std::ops::Range;
+
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use tare_cpu::attention::{self, Rows, Segment};
+use tare_cpu::attention::{self, Rows, Seen, Segment};
 use tare_cpu::parts::Grid;
 use tare_cpu::thread_pool::ThreadPool;
 use tare_cpu::{Isa, elementwise};
@@ -71,6 +73,7 @@ fn both_kernels_match_a_plain_softmax() {
         (Blocks(BF16), Blocks(F16), 10, 1, 45, 9),
         (Blocks(F16), Blocks(F16), 96, 8, 1100, 2),
         (Blocks(F32), Blocks(F16), 32, 70, 9, 3),
+        (Blocks(F16), Blocks(F16), 256, 4, 200, 75),
         (Blocks(Q4_0), Blocks(Q5_0), 96, 5, 61, 14),
         (Blocks(Q5_0), Blocks(Q4_0), 128, 1, 37, 5),
         (Levels(8), Levels(4), 128, 2, 600, 5),
@@ -106,7 +109,8 @@ fn both_kernels_match_a_plain_softmax() {
             let mut scratch = vec![f32::NAN; attention::scratch_words(group, dim)];
             let mut block = queries.clone();
             ThreadPool::new(1).for_each(Grid::rows(&mut block, width, fresh), &mut scratch, |mut tile, scratch| {
-                attention::attend_block(isa, &mut tile, dim, first, &segments, &[], scratch);
+                let seen = Seen { segments: &segments, position: first, window: None, sinks: &[] };
+                attention::attend_blocks(isa, &mut tile, dim, seen, scratch);
             });
             // Off an f32 cache, a block may be rounded to 13 bits.
             check(&block, if key_format == Blocks(F32) { 2e-5 } else { 1e-3 });
@@ -123,29 +127,77 @@ fn both_kernels_match_a_plain_softmax() {
     }
 }
 
+/// The outputs of the tokens at `rows`, whose queries are at the same rows of `queries`.
+fn attend_rows(
+    isa: Isa,
+    sides: &[Side; 2],
+    queries: &[Vec<f32>],
+    rows: Range<usize>,
+    window: Option<usize>,
+) -> Vec<f32> {
+    let width = queries[0].len();
+    let segments = [Segment { keys: sides[0].rows(), values: sides[1].rows(), positions: 0..rows.end }];
+    let seen = Seen { segments: &segments, position: rows.start, window, sinks: &[] };
+    let mut scratch = vec![f32::NAN; attention::scratch_words(width / DIM, DIM)];
+    let mut block = queries[rows.clone()].concat();
+    ThreadPool::new(1).for_each(Grid::rows(&mut block, width, rows.len()), &mut scratch, |mut tile, scratch| {
+        attention::attend_blocks(isa, &mut tile, DIM, seen, scratch);
+    });
+    block
+}
+
+const DIM: usize = 32;
+
 #[test]
-fn a_prompt_cut_between_tiles_gives_the_same_bits_with_any_group() {
+fn a_prompt_cut_anywhere_gives_the_same_bits_with_any_group_and_window() {
     let rng = &mut StdRng::seed_from_u64(4);
-    let (dim, length) = (32, 88);
-    let [keys, values] = [true, false].map(|keys| Side::new(rng, Blocks(F16), dim, length, keys));
-    for (isa, group) in Isa::available().flat_map(|isa| (1..=8).map(move |group| (isa, group))) {
-        let width = group * dim;
-        let queries = noise(rng, length * width);
-        let mut scratch = vec![0.0; attention::scratch_words(group, dim)];
-        let mut attend = |rows: std::ops::Range<usize>| {
-            let segments = [Segment { keys: keys.rows(), values: values.rows(), positions: 0..rows.end }];
-            let mut block = queries[rows.start * width..rows.end * width].to_vec();
-            ThreadPool::new(1).for_each(
-                Grid::rows(&mut block, width, rows.len()),
-                &mut scratch,
-                |mut tile, scratch| {
-                    attention::attend_block(isa, &mut tile, dim, rows.start, &segments, &[], scratch);
-                },
-            );
-            block
-        };
-        let cut = attention::TILE_TOKENS;
-        assert!(attend(0..length) == [attend(0..cut), attend(cut..length)].concat(), "{isa:?}, {group} heads");
+    let length = 300;
+    for (format, window) in [(Blocks(F16), None), (Blocks(Q8_0), None), (Blocks(F16), Some(1)), (Blocks(F16), Some(70))]
+    {
+        let sides = [true, false].map(|keys| Side::new(rng, format, DIM, length, keys));
+        for (isa, group) in Isa::available().flat_map(|isa| [1, 2, 3, 8].map(|group| (isa, group))) {
+            let queries = Vec::from_iter((0..length).map(|_| noise(rng, group * DIM)));
+            let whole = attend_rows(isa, &sides, &queries, 0..length, window);
+            let cut = rng.random_range(1..length);
+            let pieces = [0..cut, cut..length].map(|rows| attend_rows(isa, &sides, &queries, rows, window));
+            assert!(whole == pieces.concat(), "{isa:?}, {group} heads, cut at {cut}");
+
+            for (index, (query, got)) in queries.concat().chunks(DIM).zip(whole.chunks(DIM)).enumerate() {
+                let end = index / group + 1;
+                let seen = window.map_or(0, |window| end.saturating_sub(window)) * DIM..end * DIM;
+                let wanted = plain_attention(query, &sides[0].values[seen.clone()], &sides[1].values[seen]);
+                let is_near = got.iter().zip(wanted).all(|(&got, want)| (f64::from(got) - want).abs() < 1e-3);
+                assert!(is_near, "{isa:?}, {window:?}: query {index}");
+            }
+        }
+    }
+}
+
+#[test]
+fn values_of_any_size_keep_their_precision_and_one_that_is_not_finite_shows() {
+    let rng = &mut StdRng::seed_from_u64(6);
+    let length = 140;
+    let mut sides = [true, false].map(|keys| Side::new(rng, Blocks(BF16), DIM, length, keys));
+    let queries = Vec::from_iter((0..length).map(|_| noise(rng, DIM)));
+    let original = sides[1].values.clone();
+    for size in [0.0, 1e-6, 1.0, 1e12, f32::INFINITY] {
+        let Side { values, bytes, format, .. } = &mut sides[1];
+        // Every third token's values are zeros, and the others' first channel is at their peak, which makes the largest sums.
+        for (index, value) in values.iter_mut().enumerate() {
+            *value =
+                if index / DIM % 3 == 1 { 0.0 } else { size * if index % DIM == 0 { 1.0 } else { original[index] } };
+        }
+        format.encode(values, bytes);
+        format.decode(bytes, values);
+        for isa in Isa::available() {
+            let got = attend_rows(isa, &sides, &queries, length - 1..length, None);
+            let wanted = plain_attention(&queries[length - 1], &sides[0].values, &sides[1].values);
+            for (&got, want) in got.iter().zip(wanted) {
+                let is_right =
+                    if size.is_finite() { (got - want as f32).abs() <= 1e-3 * size } else { !got.is_finite() };
+                assert!(is_right, "{isa:?}, values of {size}: {got} for {want}");
+            }
+        }
     }
 }
 

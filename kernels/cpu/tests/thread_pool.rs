@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use tare_cpu::parts::{Bands, Grid};
 use tare_cpu::thread_pool::ThreadPool;
 
-fn with_team(members: usize, test: impl FnOnce(&mut ThreadPool)) {
+fn with_threads(members: usize, test: impl FnOnce(&mut ThreadPool)) {
     std::thread::scope(|scope| {
         let mut thread_pool = ThreadPool::new(members);
         for _ in 1..members {
@@ -16,9 +16,9 @@ fn with_team(members: usize, test: impl FnOnce(&mut ThreadPool)) {
 }
 
 #[test]
-fn a_team_does_each_part_once_even_with_more_threads_than_cores() {
-    with_team(9, |thread_pool| {
-        let (mut cells, mut scratch) = (vec![0u32; 13 * 29], vec![0.0; 9]);
+fn a_thread_pool_does_each_part_once_even_with_more_threads_than_cores() {
+    with_threads(64, |thread_pool| {
+        let (mut cells, mut scratch) = (vec![0u32; 13 * 29], vec![0.0; 64]);
         for round in 0..2000 {
             if round % 500 == 0 {
                 std::thread::sleep(std::time::Duration::from_millis(10));
@@ -33,8 +33,8 @@ fn a_team_does_each_part_once_even_with_more_threads_than_cores() {
 }
 
 #[test]
-fn a_panic_in_a_part_reaches_the_leader_and_the_team_goes_on() {
-    with_team(3, |thread_pool| {
+fn a_panic_in_a_part_reaches_the_leader_and_the_thread_pool_goes_on() {
+    with_threads(3, |thread_pool| {
         let failing = std::panic::AssertUnwindSafe(|| {
             thread_pool.for_each(Grid::rows(&mut [0; 50], 1, 1), &mut [], |tile, _| assert_ne!(tile.band, 40));
         });
@@ -47,10 +47,25 @@ fn a_panic_in_a_part_reaches_the_leader_and_the_team_goes_on() {
     });
 }
 
+#[test]
+fn time_at_a_barrier_is_counted_as_lost() {
+    with_threads(4, |thread_pool| {
+        let pause = std::time::Duration::from_millis(40);
+        thread_pool.take_sharing();
+        thread_pool.for_each(Grid::rows(&mut [0; 2], 1, 1), &mut [], |_, _| std::thread::sleep(pause));
+        thread_pool.for_each(Grid::rows(&mut [0; 4], 1, 1), &mut [], |_, _| ());
+        let sharing = thread_pool.take_sharing();
+        assert_eq!((sharing.barriers, sharing.short_barriers), (2, 1));
+        // Two parts keep at most half of four threads busy, and at least one.
+        assert!(sharing.shared >= pause && 4 * sharing.lost >= pause && sharing.lost + pause / 2 <= sharing.shared);
+        assert_eq!(thread_pool.take_sharing().barriers, 0);
+    });
+}
+
 /// The worker here is so slow that it finishes nothing while the leader has anything to take.
 #[test]
 fn a_slow_member_keeps_no_more_than_a_third_of_its_share() {
-    with_team(2, |thread_pool| {
+    with_threads(2, |thread_pool| {
         let leader = std::thread::current().id();
         let [by_leader, by_worker] = [0, 0].map(AtomicUsize::new);
         let started = std::time::Instant::now();

@@ -1,7 +1,7 @@
 use std::ops::ControlFlow;
 
 use candle_core::{D, DType, Device, Tensor};
-use tare_engine::{Engine, Error, PassKeyTest, Score};
+use tare_engine::{Engine, Error, Kernel, Options, PassKeyTest, Score};
 use tare_formats::Spec;
 use tare_plan::CacheType::{self, F16, Q4_0, T3};
 use tare_tests::{expected_logits, expected_reply, fixtures, tokens};
@@ -40,6 +40,9 @@ fn f16_perplexity_is_transformers() {
 #[test]
 fn scores_at_any_chunk_are_those_of_decoding_each_cache_alone() {
     let (types, passages) = ([F16, Q4_0, T3], [text(401, 0), text(401, 1)]);
+    // Where a prompt attends in 16 bits, a few cached values land on other levels, which moves single tokens' scores by several
+    // percent. This kernel attends in f32 throughout.
+    let options = |types, chunk_tokens| Options { kernel: Kernel::Cpu("scalar"), ..options(types, chunk_tokens) };
     let decoded = types.map(|kind| -> Vec<_> {
         let halves = passages.iter().map(|passage| fresh("dense", &options([kind; 2], 1), &passage[..400]));
         halves.flat_map(|logits| log_softmax(&logits[200 * VOCAB..])).collect()

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use tare_cpu::attention::{self, BLOCK_QUERIES, Chosen, FEWEST_IN_A_BLOCK, TILE_TOKENS};
+use tare_cpu::attention::{self, BLOCK_QUERIES, Chosen, FEWEST_IN_A_BLOCK, Seen, TILE_TOKENS};
 use tare_cpu::parts::{Bands, Grid};
 use tare_cpu::thread_pool::Workers;
 use tare_models::{Heads, IndexHeads};
 use tare_quant::tiers::Pairs;
-use tare_state::{Layer, LayerReader, Projected};
+use tare_state::{Aside, Layer, LayerReader, Projected};
 
 use crate::backend::Keep;
 
@@ -77,29 +77,42 @@ pub(super) fn feed(workers: &mut Workers, heads: Heads, cache: &mut Layer, fresh
         let choosing = fresh.chosen.filter(|(_, index)| !index.sees_all(position));
         let seeing_all =
             fresh.chosen.filter(|_| choosing.is_none()).map(|(_, index)| index.first_choosing() - position);
-        let end = seeing_all.map_or(rows, |count| rows.min(done + count));
+        let mut end = seeing_all.map_or(rows, |count| rows.min(done + count));
+        // Of the rows up to `end`, how many are wanted, and how many of the first of those attend together.
+        let share_out = |end: usize| {
+            let last = usize::from(end == rows);
+            let (wanted, alone) = match fresh.keep {
+                Keep::All => (end - done, 0),
+                Keep::Last => (last, last),
+                Keep::AllAndLast => (end - done, last),
+                Keep::Verify => (end - done, end - done),
+            };
+            let fills_a_block = wanted - alone > 1 && (wanted - alone) * heads.group() >= FEWEST_IN_A_BLOCK;
+            (wanted, if fills_a_block && choosing.is_none() { wanted - alone } else { 0 })
+        };
+        let mut aside = None;
+        if let Some(run) = cache.run_in_full_ring(position) {
+            end = end.min(done + run);
+            match share_out(end) {
+                (_, 1..) => aside = Some(cache.set_aside(position, bytemuck::cast_slice_mut(partials))),
+                (2.., 0) => end = done + 1,
+                _ => {}
+            }
+        }
         let queries = &mut fresh.queries[done * width..end * width];
         let keys = &fresh.keys[done * heads.key_width()..end * heads.key_width()];
         let values = &fresh.values[done * heads.value_width()..end * heads.value_width()];
         let stored = cache.append(workers, Projected { position, queries, keys, values, pairs: fresh.pairs });
+        let (wanted, together) = share_out(done + stored);
         done += stored;
-        // The rows that are wanted, and of those the last ones that attend alone.
-        let last = usize::from(done == rows);
-        let (wanted, alone) = match fresh.keep {
-            Keep::All => (stored, 0),
-            Keep::Last => (last, last),
-            Keep::AllAndLast => (stored, last),
-            Keep::Verify => (stored, stored),
-        };
-        let together = Some(wanted - alone).filter(|&rows| rows > 1 && rows * heads.group() >= FEWEST_IN_A_BLOCK);
-        let together = together.filter(|_| choosing.is_none());
         let queries = &mut queries[(stored - wanted) * width..stored * width];
-        let (in_blocks, singly) = queries.split_at_mut(together.unwrap_or(0) * width);
-        let last_seen = cache.last_row_seen(position + stored - wanted);
-        if together.is_some() {
-            blocks(workers, layer, &cache.read(), last_seen, in_blocks);
+        let (in_blocks, singly) = queries.split_at_mut(together * width);
+        let first_wanted = position + stored - wanted;
+        if together > 0 {
+            blocks(workers, layer, &cache.read(), aside, first_wanted, in_blocks);
         }
-        for (last_seen, queries) in (last_seen + together.unwrap_or(0)..).zip(singly.chunks_exact_mut(width)) {
+        for (position, queries) in (first_wanted + together..).zip(singly.chunks_exact_mut(width)) {
+            let last_seen = cache.last_row_seen(position);
             let length = last_seen + 1;
             let chosen = choosing.map(|(all, IndexHeads { groups, group_tokens, .. })| Chosen {
                 groups: &all[(last_seen - fresh.position) * groups..][..groups],
@@ -111,18 +124,37 @@ pub(super) fn feed(workers: &mut Workers, heads: Heads, cache: &mut Layer, fresh
     }
 }
 
-/// The first token sees the cache up to row `last_seen`, and each other one a row more.
-fn blocks(workers: &mut Workers, layer: Queries, cache: &LayerReader, last_seen: usize, queries: &mut [f32]) {
+/// The first token is at `position`. `aside` has what they overwrote, if the cache is a full ring.
+fn blocks(
+    workers: &mut Workers,
+    layer: Queries,
+    cache: &LayerReader,
+    aside: Option<Aside>,
+    position: usize,
+    queries: &mut [f32],
+) {
     let heads = layer.heads;
     let isa = workers.isa;
     let width = heads.query_width();
-    let length = last_seen + queries.len() / width;
-    let bands = Bands::Every((BLOCK_QUERIES / heads.group()).max(1));
+    let tokens = queries.len() / width;
+    let end = position + tokens;
+    // Queries that share a pass over the cache decode it only once, but each thread needs a few parts.
+    let for_each_thread = tokens * heads.queries / (4 * workers.thread_pool.members());
+    let part_queries =
+        for_each_thread.next_multiple_of(BLOCK_QUERIES).clamp(BLOCK_QUERIES, attention::sharing_queries(heads.key_dim));
+    let bands = Bands::Every((part_queries / heads.group()).max(1));
     workers.for_each(Grid::new(queries, width, width / heads.kv, bands).by_column(), |mut tile, scratch| {
-        let segments = cache.segments(tile.column, length);
-        let position = last_seen + tile.rows().start;
-        let sinks = layer.sinks_of(tile.column);
-        attention::attend_block(isa, &mut tile, heads.key_dim, position, &segments, sinks, scratch);
+        let segments = match &aside {
+            Some(aside) => aside.segments(cache, tile.column, heads.kv, end),
+            None => cache.segments(tile.column, end),
+        };
+        let seen = Seen {
+            segments: &segments,
+            position: position + tile.rows().start,
+            window: aside.as_ref().map(Aside::window),
+            sinks: layer.sinks_of(tile.column),
+        };
+        attention::attend_blocks(isa, &mut tile, heads.key_dim, seen, scratch);
     });
 }
 
@@ -141,7 +173,7 @@ fn single(
     let head_dim = heads.key_dim;
     let group_width = heads.group() * head_dim;
     let tokens = chosen.map_or(length, Chosen::tokens);
-    let part_tokens = chosen.map_or(attention::split_tokens(length), Chosen::split_tokens);
+    let part_tokens = attention::split_tokens(tokens);
     let part_words = attention::partial_words(heads.group(), head_dim);
     let head_words = tokens.div_ceil(part_tokens) * part_words;
     let partials = &mut partials[..heads.kv * head_words];
@@ -154,9 +186,10 @@ fn single(
             Some(it) => attention::attend_chosen(isa, queries, head_dim, &segments, (it, part), tile.row(0), scratch),
         }
     });
-    for (head, (out, partials)) in
-        queries.chunks_exact_mut(group_width).zip(partials.chunks_exact(head_words)).enumerate()
-    {
-        attention::merge(isa, partials, head_dim, layer.sinks_of(head), out);
-    }
+    // Merging a few parts takes about as long as a barrier.
+    let partials = &*partials;
+    workers.alone_if_few(tokens.div_ceil(part_tokens), Grid::rows(queries, group_width, 1), |mut out, _| {
+        let head = out.band;
+        attention::merge(isa, &partials[head * head_words..][..head_words], head_dim, layer.sinks_of(head), out.row(0));
+    });
 }

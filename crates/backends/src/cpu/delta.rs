@@ -1,8 +1,8 @@
 //! The convolutions, averages and delta rule of a pass, one feed after another, shared out among threads.
 
-use tare_cpu::delta::{self, CONVOLVED_CHANNELS, Head, Taps, Token};
+use tare_cpu::delta::{self, CONVOLVED_CHANNELS, Head, Taps, Token, WIDEST_BAND};
 use tare_cpu::parts::{Bands, Grid};
-use tare_cpu::thread_pool::Workers;
+use tare_cpu::thread_pool::{TOKENS_A_PART, Workers};
 use tare_models::{Activation, Convolution, DeltaRule};
 use tare_state::host;
 
@@ -62,65 +62,89 @@ pub(super) fn average(state: usize, feeds: &mut [Feed], keep: Keep, mut rows: &m
 
 /// The rows of a [`DeltaRule`]'s inputs.
 pub(super) struct Inputs<'a> {
-    pub mixed: &'a [f32],
+    /// Each token's queries, keys and values.
+    pub mixed: &'a mut [f32],
     pub strengths: &'a [f32],
     pub steps: &'a [f32],
     pub keep: Keep,
 }
 
-/// Sets `out` to the rule's results. With a norm, `out` holds gates, and becomes `norm(result) × activation(gate)`.
-pub(super) fn rule(
-    workers: &mut Workers,
-    model: &Model,
-    rule: &DeltaRule,
-    norm: Option<(Normer, Activation)>,
-    feeds: &mut [Feed],
-    inputs: Inputs,
-    mut out: &mut [f32],
-) {
+/// Replaces the values in `inputs.mixed` by the rule's results.
+pub(super) fn rule(workers: &mut Workers, model: &Model, rule: &DeltaRule, feeds: &mut [Feed], inputs: Inputs) {
+    let Inputs { mut mixed, strengths, steps, keep } = inputs;
     let isa = workers.isa;
     let heads = rule.heads;
     let locks = [rule.step_bias, rule.decay].map(|weight| host::read(model.vector(weight)));
     let [step_biases, decays] = locks.each_ref().map(|lock| lock.slice::<f32>());
-    let silu = matches!(norm, Some((_, Activation::Silu)));
-    let norm = norm.map(|(norm, _)| (host::read(norm.weight), norm.eps));
-    let norm = norm.as_ref().map(|(weight, eps)| (weight.slice(), *eps));
-    let token = |row: usize, head: usize| {
-        let mixed = &inputs.mixed[row * heads.mixed_width()..];
-        let query = heads.key_head_of(head) * heads.key_dim;
-        Token {
-            query: &mixed[query..][..heads.key_dim],
-            key: &mixed[heads.key_width() + query..][..heads.key_dim],
-            value: &mixed[2 * heads.key_width() + head * heads.value_dim..][..heads.value_dim],
-            strength: inputs.strengths[row * heads.values + head],
-            step: inputs.steps[row * heads.values + head],
-        }
-    };
+    // A head's columns do not depend on each other, so heads are cut until each thread has a part.
+    let mut cuts = 1;
+    while cuts * heads.values < workers.thread_pool.members() && heads.value_dim.is_multiple_of(2 * cuts * WIDEST_BAND)
+    {
+        cuts *= 2;
+    }
     let mut first_row = 0;
     for feed in feeds {
         let count = feed.tokens.len();
-        let own = take(&mut out, count * heads.value_width());
-        let results = Grid::new(own, heads.value_width(), heads.value_dim, Bands::Every(count));
+        let own = take(&mut mixed, count * heads.mixed_width());
+        let values = Grid::new(own, heads.mixed_width(), heads.value_dim / cuts, Bands::Every(count))
+            .within(2 * heads.key_width()..heads.mixed_width());
         let mut matrices = host::write(&feed.sequence.recurrent_mut(rule.state).matrices);
-        workers.for_each(
-            (results, Grid::shares(matrices.slice(), heads.values)),
-            |(mut results, mut matrix), scratch| {
-                let index = results.column;
-                let emit = |row: usize, result: &mut [f32]| match norm {
-                    Some((weights, eps)) => delta::gate_normed(isa, result, weights, eps, silu, results.row(row)),
-                    None => results.row(row).copy_from_slice(result),
-                };
-                let (copy, scratch) = scratch.split_at_mut(heads.key_dim * heads.value_dim);
-                let mut state = matrix.row(0);
-                if inputs.keep == Keep::Verify {
-                    copy.copy_from_slice(state);
-                    state = copy;
-                }
-                let mut head =
-                    Head { state, key_dim: heads.key_dim, step_bias: step_biases[index], decay: decays[index] };
-                head.advance(isa, count, |row| token(first_row + row, index), scratch, emit);
-            },
-        );
+        let parts = (values, Grid::shares(matrices.slice(), cuts * heads.values));
+        workers.for_each(parts, |(mut values, mut matrix), scratch| {
+            let index = values.column / cuts;
+            let query = heads.key_head_of(index) * heads.key_dim;
+            let queries_and_keys = values.margin();
+            let token = |row: usize| Token {
+                query: &queries_and_keys(row)[query..][..heads.key_dim],
+                key: &queries_and_keys(row)[heads.key_width() + query..][..heads.key_dim],
+                strength: strengths[(first_row + row) * heads.values + index],
+                step: steps[(first_row + row) * heads.values + index],
+            };
+            let mut state = matrix.row(0);
+            let (copy, scratch) = scratch.split_at_mut(state.len());
+            if keep == Keep::Verify {
+                copy.copy_from_slice(state);
+                state = copy;
+            }
+            let mut head = Head { state, key_dim: heads.key_dim, step_bias: step_biases[index], decay: decays[index] };
+            head.advance(isa, &mut values, token, scratch);
+        });
         first_row += count;
+    }
+}
+
+/// Turns `gates` into `norm(result) × activation(gate)`, from the results that [`rule`] left in `mixed`.
+pub(super) fn gate(
+    workers: &mut Workers,
+    rule: &DeltaRule,
+    norm: Normer,
+    activation: Activation,
+    mixed: &mut [f32],
+    gates: &mut [f32],
+) {
+    let isa = workers.isa;
+    let heads = rule.heads;
+    let silu = activation == Activation::Silu;
+    let weights = host::read(norm.weight);
+    let weights = weights.slice();
+    let tokens = gates.len() / heads.value_width();
+    let parts =
+        (Grid::rows(mixed, heads.mixed_width(), TOKENS_A_PART), Grid::rows(gates, heads.value_width(), TOKENS_A_PART));
+    workers.alone_if_few(tokens, parts, |(mut mixed, mut gates), _| {
+        for row in 0..gates.rows().len() {
+            let results = mixed.row(row)[2 * heads.key_width()..].chunks_exact_mut(heads.value_dim);
+            for (result, gates) in results.zip(gates.row(row).chunks_exact_mut(heads.value_dim)) {
+                delta::gate_normed(isa, result, weights, norm.eps, silu, gates);
+            }
+        }
+    });
+}
+
+/// Swaps each row of `values` with the values in its row of `mixed`.
+pub(super) fn swap_values(rule: &DeltaRule, mixed: &mut [f32], values: &mut [f32]) {
+    let heads = rule.heads;
+    for (mixed, values) in mixed.chunks_exact_mut(heads.mixed_width()).zip(values.chunks_exact_mut(heads.value_width()))
+    {
+        mixed[2 * heads.key_width()..].swap_with_slice(values);
     }
 }

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use candle_core::{Error, Result};
 use tare_cpu::Isa;
-use tare_cpu::thread_pool::Workers;
+use tare_cpu::thread_pool::{Sharing, Workers};
 use tare_models::Value;
 use tare_plan::steps::{Place, Step};
 use tare_plan::{Plan, Residency, Scratch};
@@ -123,6 +123,10 @@ impl Backend for Cpu {
 
     fn take_expert_reads(&mut self) -> ExpertReads {
         self.streamed.as_mut().map(Streamed::take_reads).unwrap_or_default()
+    }
+
+    fn take_sharing(&mut self) -> Sharing {
+        self.threads.thread_pool().take_sharing()
     }
 
     fn expert_cache_bytes(&self) -> u64 {

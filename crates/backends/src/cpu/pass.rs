@@ -6,7 +6,7 @@ use tare_cpu::attention::query_scale;
 use tare_cpu::elementwise::{add_scaled, multiply as multiply_values};
 use tare_cpu::input::{Inputs, Layout};
 use tare_cpu::thread_pool::{Order, Workers};
-use tare_models::{Activation, Attention, DeltaRule, Experts, Linear, Norm, Op, Router, Value};
+use tare_models::{Attention, DeltaRule, Experts, Linear, Norm, Op, Router, Value};
 use tare_plan::steps::{Place, Projections, Shared, Step, Work};
 use tare_quant::tiers::Pairs;
 use tare_state::host;
@@ -82,7 +82,9 @@ impl Pass<'_> {
             Work::Delta { convolution, rule, norm, gate, .. } => {
                 let mixed = &mut self.activations[rows.words(place(rule.mixed))];
                 delta::convolve(workers, model, convolution, true, feeds, keep, mixed);
-                self.delta_rule(&rule, Some((Normer::of(model, norm), gate)), result, feeds, keep);
+                self.delta_rule(&rule, feeds, keep);
+                let [mixed, gates] = rows.at(self.activations, [place(rule.mixed), result]);
+                delta::gate(&mut self.workers, &rule, Normer::of(model, norm), gate, mixed, gates);
             }
             Work::Output { input, linear, .. } => {
                 let [input, residual] = rows.at(self.activations, [place(input), result]);
@@ -164,7 +166,16 @@ impl Pass<'_> {
                     &mut self.activations[rows.words(result)],
                 );
             }
-            Op::Delta(rule) => self.delta_rule(&rule, None, result, feeds, keep),
+            Op::Delta(rule) => {
+                // The rule overwrites its values, which another operation may still need, so they wait in the result's place.
+                let [mixed, out] = rows.at(self.activations, [place(rule.mixed), result]);
+                rowwise::map(workers, mixed, out, result.width, |mixed, row| {
+                    row.copy_from_slice(&mixed[mixed.len() - row.len()..]);
+                });
+                self.delta_rule(&rule, feeds, keep);
+                let [mixed, out] = rows.at(self.activations, [place(rule.mixed), result]);
+                delta::swap_values(&rule, mixed, out);
+            }
             Op::Index(op) => {
                 let values = rows.at(self.activations, [place(op.queries), place(op.keys), result]);
                 index::choose(workers, &op, feeds, values, self.partials);
@@ -283,18 +294,10 @@ impl Pass<'_> {
         Ok(())
     }
 
-    fn delta_rule(
-        &mut self,
-        rule: &DeltaRule,
-        norm: Option<(Normer, Activation)>,
-        result: Place,
-        feeds: &mut [Feed],
-        keep: Keep,
-    ) {
-        let [mixed, strengths, steps] = [rule.mixed, rule.strengths, rule.steps].map(|it| self.model.steps.place(it));
-        let [mixed, strengths, steps, out] = self.rows.at(self.activations, [mixed, strengths, steps, result]);
-        let inputs = delta::Inputs { mixed, strengths, steps, keep };
-        delta::rule(&mut self.workers, self.model, rule, norm, feeds, inputs, out);
+    fn delta_rule(&mut self, rule: &DeltaRule, feeds: &mut [Feed], keep: Keep) {
+        let places = [rule.mixed, rule.strengths, rule.steps].map(|it| self.model.steps.place(it));
+        let [mixed, strengths, steps] = self.rows.at(self.activations, places);
+        delta::rule(&mut self.workers, self.model, rule, feeds, delta::Inputs { mixed, strengths, steps, keep });
     }
 
     /// The queries are at `result`, already scaled, and attention's results replace them.

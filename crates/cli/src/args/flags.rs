@@ -15,7 +15,7 @@ pub struct Flags {
     /// auto, cpu or cuda[:N]. A named device that is missing is an error
     #[arg(long, global = true, default_value = "auto")]
     pub device: Device,
-    /// auto, reference, scalar, avx2, avx2-vnni, avx512, avx512-vnni, avx512-bf16, neon or neon-dot. `auto` is the
+    /// auto, reference, scalar, avx2, avx2-vnni, avx512, avx512-vnni, avx512-bf16, amx, neon, neon-dot or neon-i8mm. `auto` is the
     /// fastest that this machine has; `reference` is plain Candle in f32. On a GPU: tuned or portable
     #[arg(long, global = true, default_value = "auto")]
     pub kernel: Kernel,

@@ -85,3 +85,19 @@ fn the_table_says_what_was_run() {
         assert!(text.contains(words), "{words}: {text}");
     }
 }
+
+#[test]
+fn the_profile_shows_how_threads_shared_the_work() {
+    let arguments = ["bench", "dense", "-p", "40", "-n", "3", "-t", "1,64", "--profile"];
+    let rows = json(&arguments);
+    assert!(rows[0]["threading"].is_null());
+    for (index, phase) in ["prefill", "decode"].into_iter().enumerate() {
+        let figure = |key: &str| rows[1]["threading"][index][key].as_f64().unwrap();
+        assert_eq!(rows[1]["threading"][index]["phase"], phase);
+        assert!(figure("serial_share") > 0.0 && figure("serial_share") + figure("barrier_share") <= 1.0);
+        // The fixture has far too few rows for so many threads.
+        assert!(figure("barrier_share") > 0.0 && figure("short_barriers_per_token") > 0.0);
+        assert!(figure("short_barriers_per_token") <= figure("barriers_per_token"));
+    }
+    assert!(succeeds(&arguments).stdout.contains("lost at barriers"));
+}

@@ -2,10 +2,11 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use candle_core::Tensor;
 use rand::distr::weighted::WeightedIndex;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
+use tare_cpu::Isa;
+use tare_cpu::logits::{Softmax, Spans};
 use tare_formats::SamplingDefaults;
 
 use crate::error::{Error, Result};
@@ -31,7 +32,7 @@ pub struct Sampling {
     pub frequency_penalty: f32,
     /// 0 takes the likeliest token.
     pub temperature: f32,
-    /// 0 is off.
+    /// Keeps so many of the likeliest tokens, and any that tie with the last. 0 is off.
     pub top_k: usize,
     /// Keeps the fewest tokens that hold this share of the probability. 1 is off.
     pub top_p: f32,
@@ -104,12 +105,6 @@ impl Sampling {
     }
 }
 
-#[derive(Clone, Copy)]
-struct Candidate {
-    token: u32,
-    logit: f32,
-}
-
 /// One reply's sampling state. The least length, the grammar and log probabilities need a [`crate::Generation`].
 pub struct Sampler {
     sampling: Sampling,
@@ -117,7 +112,6 @@ pub struct Sampler {
     uses: HashMap<u32, u32>,
     /// The tokens within the penalties' window, if they have one. The prompt's then count as the reply's do.
     recent: VecDeque<u32>,
-    candidates: Vec<Candidate>,
     random: StdRng,
 }
 
@@ -129,7 +123,6 @@ impl Sampler {
             sampling: sampling.clone(),
             uses: HashMap::new(),
             recent: VecDeque::new(),
-            candidates: Vec::new(),
             random: StdRng::seed_from_u64(seed),
         };
         if let Some(window) = sampling.penalty_window {
@@ -156,16 +149,7 @@ impl Sampler {
 
     pub(crate) fn sample_biased(&mut self, logits: &mut [f32]) -> Result<u32> {
         self.penalise(logits);
-        self.filter(logits);
-        let token = match self.candidates[..] {
-            [] => return Err(Error::NoCandidate),
-            [only] => only.token,
-            _ => {
-                let kept = Tensor::from_iter(self.candidates.iter().map(|it| it.logit), &candle_core::Device::Cpu)?;
-                let chances = candle_nn::ops::softmax_last_dim(&kept)?.to_vec1::<f32>()?;
-                self.candidates[self.random.sample(WeightedIndex::new(chances).map_err(|_| Error::NoCandidate)?)].token
-            }
-        };
+        let token = self.draw(&Spans::new(Isa::best(), logits)).ok_or(Error::NoCandidate)?;
         self.count(token);
         Ok(token)
     }
@@ -194,70 +178,52 @@ impl Sampler {
         }
     }
 
-    /// Leaves the tokens that may be drawn, their logits scaled by the temperature so that the largest is 0.
-    fn filter(&mut self, logits: &[f32]) {
+    /// Each filter is a floor under the logits, so nothing is sorted. Top-p's floor is never looked for: a token is drawn, and
+    /// if the likelier ones already hold that share, another is drawn from among those.
+    fn draw(&mut self, spans: &Spans) -> Option<u32> {
         let Sampling { temperature, top_k, top_p, min_p, .. } = self.sampling;
-        let kept = &mut self.candidates;
-        if temperature == 0.0 {
-            return keep_top_k(kept, logits, 1);
+        let top = spans.top().max(f32::MIN);
+        if temperature == 0.0 || top_k == 1 || top_p == 0.0 {
+            return spans.from(top).next().map(|(token, _)| token);
         }
-        keep_top_k(kept, logits, if top_k == 0 { logits.len() } else { top_k });
-        let largest = kept.iter().map(|it| it.logit).fold(f32::NEG_INFINITY, f32::max);
-        kept.iter_mut().for_each(|it| it.logit = (it.logit - largest) / temperature);
-        if top_p < 1.0 {
-            keep_top_p(kept, top_p);
+        let softmax = Softmax::new(top, temperature);
+        let top_k_floor = if top_k == 0 { f32::MIN } else { spans.floor_of_largest(top_k) };
+        let mut floor = top_k_floor.max(top + temperature * min_p.ln());
+        let mut masses = spans.masses(softmax, floor);
+        let mut whole_mass = total(&masses);
+        if top_p < 1.0 && floor > top_k_floor {
+            // Top-p comes before min-p, so its share is of the tokens that min-p drops as well.
+            whole_mass = total(&spans.masses(softmax, top_k_floor));
         }
-        let floor = min_p.ln();
-        kept.retain(|it| it.logit >= floor);
-    }
-}
-
-/// Moves the likeliest `rank + 1` to the front, and returns the last of those. Of equals, the lower id comes first.
-fn partition(candidates: &mut [Candidate], rank: usize) -> Candidate {
-    *candidates.select_nth_unstable_by(rank, |a, b| b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token))).1
-}
-
-/// One pass with a rising floor, so that for a small `k` nearly every logit costs one comparison.
-fn keep_top_k(kept: &mut Vec<Candidate>, logits: &[f32], k: usize) {
-    kept.clear();
-    let mut floor = f32::NEG_INFINITY;
-    for (token, &logit) in (0..).zip(logits) {
-        if logit > floor {
-            kept.push(Candidate { token, logit });
-            if kept.len() / 2 == k {
-                floor = partition(kept, k - 1).logit;
-                kept.truncate(k);
+        loop {
+            let span = self.pick(masses.iter().copied())?;
+            let candidates = Vec::from_iter(spans.in_span(span, floor));
+            let (token, logit) = candidates[self.pick(candidates.iter().map(|&(_, logit)| softmax.weight(logit)))?];
+            if top_p == 1.0 {
+                return Some(token);
+            }
+            floor = logit.next_up();
+            masses = spans.masses(softmax, floor);
+            if total(&masses) < f64::from(top_p) * whole_mass {
+                return Some(token);
             }
         }
     }
-    if kept.len() > k {
-        partition(kept, k - 1);
-        kept.truncate(k);
+
+    /// An index, by its weight.
+    fn pick(&mut self, weights: impl Iterator<Item = f32>) -> Option<usize> {
+        Some(self.random.sample(WeightedIndex::new(weights.map(f64::from)).ok()?))
     }
 }
 
-/// Halves the range that holds the last token to keep: linear time, where sorting a vocabulary is not.
-fn keep_top_p(kept: &mut Vec<Candidate>, share: f32) {
-    let mass = |part: &[Candidate]| part.iter().map(|it| f64::from(it.logit.exp())).sum::<f64>();
-    let mut low = 0;
-    let mut high = kept.len();
-    let mut wanted = f64::from(share) * mass(kept);
-    while high - low > 1 {
-        let middle = (low + high) / 2;
-        partition(&mut kept[low..high], middle - low);
-        let found = mass(&kept[low..middle]);
-        if found >= wanted {
-            high = middle;
-        } else {
-            low = middle;
-            wanted -= found;
-        }
-    }
-    kept.truncate(high);
+fn total(masses: &[f32]) -> f64 {
+    masses.iter().copied().map(f64::from).sum()
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use serde_json::Value;
 
     use super::*;
@@ -280,10 +246,7 @@ mod tests {
             let setting = |name: &str| case[name].as_f64().unwrap() as f32;
             let (temperature, top_p, min_p) = (setting("temperature"), setting("top_p"), setting("min_p"));
             let sampling = Sampling { temperature, top_k: setting("top_k") as usize, top_p, min_p, ..warm() };
-            let mut sampler = Sampler::new(&sampling, &[]).unwrap();
-            sampler.filter(&logits);
-            let mut kept: Vec<_> = sampler.candidates.iter().map(|it| it.token).collect();
-            kept.sort_unstable();
+            let kept = Vec::from_iter(BTreeSet::from_iter(draws(&sampling, &[], &logits, 3000)));
             assert_eq!(Value::from(kept), case["kept"], "{sampling:?}");
         }
     }
@@ -296,6 +259,25 @@ mod tests {
         for (token, weight) in [(0, 0.0), (1, 16.0), (2, 4.0), (3, 9.0)] {
             let share = drawn.iter().filter(|&&it| it == token).count() as f64 / 20_000.0;
             assert!((share - weight / 29.0).abs() < 0.015, "token {token}: {share}");
+        }
+    }
+
+    #[test]
+    fn top_p_keeps_the_proportions_of_tokens_that_lie_far_apart() {
+        // Top-p drops the 0.05 and the 0.1, which leaves 0.85.
+        let chances = [(3, 0.1), (300, 0.4), (301, 0.05), (700, 0.2), (1002, 0.25)];
+        let mut logits = [f32::NEG_INFINITY; 1003];
+        for (token, chance) in chances {
+            logits[token] = f32::ln(chance);
+        }
+        logits[5] = f32::NAN;
+        let drawn = draws(&Sampling { top_p: 0.8, ..warm() }, &[], &logits, 20_000);
+        for (token, chance) in chances {
+            let share = drawn.iter().filter(|&&it| it as usize == token).count() as f32 / 20_000.0;
+            assert!(
+                if chance < 0.2 { share == 0.0 } else { (share - chance / 0.85).abs() < 0.015 },
+                "{token}: {share}"
+            );
         }
     }
 

@@ -21,8 +21,8 @@ const BUILDING_BYTES: u64 = 70;
 /// Encoding the longest run of text that is not cut: in a prompt, and in a chat's message.
 const PROMPT_BYTES: u64 = 12_000_000;
 const MESSAGE_BYTES: u64 = 2_500_000;
-/// Drawing from the whole vocabulary, for each token.
-const CANDIDATE_BYTES: u64 = 24;
+/// The copy of a row of logits from which log probabilities are taken, for each token.
+const LOGIT_BYTES: u64 = 4;
 /// A worker's stack and allocator arena, as far as it touches them.
 pub(crate) const THREAD_BYTES: u64 = 100_000;
 /// The engine's record of one matrix; a mixture of experts has tens of thousands.
@@ -46,7 +46,7 @@ pub fn grammars_bytes(vocab: usize, slots: usize) -> u64 {
 
 pub(crate) fn bytes(spec: &Spec, shape: &Shape, settings: &Settings) -> u64 {
     // Rendering a message, encoding it and sampling the reply take turns.
-    let passing_bytes = helper_bytes(settings).max(MESSAGE_BYTES).max(CANDIDATE_BYTES * shape.vocab as u64);
+    let passing_bytes = helper_bytes(settings).max(MESSAGE_BYTES).max(LOGIT_BYTES * shape.vocab as u64);
     let text_bytes = tokenizer_bytes(spec).map_or(0, |bytes| bytes + passing_bytes);
     let slot_bytes = LAYER_BYTES * shape.layers.len() as u64;
     let compiling_bytes = (GRAMMAR_COMPILE_BYTES - GRAMMAR_BYTES) as u64;

@@ -27,7 +27,8 @@ pub struct Scratch {
     pub inputs: usize,
     /// Each token's RoPE cosines and sines.
     pub angles: usize,
-    /// Attention over each part of a cache, before the parts are merged; or an index's scores.
+    /// Attention over each part of a cache, before the parts are merged; an index's scores; or the rows that a prompt
+    /// overwrites in a ring.
     pub partials: usize,
     /// Router scores, and the tokens sorted by expert.
     pub routing: usize,
@@ -154,6 +155,11 @@ impl Scratch {
         let rows = settings.chunk_tokens.min(settings.context_tokens) + settings.slots - 1;
         let logit_rows = LOGIT_ROWS.max(settings.slots).min(rows);
         let partials = |it: Heads| it.kv * attention::MAX_SPLITS * attention::partial_words(it.group(), it.key_dim);
+        // In f32, the widest type that a ring can have.
+        let set_aside = |it: Heads| {
+            let rows = settings.ring_tokens(it.window).unwrap_or(0).min(attention::PANEL_TOKENS);
+            rows * (it.key_width() + it.value_width())
+        };
         let attending = needs.most(|heads| attention::scratch_words(heads.group(), heads.key_dim));
         let attending = attending.max(attention::scratch_words(1, needs.index_dim));
         let scores = needs.index_group.map_or(0, |tokens| 2 * (settings.context_tokens / tokens));
@@ -165,7 +171,7 @@ impl Scratch {
             inner: rows.saturating_mul(needs.activations - needs.hidden),
             inputs: rows.saturating_mul(needs.inputs),
             angles: rows.saturating_mul(needs.angles),
-            partials: needs.most(partials).max(scores),
+            partials: needs.most(partials).max(needs.most(set_aside)).max(scores),
             routing: routings.max().unwrap_or(0),
             logits: logit_rows.saturating_mul(needs.vocab),
             per_thread: matmul::SCRATCH_WORDS.max(attending).max(needs.normed).max(needs.recurring),

@@ -2,8 +2,10 @@
 //!
 //! Under a sliding window it is a *ring*: position `p` has row `p % window`, so once it is full it holds just what the
 //! newest token sees. Attention does not depend on the order of rows, so it then reads them all as they lie. Each token
-//! overwrites a row that the one before it still needed, so a full ring takes one token at a time.
+//! overwrites a row that the one before it still needed. So a full ring takes one token at a time, unless the rows that several
+//! overwrite are [set aside](Layer::set_aside).
 
+pub(crate) mod aside;
 pub(crate) mod index_keys;
 pub(crate) mod kind;
 pub(crate) mod portable;

@@ -29,6 +29,14 @@ impl Layer {
 }
 
 impl LayerReader<'_> {
+    /// One head's keys and values from a row on, in a layer that has neither pages nor tiers.
+    pub(crate) fn rows_from(&self, head: usize, row: usize) -> [Rows<'_>; 2] {
+        self.0.each_ref().map(|side| {
+            let all = side.rows(head, 0, false);
+            Rows { bytes: &all.bytes[row * all.format.bytes(side.store.head_dim)..], ..all }
+        })
+    }
+
     /// One head's first `length` tokens. The parts are the first tokens, the retired ones and the newest; with
     /// none retired, all are in the last.
     pub fn segments(&self, head: usize, length: usize) -> [Segment<'_>; 3] {

@@ -29,14 +29,13 @@ pub struct Projected<'a> {
 }
 
 impl Layer {
-    /// Stores the first tokens and returns how many. A tiered type stops where its window fills, and a ring before it
-    /// overwrites what they see. Attending to those before storing more shows each token the same cache in prefill as in
-    /// decode.
+    /// Stores the first tokens and returns how many. A tiered type stops where its window fills, and a ring at its last row.
+    /// Attending to those before storing more shows each token the same cache in prefill as in decode.
     pub fn append(&mut self, workers: &mut Workers, fresh: Projected) -> usize {
         let width = self.keys.heads * self.keys.head_dim;
         let offered = fresh.keys.len() / width;
         let room = self.keys.make_room(workers, &fresh).min(self.values.make_room(workers, &fresh));
-        let tokens = offered.min(room).min(self.room_in_ring(fresh.position));
+        let tokens = offered.min(room).min(self.ring_tokens().map_or(usize::MAX, |ring| ring - fresh.position % ring));
         let row = self.take_rows(fresh.position, tokens);
         self.keys.store(workers, row, &fresh.keys[..tokens * width]);
         self.values.store(workers, row, &fresh.values[..tokens * width]);

@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
-use tokenizers::{AddedToken, AddedVocabulary, Model, OffsetType, PreTokenizer};
+use tokenizers::{AddedToken, AddedVocabulary, Model, OffsetReferential, OffsetType, PreTokenizer};
+use unicode_normalization_alignments::{IsNormalized, is_nfc_quick};
 
 use crate::error::{Error, Result};
 use crate::template::control::is_control;
+use crate::tokenizer::words::{Known, Words};
 
 /// The most text that is encoded at once, where it is encoded in pieces.
 pub const LONGEST_RUN_BYTES: usize = 32 << 10;
@@ -38,6 +40,8 @@ pub struct Overflow {
 
 pub(crate) struct Encoder {
     pub pipeline: tokenizers::Tokenizer,
+    /// With this, the pipeline has no pre-tokenizer, and no normalizer but NFC.
+    words: Option<Words>,
     /// The added tokens that are not control tokens.
     added_words: AddedVocabulary,
     /// The most text that is encoded at once, where it is encoded in pieces.
@@ -45,13 +49,13 @@ pub(crate) struct Encoder {
 }
 
 impl Encoder {
-    pub fn new(pipeline: tokenizers::Tokenizer) -> Result<Self> {
+    pub fn new(pipeline: tokenizers::Tokenizer, words: Option<Words>) -> Result<Self> {
         let added = pipeline.get_added_vocabulary().get_added_tokens_decoder().values();
         let mut added_words = AddedVocabulary::new();
         added_words
             .add_tokens(added.filter(|it| !is_control(it)).cloned(), pipeline.get_model(), pipeline.get_normalizer())
             .map_err(|cause| Error::Vocabulary(cause.to_string()))?;
-        Ok(Self { pipeline, added_words, run_bytes: LONGEST_RUN_BYTES })
+        Ok(Self { pipeline, words, added_words, run_bytes: LONGEST_RUN_BYTES })
     }
 
     pub fn added(&self, token: u32) -> Option<&AddedToken> {
@@ -65,19 +69,55 @@ impl Encoder {
 
     /// All of `text` at once, which takes some hundred times its size.
     pub fn encode_whole(&self, text: &str, controls: Controls) -> Result<Vec<u32>> {
+        let mut ids = Vec::new();
+        self.append(text, controls, &mut Known::default(), &mut ids)?;
+        Ok(ids)
+    }
+
+    fn append(&self, text: &str, controls: Controls, known: &mut Known, ids: &mut Vec<u32>) -> Result<()> {
         let added = match controls {
             Controls::Everywhere => self.pipeline.get_added_vocabulary(),
             Controls::Nowhere | Controls::At(_) => &self.added_words,
         };
-        let encode = || {
-            let mut words = added.extract_and_normalize(self.pipeline.get_normalizer(), text);
-            if let Some(splitter) = self.pipeline.get_pre_tokenizer() {
-                splitter.pre_tokenize(&mut words)?;
-            }
-            words.tokenize(|word| self.pipeline.get_model().tokenize(word.get()))?;
-            words.into_encoding(None, 0, OffsetType::None)
+        let outcome = match &self.words {
+            Some(words) => self.append_by_words(words, text, added, known, ids),
+            None => self.append_by_pipeline(text, added, ids),
         };
-        encode().map(|encoding| encoding.get_ids().to_vec()).map_err(|cause| Error::Encode(cause.to_string()))
+        outcome.map_err(|cause| Error::Encode(cause.to_string()))
+    }
+
+    fn append_by_words(
+        &self,
+        words: &Words,
+        text: &str,
+        added: &AddedVocabulary,
+        known: &mut Known,
+        ids: &mut Vec<u32>,
+    ) -> tokenizers::Result<()> {
+        let model = self.pipeline.get_model();
+        let is_composed = text.is_ascii() || is_nfc_quick(text.chars()) == IsNormalized::Yes;
+        let normalizer = if is_composed { None } else { self.pipeline.get_normalizer() };
+        if normalizer.is_none() && added.is_empty() {
+            return words.encode(model, text, known, ids);
+        }
+        let runs = added.extract_and_normalize(normalizer, text);
+        for (run, _, tokens) in runs.get_splits(OffsetReferential::Normalized, OffsetType::None) {
+            match tokens {
+                Some(tokens) => ids.extend(tokens.iter().map(|token| token.id)),
+                None => words.encode(model, run, known, ids)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn append_by_pipeline(&self, text: &str, added: &AddedVocabulary, ids: &mut Vec<u32>) -> tokenizers::Result<()> {
+        let mut words = added.extract_and_normalize(self.pipeline.get_normalizer(), text);
+        if let Some(splitter) = self.pipeline.get_pre_tokenizer() {
+            splitter.pre_tokenize(&mut words)?;
+        }
+        words.tokenize(|word| self.pipeline.get_model().tokenize(word.get()))?;
+        ids.extend(words.into_encoding(None, 0, OffsetType::None)?.get_ids());
+        Ok(())
     }
 
     /// A piece at a time, in bounded memory. It gives up soon after passing `most_tokens`.
@@ -89,6 +129,7 @@ impl Encoder {
     ) -> Result<std::result::Result<Vec<u32>, Overflow>> {
         let places = if let Controls::At(places) = controls { places } else { &[] };
         let mut tokens = Vec::new();
+        let mut known = Known::default();
         let mut start = 0;
         let mut follows_stripping_token = false;
         for place in places.iter().map(Some).chain([None]) {
@@ -107,7 +148,7 @@ impl Encoder {
                     return Ok(Err(Overflow { tokens: tokens.len(), uncounted_bytes }));
                 }
                 let (piece, rest) = run.split_at(first_piece(run, self.run_bytes));
-                tokens.extend(self.encode_whole(piece, controls)?);
+                self.append(piece, controls, &mut known, &mut tokens)?;
                 run = rest;
             }
             if let Some((id, token)) = control {

@@ -4,6 +4,7 @@ pub(crate) mod encoder;
 pub(crate) mod merges;
 pub(crate) mod snapshot_positions;
 pub(crate) mod vocabulary;
+pub(crate) mod words;
 
 use tare_formats::{SamplingDefaults, Spec, TextAssets};
 
@@ -14,6 +15,7 @@ use crate::prompt::Prompt;
 use crate::reply::{THINK_CLOSE, THINK_OPEN};
 use crate::template::{ChatTemplate, Rendered};
 use crate::tokenizer::encoder::{Controls, Encoder, Overflow};
+use crate::tokenizer::words::byte_of;
 
 /// Tokens that end a reply whether or not the model lists them. A Qwen3 GGUF names only one of its two.
 const END_MARKERS: [&str; 5] = ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"];
@@ -39,7 +41,7 @@ impl Tokenizer {
     }
 
     pub fn new(assets: TextAssets) -> Result<Self> {
-        let inner = vocabulary::build(assets.tokenizer)?;
+        let (inner, words) = vocabulary::build(assets.tokenizer)?;
         // Building it takes half as much again as it keeps.
         tare_heap::give_back();
         let id = |text: &str| inner.token_to_id(text);
@@ -76,7 +78,7 @@ impl Tokenizer {
             sampling.temperature = Some(1.0);
         }
 
-        let encoder = Encoder::new(inner)?;
+        let encoder = Encoder::new(inner, words)?;
         let template = assets.chat_template.map(|source| {
             ChatTemplate::new(source, assets.bos_token, assets.eos_token).with_control_tokens(&encoder.control_tokens())
         });
@@ -240,16 +242,4 @@ impl Tokenizer {
     pub fn rendered_prompt(&self, rendered: &Rendered) -> Result<Prompt> {
         Ok(rendered.prompt(self.encode_all(&rendered.text, rendered.controls())?))
     }
-}
-
-/// Undoes GPT-2's alphabet: printable Latin-1 stands for itself, and the other 68 bytes count up from U+0100.
-fn byte_of(symbol: char) -> Option<u8> {
-    let byte = match u32::from(symbol) {
-        code @ (0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF) => code,
-        code @ 0x100..=0x120 => code - 0x100,
-        code @ 0x121..=0x142 => code - 0x121 + 0x7F,
-        0x143 => 0xAD,
-        _ => return None,
-    };
-    Some(byte as u8)
 }

@@ -18,6 +18,7 @@ use tokenizers::{
 
 use crate::error::{Error, Result};
 use crate::tokenizer::merges::{self, Stored};
+use crate::tokenizer::words::Words;
 
 // Values of `tokenizer.ggml.token_type`.
 const NORMAL: i32 = 1;
@@ -268,8 +269,8 @@ impl Parts {
         if self.model.ignore_merges { Ok(()) } else { merges::check(&self.model.vocab, pairs, &added, stored) }
     }
 
-    /// The name in a GGUF of the rule that cuts text as these parts do.
-    fn rule_name(&self) -> Option<&'static str> {
+    /// The rule that cuts text as these parts do, after its name in a GGUF.
+    fn rule(&self) -> Option<(&'static str, Splitting)> {
         fn steps(pre_tokenizer: &PreTokenizerWrapper) -> Vec<PreTokenizerWrapper> {
             match pre_tokenizer {
                 PreTokenizerWrapper::Sequence(sequence) => sequence.as_ref().iter().flat_map(steps).collect(),
@@ -282,12 +283,12 @@ impl Parts {
                 && self.model.ignore_merges == rule.takes_whole_words()
                 && matches!((&self.normalizer, rule.composes()), (None, _) | (Some(NormalizerWrapper::NFC(_)), true))
         };
-        GGUF_RULES.iter().find(|(_, rule)| is_same(*rule)).map(|(name, _)| *name)
+        GGUF_RULES.iter().find(|(_, rule)| is_same(*rule)).copied()
     }
 
     /// With a token for each of the model's `rows`.
     fn into_gguf(self, rows: usize) -> Result<TokenizerSource> {
-        let pre = self.rule_name().ok_or(Error::UnnamedSplitting)?;
+        let (pre, _) = self.rule().ok_or(Error::UnnamedSplitting)?;
         let mut tokens = Vec::from_iter((0..rows).map(|id| format!("[PAD{id}]")));
         let mut kinds = vec![UNUSED; rows];
         let plain = self.model.vocab.into_iter().map(|(text, id)| (id, text, NORMAL));
@@ -305,8 +306,10 @@ impl Parts {
         Ok(TokenizerSource::Gguf { model: "gpt2".into(), pre: Some(pre.into()), tokens, kinds, merges })
     }
 
-    fn assemble(self) -> Result<tokenizers::Tokenizer> {
+    fn assemble(self) -> Result<Pipeline> {
+        let words = self.rule().and_then(|(_, rule)| rule.pattern()).map(|pattern| Words::new(&pattern));
         self.check_merges(Stored::InJsonOrGguf).map_err(Error::Vocabulary)?;
+        let pre_tokenizer = if words.is_some() { None } else { self.pre_tokenizer };
         let Bpe { mut vocab, merges, ignore_merges, continuing_subword_prefix, end_of_word_suffix } = self.model;
         let marks_words = [continuing_subword_prefix, end_of_word_suffix].iter().flatten().any(|mark| !mark.is_empty());
         if marks_words || !matches!(self.decoder, Some(DecoderWrapper::ByteLevel(_))) {
@@ -326,9 +329,9 @@ impl Parts {
             BPE::builder().vocab_and_merges(vocab, merges).ignore_merges(ignore_merges).cache_capacity(0).build();
         let mut tokenizer = tokenizers::Tokenizer::new(model.map_err(damaged)?);
         tokenizer.with_normalizer(self.normalizer).map_err(damaged)?;
-        tokenizer.with_pre_tokenizer(self.pre_tokenizer).with_post_processor(self.post_processor);
+        tokenizer.with_pre_tokenizer(pre_tokenizer).with_post_processor(self.post_processor);
         tokenizer.add_tokens(self.added_tokens.into_iter().map(|added| added.token)).map_err(damaged)?;
-        Ok(tokenizer)
+        Ok((tokenizer, words))
     }
 }
 
@@ -337,7 +340,10 @@ fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
         .map_err(|cause| Error::File { path: path.into(), cause: format!("not a byte-level BPE tokenizer: {cause}") })
 }
 
-pub(crate) fn build(source: TokenizerSource) -> Result<tokenizers::Tokenizer> {
+/// The library's tokenizer, and what cuts words in place of its pre-tokenizer, if anything does.
+type Pipeline = (tokenizers::Tokenizer, Option<Words>);
+
+pub(crate) fn build(source: TokenizerSource) -> Result<Pipeline> {
     match source {
         TokenizerSource::Json(path) => {
             Parts::from_json(&path)?.assemble().map_err(|cause| Error::File { path, cause: cause.to_string() })
@@ -361,5 +367,58 @@ pub(crate) fn for_gguf(source: TokenizerSource, rows: usize) -> Result<Tokenizer
             Parts::from_vocab_and_merges(&vocab, &merges, &config)?.into_gguf(rows)
         }
         gguf @ TokenizerSource::Gguf { .. } => Ok(gguf),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::StdRng;
+    use rand::seq::IndexedRandom;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+    use crate::tokenizer::encoder::{Controls, Encoder};
+
+    /// Every pair of bytes is a token, so that a word's end in another place changes the ids.
+    fn parts(rule: Splitting) -> Parts {
+        let mut symbols = Vec::from_iter(ByteLevel::alphabet().into_iter().map(String::from));
+        symbols.sort();
+        let pairs = Vec::from_iter(symbols.iter().flat_map(|left| symbols.iter().map(move |right| (left, right))));
+        let tokens = symbols.iter().cloned().chain(pairs.iter().map(|(left, right)| format!("{left}{right}")));
+        let merges = pairs.iter().map(|(left, right)| Merge(left.to_string(), right.to_string()));
+        let added = ["<|end|>", "\t\t\t"].into_iter().zip(70_000..);
+        let added = added.map(|(text, id)| Added { id, token: AddedToken::from(text, false).normalized(false) });
+        Parts::with_rule(rule, tokens.zip(0..).collect(), merges.collect(), added.collect())
+    }
+
+    #[test]
+    fn words_get_the_ids_that_the_librarys_own_pipeline_gives() {
+        const PIECES: [&str; 32] = [
+            " ", " ", "  ", "\t", "\n", "\r", "\r\n", "\u{a0}", "\u{85}", "\u{2028}", "\u{3000}", "\u{1c}", "\0", "a",
+            "the", "É", "e\u{301}", "\u{301}", "ǅ", "'s", "'LL", "'", "ſ", "1", "2024", "½", "中文", "。", "/", "😀",
+            "<|end|>", "\u{ad}",
+        ];
+        let rng = &mut StdRng::seed_from_u64(7);
+        for rule in [Splitting::Qwen2, Splitting::Qwen35, Splitting::Llama3, Splitting::O200k] {
+            let (pipeline, words) = parts(rule).assemble().unwrap();
+            assert!(words.is_some());
+            let mut library = pipeline.clone();
+            library.with_pre_tokenizer(Some(rule.pre_tokenizer()));
+            let encoder = Encoder::new(pipeline, words).unwrap();
+            let mut texts = Vec::from_iter(
+                (0..3000).map(|at| String::from_iter((0..at % 12).map(|_| *PIECES.choose(rng).unwrap()))),
+            );
+            // More different words than are remembered, each twice.
+            let word = |_| String::from_iter([' '].into_iter().chain((0..4).map(|_| rng.random_range('a'..='z'))));
+            texts.push(String::from_iter((0..16_000).map(word)).repeat(2));
+            for text in texts {
+                let found = encoder.encode_whole(&text, Controls::Everywhere).unwrap();
+                assert!(
+                    found == library.encode_fast(text.as_str(), false).unwrap().get_ids(),
+                    "{:?}",
+                    text.get(..99).unwrap_or(&text)
+                );
+            }
+        }
     }
 }

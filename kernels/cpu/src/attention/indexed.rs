@@ -5,7 +5,7 @@
 
 use super::rows::{Rows, Stored, decode_row, with_stored};
 use super::single::Pass;
-use super::{MAX_SPLITS, Segment, TOKENS, cut};
+use super::{Segment, TOKENS, cut};
 use crate::elementwise::hadamard_with;
 use crate::prefetch::{self, Streams};
 use crate::simd::{MAX_LANES, Scalar, Simd};
@@ -92,11 +92,6 @@ pub struct Chosen<'a> {
 impl Chosen<'_> {
     pub fn tokens(self) -> usize {
         self.groups.len() * self.group_tokens + self.length % self.group_tokens
-    }
-
-    /// As [`super::split_tokens`].
-    pub fn split_tokens(self) -> usize {
-        self.tokens().div_ceil(MAX_SPLITS).next_multiple_of(8 * TOKENS)
     }
 
     fn position(self, index: usize) -> usize {

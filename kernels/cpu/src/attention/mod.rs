@@ -13,7 +13,7 @@ mod shaping;
 mod single;
 mod store;
 
-pub use block::{BLOCK_QUERIES, attend_block};
+pub use block::{BLOCK_QUERIES, PANEL_TOKENS, Seen, attend_blocks, sharing_queries};
 pub use indexed::{Chosen, attend_chosen, choose_groups, score_groups};
 pub use rows::Rows;
 pub use single::{attend_single, merge, partial_words};
@@ -33,7 +33,7 @@ pub const MAX_SPLITS: usize = 32;
 
 /// Tokens in each part of a cache of `length`. It depends on nothing else, so neither does the result.
 pub fn split_tokens(length: usize) -> usize {
-    length.div_ceil(MAX_SPLITS).next_multiple_of(512)
+    length.div_ceil(MAX_SPLITS).next_multiple_of(128)
 }
 
 pub fn query_scale(head_dim: usize) -> f32 {
@@ -55,7 +55,7 @@ pub struct Segment<'a> {
     pub positions: Range<usize>,
 }
 
-/// Tokens that are scored before their values are added up. A tile never straddles two blocks' means.
+/// Tokens in a *tile*, which are decoded together. A tile never straddles two blocks' means.
 const TOKENS: usize = 32;
 
 impl Segment<'_> {

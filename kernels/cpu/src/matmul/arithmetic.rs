@@ -1,7 +1,7 @@
 //! The arithmetic that every path shares, so that a token's result has the same bits alone as among others.
 //!
 //! A group's products add up in a *run*. Runs, times their groups' scales, add up in a cell's *total*, and each total is
-//! then added to the result. Where runs are narrow, a block of 256's total is a whole number; any other is a float's bits.
+//! then added to the result. With [`Simd::WHOLE_TOTALS`], a block of 256's total is a whole number. Any other is a float's bits.
 
 use crate::input::{
     CELL_WORDS, Form, SCALE, SCALES, SUMS_OF_16, SUMS_OF_32, TOTALS, ZERO_OF_16, ZERO_OF_32, ZERO_POINTS,
@@ -57,7 +57,7 @@ fn tabled_zero_point<S: Simd, F: Format>(s: S, cell: &[f32], group: usize) -> S:
 
 /// Where a group that is one run starts.
 #[inline(always)]
-fn run_start<S: Simd, F: Format>(s: S, cell: &[f32], group: usize) -> S::I {
+pub(super) fn run_start<S: Simd, F: Format>(s: S, cell: &[f32], group: usize) -> S::I {
     let zero = if F::SIGNED { S::SIGNED_BIAS } else { F::ZERO };
     let tabled = if has_group_scales::<F>() { ZERO_OF_16 } else { ZERO_OF_32 };
     // The sum of two narrow points may have wrapped, and so cannot be halved.
@@ -162,7 +162,7 @@ fn add_word<S: Simd, F: Format>(s: S, run: S::I, weights: S::I, input: S::F) -> 
 
 /// Adds to a total what a group has not yet given it.
 #[inline(always)]
-fn close_group<S: Simd, F: Format>(
+pub(super) fn close_group<S: Simd, F: Format>(
     s: S,
     mut total: S::I,
     sum: S::I,
@@ -183,6 +183,7 @@ fn close_group<S: Simd, F: Format>(
             }
             total
         }
+        Form::Int8By256 if S::WHOLE_TOTALS => s.add_i(total, s.mul_i(sum, scale)),
         Form::Int8By256 => s.bits(s.mul_add(s.to_float(sum), s.float_from_bits(scale), float_total)),
         Form::Int8By32 => {
             const { assert!(has_group_scales::<F>() || is_one_run::<S, F>() || F::ZERO == 0) };
@@ -230,7 +231,7 @@ pub(super) fn add_cell<S: Simd, F: Format>(
     } else if const { !has_group_scales::<F>() } {
         return s.add(out, float_total);
     }
-    let mut scaled = s.mul(if S::NARROW_DOT { s.to_float(total) } else { float_total }, scales.scale);
+    let mut scaled = s.mul(if S::WHOLE_TOTALS { s.to_float(total) } else { float_total }, scales.scale);
     if F::SHIFTED {
         let sums = if F::WORDS == 8 { SUMS_OF_32 } else { SUMS_OF_16 };
         let mut shifts = s.splat_i(0);

@@ -14,14 +14,31 @@ use tare_quant::{Format, GroupScale, Sink};
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Panel {
-    words: [TileRow; CELL_WORDS],
+    pub words: [TileRow; CELL_WORDS],
     /// Each group's, as [`add_group`] takes them.
-    scales: [TileRow; 16],
+    pub scales: [TileRow; 16],
     shifts: [TileRow; 8],
     /// The parts of a [`CellScales`].
     cell_scale: TileRow,
     cell_shift: TileRow,
     minimums: [TileRow; 8],
+}
+
+impl Panel {
+    /// A group's, for the vector from `row` on.
+    #[inline(always)]
+    pub fn scale_and_shift<S: Simd>(&self, s: S, group: usize, row: usize) -> (S::I, S::F) {
+        (s.bits(s.load(&self.scales[group][row..])), s.load(&self.shifts[group % 8][row..]))
+    }
+
+    #[inline(always)]
+    pub fn cell_scales<S: Simd, F: Format>(&self, s: S, row: usize) -> CellScales<S> {
+        let mut minimums = [s.splat_i(0); 8];
+        for pair in 0..F::GROUPS / 2 {
+            minimums[pair] = s.bits(s.load(&self.minimums[pair][row..]));
+        }
+        CellScales { scale: s.load(&self.cell_scale[row..]), shift: s.load(&self.cell_shift[row..]), minimums }
+    }
 }
 
 /// Parks groups in one vector's columns of a panel.
@@ -72,19 +89,38 @@ fn park<S: Simd, F: Format>(s: S, weights: &[u8], panel: &mut Panel, row: usize)
     }
 }
 
-/// Tokens in a tile of accumulators.
-const SIDE_BY_SIDE: usize = 3;
+/// What multiplies a panel: the vectors themselves, or a unit for matrices.
+pub(super) trait Unit<S: Simd> {
+    /// The most tokens in a step.
+    const TOKENS: usize;
+
+    /// Readies a panel that has just been parked.
+    #[inline(always)]
+    fn arrange<F: Format>(&mut self, _: S, _: &mut Panel, _rows: usize) {}
+
+    /// Adds to `out`. Columns of the panel past its rows hold leftovers; so, afterwards, may those of `out`.
+    fn multiply<F: Format>(&mut self, s: S, step: &Step, out: &mut [TileRow]);
+}
+
+const MOST_STEP_TOKENS: usize = 32;
 
 /// Adds the tile's products to `out`. `room` holds a packed cell of a band.
 #[inline(always)]
-pub(super) fn multiply<S: Simd, F: Format>(s: S, job: &Job, panel: &mut Panel, room: &mut [u8], out: &mut [TileRow]) {
+pub(super) fn multiply<S: Simd, F: Format, U: Unit<S>>(
+    s: S,
+    mut unit: U,
+    job: &Job,
+    panel: &mut Panel,
+    room: &mut [u8],
+    out: &mut [TileRow],
+) {
     let Job { rows, row_bytes, .. } = *job;
-    let mut starts = [0; TILE_TOKENS + 2 * SIDE_BY_SIDE];
+    let mut starts = [0; TILE_TOKENS + 2 * MOST_STEP_TOKENS];
     for token in 0..out.len() {
         starts[token] = job.token_start(token);
     }
     // The next tile is fetched a little at every step, so that memory and arithmetic overlap.
-    let steps = row_bytes.div_ceil(cell_bytes::<F>()) * (rows / S::LANES + out.len().div_ceil(SIDE_BY_SIDE));
+    let steps = row_bytes.div_ceil(cell_bytes::<F>()) * (rows / S::LANES + out.len().div_ceil(U::TOKENS));
     let mut ahead = Fetcher::new(job.next, steps);
     for (cell, start) in (0..row_bytes).step_by(cell_bytes::<F>()).enumerate() {
         let bytes = start..row_bytes.min(start + cell_bytes::<F>());
@@ -92,53 +128,71 @@ pub(super) fn multiply<S: Simd, F: Format>(s: S, job: &Job, panel: &mut Panel, r
             ahead.step();
             park::<S, F>(s, packed_stretch::<S, F>(s, job, row, bytes.clone(), None, room), panel, row);
         }
+        unit.arrange::<F>(s, panel, rows);
         let groups = if has_group_scales::<F>() { F::GROUPS } else { bytes.len().div_ceil(F::BYTES) };
         let cells = &job.cells[cell * cell_stride(F::FORM)..];
-        for (step, out) in out.chunks_mut(SIDE_BY_SIDE).enumerate() {
-            let starts = &starts[step * SIDE_BY_SIDE..][..2 * SIDE_BY_SIDE];
-            for start in &starts[SIDE_BY_SIDE..] {
+        for (step, out) in out.chunks_mut(U::TOKENS).enumerate() {
+            let starts = &starts[step * U::TOKENS..][..2 * U::TOKENS];
+            for start in &starts[U::TOKENS..] {
                 for word in (0..cell_stride(F::FORM)).step_by(16) {
                     prefetch::near(cells.as_ptr().wrapping_add(start + word).cast());
                 }
             }
             ahead.step();
-            let step = Step { panel, groups, rows, cells, starts, factor: job.factor::<F>(cell) };
-            if const { S::TILE_VECTORS == 4 } {
-                step.for_tokens::<S, F, 4>(s, out)
-            } else {
-                step.for_tokens::<S, F, 2>(s, out)
-            }
+            unit.multiply::<F>(s, &Step { panel, groups, rows, cells, starts, factor: job.factor::<F>(cell) }, out);
         }
     }
 }
 
 /// A panel times one cell of a few tokens.
-struct Step<'a> {
-    panel: &'a Panel,
-    groups: usize,
-    rows: usize,
+pub(super) struct Step<'a> {
+    pub panel: &'a Panel,
+    pub groups: usize,
+    pub rows: usize,
     cells: &'a [f32],
     starts: &'a [usize],
-    factor: f32,
+    pub factor: f32,
 }
 
-impl Step<'_> {
+/// The vectors, with the sums of `T` tokens in registers.
+pub(super) struct Vectors<const T: usize>;
+
+impl<S: Simd, const T: usize> Unit<S> for Vectors<T> {
+    const TOKENS: usize = T;
+
     #[inline(always)]
-    fn for_tokens<S: Simd, F: Format, const V: usize>(&self, s: S, out: &mut [TileRow]) {
-        match out.len() {
-            3 => self.run::<S, F, V, 3>(s, out),
-            2 => self.run::<S, F, V, 2>(s, out),
-            _ => self.run::<S, F, V, 1>(s, out),
+    fn multiply<F: Format>(&mut self, s: S, step: &Step, out: &mut [TileRow]) {
+        if const { S::TILE_VECTORS == 4 } {
+            step.for_tokens::<S, F, 4, T>(s, out)
+        } else {
+            step.for_tokens::<S, F, 2, T>(s, out)
+        }
+    }
+}
+
+impl<'a> Step<'a> {
+    #[inline(always)]
+    pub fn cell<F: Format>(&self, token: usize) -> &'a [f32] {
+        &self.cells[self.starts[token]..][..cell_stride(F::FORM)]
+    }
+
+    #[inline(always)]
+    fn for_tokens<S: Simd, F: Format, const V: usize, const T: usize>(&self, s: S, out: &mut [TileRow]) {
+        if out.len() == T {
+            return self.run::<S, F, V, T>(s, out);
+        }
+        for (first, out) in (0..).step_by(2).zip(out.chunks_mut(2)) {
+            let rest = Self { starts: &self.starts[first..], ..*self };
+            if out.len() == 2 { rest.run::<S, F, V, 2>(s, out) } else { rest.run::<S, F, V, 1>(s, out) }
         }
     }
 
-    /// Columns of the panel past `rows` hold leftovers; so, afterwards, do those of `out`.
     #[inline(always)]
     fn run<S: Simd, F: Format, const V: usize, const T: usize>(&self, s: S, out: &mut [TileRow]) {
         let panel = self.panel;
         let mut cells = [self.cells; T];
-        unroll!(t < T, {
-            cells[t] = &self.cells[self.starts[t]..][..cell_stride(F::FORM)];
+        unroll!(t < T <= 8, {
+            cells[t] = self.cell::<F>(t);
         });
         for block in 0..(TILE_ROWS / (V * S::LANES)).min(self.rows.div_ceil(V * S::LANES)) {
             let row = block * V * S::LANES;
@@ -152,24 +206,13 @@ impl Step<'_> {
                     #[inline(always)]
                     |i, v| s.bits(s.load(&panel.words[group * F::WORDS + i][row + v * S::LANES..])),
                     #[inline(always)]
-                    |v| {
-                        let at = row + v * S::LANES;
-                        (s.bits(s.load(&panel.scales[group][at..])), s.load(&panel.shifts[group % 8][at..]))
-                    },
+                    |v| panel.scale_and_shift(s, group, row + v * S::LANES),
                 );
             }
             unroll!(v < V, {
                 let at = row + v * S::LANES;
-                let mut minimums = [s.splat_i(0); 8];
-                for pair in 0..F::GROUPS / 2 {
-                    minimums[pair] = s.bits(s.load(&panel.minimums[pair][at..]));
-                }
-                let scales = CellScales {
-                    scale: s.load(&panel.cell_scale[at..]),
-                    shift: s.load(&panel.cell_shift[at..]),
-                    minimums,
-                };
-                unroll!(t < T, {
+                let scales = panel.cell_scales::<S, F>(s, at);
+                unroll!(t < T <= 8, {
                     let out = &mut out[t][at..];
                     s.store(add_cell::<S, F>(s, s.load(out), totals[t][v], &scales, cells[t], self.factor), out);
                 });

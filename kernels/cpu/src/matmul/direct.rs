@@ -16,7 +16,7 @@ pub(super) const STRETCH_BYTES: usize = 8704;
 /// The most tokens that go over a band together: as many as keep their sums in registers. Each count that is compiled lengthens
 /// the build, so the scalar kernel has only one, and eight are left to formats and processors that gain by them.
 #[inline(always)]
-const fn round_tokens<S: Simd, F: Format>() -> usize {
+pub(super) const fn round_tokens<S: Simd, F: Format>() -> usize {
     match F::UNPACKING {
         _ if S::LANES == 1 => 1,
         Unpacking::Light | Unpacking::Middling if S::TILE_VECTORS == 4 && !(S::NARROW_DOT && F::FORM.is_integer()) => 8,
@@ -28,7 +28,7 @@ const fn round_tokens<S: Simd, F: Format>() -> usize {
 pub(super) fn suits<S: Simd, F: Format>(tokens: usize) -> bool {
     let has_many_registers = round_tokens::<S, F>() == 8;
     let rounds = match F::UNPACKING {
-        Unpacking::Light if has_many_registers => 4,
+        Unpacking::Light if has_many_registers => 3,
         Unpacking::Light if F::FORM.is_integer() => 2,
         Unpacking::Middling if has_many_registers => 2,
         _ => 1,

@@ -3,19 +3,26 @@
 //! Kernels read only packed weights. Any others are packed a little at a time, in the thread's scratch, and so give the
 //! same bits.
 
+#[cfg(target_arch = "x86_64")]
+pub mod amx;
 mod arithmetic;
 mod by_panel;
 mod direct;
+#[cfg(target_arch = "aarch64")]
+mod i8mm;
 mod job;
 mod lookahead;
 mod packing;
+mod unit;
 
 pub use job::{Matrix, TILE_ROWS, TILE_TOKENS, TileRow, Tokens};
 pub use packing::{PACKING_BYTES, can_pack, pack};
+pub(crate) use unit::MatrixUnit;
 
 use crate::input::Inputs;
 use crate::simd::Simd;
 use crate::{ALIGNMENT_WORDS, Isa, aligned};
+use by_panel::Vectors;
 use bytemuck::{Pod, Zeroable};
 use job::Job;
 use tare_quant::{BlockScales, Form, Format, Visitor};
@@ -26,6 +33,8 @@ use tare_quant::{BlockScales, Form, Format, Visitor};
 pub struct Workspace {
     panel: by_panel::Panel,
     packed: [u8; direct::STRETCH_BYTES],
+    #[cfg(target_arch = "x86_64")]
+    buffers: amx::Buffers,
 }
 
 /// Words of scratch that [`carve`] needs.
@@ -51,9 +60,9 @@ pub fn multiply(
 ) {
     let out = &mut out[..tokens.count()];
     out.as_flattened_mut().fill(0.0);
-    let product = Product { tile, next, inputs, tokens, workspace, out };
+    let product = Product { unit: isa.matrix_unit, tile, next, inputs, tokens, workspace, out };
     #[cfg(target_arch = "x86_64")]
-    if let (crate::isa::Proof::Avx512Bf16(s), tare_quant::BlockType::BF16) = (isa.0, tile.kind) {
+    if let (crate::isa::Proof::Avx512Bf16(s), tare_quant::BlockType::BF16) = (isa.vectors, tile.kind) {
         return product.run::<_, tare_quant::Bf16Pairs>(s);
     }
     let done = with_simd!(isa, |s| tile.kind.visit(OfFormat(s.without_bf16(), product)));
@@ -61,6 +70,7 @@ pub fn multiply(
 }
 
 struct Product<'a> {
+    unit: Option<MatrixUnit>,
     tile: Matrix<'a>,
     next: &'a [u8],
     inputs: &'a Inputs<'a>,
@@ -86,18 +96,25 @@ impl<S: Simd> Visitor for OfFormat<'_, S> {
 
 impl Product<'_> {
     fn run<S: Simd, F: Format>(self, s: S) {
-        let Self { tile, next, inputs, tokens, workspace: Workspace { panel, packed }, out } = self;
+        let Self { unit, tile, next, inputs, tokens, workspace, out } = self;
         let row_bytes = tile.row_bytes();
         let rows = tile.bytes.len() / row_bytes;
         assert!(out.len() <= TILE_TOKENS && rows <= TILE_ROWS);
         assert!(tile.scales.is_none_or(|scales| scales.first_row % BlockScales::SIDE + rows <= BlockScales::SIDE));
         let cells = inputs.cells(F::FORM, tile.columns);
         let job = &Job { tile, row_bytes, rows, next, cells, token_words: inputs.layout.row_words(), tokens };
+        if unit.is_some_and(|unit| unit.multiply::<F>(job, workspace, out)) {
+            return;
+        }
+        let Workspace { panel, packed, .. } = workspace;
         // A panel wastes its other vectors on a single band.
         if direct::suits::<S, F>(out.len()) || rows <= S::LANES {
             direct::multiply::<S, F>(s, job, packed, out);
+        } else if const { S::TILE_VECTORS == 2 && !(S::NARROW_DOT && F::FORM.is_integer()) } {
+            // A fused product takes four cycles, and two start in each, so the six sums of three tokens would leave them idle.
+            compiled!(s, by_panel::multiply::<S, F, _>(s, Vectors::<6>, job, panel, packed, out));
         } else {
-            compiled!(s, by_panel::multiply::<S, F>(s, job, panel, packed, out));
+            compiled!(s, by_panel::multiply::<S, F, _>(s, Vectors::<3>, job, panel, packed, out));
         }
     }
 }

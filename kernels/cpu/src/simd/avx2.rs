@@ -171,7 +171,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn halve_run(self, run: __m256i, bits: usize) -> __m256i =
             if VNNI { self.shr_signed(run, bits) } else { _mm256_sra_epi16(run, _mm_cvtsi32_si128(bits as i32)) };
         fn widen_scale(self, scale: GroupScale<Self>, is_signed: bool) -> __m256i = if VNNI {
-            self.scale_as_float(scale)
+            self.scale_for_wide_runs(scale)
         } else {
             let firsts = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12));
             let picks = self.add_i(firsts, self.splat_i(scale.byte as u32 * 0x0101_0101));
@@ -198,6 +198,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn mul_add(self, a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
         fn max(self, a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
         fn min(self, a: __m256, b: __m256) -> __m256 = _mm256_min_ps(a, b);
+        fn where_at_least(self, keys: __m256, floor: __m256, values: __m256) -> __m256 =
+            _mm256_and_ps(_mm256_cmp_ps::<_CMP_GE_OQ>(keys, floor), values);
         fn sum(self, a: __m256) -> f32 = {
             let four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));

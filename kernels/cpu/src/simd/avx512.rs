@@ -109,6 +109,8 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
     const BF16: bool = BF16;
     const FAST_I16: bool = VNNI;
     const NARROW_DOT: bool = !VNNI;
+    /// With bf16, this type multiplies blocks only beside AMX.
+    const WHOLE_TOTALS: bool = !VNNI || BF16;
 
     fn without_bf16(self) -> impl Simd {
         Avx512::<VNNI, false>(())
@@ -193,7 +195,7 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
         fn halve_run(self, run: __m512i, bits: usize) -> __m512i =
             if VNNI { self.shr_signed(run, bits) } else { _mm512_sra_epi16(run, _mm_cvtsi32_si128(bits as i32)) };
         fn widen_scale(self, scale: GroupScale<Self>, is_signed: bool) -> __m512i = if VNNI {
-            self.scale_as_float(scale)
+            self.scale_for_wide_runs(scale)
         } else {
             let firsts = _mm512_broadcast_i32x4(_mm_setr_epi8(0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12));
             let picks = self.add_i(firsts, self.splat_i(scale.byte as u32 * 0x0101_0101));
@@ -222,6 +224,8 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
         fn mul_add(self, a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
         fn max(self, a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
         fn min(self, a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
+        fn where_at_least(self, keys: __m512, floor: __m512, values: __m512) -> __m512 =
+            _mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_GE_OQ>(keys, floor), values);
         fn sum(self, a: __m512) -> f32 = _mm512_reduce_add_ps(a);
         fn largest(self, a: __m512) -> f32 = _mm512_reduce_max_ps(a);
         fn sums(self, v: &[__m512; MAX_LANES]) -> __m512 = self.fold_quarters(

@@ -36,6 +36,9 @@ pub(crate) trait Simd: Vector {
     /// Whether a *run* of [`Self::dot`] adds up in each lane's two 16-bit halves, which wrap. Otherwise it has all 32 bits.
     const NARROW_DOT: bool = false;
 
+    /// Whether the total of a block of 256 is kept as a whole number, which is exact, and not as a float.
+    const WHOLE_TOTALS: bool = Self::NARROW_DOT;
+
     /// The same instructions less those for bf16, so that kernels which use none need no second copy.
     fn without_bf16(self) -> impl Simd {
         self
@@ -83,10 +86,12 @@ pub(crate) trait Simd: Vector {
     fn div(self, a: Self::F, b: Self::F) -> Self::F;
     /// `a × b + c`.
     fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
-    /// The larger; NaN when `b` is NaN.
+    /// The larger; `b` when either is NaN.
     fn max(self, a: Self::F, b: Self::F) -> Self::F;
     /// The smaller; NaN when `b` is NaN.
     fn min(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `values` in the lanes where `keys` is at least `floor`, and zero in the others and where it is NaN.
+    fn where_at_least(self, keys: Self::F, floor: Self::F, values: Self::F) -> Self::F;
     fn sum(self, a: Self::F) -> f32;
     fn largest(self, a: Self::F) -> f32;
     /// Lane `i` is the sum of `vectors[i]`.
@@ -122,15 +127,16 @@ pub(crate) trait Simd: Vector {
         self.shr_signed(run, bits)
     }
 
-    /// A group's scale, in the form that multiplies a run: in both halves of a lane if that is narrow, and else as a float.
+    /// A group's scale, in the form that multiplies a run: in both halves of a lane if that is narrow, and else as the total is.
     #[inline(always)]
     fn widen_scale(self, scale: GroupScale<Self>, _is_signed: bool) -> Self::I {
-        self.scale_as_float(scale)
+        self.scale_for_wide_runs(scale)
     }
 
     #[inline(always)]
-    fn scale_as_float(self, scale: GroupScale<Self>) -> Self::I {
-        self.bits(self.to_float(self.shr_signed(self.shl(scale.bytes, 24 - 8 * scale.byte), 24)))
+    fn scale_for_wide_runs(self, scale: GroupScale<Self>) -> Self::I {
+        let whole = self.shr_signed(self.shl(scale.bytes, 24 - 8 * scale.byte), 24);
+        if Self::WHOLE_TOTALS { whole } else { self.bits(self.to_float(whole)) }
     }
 
     /// Adds each lane's two products of signed 16-bit halves.

@@ -140,8 +140,10 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         };
         fn div(self, a: float32x4_t, b: float32x4_t) -> float32x4_t = vdivq_f32(a, b);
         fn mul_add(self, a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t = vfmaq_f32(c, a, b);
-        fn max(self, a: float32x4_t, b: float32x4_t) -> float32x4_t = vmaxq_f32(a, b);
+        fn max(self, a: float32x4_t, b: float32x4_t) -> float32x4_t = vbslq_f32(vcgtq_f32(a, b), a, b);
         fn min(self, a: float32x4_t, b: float32x4_t) -> float32x4_t = vminq_f32(a, b);
+        fn where_at_least(self, keys: float32x4_t, floor: float32x4_t, values: float32x4_t) -> float32x4_t =
+            vbslq_f32(vcgeq_f32(keys, floor), values, self.zero());
         fn sum(self, a: float32x4_t) -> f32 = vaddvq_f32(a);
         fn largest(self, a: float32x4_t) -> f32 = vmaxvq_f32(a);
         fn sums(self, v: &[float32x4_t; MAX_LANES]) -> float32x4_t =

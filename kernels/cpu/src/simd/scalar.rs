@@ -83,6 +83,8 @@ impl Simd for Scalar {
         fn mul_add(self, a: f32, b: f32, c: f32) -> f32 = a * b + c;
         fn max(self, a: f32, b: f32) -> f32 = if a > b { a } else { b };
         fn min(self, a: f32, b: f32) -> f32 = if a < b { a } else { b };
+        fn where_at_least(self, keys: f32, floor: f32, values: f32) -> f32 =
+            if keys >= floor { values } else { 0.0 };
         fn sum(self, a: f32) -> f32 = a;
         fn largest(self, a: f32) -> f32 = a;
         fn sums(self, vectors: &[f32; MAX_LANES]) -> f32 = vectors[0];

@@ -102,10 +102,13 @@ impl Format for Q8_0 {
     const LARGEST: i32 = 128;
     const SIGNED: bool = true;
     const ENCODE: Option<Encode> = Some(|values, block| {
-        let scale = peak(values).abs() / 127.0;
+        // Sizes are in the order of their bits, and a maximum of integers vectorises.
+        let scale = f32::from_bits(values.iter().map(|value| value.abs().to_bits()).fold(0, u32::max)) / 127.0;
         put_half(block, scale);
         for (step, value) in block[2..].iter_mut().zip(values) {
-            *step = (value * inverse(scale)).round() as i8 as u8;
+            // This is `round`, which would be a call for each value.
+            let steps = value * inverse(scale);
+            *step = (steps + 0.5f32.next_down().copysign(steps)) as i8 as u8;
         }
     });
 

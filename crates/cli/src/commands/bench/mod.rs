@@ -1,4 +1,5 @@
 mod plot;
+mod profile;
 mod row;
 mod run;
 mod text;

@@ -51,6 +51,8 @@ pub(super) struct Row {
     pub decode_bandwidth_share: Option<f64>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub profile: Vec<Spent>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub threading: Vec<Threading>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -65,6 +67,18 @@ pub(super) struct Spent {
     pub phase: String,
     pub operation: String,
     pub seconds_per_token: f64,
+}
+
+/// How well the threads shared one phase.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Threading {
+    pub phase: String,
+    /// Of the phase's time: that in which one thread worked alone, and that in which the mean thread waited at a barrier.
+    pub serial_share: f64,
+    pub barrier_share: f64,
+    pub barriers_per_token: f64,
+    /// Those that had fewer parts than there are threads.
+    pub short_barriers_per_token: f64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -10,7 +10,8 @@ use tare_engine::{card, measure_bandwidth, peak_rss_bytes, processor_name};
 use tare_formats::Mix;
 use tare_plan::{GpuPlan, Parameters};
 
-use super::row::{Phase, Row, Sample, Spent};
+use super::profile::Profiles;
+use super::row::{Phase, Row, Sample};
 use crate::args::bound::BoundArgs;
 use crate::args::flags::Flags;
 use crate::machine;
@@ -46,8 +47,8 @@ pub(super) struct Run<'a> {
     first_token_s: f64,
     packing_s: f64,
     samples: Vec<Sample>,
-    /// Summed over the samples.
-    profile: Vec<Spent>,
+    /// Prefill's and decode's.
+    profiles: [Profiles; 2],
     prefill_reads: ExpertReads,
     decode_reads: ExpertReads,
 }
@@ -83,7 +84,7 @@ impl<'a> Run<'a> {
             first_token_s: 0.0,
             packing_s: 0.0,
             samples: Vec::new(),
-            profile: Vec::new(),
+            profiles: [Phase::Prefill, Phase::Decode].map(Profiles::new),
             prefill_reads: ExpertReads::default(),
             decode_reads: ExpertReads::default(),
         };
@@ -116,7 +117,9 @@ impl<'a> Run<'a> {
                 sequence.snapshot()?;
             }
         }
-        self.engine.take_profile();
+        if self.case.profile {
+            self.engine.take_profile();
+        }
         let vocab = self.engine.vocab() as u32;
         let tokens = Vec::from_iter((0..sequences.len() * count).map(|_| self.random.random_range(0..vocab)));
         let earlier_reads = self.engine.expert_reads();
@@ -149,19 +152,8 @@ impl<'a> Run<'a> {
             Phase::Prefill => self.prefill_reads += reads,
             Phase::Decode => self.decode_reads += reads,
         }
-        if !case.profile {
-            return Ok(Some(rate));
-        }
-        for (operation, time) in self.engine.take_profile().operations() {
-            let seconds_per_token = time.as_secs_f64() / (batch * count) as f64;
-            match self.profile.iter_mut().find(|known| known.phase == phase.name() && known.operation == operation) {
-                Some(known) => known.seconds_per_token += seconds_per_token,
-                None => self.profile.push(Spent {
-                    phase: phase.name().into(),
-                    operation: operation.into(),
-                    seconds_per_token,
-                }),
-            }
+        if case.profile {
+            self.profiles[phase as usize].add(self.engine.take_profile(), batch * count);
         }
         Ok(Some(rate))
     }
@@ -175,14 +167,13 @@ impl<'a> Run<'a> {
             first_token_s,
             packing_s,
             samples,
-            mut profile,
+            profiles,
             prefill_reads,
             decode_reads,
             ..
         } = self;
         let prefill_streaming = Cost::of(prefill_reads, samples.len() * case.prompt_tokens);
         let decode_streaming = Cost::of(decode_reads, samples.len() * case.batch * case.decode_tokens);
-        profile.iter_mut().for_each(|spent| spent.seconds_per_token /= samples.len() as f64);
         let plan = engine.plan();
         let parameters = Parameters::count(plan.spec());
         // A recurrent state counts once, though it is written as well as read.
@@ -226,7 +217,8 @@ impl<'a> Run<'a> {
             version: env!("CARGO_PKG_VERSION").into(),
             bandwidth_bytes_per_s: None,
             decode_bandwidth_share: None,
-            profile,
+            profile: profiles.iter().flat_map(Profiles::spent).collect(),
+            threading: profiles.iter().filter_map(Profiles::threading).collect(),
         };
         // The probe takes the place of the weights, so the process stays within its plan.
         let probe_bytes = plan.weights_bytes();

@@ -21,6 +21,7 @@ pub(super) fn report(rows: &[Row]) -> String {
         )
     }));
     sections.extend(rows.iter().filter(|row| !row.profile.is_empty()).map(|row| profile(row, varied(rows))));
+    sections.extend(rows.iter().filter(|row| !row.threading.is_empty()).map(|row| threading(row, varied(rows))));
     sections.join("\n\n")
 }
 
@@ -99,4 +100,19 @@ fn profile(row: &Row, shown: [bool; 4]) -> String {
         [spent.phase.clone(), spent.operation.clone(), time, format!("{:.1}%", 100.0 * spent.seconds_per_token / whole)]
     });
     table(&[&label(row, shown), "operation", ">a token\nmeasured", ">share"], cells)
+}
+
+fn threading(row: &Row, shown: [bool; 4]) -> String {
+    let cells = row.threading.iter().map(|it| {
+        [
+            it.phase.clone(),
+            format!("{:.1}%", 100.0 * it.serial_share),
+            format!("{:.1}%", 100.0 * it.barrier_share),
+            format!("{:.1}", it.barriers_per_token),
+            format!("{:.1}", it.short_barriers_per_token),
+        ]
+    });
+    let headings =
+        [">serial\nmeasured", ">lost at barriers\nmeasured", ">barriers\na token", ">with fewer parts\nthan threads"];
+    table(&[&[&*label(row, shown)], &headings[..]].concat(), cells)
 }

@@ -248,7 +248,7 @@ impl Args {
 /// Rounding activations turns any change, however small, into noise of the rounding's size. This takes a kernel that
 /// does not round, unless one was asked for, and returns whether the weights or the kernel still make it happen.
 fn avoid_rounding(options: &mut Options, spec: &Spec, uses_gpu: bool) -> bool {
-    if !uses_gpu && options.kernel == Kernel::Auto {
+    if !uses_gpu && options.kernel == Kernel::Auto && Kernel::Auto.rounds_to_bf16() {
         options.kernel = Kernel::available().filter(|kernel| !kernel.rounds_to_bf16()).last().unwrap_or_default();
     }
     let in_blocks = spec.tensors.iter().any(|tensor| tensor.bytes < 2 * tensor.shape.iter().product::<u64>());

@@ -1,11 +1,22 @@
 //! Every instruction set that this processor has, against plain f64 arithmetic on the scalar decoders' values.
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
+
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use tare_cpu::input::{Form, Inputs, Layout};
 use tare_cpu::matmul::{self, Matrix, Tokens};
 use tare_cpu::{Isa, elementwise};
 use tare_quant::{BlockScales, BlockType};
+
+/// With AMX on its model too, where the processor has the vectors that go with it.
+fn instruction_sets() -> impl Iterator<Item = Isa> {
+    #[cfg(target_arch = "x86_64")]
+    return Isa::available().chain(Isa::modelled_amx(amx::model));
+    #[cfg(not(target_arch = "x86_64"))]
+    return Isa::available();
+}
 
 fn noise(rng: &mut StdRng, count: usize) -> Vec<f32> {
     (0..count).map(|_| rng.random_range(-1.0..1.0)).collect()
@@ -91,7 +102,7 @@ fn products_match_the_scalar_decoders_at_odd_sizes() {
             let form = Form::of(kind, false).expect("every type that decodes has a kernel");
             let values: Vec<f32> = (0..tokens).flat_map(|_| exact_inputs(rng, form, columns)).collect();
             let backwards: Vec<u32> = (0..tokens as u32).rev().collect();
-            for isa in Isa::available() {
+            for isa in instruction_sets() {
                 let together = product(isa, matrix, &values, Tokens::Listed(&backwards), tokens);
                 for (token, input) in values.chunks(columns).enumerate() {
                     let got = &together[tokens - 1 - token][..rows];
@@ -118,7 +129,7 @@ fn a_packed_row_decodes_to_the_same_bits_whatever_room_packed_it() {
         let (rows, columns) = (37, 6 * 256);
         let bytes = random_blocks(rng, kind, rows * columns);
         let (weights, matrix) = (decoded(kind, &bytes), Matrix::new(kind, columns, &bytes));
-        for isa in Isa::available() {
+        for isa in instruction_sets() {
             let bytes = &packed(isa, matrix, 1 << 20);
             assert!(*bytes == packed(isa, matrix, matmul::PACKING_BYTES), "{kind} {isa:?}");
             let mut values = vec![f32::NAN; columns];
@@ -139,7 +150,7 @@ fn fp8_products_take_the_scale_of_each_square() {
     let scales = BlockScales { kind: BlockType::F32, bytes: bytemuck::cast_slice(&squares), across: 3, first_row: 0 };
     let matrix = Matrix { scales: Some(scales), ..Matrix::new(kind, columns, &bytes) };
     for (isa, first, count) in
-        Isa::available().flat_map(|isa| [(isa, 64, 1), (isa, 128, 1), (isa, 128, 2), (isa, 128, 5)])
+        instruction_sets().flat_map(|isa| [(isa, 64, 1), (isa, 128, 1), (isa, 128, 2), (isa, 128, 5)])
     {
         let tile = matrix.rows(first, 64);
         let got = product(isa, tile, &values, Tokens::Run { first: 0, count }, count);
@@ -164,7 +175,7 @@ fn the_largest_products_do_not_saturate() {
                 block[scale_at..scale_at + 2].copy_from_slice(&[0, 0x3c]);
             }
             let want = sign * decoded(kind, &bytes)[..256].iter().sum::<f32>();
-            for (isa, count) in Isa::available().flat_map(|isa| [(isa, 1), (isa, 2), (isa, 5), (isa, 40)]) {
+            for (isa, count) in instruction_sets().flat_map(|isa| [(isa, 1), (isa, 2), (isa, 5), (isa, 40)]) {
                 let matrix = Matrix::new(kind, 256, &bytes);
                 let got = product(isa, matrix, &[sign; 40 * 256], Tokens::Run { first: 0, count }, count)[0][0];
                 assert!((got - want).abs() <= 1e-5 * want.abs(), "{kind} {isa:?}: {got} for {want}");
@@ -176,7 +187,7 @@ fn the_largest_products_do_not_saturate() {
 #[test]
 fn zero_inputs_give_zero_and_nan_inputs_give_nan() {
     let rng = &mut StdRng::seed_from_u64(2);
-    for (kind, isa) in runnable().flat_map(|kind| Isa::available().map(move |isa| (kind, isa))) {
+    for (kind, isa) in runnable().flat_map(|kind| instruction_sets().map(move |isa| (kind, isa))) {
         let bytes = random_blocks(rng, kind, 16 * 256);
         let mut values = vec![0.0; 512];
         values[300] = f32::NAN;
@@ -186,12 +197,20 @@ fn zero_inputs_give_zero_and_nan_inputs_give_nan() {
 }
 
 #[test]
+fn the_last_instruction_set_passes_its_trial() {
+    assert_eq!(
+        Isa::best_of(Vec::from_iter(instruction_sets()).into_iter()).name(),
+        instruction_sets().last().unwrap().name()
+    );
+}
+
+#[test]
 fn norms_and_gates_match_plain_arithmetic() {
     let rng = &mut StdRng::seed_from_u64(4);
     let (mut values, other) = (noise(rng, 77), noise(rng, 77));
     values[..4].copy_from_slice(&[-200.0, 200.0, 0.0, -30.0]);
     let rms = (values.iter().map(|v| v * v).sum::<f32>() / 77.0 + 1e-6).sqrt();
-    for isa in Isa::available() {
+    for isa in instruction_sets() {
         let (mut normed, mut gated) = ([0.0; 77], [0.0; 77]);
         elementwise::rms_norm(isa, &values, &other, 1e-6, &mut normed);
         elementwise::gated(isa, &values, &other, &mut gated);
