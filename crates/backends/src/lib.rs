@@ -8,6 +8,7 @@ mod cpu;
 mod cuda;
 mod matrix;
 mod model;
+mod nodes;
 mod packer;
 mod profile;
 mod reads;

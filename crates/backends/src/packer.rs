@@ -15,6 +15,7 @@ use tare_models::WeightId;
 
 use crate::matrix::{Matrix, PackedCopy, scales_room_bytes};
 use crate::model::{LoadError, Model};
+use crate::nodes::Nodes;
 use crate::threads::Threads;
 
 /// A huge page, so that threads seldom fault on the same one.
@@ -61,10 +62,16 @@ impl Packer {
             .map_err(|cause| tare_formats::Error::io(format!("{all_bytes} bytes of packed weights"), cause))?;
         let finished = Arc::new(arena.finished());
         let mut start = 0;
-        for matrix in waiting.iter().map(matrix) {
-            matrix.set_copy(PackedCopy { isa, finished: finished.clone(), start });
-            start += room_bytes(matrix.stored(), &(0..matrix.rows()));
+        let mut addresses = Vec::new();
+        for stack in waiting.chunk_by(|one, other| one.0 == other.0) {
+            let first = start;
+            for matrix in stack.iter().map(matrix) {
+                matrix.set_copy(PackedCopy { isa, finished: finished.clone(), start });
+                start += room_bytes(matrix.stored(), &(0..matrix.rows()));
+            }
+            addresses.push((stack[0].0, arena.address() + first..arena.address() + start));
         }
+        Nodes::for_threads(threads.thread_pool().members()).place(&model, &addresses);
         waiting.reverse();
         let pieces = Vec::with_capacity(PIECES_A_THREAD * threads.thread_pool().members());
         Ok(Self {

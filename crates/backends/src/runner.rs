@@ -135,7 +135,7 @@ impl Runner {
         let weights = weights.slice::<f32>();
         self.normed.resize(weights.len(), 0.0);
         for row in rows.chunks_exact_mut(weights.len()) {
-            rms_norm(Isa::best(), row, weights, norm.eps, &mut self.normed);
+            rms_norm(Isa::best_vectors(), row, weights, norm.eps, &mut self.normed);
             row.copy_from_slice(&self.normed);
         }
         Ok(())

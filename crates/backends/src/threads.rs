@@ -8,6 +8,8 @@ use tare_cpu::limits::read_lines;
 use tare_cpu::parts::Grid;
 use tare_cpu::thread_pool::ThreadPool;
 
+use crate::nodes::Nodes;
+
 /// One thread pool for back ends that take turns. With a thread pool each, the idle workers of one would spin on the other's cores.
 #[derive(Clone)]
 pub struct Threads(Arc<Mutex<ThreadPool>>);
@@ -29,8 +31,12 @@ fn start_workers(threads: usize) -> Result<ThreadPool> {
     if threads > 1 {
         let builder = rayon::ThreadPoolBuilder::new().num_threads(threads - 1).thread_name(|i| format!("tare-{i}"));
         let shared = thread_pool.shared();
+        let nodes = Nodes::for_threads(threads);
         // Rayon's pool, when dropped, finishes its jobs before its threads end.
-        builder.build().map_err(Error::msg)?.spawn_broadcast(move |_| shared.work());
+        builder
+            .build()
+            .map_err(Error::msg)?
+            .spawn_broadcast(move |_| shared.work(|member| nodes.hold(member, threads)));
     }
     Ok(thread_pool)
 }

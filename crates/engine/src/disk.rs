@@ -4,6 +4,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
+use tare_cpu::Isa;
 use tare_files::WatchedFile;
 use tare_formats::Format;
 use tare_models::RopeScaling;
@@ -35,7 +36,9 @@ pub(crate) fn layout(plan: &Plan, kernel: Kernel) -> String {
         }
     }
     if plan.state_bytes() > 0 {
-        // Each kernel keeps a recurrent state in an order of its own.
+        // Each kernel keeps a recurrent state in an order of its own, in which a unit for matrices has no say.
+        let isa = Isa::available().find(|isa| kernel == Kernel::Cpu(isa.name()));
+        let kernel = isa.map_or(kernel, |isa| Kernel::Cpu(isa.without_unit().name()));
         let gpu_layers = plan.gpu.as_ref().map_or(0, |gpu| gpu.layers);
         layout += &format!(" {kernel} {gpu_layers}");
     }

@@ -115,6 +115,11 @@ impl Isa {
         if self.matrix_unit.is_some() { MatrixUnit::NAME } else { self.traits().0 }
     }
 
+    /// The same vectors, with no unit for matrices.
+    pub fn without_unit(self) -> Self {
+        Self { matrix_unit: None, ..self }
+    }
+
     /// The others have been tested only under an emulator, or against a model of the unit.
     pub(crate) fn has_run_on_hardware(self) -> bool {
         matches!(self.vectors, Proof::Scalar(_)) || cfg!(target_arch = "x86_64") && self.matrix_unit.is_none()

@@ -5,7 +5,7 @@
 //! done, not when every worker has turned up, so a worker without a core holds no one up. No word is written by all members.
 
 use crate::Isa;
-use crate::parts::Parts;
+use crate::parts::{Grid, Parts};
 pub use crate::warming::Order;
 use crate::warming::{Notice, Warming};
 use std::cell::UnsafeCell;
@@ -75,12 +75,14 @@ fn pause(rounds: &mut u32) {
 }
 
 impl Shared {
-    /// Serves the thread pool on this thread until it is dropped. Calls beyond the thread pool's size return at once.
-    pub fn work(&self) {
+    /// Serves the thread pool on this thread until it is dropped, after telling `settle` its number. Calls beyond the thread pool's
+    /// size return at once.
+    pub fn work(&self, settle: impl FnOnce(usize)) {
         let member = self.next_member.fetch_add(1, Relaxed);
         if member >= self.members.len() {
             return;
         }
+        settle(member);
         let is_inside = &self.members[member].0.is_inside;
         let mut last_job = 0;
         let mut warming = Warming::default();
@@ -270,8 +272,8 @@ impl Drop for ThreadPool {
     }
 }
 
-/// Tokens in a part of the light work that is done token by token.
-pub const TOKENS_A_PART: usize = 8;
+/// One thread finishes the light work on so many tokens before others could join it.
+pub const FEW_TOKENS: usize = 8;
 
 /// A thread pool at work: its instruction set, and scratch for all its members.
 pub struct Workers<'a> {
@@ -285,12 +287,15 @@ impl Workers<'_> {
         self.thread_pool.for_each(parts, self.scratch, work);
     }
 
-    /// For light work on so many tokens or other items. One thread finishes a few before others could join it.
+    /// Whole rows, cut for light work that is done token by token: a few are one part, and more give each thread a part.
+    pub fn by_tokens<'t, T>(&self, rows: &'t mut [T], width: usize) -> Grid<'t, T> {
+        let tokens = rows.len() / width;
+        let for_each_thread = (tokens / self.thread_pool.members()).clamp(1, FEW_TOKENS);
+        Grid::rows(rows, width, if tokens <= FEW_TOKENS { FEW_TOKENS } else { for_each_thread })
+    }
+
+    /// For light work on so many tokens or other items.
     pub fn alone_if_few<P: Parts>(&mut self, items: usize, parts: P, work: impl Fn(P::Part, &mut [f32]) + Sync) {
-        if items <= TOKENS_A_PART {
-            self.thread_pool.alone(parts, self.scratch, work)
-        } else {
-            self.for_each(parts, work)
-        }
+        if items <= FEW_TOKENS { self.thread_pool.alone(parts, self.scratch, work) } else { self.for_each(parts, work) }
     }
 }

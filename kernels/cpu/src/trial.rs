@@ -20,6 +20,12 @@ impl Isa {
         *BEST
     }
 
+    /// The same for work that has no matrix in it. It never touches a unit for those, so that `--kernel` can keep clear of one.
+    pub fn best_vectors() -> Self {
+        static BEST: LazyLock<Isa> = LazyLock::new(|| Isa::best_of(Isa::available().filter(|isa| isa.matrix_unit.is_none())));
+        *BEST
+    }
+
     /// `choices` has the fastest last.
     pub fn best_of(choices: impl DoubleEndedIterator<Item = Self>) -> Self {
         for isa in choices.rev() {

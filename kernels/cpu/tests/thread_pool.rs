@@ -9,7 +9,7 @@ fn with_threads(members: usize, test: impl FnOnce(&mut ThreadPool)) {
         let mut thread_pool = ThreadPool::new(members);
         for _ in 1..members {
             let shared = thread_pool.shared();
-            scope.spawn(move || shared.work());
+            scope.spawn(move || shared.work(drop));
         }
         test(&mut thread_pool);
     });

@@ -2,6 +2,7 @@
 
 mod cgroup;
 mod free_memory;
+mod nodes;
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
 #[cfg_attr(target_os = "macos", path = "macos.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
@@ -10,6 +11,7 @@ mod system;
 
 pub use cgroup::cpu_quota;
 pub use free_memory::FreeMemory;
+pub use nodes::Node;
 pub use system::*;
 
 /// The most of this program that can be in memory. Where the system does not say what is mapped, that is its whole file.

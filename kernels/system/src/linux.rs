@@ -63,12 +63,8 @@ pub fn slow_cores() -> usize {
 /// Intel's are listed by kind, and ARM's each have a capacity. Neither kind of slow core has more than one thread.
 pub fn slow_cores_under(devices: &Path) -> usize {
     let read = |path: &Path| fs::read_to_string(path).unwrap_or_default();
-    let count = |range: &str| {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        Some(last.parse::<usize>().ok()?.checked_sub(first.parse().ok()?)? + 1)
-    };
     let lists = ["cpu_atom/cpus", "cpu_lowpower/cpus"].map(|list| read(&devices.join(list)));
-    let listed: usize = lists.iter().flat_map(|list| list.trim().split(',')).filter_map(count).sum();
+    let listed: usize = lists.iter().map(|list| crate::nodes::listed(list).count()).sum();
     let processors = devices.join("system/cpu").read_dir().into_iter().flatten().flatten();
     let capacities: Vec<u64> =
         processors.filter_map(|cpu| read(&cpu.path().join("cpu_capacity")).trim().parse().ok()).collect();

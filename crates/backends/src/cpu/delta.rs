@@ -2,7 +2,7 @@
 
 use tare_cpu::delta::{self, CONVOLVED_CHANNELS, Head, Taps, Token, WIDEST_BAND};
 use tare_cpu::parts::{Bands, Grid};
-use tare_cpu::thread_pool::{TOKENS_A_PART, Workers};
+use tare_cpu::thread_pool::Workers;
 use tare_models::{Activation, Convolution, DeltaRule};
 use tare_state::host;
 
@@ -128,8 +128,7 @@ pub(super) fn gate(
     let weights = host::read(norm.weight);
     let weights = weights.slice();
     let tokens = gates.len() / heads.value_width();
-    let parts =
-        (Grid::rows(mixed, heads.mixed_width(), TOKENS_A_PART), Grid::rows(gates, heads.value_width(), TOKENS_A_PART));
+    let parts = (workers.by_tokens(mixed, heads.mixed_width()), workers.by_tokens(gates, heads.value_width()));
     workers.alone_if_few(tokens, parts, |(mut mixed, mut gates), _| {
         for row in 0..gates.rows().len() {
             let results = mixed.row(row)[2 * heads.key_width()..].chunks_exact_mut(heads.value_dim);

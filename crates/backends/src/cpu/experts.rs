@@ -8,7 +8,7 @@ use tare_cpu::elementwise::{add_scaled, sigmoid};
 use tare_cpu::input::Inputs;
 use tare_cpu::matmul::{self, TILE_TOKENS, Tokens, carve};
 use tare_cpu::parts::{Bands, Grid};
-use tare_cpu::thread_pool::{TOKENS_A_PART, Workers};
+use tare_cpu::thread_pool::Workers;
 use tare_formats::Stored;
 use tare_models::{Experts, Linear, Router};
 use tare_plan::steps::Shared;
@@ -135,7 +135,7 @@ pub(super) fn route(
     let experts = product.matrix.rows();
     let scores = &mut scores[..choices.len() / router.active * experts];
     multiply(workers, inputs, [product], [scores], Put::Set);
-    let parts = (Grid::rows(scores, experts, TOKENS_A_PART), Grid::rows(choices, router.active, TOKENS_A_PART));
+    let parts = (workers.by_tokens(scores, experts), workers.by_tokens(choices, router.active));
     workers.for_each(parts, |(mut scores, mut choices), _| {
         for row in 0..scores.rows().len() {
             choose(scores.row(row), router.normalize, choices.row(row));

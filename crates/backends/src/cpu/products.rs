@@ -6,7 +6,7 @@ use tare_cpu::elementwise::{add_scaled, gated, gated_within, rms_norm};
 use tare_cpu::input::{Inputs, Layout};
 use tare_cpu::matmul::{self, TILE_ROWS, TILE_TOKENS, Tokens, carve};
 use tare_cpu::parts::{Bands, Grid, Tile};
-use tare_cpu::thread_pool::{Order, TOKENS_A_PART, Workers};
+use tare_cpu::thread_pool::{FEW_TOKENS, Order, Workers};
 use tare_models::{Gating, Linear, Norm};
 use tare_quant::BlockType;
 use tare_state::host;
@@ -58,15 +58,16 @@ pub(super) enum Put {
     Add,
 }
 
-/// Rows of a matrix and tokens in each part. Parts shrink until each thread has a few: by rows for one token,
+/// Rows of a matrix and tokens in each part. Parts shrink until each thread has a few: by rows for a few tokens,
 /// and otherwise by tokens, since a panel of fewer rows wastes lanes.
 pub(super) fn tiling(workers: &Workers, matrix_rows: usize, tokens: usize) -> (usize, usize) {
+    const LEAST_BAND_TOKENS: usize = 24;
     let members = workers.thread_pool.members();
     let cuts = if members == 1 { 1 } else { (3 * members).div_ceil(matrix_rows.div_ceil(TILE_ROWS)) };
-    if tokens == 1 {
-        return (TILE_ROWS / cuts.next_power_of_two().min(4), 1);
+    if tokens <= LEAST_BAND_TOKENS {
+        return (TILE_ROWS / cuts.next_power_of_two().min(4), tokens);
     }
-    let bands = cuts.min(tokens.div_ceil(24)).max(tokens.div_ceil(TILE_TOKENS));
+    let bands = cuts.min(tokens.div_ceil(LEAST_BAND_TOKENS)).max(tokens.div_ceil(TILE_TOKENS));
     (TILE_ROWS, tokens.div_ceil(bands))
 }
 
@@ -84,7 +85,7 @@ pub(super) fn prepare<'b>(
     let rows = &mut buffer[..values.len() / columns * layout.row_words()];
     let norm = norm.map(|norm| (host::read(norm.weight), norm.eps));
     let norm = norm.as_ref().map(|(weight, eps)| (weight.slice(), *eps));
-    workers.for_each(Grid::rows(rows, layout.row_words(), TOKENS_A_PART), |mut tile, scratch| {
+    workers.for_each(workers.by_tokens(rows, layout.row_words()), |mut tile, scratch| {
         for (row, token) in tile.rows().enumerate() {
             let mut values = &values[token * columns..][..columns];
             if let Some((weight, eps)) = norm {
@@ -99,7 +100,7 @@ pub(super) fn prepare<'b>(
 
 /// Lets idle threads fetch the start of their parts of the next product, if so few tokens leave that bound by memory.
 pub(super) fn announce<const N: usize>(workers: &Workers, tokens: usize, matrices: [&Matrix; N], order: Order) {
-    if tokens <= TOKENS_A_PART {
+    if tokens <= FEW_TOKENS {
         workers.thread_pool.announce(matrices.into_iter().map(|matrix| matrix.tile(0, matrix.rows()).bytes), order);
     }
 }

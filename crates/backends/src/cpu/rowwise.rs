@@ -6,8 +6,7 @@ use candle_core::{Error, Result};
 use tare_cpu::Isa;
 use tare_cpu::attention::query_scale;
 use tare_cpu::elementwise::{Rotation, add_gated, add_scaled, rms_norm, rotate, sigmoid, silu};
-use tare_cpu::parts::Grid;
-use tare_cpu::thread_pool::{TOKENS_A_PART, Workers};
+use tare_cpu::thread_pool::Workers;
 use tare_formats::Table;
 use tare_models::{Activation, Channels, Hashing};
 use tare_state::host;
@@ -25,7 +24,7 @@ pub(super) fn each(
     width: usize,
     work: impl Fn(usize, &mut [f32], &mut [f32]) + Sync,
 ) {
-    workers.for_each(Grid::rows(rows, width, TOKENS_A_PART), |mut tile, scratch| {
+    workers.for_each(workers.by_tokens(rows, width), |mut tile, scratch| {
         for (row, token) in tile.rows().enumerate() {
             work(token, tile.row(row), scratch);
         }
@@ -194,7 +193,7 @@ impl<'a> Turning<'a> {
         let locks = norms.map(|norms| norms.map(|norm| host::read(norm.weight)));
         let weights: Option<[&[f32]; 2]> = locks.as_ref().map(|locks| locks.each_ref().map(|lock| lock.slice()));
         let scales = [query_scale(self.rotary.head_dim), 1.0];
-        let parts = [queries, keys].map(|heads| Grid::rows(heads, heads.len() / self.rows(), TOKENS_A_PART));
+        let parts = [queries, keys].map(|heads| workers.by_tokens(heads, heads.len() / self.rows()));
         workers.alone_if_few(self.rows(), parts, |(side, mut tile), _| {
             let norm = weights.map(|weights| (weights[side], eps));
             for (row, token) in tile.rows().enumerate() {

@@ -14,7 +14,7 @@ pub struct Logprobs {
 impl Logprobs {
     /// Those of `drawn` and of the `count` likeliest tokens.
     pub fn of(logits: &[f32], drawn: u32, count: usize) -> Self {
-        let spans = Spans::new(Isa::best(), logits);
+        let spans = Spans::new(Isa::best_vectors(), logits);
         let top = spans.top();
         let total: f64 = spans.masses(Softmax::new(top, 1.0), f32::MIN).into_iter().map(f64::from).sum();
         let logprob = |logit: f32| logit - top - total.ln() as f32;

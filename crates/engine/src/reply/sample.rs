@@ -149,7 +149,7 @@ impl Sampler {
 
     pub(crate) fn sample_biased(&mut self, logits: &mut [f32]) -> Result<u32> {
         self.penalise(logits);
-        let token = self.draw(&Spans::new(Isa::best(), logits)).ok_or(Error::NoCandidate)?;
+        let token = self.draw(&Spans::new(Isa::best_vectors(), logits)).ok_or(Error::NoCandidate)?;
         self.count(token);
         Ok(token)
     }

@@ -38,6 +38,10 @@ impl Arena {
         Ok(Self { memory: Arc::new(anonymous(bytes)?.into()), taken_bytes: 0 })
     }
 
+    pub fn address(&self) -> usize {
+        self.memory.as_ptr().addr()
+    }
+
     /// The arena's list of finished rooms, which starts empty.
     pub fn finished(&self) -> Finished {
         Finished { memory: self.memory.clone(), bytes: AtomicUsize::new(0) }
