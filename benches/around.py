@@ -32,6 +32,8 @@ Json = dict[str, Any]
 Timer = Callable[[], float]
 
 REPLY_TOKENS = 32
+# Long enough for an idle server to pack Qwen3-0.6B.
+PACKING_S = 0.5
 # With next to no arithmetic, so that a long conversation is read at once.
 TINY = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 1, "num_key_value_heads": 1}
 LONG_TEXT = {"type": "object", "properties": {"text": {"type": "string", "minLength": 900}}, "required": ["text"]}
@@ -99,7 +101,9 @@ def serving(*words: str | Path) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    with subprocess.Popen([*words, "--port", str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    with subprocess.Popen(
+        [*words, "--port", str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as server:
         try:
             while not is_ready(url):
                 if server.poll() is not None:
@@ -141,7 +145,9 @@ class Bench:
         for name, file in [("Qwen3-0.6B", small), ("Qwen3-4B", self.model("Qwen3-4B"))]:
             flags: list[str | Path] = ["-n", "1", "-c", "4096"]
             ours: list[str | Path] = [TARE, "run", file, "Hello", "--raw", *flags]
-            theirs = command(self.llama / "llama-completion", "-m", file, "-p", "Hello", "-no-cnv", "--no-warmup", *flags)
+            theirs = command(
+                self.llama / "llama-completion", "-m", file, "-p", "Hello", "-no-cnv", "--no-warmup", *flags
+            )
             row("Loading, and one token", name, command(*ours), "llama.cpp", theirs, 5)
             cached = command(*ours, "--cache-dir", self.folder / "prefixes")
             row("The same with `--cache-dir`", name, cached, "Without", command(*ours), 5)
@@ -160,29 +166,50 @@ class Bench:
         source, out = self.model("Qwen3-0.6B", "--quant", "BF16"), self.folder / "quantized.gguf"
         for kind in ["Q8_0", "Q4_K_M"]:
             theirs = command(self.llama / "llama-quantize", source, out, kind)
-            row("`quantize`", f"Qwen3-0.6B to {kind}", command(TARE, "quantize", source, out, "--type", kind), "llama.cpp", theirs, 1)
+            row(
+                "`quantize`",
+                f"Qwen3-0.6B to {kind}",
+                command(TARE, "quantize", source, out, "--type", kind),
+                "llama.cpp",
+                theirs,
+                1,
+            )
 
     def tokens(self) -> None:
         model = self.model("Qwen3-0.6B")
-        with serving(TARE, "serve", model, "--draft", "off", "-c", "4096", "--pack", "on") as server:
-            url = f"{server}/v1/chat/completions"
-            plain = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "enable_thinking": False}
+        start = partial(serving, TARE, "serve", model, "--draft", "off", "-c", "4096", "--pack", "on")
+        plain = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "enable_thinking": False}
 
-            def a_token(request: Json) -> float:
-                """The first request reads the prompt, and the second takes all but the steps."""
-                *_, (short, _), (long, answer) = (post(url, request | {"max_tokens": it}) for it in (1, 1, 1 + REPLY_TOKENS))
-                return float((long - short) / (answer["usage"]["completion_tokens"] - 1))
+        def ask(server: str, request: Json, tokens: int) -> tuple[float, Json]:
+            took, answer = post(f"{server}/v1/chat/completions", request | {"max_tokens": tokens})
+            return took, answer["usage"]
 
-            def in_bench(depth: int) -> float:
-                flags = ["-p", "0", "-n", str(REPLY_TOKENS), "-d", str(depth), "-r", "1", "--json"]
-                return float(1 / json.loads(output(TARE, "bench", model, *flags))[0]["decode_tokens_per_s"])
+        def a_token(server: str, request: Json) -> float:
+            ask(server, request, 1)
+            # With the prompt read, these differ only by the steps.
+            short, _ = ask(server, request, 1)
+            long, usage = ask(server, request, 1 + REPLY_TOKENS)
+            return float((long - short) / (usage["completion_tokens"] - 1))
 
+        def in_new_server(request: Json) -> float:
+            """A process keeps the memory that it is given, and on a shared machine some is faster than other."""
+            with start() as server:
+                time.sleep(PACKING_S)
+                return a_token(server, request)
+
+        def in_bench(depth: int) -> float:
+            flags = ["-p", "0", "-n", str(REPLY_TOKENS), "-d", str(depth), "-r", "1", "--json"]
+            return float(1 / json.loads(output(TARE, "bench", model, *flags))[0]["decode_tokens_per_s"])
+
+        with start() as server:
             greedy = plain | FEATURES["Plain"]
             for name, settings in SAMPLERS.items():
-                row("A sampled token", name, partial(a_token, greedy | settings), "Greedy", partial(a_token, greedy), 30)
-            for name, fields in FEATURES.items():
-                depth = post(url, plain | fields | {"max_tokens": 1})[1]["usage"]["prompt_tokens"]
-                row("A token from the server", name, partial(a_token, plain | fields), "`bench`", partial(in_bench, depth), 20)
+                timers = [partial(a_token, server, request) for request in (greedy | settings, greedy)]
+                row("A sampled token", name, timers[0], "Greedy", timers[1], 15)
+            depths = [ask(server, plain | fields, 1)[1]["prompt_tokens"] for fields in FEATURES.values()]
+        for (name, fields), depth in zip(FEATURES.items(), depths, strict=True):
+            timers = [partial(in_new_server, plain | fields), partial(in_bench, depth)]
+            row("A token from the server", name, timers[0], "`bench`", timers[1], 11)
 
     def requests(self) -> None:
         config = self.folder / "tiny.json"
@@ -196,7 +223,7 @@ class Bench:
                 messages = [{"role": ["user", "assistant"][at % 2], "content": it} for at, it in enumerate(texts)]
                 request = {"messages": messages, "max_tokens": 1}
                 timers = [partial(seconds, f"{server}/v1/chat/completions", request) for server in (own, other)]
-                row("A cached request", f"{turns:,} turns", timers[0], "llama.cpp", timers[1], 9)
+                row("A cached request", f"{turns:,} turns", timers[0], "llama.cpp", timers[1], 5)
 
     def embeddings(self) -> None:
         model = self.model("Qwen3-0.6B", "--embeds")
@@ -220,7 +247,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(tokenizer, text.read_text("utf-8-sig"), llama, Path(folder))
         groups = [bench.commands, bench.tokens, bench.requests, bench.embeddings]
-        print("| Task | Input | tare | Beside | Its time | tare's over that |\n|---|---|---:|---|---:|---:|", flush=True)
+        print(
+            "| Task | Input | tare | Beside | Its time | tare's over that |\n|---|---|---:|---|---:|---:|", flush=True
+        )
         for group in groups:
             if group.__name__ in sys.argv[4:] or not sys.argv[4:]:
                 group()

@@ -275,7 +275,7 @@ def add_flash_next(writer: gguf.GGUFWriter, model: Model) -> None:
         writer.add_key_value(f"qwen4exp.ple.{key}", numbers, gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, size: int, folder: Path) -> None:
+def add_tokenizer(writer: gguf.GGUFWriter, size: int, folder: Path = TOKENIZER) -> None:
     def read(name: str) -> str:
         return (folder / name).read_text("utf-8-sig")
 
@@ -289,7 +289,9 @@ def add_tokenizer(writer: gguf.GGUFWriter, size: int, folder: Path) -> None:
         added_tokens = [added | {"id": int(index)} for index, added in by_id.items()]
         merges = [line for line in read("merges.txt").splitlines() if not line.startswith("#version")]
     has_template_file = (folder / "chat_template.jinja").exists()
-    template = read("chat_template.jinja") if has_template_file else json.loads(read("tokenizer_config.json"))["chat_template"]
+    template = (
+        read("chat_template.jinja") if has_template_file else json.loads(read("tokenizer_config.json"))["chat_template"]
+    )
 
     tokens = [f"[PAD{index}]" for index in range(size)]
     kinds = [gguf.TokenType.UNUSED] * size
@@ -347,7 +349,9 @@ def main() -> None:
     parser.add_argument(
         "--ngram-rows", type=int, help="for each head of Flash-Next's table, which is 35 GB as published"
     )
-    parser.add_argument("--tokenizer", type=Path, default=TOKENIZER, help="a folder with a Qwen tokenizer and its template")
+    parser.add_argument(
+        "--tokenizer", type=Path, default=TOKENIZER, help="a folder with a Qwen tokenizer and its template"
+    )
     parser.add_argument("--embeds", action="store_true", help="mark it as an embedding model")
     given = parser.parse_args()
     config = SHAPES.get(str(given.config)) or json.loads(given.config.read_text("utf-8-sig"))

@@ -435,5 +435,9 @@ impl Engine {
 }
 
 pub(crate) fn finite<'a>(plan: &Plan, logits: &'a mut [f32]) -> Result<&'a mut [f32]> {
-    if all_finite(Isa::best_vectors(), logits) { Ok(logits) } else { Err(Error::NotFinite { model: plan.spec().name.clone() }) }
+    if all_finite(Isa::best_vectors(), logits) {
+        Ok(logits)
+    } else {
+        Err(Error::NotFinite { model: plan.spec().name.clone() })
+    }
 }

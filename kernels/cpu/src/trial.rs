@@ -22,7 +22,8 @@ impl Isa {
 
     /// The same for work that has no matrix in it. It never touches a unit for those, so that `--kernel` can keep clear of one.
     pub fn best_vectors() -> Self {
-        static BEST: LazyLock<Isa> = LazyLock::new(|| Isa::best_of(Isa::available().filter(|isa| isa.matrix_unit.is_none())));
+        static BEST: LazyLock<Isa> =
+            LazyLock::new(|| Isa::best_of(Isa::available().filter(|isa| isa.matrix_unit.is_none())));
         *BEST
     }
 

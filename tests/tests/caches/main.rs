@@ -24,7 +24,7 @@ fn every_pair() -> impl Iterator<Item = [CacheType; 2]> {
 
 /// The kernels that multiply floats in f32.
 fn exact_kernels() -> impl Iterator<Item = Kernel> {
-    Kernel::available().filter(|kernel| !kernel.to_string().ends_with("bf16"))
+    Kernel::available().filter(|kernel| !kernel.rounds_to_bf16())
 }
 
 fn options([keys, values]: [CacheType; 2], chunk_tokens: usize) -> Options {

@@ -8,7 +8,7 @@ use tare_tests::{
     tokens,
 };
 
-use crate::{all_logits, exact_kernel, load, options, rounds_activations};
+use crate::{all_logits, exact_kernel, load, options};
 
 /// Transformers' logits after the first `count` tokens.
 fn expected_row(model: &str, count: usize) -> Vec<f32> {
@@ -18,7 +18,7 @@ fn expected_row(model: &str, count: usize) -> Vec<f32> {
 
 /// The tolerance for a few positions of a float model, which is `exact` unless the kernel rounds.
 fn for_rows(kernel: Kernel, exact: Tolerance) -> Tolerance {
-    if rounds_activations(kernel) { tolerance::HALF_ONE_ROW } else { exact }
+    if kernel.rounds_to_bf16() { tolerance::HALF_ONE_ROW } else { exact }
 }
 
 fn dense_and_moe_on_every_kernel() -> impl Iterator<Item = (&'static str, Kernel)> {
@@ -40,7 +40,7 @@ fn every_kernel_matches_transformers_at_any_chunk_and_thread_count() {
             let mut options = options(kernel, "f32");
             (options.settings.chunk_tokens, options.settings.threads) = (chunk_tokens, threads);
             for model in FLOAT_MODELS.into_iter().chain([FP8_MODEL, BLOCKS_MODEL, RARE_BLOCKS_MODEL]) {
-                let rounds = rounds_activations(kernel) || [BLOCKS_MODEL, RARE_BLOCKS_MODEL].contains(&model);
+                let rounds = kernel.rounds_to_bf16() || [BLOCKS_MODEL, RARE_BLOCKS_MODEL].contains(&model);
                 let tolerance = if rounds { Tolerance::rounded(model) } else { tolerance::F32 };
                 let case = format!("{model}, {kernel}, chunks of {chunk_tokens}");
                 tolerance.assert(&all_logits(model, &options, &tokens(model)), &expected_logits(model), &case);
@@ -59,7 +59,7 @@ fn each_cache_type_costs_only_its_rounding() {
         ("q8_0", "f32", 1e-3, tolerance::Q8_0_CACHE),
         ("f32", "q8_0", 1e-3, tolerance::Q8_0_CACHE),
     ];
-    for kernel in Kernel::available().filter(|&kernel| !rounds_activations(kernel)) {
+    for kernel in Kernel::available().filter(|&kernel| !kernel.rounds_to_bf16()) {
         for (keys, values, least, tolerance) in cases {
             for chunk_tokens in [1, 16] {
                 let mut options = options(kernel, keys);

@@ -15,14 +15,9 @@ fn spec(model: &str) -> Spec {
     Spec::open(fixtures().join(model)).unwrap()
 }
 
-/// Such a kernel rounds activations to bf16 where the weights are bf16. The rest multiply floats in f32.
-fn rounds_activations(kernel: Kernel) -> bool {
-    kernel.to_string().ends_with("bf16")
-}
-
 /// The fastest kernel that can be expected to choose transformers' very tokens.
 fn exact_kernel() -> Kernel {
-    Kernel::available().filter(|&kernel| !rounds_activations(kernel)).last().unwrap()
+    Kernel::available().filter(|&kernel| !kernel.rounds_to_bf16()).last().unwrap()
 }
 
 fn options(kernel: Kernel, cache: &str) -> Options {

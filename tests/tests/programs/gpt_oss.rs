@@ -68,7 +68,7 @@ fn in_every_cache_type_rings_and_full_layers_hold_what_the_formula_says() {
 
 #[test]
 fn a_sink_counts_once_in_a_cache_of_several_parts() {
-    for kernel in Kernel::available().filter(|kernel| !kernel.to_string().ends_with("bf16")) {
+    for kernel in Kernel::available().filter(|kernel| !kernel.rounds_to_bf16()) {
         for chunk_tokens in [1, 37] {
             let found = all_logits(&mut load(BF16, &options(kernel, "t8", chunk_tokens)), &tokens(BF16));
             tolerance::Q8_0_CACHE.assert(&found, &expected_logits(BF16), &format!("{kernel}, {chunk_tokens}"));

@@ -5,6 +5,7 @@ mod converters;
 mod gpt_oss;
 mod hybrid_files;
 mod hybrids;
+mod many_threads;
 mod qwen4;
 mod snapshots;
 mod unfused;
@@ -42,7 +43,7 @@ fn step_names(model: &str) -> Vec<&'static str> {
 }
 
 fn tolerance_of(kernel: Kernel) -> Tolerance {
-    let rounds = matches!(kernel, Kernel::Portable | Kernel::Tuned) || kernel.to_string().ends_with("bf16");
+    let rounds = matches!(kernel, Kernel::Portable | Kernel::Tuned) || kernel.rounds_to_bf16();
     if rounds { tolerance::HALF } else { tolerance::F32 }
 }
 

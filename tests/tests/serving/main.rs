@@ -18,7 +18,7 @@ fn spec(model: &str) -> Spec {
 
 /// The fastest that keeps activations in f32, and so can be expected to choose transformers' very tokens.
 fn f32_kernel() -> Kernel {
-    Kernel::available().filter(|kernel| !kernel.to_string().ends_with("bf16")).last().unwrap()
+    Kernel::available().filter(|kernel| !kernel.rounds_to_bf16()).last().unwrap()
 }
 
 fn builder(spec: &Spec) -> Builder<'_> {

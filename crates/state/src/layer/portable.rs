@@ -89,7 +89,7 @@ impl Store {
             let copy = Self { rows, tiers: Some(copied), pages: None, ..*self };
 
             let scratch = &mut vec![0.0; tare_cpu::attention::scratch_words(1, self.head_dim)];
-            let workers = &mut Workers { isa: Isa::best(), thread_pool: &mut ThreadPool::new(1), scratch };
+            let workers = &mut Workers { isa: Isa::best_vectors(), thread_pool: &mut ThreadPool::new(1), scratch };
             copy.shift_block(workers, shift, 0, position, pairs);
 
             let copied = copy.tiers.expect("made above");

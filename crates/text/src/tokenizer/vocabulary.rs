@@ -120,16 +120,32 @@ impl Splitting {
     }
 
     fn pre_tokenizer(self) -> PreTokenizerWrapper {
+        let split = |pattern| Split::new(SplitPattern::Regex(pattern), SplitDelimiterBehavior::Isolated, false);
+        let split = self.pattern().map(|pattern| split(pattern).expect("the pattern is valid").into());
+        Sequence::new(split.into_iter().chain(self.steps_after_pattern()).collect()).into()
+    }
+
+    fn steps_after_pattern(self) -> Vec<PreTokenizerWrapper> {
         let bytes = |gpt2_words| ByteLevel::new(false, false, gpt2_words).into();
-        let steps = match self.pattern() {
-            Some(pattern) => {
-                let split = Split::new(SplitPattern::Regex(pattern), SplitDelimiterBehavior::Isolated, false);
-                vec![split.expect("the pattern is valid").into(), bytes(false)]
+        match self {
+            Self::SmolLm => vec![Digits::new(true).into(), bytes(true)],
+            Self::Gpt2 => vec![bytes(true)],
+            _ => vec![bytes(false)],
+        }
+    }
+
+    /// Whether these are the steps of [`Self::pre_tokenizer`]. It compiles no pattern, which would take milliseconds.
+    fn has_steps(self, steps: &[PreTokenizerWrapper]) -> bool {
+        match (self.pattern(), steps) {
+            (None, steps) => steps == self.steps_after_pattern(),
+            (Some(pattern), [PreTokenizerWrapper::Split(split), rest @ ..]) => {
+                split.pattern == SplitPattern::Regex(pattern)
+                    && split.behavior == SplitDelimiterBehavior::Isolated
+                    && !split.invert
+                    && rest == self.steps_after_pattern()
             }
-            None if self == Self::SmolLm => vec![Digits::new(true).into(), bytes(true)],
-            None => vec![bytes(true)],
-        };
-        Sequence::new(steps).into()
+            _ => false,
+        }
     }
 }
 
@@ -279,7 +295,7 @@ impl Parts {
             }
         }
         let is_same = |rule: Splitting| {
-            self.pre_tokenizer.as_ref().map(steps) == Some(steps(&rule.pre_tokenizer()))
+            self.pre_tokenizer.as_ref().is_some_and(|own| rule.has_steps(&steps(own)))
                 && self.model.ignore_merges == rule.takes_whole_words()
                 && matches!((&self.normalizer, rule.composes()), (None, _) | (Some(NormalizerWrapper::NFC(_)), true))
         };

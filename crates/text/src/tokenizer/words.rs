@@ -4,8 +4,10 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 
-use regex_automata::meta::Regex;
+use regex_automata::meta::{Cache, Regex};
+use regex_automata::util::pool::Pool;
 use regex_automata::{Anchored, Input};
 use tokenizers::Model;
 
@@ -16,7 +18,13 @@ const MOST_KNOWN_WORDS: usize = 14_000;
 const MOST_KNOWN_IDS: usize = 32 << 10;
 const AUTOMATON_BYTES: usize = 512 << 10;
 
-pub(crate) struct Words(Regex);
+pub(crate) struct Words {
+    pattern: Regex,
+    /// The pattern's own would be taken and put back for every word.
+    caches: Pool<Cache, NewCache>,
+}
+
+type NewCache = Box<dyn Fn() -> Cache + Send + Sync + UnwindSafe + RefUnwindSafe>;
 
 /// The ids of words that a text has already had.
 #[derive(Default)]
@@ -30,12 +38,14 @@ impl Words {
     pub fn new(pattern: &str) -> Self {
         let config = Regex::config().hybrid_cache_capacity(AUTOMATON_BYTES);
         let pattern = pattern.replace(SPACES_BEFORE_SPACE, "");
-        Self(Regex::builder().configure(config).build(&pattern).expect("the pattern is valid"))
+        let pattern = Regex::builder().configure(config).build(&pattern).expect("the pattern is valid");
+        let same = pattern.clone();
+        Self { pattern, caches: Pool::new(Box::new(move || same.create_cache())) }
     }
 
     /// The first word of a text that is not empty. The patterns match at any character.
-    fn first<'a>(&self, text: &'a str) -> &'a str {
-        let found = self.0.search_half(&Input::new(text).anchored(Anchored::Yes));
+    fn first<'a>(&self, cache: &mut Cache, text: &'a str) -> &'a str {
+        let found = self.pattern.search_half_with(cache, &Input::new(text).anchored(Anchored::Yes));
         let word = &text[..found.map_or(text.len(), |end| end.offset())];
         let mut characters = word.chars();
         // A run of spaces leaves its last to the word that follows, unless that one ends a line.
@@ -53,8 +63,9 @@ impl Words {
         known: &mut Known,
         ids: &mut Vec<u32>,
     ) -> tokenizers::Result<()> {
+        let mut cache = self.caches.get();
         while !text.is_empty() {
-            let word = self.first(text);
+            let word = self.first(&mut cache, text);
             text = &text[word.len()..];
             let key = Known::key(word);
             if let Some(place) = key.and_then(|key| known.places.get(&key)) {
