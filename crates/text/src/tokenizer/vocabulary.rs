@@ -134,18 +134,25 @@ impl Splitting {
         }
     }
 
-    /// Whether these are the steps of [`Self::pre_tokenizer`]. It compiles no pattern, which would take milliseconds.
-    fn has_steps(self, steps: &[PreTokenizerWrapper]) -> bool {
-        match (self.pattern(), steps) {
-            (None, steps) => steps == self.steps_after_pattern(),
-            (Some(pattern), [PreTokenizerWrapper::Split(split), rest @ ..]) => {
-                split.pattern == SplitPattern::Regex(pattern)
+    /// Whether these are the steps of [`Self::pre_tokenizer`]. Making or cloning a `Split` would compile its pattern.
+    fn has_steps(self, steps: &[&PreTokenizerWrapper]) -> bool {
+        let rest = match (self.pattern(), steps) {
+            (None, steps) => steps,
+            (Some(pattern), [PreTokenizerWrapper::Split(split), rest @ ..])
+                if split.pattern == SplitPattern::Regex(pattern.clone())
                     && split.behavior == SplitDelimiterBehavior::Isolated
-                    && !split.invert
-                    && rest == self.steps_after_pattern()
+                    && !split.invert =>
+            {
+                rest
             }
-            _ => false,
-        }
+            _ => return false,
+        };
+        let is_same = |(own, wanted): (&&PreTokenizerWrapper, &PreTokenizerWrapper)| match own {
+            PreTokenizerWrapper::ByteLevel(bytes) => *wanted == bytes.trim_offsets(false).into(),
+            other => *other == wanted,
+        };
+        let wanted = self.steps_after_pattern();
+        rest.len() == wanted.len() && rest.iter().zip(&wanted).all(is_same)
     }
 }
 
@@ -287,11 +294,10 @@ impl Parts {
 
     /// The rule that cuts text as these parts do, after its name in a GGUF.
     fn rule(&self) -> Option<(&'static str, Splitting)> {
-        fn steps(pre_tokenizer: &PreTokenizerWrapper) -> Vec<PreTokenizerWrapper> {
+        fn steps(pre_tokenizer: &PreTokenizerWrapper) -> Vec<&PreTokenizerWrapper> {
             match pre_tokenizer {
                 PreTokenizerWrapper::Sequence(sequence) => sequence.as_ref().iter().flat_map(steps).collect(),
-                PreTokenizerWrapper::ByteLevel(bytes) => vec![bytes.trim_offsets(false).into()],
-                other => vec![other.clone()],
+                other => vec![other],
             }
         }
         let is_same = |rule: Splitting| {
