@@ -84,7 +84,7 @@ impl I8mm {
                 }
                 for first in (group * F::WORDS..(group + 1) * F::WORDS).step_by(4) {
                     unroll!(pair < PAIRS, {
-                        let [a, b] = [cells[2 * pair], cells[2 * pair + 1]].map(|cell| s.bits(s.load(&cell[first..])));
+                        let [a, b] = cells.as_chunks::<2>().0[pair].map(|cell| s.bits(s.load(&cell[first..])));
                         for (word, tokens) in [first, first + 2].into_iter().zip(zip_halves(a, b)) {
                             unroll!(v < V, {
                                 for half in 0..2 {
