@@ -2,7 +2,7 @@
 //!
 //! Workers are threads that the caller lends to [`Shared::work`]. Each member starts on its own run of parts, so it
 //! reads memory in order, and then takes from the far end of the others' runs. A job ends when its parts are
-//! done, not when every worker has turned up, so a worker without a core holds no one up. No word is written by all members.
+//! done, not when every worker has turned up, so a worker without a core holds no one up. Members share no counter.
 
 use crate::Isa;
 use crate::parts::{Grid, Parts};
