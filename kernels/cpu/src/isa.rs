@@ -115,12 +115,12 @@ impl Isa {
         if self.matrix_unit.is_some() { MatrixUnit::NAME } else { self.traits().0 }
     }
 
-    /// The same vectors, with no unit for matrices.
+    /// This instruction set's vectors alone, without its matrix unit.
     pub fn without_unit(self) -> Self {
         Self { matrix_unit: None, ..self }
     }
 
-    /// The others have been tested only under an emulator, or against a model of the unit.
+    /// False for ARM's kernels, which have run only under an emulator, and for AMX, which has run only against a model.
     pub(crate) fn has_run_on_hardware(self) -> bool {
         matches!(self.vectors, Proof::Scalar(_)) || cfg!(target_arch = "x86_64") && self.matrix_unit.is_none()
     }

@@ -14,13 +14,14 @@ const TOKENS: usize = 35;
 const COLUMNS: usize = 512;
 
 impl Isa {
-    /// The fastest that can be trusted.
+    /// The fastest instruction set that can be trusted.
     pub fn best() -> Self {
         static BEST: LazyLock<Isa> = LazyLock::new(|| Isa::best_of(Isa::available()));
         *BEST
     }
 
-    /// The same for work that has no matrix in it. It never touches a unit for those, so that `--kernel` can keep clear of one.
+    /// The fastest instruction set that can be trusted and has no matrix unit. Sampling and other light work take this one, so
+    /// that a run whose `--kernel` names no matrix unit never touches one.
     pub fn best_vectors() -> Self {
         static BEST: LazyLock<Isa> =
             LazyLock::new(|| Isa::best_of(Isa::available().filter(|isa| isa.matrix_unit.is_none())));

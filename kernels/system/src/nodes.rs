@@ -21,7 +21,8 @@ pub(crate) fn listed(list: &str) -> impl Iterator<Item = usize> {
 }
 
 impl Node {
-    /// Those with processors that this thread may use. None if the user has chosen where memory goes, as `numactl` does.
+    /// The nodes that have a processor which this thread may use. The list is empty if the user has chosen where memory goes,
+    /// as with `numactl`.
     pub fn all() -> Vec<Self> {
         match calls::allowed_processors() {
             Some(allowed) if !calls::has_memory_policy() => {

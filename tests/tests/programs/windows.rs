@@ -45,7 +45,7 @@ fn a_ring_of_any_type_holds_the_window_and_matches_the_formula() {
 
 #[test]
 fn a_quantised_ring_costs_only_its_rounding() {
-    // A GPU's short passes keep their activations in f32, as the CPU's kernels do but for one.
+    // A GPU's short passes keep their activations in f32, as the CPU's kernels do unless they round to bf16.
     for kernel in kernels().filter(|&kernel| kernel != Kernel::Portable && !kernel.rounds_to_bf16()) {
         let found = all_logits(&mut load("mistral", &options(kernel, "q8_0", 3)), &tokens("mistral"));
         tolerance::Q8_0_CACHE.assert(&found, &expected_logits("mistral"), &kernel.to_string());

@@ -77,7 +77,7 @@ pub(super) struct Threading {
     pub serial_share: f64,
     pub barrier_share: f64,
     pub barriers_per_token: f64,
-    /// Those that had fewer parts than there are threads.
+    /// The barriers whose job had fewer parts than there are threads.
     pub short_barriers_per_token: f64,
 }
 

@@ -27,7 +27,7 @@ pub struct Buffers {
     pub(super) inputs: [[f32; CELL_WORDS]; 2 * SIDE],
     /// The high bytes of the weights whose low bytes are the panel's words.
     high: [TileRow; CELL_WORDS],
-    /// Those of the low and the high bytes, or of each block of 32.
+    /// The sums of the weights' low bytes and of their high bytes, or the sums of each block of 32.
     sums: [Sums; 8],
 }
 
