@@ -4,8 +4,8 @@
     benches/around.py TOKENIZER TEXT LLAMA_BIN [WORD...]
 
 TOKENIZER is a folder with Qwen3's tokenizer, TEXT is a megabyte or more of prose, and LLAMA_BIN is the folder of llama.cpp's
-programs. With words, only the groups `commands`, `tokens`, `requests` or `embeddings` run. The models have random weights.
-Each row takes turns with what is beside it, and gives the medians and the median of their ratios.
+programs. With words, only the groups `commands`, `tokens`, `overheads`, `requests` or `embeddings` run. The models
+have random weights. Each row takes turns with what is beside it, and gives the medians and the median of their ratios.
 Needs gguf and numpy, and a built tare.
 """
 
@@ -18,7 +18,7 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -37,6 +37,7 @@ PACKING_S = 0.5
 # With next to no arithmetic, so that a long conversation is read at once.
 TINY = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 1, "num_key_value_heads": 1}
 LONG_TEXT = {"type": "object", "properties": {"text": {"type": "string", "minLength": 900}}, "required": ["text"]}
+PLAIN: Json = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "enable_thinking": False}
 SAMPLERS: dict[str, Json] = {
     "Qwen3's own settings": {"temperature": 0.6, "top_k": 20, "top_p": 0.95},
     "`top_k` 0": {"temperature": 1, "top_k": 0, "top_p": 1},
@@ -122,6 +123,40 @@ def is_ready(url: str) -> bool:
     return True
 
 
+def serving_replies(model: Path) -> AbstractContextManager[str]:
+    return serving(TARE, "serve", model, "--draft", "off", "-c", "4096", "--pack", "on")
+
+
+def ask(server: str, request: Json, tokens: int) -> tuple[float, Json]:
+    """The seconds that it took, and its usage."""
+    took, answer = post(f"{server}/v1/chat/completions", request | {"max_tokens": tokens})
+    return took, answer["usage"]
+
+
+def prompt_tokens(server: str, request: Json) -> int:
+    return int(ask(server, request, 1)[1]["prompt_tokens"])
+
+
+def a_token(server: str, request: Json) -> float:
+    ask(server, request, 1)
+    # With the prompt read, these differ only by the steps.
+    short, _ = ask(server, request, 1)
+    long, usage = ask(server, request, 1 + REPLY_TOKENS)
+    return float((long - short) / (usage["completion_tokens"] - 1))
+
+
+def in_new_server(model: Path, request: Json) -> float:
+    """A process keeps the memory that it is given, and on a shared machine some is faster than other."""
+    with serving_replies(model) as server:
+        time.sleep(PACKING_S)
+        return a_token(server, request)
+
+
+def in_bench(model: Path, depth: int) -> float:
+    flags = ["-p", "0", "-n", str(REPLY_TOKENS), "-d", str(depth), "-r", "1", "--json"]
+    return float(1 / json.loads(output(TARE, "bench", model, *flags))[0]["decode_tokens_per_s"])
+
+
 @dataclass
 class Bench:
     tokenizer: Path
@@ -175,46 +210,38 @@ class Bench:
                 1,
             )
 
+    def tiny_model(self) -> Path:
+        config = self.folder / "tiny.json"
+        config.write_text(json.dumps(SHAPES["Qwen3-0.6B"] | TINY | {"max_position_embeddings": 131_072}))
+        return self.model(config, "--layers", "1")
+
     def tokens(self) -> None:
         model = self.model("Qwen3-0.6B")
-        start = partial(serving, TARE, "serve", model, "--draft", "off", "-c", "4096", "--pack", "on")
-        plain = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "enable_thinking": False}
-
-        def ask(server: str, request: Json, tokens: int) -> tuple[float, Json]:
-            took, answer = post(f"{server}/v1/chat/completions", request | {"max_tokens": tokens})
-            return took, answer["usage"]
-
-        def a_token(server: str, request: Json) -> float:
-            ask(server, request, 1)
-            # With the prompt read, these differ only by the steps.
-            short, _ = ask(server, request, 1)
-            long, usage = ask(server, request, 1 + REPLY_TOKENS)
-            return float((long - short) / (usage["completion_tokens"] - 1))
-
-        def in_new_server(request: Json) -> float:
-            """A process keeps the memory that it is given, and on a shared machine some is faster than other."""
-            with start() as server:
-                time.sleep(PACKING_S)
-                return a_token(server, request)
-
-        def in_bench(depth: int) -> float:
-            flags = ["-p", "0", "-n", str(REPLY_TOKENS), "-d", str(depth), "-r", "1", "--json"]
-            return float(1 / json.loads(output(TARE, "bench", model, *flags))[0]["decode_tokens_per_s"])
-
-        with start() as server:
-            greedy = plain | FEATURES["Plain"]
+        with serving_replies(model) as server:
+            greedy = PLAIN | FEATURES["Plain"]
             for name, settings in SAMPLERS.items():
                 timers = [partial(a_token, server, request) for request in (greedy | settings, greedy)]
                 row("A sampled token", name, timers[0], "Greedy", timers[1], 15)
-            depths = [ask(server, plain | fields, 1)[1]["prompt_tokens"] for fields in FEATURES.values()]
+            depths = [prompt_tokens(server, PLAIN | fields) for fields in FEATURES.values()]
         for (name, fields), depth in zip(FEATURES.items(), depths, strict=True):
-            timers = [partial(in_new_server, plain | fields), partial(in_bench, depth)]
+            timers = [partial(in_new_server, model, PLAIN | fields), partial(in_bench, model, depth)]
             row("A token from the server", name, timers[0], "`bench`", timers[1], 11)
 
+    def overheads(self) -> None:
+        """What the server adds does not depend on the layers, and with one small layer it stands out from the noise."""
+        model = self.tiny_model()
+        step = partial(in_bench, self.model("Qwen3-0.6B"), 0)
+        with serving_replies(model) as server:
+
+            def added(request: Json) -> float:
+                return a_token(server, request) - in_bench(model, prompt_tokens(server, request))
+
+            for name, fields in FEATURES.items():
+                ours = partial(added, PLAIN | fields)
+                row("What the server adds to a token", name, ours, "A step of Qwen3-0.6B", step, 9)
+
     def requests(self) -> None:
-        config = self.folder / "tiny.json"
-        config.write_text(json.dumps(SHAPES["Qwen3-0.6B"] | TINY | {"max_position_embeddings": 131_072}))
-        model = self.model(config, "--layers", "1")
+        model = self.tiny_model()
         ours = serving(TARE, "serve", model, "-c", "131072", "--slots", "1")
         theirs = serving(self.llama / "llama-server", "-m", model, "-c", "131072", "-np", "1", "--jinja")
         with ours as own, theirs as other:
@@ -246,7 +273,7 @@ def main() -> None:
     tokenizer, text, llama = map(Path, sys.argv[1:4])
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(tokenizer, text.read_text("utf-8-sig"), llama, Path(folder))
-        groups = [bench.commands, bench.tokens, bench.requests, bench.embeddings]
+        groups = [bench.commands, bench.tokens, bench.overheads, bench.requests, bench.embeddings]
         print(
             "| Task | Input | tare | Beside | Its time | tare's over that |\n|---|---|---:|---|---:|---:|", flush=True
         )

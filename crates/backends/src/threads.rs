@@ -19,6 +19,11 @@ impl Threads {
         Ok(Self(Arc::new(Mutex::new(start_workers(threads)?))))
     }
 
+    /// Shares out work on some items, each of which takes longer than a barrier.
+    pub fn for_each<T: Send>(&self, items: &mut [T], work: impl Fn(&mut T) + Sync) {
+        self.thread_pool().for_each(Grid::rows(items, 1, 1), &mut [], |mut part, _| work(&mut part.row(0)[0]));
+    }
+
     pub(crate) fn thread_pool(&self) -> MutexGuard<'_, ThreadPool> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -28,6 +28,11 @@ impl Kernel {
             _ => false,
         }
     }
+
+    /// The fastest of the CPU's kernels that does not [round to bf16](Self::rounds_to_bf16).
+    pub fn fastest_in_f32() -> Self {
+        Self::Cpu(Isa::best_of(Isa::available().filter(|isa| !isa.has_bf16())).name())
+    }
 }
 
 impl fmt::Display for Kernel {

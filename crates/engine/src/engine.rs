@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use tare_backends::{ExpertReads, Feed, Keep, Model, Profile, Runner};
+use tare_backends::{ExpertReads, Feed, Keep, Model, Profile, Runner, Threads};
 use tare_cpu::Isa;
 use tare_cpu::elementwise::all_finite;
 use tare_cuda::Driver;
@@ -36,6 +36,8 @@ pub struct Engine {
     files: Arc<ModelFiles>,
     pub(crate) packing: Packing,
     pub(crate) runner: Runner,
+    /// Those of the CPU's kernels, or else just the caller.
+    pub(crate) threads: Threads,
     pub(crate) logits: Vec<f32>,
     /// The states of the last pass's rows, where they were asked for.
     pub(crate) states: Vec<f32>,
@@ -74,6 +76,7 @@ impl Engine {
         if let Some(threads) = &threads {
             packing.add(arrival, &model, &plan.packed_weights(), isa, threads)?;
         }
+        let shared_threads = threads.clone().map_or_else(|| Threads::start(1), Ok)?;
         let draft = plan.draft();
         let speculator = Speculator::load(draft, Host { model: &model, weights, arrival, isa, threads }, &mut packing)?;
         let row = Vec::with_capacity(draft.tokens + 1);
@@ -92,6 +95,7 @@ impl Engine {
             files: Arc::new(files),
             packing,
             runner,
+            threads: shared_threads,
             logits,
             states,
             rank_direction: weights.rank_direction()?,
@@ -301,13 +305,20 @@ impl Engine {
         }
         let shape = &self.plan.steps().model.shape;
         let mut states = self.states.chunks_exact_mut(shape.hidden);
+        let mut rows = Vec::new();
+        for (logits, &wants_state) in self.logits.chunks_exact_mut(shape.vocab).zip(wants_state) {
+            rows.push(match states.next() {
+                Some(state) if wants_state => Ok(state),
+                _ => Ok(logits),
+            });
+        }
         let plan = &self.plan;
-        Ok(self.logits.chunks_exact_mut(shape.vocab).zip(wants_state).map(move |(logits, &wants_state)| {
-            match states.next() {
-                Some(state) if wants_state => finite(plan, state),
-                _ => finite(plan, logits),
+        self.threads.for_each(&mut rows, |row| {
+            if let Ok(values) = row {
+                *row = finite(plan, std::mem::take(values));
             }
-        }))
+        });
+        Ok(rows.into_iter())
     }
 
     fn advance(&mut self, feeds: &mut [Feed]) -> Result<()> {

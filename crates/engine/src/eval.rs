@@ -92,8 +92,7 @@ impl Tally {
 
 /// The first of the largest logits.
 pub(crate) fn likeliest(logits: &[f32]) -> usize {
-    let spans = Spans::new(Isa::best_vectors(), logits);
-    spans.from(spans.top()).next().map_or(0, |(token, _)| token as usize)
+    Spans::new(Isa::best_vectors(), logits).likeliest().unwrap_or(0) as usize
 }
 
 fn held_rows(vocab: usize) -> usize {

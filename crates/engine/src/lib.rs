@@ -40,7 +40,7 @@ pub use loading::target::card;
 pub use options::Options;
 pub use pass_key::{PassKey, PassKeyTest};
 pub use reply::generate::{Completion, Pace};
-pub use reply::generation::{Generation, Reply, Request, Stop};
+pub use reply::generation::{Drawing, Generation, Reply, Request, Stop};
 pub use reply::logprobs::Logprobs;
 pub use reply::sample::{Sampler, Sampling};
 pub use reply::verify::Guesses;

@@ -155,8 +155,7 @@ impl Rows<'_> {
             values.iter_mut().for_each(|value| *value *= self.scale);
         }
         let largest = if matches!(kind, BlockType::F32 | BlockType::BF16) { f32::MAX } else { LARGEST_HALF };
-        // In the order of their bits, a NaN's size comes after every other.
-        let size = values.iter().map(|value| value.abs().to_bits()).fold(0, u32::max);
+        let size = tare_quant::largest_size(values).to_bits();
         if size > largest.to_bits() {
             return Err(*values.iter().find(|value| value.abs().to_bits() == size).expect("one has that size"));
         }

@@ -53,6 +53,11 @@ impl<'a> Spans<'a> {
         self.peaks.iter().copied().fold(f32::NEG_INFINITY, f32::max)
     }
 
+    /// The first token that has the largest logit. There is none if all are minus infinity.
+    pub fn likeliest(&self) -> Option<u32> {
+        self.from(self.top().max(f32::MIN)).next().map(|(token, _)| token)
+    }
+
     /// The tokens whose logits are at least `floor`, in order, with those logits.
     pub fn from(&self, floor: f32) -> impl Iterator<Item = (u32, f32)> {
         let reaching = (0..self.peaks.len()).filter(move |&span| self.peaks[span] >= floor);
@@ -112,6 +117,11 @@ impl<'a> Spans<'a> {
         }
         low
     }
+}
+
+/// The sum of [`Spans::masses`].
+pub fn total_mass(masses: &[f32]) -> f64 {
+    masses.iter().copied().map(f64::from).sum()
 }
 
 #[inline(always)]

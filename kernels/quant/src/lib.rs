@@ -30,6 +30,7 @@ mod vector;
 
 pub use cache_rows::{RowFormat, hadamard, levels, rotation_size, store_levels, tiers};
 pub use format::{Decode, Encode, Form, Format, GroupScale, Scales, Sink, Unpacking, Visitor};
+pub use rounding::largest_size;
 pub use types::BlockType;
 pub use types::float::{Bf16Pairs, F32};
 pub use types::fp8::BlockScales;

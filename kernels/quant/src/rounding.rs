@@ -7,6 +7,12 @@ pub(crate) fn peak(values: &[f32]) -> f32 {
     values.iter().fold(0.0, |peak, &value| if value.abs() > peak.abs() { value } else { peak })
 }
 
+/// The largest magnitude, or a NaN if there is one. Sizes are in the order of their bits, and a maximum of integers vectorises.
+#[inline]
+pub fn largest_size(values: &[f32]) -> f32 {
+    f32::from_bits(values.iter().map(|value| value.abs().to_bits()).fold(0, u32::max))
+}
+
 /// Zero for zero, so that an empty block takes level 0 throughout.
 #[inline(always)]
 pub(crate) fn inverse(scale: f32) -> f32 {

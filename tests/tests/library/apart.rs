@@ -8,11 +8,11 @@ use tare_tests::planted::{Planted, slipped_tensors};
 use tare_tests::tolerance;
 use tare_tests::{copy_of, fixtures, tokens};
 
-use crate::{exact_kernel, load, options};
+use crate::{load, options};
 
 #[test]
 fn a_sequence_of_another_model_with_the_same_shape_is_refused_and_left_whole() {
-    let (options, twin) = (options(exact_kernel(), "f16"), slipped_tensors("dense").next().unwrap());
+    let (options, twin) = (options(Kernel::fastest_in_f32(), "f16"), slipped_tensors("dense").next().unwrap());
     let mut own = load("dense", &options);
     let mut other = Engine::load(&Spec::open(&twin.path).unwrap(), &options).unwrap();
     let mut sequence = own.sequence().unwrap();

@@ -1,10 +1,10 @@
 use std::ops::ControlFlow;
 
-use tare_engine::{Completion, Engine, Feed, Generation, Request, Sampling, Sequence, Stop};
+use tare_engine::{Completion, Engine, Feed, Generation, Kernel, Request, Sampling, Sequence, Stop};
 use tare_tests::{expected_reply, tokens};
 use tare_text::{Chat, Delta, Prompt, Tokenizer};
 
-use crate::{exact_kernel, load, options, spec};
+use crate::{load, options, spec};
 
 struct Session {
     engine: Engine,
@@ -15,7 +15,7 @@ struct Session {
 
 impl Session {
     fn new(model: &str, cache: &str) -> Self {
-        let engine = load(model, &options(exact_kernel(), cache));
+        let engine = load(model, &options(Kernel::fastest_in_f32(), cache));
         let tokenizer = Tokenizer::load(&spec(model)).unwrap();
         Self { sequence: engine.sequence().unwrap(), engine, tokenizer, deltas: Vec::new() }
     }
@@ -62,7 +62,7 @@ fn a_reused_cache_answers_as_a_fresh_one() {
 
 #[test]
 fn generations_can_share_a_batch() {
-    let mut options = options(exact_kernel(), "f32");
+    let mut options = options(Kernel::fastest_in_f32(), "f32");
     options.settings.slots = 2;
     let (mut engine, tokenizer) = (load("moe", &options), Tokenizer::load(&spec("moe")).unwrap());
     let (prompt, penalties) = (Prompt::from(tokens("moe")), [1.0, 1.5]);

@@ -8,7 +8,7 @@ use tare_tests::{
     tokens,
 };
 
-use crate::{all_logits, exact_kernel, load, options};
+use crate::{all_logits, load, options};
 
 /// Transformers' logits after the first `count` tokens.
 fn expected_row(model: &str, count: usize) -> Vec<f32> {
@@ -110,7 +110,7 @@ fn prompts_in_one_batch_each_match_the_single_run() {
 
 #[test]
 fn a_refused_feed_leaves_the_sequence_usable() {
-    let (mut options, tokens) = (options(exact_kernel(), "f32"), tokens("dense"));
+    let (mut options, tokens) = (options(Kernel::fastest_in_f32(), "f32"), tokens("dense"));
     options.settings.context_tokens = 10;
     let mut engine = load("dense", &options);
     let mut sequence = engine.sequence().unwrap();
@@ -124,7 +124,7 @@ fn a_refused_feed_leaves_the_sequence_usable() {
 #[test]
 fn positions_16_000_and_16_001_of_a_bf16_model_match_transformers() {
     let tokens: Vec<u32> = tokens("dense").into_iter().cycle().take(16_002).collect();
-    let mut options = options(exact_kernel(), "f32");
+    let mut options = options(Kernel::fastest_in_f32(), "f32");
     options.settings.context_tokens = tokens.len();
     let mut engine = load("dense", &options);
     let mut sequence = engine.sequence().unwrap();

@@ -15,11 +15,6 @@ fn spec(model: &str) -> Spec {
     Spec::open(fixtures().join(model)).unwrap()
 }
 
-/// The fastest kernel that can be expected to choose transformers' very tokens.
-fn exact_kernel() -> Kernel {
-    Kernel::available().filter(|&kernel| !kernel.rounds_to_bf16()).last().unwrap()
-}
-
 fn options(kernel: Kernel, cache: &str) -> Options {
     let mut options = Options { kernel, device: "cpu".parse().unwrap(), ..Options::default() };
     options.settings.context_tokens = 128;

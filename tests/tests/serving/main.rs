@@ -16,13 +16,8 @@ fn spec(model: &str) -> Spec {
     Spec::open(fixtures().join(model)).unwrap()
 }
 
-/// The fastest that keeps activations in f32, and so can be expected to choose transformers' very tokens.
-fn f32_kernel() -> Kernel {
-    Kernel::available().filter(|kernel| !kernel.rounds_to_bf16()).last().unwrap()
-}
-
 fn builder(spec: &Spec) -> Builder<'_> {
-    let mut options = Options { kernel: f32_kernel(), device: Device::Cpu, ..Options::default() };
+    let mut options = Options { kernel: Kernel::fastest_in_f32(), device: Device::Cpu, ..Options::default() };
     options.settings.chunk_tokens = 32;
     Engine::builder(spec).options(options).context_tokens(256)
 }

@@ -8,11 +8,12 @@ use tare_shim::Shim;
 use tare_tests::{relative_error, tolerance};
 
 use crate::recorder::{Recorder, finish, ids};
-use crate::{f32_kernel, spec};
+use crate::spec;
 
 pub fn options(cache: &str) -> Options {
     let (keys, values) = cache.split_once('/').unwrap_or((cache, cache));
-    let mut options = Options { kernel: f32_kernel(), device: tare_engine::Device::Cpu, ..Options::default() };
+    let mut options =
+        Options { kernel: Kernel::fastest_in_f32(), device: tare_engine::Device::Cpu, ..Options::default() };
     let settings = &mut options.settings;
     (settings.context_tokens, settings.chunk_tokens, settings.threads) = (1024, 64, 1);
     (settings.key_type, settings.value_type) = (keys.parse().unwrap(), values.parse().unwrap());

@@ -1,4 +1,4 @@
-use tare_engine::{Answer, Error, Prompt, Request, Scheduler, Task, Tokenizer};
+use tare_engine::{Answer, Error, Generation, Prompt, Request, Sampling, Scheduler, Task, Tokenizer};
 use tare_tests::planted::Planted;
 use tare_tests::{expected_reply, tokens};
 
@@ -49,6 +49,43 @@ fn other_tasks_change_no_bit_of_a_tasks_logits() {
             let alone = finish(&mut scheduler(model, 1), [recorder(task.prompt.len() as u32, task.draws)]);
             assert!(task.rows.len() == task.draws && task.rows == alone[0].rows, "{model}, {}", task.prompt.len());
         }
+    }
+}
+
+#[test]
+fn replies_that_are_sampled_side_by_side_equal_those_written_alone() {
+    let spec = spec("dense");
+    let tokenizer = Tokenizer::load(&spec).unwrap();
+    let asked = |label: usize| {
+        let prompt = Prompt { tokens: recorder(3 + 17 * label as u32, 0).prompt, ..tokenizer.raw_prompt("a").unwrap() };
+        let sampling = Sampling {
+            temperature: 1.5,
+            repetition_penalty: 1.3,
+            logit_bias: vec![(20, 4.0)],
+            seed: Some(label as u64),
+            top_logprobs: Some(3),
+            ..Sampling::default()
+        };
+        (prompt, Request { sampling, max_tokens: Some(30), ..Request::default() })
+    };
+    let answers = (0..8).map(|label| {
+        let (prompt, request) = asked(label);
+        Answer::new(label, &tokenizer, prompt, &request, 256).unwrap()
+    });
+    let engine = builder(&spec).slots(8).load().unwrap();
+    let together = finish(&mut Scheduler::new(engine).unwrap(), answers);
+    assert_eq!(together.len(), 8);
+    let mut alone = builder(&spec).load().unwrap();
+    for answer in together {
+        let (prompt, request) = asked(answer.label());
+        let mut sequence = alone.sequence().unwrap();
+        let mut generation = Generation::new(&prompt, &request, 256).unwrap();
+        let mut unread = prompt.tokens.clone();
+        while !unread.is_empty() {
+            generation.accept(&tokenizer, alone.feed(&mut sequence, &unread).unwrap()).unwrap();
+            unread = Vec::from_iter(generation.next_token());
+        }
+        assert_eq!(answer.into_reply().unwrap(), generation.into_reply());
     }
 }
 

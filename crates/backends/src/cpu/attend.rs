@@ -1,19 +1,19 @@
-//! Storing one feed's keys and values, and attending over its cache.
+//! Storing feeds' keys and values, and attending over their caches.
 
 use std::ops::Range;
 
-use tare_cpu::attention::{self, BLOCK_QUERIES, Chosen, FEWEST_IN_A_BLOCK, Seen, TILE_TOKENS};
+use arrayvec::ArrayVec;
+use tare_cpu::attention::{self, BLOCK_QUERIES, Chosen, FEWEST_IN_A_BLOCK, MAX_SPLITS, Seen, TILE_TOKENS};
 use tare_cpu::parts::{Bands, Grid};
 use tare_cpu::thread_pool::Workers;
 use tare_models::{Heads, IndexHeads};
 use tare_quant::tiers::Pairs;
 use tare_state::{Aside, Layer, LayerReader, Projected};
 
-use crate::backend::Keep;
+use crate::backend::{Feed, Keep};
 
-/// One feed's rows, the first of them at `position`. Attention's results replace the queries.
+/// Some rows of a pass. Attention's results replace the queries.
 pub(super) struct Fresh<'a> {
-    pub position: usize,
     pub queries: &'a mut [f32],
     pub keys: &'a [f32],
     pub values: &'a [f32],
@@ -23,6 +23,20 @@ pub(super) struct Fresh<'a> {
     pub sinks: &'a [f32],
     /// Each token's row of groups, where an index chooses them.
     pub chosen: Option<(&'a [f32], IndexHeads)>,
+}
+
+impl Fresh<'_> {
+    /// The first of `rows` is at `position` in its sequence.
+    fn projected(&self, heads: Heads, rows: Range<usize>, position: usize) -> Projected<'_> {
+        let within = |width: usize| rows.start * width..rows.end * width;
+        Projected {
+            position,
+            queries: &self.queries[within(heads.query_width())],
+            keys: &self.keys[within(heads.key_width())],
+            values: &self.values[within(heads.value_width())],
+            pairs: self.pairs,
+        }
+    }
 }
 
 /// The queries of one layer, as the kernels share them out.
@@ -66,13 +80,54 @@ pub fn exact_prefix(shared: usize, length: usize) -> usize {
     shared.min(length.saturating_sub(FEWEST_IN_A_BLOCK)) / TILE_TOKENS * TILE_TOKENS
 }
 
-pub(super) fn feed(workers: &mut Workers, heads: Heads, cache: &mut Layer, fresh: Fresh, partials: &mut [f32]) {
+/// How many of the first feeds make a *wave*: each has one token, and the parts of all their caches fit the partials.
+pub(super) fn feeds_in_wave(feeds: &[Feed], cache: usize) -> usize {
+    let mut parts = 0;
+    for (count, Feed { sequence, tokens }) in feeds.iter().enumerate() {
+        parts += parts_of(sequence.layers()[cache].last_row_seen(sequence.tokens().len()) + 1);
+        if tokens.len() > 1 || parts > MAX_SPLITS {
+            return count;
+        }
+    }
+    feeds.len()
+}
+
+/// Attends for a wave's tokens in one job, so that short sequences still give every thread a part. None has an index.
+pub(super) fn wave(
+    workers: &mut Workers,
+    heads: Heads,
+    feeds: &mut [Feed],
+    cache: usize,
+    fresh: Fresh,
+    partials: &mut [f32],
+) {
+    for (row, Feed { sequence, .. }) in feeds.iter_mut().enumerate() {
+        let projected = fresh.projected(heads, row..row + 1, sequence.tokens().len());
+        sequence.layer_mut(cache).append(workers, projected);
+    }
+    // The sequences of a pool share its tensors, so none is read until all are written.
+    let tokens = ArrayVec::<_, MAX_SPLITS>::from_iter(feeds.iter().map(|Feed { sequence, .. }| {
+        let layer = &sequence.layers()[cache];
+        Single { cache: layer.read(), length: layer.last_row_seen(sequence.tokens().len()) + 1, chosen: None }
+    }));
+    singles(workers, Queries { heads, sinks: fresh.sinks }, &tokens, fresh.queries, partials);
+}
+
+/// Attends for consecutive tokens of one sequence, the first of them at `start`.
+pub(super) fn feed(
+    workers: &mut Workers,
+    heads: Heads,
+    cache: &mut Layer,
+    start: usize,
+    fresh: Fresh,
+    partials: &mut [f32],
+) {
     let width = heads.query_width();
     let rows = fresh.queries.len() / width;
     let layer = Queries { heads, sinks: fresh.sinks };
     let mut done = 0;
     while done < rows {
-        let position = fresh.position + done;
+        let position = start + done;
         // Tokens that see all go apart from those that choose.
         let choosing = fresh.chosen.filter(|(_, index)| !index.sees_all(position));
         let seeing_all =
@@ -99,13 +154,10 @@ pub(super) fn feed(workers: &mut Workers, heads: Heads, cache: &mut Layer, fresh
                 _ => {}
             }
         }
-        let queries = &mut fresh.queries[done * width..end * width];
-        let keys = &fresh.keys[done * heads.key_width()..end * heads.key_width()];
-        let values = &fresh.values[done * heads.value_width()..end * heads.value_width()];
-        let stored = cache.append(workers, Projected { position, queries, keys, values, pairs: fresh.pairs });
+        let stored = cache.append(workers, fresh.projected(heads, done..end, position));
         let (wanted, together) = share_out(done + stored);
         done += stored;
-        let queries = &mut queries[(stored - wanted) * width..stored * width];
+        let queries = &mut fresh.queries[(done - wanted) * width..done * width];
         let (in_blocks, singly) = queries.split_at_mut(together * width);
         let first_wanted = position + stored - wanted;
         if together > 0 {
@@ -115,11 +167,11 @@ pub(super) fn feed(workers: &mut Workers, heads: Heads, cache: &mut Layer, fresh
             let last_seen = cache.last_row_seen(position);
             let length = last_seen + 1;
             let chosen = choosing.map(|(all, IndexHeads { groups, group_tokens, .. })| Chosen {
-                groups: &all[(last_seen - fresh.position) * groups..][..groups],
+                groups: &all[(last_seen - start) * groups..][..groups],
                 group_tokens,
                 length,
             });
-            single(workers, layer, &cache.read(), length, chosen, queries, partials);
+            singles(workers, layer, &[Single { cache: cache.read(), length, chosen }], queries, partials);
         }
     }
 }
@@ -145,7 +197,7 @@ fn blocks(
     let bands = Bands::Every((part_queries / heads.group()).max(1));
     workers.for_each(Grid::new(queries, width, width / heads.kv, bands).by_column(), |mut tile, scratch| {
         let segments = match &aside {
-            Some(aside) => aside.segments(cache, tile.column, heads.kv, end),
+            Some(aside) => aside.segments(cache, tile.column, end),
             None => cache.segments(tile.column, end),
         };
         let seen = Seen {
@@ -158,38 +210,58 @@ fn blocks(
     });
 }
 
-/// Splits each head's first `length` rows, or those that are chosen, among the threads, and merges the parts.
-fn single(
-    workers: &mut Workers,
-    layer: Queries,
-    cache: &LayerReader,
+/// A token that attends by itself, to the first `length` rows of a cache or to those of them that are chosen.
+struct Single<'a> {
+    cache: LayerReader<'a>,
     length: usize,
-    chosen: Option<Chosen>,
-    queries: &mut [f32],
-    partials: &mut [f32],
-) {
+    chosen: Option<Chosen<'a>>,
+}
+
+impl Single<'_> {
+    fn rows_seen(&self) -> usize {
+        self.chosen.map_or(self.length, Chosen::tokens)
+    }
+}
+
+/// The parts into which a head's rows are split.
+fn parts_of(rows: usize) -> usize {
+    rows.div_ceil(attention::split_tokens(rows))
+}
+
+/// Splits each head's rows among the threads, and merges the parts. `queries` has a row for each token.
+fn singles(workers: &mut Workers, layer: Queries, tokens: &[Single], queries: &mut [f32], partials: &mut [f32]) {
     let isa = workers.isa;
     let heads = layer.heads;
     let head_dim = heads.key_dim;
     let group_width = heads.group() * head_dim;
-    let tokens = chosen.map_or(length, Chosen::tokens);
-    let part_tokens = attention::split_tokens(tokens);
     let part_words = attention::partial_words(heads.group(), head_dim);
-    let head_words = tokens.div_ceil(part_tokens) * part_words;
+    // A head's partials have each token's parts in turn.
+    let mut starts = [0; MAX_SPLITS + 1];
+    for (index, token) in tokens.iter().enumerate() {
+        starts[index + 1] = starts[index] + parts_of(token.rows_seen());
+    }
+    let parts = starts[tokens.len()];
+    let head_words = parts * part_words;
     let partials = &mut partials[..heads.kv * head_words];
     workers.for_each(Grid::new(partials, head_words, part_words, Bands::Every(1)), |mut tile, scratch| {
-        let queries = &queries[tile.band * group_width..][..group_width];
-        let segments = cache.segments(tile.band, length);
-        let part = tile.column * part_tokens..tokens.min((tile.column + 1) * part_tokens);
-        match chosen {
+        let index = starts[1..tokens.len()].partition_point(|&start| start <= tile.column);
+        let token = &tokens[index];
+        let queries = &queries[(index * heads.kv + tile.band) * group_width..][..group_width];
+        let segments = token.cache.segments(tile.band, token.length);
+        let part_rows = attention::split_tokens(token.rows_seen());
+        let first_row = (tile.column - starts[index]) * part_rows;
+        let part = first_row..token.rows_seen().min(first_row + part_rows);
+        match token.chosen {
             None => attention::attend_single(isa, queries, head_dim, &segments, part, tile.row(0), scratch),
             Some(it) => attention::attend_chosen(isa, queries, head_dim, &segments, (it, part), tile.row(0), scratch),
         }
     });
     // Merging a few parts takes about as long as a barrier.
     let partials = &*partials;
-    workers.alone_if_few(tokens.div_ceil(part_tokens), Grid::rows(queries, group_width, 1), |mut out, _| {
-        let head = out.band;
-        attention::merge(isa, &partials[head * head_words..][..head_words], head_dim, layer.sinks_of(head), out.row(0));
+    workers.alone_if_few(parts, Grid::rows(queries, group_width, 1), |mut out, _| {
+        let index = out.band / heads.kv;
+        let head = out.band % heads.kv;
+        let own = &partials[head * head_words..][starts[index] * part_words..starts[index + 1] * part_words];
+        attention::merge(isa, own, head_dim, layer.sinks_of(head), out.row(0));
     });
 }

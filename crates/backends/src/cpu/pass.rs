@@ -301,29 +301,33 @@ impl Pass<'_> {
     }
 
     /// The queries are at `result`, already scaled, and attention's results replace them.
-    fn attend(&mut self, attention: &Attention, result: Place, pairs: Pairs, feeds: &mut [Feed], keep: Keep) {
+    fn attend(&mut self, attention: &Attention, result: Place, pairs: Pairs, mut feeds: &mut [Feed], keep: Keep) {
         let heads = attention.heads;
         let [keys, values] = [attention.keys, attention.values].map(|value| self.model.steps.place(value));
         let groups = attention.focus.chosen.map_or(Place::default(), |(groups, _)| self.model.steps.place(groups));
         let [mut queries, mut keys, mut values, mut groups] =
             self.rows.at(self.activations, [result, keys, values, groups]);
         let sinks = attention.focus.sinks.map(|sinks| host::read(self.model.vector(sinks)));
-        for feed in feeds {
-            for chunk in self.chunks.of(feed.sequence.tokens().len(), feed.tokens.len()) {
-                let fresh = attend::Fresh {
-                    position: chunk.start,
-                    queries: take(&mut queries, chunk.len() * heads.query_width()),
-                    keys: take(&mut keys, chunk.len() * heads.key_width()),
-                    values: take(&mut values, chunk.len() * heads.value_width()),
-                    pairs,
-                    keep,
-                    sinks: sinks.as_ref().map_or(&[], |sinks| sinks.slice()),
-                    chosen: attention
-                        .focus
-                        .chosen
-                        .map(|(_, index)| (&*take(&mut groups, chunk.len() * index.groups), index)),
-                };
-                attend::feed(&mut self.workers, heads, feed.sequence.layer_mut(attention.cache), fresh, self.partials);
+        let mut next_rows = |count: usize| attend::Fresh {
+            queries: take(&mut queries, count * heads.query_width()),
+            keys: take(&mut keys, count * heads.key_width()),
+            values: take(&mut values, count * heads.value_width()),
+            pairs,
+            keep,
+            sinks: sinks.as_ref().map_or(&[], |sinks| sinks.slice()),
+            chosen: attention.focus.chosen.map(|(_, index)| (&*take(&mut groups, count * index.groups), index)),
+        };
+        let workers = &mut self.workers;
+        while !feeds.is_empty() {
+            let count = attend::feeds_in_wave(feeds, attention.cache);
+            if count > 0 && attention.focus.chosen.is_none() {
+                attend::wave(workers, heads, take(&mut feeds, count), attention.cache, next_rows(count), self.partials);
+                continue;
+            }
+            let Feed { sequence, tokens } = &mut take(&mut feeds, 1)[0];
+            for chunk in self.chunks.of(sequence.tokens().len(), tokens.len()) {
+                let cache = sequence.layer_mut(attention.cache);
+                attend::feed(workers, heads, cache, chunk.start, next_rows(chunk.len()), self.partials);
             }
         }
     }

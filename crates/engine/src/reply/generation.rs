@@ -5,7 +5,7 @@ use tare_text::{Delta, Piece, Prompt, ReplyStream, Thinking, Tokenizer};
 
 use crate::error::{Error, Result};
 use crate::grammar::constraint::Constraint;
-use crate::reply::logprobs::Logprobs;
+use crate::reply::logprobs::{Logprobs, Unchanged};
 use crate::reply::sample::{Sampler, Sampling};
 use crate::reply::thinking::ThinkingLimit;
 
@@ -60,6 +60,20 @@ pub struct Generation {
     shows_special_tokens: bool,
     spells_end_token: bool,
     finds_calls: bool,
+    /// What a [`Drawing`] has left for the next call of [`Self::accept`].
+    drawn_ahead: Option<Result<u32>>,
+}
+
+/// The part of [`Generation::accept`] that goes through all the logits, for any thread to do just before that call.
+pub struct Drawing<'a> {
+    generation: &'a mut Generation,
+    tokenizer: &'a Tokenizer,
+}
+
+impl Drawing<'_> {
+    pub(crate) fn run(&mut self, logits: &mut [f32]) {
+        self.generation.drawn_ahead = Some(self.generation.draw(self.tokenizer, logits));
+    }
 }
 
 impl Generation {
@@ -91,6 +105,7 @@ impl Generation {
             shows_special_tokens: prompt.is_chat,
             spells_end_token: false,
             finds_calls: false,
+            drawn_ahead: None,
         })
     }
 
@@ -148,6 +163,15 @@ impl Generation {
         }
     }
 
+    /// For [`crate::Task::drawing`]. A reply's first token has none. Nor has a reply with a grammar: the allocator keeps a
+    /// reserve for each thread that has worked on one, and the plan counts one thread.
+    pub fn drawing<'a>(&'a mut self, tokenizer: &'a Tokenizer) -> Option<Drawing<'a>> {
+        if self.tokens.is_empty() || self.stop.is_some() || self.constraint.is_some() {
+            return None;
+        }
+        Some(Drawing { generation: self, tokenizer })
+    }
+
     /// Draws from the logits of the last token fed, and returns the text that this settles.
     pub fn accept(&mut self, tokenizer: &Tokenizer, logits: &mut [f32]) -> Result<Delta> {
         if self.stop.is_some() {
@@ -159,7 +183,10 @@ impl Generation {
             self.stream.expect_think_tokens();
         }
         let thinking = self.thinking();
-        let token = self.draw(tokenizer, logits)?;
+        let token = match self.drawn_ahead.take() {
+            Some(drawn) => drawn?,
+            None => self.draw(tokenizer, logits)?,
+        };
         self.tokens.push(token);
         if thinking == Thinking::Open {
             self.thinking_limit.follow(&self.tokens);
@@ -194,7 +221,8 @@ impl Generation {
     /// Rules out the tokens that may not come next, and samples from the rest.
     fn draw(&mut self, tokenizer: &Tokenizer, logits: &mut [f32]) -> Result<u32> {
         let thinking = self.thinking();
-        let untouched = if self.top_logprobs.is_some() { logits.to_vec() } else { Vec::new() };
+        let changing = self.sampler.changed_tokens().chain(tokenizer.think_end_token());
+        let unchanged = self.top_logprobs.map(|count| Unchanged::of(logits, count, changing));
         self.sampler.add_biases(logits);
         if self.tokens.len() < self.min_tokens {
             for &end in tokenizer.end_tokens().iter().chain(&self.stop_tokens) {
@@ -210,8 +238,8 @@ impl Generation {
         }
         self.thinking_limit.steer(tokenizer, thinking, self.tokens.last().copied(), logits);
         let token = self.sampler.sample_biased(logits)?;
-        if let Some(count) = self.top_logprobs {
-            self.logprobs.push(Logprobs::of(&untouched, token, count));
+        if let Some(unchanged) = unchanged {
+            self.logprobs.push(unchanged.with_drawn(logits, token));
         }
         Ok(token)
     }

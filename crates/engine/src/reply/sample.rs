@@ -6,7 +6,7 @@ use rand::distr::weighted::WeightedIndex;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use tare_cpu::Isa;
-use tare_cpu::logits::{Softmax, Spans};
+use tare_cpu::logits::{Softmax, Spans, total_mass};
 use tare_formats::SamplingDefaults;
 
 use crate::error::{Error, Result};
@@ -139,6 +139,11 @@ impl Sampler {
         self.sample_biased(logits)
     }
 
+    /// The tokens whose logits the biases and the penalties change.
+    pub(crate) fn changed_tokens(&self) -> impl Iterator<Item = u32> {
+        self.sampling.logit_bias.iter().map(|&(token, _)| token).chain(self.uses.keys().copied())
+    }
+
     pub(crate) fn add_biases(&self, logits: &mut [f32]) {
         for &(token, bias) in &self.sampling.logit_bias {
             if let Some(logit) = logits.get_mut(token as usize) {
@@ -182,18 +187,18 @@ impl Sampler {
     /// if the likelier ones already hold that share, another is drawn from among those.
     fn draw(&mut self, spans: &Spans) -> Option<u32> {
         let Sampling { temperature, top_k, top_p, min_p, .. } = self.sampling;
-        let top = spans.top().max(f32::MIN);
         if temperature == 0.0 || top_k == 1 || top_p == 0.0 {
-            return spans.from(top).next().map(|(token, _)| token);
+            return spans.likeliest();
         }
+        let top = spans.top().max(f32::MIN);
         let softmax = Softmax::new(top, temperature);
         let top_k_floor = if top_k == 0 { f32::MIN } else { spans.floor_of_largest(top_k) };
         let mut floor = top_k_floor.max(top + temperature * min_p.ln());
         let mut masses = spans.masses(softmax, floor);
-        let mut whole_mass = total(&masses);
+        let mut whole_mass = total_mass(&masses);
         if top_p < 1.0 && floor > top_k_floor {
             // Top-p comes before min-p, so its share is of the tokens that min-p drops as well.
-            whole_mass = total(&spans.masses(softmax, top_k_floor));
+            whole_mass = total_mass(&spans.masses(softmax, top_k_floor));
         }
         loop {
             let span = self.pick(masses.iter().copied())?;
@@ -204,7 +209,7 @@ impl Sampler {
             }
             floor = logit.next_up();
             masses = spans.masses(softmax, floor);
-            if total(&masses) < f64::from(top_p) * whole_mass {
+            if total_mass(&masses) < f64::from(top_p) * whole_mass {
                 return Some(token);
             }
         }
@@ -214,10 +219,6 @@ impl Sampler {
     fn pick(&mut self, weights: impl Iterator<Item = f32>) -> Option<usize> {
         Some(self.random.sample(WeightedIndex::new(weights.map(f64::from)).ok()?))
     }
-}
-
-fn total(masses: &[f32]) -> f64 {
-    masses.iter().copied().map(f64::from).sum()
 }
 
 #[cfg(test)]

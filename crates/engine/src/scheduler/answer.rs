@@ -7,7 +7,7 @@ use tare_text::{Delta, Prompt, Tokenizer};
 
 use super::task::{Reuse, Task};
 use crate::error::{Error, Result};
-use crate::reply::generation::{Generation, Reply, Request};
+use crate::reply::generation::{Drawing, Generation, Reply, Request};
 use crate::reply::verify::Guesses;
 
 pub struct Answer<'a> {
@@ -82,6 +82,10 @@ impl Task for Answer<'_> {
             Err(error) => self.fail(Arc::new(error)),
         }
         if self.failure.is_none() { self.generation.next_token() } else { None }
+    }
+
+    fn drawing(&mut self) -> Option<Drawing<'_>> {
+        self.generation.drawing(self.tokenizer)
     }
 
     fn count_guesses(&mut self, guesses: Guesses) {

@@ -7,10 +7,10 @@ mod queue;
 mod slot;
 mod task;
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use std::sync::Arc;
-
+use tare_backends::Threads;
 use tare_state::{PoolLedger, Sequence};
 
 pub use self::answer::Answer;
@@ -120,10 +120,12 @@ impl<T: Task> Scheduler<T> {
         let (scoring, mut chosen): (Vec<_>, Vec<_>) = chosen.into_iter().partition(|slot| slot.is_scoring());
         let wanted_states: Vec<bool> = chosen.iter().map(|slot| slot.wants_state()).collect();
         let mut feeds: Vec<_> = chosen.iter_mut().map(|slot| slot.feed(chunk)).collect();
-        let rows: Vec<_> = match self.engine.step_for(&mut feeds, &wanted_states) {
+        let threads = self.engine.threads.clone();
+        let mut rows: Vec<_> = match self.engine.step_for(&mut feeds, &wanted_states) {
             Ok(rows) => rows.map(|row| row.map_err(Arc::new)).collect(),
             Err(error) => std::iter::repeat_n(Arc::new(error), feeds.len()).map(Err).collect(),
         };
+        draw_ahead(&threads, &mut chosen, &mut rows);
         chosen.into_iter().zip(rows).for_each(|(slot, row)| finish(slot, row));
         for slot in scoring {
             match score(&mut self.engine, slot, chunk) {
@@ -179,6 +181,17 @@ impl<T: Task> Scheduler<T> {
         let unwanted = slots.iter_mut().filter(|slot| slot.task.as_ref().is_some_and(&mut is_unwanted));
         unwanted.filter_map(|slot| cache.end(slot)).collect()
     }
+}
+
+/// Samples the replies' next tokens, each on a thread of its own. Their tasks then take them in turn.
+fn draw_ahead<T: Task>(threads: &Threads, slots: &mut [&mut Slot<T>], rows: &mut [Result<&mut [f32], Arc<Error>>]) {
+    let mut drawings = Vec::new();
+    for (slot, row) in slots.iter_mut().zip(rows) {
+        if let (Some(drawing), Ok(logits)) = (slot.drawing(), row) {
+            drawings.push((drawing, logits));
+        }
+    }
+    threads.for_each(&mut drawings, |(drawing, logits)| drawing.run(logits));
 }
 
 /// A reply that has the pass to itself fills it with guesses, as far as its pages go. Returns whether the task goes on.

@@ -7,6 +7,7 @@ use tare_backends::{Feed, exact_prefix};
 use tare_state::{Fork, Pool, Prefix, Sequence, Trail};
 
 use super::task::{Output, Task};
+use crate::reply::generation::Drawing;
 
 pub(super) struct Slot<T> {
     pub sequence: Sequence,
@@ -138,6 +139,15 @@ impl<T: Task> Slot<T> {
         let held = self.held_tokens();
         let stop = self.next_fork().unwrap_or(usize::MAX).min(self.script.len());
         Feed { sequence: &mut self.sequence, tokens: &self.script[held..(held + 1).next_multiple_of(chunk).min(stop)] }
+    }
+
+    /// Its task's, if the row that it was just fed for is one to draw a later token of the reply from.
+    pub fn drawing(&mut self) -> Option<Drawing<'_>> {
+        let held = self.held_tokens();
+        if held < self.script.len() || held == self.prompt_tokens {
+            return None;
+        }
+        self.task.as_mut()?.drawing()
     }
 
     /// Takes the row that [`Self::feed`] led to. Returns whether the task goes on.

@@ -4,6 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use crate::error::Error;
+use crate::reply::generation::Drawing;
 use crate::reply::verify::Guesses;
 
 /// One reply to write. The scheduler feeds the prompt and then each token that the task draws; what is drawn and where
@@ -14,6 +15,12 @@ pub trait Task {
 
     /// Takes the logits of the last token fed, and returns the next to feed. `None` ends the task.
     fn draw(&mut self, logits: &mut [f32]) -> Option<u32>;
+
+    /// A task whose next [`Self::draw`] hands its logits straight to a [`crate::Generation`] can give that one's
+    /// [`drawing`](crate::Generation::drawing) here. The replies of a pass are then sampled side by side.
+    fn drawing(&mut self) -> Option<Drawing<'_>> {
+        None
+    }
 
     /// Ends the task. One failed pass gives its error to every task that was in it.
     fn fail(&mut self, error: Arc<Error>);

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use tare_engine::{Generation, Stop};
+use tare_engine::{Drawing, Generation, Stop};
 use tare_text::{CallStream, Flow, Piece, Thinking, Tokenizer};
 
 use crate::job::{Calls, Ending, Event, Failure, Job, Progress, Rules};
@@ -48,6 +48,10 @@ impl Reply {
 
     pub fn has_looped(&self) -> bool {
         self.generation.has_looped()
+    }
+
+    pub fn drawing<'a>(&'a mut self, tokenizer: &'a Tokenizer) -> Option<Drawing<'a>> {
+        self.generation.drawing(tokenizer)
     }
 
     pub fn draw(&mut self, model: &ServedModel, job: &Job, logits: &mut [f32]) -> Event {

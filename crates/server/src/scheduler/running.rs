@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tare_engine::{Error, Guesses, Logprobs, Output, Reuse, Task};
+use tare_engine::{Drawing, Error, Guesses, Logprobs, Output, Reuse, Task};
 
 use super::reply::Reply;
 use crate::job::{Ending, Event, Failure, Job, Progress, Purpose, Reading};
@@ -179,6 +179,10 @@ impl Task for Running {
         }
         let token = reply.last_token().copied();
         if self.send(event) { token } else { None }
+    }
+
+    fn drawing(&mut self) -> Option<Drawing<'_>> {
+        self.reply.as_mut()?.drawing(&self.model.tokenizer)
     }
 
     fn fail(&mut self, error: Arc<Error>) {

@@ -10,6 +10,7 @@ use crate::layer::read::LayerReader;
 /// A copy of one panel of a ring, for every head.
 pub struct Aside<'a> {
     ring_tokens: usize,
+    heads: usize,
     /// The position that the ring's first row is given in this turn.
     turn_start: usize,
     rows: Range<usize>,
@@ -39,7 +40,7 @@ impl Layer {
             }
             &*copy
         });
-        Aside { ring_tokens, turn_start: position - position % ring_tokens, rows, bytes }
+        Aside { ring_tokens, heads: self.keys.heads, turn_start: position - position % ring_tokens, rows, bytes }
     }
 }
 
@@ -56,10 +57,10 @@ impl Aside<'_> {
 
     /// One head's tokens before `end`, oldest first. A row that was overwritten before the copy was made stands for a
     /// position that is outside every token's window.
-    pub fn segments<'a>(&'a self, cache: &'a LayerReader, head: usize, heads: usize, end: usize) -> [Segment<'a>; 3] {
+    pub fn segments<'a>(&'a self, cache: &'a LayerReader, head: usize, end: usize) -> [Segment<'a>; 3] {
         let newest = cache.rows_from(head, 0);
         let copied = [0, 1].map(|side| {
-            let head_bytes = self.bytes[side].len() / heads;
+            let head_bytes = self.bytes[side].len() / self.heads;
             Rows { bytes: &self.bytes[side][head * head_bytes..], ..newest[side] }
         });
         let last_turn = self.turn_start - self.ring_tokens;

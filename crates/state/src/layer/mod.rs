@@ -109,6 +109,11 @@ impl Layer {
         self.ring.map_or(usize::MAX, |ring| ring.tokens.saturating_sub(position).max(1))
     }
 
+    /// How many tokens from `position` on lie in consecutive rows, if what they overwrite has been set aside.
+    pub(crate) fn rows_to_end_of_ring(&self, position: usize) -> usize {
+        self.ring.map_or(usize::MAX, |ring| ring.tokens - position % ring.tokens)
+    }
+
     pub(crate) fn room_to_verify(&self, position: usize) -> usize {
         let in_ring = self.ring.map_or(usize::MAX, |ring| ring.tokens.saturating_sub(position));
         in_ring.min(self.keys.room_to_verify(position)).min(self.values.room_to_verify(position))

@@ -35,7 +35,7 @@ impl Layer {
         let width = self.keys.heads * self.keys.head_dim;
         let offered = fresh.keys.len() / width;
         let room = self.keys.make_room(workers, &fresh).min(self.values.make_room(workers, &fresh));
-        let tokens = offered.min(room).min(self.ring_tokens().map_or(usize::MAX, |ring| ring - fresh.position % ring));
+        let tokens = offered.min(room).min(self.rows_to_end_of_ring(fresh.position));
         let row = self.take_rows(fresh.position, tokens);
         self.keys.store(workers, row, &fresh.keys[..tokens * width]);
         self.values.store(workers, row, &fresh.values[..tokens * width]);

@@ -102,8 +102,7 @@ impl Format for Q8_0 {
     const LARGEST: i32 = 128;
     const SIGNED: bool = true;
     const ENCODE: Option<Encode> = Some(|values, block| {
-        // Sizes are in the order of their bits, and a maximum of integers vectorises.
-        let scale = f32::from_bits(values.iter().map(|value| value.abs().to_bits()).fold(0, u32::max)) / 127.0;
+        let scale = crate::largest_size(values) / 127.0;
         put_half(block, scale);
         for (step, value) in block[2..].iter_mut().zip(values) {
             // This is `round`, which would be a call for each value.

@@ -249,7 +249,7 @@ impl Args {
 /// does not round, unless one was asked for, and returns whether the weights or the kernel still make it happen.
 fn avoid_rounding(options: &mut Options, spec: &Spec, uses_gpu: bool) -> bool {
     if !uses_gpu && options.kernel == Kernel::Auto && Kernel::Auto.rounds_to_bf16() {
-        options.kernel = Kernel::available().filter(|kernel| !kernel.rounds_to_bf16()).last().unwrap_or_default();
+        options.kernel = Kernel::fastest_in_f32();
     }
     let in_blocks = spec.tensors.iter().any(|tensor| tensor.bytes < 2 * tensor.shape.iter().product::<u64>());
     options.kernel != Kernel::Reference && (in_blocks || options.kernel.rounds_to_bf16() || uses_gpu)
