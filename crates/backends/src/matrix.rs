@@ -29,6 +29,12 @@ pub(crate) fn scales_room_bytes(stored: &Stored) -> usize {
     stored.scales_bytes().next_multiple_of(64)
 }
 
+/// It has to be gathered, as every matrix that the CPU multiplies is.
+pub(crate) fn for_device(stored: &Stored) -> tare_cuda::Stored<'_> {
+    let Stored { kind, rows, columns, .. } = *stored;
+    tare_cuda::Stored { kind, rows, columns, bytes: stored.bytes(), scales: stored.scales() }
+}
+
 impl Matrix {
     pub fn new(stored: Stored) -> Self {
         Self { can_pack: matmul::can_pack(stored.kind, stored.columns), stored, resident: None, copy: OnceLock::new() }
@@ -36,17 +42,9 @@ impl Matrix {
 
     /// Moves the matrix to a driver's device, in its stored type. With no driver, a tensor in main memory stands in.
     pub fn on(stored: Stored, driver: Option<&Arc<dyn Driver>>) -> Result<Self> {
-        let mut matrix = Self::new(stored);
-        matrix.resident = Some(matrix.copied(driver)?);
-        matrix.stored.release();
-        Ok(matrix)
-    }
-
-    pub(crate) fn copied(&self, driver: Option<&Arc<dyn Driver>>) -> Result<tare_cuda::Matrix> {
-        let own = self.gathered()?;
-        let Stored { kind, rows, columns, .. } = own;
-        let stored = tare_cuda::Stored { kind, rows, columns, bytes: own.bytes(), scales: own.scales() };
-        tare_cuda::Matrix::upload(stored, driver)
+        let resident = Some(tare_cuda::Matrix::upload(for_device(&stored.gathered().map_err(Error::msg)?), driver)?);
+        stored.release();
+        Ok(Self { resident, ..Self::new(stored) })
     }
 
     /// One that has gone to a device may still lie scattered in its file.
@@ -56,6 +54,10 @@ impl Matrix {
 
     pub fn resident(&self) -> Option<&tare_cuda::Matrix> {
         self.resident.as_ref()
+    }
+
+    pub(crate) fn on_device(&self) -> Result<&tare_cuda::Matrix> {
+        self.resident().ok_or_else(|| Error::Msg("a weight in main memory reached the GPU's kernels".into()))
     }
 
     pub fn kind(&self) -> BlockType {

@@ -34,7 +34,6 @@ pub struct Model {
     /// A GPU's own copy of an embedding that is also the head. The table itself stays in main memory.
     tied_head: Option<Arc<Matrix>>,
     pub(crate) rotaries: Vec<Rotary>,
-    driver: Option<Arc<dyn Driver>>,
 }
 
 enum Loaded {
@@ -96,7 +95,7 @@ impl Model {
                 tied_head = Some(Arc::new(Matrix::on(weights.stored(steps.model.weight(table), 0)?, driver)?));
             }
         }
-        Ok(Self { driver: driver.cloned(), ..Self::load(steps, weights, &homes, tied_head)? })
+        Self::load(steps, weights, &homes, tied_head)
     }
 
     fn load(
@@ -109,7 +108,7 @@ impl Model {
             steps.model.weights.iter().zip(homes).map(|(weight, &home)| load(weight, files, home).map(Arc::new));
         let weights: Vec<_> = weights.collect::<Result<_, _>>()?;
         let kinds = weights.iter().map(|weight| weight.kinds()).collect();
-        let mut model = Self { steps: steps.clone(), weights, kinds, tied_head, rotaries: Vec::new(), driver: None };
+        let mut model = Self { steps: steps.clone(), weights, kinds, tied_head, rotaries: Vec::new() };
         for rotary in &steps.program().rotaries {
             let divisors = rotary.divisors.map(|id| model.vector(id).to_vec1()).transpose()?.unwrap_or_default();
             model.rotaries.push(Rotary::new(rotary, &divisors));
@@ -147,11 +146,6 @@ impl Model {
     pub(crate) fn resident_matrices(&self) -> impl Iterator<Item = (&Matrix, &tare_cuda::Matrix)> {
         let matrices = self.weights.iter().flat_map(|weight| weight.matrices());
         matrices.chain(self.tied_head.as_deref()).filter_map(|matrix| Some((matrix, matrix.resident()?)))
-    }
-
-    /// The device's copy of a matrix, made now if it has none.
-    pub(crate) fn on_device(&self, matrix: &Matrix) -> candle_core::Result<tare_cuda::Matrix> {
-        matrix.resident().cloned().map_or_else(|| matrix.copied(self.driver.as_ref()), Ok)
     }
 
     pub(crate) fn program(&self) -> &Program {

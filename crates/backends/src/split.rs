@@ -20,15 +20,12 @@ pub struct SplitBackend {
     /// By [`Value`]: which sides hold its rows.
     holders: Vec<[bool; 2]>,
     passing: Vec<f32>,
-    /// The host's experts are in memory, for the device to borrow.
-    lends: bool,
 }
 
 impl SplitBackend {
     pub fn new(steps: Arc<Steps>, placement: Placement, host: Box<dyn Backend>, device: Box<dyn Backend>) -> Self {
         let holders = vec![[false; 2]; steps.program().nodes.len()];
-        let lends = host.expert_cache_bytes() == 0;
-        Self { steps, placement, lends, sides: [host, device], holders, passing: Vec::new() }
+        Self { steps, placement, sides: [host, device], holders, passing: Vec::new() }
     }
 
     fn bring(&mut self, value: Value, side: usize) -> Result<()> {
@@ -51,10 +48,8 @@ impl Backend for SplitBackend {
     }
 
     fn run(&mut self, step: &Step, feeds: &mut [Feed], keep: Keep) -> Result<()> {
-        let is_borrowed =
-            self.lends && self.steps.is_in_offloaded_layer(step, self.placement) && self.sides[DEVICE].borrows(step);
         let is_offloaded = !step.work.reads_a_table() && self.steps.is_offloaded(step, self.placement);
-        let side = if is_offloaded || is_borrowed { DEVICE } else { HOST };
+        let side = if is_offloaded || self.sides[DEVICE].borrows(step) { DEVICE } else { HOST };
         step.inputs.iter().try_for_each(|&input| self.bring(input, side))?;
         step.outputs.iter().for_each(|&output| self.hold_only(output, side));
         self.sides[side].run(step, feeds, keep)

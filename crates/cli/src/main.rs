@@ -2,6 +2,8 @@
 
 mod args;
 mod commands;
+#[cfg(target_os = "linux")]
+mod handover;
 mod interrupt;
 mod machine;
 mod model;
@@ -41,6 +43,7 @@ Examples:
   tare bench dense.gguf moe.gguf
   tare quantize Qwen/Qwen3-0.6B small.gguf --type Q4_K_M
   tare list
+  tare check
   tare serve Qwen/Qwen3-0.6B --memory 4GB
 
 Results go to stdout; progress and warnings go to stderr.
@@ -75,7 +78,11 @@ fn main() -> ExitCode {
     output::set_markdown(flags.markdown);
     output::show_library_warnings();
     tare_formats::exit_on_lost_file();
+    #[cfg(target_os = "linux")]
+    let no_gpu = if command.may_use_gpu() { handover::to_the_right_program(&flags) } else { None };
     command.run(&flags, command_line).unwrap_or_else(|error| {
+        #[cfg(target_os = "linux")]
+        let error = handover::with_real_cause(error, no_gpu);
         let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<std::io::Error>());
         // An output file is a pipe whose reader has all that it wants.
         if causes.any(|cause| cause.kind() == ErrorKind::BrokenPipe) {

@@ -1,19 +1,19 @@
 //! Putting a model and its back end where the plan says.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use candle_core::Device;
-use tare_backends::{Backend, Cpu, Cuda, Model, Products, Reference, SplitBackend, Threads, check_products};
+use tare_backends::{Backend, Cpu, Cuda, Mismatch, Model, Products, Reference, SplitBackend, Threads, check_products};
 use tare_cpu::Isa;
 use tare_cuda::Driver;
 use tare_formats::Weights;
-use tare_plan::{GpuPlan, Plan, Residency};
+use tare_plan::steps::NoKernel;
+use tare_plan::{GpuPlan, Pack, Plan, Residency};
 
 use crate::device::Kernel;
 use crate::error::{Error, Result};
 use crate::packing::Arrival;
-
-pub(crate) const NO_SHAPING: &str = "the tuned kernels have no s4, s3 or s2 cache, but have t4, t3 and t2";
 
 pub(crate) struct Loaded {
     pub model: Arc<Model>,
@@ -64,38 +64,68 @@ pub(crate) fn on_gpu(
     if driver.is_some() {
         check_products(&model)?;
     }
+    let threads = if plan.is_split() { Some(Threads::start(plan.settings.threads)?) } else { None };
+    let on_threads = |threads| Cpu::new(model.clone(), Isa::best(), &plan.scratch, threads)?.with_stream(plan);
+    let mut host = threads.clone().map(on_threads).transpose()?;
     let tuned = match &driver {
-        Some(driver) if kernel != Kernel::Portable => Some(tuned(plan, gpu, &model, driver.clone())?),
+        Some(driver) if kernel != Kernel::Portable => Some(tuned(plan, gpu, &model, driver, host.as_mut())?),
         _ => None,
     };
     let (kernel, mut backend, fallback): (_, Box<dyn Backend>, _) = match tuned {
         Some(Ok(tuned)) => (Kernel::Tuned, Box::new(tuned), None),
         unfit => {
             let portable = Reference::new(model.clone(), &device, Products::Stored);
-            (Kernel::Portable, Box::new(portable), unfit.and_then(Result::err))
+            (Kernel::Portable, Box::new(portable), unfit.and_then(Result::err).map(|mismatch| mismatch.to_string()))
         }
     };
     if let Some(driver) = driver {
         driver.trim()?;
     }
-    let is_split = !steps.list.iter().all(|step| steps.is_offloaded(step, gpu.placement));
-    let threads = if is_split { Some(Threads::start(plan.settings.threads)?) } else { None };
-    if let Some(threads) = threads.clone() {
-        let host = Box::new(Cpu::new(model.clone(), Isa::best(), &plan.scratch, threads)?.with_stream(plan)?);
-        backend = Box::new(SplitBackend::new(steps.clone(), gpu.placement, host, backend));
+    if let Some(host) = host {
+        backend = Box::new(SplitBackend::new(steps.clone(), gpu.placement, Box::new(host), backend));
     }
     Ok(Loaded { model, backend, kernel, gpu: Some(device), fallback, threads })
 }
 
-/// The inner error says why the kernels cannot run this model, or ran it wrongly.
-fn tuned(plan: &Plan, gpu: &GpuPlan, model: &Arc<Model>, driver: Arc<dyn Driver>) -> Result<Result<Cuda, String>> {
-    if let Some(need) = Cuda::lacks(plan.steps()) {
-        return Ok(Err(format!("the tuned kernels need {need}")));
-    } else if plan.settings.cache_types().iter().any(|kind| kind.is_shaped()) {
-        return Ok(Err(NO_SHAPING.into()));
+/// The inner error says how the kernels ran this model wrongly. `host` runs the steps of a split model that stay in main memory.
+fn tuned(
+    plan: &Plan,
+    gpu: &GpuPlan,
+    model: &Arc<Model>,
+    driver: &Arc<dyn Driver>,
+    host: Option<&mut Cpu>,
+) -> Result<Result<Cuda, Mismatch>> {
+    let mut backend = Cuda::new(model.clone(), driver.clone(), &gpu.scratch)?;
+    if let Err(mismatch) = backend.check(&plan.settings, gpu.placement) {
+        return Ok(Err(mismatch));
     }
-    let mut backend = Cuda::new(model.clone(), driver, &gpu.scratch)?;
-    Ok(backend.check(&plan.settings, gpu.placement).map(|()| backend).map_err(|mismatch| mismatch.to_string()))
+    if let Some(host) = host
+        && plan.stream().is_none()
+    {
+        // The room for a loan takes the place of the check's tensors.
+        driver.trim()?;
+        // The planner turns packing off where weights have to page, and locked pages could not.
+        backend.borrow_experts(gpu.placement, plan.settings.pack != Pack::Off)?;
+        if let Err(mismatch) = backend.time_borrowing(host, &plan.settings) {
+            return Ok(Err(mismatch));
+        }
+    }
+    warn_of_slow_steps(plan, gpu);
+    Ok(Ok(backend))
+}
+
+fn warn_of_slow_steps(plan: &Plan, gpu: &GpuPlan) {
+    let steps = plan.steps();
+    let on_gpu = steps.list.iter().filter(|step| steps.is_offloaded(step, gpu.placement));
+    let outcomes = on_gpu.map(|step| steps.gpu_kernel_for(step)).chain([steps.gpu_kernel_for_head()]);
+    let lacks = BTreeSet::from_iter(outcomes.filter_map(Result::err).filter(|&lack| lack != NoKernel::Operation));
+    let mut lacks = Vec::from_iter(lacks.iter().map(NoKernel::to_string));
+    if plan.settings.cache_types().iter().any(|kind| kind.is_shaped()) {
+        lacks.push("attention over an s4, s3 or s2 cache, unlike t4, t3 and t2".into());
+    }
+    if !lacks.is_empty() {
+        log::warn!("these steps have no tuned kernel, and take the slower portable path: {}", lacks.join("; "));
+    }
 }
 
 /// Puts the plan beside an error that says that the GPU is full. Candle passes on only the libraries' own words.

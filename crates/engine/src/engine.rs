@@ -207,9 +207,6 @@ impl Engine {
     /// An empty sequence of the planned capacity, with these types of keys and of values. The plan counts its bytes only if
     /// the types are among the settings' `other_caches`.
     pub fn sequence_as(&self, types: [CacheType; 2]) -> Result<Sequence> {
-        if self.kernel == Kernel::Tuned && types.iter().any(|kind| kind.is_shaped()) {
-            return Err(candle_core::Error::msg(backend::NO_SHAPING).into());
-        }
         let sequence = Sequence::new(self.states(), &self.plan.settings.clone().with_cache(types));
         let mut sequence = sequence.map_err(|error| explained(&self.plan, error))?;
         self.claim(&mut sequence)?;

@@ -4,6 +4,7 @@
 //! under a bound on memory. This crate exports all that the second needs.
 
 mod backend;
+mod check;
 mod device;
 mod disk;
 mod engine;
@@ -22,6 +23,8 @@ mod speculation;
 mod speed;
 mod system;
 
+#[doc(hidden)]
+pub use check::{Case, Check, Comparison, FullSize};
 pub use device::{Device, Kernel};
 pub use engine::Engine;
 pub use error::{Error, Result, Shortfall};
@@ -36,7 +39,7 @@ pub use loading::builder::Builder;
 pub use loading::draft_tokens::check_draft_tokens;
 pub use loading::machine::{Machine, Origin};
 pub use loading::remedies::{read_all, remedies};
-pub use loading::target::card;
+pub use loading::target::{card, measure_gpu_bandwidth};
 pub use options::Options;
 pub use pass_key::{PassKey, PassKeyTest};
 pub use reply::generate::{Completion, Pace};

@@ -3,7 +3,7 @@
 use crate::error::Result;
 
 /// Far more than any cache holds, and little enough to find room beside a model.
-const PROBE_BYTES: usize = 1 << 30;
+pub(crate) const PROBE_BYTES: usize = 1 << 30;
 
 /// The physical cores that this process may use, and that are worth using.
 pub(crate) fn physical_cores() -> usize {

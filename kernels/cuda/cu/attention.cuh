@@ -14,6 +14,43 @@ struct Attend {
     float* out;       // [row][head][channel]
     float* partials;  // [place on the grid's first axis][head][split][channels, top, total, two unused]
     u32* counters;    // one for each place on the grid's first two axes
+    const float* sinks;   // [head], or null
+    const float* groups;  // [row][group]: the numbers of those that an index chose, in rising order. Only `attend_chosen` has them.
+    u32 group_count, group_tokens;
+};
+
+// The positions that a token sees, numbered from 0. With CHOSEN, they are those of its groups and of the unfinished one.
+template <bool CHOSEN> struct Seen {
+    const float* groups;
+    // The positions before the token's own, and that one. Then how many of them are in groups, and how many are left out.
+    u32 length, grouped, skipped, group_tokens;
+
+    __device__ __forceinline__ Seen(const Attend& p, u32 row, u32 all) : groups(p.groups + u64(row) * p.group_count), length(all), group_tokens(p.group_tokens) {
+        const bool chooses = CHOSEN && length / group_tokens > p.group_count;
+        grouped = chooses ? p.group_count * group_tokens : 0;
+        skipped = chooses ? length / group_tokens * group_tokens - grouped : 0;
+    }
+
+    __device__ __forceinline__ u32 count() const { return length - skipped; }
+
+    // Whatever the groups hold, it is from `low` on and before `high`.
+    __device__ __forceinline__ u32 position(u32 number, u32 low, u32 high) const {
+        if (!CHOSEN) return number;
+        const u32 found = number < grouped ? u32(fmaxf(groups[number / group_tokens], 0)) * group_tokens + number % group_tokens : number + skipped;
+        return min(max(found, low), high - 1);
+    }
+
+    // How many are before `edge`.
+    __device__ __forceinline__ u32 before(u32 edge) const {
+        if (!CHOSEN) return edge;
+        u32 low = 0, high = count();
+        while (low < high) {
+            const u32 middle = (low + high) / 2;
+            if (position(middle, 0, length) < edge) low = middle + 1;
+            else high = middle;
+        }
+        return low;
+    }
 };
 
 // A slot's online softmax, for each of its heads.
@@ -70,7 +107,11 @@ template <u32 AT_ONCE, class Read> DEVICE void attend_over(Attending& s, u32 beg
 }
 
 // Scores are kept as powers of two.
-DEVICE float score_scale(u32 dim) { return 1.4426950408889634f * rsqrtf(float(dim)); }
+constexpr float LOG2_E = 1.4426950408889634f;
+DEVICE float score_scale(u32 dim) { return LOG2_E * rsqrtf(float(dim)); }
+
+// The score that a head's softmax starts from, with no value. Without sinks it is so low that any real score fades it to nothing.
+DEVICE float sink_of(const float* sinks, u32 head) { return sinks ? LOG2_E * sinks[head] : -3e38f; }
 
 // The last block of a token's splits merges their partials, four channels a thread.
 DEVICE void merge_splits(const float* partials, u32 heads, u32 dim, u32 splits, float* out) {
@@ -93,7 +134,7 @@ DEVICE void merge_splits(const float* partials, u32 heads, u32 dim, u32 splits, 
 
 // Causal attention on a grid of (token of a run, group of query heads, split of the cache). Splits past the
 // sequence's end leave at once.
-KERNEL(attend, THREADS, 3, Attend) {
+template <bool CHOSEN> DEVICE void attend_tokens(const Attend& p) {
     __shared__ __align__(16) float slot_sums[SHARED_HEADS][THREADS * UNIT];
     __shared__ float slot_tops[SHARED_HEADS][WARP], slot_totals[SHARED_HEADS][WARP];
     const Runs& runs = p.runs;
@@ -106,10 +147,11 @@ KERNEL(attend, THREADS, 3, Attend) {
     const u32 heads = min(SHARED_HEADS, group - skipped), head = kv_head * group + skipped;
     const u64 first_channel = (u64(run.row + token) * runs.heads + head) * dim;
 
-    const u32 length = run.seen + token, share = max(FEWEST_SPLIT_TOKENS, (length + gridDim.z - 1) / gridDim.z);
+    const Seen<CHOSEN> seen(p, run.row + token, run.seen + token);
+    const u32 length = seen.count(), share = max(FEWEST_SPLIT_TOKENS, (length + gridDim.z - 1) / gridDim.z);
     const u32 splits = (length + share - 1) / share, from = blockIdx.z * share, to = min(from + share, length);
     if (token >= run.tokens || blockIdx.z >= splits) return;
-    if (const Side& side = run.sides[threadIdx.x % 2]; threadIdx.x < 2 * PREFETCHED_PAGES && !side.window) {
+    if (const Side& side = run.sides[threadIdx.x % 2]; !CHOSEN && threadIdx.x < 2 * PREFETCHED_PAGES && !side.window) {
         const u32 edge = ((from + side.skipped_rows) / PAGE_TOKENS + threadIdx.x / 2 + 1) * PAGE_TOKENS - side.skipped_rows;
         const u32 begin = threadIdx.x < 2 ? from : edge - PAGE_TOKENS, end = min(edge, to);
         if (begin < end) prefetch(stored_row(side, kv_head, begin), (end - begin) * side.row_bytes);
@@ -125,8 +167,9 @@ KERNEL(attend, THREADS, 3, Attend) {
 #pragma unroll 1
     for (u32 segment = run.retired ? 0 : 2; segment < 3; segment++) {
         const bool retired = segment == 0;
-        const u32 begin = max(from, retired ? first : segment == 1 ? 0 : first + run.retired);
-        const u32 end = min(to, retired ? first + run.retired : segment == 1 ? first : length);
+        const u32 low = retired ? first : segment == 1 ? 0 : first + run.retired;
+        const u32 high = retired ? first + run.retired : segment == 1 ? first : seen.length;
+        const u32 begin = max(from, seen.before(low)), end = min(to, seen.before(high));
         if (begin >= end) continue;
 #pragma unroll
         for (u32 h = 0; h < SHARED_HEADS; h++) load_floats(runs.queries + first_channel + min(h, heads - 1) * dim + UNIT * unit, s.queries[h]);
@@ -144,9 +187,9 @@ KERNEL(attend, THREADS, 3, Attend) {
             const u8* rows[2] = {keys.rows + u64(kv_head) * keys.row_count * 2 * dim, values.rows + u64(kv_head) * values.row_count * 2 * dim};
             const u32* pages = keys.pages;
             const u32 skipped = keys.skipped_rows;
-            attend_over<4>(s, begin, end, lanes, [&](u32 side, u32 at, float* v) { decode<F16>(rows[side] + u64(place_of(pages, at + skipped)) * 2 * dim, unit, v); });
+            attend_over<4>(s, begin, end, lanes, [&](u32 side, u32 at, float* v) { decode<F16>(rows[side] + u64(place_of(pages, seen.position(at, low, high) + skipped)) * 2 * dim, unit, v); });
         } else {
-            attend_over<1>(s, begin, end, lanes, [&](u32 side, u32 at, float* v) { read_row(own, run.sides[side], dim, kv_head, at, retired, unit, v); });
+            attend_over<1>(s, begin, end, lanes, [&](u32 side, u32 at, float* v) { read_row(own, run.sides[side], dim, kv_head, seen.position(at, low, high), retired, unit, v); });
         }
         if (values.window && retired) {
 #pragma unroll
@@ -164,10 +207,12 @@ KERNEL(attend, THREADS, 3, Attend) {
     float* partials = p.partials + (u64(blockIdx.x) * runs.heads + head) * gridDim.z * (dim + 4);
     for (u32 at = 4 * threadIdx.x; at < heads * dim; at += 4 * THREADS) {
         const u32 h = at / dim, channel = at % dim;
-        float top = -3e38f, total = 0;
+        const float sink = sink_of(blockIdx.z == 0 ? p.sinks : nullptr, head + h);
+        float top = sink;
         float4 sum = {};
 #pragma unroll 4
         for (u32 slot = 0; slot < slots; slot++) top = fmaxf(top, slot_tops[h][slot]);
+        float total = power_of_two(sink - top);
 #pragma unroll 4
         for (u32 slot = 0; slot < slots; slot++) {
             const float weight = power_of_two(slot_tops[h][slot] - top);
@@ -185,3 +230,6 @@ KERNEL(attend, THREADS, 3, Attend) {
         merge_splits(partials, heads, dim, splits, p.out + first_channel);
     }
 }
+
+KERNEL(attend, THREADS, 3, Attend) { attend_tokens<false>(p); }
+KERNEL(attend_chosen, THREADS, 2, Attend) { attend_tokens<true>(p); }

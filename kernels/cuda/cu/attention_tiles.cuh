@@ -13,14 +13,17 @@ struct AttendTiles {
     float* logs;
     const u16* sides[2];  // [head][position][channel]
     const u32* pages;     // of both sides, or null
+    const float* sinks;   // [head], or null
     u32 head_rows[2];
     u32 tokens, heads, kv_heads, head_dim;
     // The stretch's positions, and how many of them the first token would see if it had no ends.
     u32 count;
     int seen;
+    // The stretch is what the tokens have overwritten in a ring, so each sees only the rows that later ones took.
+    u32 is_overwritten;
     u32 resumes, is_bf16;
-    // Tiles of 16 queries for each warp.
-    u32 tiles, unused;
+    // Tiles of 16 queries for each warp, and the keys that are in shared memory at a time.
+    u32 tiles, tile_keys, unused;
 };
 
 // Past the stretch's end it repeats the last row, which the mask hides.
@@ -36,9 +39,9 @@ template <u32 DIM, u32 KEYS> DEVICE void start_tile(u16* tile, const u16* rows, 
 }
 
 // `divisors` is shared memory, for what each of the block's queries is divided by before it is rounded.
-template <u32 DIM, u32 TILES, bool BRAIN> DEVICE void attend_stretch(const AttendTiles& p, float* divisors) {
+template <u32 DIM, u32 TILES, u32 KEYS, bool BRAIN> DEVICE void attend_stretch(const AttendTiles& p, float* divisors) {
     // The padding spreads a column over the banks of shared memory.
-    constexpr u32 STRIDE = DIM + UNIT, QUERIES = WARPS * TILES * 16, KEYS = DIM > 128 ? 32 : 64;
+    constexpr u32 STRIDE = DIM + UNIT, QUERIES = WARPS * TILES * 16;
     u16 *queries = launch_shared(), *keys = queries + QUERIES * STRIDE, *values = keys + KEYS * STRIDE;
     const u32 lane = threadIdx.x % WARP, group = p.heads / p.kv_heads, all = p.tokens * group, kv_head = blockIdx.x % p.kv_heads;
     // The last queries see the most, so they start first.
@@ -46,7 +49,7 @@ template <u32 DIM, u32 TILES, bool BRAIN> DEVICE void attend_stretch(const Atten
     const auto head_of = [&](u32 query) { return u64(query / group) * p.heads + kv_head * group + query % group; };
     const auto seen_by = [&](u32 query) { return u32(min(max(p.seen + int(min(query, all - 1) / group), 0), int(p.count))); };
     const u16 *all_keys = p.sides[0] + u64(kv_head) * p.head_rows[0] * DIM, *all_values = p.sides[1] + u64(kv_head) * p.head_rows[1] * DIM;
-    const u32 unmasked = seen_by(first), end = seen_by(first + QUERIES - 1);
+    const u32 unmasked = p.is_overwritten ? 0 : seen_by(first), end = seen_by(first + QUERIES - 1);
     if (end == 0) return;
 
     start_tile<DIM, KEYS>(keys, all_keys, 0, p);
@@ -68,9 +71,9 @@ template <u32 DIM, u32 TILES, bool BRAIN> DEVICE void attend_stretch(const Atten
 #pragma unroll
     for (u32 r = 0; r < 2 * TILES; r++) {
         const u32 query = first + own + 8 * r + lane / 4;
-        tops[r] = -3e38f, totals[r] = 0;
+        tops[r] = sink_of(p.sinks, kv_head * group + query % group), totals[r] = 0.25f;
         if (!p.resumes || query >= all) continue;
-        tops[r] = p.logs[head_of(query)], totals[r] = 0.25f;
+        tops[r] = p.logs[head_of(query)];
 #pragma unroll
         for (u32 n = 0; n < DIM / 8; n++) {
             const float2 pair = load<float2>(p.out + head_of(query) * DIM + 8 * n + lane % 4 * 2);
@@ -102,10 +105,13 @@ template <u32 DIM, u32 TILES, bool BRAIN> DEVICE void attend_stretch(const Atten
         if (base + KEYS > unmasked) {
 #pragma unroll
             for (u32 r = 0; r < 2 * TILES; r++) {
-                const int visible = int(seen_by(first + own + 8 * r + lane / 4)) - int(base + lane % 4 * 2);
+                const u32 query = first + own + 8 * r + lane / 4;
+                const int skipped = int(base + lane % 4 * 2), visible = int(seen_by(query)) - skipped;
+                const int hidden = p.is_overwritten ? int(query / group) + 1 - skipped : 0;
 #pragma unroll
                 for (u32 i = 0; i < KEYS / 4; i++) {
-                    if (int(i / 2 * 8 + i % 2) >= visible) scores[r / 2][i / 2][r % 2 * 2 + i % 2] = -INFINITY;
+                    const int key = i / 2 * 8 + i % 2;
+                    if (key < hidden || key >= visible) scores[r / 2][i / 2][r % 2 * 2 + i % 2] = -INFINITY;
                 }
             }
         }
@@ -160,10 +166,12 @@ template <u32 DIM, u32 TILES, bool BRAIN> DEVICE void attend_stretch(const Atten
 
 template <bool BRAIN> DEVICE void attend_stretch_of(const AttendTiles& p, float* divisors) {
     switch (p.head_dim) {
-        case 32: return attend_stretch<32, 1, BRAIN>(p, divisors);
-        case 64: return attend_stretch<64, 1, BRAIN>(p, divisors);
-        case 128: return p.tiles == 2 ? attend_stretch<128, 2, BRAIN>(p, divisors) : attend_stretch<128, 1, BRAIN>(p, divisors);
-        case 256: return attend_stretch<256, 1, BRAIN>(p, divisors);
+        case 32: return attend_stretch<32, 1, 64, BRAIN>(p, divisors);
+        case 64: return attend_stretch<64, 1, 64, BRAIN>(p, divisors);
+        case 128:
+            if (p.tiles == 2) return attend_stretch<128, 2, 64, BRAIN>(p, divisors);
+            return p.tile_keys == 64 ? attend_stretch<128, 1, 64, BRAIN>(p, divisors) : attend_stretch<128, 1, 32, BRAIN>(p, divisors);
+        case 256: return attend_stretch<256, 1, 32, BRAIN>(p, divisors);
     }
 }
 

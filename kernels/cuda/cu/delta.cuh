@@ -1,4 +1,4 @@
-// A Gated DeltaNet layer: a convolution over tokens, the delta rule, and a gated norm of each head.
+// A Gated DeltaNet layer: a convolution over tokens, and the delta rule.
 #pragma once
 
 #include "warp.cuh"
@@ -149,28 +149,5 @@ KERNEL(delta, THREADS, 4, Delta) {
 #pragma unroll
     for (u32 i = 0; i < LANE_KEYS; i++) {
         if (key_channel(i) < p.key_dim && column < p.value_dim) matrix[key_channel(i) * p.value_dim + column] = state[i];
-    }
-}
-
-struct GateHeads {
-    const float *results, *gates;  // [head of a row][channel]
-    const float* norm;
-    float* out;  // may be `gates`
-    float eps;
-    u32 heads, dim, unused;
-};
-
-// norm(result) × silu(gate), a warp for each head of each row.
-KERNEL(gate_heads, THREADS, 4, GateHeads) {
-    wait_for_inputs();
-    const u32 head = blockIdx.x * WARPS + threadIdx.x / WARP;
-    if (head >= p.heads) return;
-    const u64 start = u64(head) * p.dim;
-    float squares = 0;
-#pragma unroll 4
-    for (u32 at = threadIdx.x % WARP; at < p.dim; at += WARP) squares += p.results[start + at] * p.results[start + at];
-    const float scale = rsqrtf(__fdividef(sum_over(squares, WARP), float(p.dim)) + p.eps);
-    for (u32 at = threadIdx.x % WARP; at < p.dim; at += WARP) {
-        p.out[start + at] = p.results[start + at] * scale * p.norm[at] * silu(p.gates[start + at]);
     }
 }

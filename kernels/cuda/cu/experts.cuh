@@ -12,7 +12,8 @@ struct Choose {
     const float* scores;         // [token][expert]
     const float* shared_scores;  // [token], or null
     Choice* choices;             // [token][choice]
-    u32 experts, active, normalize, unused;
+    // Each expert's number is written as a float, as in a program's row of choices.
+    u32 experts, active, normalize, as_floats;
 };
 
 // Ordered as the scores are, and never 0.
@@ -49,20 +50,34 @@ KERNEL(choose, WARP, 1, Choose) {
     total = sum_over(total, WARP);
     Choice* choices = p.choices + u64(token) * (p.active + (p.shared_scores ? 1 : 0));
     for (u32 round = lane; round < p.active; round += WARP) {
-        choices[round] = Choice{chosen[round], __fdividef(expf(scores[chosen[round]] - top), total)};
+        const u32 expert = p.as_floats ? __float_as_uint(float(chosen[round])) : chosen[round];
+        choices[round] = Choice{expert, __fdividef(expf(scores[chosen[round]] - top), total)};
     }
     if (p.shared_scores && lane == 0) choices[p.active] = Choice{p.experts, sigmoid(shared_score)};
+}
+
+struct TakeChoices {
+    const float2* rows;  // an expert's number and its weight
+    Choice* choices;
+    u32 count, experts;
+};
+
+// From a program's rows of choices. Whatever they hold, each choice is of an expert that there is.
+KERNEL(take_choices, THREADS, 8, TakeChoices) {
+    wait_for_inputs();
+    const u32 at = blockIdx.x * THREADS + threadIdx.x;
+    if (at < p.count) p.choices[at] = Choice{u32(fminf(fmaxf(p.rows[at].x, 0), float(p.experts - 1))), p.rows[at].y};
 }
 
 struct Mix {
     Input input;  // a row for each choice
     const Expert* experts;
     const Choice* choices;
-    float* residual;
-    u32 choices_a_token, hidden;
+    float* out;
+    u32 choices_a_token, hidden, adds, has_biases;
 };
 
-// The chosen experts' down projections, weighted and added to the residual. A block owns two channels of a token and
+// The chosen experts' down projections, weighted and summed. A block owns two channels of a token and
 // its warps share out the choices, so the sum needs no atomics and has a fixed order.
 KERNEL(mix, MIX_THREADS, 2, Mix) {
     __shared__ float shares[MIX_THREADS / WARP][2];
@@ -75,12 +90,19 @@ KERNEL(mix, MIX_THREADS, 2, Mix) {
         const Dots<1> sums = dots<false, 1, 2>(down, row_of(down, row), row_of(down, row + 1), p.input, choice);
         total.x += chosen.weight * sums.first[0], total.y += chosen.weight * sums.second[0];
     }
+    // In a loop of their own, since the products leave no register for them.
+    for (u32 choice = token * p.choices_a_token + warp; p.has_biases && choice < (token + 1) * p.choices_a_token; choice += warps) {
+        const Choice chosen = p.choices[choice];
+        const Matrix& down = p.experts[chosen.expert].down;
+        total.x += chosen.weight * bias_of(down, row), total.y += chosen.weight * bias_of(down, row + 1);
+    }
     if (threadIdx.x % WARP == 0) shares[warp][0] = total.x, shares[warp][1] = total.y;
     __syncthreads();
     if (threadIdx.x >= 2 || row + threadIdx.x >= p.hidden) return;
     float sum = 0;
     for (u32 other = 0; other < warps; other++) sum += shares[other][threadIdx.x];
-    p.residual[token * p.hidden + row + threadIdx.x] += sum;
+    float& out = p.out[token * p.hidden + row + threadIdx.x];
+    out = p.adds ? out + sum : sum;
 }
 
 struct Sort {
@@ -113,10 +135,11 @@ struct Grouped {
     const u32* lists;
     float* out;  // [choice][row]
     u32 input_stride, out_stride, tokens, choices_a_token, down, is_bf16;
+    Gating gating;
 };
 
 // Experts for many tokens, on a grid of (rows, share of an expert's tokens, expert). Going up, two warps take gate
-// and two take up, and the result is silu(gate) × up. Going down, they take consecutive rows.
+// and two take up, and the two are gated. Going down, they take consecutive rows.
 KERNEL(grouped, THREADS, 3, Grouped) {
     __shared__ __align__(8) float results[WARPS][GROUP_TOKENS][RESULT_STRIDE];
     wait_for_inputs();
@@ -141,11 +164,12 @@ KERNEL(grouped, THREADS, 3, Grouped) {
         }
         multiply_tile(m, tile, results[warp]);
         __syncthreads();
+        const float bias = bias_of(p.down ? expert.down : expert.gate, row), up_bias = bias_of(expert.up, row);
 #pragma unroll 4
         for (u32 token = warp / bands; token < tokens && row < m.rows; token += WARPS / bands) {
             const u32 choice = min(list[first + token], last_choice);
-            const float divisor = p.divisors[input_row(choice)], sum = divisor * results[band][token][lane];
-            p.out[u64(choice) * p.out_stride + row] = p.down ? sum : silu(sum) * (divisor * results[bands + band][token][lane]);
+            const float divisor = p.divisors[input_row(choice)], sum = divisor * results[band][token][lane] + bias;
+            p.out[u64(choice) * p.out_stride + row] = p.down ? sum : gated_by(p.gating, sum, divisor * results[bands + band][token][lane] + up_bias);
         }
         __syncthreads();
     }
@@ -154,22 +178,22 @@ KERNEL(grouped, THREADS, 3, Grouped) {
 struct Gather {
     const float* results;  // [token][choice][channel]
     const Choice* choices;
-    float* residual;
-    u32 choices_a_token, hidden;
+    float* out;
+    u32 choices_a_token, hidden, adds, unused;
 };
 
-// Adds each token's results to the residual by their weights, on a grid of (token, units).
+// Sums each token's results by their weights, on a grid of (token, units).
 KERNEL(gather, THREADS, 4, Gather) {
     wait_for_inputs();
     const u32 token = blockIdx.x, channel = UNIT * (blockIdx.y * THREADS + threadIdx.x);
     if (channel >= p.hidden) return;
-    float sums[UNIT], v[UNIT];
-    load_floats(p.residual + u64(token) * p.hidden + channel, sums);
+    float sums[UNIT] = {}, v[UNIT];
+    if (p.adds) load_floats(p.out + u64(token) * p.hidden + channel, sums);
 #pragma unroll 4
     for (u32 choice = token * p.choices_a_token; choice < (token + 1) * p.choices_a_token; choice++) {
         load_floats(p.results + u64(choice) * p.hidden + channel, v);
 #pragma unroll
         for (u32 i = 0; i < UNIT; i++) sums[i] += p.choices[choice].weight * v[i];
     }
-    store_floats(p.residual + u64(token) * p.hidden + channel, sums);
+    store_floats(p.out + u64(token) * p.hidden + channel, sums);
 }

@@ -15,7 +15,9 @@ struct Input {
     const float* values;  // [token][column]
     const float* norm;    // an RMS norm's weights, or null
     float eps;
-    u32 stride, tokens, unused;
+    u32 stride, tokens;
+    // The weights are ones, and no row is divided by its size. So a kernel that takes a norm serves where there is none.
+    u32 is_plain;
 };
 
 // For each token, the products with two rows.
@@ -85,7 +87,7 @@ DEVICE Dots<TOKENS> dots(const Matrix& like, Row first, Row second, const Input&
     }
 #pragma unroll
     for (u32 t = 0; t < TOKENS; t++) {
-        const float scale = NORMED ? rsqrtf(__fdividef(sum_over(squares[t], WARP), float(like.columns)) + in.eps) : 1;
+        const float scale = NORMED && !in.is_plain ? rsqrtf(__fdividef(sum_over(squares[t], WARP), float(like.columns)) + in.eps) : 1;
         sums.first[t] = scale * sum_over(sums.first[t], WARP), sums.second[t] = scale * sum_over(sums.second[t], WARP);
     }
     return sums;
@@ -151,6 +153,19 @@ struct Expert {
     Matrix gate, up, down;
 };
 
+// A limit of 0 stands for silu(gate) × up. Any other is `Gating::Clamped`.
+struct Gating {
+    float slope, limit;
+};
+
+DEVICE float gated_by(Gating gating, float gate, float up) {
+    if (gating.limit == 0) return silu(gate) * up;
+    gate = fminf(gate, gating.limit);
+    return gate * sigmoid(gating.slope * gate) * (fminf(fmaxf(up, -gating.limit), gating.limit) + 1);
+}
+
+DEVICE float bias_of(const Matrix& m, u32 row) { return m.bias ? m.bias[min(row, m.rows - 1)] : 0; }
+
 struct Gate {
     Input input;
     Matrix gate, up;
@@ -159,9 +174,10 @@ struct Gate {
     const Choice* choices;
     float* inner;  // [token or choice][row]
     u32 inner_stride, choices_a_token;
+    Gating gating;
 };
 
-// Norm, then silu(gate) × up.
+// Norm, then gate and up, gated.
 template <u32 TOKENS> DEVICE void gate_tokens(const Gate& p) {
     const u32 row = warp_index(), token = p.experts ? blockIdx.y / p.choices_a_token : blockIdx.y * TOKENS;
     const Matrix *gate = &p.gate, *up = &p.up;
@@ -188,7 +204,7 @@ template <u32 TOKENS> DEVICE void gate_tokens(const Gate& p) {
         }
     }
     if (lane >= TOKENS || token + lane >= p.input.tokens) return;
-    p.inner[u64(blockIdx.y * TOKENS + lane) * p.inner_stride + row] = silu(gated) * raised;
+    p.inner[u64(blockIdx.y * TOKENS + lane) * p.inner_stride + row] = gated_by(p.gating, gated + bias_of(*gate, row), raised + bias_of(*up, row));
 }
 
 KERNEL(gate, THREADS, 4, Gate) { gate_tokens<1>(p); }

@@ -8,7 +8,7 @@ use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, Shift, WINDOW_TOKENS};
 use tare_quant::{BlockType, RowFormat};
 
 use crate::queue::word;
-use crate::{Queue, arguments};
+use crate::{BATCH_TOKENS, Queue, arguments};
 
 const _: () = assert!(FIRST_TOKENS == 12 && BLOCK_TOKENS == 64, "cu/cache.cuh has them too");
 
@@ -37,7 +37,7 @@ pub struct Run<'a> {
     pub sides: [Side<'a>; 2],
     /// The run's rows in the activations.
     pub rows: Range<usize>,
-    /// Where its first token is stored, and how many positions that token sees. In a ring, the two are unrelated.
+    /// Where its first token is stored, and how many positions that token sees. In a full ring it sees them all.
     pub position: usize,
     pub seen: usize,
     /// What a tiered side has to do first, and the tokens that have then left its window.
@@ -47,16 +47,33 @@ pub struct Run<'a> {
 
 impl Run<'_> {
     /// The first position that it neither stores nor sees.
-    fn end(&self) -> usize {
-        (self.position + 1).max(self.seen) - 1 + self.rows.len()
+    pub(crate) fn end(&self) -> usize {
+        self.seen.max(self.position + self.rows.len())
+    }
+
+    /// Whether its tokens take rows of a full ring that the ones before them still see.
+    pub(crate) fn overwrites(&self) -> bool {
+        self.seen > self.position + 1 && self.rows.len() > 1
+    }
+
+    pub(crate) fn can_be_tiled(&self) -> bool {
+        Self::is_tiled(self.sides.map(|side| side.format), self.rows.len())
+    }
+
+    /// Whether so many tokens attend on the tensor cores. Only then may they be several in a full ring. Whoever keeps a cache
+    /// in f32 does not want it rounded.
+    pub fn is_tiled(formats: [RowFormat; 2], tokens: usize) -> bool {
+        tokens > BATCH_TOKENS && !formats.contains(&RowFormat::Blocks(BlockType::F32))
     }
 }
 
 impl Queue {
     /// The table's entry for a run.
     pub(crate) fn run(&mut self, run: &Run, kv_heads: usize, head_dim: usize) -> Result<arguments::Run> {
-        if run.rows.is_empty() || run.seen == 0 {
-            bail!("attention needs a token that sees a position");
+        if run.rows.is_empty() || run.seen <= run.position {
+            bail!("attention needs a token that sees its own position");
+        } else if run.overwrites() && (!run.can_be_tiled() || run.end() > run.seen) {
+            bail!("a full ring cannot take these {} tokens at once", run.rows.len());
         }
         Ok(arguments::Run {
             sides: [

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor, bail};
 
-use crate::queue::{THREADS, WARPS, word};
-use crate::{Kernel, Queue, arguments};
+use crate::queue::{THREADS, word};
+use crate::{Activation, Kernel, Queue, RunNorm, arguments};
 
 pub const MOST_TAPS: usize = 8;
 pub const MOST_KEY_CHANNELS: usize = 128;
@@ -16,7 +16,7 @@ const COLUMNS: usize = 16;
 /// Sequences in one launch.
 const MOST_RUNS: usize = 1024;
 
-/// `out = norm(rule(silu(convolve(mixed)))) × silu(gates)`. Activations have a row for every token of the pass.
+/// `out = norm(rule(silu(convolve(mixed)))) × gate(gates)`. Activations have a row for every token of the pass.
 #[derive(Clone, Copy)]
 pub struct DeltaLayer<'a> {
     /// Queries, keys and values, side by side.
@@ -24,6 +24,7 @@ pub struct DeltaLayer<'a> {
     pub strengths: &'a Tensor,
     pub steps: &'a Tensor,
     pub gates: &'a Tensor,
+    pub gate: Activation,
     /// It may be `gates`.
     pub out: &'a Tensor,
     /// `(taps, channels)`.
@@ -102,16 +103,7 @@ impl Queue {
             self.push(Kernel::Convolve, grid, convolve)?;
             self.push(Kernel::Delta, [value_dim.div_ceil(COLUMNS), value_heads, runs.len()], rule)?;
         }
-        let gate = arguments::GateHeads {
-            results,
-            gates: self.bind(layer.gates, &[rows, value_width, 4])?,
-            norm: self.bind(layer.norm, &[value_dim, 4])?,
-            out: self.bind(layer.out, &[rows, value_width, 4])?,
-            eps: layer.eps,
-            heads: word(rows * value_heads)?,
-            dim: rule.value_dim,
-            unused: 0,
-        };
-        self.push(Kernel::GateHeads, [(rows * value_heads).div_ceil(WARPS), 1, 1], gate)
+        let norm = RunNorm { weights: layer.norm, run_width: value_dim, eps: layer.eps };
+        self.gated_norm(norm, results, rows * value_width, Some((layer.gates, layer.gate)), layer.out)
     }
 }

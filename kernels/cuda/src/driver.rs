@@ -1,6 +1,8 @@
 //! What runs the kernels.
 
 use std::ffi::CStr;
+use std::ops::Range;
+use std::time::Duration;
 
 use candle_core::{Device, Result, Tensor};
 
@@ -34,6 +36,7 @@ kernels! {
     Rescale = c"rescale",
     Batch = c"batch",
     Choose = c"choose",
+    TakeChoices = c"take_choices",
     Mix = c"mix",
     SortChoices = c"sort_choices",
     Grouped = c"grouped",
@@ -43,10 +46,11 @@ kernels! {
     Observe = c"observe",
     ShiftBlocks = c"shift_blocks",
     Attend = c"attend",
+    AttendChosen = c"attend_chosen",
     AttendTiles = c"attend_tiles",
     Convolve = c"convolve",
     Delta = c"delta",
-    GateHeads = c"gate_heads",
+    NormRuns = c"norm_runs",
     Elementwise = c"elementwise",
 }
 
@@ -80,6 +84,14 @@ pub struct Multiplication {
     pub adds: bool,
 }
 
+/// A copy from main memory to a device.
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer {
+    pub from: usize,
+    pub to: u64,
+    pub bytes: usize,
+}
+
 /// An ordered stream of work on a device, shared with Candle's own operations there.
 ///
 /// # Safety
@@ -88,6 +100,9 @@ pub struct Multiplication {
 /// storage that Candle frees must outlive the work given before.
 pub unsafe trait Driver: Send + Sync {
     fn device(&self) -> &Device;
+
+    /// The shared memory of one multiprocessor, which its blocks divide among them.
+    fn shared_bytes(&self) -> usize;
 
     /// Where the storage of a tensor on [`Self::device`] starts, whatever part of it the tensor views.
     fn address(&self, tensor: &Tensor) -> Result<u64>;
@@ -113,6 +128,34 @@ pub unsafe trait Driver: Send + Sync {
     ///
     /// All three matrices are allocated.
     unsafe fn multiply(&self, multiplication: Multiplication) -> Result<()>;
+
+    /// Starts copies that come after the work given so far, and that go on beside later work.
+    ///
+    /// # Safety
+    ///
+    /// Both ends of each stay allocated until [`Self::finish`] has returned.
+    unsafe fn start_transfers(&self, transfers: &[Transfer]) -> Result<()>;
+
+    /// Puts all work that is given from now on after those copies.
+    fn await_transfers(&self) -> Result<()>;
+
+    /// Waits for the work and the copies given so far.
+    fn finish(&self) -> Result<()>;
+
+    /// Locks whole pages of main memory, which the device then reads at the bus's full speed. Returns whether it could.
+    ///
+    /// # Safety
+    ///
+    /// They stay mapped until [`Self::unpin`], and no copy has only some of its bytes among them.
+    unsafe fn pin(&self, pages: Range<usize>) -> bool;
+
+    /// # Safety
+    ///
+    /// Pinned pages begin at `start`, and no copy from them is under way.
+    unsafe fn unpin(&self, start: usize);
+
+    /// How long the device takes over what `work` gives it.
+    fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration>;
 
     /// Records launches without running them.
     fn record(&self, launches: &[Launch]) -> Result<Box<dyn Graph>>;

@@ -1,14 +1,16 @@
 //! The [`Driver`] of a real GPU.
 
-use std::ptr::null_mut;
+use std::ops::Range;
+use std::ptr::{null_mut, with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use candle_core::cuda_backend::cudarc::cublas::{self, CudaBlas};
 use candle_core::cuda_backend::cudarc::driver::{CudaContext, CudaStream, DevicePtr, DriverError, result, sys};
 use candle_core::cuda_backend::{CudaStorageSlice, WrapErr};
-use candle_core::{Device, Result, Storage, Tensor, bail};
+use candle_core::{DType, Device, Result, Storage, Tensor, bail};
 
-use crate::{Card, Driver, Graph, Kernel, Launch, MOST_LAUNCH_SHARED_BYTES, Multiplication, Unavailable};
+use crate::{Card, Driver, Graph, Kernel, Launch, MOST_LAUNCH_SHARED_BYTES, Multiplication, Transfer, Unavailable};
 
 /// The driver reads the image's header as words.
 #[repr(C, align(16))]
@@ -27,7 +29,10 @@ static CONTEXTS: Mutex<Vec<Arc<CudaContext>>> = Mutex::new(Vec::new());
 
 impl From<DriverError> for Unavailable {
     fn from(error: DriverError) -> Self {
-        Self::Driver(format!("{:?}", error.0))
+        match error.0 {
+            sys::CUresult::CUDA_ERROR_NO_DEVICE => Self::Missing { count: 0 },
+            other => Self::Driver(format!("{other:?}")),
+        }
     }
 }
 
@@ -65,6 +70,36 @@ pub fn card(ordinal: usize) -> std::result::Result<Card, Unavailable> {
     Ok(Card { name: context.name()?, total_bytes: total as u64, free_bytes: free as u64 })
 }
 
+/// As [`card`], while the kernels are loaded and cuBLAS has run, so that all that those take is no longer free.
+pub fn card_at_work(ordinal: usize) -> std::result::Result<Card, Unavailable> {
+    let driver = open(ordinal)?;
+    // What fails here fails again at load, where there is another path to fall back on.
+    let _ = exercise(&*driver);
+    card(ordinal)
+}
+
+fn exercise(driver: &dyn Driver) -> Result<()> {
+    const SIDE: u32 = 64;
+    let zeros = |dtype| Tensor::zeros((SIDE * SIDE) as usize, dtype, driver.device());
+    let halves = zeros(DType::F16)?;
+    let out = zeros(DType::F32)?;
+    let product = Multiplication {
+        weights: driver.address(&halves)?,
+        inputs: driver.address(&halves)?,
+        out: driver.address(&out)?,
+        rows: SIDE,
+        columns: SIDE,
+        tokens: SIDE,
+        out_stride: SIDE,
+        is_bf16: false,
+        adds: false,
+    };
+    // SAFETY: there is no launch, which only loads the kernels, and all three matrices have the sizes that are given.
+    unsafe { driver.launch(&[]).and_then(|()| driver.multiply(product)) }?;
+    drop((halves, out));
+    driver.trim()
+}
+
 /// A new stream on the GPU, with a Candle device of its own.
 pub fn open(ordinal: usize) -> std::result::Result<Box<dyn Driver>, Unavailable> {
     keep_freed_memory(&*context(ordinal)?)?;
@@ -74,8 +109,17 @@ pub fn open(ordinal: usize) -> std::result::Result<Box<dyn Driver>, Unavailable>
     // SAFETY: this device's tensors are only ever used on its one stream, so no event is needed to order their uses.
     unsafe { cuda.disable_event_tracking() };
     let stream = cuda.cuda_stream();
-    let recorder = Mutex::new(stream.context().new_stream()?);
-    Ok(Box::new(Gpu { blas: cuda.cublas_handle(), recorder, stream, device, module: Mutex::default() }))
+    let context = stream.context();
+    let shared_bytes = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR;
+    Ok(Box::new(Gpu {
+        blas: cuda.cublas_handle(),
+        recorder: Mutex::new(context.new_stream()?),
+        transfers: context.new_stream()?,
+        shared_bytes: context.attribute(shared_bytes)? as usize,
+        module: Mutex::default(),
+        stream,
+        device,
+    }))
 }
 
 /// The pool behind Candle's allocations. A driver may have none.
@@ -100,6 +144,9 @@ struct Gpu {
     /// Graphs are captured here, where nothing else is ever queued, so no allocation, copy or wait on `stream` can
     /// fall inside a capture.
     recorder: Mutex<Arc<CudaStream>>,
+    /// For copies that go on beside the work on `stream`.
+    transfers: Arc<CudaStream>,
+    shared_bytes: usize,
     /// Candle's own handle, which works on `stream`.
     blas: Arc<CudaBlas>,
     /// Loaded at the first launch, so that the portable path on float weights does not depend on it.
@@ -198,6 +245,10 @@ unsafe impl Driver for Gpu {
         &self.device
     }
 
+    fn shared_bytes(&self) -> usize {
+        self.shared_bytes
+    }
+
     fn address(&self, tensor: &Tensor) -> Result<u64> {
         let (storage, _) = tensor.storage_and_layout();
         let Storage::Cuda(storage) = &*storage else { bail!("the tensor is not on a GPU") };
@@ -263,6 +314,49 @@ unsafe impl Driver for Gpu {
             )
         }
         .w()
+    }
+
+    unsafe fn start_transfers(&self, transfers: &[Transfer]) -> Result<()> {
+        self.transfers.join(&self.stream).w()?;
+        for &Transfer { from, to, bytes } in transfers {
+            // SAFETY: the caller's promise.
+            unsafe {
+                let bytes = std::slice::from_raw_parts(with_exposed_provenance::<u8>(from), bytes);
+                result::memcpy_htod_async(to, bytes, self.transfers.cu_stream()).w()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn await_transfers(&self) -> Result<()> {
+        self.stream.join(&self.transfers).w()
+    }
+
+    fn finish(&self) -> Result<()> {
+        self.transfers.synchronize().w()?;
+        self.stream.synchronize().w()
+    }
+
+    unsafe fn pin(&self, pages: Range<usize>) -> bool {
+        let start = with_exposed_provenance_mut(pages.start);
+        // SAFETY: the caller's promise. A file is mapped for reading alone, which is all that this flag asks of it.
+        let register = || unsafe { sys::cuMemHostRegister_v2(start, pages.len(), sys::CU_MEMHOSTREGISTER_READ_ONLY) };
+        self.bind().is_ok() && register().result().is_ok()
+    }
+
+    unsafe fn unpin(&self, start: usize) {
+        if self.bind().is_ok() {
+            // SAFETY: the caller's promise.
+            let _ = unsafe { sys::cuMemHostUnregister(with_exposed_provenance_mut(start)) };
+        }
+    }
+
+    fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
+        self.finish()?;
+        let started = Instant::now();
+        work()?;
+        self.finish()?;
+        Ok(started.elapsed())
     }
 
     fn trim(&self) -> Result<()> {

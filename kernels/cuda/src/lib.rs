@@ -7,6 +7,7 @@
 
 mod arguments;
 mod attention;
+mod attention_tiles;
 mod cache;
 mod delta;
 mod driver;
@@ -14,17 +15,19 @@ mod elementwise;
 mod experts;
 #[cfg_attr(not(feature = "cuda"), path = "no_gpu.rs")]
 pub mod gpu;
+mod loans;
 mod matrix;
 mod products;
 mod queue;
 mod unavailable;
 
-pub use attention::{Attention, HEAD_SIZES, SPLITS};
+pub use attention::{Attention, Chosen, HEAD_SIZES, SPLITS};
 pub use cache::{Run, Side, Tiers};
 pub use delta::{DeltaLayer, MOST_KEY_CHANNELS, MOST_TAPS, Recurrence};
-pub use driver::{Card, Driver, Graph, Kernel, Launch, MOST_LAUNCH_SHARED_BYTES, Multiplication};
-pub use elementwise::{Operation, Rows};
-pub use experts::{Experts, MOST_EXPERTS, Routing};
+pub use driver::{Card, Driver, Graph, Kernel, Launch, MOST_LAUNCH_SHARED_BYTES, Multiplication, Transfer};
+pub use elementwise::{Activation, Operation, Rows, RunNorm};
+pub use experts::{Clamp, Experts, MOST_EXPERTS, Router, Stacks};
+pub use loans::Loans;
 pub use matrix::{Gated, Matrix, Stored};
 pub use products::{Input, Product, UNIT};
 pub use queue::{Queue, Workspace};

@@ -28,13 +28,31 @@ pub struct Stored<'a> {
     pub scales: Option<BlockScales<'a>>,
 }
 
+impl<'a> Stored<'a> {
+    /// The bytes of its values, and of any scales.
+    pub(crate) fn checked_parts(self) -> Result<(&'a [u8], Option<&'a [u8]>)> {
+        let Self { kind, rows, columns, bytes, scales } = self;
+        let row_bytes = kind.checked_bytes(columns as u64).filter(|_| rows > 0 && kind.decoder().is_some());
+        if row_bytes.and_then(|row| row.checked_mul(rows as u64)) != Some(bytes.len() as u64) {
+            bail!("{} bytes are not {rows} × {columns} values of {kind} that a kernel can read", bytes.len());
+        }
+        let Some(scales) = scales.filter(|_| kind == BlockType::F8_E4M3) else { return Ok((bytes, None)) };
+        let [down, across] = [rows, columns].map(|size| size.div_ceil(BlockScales::SIDE));
+        let is_whole = scales.first_row == 0 && scales.across == across && BlockScales::TYPES.contains(&scales.kind);
+        match scales.bytes.get(..scales.kind.bytes(down * across)) {
+            Some(own) if is_whole => Ok((bytes, Some(own))),
+            _ => bail!("these are not the scales of {rows} × {columns} values"),
+        }
+    }
+}
+
 /// Clones share the device's copy.
 #[derive(Clone)]
 pub struct Matrix(Arc<Resident>);
 
 struct Resident {
     kind: BlockType,
-    /// `(rows, columns)` in a float type; for any other the last axis is a row's bytes.
+    /// `(rows, columns)` in a float type. Any other type, and a matrix on loan, is bytes.
     data: Tensor,
     scales: Option<Tensor>,
     /// Without one, the tensors are in main memory and the arguments have no addresses.
@@ -53,16 +71,23 @@ pub struct Gated {
 impl Matrix {
     /// Copies a matrix to a driver's device, or with none to a tensor in main memory.
     pub fn upload(stored: Stored, driver: Option<&Arc<dyn Driver>>) -> Result<Self> {
-        let Stored { kind, rows, columns, bytes, .. } = stored;
-        let row_bytes = kind.checked_bytes(columns as u64).filter(|_| rows > 0 && kind.decoder().is_some());
-        if row_bytes.and_then(|row| row.checked_mul(rows as u64)) != Some(bytes.len() as u64) {
-            bail!("{} bytes are not {rows} × {columns} values of {kind} that a kernel can read", bytes.len());
-        }
+        let (bytes, scales) = stored.checked_parts()?;
+        let Stored { kind, rows, columns, .. } = stored;
         let device = driver.map_or(&Device::Cpu, |driver| driver.device());
-        let address = |tensor: &Tensor| driver.map_or(Ok(0), |driver| locate(&**driver, tensor, 0));
         let dtype = FLOATS.iter().find(|known| known.0 == kind).map_or(DType::U8, |known| known.1);
         let data = Tensor::from_raw_buffer(bytes, dtype, &[rows, kind.bytes(columns) / dtype.size_in_bytes()], device)?;
-        let scales = (kind == BlockType::F8_E4M3).then(|| upload_scales(stored, device)).transpose()?.flatten();
+        Self::over(stored, data, scales.map(|bytes| Tensor::new(bytes, device)).transpose()?, driver)
+    }
+
+    /// The tensors are as large as [`Stored::checked_parts`], and start on 16 bytes.
+    pub(crate) fn over(
+        stored: Stored,
+        data: Tensor,
+        scales: Option<Tensor>,
+        driver: Option<&Arc<dyn Driver>>,
+    ) -> Result<Self> {
+        let Stored { kind, rows, columns, .. } = stored;
+        let address = |tensor: &Tensor| driver.map_or(Ok(0), |driver| locate(&**driver, tensor, 0));
         let arguments = arguments::Matrix {
             data: address(&data)?,
             scales: scales.as_ref().map_or(Ok(0), address)?,
@@ -117,16 +142,6 @@ impl Matrix {
         let launch = unpacking(self.0.arguments, rows, driver.address(&out)?, BlockType::F32)?;
         // SAFETY: the matrix has those rows, `out` has room for them, and the driver frees neither before it is done.
         unsafe { driver.launch(&[launch]) }.and(Ok(Some(out)))
-    }
-}
-
-fn upload_scales(stored: Stored, device: &Device) -> Result<Option<Tensor>> {
-    let Some(scales) = stored.scales else { return Ok(None) };
-    let [down, across] = [stored.rows, stored.columns].map(|size| size.div_ceil(BlockScales::SIDE));
-    let is_whole = scales.first_row == 0 && scales.across == across && BlockScales::TYPES.contains(&scales.kind);
-    match scales.bytes.get(..scales.kind.bytes(down * across)).filter(|_| is_whole) {
-        Some(bytes) => Tensor::new(bytes, device).map(Some),
-        None => bail!("these are not the scales of {} × {} values", stored.rows, stored.columns),
     }
 }
 

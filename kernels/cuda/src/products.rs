@@ -19,12 +19,12 @@ pub(crate) const TILE_ROWS: usize = 32;
 /// cuBLAS's tiles divide a slab of a multiple of this many rows.
 const SLAB_ROWS: usize = 256;
 
-/// Rows of a tensor, and the RMS norm that they pass through first.
+/// Rows of a tensor, and any RMS norm that they pass through first.
 #[derive(Clone, Copy)]
 pub struct Input<'a> {
     pub values: &'a Tensor,
     pub tokens: usize,
-    pub norm: &'a Tensor,
+    pub norm: Option<&'a Tensor>,
     pub eps: f32,
 }
 
@@ -85,11 +85,11 @@ fn spread_out(products: &[Bound]) -> ([arguments::Matrix; MOST_PRODUCTS], [u64; 
 impl Queue {
     /// `out = matrix(norm(input)) + bias`, for up to four products.
     pub fn project(&mut self, input: Input, products: &[Product]) -> Result<()> {
-        if products.len() > MOST_PRODUCTS {
-            bail!("one input takes {MOST_PRODUCTS} products at most");
+        if !(1..=MOST_PRODUCTS).contains(&products.len()) {
+            bail!("one input takes from 1 to {MOST_PRODUCTS} products");
         }
         let is_bf16 = any_is_bf16(products.iter().map(|product| product.matrix));
-        let input = self.normed(input)?;
+        let input = self.input(input, products[0].matrix.columns())?;
         let products = products.iter().map(|&product| self.product(product, input)).collect::<Result<Vec<_>>>()?;
         if input.tokens as usize <= FEW_TOKENS {
             return self.project_exactly(input, &products);
@@ -113,7 +113,7 @@ impl Queue {
     /// Adds to the input's rows the feed-forward of their norm.
     pub fn feed_forward(&mut self, input: Input, weights: &Gated) -> Result<()> {
         let tokens = input.tokens;
-        let input = self.normed(input)?;
+        let input = self.input(input, weights.gate.columns())?;
         let [gate, up, down] = self.gated(weights, input.stride as usize)?;
         let width = gate.rows as usize;
         let down = Bound { matrix: down, out: input.values };
@@ -123,6 +123,7 @@ impl Queue {
             arguments::Input { values: inner, stride: gate.rows, tokens: input.tokens, ..Default::default() };
         if tokens <= FEW_TOKENS {
             let (kernel, sets) = for_tokens(input.tokens, Kernel::Gate, Kernel::GateFew);
+            let input = self.with_gains(input)?;
             let arguments = arguments::Gate { input, gate, up, inner, inner_stride: gate.rows, ..Default::default() };
             self.push(kernel, [width.div_ceil(WARPS), sets, 1], arguments)?;
             return self.accumulate_exactly(activated, down);
@@ -141,13 +142,25 @@ impl Queue {
         Ok(arguments::Input { values, stride: word(columns)?, tokens: word(tokens)?, ..Default::default() })
     }
 
-    pub(crate) fn normed(&mut self, input: Input) -> Result<arguments::Input> {
-        let columns = input.norm.elem_count();
+    pub(crate) fn input(&mut self, input: Input, columns: usize) -> Result<arguments::Input> {
         let plain = self.plain(input.values, input.tokens, columns)?;
-        Ok(arguments::Input { norm: self.bind(input.norm, &[columns, 4])?, eps: input.eps, ..plain })
+        let norm = input.norm.map_or(Ok(0), |norm| self.bind(norm, &[columns, 4]))?;
+        Ok(arguments::Input { norm, eps: input.eps, ..plain })
     }
 
-    fn product(&mut self, product: Product, input: arguments::Input) -> Result<Bound> {
+    /// For the f32 kernels that always take a norm's weights.
+    pub(crate) fn with_gains(&mut self, input: arguments::Input) -> Result<arguments::Input> {
+        if input.norm != 0 {
+            return Ok(input);
+        }
+        Ok(arguments::Input {
+            norm: self.bind_own(|own| &own.ones, &[input.stride as usize, 4])?,
+            is_plain: 1,
+            ..input
+        })
+    }
+
+    pub(crate) fn product(&mut self, product: Product, input: arguments::Input) -> Result<Bound> {
         let rows = product.matrix.rows();
         let bias = product.bias.map_or(Ok(0), |bias| self.bind(bias, &[rows, 4]))?;
         let matrix = arguments::Matrix { bias, ..self.matrix(product.matrix, input.stride as usize)? };
@@ -156,6 +169,7 @@ impl Queue {
 
     /// In f32, for any number of tokens.
     pub(crate) fn project_exactly(&mut self, input: arguments::Input, products: &[Bound]) -> Result<()> {
+        let input = self.with_gains(input)?;
         let (kernel, sets) = for_tokens(input.tokens, Kernel::Project, Kernel::ProjectFew);
         let pairs: usize = products.iter().map(|product| product.matrix.rows.div_ceil(2) as usize).sum();
         let (matrices, outs) = spread_out(products);

@@ -39,6 +39,8 @@ pub struct Workspace {
     pub choices: Tensor,
     /// Each chosen expert's inner activations before they are rounded, and then its result.
     pub results: Tensor,
+    /// A one for each column of the widest matrix. Nothing writes to it.
+    pub ones: Tensor,
 }
 
 /// A list that has run, with its graph once it has come round again.
@@ -60,6 +62,8 @@ pub struct Queue {
     /// What changes from one step to the next, such as sequences and positions. Launches name only their place in it.
     table: Tensor,
     entries: Vec<u64>,
+    /// Tiled attention takes the form for a long chunk even in a short one, so that a short check reaches it.
+    pub takes_widest_tiles: bool,
 }
 
 impl Queue {
@@ -77,7 +81,12 @@ impl Queue {
             held_weights: Vec::new(),
             seen: Vec::new(),
             entries: Vec::new(),
+            takes_widest_tiles: false,
         })
+    }
+
+    pub fn driver(&self) -> &Arc<dyn Driver> {
+        &self.driver
     }
 
     pub fn device(&self) -> &Device {

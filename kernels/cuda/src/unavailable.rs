@@ -23,15 +23,14 @@ pub enum Unavailable {
 }
 
 impl Unavailable {
-    /// A driver runs what any toolkit up to its own major version of CUDA has built.
-    pub fn check_driver(found: u32, built: u32) -> Result<(), Self> {
-        let needed = built - built % 1000;
+    /// Candle's kernels are PTX, which a driver compiles only if it is at least as new as the toolkit that wrote them.
+    pub fn check_driver(found: u32, needed: u32) -> Result<(), Self> {
         if found < needed { Err(Self::OldDriver { found, needed }) } else { Ok(()) }
     }
 
-    /// Whether a GPU is there, and an upgrade or another build would put it to use.
-    pub fn is_outdated(&self) -> bool {
-        matches!(self, Self::OldDriver { .. } | Self::TooOld { .. })
+    /// Whether a GPU may be there, so that running on the CPU deserves a warning.
+    pub fn is_a_fault(&self) -> bool {
+        !matches!(self, Self::NotBuilt | Self::Missing { count: 0 })
     }
 }
 
@@ -39,18 +38,22 @@ impl fmt::Display for Unavailable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::NotBuilt => {
-                write!(f, "this build has no CUDA back end; build one with `scripts/build-cuda` (docs/cuda.md)")
+                write!(
+                    f,
+                    "this build has no CUDA back end; install the GPU package, or run `scripts/build-cuda` (docs/cuda.md)"
+                )
             }
             Self::Driver(cause) => write!(
                 f,
-                "the CUDA driver answers {cause}; it takes an NVIDIA GPU and its driver, which `nvidia-smi` should show"
+                "the CUDA driver answers {cause}; `nvidia-smi` should show the GPU, and after an upgrade of the driver \
+                 that takes a reboot"
             ),
             Self::OldDriver { found, needed } => {
                 let [found, needed] =
                     [found, needed].map(|version| format!("{}.{}", version / 1000, version % 1000 / 10));
                 write!(
                     f,
-                    "its driver supports CUDA {found} and this build needs CUDA {needed}; install driver 580 or later"
+                    "its driver supports CUDA {found} and this build needs CUDA {needed}; install a newer driver (580 has CUDA 13.0)"
                 )
             }
             Self::Missing { count } => {

@@ -24,7 +24,7 @@ struct Fiber {
     Stack stack;
     bool exists;
     State state;
-    uint32_t meetings, barriers;
+    uint32_t meetings, barriers, waits;
 };
 
 // All of this is one launch's: the caller holds a lock.
@@ -85,7 +85,7 @@ static bool run_warp(Fiber* warp, const uint32_t* lanes) {
 static const char* run_block() {
     const uint32_t threads = blockDim.x;
     uint32_t lanes[32], warps[MOST_THREADS / 32];
-    for (uint32_t thread = 0; thread < threads; thread++) fibers[thread].meetings = fibers[thread].barriers = 0;
+    for (uint32_t thread = 0; thread < threads; thread++) fibers[thread].meetings = fibers[thread].barriers = fibers[thread].waits = 0;
     for (;;) {
         shuffle(lanes, 32), shuffle(warps, threads / 32);
         for (uint32_t turn = 0; turn < 32; turn++) next_lane[lanes[turn]] = turn < 31 ? lanes[turn + 1] : 32;

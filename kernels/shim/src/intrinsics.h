@@ -36,7 +36,17 @@ constexpr uint32_t MOST_LAUNCH_SHARED_BYTES = 99 << 10;
 alignas(16) static uint16_t launch_shared[MOST_LAUNCH_SHARED_BYTES];
 // Each thread runs on past its barrier of this number, counting from 1.
 static uint32_t removed_barrier;
+// The same for its waits for copies.
+static uint32_t removed_wait;
 static bool has_waited;
+
+struct Copy {
+    uint4* to;
+    uint4 value;
+};
+
+// Those that each thread has started, and not yet waited for.
+static std::vector<Copy> copies[MOST_THREADS];
 
 // Every lane of the warp offers a value, and gets them all. There are two sets, so that a lane can offer its next
 // value while others still read its last.
@@ -98,8 +108,18 @@ static uint4 load_once(const void* at) { return load<uint4>(at); }
 static void wait_for_inputs() { shim::has_waited = true; }
 static void prefetch(const void*, uint32_t) {}
 static float power_of_two(float x) { return exp2f(x); }
-static void start_copy(uint16_t* to, const uint16_t* from) { *reinterpret_cast<uint4*>(to) = load<uint4>(from); }
-static void finish_copies() {}
+
+// A copy may land at any time up to its wait. Here its place holds no numbers meanwhile, so it is both as early and as late as can be.
+static void start_copy(uint16_t* to, const uint16_t* from) {
+    shim::copies[threadIdx.x].push_back({reinterpret_cast<uint4*>(to), load<uint4>(from)});
+    memset(to, 0xff, sizeof(uint4));
+}
+
+static void finish_copies() {
+    if (++shim::fibers[threadIdx.x].waits == shim::removed_wait) return;
+    for (const shim::Copy& copy : shim::copies[threadIdx.x]) *copy.to = copy.value;
+    shim::copies[threadIdx.x].clear();
+}
 
 template <bool BRAIN> static uint32_t pair_of(float low, float high) {
     const auto round = BRAIN ? tare_shim_to_bf16 : tare_shim_to_f16;

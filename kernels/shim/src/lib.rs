@@ -4,11 +4,13 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char};
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use candle_core::{CpuStorage, Device, Result, Storage, Tensor, bail};
 use half::{bf16, f16};
-use tare_cuda::{Driver, Graph, Kernel, Launch, MOST_LAUNCH_SHARED_BYTES, Multiplication};
+use tare_cuda::{Driver, Graph, Kernel, Launch, MOST_LAUNCH_SHARED_BYTES, Multiplication, Transfer};
 
 #[repr(C)]
 struct Request {
@@ -20,6 +22,7 @@ struct Request {
     shared_bytes: u32,
     seed: u32,
     removed_barrier: u32,
+    removed_wait: u32,
 }
 
 unsafe extern "C" {
@@ -60,10 +63,24 @@ pub struct State {
     pub replays: usize,
     /// Calls that stand for cuBLAS's.
     pub multiplications: usize,
+    /// The most shared memory that any launch has asked for.
+    pub most_shared_bytes: u32,
+    /// Copies beside the work: how many have been started, and those that have not been waited for.
+    pub transfers: usize,
+    pub unfinished: Vec<Transfer>,
+    pub pinned: Vec<Range<usize>>,
+    /// A multiprocessor's shared memory, if not an A100's.
+    pub shared_bytes: Option<usize>,
+    /// What any work seems to take.
+    pub time: Duration,
     /// Of the order in which the next launch's blocks and threads run.
     pub seed: u32,
     /// Each thread of this kernel runs on past its barrier of this number, counting from 1.
     pub removed_barrier: Option<(Kernel, u32)>,
+    /// The same for its waits for copies.
+    pub removed_wait: Option<(Kernel, u32)>,
+    /// Work does not wait for the copies beside it.
+    pub outruns_transfers: bool,
     /// cuBLAS does nothing.
     pub broken_products: bool,
     /// This kernel does nothing.
@@ -97,6 +114,7 @@ impl Shim {
                 bail!("{kernel:?}: {} bytes of shared memory were not asked for at load", launch.shared_bytes);
             }
             state.seed += 1;
+            state.most_shared_bytes = state.most_shared_bytes.max(launch.shared_bytes);
             let request = Request {
                 name: kernel.name().as_ptr(),
                 arguments: launch.arguments.as_ptr(),
@@ -106,6 +124,7 @@ impl Shim {
                 shared_bytes: launch.shared_bytes,
                 seed: state.seed,
                 removed_barrier: state.removed_barrier.filter(|it| it.0 == kernel).map_or(0, |it| it.1),
+                removed_wait: state.removed_wait.filter(|it| it.0 == kernel).map_or(0, |it| it.1),
             };
             // SAFETY: the caller's promise, and the lock is held.
             let fault = unsafe { tare_shim_launch(&request) };
@@ -118,10 +137,14 @@ impl Shim {
     }
 }
 
-// SAFETY: addresses are those of the tensors' vectors, and all work is finished before a call returns.
+// SAFETY: addresses are those of the tensors' vectors, and all work but transfers is finished before a call returns.
 unsafe impl Driver for Shim {
     fn device(&self) -> &Device {
         &Device::Cpu
+    }
+
+    fn shared_bytes(&self) -> usize {
+        self.state().shared_bytes.unwrap_or(164 << 10)
     }
 
     fn address(&self, tensor: &Tensor) -> Result<u64> {
@@ -177,6 +200,46 @@ unsafe impl Driver for Shim {
             }
         }
         Ok(())
+    }
+
+    /// Each spoils its place at once, and lands only when it is waited for.
+    unsafe fn start_transfers(&self, transfers: &[Transfer]) -> Result<()> {
+        for transfer in transfers {
+            // SAFETY: the caller's promise.
+            unsafe { (transfer.to as *mut u8).write_bytes(0xff, transfer.bytes) };
+        }
+        let mut state = self.state();
+        state.transfers += transfers.len();
+        state.unfinished.extend(transfers);
+        Ok(())
+    }
+
+    fn await_transfers(&self) -> Result<()> {
+        let outruns = self.state().outruns_transfers;
+        if outruns { Ok(()) } else { self.finish() }
+    }
+
+    fn finish(&self) -> Result<()> {
+        for Transfer { from, to, bytes } in self.state().unfinished.drain(..) {
+            // SAFETY: whoever started it keeps both ends until now.
+            unsafe { std::ptr::copy(from as *const u8, to as *mut u8, bytes) };
+        }
+        Ok(())
+    }
+
+    unsafe fn pin(&self, pages: Range<usize>) -> bool {
+        self.state().pinned.push(pages);
+        true
+    }
+
+    unsafe fn unpin(&self, start: usize) {
+        self.state().pinned.retain(|pages| pages.start != start);
+    }
+
+    fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
+        work()?;
+        self.finish()?;
+        Ok(self.state().time)
     }
 
     fn trim(&self) -> Result<()> {

@@ -33,7 +33,7 @@ struct Request {
     const char* name;
     const void* arguments;
     size_t argument_bytes;
-    u32 grid[3], threads, shared_bytes, seed, removed_barrier;
+    u32 grid[3], threads, shared_bytes, seed, removed_barrier, removed_wait;
 };
 
 // Returns null, or what went wrong.
@@ -47,7 +47,7 @@ extern "C" const char* tare_shim_launch(const Request& request) {
         return "not every GPU has that much shared memory";
     }
     shim::body = found->second.body, shim::arguments = request.arguments, shim::fault = nullptr;
-    shim::removed_barrier = request.removed_barrier, shim::has_waited = false;
+    shim::removed_barrier = request.removed_barrier, shim::removed_wait = request.removed_wait, shim::has_waited = false;
     shim::random.seed(request.seed + 1);
     blockDim = {request.threads, 1, 1}, gridDim = {request.grid[0], request.grid[1], request.grid[2]};
 
@@ -62,6 +62,7 @@ extern "C" const char* tare_shim_launch(const Request& request) {
     for (const u32 block : blocks) {
         blockIdx = {block % gridDim.x, block / gridDim.x % gridDim.y, block / gridDim.x / gridDim.y};
         std::fill(shim::launch_shared, shared_end + UNIT, NOT_A_NUMBER);
+        for (u32 thread = 0; thread < request.threads; thread++) shim::copies[thread].clear();
         if (const char* fault = shim::run_block()) return fault;
         if (*shared_end != NOT_A_NUMBER) return "a kernel wrote past its shared memory";
     }

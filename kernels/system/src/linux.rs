@@ -72,6 +72,17 @@ pub fn slow_cores_under(devices: &Path) -> usize {
     listed.max(capacities.iter().filter(|&&capacity| 3 * capacity < 2 * fastest).count())
 }
 
+/// Whether one is on the bus, with or without a driver.
+pub fn has_nvidia_gpu() -> bool {
+    const NVIDIA: &str = "0x10de";
+    const DISPLAY_CONTROLLER: &str = "0x03";
+    let mut devices = Path::new("/sys/bus/pci/devices").read_dir().into_iter().flatten().flatten();
+    devices.any(|device| {
+        let starts = |file, start| fs::read_to_string(device.path().join(file)).is_ok_and(|it| it.starts_with(start));
+        starts("vendor", NVIDIA) && starts("class", DISPLAY_CONTROLLER)
+    })
+}
+
 /// For reads whose offset, length and address are whole sectors.
 pub fn open_uncached(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(libc::O_DIRECT).open(path)

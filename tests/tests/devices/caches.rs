@@ -54,16 +54,11 @@ fn tuned_decode_keeps_every_cache_type_as_the_cpu_does() {
 #[test]
 fn prefill_on_either_path_costs_what_the_type_costs() {
     let exact = on_cpu(["f32"; 2], 280);
-    let cases = every_pair().map(|types| (Kernel::Portable, types)).chain([(Kernel::Tuned, ["t4", "q8_0"])]);
+    let cases = every_pair()
+        .map(|types| (Kernel::Portable, types))
+        .chain([(Kernel::Tuned, ["t4", "q8_0"]), (Kernel::Tuned, ["s3", "s3"])]);
     for (kernel, types) in cases {
         let [cost, error] = [on_cpu(types, 280), run(kernel, types, 50, 280)].map(|own| relative_error(&own, &exact));
         assert!(error < 0.02 + 1.2 * cost, "{types:?}, {kernel}: {error}, and the type costs {cost}");
     }
-}
-
-#[test]
-fn the_tuned_path_refuses_a_shaped_cache() {
-    let engine = load("dense", &options(Kernel::Tuned, "t3", 4));
-    let refusal = engine.sequence_as(["s3".parse().unwrap(); 2]).err().unwrap();
-    assert!(refusal.to_string().contains("no s4, s3 or s2"), "{refusal}");
 }

@@ -1,8 +1,9 @@
 use tare_cuda::Kernel::*;
-use tare_engine::{Error, Kernel};
-use tare_formats::Spec;
+use tare_engine::{Backing, Engine, Error, Kernel, Plan, Split};
+use tare_formats::{Spec, Weights};
+use tare_quant::BlockType;
 use tare_shim::{Shim, State};
-use tare_tests::{BLOCKS_MODEL, expected_logits, fixtures, relative_error, tokens};
+use tare_tests::{BLOCKS_MODEL, expected_logits, fixtures, relative_error, tokens, tolerance};
 
 use crate::{PATHS, all_logits, on_shim, options};
 
@@ -16,8 +17,10 @@ fn a_broken_kernel_or_graph_is_caught_at_load_and_the_portable_path_answers() {
         ("moe", "attention", &[Store, Attend, Spread, AttendTiles]),
         ("moe", "feed-forward", &[Gate, GateFew]),
         ("moe", "experts", &[Choose, Mix, SortChoices, Grouped, Gather]),
-        ("hybrid", "delta rule", &[Convolve, Delta, GateHeads]),
+        ("hybrid", "delta rule", &[Convolve, Delta, NormRuns]),
         ("hybrid", "unfused", &[Elementwise]),
+        ("flash-next", "attention", &[AttendChosen]),
+        ("flash-next", "unfused experts", &[TakeChoices]),
     ];
     let of_kernels =
         of_kernels.into_iter().flat_map(|(model, words, all)| all.iter().map(move |&it| (model, broken(it), words)));
@@ -62,10 +65,25 @@ fn wrong_quantised_products_are_refused_on_either_path_with_the_way_to_rebuild()
 }
 
 #[test]
-fn a_shape_that_the_kernels_cannot_take_runs_on_the_portable_path() {
-    let engine = on_shim("llama", &options(Kernel::Auto, "f32", 64), &Shim::default());
-    assert_eq!(engine.kernel(), Kernel::Portable);
-    assert!(engine.fallback().unwrap().contains("head size"), "{:?}", engine.fallback());
+fn steps_that_no_kernel_takes_go_by_the_portable_path_and_leave_the_others_tuned() {
+    let config = std::fs::read(fixtures().join("dense/config.json")).unwrap();
+    let mut config: serde_json::Value = serde_json::from_slice(&config).unwrap();
+    config["head_dim"] = 24.into();
+    let spec = Spec::of_config("odd heads", config.as_object().unwrap()).unwrap().with_only(BlockType::F16).unwrap();
+    let shim = Shim::default();
+    let [mut tuned, mut reference] = [Kernel::Tuned, Kernel::Reference].map(|kernel| {
+        let mut settings = options(kernel, "f32", 4).settings;
+        settings.backing = Backing::Random;
+        settings.gpu = (kernel == Kernel::Tuned).then(Split::default);
+        let driver = settings.gpu.map(|_| Box::new(shim.clone()) as _);
+        Engine::from_plan(Plan::new(&spec, &settings).unwrap(), &Weights::sensitive(&spec).unwrap(), kernel, driver)
+            .unwrap()
+    });
+    assert_eq!((tuned.kernel(), tuned.fallback()), (Kernel::Tuned, None));
+    let tokens = &tokens("dense")[..12];
+    let before = shim.state().seed;
+    tolerance::F32.assert(&all_logits(&mut tuned, tokens), &all_logits(&mut reference, tokens), "heads of 24");
+    assert!(shim.state().seed > before, "no kernel ran");
 }
 
 #[test]

@@ -1,6 +1,9 @@
+use std::collections::BTreeSet;
+
 use tare_engine::Kernel;
+use tare_plan::steps::{NoKernel, Step};
 use tare_plan::{CpuExperts, Split};
-use tare_tests::{HYBRID_FP8_MODEL, HYBRID_MODELS, expected_logits, tokens, tolerance};
+use tare_tests::{GPT_OSS_MODELS, HYBRID_FP8_MODEL, HYBRID_MODELS, expected_logits, tokens, tolerance};
 
 use crate::{all_logits, load, logits_after, options};
 
@@ -44,15 +47,29 @@ fn snapshots_are_planned_and_kept_where_their_state_is() {
 }
 
 #[test]
-fn a_family_that_the_tuned_kernels_lack_takes_the_portable_path_and_says_why() {
-    for (model, tolerance) in
-        [("flash-next", tolerance::F32), ("qwen4", tolerance::F32), ("gpt-oss-bf16", tolerance::HALF)]
+fn sinks_streams_and_an_index_match_transformers_on_the_tuned_path() {
+    for (model, few) in
+        GPT_OSS_MODELS.into_iter().chain(["flash-next", "qwen4", "qwen4-moe"]).zip([1, 4, 3].into_iter().cycle())
     {
-        let mut engine = crate::on_shim(model, &options(Kernel::Tuned, "f32", 37), &tare_shim::Shim::default());
-        assert!(
-            engine.kernel() == Kernel::Portable && engine.fallback().unwrap().contains("no sinks or index"),
-            "{model}"
-        );
-        tolerance.assert(&all_logits(&mut engine, &tokens(model)), &expected_logits(model), model);
+        let expected = expected_logits(model);
+        let found = all_logits(&mut load(model, &options(Kernel::Tuned, "f32", few)), &tokens(model));
+        tolerance::F32.assert(&found, &expected, &format!("{model}, chunks of {few}"));
+
+        // Rounding swaps two experts or groups at the odd position, and a recurrent state carries that on for a while.
+        let found = all_logits(&mut load(model, &options(Kernel::Tuned, "f16", 37)), &tokens(model));
+        let rows = found.chunks(320).zip(expected.chunks(320));
+        let near = rows.filter(|(found, expected)| tolerance::HALF.exceeded(found, expected).is_none()).count();
+        assert!(4 * near > 3 * tokens(model).len(), "{model}: {near} rows are near");
     }
+}
+
+#[test]
+fn with_an_index_every_matrix_is_still_multiplied_by_a_tuned_kernel() {
+    let engine = load("flash-next", &options(Kernel::Tuned, "f16", 4));
+    let steps = engine.plan().steps();
+    let is_heavy = |step: &&Step| !step.products(&steps.model).is_empty() || step.attention().is_some();
+    // The fixture's gates come through 12 channels, where the real model's have 320.
+    let lacks =
+        BTreeSet::from_iter(steps.list.iter().filter(is_heavy).filter_map(|step| steps.gpu_kernel_for(step).err()));
+    assert_eq!(Vec::from_iter(lacks), [NoKernel::Width(12)]);
 }

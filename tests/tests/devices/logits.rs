@@ -2,20 +2,20 @@ use tare_engine::{Feed, Kernel};
 use tare_shim::Shim;
 use tare_tests::tolerance::{self, Tolerance};
 use tare_tests::{
-    BIASED_MODEL, BLOCKS_MODEL, FLOAT_MODELS, FP8_MODEL, RARE_BLOCKS_MODEL, WINDOWED_MODELS, expected_logits, tokens,
+    BIASED_MODEL, BLOCKS_MODEL, FLOAT_MODELS, FP8_MODEL, RARE_BLOCKS_MODEL, WINDOWED_MODELS, copy_of, edit_json,
+    expected_logits, tokens,
 };
 
-use crate::{PATHS, all_logits, load, on_shim, options};
+use crate::{PATHS, all_logits, load, logits_after, on_shim, options};
 
-fn models(kernel: Kernel) -> impl Iterator<Item = &'static str> {
-    // The Llama's sizes are too odd for the tuned kernels.
-    let models = FLOAT_MODELS.into_iter().chain([BLOCKS_MODEL, RARE_BLOCKS_MODEL, FP8_MODEL, BIASED_MODEL]);
-    models.filter(move |model| kernel != Kernel::Tuned || !model.starts_with("llama"))
+/// The Llama's sizes are so odd that the tuned path has a kernel for none of its steps.
+fn models() -> impl Iterator<Item = &'static str> {
+    FLOAT_MODELS.into_iter().chain([BLOCKS_MODEL, RARE_BLOCKS_MODEL, FP8_MODEL, BIASED_MODEL])
 }
 
 #[test]
 fn tuned_decode_is_within_1e_4_of_transformers() {
-    for (model, chunk_tokens) in models(Kernel::Tuned).zip([1, 4, 3].into_iter().cycle()) {
+    for (model, chunk_tokens) in models().zip([1, 4, 3].into_iter().cycle()) {
         let found = all_logits(&mut load(model, &options(Kernel::Tuned, "f32", chunk_tokens)), &tokens(model));
         tolerance::F32.assert(&found, &expected_logits(model), &format!("{model}, chunks of {chunk_tokens}"));
     }
@@ -27,7 +27,7 @@ fn the_portable_path_and_tuned_prefill_cost_only_their_rounding() {
     for (kernel, chunk_tokens) in
         [(Kernel::Portable, 1), (Kernel::Portable, 64), (Kernel::Tuned, 18), (Kernel::Tuned, 7)]
     {
-        for model in models(kernel) {
+        for model in models() {
             let found = all_logits(&mut load(model, &options(kernel, "f32", chunk_tokens)), &tokens(model));
             // The Llama is stored in f32, so nothing of it is rounded.
             let tolerance =
@@ -71,7 +71,7 @@ fn a_long_chunk_is_grouped_by_expert() {
 
 #[test]
 fn a_decode_step_is_one_graph_at_every_position() {
-    for model in ["dense", "moe", "hybrid-moe", "next", "window"] {
+    for model in ["dense", "moe", "hybrid-moe", "next", "window", "gpt-oss-bf16"] {
         let (shim, tokens) = (Shim::default(), Vec::from_iter(0..41));
         let mut engine = on_shim(model, &options(Kernel::Auto, "q8_0", 64), &shim);
         let mut sequence = engine.sequence().unwrap();
@@ -117,4 +117,24 @@ fn a_ring_goes_round_in_decode_and_in_prefill() {
         let found = all_logits(&mut load(model, &options(Kernel::Tuned, "f32", chunk_tokens)), &tokens(model));
         tolerance.assert(&found, &expected_logits(model), &format!("{model}, chunks of {chunk_tokens}"));
     }
+}
+
+#[test]
+fn a_full_ring_takes_a_long_chunk_in_tiles() {
+    let copy = copy_of("mistral");
+    edit_json(&copy.path().join("config.json"), |config| config["sliding_window"] = 40.into());
+    let model = copy.path().to_str().unwrap();
+    let tokens: Vec<u32> = (0..150u32).map(|at| at * at % 317).collect();
+    let expected = all_logits(&mut load(model, &options(Kernel::Reference, "f16", 50)), &tokens);
+    let shim = Shim::default();
+    let mut engine = on_shim(model, &options(Kernel::Tuned, "f16", 60), &shim);
+    let mut sequence = engine.sequence().unwrap();
+    let found = logits_after(&mut engine, &mut sequence, &tokens[..100]);
+    tolerance::HALF.assert(&found, &expected[..found.len()], "a window of 40");
+
+    // Two layers that took these 40 a token at a time would need 160 launches for attention alone.
+    let before = shim.state().launches;
+    let found = engine.feed(&mut sequence, &tokens[100..140]).unwrap();
+    tolerance::HALF.assert(found, &expected[139 * 320..140 * 320], "after the ring has gone round");
+    assert!(shim.state().launches - before < 60, "{}", shim.state().launches - before);
 }

@@ -1,6 +1,8 @@
 //! A GPU's two paths without a GPU: the portable one on Candle's CPU device, and the tuned one on the host shim.
 
+mod borrowing;
 mod caches;
+mod check;
 mod faults;
 mod hybrids;
 mod logits;

@@ -1,6 +1,6 @@
 use tare_engine::{CacheCheck, Engine, Error, Kernel, Spec};
 use tare_formats::Weights;
-use tare_plan::{CpuExperts, GpuScratch, Plan, Split};
+use tare_plan::{CpuExperts, Plan, Split};
 use tare_shim::Shim;
 use tare_tests::tolerance::{self, Tolerance};
 use tare_tests::{
@@ -91,20 +91,6 @@ fn only_the_first_layers_experts_stay_when_a_count_is_given() {
         let mut engine = Engine::from_plan(plan, &weights, Kernel::Tuned, Some(Box::new(Shim::default()))).unwrap();
         assert_eq!(engine.gpu_weights_bytes(), expected_bytes, "{layers}");
         tolerance::HALF.assert(&all_logits(&mut engine, &tokens("moe")), &expected_logits("moe"), &format!("{layers}"));
-    }
-}
-
-#[test]
-fn a_long_chunk_borrows_the_experts_and_gives_what_resident_ones_do() {
-    let tokens: Vec<u32> = (0..GpuScratch::BORROWING_TOKENS as u32).map(|at| at * at % 317).collect();
-    for model in ["moe", "hybrid-moe"] {
-        let [borrowed, resident] = [offload(None, true), None].map(|split| {
-            let mut options = options(Kernel::Tuned, "f16", tokens.len());
-            options.settings.gpu = split;
-            all_logits(&mut on_shim(model, &options, &Shim::default()), &tokens)
-        });
-        // The CPU's kernels round otherwise, so only the same kernels give the same bits.
-        assert!(borrowed == resident, "{model}");
     }
 }
 

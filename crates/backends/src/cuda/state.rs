@@ -1,10 +1,11 @@
 //! The steps that read and write what each sequence remembers.
 
 use candle_core::Result;
-use tare_cuda::{DeltaLayer, Recurrence, Run, Side, Tiers};
+use tare_cuda::{Chosen, DeltaLayer, Recurrence, Rows, Run, Side, Tiers};
 use tare_models::{Attention, Convolution, DeltaRule, Norm, Value};
+use tare_plan::GpuScratch;
 use tare_plan::steps::Rotation;
-use tare_state::Store;
+use tare_state::{Destination, Layer, Store};
 
 use super::steps::Cuda;
 use crate::backend::Feed;
@@ -13,6 +14,15 @@ fn side(store: &Store) -> Side<'_> {
     let tiers = store.tiers.as_ref().map(|own| Tiers { window: &own.window, means: &own.means, balance: &own.balance });
     let pages = store.pages.as_ref().and_then(|pages| Some((store.paging(), pages.on_device.as_ref()?)));
     Side { format: store.kind.row_format(), rows: &store.rows, tiers, pages }
+}
+
+/// A full ring takes a token at a time, unless the tokens are enough to attend in tiles.
+fn reserve(cache: &mut Layer, position: usize, offered: usize) -> Destination {
+    let formats = [&cache.keys, &cache.values].map(|store| store.kind.row_format());
+    match cache.rows_left_in_full_ring(position).map(|rows| rows.min(offered).min(GpuScratch::SPREAD_TOKENS)) {
+        Some(tokens) if Run::is_tiled(formats, tokens) => cache.reserve_in_full_ring(position, tokens),
+        _ => cache.reserve(position, offered),
+    }
 }
 
 impl Cuda {
@@ -36,6 +46,11 @@ impl Cuda {
             eps: rotation.norms.map_or(0.0, |[of_queries, _]| of_queries.eps),
             angles: &self.angles[rotation.rotary],
             pairs: self.model.rotaries[rotation.rotary].pairs(),
+            sinks: op.focus.sinks.map(|sinks| self.model.vector(sinks)),
+            chosen: op.focus.chosen.map(|(groups, index)| Chosen {
+                groups: Rows { tensor: &self.activations[&groups], width: index.groups },
+                group_tokens: index.group_tokens,
+            }),
         };
         let mut all_done = vec![0; feeds.len()];
         loop {
@@ -49,7 +64,7 @@ impl Cuda {
                 }
                 let position = feed.sequence.tokens().len() + *done;
                 let cache = feed.sequence.layer_mut(op.cache);
-                let room = cache.reserve(position, left);
+                let room = reserve(cache, position, left);
                 *done += room.tokens;
                 runs.push(Run {
                     sides: [side(&cache.keys), side(&cache.values)],
@@ -72,6 +87,7 @@ impl Cuda {
         convolution: Convolution,
         rule: &DeltaRule,
         norm: Norm,
+        gate: tare_cuda::Activation,
         [gates, result]: [Value; 2],
         feeds: &mut [Feed],
     ) -> Result<()> {
@@ -80,6 +96,7 @@ impl Cuda {
             strengths: &self.activations[&rule.strengths],
             steps: &self.activations[&rule.steps],
             gates: &self.activations[&gates],
+            gate,
             out: &self.activations[&result],
             taps: self.model.vector(convolution.weight),
             step_bias: self.model.vector(rule.step_bias),

@@ -1,66 +1,48 @@
-//! The back end's buffers, and the launches that make up each step.
+//! The back end's buffers, and the course of a pass.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use candle_core::{DType, Error, Result, Tensor};
-use tare_cuda::{BATCH_TOKENS, Driver, FEW_TOKENS, Input, Operation, Product, Queue, Routing, Rows, Workspace};
-use tare_models::{Activation, Channels, Experts, Linear, Norm, Op, Router, Value, WeightId};
+use candle_core::{DType, Result, Tensor};
+use tare_cuda::{BATCH_TOKENS, Driver, FEW_TOKENS, Queue, Workspace};
+use tare_models::Value;
 use tare_plan::GpuScratch;
-use tare_plan::steps::{Gated, Shared, Step, Work};
+use tare_plan::steps::{GpuLimits, Step};
 
+use super::borrowing::Borrowing;
+use super::experts::{ExpertLayer, matrices};
 use crate::backend::{Backend, Feed, Keep, last_rows, positions};
-use crate::matrix::Matrix;
 use crate::model::Model;
-use crate::reference::{Products, Reference, embedded};
+use crate::reference::{Products, Reference};
 
-const _: () = assert!(FEW_TOKENS == GpuScratch::FEW_TOKENS && BATCH_TOKENS == GpuScratch::BATCH_TOKENS);
-const _: () = assert!(tare_cuda::SPLITS == GpuScratch::SPLITS && Queue::OWN_BYTES == GpuScratch::QUEUE_BYTES);
+// The plan has its own copy of these, since it knows no kernel.
+const _: () = {
+    assert!(FEW_TOKENS == GpuScratch::FEW_TOKENS && BATCH_TOKENS == GpuScratch::BATCH_TOKENS);
+    assert!(tare_cuda::SPLITS == GpuScratch::SPLITS && Queue::OWN_BYTES == GpuScratch::QUEUE_BYTES);
+    assert!(tare_cuda::UNIT == GpuLimits::UNIT && tare_cuda::MOST_EXPERTS == GpuLimits::MOST_EXPERTS);
+    assert!(
+        tare_cuda::MOST_KEY_CHANNELS == GpuLimits::MOST_KEY_CHANNELS && tare_cuda::MOST_TAPS == GpuLimits::MOST_TAPS
+    );
+    assert!(matches!(GpuLimits::HEAD_SIZES, tare_cuda::HEAD_SIZES));
+};
 
 pub struct Cuda {
     pub(super) model: Arc<Model>,
     pub(super) queue: Queue,
     portable: Reference,
     /// In the current pass, and in the longest.
-    rows: usize,
+    pub(super) rows: usize,
     pub(super) most_rows: usize,
     /// These have a row for each token of the longest pass: one for each value and each rotary.
     /// Values share tensors.
     pub(super) activations: HashMap<Value, Tensor>,
     pub(super) angles: Vec<Tensor>,
-    logits: Tensor,
+    pub(super) logits: Tensor,
     /// Whether `logits` holds those of all the pass's rows.
-    has_logits: bool,
-    /// By a layer's stack of gates.
-    experts: HashMap<WeightId, Arc<tare_cuda::Experts>>,
-}
-
-/// A routed step's weights.
-#[derive(Clone, Copy)]
-struct RoutedLayer {
-    norm: Norm,
-    router: Router,
-    stacks: Experts,
-    shared: Option<Shared>,
-}
-
-fn resident(matrix: &Matrix) -> Result<&tare_cuda::Matrix> {
-    matrix.resident().ok_or_else(|| Error::Msg("a weight in main memory reached the GPU's kernels".into()))
-}
-
-fn product<'a>(model: &'a Model, linear: Linear, out: &'a Tensor) -> Result<Product<'a>> {
-    let bias = linear.bias.map(|bias| model.vector(bias));
-    Ok(Product { matrix: resident(model.matrix(linear.weight))?, bias, out })
-}
-
-fn input<'a>(model: &'a Model, values: &'a Tensor, tokens: usize, norm: Norm) -> Input<'a> {
-    Input { values, tokens, norm: model.vector(norm.weight), eps: norm.eps }
-}
-
-/// A dense feed-forward's matrices, or one expert's, on the device.
-fn gated(model: &Model, weights: Gated, expert: usize) -> Result<tare_cuda::Gated> {
-    let own = |id| model.on_device(&model.stack(id)[expert]);
-    Ok(tare_cuda::Gated { gate: own(weights.gate)?, up: own(weights.up)?, down: own(weights.down)? })
+    pub(super) has_logits: bool,
+    /// By the result of each step that runs experts.
+    pub(super) expert_layers: HashMap<Value, Arc<ExpertLayer>>,
+    pub(super) borrowing: Option<Borrowing>,
 }
 
 impl Cuda {
@@ -82,9 +64,19 @@ impl Cuda {
             scores: words(scratch.scores)?,
             choices: words(scratch.choices)?,
             results: words(scratch.results)?,
+            ones: Tensor::from_vec(vec![1f32; scratch.ones], scratch.ones, &device)?,
         };
+        let mut queue = Queue::new(driver, workspace)?;
+        let mut expert_layers = HashMap::new();
+        for step in model.steps.list.iter().filter(|step| step.experts().is_some()) {
+            let on_device: Option<Vec<_>> = matrices(&model, step).iter().map(|it| it.resident().cloned()).collect();
+            if let (Some(on_device), Ok(())) = (on_device, model.steps.gpu_kernel_for(step)) {
+                let layer = ExpertLayer::new(&mut queue, &model, step, &on_device, None)?;
+                expert_layers.insert(step.outputs[0], Arc::new(layer));
+            }
+        }
         Ok(Self {
-            queue: Queue::new(driver, workspace)?,
+            queue,
             portable: Reference::new(model.clone(), &device, Products::Stored),
             rows: 0,
             most_rows: scratch.rows,
@@ -92,13 +84,14 @@ impl Cuda {
             angles: model.rotaries.iter().map(|rotary| rows(rotary.turned())).collect::<Result<_>>()?,
             logits: words(scratch.logits)?,
             has_logits: false,
-            experts: HashMap::new(),
+            expert_layers,
+            borrowing: None,
             model,
         })
     }
 
     /// The pass's rows of a value.
-    fn rows_of(&self, value: Value) -> Result<Tensor> {
+    pub(super) fn rows_of(&self, value: Value) -> Result<Tensor> {
         self.activations[&value].narrow(0, 0, self.rows)
     }
 
@@ -115,107 +108,13 @@ impl Cuda {
         Ok(())
     }
 
-    /// The tensor of a step's result, holding the residual that the step adds to.
-    fn accumulator(&mut self, step: &Step, residual: Value) -> Result<Tensor> {
-        let result = self.activations[&step.outputs[0]].clone();
-        if result.id() != self.activations[&residual].id() {
-            self.queue.flush()?;
-            result.slice_set(&self.rows_of(residual)?, 0, 0)?;
-        }
-        Ok(result)
-    }
-
-    /// Experts whose home is main memory are copied over for this step alone.
-    fn add_routed(&mut self, residual: &Tensor, layer: RoutedLayer) -> Result<()> {
-        let RoutedLayer { norm, router, stacks, .. } = layer;
-        let is_borrowed = self.model.matrix(router.weight).resident().is_none();
-        let experts = match self.experts.get(&stacks.gate) {
-            Some(known) => known.clone(),
-            None => self.table_of(layer)?,
+    /// No kernel rounds with the care of a shaped cache type.
+    fn has_kernel(&self, step: &Step, feeds: &[Feed]) -> bool {
+        let is_shaped = |cache: usize| {
+            let mut layers = feeds.iter().map(|feed| &feed.sequence.layers()[cache]);
+            layers.any(|layer| layer.keys.kind.is_shaped() || layer.values.kind.is_shaped())
         };
-        let weights = &self.model.vector(norm.weight).to_device(self.queue.device())?;
-        let input = Input { values: residual, tokens: self.rows, norm: weights, eps: norm.eps };
-        let routing = Routing { experts: &experts, active: router.active, normalize: router.normalize };
-        self.queue.add_routed(input, routing)?;
-        if is_borrowed {
-            return self.queue.flush_once();
-        }
-        self.experts.insert(stacks.gate, experts);
-        Ok(())
-    }
-
-    fn table_of(&mut self, RoutedLayer { router, stacks, shared, .. }: RoutedLayer) -> Result<Arc<tare_cuda::Experts>> {
-        let model = &*self.model;
-        let stacks = Gated { gate: stacks.gate, up: stacks.up, down: stacks.down };
-        let all = (0..model.stack(stacks.gate).len()).map(|expert| gated(model, stacks, expert));
-        let with_scale = |shared: Shared| {
-            Result::Ok((gated(model, shared.weights, 0)?, model.on_device(model.matrix(shared.scale))?))
-        };
-        let router = model.on_device(model.matrix(router.weight))?;
-        self.queue.experts(router, all.collect::<Result<_>>()?, shared.map(with_scale).transpose()?)
-    }
-
-    /// Whether a kernel took the operation.
-    fn elementwise(&mut self, op: Op, result: Value) -> Result<bool> {
-        let rows = |value| Rows { tensor: &self.activations[&value], width: self.model.program().width(value) };
-        let (input, operation) = match op {
-            Op::Select(input, Channels { period, first, count }) => (input, Operation::Select { period, first, count }),
-            Op::Activate(input, Activation::Silu) => (input, Operation::Silu),
-            Op::Activate(input, Activation::Sigmoid) => (input, Operation::Sigmoid),
-            Op::Multiply(left, right) if [1, rows(left).width].contains(&rows(right).width) => {
-                (left, Operation::Multiply(rows(right)))
-            }
-            Op::Add(left, right) => (left, Operation::Add(rows(right))),
-            Op::Join(left, right) => (left, Operation::Join(rows(right))),
-            _ => return Ok(false),
-        };
-        self.queue.elementwise(operation, rows(input), self.rows, &self.activations[&result]).and(Ok(true))
-    }
-
-    /// Leaves the logits of some of the pass's rows at the start of their buffer.
-    fn queue_head(&mut self, first: usize, tokens: usize) -> Result<()> {
-        let model = &*self.model;
-        let head = model.program().head;
-        let norm = head.norm.expect("the tuned kernels take no model without one");
-        let product = Product { matrix: resident(model.head())?, bias: None, out: &self.logits };
-        let rows = self.activations[&head.input].narrow(0, first, tokens)?;
-        self.queue.project(input(model, &rows, tokens, norm), &[product])?;
-        self.has_logits = tokens == self.rows;
-        Ok(())
-    }
-
-    fn queue_step(&mut self, step: &Step, feeds: &mut [Feed], keep: Keep) -> Result<()> {
-        let model = &*self.model.clone();
-        let result = step.outputs[0];
-        match step.work {
-            Work::Single(Op::Embed(table)) => self.write(result, &embedded(model.matrix(table), feeds)),
-            Work::Project { input: source, norm: Some(norm), products } => {
-                let outs = step.outputs.iter().map(|output| &self.activations[output]);
-                let products = products.all().iter().zip(outs).map(|(&linear, out)| product(model, linear, out));
-                let normed = input(model, &self.activations[&source], self.rows, norm);
-                self.queue.project(normed, &products.collect::<Result<Vec<_>>>()?)
-            }
-            Work::Attend(attention, rotation) => self.attend(attention, rotation, result, feeds),
-            Work::Delta { convolution, rule, norm, gates, .. } => {
-                self.delta(convolution, &rule, norm, [gates, result], feeds)
-            }
-            Work::Output { residual, input, linear } => {
-                let residual = self.accumulator(step, residual)?;
-                self.queue.accumulate(&self.activations[&input], self.rows, product(model, linear, &residual)?)
-            }
-            Work::Gated { residual, norm, weights } => {
-                let residual = self.accumulator(step, residual)?;
-                self.queue.feed_forward(input(model, &residual, self.rows, norm), &gated(model, weights, 0)?)
-            }
-            Work::Routed { residual, norm, router, experts, shared } => {
-                let residual = self.accumulator(step, residual)?;
-                self.add_routed(&residual, RoutedLayer { norm, router, stacks: experts, shared })
-            }
-            Work::Single(op) if self.elementwise(op, result)? => Ok(()),
-            Work::Single(_) | Work::Project { .. } | Work::Blend { .. } | Work::Spread { .. } => {
-                self.by_portable_path(step, feeds, keep)
-            }
-        }
+        self.model.steps.gpu_kernel_for(step).is_ok() && !step.attention().is_some_and(|it| is_shaped(it.cache))
     }
 }
 
@@ -227,18 +126,23 @@ impl Backend for Cuda {
         for (rotary, angles) in self.model.rotaries.iter().zip(&self.angles) {
             self.queue.write(angles, &rotary.table(&positions))?;
         }
+        self.request_loan(0)?;
         self.portable.begin(feeds)
     }
 
     fn run(&mut self, step: &Step, feeds: &mut [Feed], keep: Keep) -> Result<()> {
-        self.queue_step(step, feeds, keep)?;
+        if !self.has_kernel(step, feeds) {
+            return self.by_portable_path(step, feeds, keep);
+        }
+        self.queue_step(step, feeds)?;
         if self.rows > BATCH_TOKENS { self.queue.flush_once() } else { Ok(()) }
     }
 
     fn end(&mut self, feeds: &[Feed]) -> Result<()> {
         // A decode step's logits are nearly always wanted, and queuing the head now keeps it in the step's graph.
         let is_decode = feeds.iter().all(|feed| feed.tokens.len() == 1);
-        if is_decode && self.rows * self.model.head().rows() <= self.logits.elem_count() {
+        let has_room = self.rows * self.model.head().rows() <= self.logits.elem_count();
+        if is_decode && has_room && self.model.steps.gpu_kernel_for_head().is_ok() {
             self.queue_head(0, self.rows)?;
         }
         self.queue.flush()
@@ -250,7 +154,7 @@ impl Backend for Cuda {
     }
 
     fn borrows(&self, step: &Step) -> bool {
-        matches!(step.work, Work::Routed { .. }) && self.rows >= GpuScratch::BORROWING_TOKENS
+        self.pass_borrows() && self.is_on_loan(step)
     }
 
     fn keep_last(&mut self, feeds: &[Feed], live: &[Value]) -> Result<()> {
@@ -268,6 +172,11 @@ impl Backend for Cuda {
     fn logits(&mut self, first: usize, out: &mut [f32]) -> Result<()> {
         if self.has_logits && first == 0 {
             return self.queue.read(&self.logits, out);
+        } else if self.model.steps.gpu_kernel_for_head().is_err() {
+            self.queue.flush()?;
+            let input = self.model.program().head.input;
+            self.portable.set(input, self.rows_of(input)?);
+            return self.portable.logits(first, out);
         }
         let vocab = self.model.head().rows();
         for (first, out) in (first..).step_by(BATCH_TOKENS).zip(out.chunks_mut(BATCH_TOKENS * vocab)) {

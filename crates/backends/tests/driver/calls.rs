@@ -9,11 +9,12 @@ use std::ffi::{CStr, c_char};
 
 use candle_core::cuda_backend::cudarc::cublas::sys::{cublasOperation_t, cudaDataType_t};
 use candle_core::cuda_backend::cudarc::driver::sys::{
-    CUdevice_attribute, CUfunction_attribute, CUlaunchAttributeID, CUlaunchConfig, CUresult,
+    CU_MEMHOSTREGISTER_READ_ONLY, CUdevice_attribute, CUfunction_attribute, CUlaunchAttributeID, CUlaunchConfig,
+    CUresult,
 };
-use tare_cuda::{Driver, Kernel, Launch, Multiplication};
+use tare_cuda::{Driver, Kernel, Launch, Multiplication, Transfer};
 
-use crate::machine::{Allocation, CARDS, CURRENT, call, machine, release, require};
+use crate::machine::{Allocation, CARDS, CONTEXT_BYTES, CURRENT, TOTAL_BYTES, call, machine, release, require};
 
 /// A function's handle is its module's times this, plus its place in [`Kernel::ALL`].
 const FUNCTIONS: usize = 256;
@@ -46,8 +47,16 @@ define! {
             CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR => give(value, major),
             CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR => give(value, minor),
             CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED => give(value, 1),
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR => {
+                give(value, CARDS[device as usize].shared_bytes as i32 + 1024)
+            }
             _ => Err("the stand-in lacks this attribute"),
         }
+    };
+    call cuDeviceGetName(name: *mut [u8; 9]) |_| give(name, *b"Stand-in\0");
+    call cuMemGetInfo_v2(free: *mut usize, total: *mut usize) |it| {
+        let of_modules = it.modules.len() * (8 << 20);
+        give(free, TOTAL_BYTES - CONTEXT_BYTES - of_modules - it.held_bytes()).and(give(total, TOTAL_BYTES))
     };
     call cuDevicePrimaryCtxRetain(context: *mut usize, device: i32) |_| give(context, device as usize + 1);
     release cuDevicePrimaryCtxRelease_v2() |_| Ok(());
@@ -58,14 +67,30 @@ define! {
     };
     call cuCtxSynchronize() |it| it.outside_capture();
     call cuStreamCreate(stream: *mut usize) |it| it.card().and(give(stream, it.handle()));
-    call cuStreamSynchronize() |it| it.outside_capture();
+    call cuStreamSynchronize(stream: usize) |it| it.outside_capture().and(it.wait_for(stream));
+    call cuEventCreate(event: *mut usize) |it| give(event, it.handle());
+    call cuEventRecord(event: usize, stream: usize) |it| it.outside_capture().map(|()| _ = it.events.insert(event, stream));
+    call cuStreamWaitEvent(_stream: usize, event: usize) |it| it.wait_for(*it.events.get(&event).ok_or("it was not recorded")?);
+    release cuEventDestroy_v2(event: usize) |it| Ok(_ = it.events.remove(&event));
+    // Copies work without it, so tare goes on if it fails.
+    release cuMemHostRegister_v2(start: usize, bytes: usize, flags: u32) |it| {
+        require(flags == CU_MEMHOSTREGISTER_READ_ONLY, "memory that is mapped for reading needs this flag")?;
+        require(it.pinned.iter().all(|it| it.end <= start || start + bytes <= it.start), "some of it is pinned already")?;
+        it.pinned.push(start..start + bytes);
+        Ok(())
+    };
+    release cuMemHostUnregister(start: usize) |it| {
+        require(it.transfers.is_empty(), "a copy is under way")?;
+        require(it.pinned.extract_if(.., |it| it.start == start).count() == 1, "it is not pinned")
+    };
     release cuStreamDestroy_v2() |it| it.outside_capture();
 
     // A driver may have no pool, so tare goes on without one.
     release cuDeviceGetDefaultMemPool(pool: *mut usize) |it| give(pool, it.handle());
     call cuMemPoolSetAttribute() |_| Ok(());
     call cuMemPoolTrimTo() |it| it.outside_capture();
-    call cuMemAllocAsync(address: *mut u64, bytes: usize) |it| {
+    call cuMemAllocAsync(address: *mut u64, bytes: usize, stream: usize) |it| {
+        it.working_stream = stream;
         it.outside_capture().and(require(bytes > 0, "an allocation has no bytes"))?;
         // As floats of any width, these bits are not numbers.
         let mut memory = vec![u128::MAX; bytes.div_ceil(16)];
@@ -81,8 +106,12 @@ define! {
         Ok(())
     };
     call cuMemsetD8Async(to: u64, value: u8, bytes: usize) |it| it.reach(to, bytes).map(|to| to.write_bytes(value, bytes));
-    call cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, bytes: usize) |it| {
-        it.reach(to, bytes).map(|to| to.copy_from(from, bytes))
+    call cuMemcpyHtoDAsync_v2(to: u64, from: usize, bytes: usize, stream: usize) |it| {
+        let is_cut = |edge: usize| from < edge && edge < from + bytes;
+        require(!it.pinned.iter().any(|it| is_cut(it.start) || is_cut(it.end)), "only some of it is pinned")?;
+        it.reach(to, bytes)?.write_bytes(0xff, bytes);
+        it.transfers.push((stream, Transfer { from, to, bytes }));
+        it.wait_for(it.working_stream)
     };
     call cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, bytes: usize) |it| {
         it.reach(from, bytes).map(|from| to.copy_from(from, bytes))

@@ -2,10 +2,11 @@
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use candle_core::cuda_backend::cudarc::driver::sys::CUresult;
-use tare_cuda::{Driver, Launch};
+use tare_cuda::{Driver, Launch, Transfer};
 use tare_shim::Shim;
 
 pub struct Card {
@@ -13,6 +14,10 @@ pub struct Card {
     /// The most that a block may ask for, from the programming guide's table of compute capabilities.
     pub shared_bytes: u32,
 }
+
+/// Of every card, and what is in use there before any allocation.
+pub const TOTAL_BYTES: usize = 24 << 30;
+pub const CONTEXT_BYTES: usize = 400 << 20;
 
 /// By ordinal. The last is too old for tare.
 pub const CARDS: [Card; 5] = [
@@ -52,6 +57,8 @@ pub struct Machine {
     pub calls: Vec<&'static str>,
     /// The call at this place in `calls` fails.
     pub failing: Option<usize>,
+    /// What `cuInit` answers, if not success.
+    pub refusal: Option<CUresult>,
     pub broken_rules: Vec<String>,
     pub shim: Shim,
     pub allocations: BTreeMap<u64, Allocation>,
@@ -60,11 +67,20 @@ pub struct Machine {
     /// The stream that is capturing, and what it has so far.
     pub capture: Option<(usize, Vec<Node>)>,
     pub graphs: HashMap<usize, Vec<Node>>,
+    /// The stream of the latest allocation. A copy on any other lands only when something waits for it.
+    pub working_stream: usize,
+    pub transfers: Vec<(usize, Transfer)>,
+    /// The stream that each was recorded on.
+    pub events: HashMap<usize, usize>,
+    pub pinned: Vec<Range<usize>>,
     handles: usize,
 }
 
 pub fn machine() -> MutexGuard<'static, Machine> {
-    static MACHINE: LazyLock<Mutex<Machine>> = LazyLock::new(Mutex::default);
+    static MACHINE: LazyLock<Mutex<Machine>> = LazyLock::new(|| {
+        let version = std::env::var("STAND_IN_CUDA_VERSION").map_or(13_000, |it| it.parse().unwrap());
+        Mutex::new(Machine { version, ..Machine::default() })
+    });
     MACHINE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -82,6 +98,8 @@ pub fn call(name: &'static str, body: impl FnOnce(&mut Machine) -> Ruling) -> CU
     state.calls.push(name);
     if state.failing == Some(state.calls.len() - 1) {
         return CUresult::CUDA_ERROR_UNKNOWN;
+    } else if let ("cuInit", Some(refusal)) = (name, state.refusal) {
+        return refusal;
     }
     drop(state);
     release(name, body)
@@ -120,6 +138,15 @@ impl Machine {
         require(!launch.arguments.iter().any(is_freed), "an argument is the address of freed memory")?;
         // SAFETY: even freed memory is still there.
         unsafe { self.shim.launch(std::slice::from_ref(launch)) }.or(Err("the kernel faulted"))
+    }
+
+    /// Lands the copies that were started on a stream.
+    pub fn wait_for(&mut self, stream: usize) -> Ruling {
+        for (_, transfer) in self.transfers.extract_if(.., |(own, _)| *own == stream).collect::<Vec<_>>() {
+            // SAFETY: the caller of the copy keeps its source until now.
+            unsafe { self.reach(transfer.to, transfer.bytes)?.copy_from(transfer.from as *const u8, transfer.bytes) };
+        }
+        Ok(())
     }
 
     pub fn held_bytes(&self) -> usize {

@@ -11,15 +11,16 @@ use std::error::Error;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use candle_core::cuda_backend::cudarc::driver::CudaContext;
+use candle_core::cuda_backend::cudarc::driver::sys::CUresult;
 use candle_core::{DType, Tensor};
 use tare_backends::{Cuda, Feed, Keep, Model, Runner};
 use tare_cuda::{Driver, Kernel, Launch, Unavailable, gpu};
 use tare_formats::{Spec, Weights};
-use tare_plan::{Plan, Settings, Split};
+use tare_plan::{CpuExperts, GpuScratch, Plan, Settings, Split};
 use tare_state::Sequence;
-use tare_tests::{BLOCKS_MODEL, expected_logits, fixtures, tokens, tolerance};
+use tare_tests::{BLOCKS_MODEL, expected_logits, fixtures, tolerance};
 
-use crate::machine::{CARDS, machine};
+use crate::machine::{CARDS, CONTEXT_BYTES, machine};
 
 /// A long pass, a batch, a few tokens, and enough single ones for a graph to be recorded and replayed.
 const PASSES: [usize; 7] = [20, 7, 3, 1, 1, 1, 1];
@@ -35,19 +36,27 @@ fn fresh_machine() -> MutexGuard<'static, ()> {
 
 /// Loads a fixture and returns the logits of [`PASSES`]. As in the server, it runs on another thread than it loads on.
 fn answer(model: &str, ordinal: usize) -> Result<Vec<f32>, Box<dyn Error>> {
+    answer_with(model, ordinal, CpuExperts::None)
+}
+
+/// With no host to leave them to, experts in main memory are borrowed in every pass.
+fn answer_with(model: &str, ordinal: usize, cpu_experts: CpuExperts) -> Result<Vec<f32>, Box<dyn Error>> {
     let spec = Spec::open(fixtures().join(model))?;
-    let settings =
-        Settings { context_tokens: 64, chunk_tokens: 32, gpu: Some(Split::default()), ..Settings::default() };
+    let tokens = GpuScratch::BORROWING_TOKENS;
+    let gpu = Some(Split { gpu_layers: None, cpu_experts });
+    let settings = Settings { context_tokens: tokens, chunk_tokens: tokens, gpu, ..Settings::default() };
     let plan = Plan::new(&spec, &settings)?;
     let (steps, on_gpu) = (plan.steps(), plan.gpu.as_ref().unwrap());
     let driver: Arc<dyn Driver> = gpu::open(ordinal)?.into();
     let loaded = Model::offloaded(steps.clone(), &Weights::map(&spec)?, on_gpu.placement, Some(&driver), true)?;
-    let mut runner = Runner::new(steps.clone(), Box::new(Cuda::new(loaded.into(), driver.clone(), &on_gpu.scratch)?));
+    let mut backend = Cuda::new(loaded.into(), driver.clone(), &on_gpu.scratch)?;
+    backend.borrow_experts(on_gpu.placement, true)?;
+    let mut runner = Runner::new(steps.clone(), Box::new(backend));
     driver.trim()?;
     let states = steps.model.states.iter().map(|state| (state.memory, Some(driver.device())));
     let mut sequence = Sequence::new(states, &settings)?;
 
-    let tokens = tokens(model);
+    let tokens = tare_tests::tokens(model);
     let vocab = expected_logits(model).len() / tokens.len();
     let run = || {
         let mut all = Vec::new();
@@ -70,6 +79,7 @@ fn assert_all_is_in_order(case: &str) {
     assert_eq!(machine.broken_rules, [""; 0], "{case}");
     assert!(machine.capture.is_none(), "{case}: a capture was left open");
     assert_eq!((machine.held_bytes(), machine.graphs.len(), machine.modules.len()), (0, 0, 0), "{case}: a leak");
+    assert_eq!((machine.pinned.len(), machine.events.len()), (0, 0), "{case}: a leak");
 }
 
 #[test]
@@ -81,6 +91,38 @@ fn load_prefill_and_decode_keep_the_rules_on_each_card_and_match_transformers() 
         let found = found.unwrap();
         tolerance::HALF.assert(&found, &expected_logits(model)[..found.len()], model);
         assert!(["cuGraphLaunch", "cublasGemmEx"].iter().all(|name| machine().calls.contains(name)), "{model}");
+    }
+}
+
+#[test]
+fn experts_on_loan_come_from_pinned_pages_on_a_stream_of_their_own() {
+    let _turn = fresh_machine();
+    let model = "hybrid-moe/model.gguf";
+    let resident = answer(model, 1).unwrap();
+    assert!(!machine().calls.contains(&"cuStreamWaitEvent"));
+    let borrowed = answer_with(model, 1, CpuExperts::All);
+    assert_all_is_in_order(model);
+    assert!(borrowed.unwrap() == resident && machine().calls.contains(&"cuStreamWaitEvent"));
+}
+
+#[test]
+fn the_drivers_share_is_measured_with_the_kernels_loaded() {
+    let _turn = fresh_machine();
+    let [idle, at_work] =
+        [gpu::card(0), gpu::card_at_work(0)].map(|card| card.map(|it| it.total_bytes - it.free_bytes));
+    assert_eq!([idle, at_work], [CONTEXT_BYTES, CONTEXT_BYTES + (8 << 20)].map(|bytes| Ok(bytes as u64)));
+    assert!(machine().calls.contains(&"cublasGemmEx"));
+    assert_all_is_in_order("measuring");
+}
+
+#[test]
+fn of_the_drivers_refusals_only_that_there_is_no_device_is_no_fault() {
+    let _turn = fresh_machine();
+    for (refusal, is_a_fault) in
+        [(CUresult::CUDA_ERROR_NO_DEVICE, false), (CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH, true)]
+    {
+        machine().refusal = Some(refusal);
+        assert_eq!(gpu::card(CARDS.len()).unwrap_err().is_a_fault(), is_a_fault, "{refusal:?}");
     }
 }
 

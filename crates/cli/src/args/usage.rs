@@ -26,6 +26,7 @@ fn used_flags(command: &str) -> Option<Vec<&'static str>> {
         "pull" => &[&PLANNING, &PLACING, &["json"]],
         "inspect" => &[&PLANNING, &["json", "markdown"]],
         "quantize" => &[&["threads", "json"]],
+        "check" => &[&["device", "kernel", "threads", "json", "markdown"]],
         "list" => &[&["json", "markdown"]],
         "rm" | "tokenize" => &[&["json"]],
         "completions" => &[],

@@ -2,6 +2,7 @@
 
 mod bench;
 mod chat;
+mod check;
 mod choose;
 mod completions;
 mod eval;
@@ -37,6 +38,7 @@ pub enum Command {
     Kv(kv::Args),
     Eval(eval::Args),
     Bench(bench::Args),
+    Check(check::Args),
     Logits(logits::Args),
     Tokenize(tokenize::Args),
     Quantize(quantize::Args),
@@ -44,6 +46,20 @@ pub enum Command {
 }
 
 impl Command {
+    /// Whether it runs a model, or plans one for this machine.
+    #[cfg(target_os = "linux")]
+    pub fn may_use_gpu(&self) -> bool {
+        !matches!(
+            self,
+            Self::List(_)
+                | Self::Rm(_)
+                | Self::Inspect(_)
+                | Self::Tokenize(_)
+                | Self::Quantize(_)
+                | Self::Completions(_)
+        )
+    }
+
     pub fn run(self, flags: &Flags, command_line: fn() -> clap::Command) -> Result<ExitCode> {
         let is_list = flags.kv.as_ref().is_some_and(|choices| choices.0.len() > 1);
         let is_bench = matches!(self, Self::Bench(_));
@@ -75,6 +91,7 @@ impl Command {
             Self::Kv(args) => args.run(flags),
             Self::Eval(args) => args.run(flags),
             Self::Bench(args) => args.run(flags),
+            Self::Check(args) => args.run(flags),
             Self::Logits(args) => args.run(flags),
             Self::Tokenize(args) => args.run(flags),
             Self::Quantize(args) => args.run(flags),

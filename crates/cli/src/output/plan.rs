@@ -92,6 +92,9 @@ fn gpu_remark(plan: &Plan, part: PartName) -> String {
     match (part, &plan.gpu) {
         (PartName::Weights, Some(gpu)) => format!("{} layers and the head{experts}", gpu.layers),
         (PartName::Scratch, _) => "buffers, and passing tensors".into(),
+        (PartName::Driver, _) if let Some(bytes) = plan.settings.driver_bytes => {
+            format!("{} measured for the context and cuBLAS; allocator, graphs", size(bytes))
+        }
         (PartName::Driver, _) => "context, cuBLAS, allocator".into(),
         _ => String::new(),
     }

@@ -4,6 +4,7 @@ mod advice;
 mod bad_input;
 mod bench;
 mod bound;
+mod check;
 mod choose;
 mod collection;
 mod draft;
@@ -11,6 +12,8 @@ mod eval;
 mod families;
 mod fit;
 mod gpu;
+#[cfg(target_os = "linux")]
+mod handover;
 mod hub;
 mod hybrids;
 mod inspect;

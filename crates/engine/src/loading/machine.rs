@@ -7,7 +7,7 @@ use tare_system::FreeMemory;
 use crate::device::{Device, Kernel};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::loading::target::card;
+use crate::loading::target::open_gpu;
 use crate::options::Options;
 use crate::system::held_bytes;
 
@@ -40,6 +40,7 @@ pub struct Machine {
     kernel: Kernel,
     device: Device,
     gpu: Option<Split>,
+    driver_bytes: Option<u64>,
     is_here: bool,
 }
 
@@ -50,9 +51,12 @@ impl Machine {
         let mut machine = Self::with_host(&options.resolved()?, memory_bytes);
         machine.may_split = options.leave_split_open();
         if let Device::Cuda(ordinal) = machine.device {
-            let card = card(ordinal)?;
-            // Asking has already cost this process a context, which the plan counts again.
-            machine.limits.gpu_bytes = (card.free_bytes + DRIVER_BYTES / 2).min(card.total_bytes);
+            let card = tare_cuda::gpu::card_at_work(ordinal);
+            let card = card.map_err(|cause| Error::NoCuda { device: machine.device, cause })?;
+            // The driver counts every process together. Any of theirs that is taken for ours is added to the limit too.
+            let driver_bytes = (card.total_bytes - card.free_bytes).min(DRIVER_BYTES);
+            machine.driver_bytes = Some(driver_bytes);
+            machine.limits.gpu_bytes = card.free_bytes + driver_bytes;
             machine.gpu_origin = Some(Origin::FreeOnCard(card.name));
         } else if machine.gpu.is_some() {
             machine.limits.gpu_bytes = machine.limits.free_bytes;
@@ -100,6 +104,7 @@ impl Machine {
             kernel: *kernel,
             device: *device,
             gpu: settings.gpu,
+            driver_bytes: None,
             may_split: false,
             is_here: true,
         }
@@ -141,6 +146,7 @@ impl Machine {
         let mut settings = settings.clone();
         settings.program_bytes = tare_system::program_bytes()?;
         settings.gpu = self.gpu;
+        settings.driver_bytes = self.driver_bytes;
         settings.auto.split &= self.may_split;
         if self.kernel == Kernel::Reference {
             settings.pack = Pack::Off;
@@ -156,9 +162,7 @@ impl Machine {
         let spec = plan.spec();
         spec.check_runs()?;
         let driver = match self.device {
-            Device::Cuda(ordinal) if plan.gpu.is_some() => {
-                Some(tare_cuda::gpu::open(ordinal).map_err(|cause| Error::NoCuda { device: self.device, cause })?)
-            }
+            Device::Cuda(ordinal) if plan.gpu.is_some() => Some(open_gpu(ordinal)?),
             _ => None,
         };
         let has_files = plan.settings.backing == Backing::File;

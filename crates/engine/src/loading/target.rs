@@ -1,15 +1,37 @@
 //! From what was asked for to where a model will run.
 
-use tare_cuda::{Card, gpu};
+use std::time::Duration;
+
+use candle_core::{DType, Tensor};
+use tare_cuda::{Card, Driver, gpu};
 use tare_plan::Settings;
 
 use crate::device::{Device, Kernel};
 use crate::error::{Error, Result};
 use crate::options::Options;
+use crate::system::PROBE_BYTES;
 
 /// A GPU's name and memory as of now. The first call makes this process's context on it.
 pub fn card(ordinal: usize) -> Result<Card> {
     gpu::card(ordinal).map_err(|cause| Error::NoCuda { device: Device::Cuda(ordinal), cause })
+}
+
+pub(crate) fn open_gpu(ordinal: usize) -> Result<Box<dyn Driver>> {
+    gpu::open(ordinal).map_err(|cause| Error::NoCuda { device: Device::Cuda(ordinal), cause })
+}
+
+/// Bytes a second that a copy within a GPU's memory reads and writes. It holds `most_bytes` there, or 1 GiB if that is less.
+pub fn measure_gpu_bandwidth(ordinal: usize, most_bytes: u64) -> Result<f64> {
+    let driver = open_gpu(ordinal)?;
+    let bytes = most_bytes.min(PROBE_BYTES as u64) as usize / 2;
+    let source = Tensor::zeros(bytes, DType::U8, driver.device())?;
+    let mut fastest = Duration::MAX;
+    for _ in 0..12 {
+        fastest = fastest.min(driver.time(&mut || source.copy().map(drop))?);
+    }
+    drop(source);
+    driver.trim()?;
+    Ok(2.0 * bytes as f64 / fastest.as_secs_f64())
 }
 
 impl Options {
@@ -51,7 +73,7 @@ impl Options {
                 Err(_) if kernel == Kernel::Portable => on(Device::Cpu, split),
                 Err(error) if kernel == Kernel::Tuned || asked.is_some() => Err(error),
                 Err(error) => {
-                    if matches!(&error, Error::NoCuda { cause, .. } if cause.is_outdated()) {
+                    if matches!(&error, Error::NoCuda { cause, .. } if cause.is_a_fault()) {
                         log::warn!("{error}; using the CPU");
                     }
                     on(Device::Cpu, None)

@@ -12,7 +12,7 @@ use tare_models::{Change, Description, Weight, names};
 use crate::spec::locate::{Packing, Share};
 use crate::spec::{Format, Spec, no_weights};
 use crate::weights::interleaved::InterleavedTensors;
-use crate::weights::random::RandomFile;
+use crate::weights::random::{Purpose, RandomFile};
 use crate::weights::table::Table;
 
 /// The alignment of a tensor in the process's own memory.
@@ -46,6 +46,16 @@ impl Weights {
     /// Random weights in the shapes and types of a runnable `spec`, which may be a config or a remote header.
     /// No file backs them, and they take no memory until an engine reads them.
     pub fn random(spec: &Spec) -> Result<Self> {
+        Self::random_for(spec, Purpose::Timing)
+    }
+
+    /// Random weights under which a fault in any step changes the logits.
+    #[doc(hidden)]
+    pub fn sensitive(spec: &Spec) -> Result<Self> {
+        Self::random_for(spec, Purpose::Comparing)
+    }
+
+    fn random_for(spec: &Spec, purpose: Purpose) -> Result<Self> {
         let model = spec.runnable()?;
         let mut tensors = with_gathered(spec, |_| true)?;
         tensors.retain(|tensor| tensor.role.is_resident());
@@ -55,7 +65,7 @@ impl Weights {
             tensors.push(Tensor { shape: vec![TABLE_ROWS, weight.shape[1]], bytes, ..first.clone() });
         }
         let end = place(tensors.iter_mut(), 0);
-        let file = RandomFile::new(&tensors, model.shape.hidden);
+        let file = RandomFile::new(&tensors, model.shape.hidden, purpose);
         let map = Map::generated(end as usize, move |offset, out| file.read(offset, out));
         let map = map.map_err(|cause| Error::io(format!("{end} bytes of random weights for {}", spec.name), cause))?;
         let mut spec = spec.clone();

@@ -27,13 +27,24 @@ struct RandomTensor {
     pool: Arc<[u8]>,
 }
 
+/// What random weights are for.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose {
+    Timing,
+    /// Every block and every vector weighs in the logits, so that a fault in any of them shows there.
+    Comparing,
+}
+
 impl RandomFile {
-    pub fn new(tensors: &[Tensor], hidden: usize) -> Self {
+    pub fn new(tensors: &[Tensor], hidden: usize, purpose: Purpose) -> Self {
         let mut rng = SmallRng::seed_from_u64(0);
         let mut pools: HashMap<_, Arc<[u8]>> = HashMap::new();
         let tensors = tensors.iter().filter_map(|tensor| {
             let kind = tensor.kind.block()?;
-            let (mean, spread) = mean_and_spread(tensor, hidden);
+            let (mean, spread) = match purpose {
+                Purpose::Timing => for_timing(tensor, hidden),
+                Purpose::Comparing => for_comparing(tensor),
+            };
             let key = (kind, [mean, spread].map(f32::to_bits));
             let pool = pools.entry(key).or_insert_with(|| pool(kind, mean, spread, &mut rng).into()).clone();
             let bytes = tensor.offset as usize..(tensor.offset + tensor.bytes) as usize;
@@ -59,7 +70,20 @@ impl RandomFile {
     }
 }
 
-fn mean_and_spread(tensor: &Tensor, hidden: usize) -> (f32, f32) {
+/// The mean and the spread of a tensor's values.
+fn for_comparing(tensor: &Tensor) -> (f32, f32) {
+    let columns = tensor.shape.last().copied().unwrap_or(1);
+    match tensor.role {
+        Role::Embedding | Role::Lookup => (0.0, 0.3),
+        _ if tensor.name.ends_with(names::DECAY.0) => (-0.3, 0.1),
+        _ if tensor.name.contains("conv1d") || tensor.name.ends_with("bias") => (0.0, 0.3),
+        _ if tensor.shape.len() == 1 => (1.0, 0.3),
+        _ => (0.0, (columns as f32).sqrt().recip()),
+    }
+}
+
+/// The mean and the spread of a tensor's values.
+fn for_timing(tensor: &Tensor, hidden: usize) -> (f32, f32) {
     let unit = (hidden as f32).sqrt().recip();
     let feeds_residual =
         ["attn_output", "o_proj", "ssm_out", "out_proj", "down"].iter().any(|name| tensor.name.contains(name));

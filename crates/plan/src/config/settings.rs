@@ -50,6 +50,8 @@ pub struct Settings {
     pub backing: Backing,
     /// The size of the program that runs the model. The engine reads it from the system.
     pub program_bytes: u64,
+    /// What a GPU's driver takes for a process that has loaded the kernels and run cuBLAS. The engine measures it on the card.
+    pub driver_bytes: Option<u64>,
     /// What a helper process takes while it renders a chat template between replies, if the program starts one, and how much
     /// more for each token of context.
     pub helper_bytes: u64,
@@ -120,6 +122,7 @@ impl Default for Settings {
             has_grammars: false,
             backing: Backing::File,
             program_bytes: 0,
+            driver_bytes: None,
             helper_bytes: 0,
             helper_bytes_per_token: 0,
             auto: Auto::default(),

@@ -4,12 +4,16 @@ use tare_formats::Spec;
 use tare_models::{Heads, Op};
 use tare_quant::BlockType;
 
+use crate::config::settings::Settings;
 use crate::cost::placement::{Placement, Shares};
 use crate::cost::scratch::{Needs, Scratch, stored_types};
 use crate::steps::{Steps, Work};
 
-/// The context, the kernels' code, cuBLAS's workspace and the recorded graphs.
-pub const DRIVER_BYTES: u64 = 900_000_000;
+/// What a process's context, kernels and cuBLAS are taken to need, where there is no card to ask. On a card that others use too,
+/// no more than this of the memory in use is put down to this process.
+pub const DRIVER_BYTES: u64 = 836_000_000;
+/// What the driver takes later: the recorded graphs, and the kernels of cuBLAS and Candle that it loads at their first use.
+const LATE_DRIVER_BYTES: u64 = 64_000_000;
 /// What the driver and cuBLAS take of main memory.
 pub(crate) const HOST_DRIVER_BYTES: u64 = 800_000_000;
 /// What of that a build with CUDA takes as it starts, even if it then uses no GPU.
@@ -18,9 +22,8 @@ pub(crate) const LINKED_BYTES: u64 = if cfg!(feature = "cuda") { 160_000_000 } e
 const SLACK_DIVISOR: u64 = 64;
 /// The rows of a matrix that Candle's products have widened at a time.
 const WIDENED_BYTES: u64 = 32_000_000;
-/// Of a matrix that is unpacked for cuBLAS, and of a cache that is spread out for the tensor cores, at a time.
+/// Of a matrix that is unpacked for cuBLAS at a time.
 const UNPACKED_VALUES: usize = 1 << 25;
-const SPREAD_TOKENS: usize = 2048;
 
 /// What the steps need of a GPU's buffers, beyond [`Needs`]. Widths are a token's.
 #[derive(Clone, Debug, Default)]
@@ -37,38 +40,39 @@ pub(crate) struct GpuNeeds {
     /// A delta rule's inputs and results.
     recurring: usize,
     /// Whether some step has no kernel, and takes the portable path.
-    has_unfused: bool,
+    has_portable_steps: bool,
 }
 
 impl GpuNeeds {
     pub fn of(steps: &Steps, spec: &Spec) -> Self {
         let model = &*steps.model;
         let mut needs = Self { layers: model.shape.layers.len(), columns: model.shape.hidden, ..Self::default() };
+        needs.has_portable_steps = steps.gpu_kernel_for_head().is_err();
         for step in &steps.list {
+            needs.has_portable_steps |= steps.gpu_kernel_for(step).is_err();
             let weights = || step.products(model).into_iter().flat_map(|product| product.weights);
             needs.columns = weights().map(|id| model.weight(id).columns()).fold(needs.columns, usize::max);
             match step.work {
-                Work::Project { .. } | Work::Output { .. } | Work::Gated { .. } => {
+                Work::Project { .. } | Work::Output { .. } | Work::Gated { .. } | Work::Single(Op::Linear(..)) => {
                     let are_all = |kind| weights().flat_map(|id| stored_types(id, model, spec)).all(|it| it == kind);
                     if !are_all(BlockType::BF16) && !are_all(BlockType::F16) {
                         needs.packed =
                             weights().map(|id| model.weight(id).values() as usize).fold(needs.packed, usize::max);
                     }
                 }
-                Work::Routed { router, experts, shared, .. } => {
-                    let downs = shared.iter().map(|shared| shared.weights.down).chain([experts.down]);
-                    let width = downs.map(|id| model.weight(id).columns()).max().unwrap_or(0);
-                    let choices = router.active + usize::from(shared.is_some());
-                    needs.experts = needs.experts.max(model.weight(router.weight).rows() + 1);
+                Work::Routed { .. } | Work::Single(Op::Route(..) | Op::Experts { .. }) => {
+                    let Some((count, active)) = step.routing(model) else { continue };
+                    let inner = step.products(model).into_iter().skip(1);
+                    let width = inner.map(|down| model.weight(down.weights[0]).columns()).max().unwrap_or(0);
+                    let choices = active + usize::from(matches!(step.work, Work::Routed { shared: Some(_), .. }));
+                    needs.experts = needs.experts.max(count + 1);
                     needs.choices = needs.choices.max(choices);
                     needs.chosen_inner = needs.chosen_inner.max(choices * width);
                 }
                 Work::Delta { rule, .. } => {
                     needs.recurring = needs.recurring.max(2 * (rule.heads.key_width() + rule.heads.value_width()));
                 }
-                Work::Single(Op::Embed(_) | Op::Select(..) | Op::Join(..)) | Work::Attend(..) => {}
-                Work::Single(Op::Activate(..) | Op::Multiply(..) | Op::Add(..)) => {}
-                Work::Single(_) | Work::Blend { .. } | Work::Spread { .. } => needs.has_unfused = true,
+                Work::Attend(..) | Work::Single(_) | Work::Blend { .. } | Work::Spread { .. } => {}
             }
         }
         needs
@@ -93,9 +97,11 @@ pub struct GpuScratch {
     /// Each chosen expert's inner activations in f32 and then its result, in prefill.
     pub results: usize,
     pub logits: usize,
+    /// What stands for a norm's weights where a product has none.
+    pub ones: usize,
     /// With the norms and biases. Computed.
     pub buffer_bytes: u64,
-    /// Beyond the buffers: experts on loan from main memory, or Candle's tensors in the check at load or on the
+    /// Beyond the buffers: the room for experts on loan from main memory, or Candle's tensors in the check at load or on the
     /// portable path, which has no buffers. Estimated.
     pub passing_bytes: u64,
 }
@@ -106,10 +112,12 @@ impl GpuScratch {
     pub const BATCH_TOKENS: usize = 16;
     /// The longest pass of the check at load.
     pub const CHECKED_TOKENS: usize = 24;
-    /// From this many tokens on, a pass copies experts in main memory to the GPU, a layer at a time.
+    /// The fewest tokens in a pass that may copy experts in main memory to the GPU, a layer at a time.
     pub const BORROWING_TOKENS: usize = 256;
     /// The parts that a few tokens' attention cuts a cache into.
     pub const SPLITS: usize = 64;
+    /// The fewest tokens of a cache that are spread out for the tensor cores at a time.
+    pub const SPREAD_TOKENS: usize = 2048;
     /// Keys that the portable path attends over at a time.
     pub const TILE_TOKENS: usize = 128;
     /// The queue's counters, and its table of sequences.
@@ -117,7 +125,7 @@ impl GpuScratch {
     /// The length of a row in a layer's table of experts.
     const EXPERT_ENTRY_BYTES: usize = 144;
 
-    pub(crate) fn new(needs: &Needs, own: &GpuNeeds, host: &Scratch, borrowed_bytes: u64) -> Self {
+    pub(crate) fn new(needs: &Needs, own: &GpuNeeds, host: &Scratch, settings: &Settings, borrowed_bytes: u64) -> Self {
         let rows = host.rows;
         let batch = rows.min(Self::BATCH_TOKENS);
         // The rows of a pass that is too long for the fused kernels, if there can be one.
@@ -132,17 +140,18 @@ impl GpuScratch {
             rows,
             rounded: rows.saturating_mul(own.columns.div_ceil(2) + 1),
             inner: dense_inner.max(chosen_inner).max(rows.saturating_mul(own.recurring)),
-            unpacked: if long > 0 { unpacked.max(SPREAD_TOKENS * needs.most(Heads::key_width)) } else { 0 },
+            unpacked: if long > 0 { unpacked.max(Self::SPREAD_TOKENS * needs.most(Heads::key_width)) } else { 0 },
             partials: split.max(long.saturating_mul(needs.most(|heads| heads.queries))),
             scores: (rows + 1).saturating_mul(own.experts),
             choices: rows.saturating_mul(2 * own.choices),
             results: long.saturating_mul(own.chosen_inner.max(own.choices * needs.hidden)),
             logits: host.logit_rows.min(Self::BATCH_TOKENS) * needs.vocab,
+            ones: own.columns,
             ..Self::default()
         };
-        let Self { rounded, inner, unpacked, partials, scores, choices, results, logits, .. } = scratch;
+        let Self { rounded, inner, unpacked, partials, scores, choices, results, logits, ones, .. } = scratch;
         let activations = rows.saturating_mul(needs.activations_apart + needs.angles);
-        let words = [activations, rounded, inner, unpacked, partials, scores, choices, results, logits];
+        let words = [activations, rounded, inner, unpacked, partials, scores, choices, results, logits, ones];
         let tables = Self::QUEUE_BYTES as u64 + (own.layers * Self::EXPERT_ENTRY_BYTES) as u64 * own.experts as u64;
         let tuned = words.iter().fold(tables, |bytes, &words| bytes.saturating_add((words as u64).saturating_mul(4)));
         scratch.buffer_bytes = tuned.saturating_add(4 * host.vectors as u64);
@@ -150,9 +159,11 @@ impl GpuScratch {
         let portable = portable_bytes(needs, rows, host.logits);
         let checking = portable_bytes(needs, rows.min(Self::CHECKED_TOKENS), needs.vocab);
         let borrowed = if rows >= Self::BORROWING_TOKENS { borrowed_bytes } else { 0 };
-        scratch.passing_bytes = match own.has_unfused {
-            true => portable.saturating_add(borrowed),
-            false => portable.saturating_sub(tuned).max(checking).max(borrowed),
+        let mut cache_types = settings.other_caches.iter().flatten().chain([&settings.key_type, &settings.value_type]);
+        scratch.passing_bytes = if own.has_portable_steps || cache_types.any(|kind| kind.is_shaped()) {
+            portable.saturating_add(borrowed)
+        } else {
+            portable.saturating_sub(tuned).max(checking).max(borrowed)
         };
         scratch
     }
@@ -181,6 +192,8 @@ pub struct GpuPlan {
     #[doc(hidden)]
     pub placement: Placement,
     pub(crate) shares: Shares,
+    /// As in [`Settings::driver_bytes`].
+    pub(crate) measured_driver_bytes: Option<u64>,
 }
 
 impl GpuPlan {
@@ -192,9 +205,9 @@ impl GpuPlan {
         (self.weights_bytes + self.kv_bytes).saturating_add(self.snapshot_bytes).saturating_add(self.scratch_bytes())
     }
 
-    /// The driver's and cuBLAS's share. Always an estimate.
+    /// The driver's and cuBLAS's share. What they take as a run goes on is an estimate.
     pub fn driver_bytes(&self) -> u64 {
-        DRIVER_BYTES + self.allocated_bytes() / SLACK_DIVISOR
+        self.measured_driver_bytes.unwrap_or(DRIVER_BYTES) + LATE_DRIVER_BYTES + self.allocated_bytes() / SLACK_DIVISOR
     }
 
     pub fn total_bytes(&self) -> u64 {

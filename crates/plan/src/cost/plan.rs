@@ -265,10 +265,12 @@ impl Plan {
                 &self.needs,
                 &self.gpu_needs,
                 scratch,
+                settings,
                 if borrows { shares.borrowed_bytes } else { 0 },
             ),
             placement,
             shares,
+            measured_driver_bytes: settings.driver_bytes,
         })
     }
 

@@ -66,13 +66,18 @@ impl Plan {
         self.settings.backing == Backing::File && self.stream().is_none() && !self.is_interleaved
     }
 
+    /// Whether some steps run on a GPU and some on the CPU.
+    pub fn is_split(&self) -> bool {
+        let steps = self.steps();
+        self.gpu.as_ref().is_some_and(|gpu| !steps.list.iter().all(|step| steps.is_offloaded(step, gpu.placement)))
+    }
+
     /// Whether the CPU's matrices are packed. A GPU that borrows experts needs them as the file has them.
     fn packs(&self) -> bool {
-        let has_use = self.gpu.as_ref().is_none_or(|gpu| {
-            let steps = self.steps();
-            let is_split = !steps.list.iter().all(|step| steps.is_offloaded(step, gpu.placement));
-            is_split && (self.stream().is_some() || gpu.shares.borrowed_bytes == 0)
-        });
+        let has_use = self
+            .gpu
+            .as_ref()
+            .is_none_or(|gpu| self.is_split() && (self.stream().is_some() || gpu.shares.borrowed_bytes == 0));
         has_use && self.settings.pack != Pack::Off && self.runs()
     }
 

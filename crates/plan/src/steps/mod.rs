@@ -4,6 +4,7 @@
 //! step.
 
 mod fuse;
+mod gpu_kernels;
 mod places;
 mod step;
 
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use tare_models::{Description, Program, Value};
 
 pub use self::fuse::Fusion;
+pub use self::gpu_kernels::{GpuLimits, NoKernel};
 pub use self::step::{Gated, Place, Product, Projections, Rotation, Shared, Step, Work};
 
 #[derive(Debug)]

@@ -99,6 +99,16 @@ impl Layer {
         Destination { tokens, row: self.take_rows(position, tokens), shift }
     }
 
+    /// The most tokens from `position` on that lie in consecutive rows, if this is a full ring there.
+    pub fn rows_left_in_full_ring(&self, position: usize) -> Option<usize> {
+        self.ring.filter(|ring| position >= ring.tokens).map(|_| self.rows_to_end_of_ring(position))
+    }
+
+    /// As [`Self::reserve`] for up to [so many](Self::rows_left_in_full_ring), where the caller keeps what they overwrite.
+    pub fn reserve_in_full_ring(&mut self, position: usize, tokens: usize) -> Destination {
+        Destination { tokens, row: self.take_rows(position, tokens), shift: None }
+    }
+
     /// Whether it still holds all that a token at `position` sees.
     pub(crate) fn can_resume_at(&self, position: usize) -> bool {
         self.ring.is_none_or(|ring| position == 0 || ring.end <= ring.tokens || position + 1 >= ring.end)

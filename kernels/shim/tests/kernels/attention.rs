@@ -1,11 +1,12 @@
 use candle_core::{Device, Tensor};
-use tare_cuda::{Attention, BATCH_TOKENS, HEAD_SIZES, Queue, Run, Side, Tiers};
+use tare_cuda::{Attention, BATCH_TOKENS, Chosen, HEAD_SIZES, Kernel, Queue, Rows, Run, Side, Tiers};
 use tare_quant::BlockType::{BF16, F16, F32, Q4_0, Q5_0, Q8_0};
 use tare_quant::RowFormat::{self, Blocks, Levels};
 use tare_quant::hadamard;
 use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS, MEAN, Pairs, Shift, WINDOW_TOKENS};
+use tare_shim::Shim;
 
-use crate::{EPS, Random, assert_holds, assert_near, dot, normed, queue, tensor};
+use crate::{EPS, Random, assert_holds, assert_near, dot, normed, queue, queue_on, tensor};
 
 pub const KV_HEADS: usize = 2;
 const BLOCK_FORMATS: [RowFormat; 6] =
@@ -38,7 +39,7 @@ fn row_of(tensor: &Tensor, head: usize, row: usize) -> Tensor {
 impl Cache {
     /// Keys and values.
     pub fn pair(random: &mut Random, case: Case) -> [Self; 2] {
-        let length = case.position + case.tokens;
+        let length = case.ring.unwrap_or(case.position + case.tokens);
         [0, 1].map(|side| Self::new(random, case.formats[side], case.head_dim, length, case.retired, side == 0))
     }
 
@@ -106,7 +107,14 @@ pub struct Case {
     pub tokens: usize,
     pub shift: Option<Shift>,
     pub retired: usize,
+    pub has_sinks: bool,
+    /// The cache is a full ring of so many rows, and `position` is a row of it.
+    pub ring: Option<usize>,
+    /// The groups of [`GROUP_TOKENS`] that an index chooses.
+    pub groups: Option<usize>,
 }
+
+const GROUP_TOKENS: usize = 4;
 
 pub const PLAIN: Case = Case {
     formats: [Blocks(F32); 2],
@@ -118,11 +126,30 @@ pub const PLAIN: Case = Case {
     tokens: 2,
     shift: None,
     retired: 0,
+    has_sinks: false,
+    ring: None,
+    groups: None,
 };
 
 impl Case {
     pub fn pairs(self) -> Pairs {
         Pairs { channels: self.turned.min(self.head_dim), interleaved: self.interleaved }
+    }
+
+    /// Those of one of its tokens, spread over all that are whole.
+    fn chosen_groups(self, token: usize) -> Vec<usize> {
+        let whole = (self.position + token + 1) / GROUP_TOKENS;
+        let count = self.groups.unwrap_or(0);
+        (0..count).map(|choice| (choice * whole + token % whole.saturating_sub(count).max(1)) / count).collect()
+    }
+
+    /// Whether one of its tokens sees a row, as that is once the token has been stored.
+    fn sees(self, token: usize, row: usize) -> bool {
+        let length = self.position + token + 1;
+        let group = row / GROUP_TOKENS;
+        let sees_all = self.groups.is_none_or(|count| length / GROUP_TOKENS <= count);
+        let is_chosen = sees_all || group == length / GROUP_TOKENS || self.chosen_groups(token).contains(&group);
+        self.ring.is_some() || row < length && is_chosen
     }
 }
 
@@ -164,6 +191,14 @@ pub fn step(queue: &mut Queue, case: Case) -> Stepped {
     let ([queries, keys, values], norms) = (fresh.each_ref().map(|own| tensor(own)), norms.map(|own| tensor(&own)));
     let out = tensor(&vec![1.0; rows * heads * head_dim]);
     let sides = caches.each_ref().map(Cache::side);
+    let sinks = Vec::from_iter(random.values(heads).iter().map(|value| 4.0 + value));
+    let width = case.groups.unwrap_or(0);
+    let groups =
+        Vec::from_iter([0].into_iter().chain(0..tokens).flat_map(|it| case.chosen_groups(it)).map(|it| it as f32));
+    let [sink_row, group_rows] = [&sinks, &groups].map(|values| tensor(values));
+    let length = case.ring.unwrap_or(position + tokens);
+    let all = |side: usize| [0, 1].map(|head| Vec::from_iter((0..length).map(|at| caches[side].held(head, at))));
+    let before = case.ring.map(|_| [0, 1].map(all));
     let attention = Attention {
         queries: &queries,
         keys: &keys,
@@ -176,20 +211,27 @@ pub fn step(queue: &mut Queue, case: Case) -> Stepped {
         eps: EPS,
         angles: &tensor(&angles),
         pairs,
+        sinks: case.has_sinks.then_some(&sink_row),
+        chosen: case.groups.map(|_| Chosen { groups: Rows { tensor: &group_rows, width }, group_tokens: GROUP_TOKENS }),
     };
-    queue.attend(&attention, &[Run { sides, rows: 1..rows, position, seen: position + 1, shift, retired }]).unwrap();
+    let seen = case.ring.unwrap_or(position + 1);
+    queue.attend(&attention, &[Run { sides, rows: 1..rows, position, seen, shift, retired }]).unwrap();
     queue.flush().unwrap();
 
-    let all = |side: usize| {
-        [0, 1].map(|head| (0..position + tokens).map(|at| caches[side].held(head, at)).collect::<Vec<_>>())
-    };
-    let (keys, values, mut expected) = (all(0), all(1), vec![1.0; heads * head_dim]);
+    let after = [0, 1].map(all);
+    let mut expected = vec![1.0; heads * head_dim];
     for (at, query) in turned[0].iter().enumerate() {
-        let (head, length) = (at % heads / group, position + at / heads + 1);
-        let weights: Vec<f32> =
-            keys[head][..length].iter().map(|key| (dot(query, key) / (head_dim as f32).sqrt()).exp()).collect();
-        let column = |channel: usize| values[head].iter().map(|value| value[channel]).collect::<Vec<_>>();
-        let total = weights.iter().map(|&weight| f64::from(weight)).sum::<f64>() as f32;
+        let token = at / heads;
+        let [keys, values] = [0, 1].map(|side| {
+            let held = |row| before.as_ref().filter(|_| row > position + token).unwrap_or(&after);
+            Vec::from_iter(
+                (0..length).filter(|&row| case.sees(token, row)).map(|row| &held(row)[side][at % heads / group][row]),
+            )
+        });
+        let weights = Vec::from_iter(keys.iter().map(|key| (dot(query, key) / (head_dim as f32).sqrt()).exp()));
+        let column = |channel: usize| Vec::from_iter(values.iter().map(|value| value[channel]));
+        let sink = if case.has_sinks { sinks[at % heads].exp() } else { 0.0 };
+        let total = weights.iter().map(|&weight| f64::from(weight)).sum::<f64>() as f32 + sink;
         expected.extend((0..head_dim).map(|channel| dot(&weights, &column(channel)) / total));
     }
     if tokens <= BATCH_TOKENS || case.formats.contains(&Blocks(F32)) {
@@ -261,6 +303,60 @@ fn a_long_run_attends_on_the_tensor_cores_over_every_type_but_f32() {
 #[test]
 fn a_run_that_fills_the_gpu_takes_two_tiles_a_warp() {
     step(&mut queue(), Case { formats: [Blocks(F16); 2], head_dim: 128, position: 0, tokens: 17, group: 964, ..PLAIN });
+}
+
+/// A multiprocessor of a 30- or 40-series card has 100 KiB. The driver keeps 1 KiB of that for each block, and the kernel
+/// declares 512 bytes.
+#[test]
+fn two_blocks_of_tiled_attention_fit_a_multiprocessor_of_100_kib() {
+    for (head_dim, group) in [(32, 2), (64, 2), (128, 2), (128, 964)] {
+        let shim = Shim::default();
+        shim.state().shared_bytes = Some(100 << 10);
+        let position = if group == 2 { 70 } else { 0 };
+        step(&mut queue_on(&shim), Case { formats: [Blocks(F16); 2], head_dim, position, tokens: 17, group, ..PLAIN });
+        assert!(2 * (shim.state().most_shared_bytes + 1536) <= 100 << 10, "heads of {head_dim}");
+    }
+}
+
+#[test]
+fn a_missing_wait_for_the_keys_or_for_the_values_shows() {
+    for wait in 1..=4 {
+        let shim = Shim::default();
+        shim.state().removed_wait = Some((Kernel::AttendTiles, wait));
+        let case = Case { formats: [Blocks(F16); 2], tokens: 17, ..PLAIN };
+        let failure = std::panic::catch_unwind(|| drop(step(&mut queue_on(&shim), case))).unwrap_err();
+        assert!(failure.downcast_ref::<String>().unwrap().ends_with("NaN"), "wait {wait}");
+    }
+}
+
+#[test]
+fn a_sink_joins_the_softmax_once_however_the_cache_is_split() {
+    let mut queue = queue();
+    for (format, position, tokens) in [(F16, 0, 1), (F16, 300, 2), (F16, 0, 40), (Q8_0, 200, 17), (F32, 5, 20)] {
+        step(&mut queue, Case { formats: [Blocks(format); 2], position, tokens, group: 5, has_sinks: true, ..PLAIN });
+    }
+}
+
+#[test]
+fn a_long_run_in_a_full_ring_sees_what_its_later_tokens_overwrite() {
+    let mut queue = queue();
+    for (format, ring, position, tokens) in
+        [(F16, 70, 0, 70), (F16, 128, 30, 17), (BF16, 128, 58, 70), (Q8_0, 200, 90, 20)]
+    {
+        let formats = [Blocks(format); 2];
+        step(&mut queue, Case { formats, ring: Some(ring), position, tokens, has_sinks: ring == 128, ..PLAIN });
+    }
+}
+
+#[test]
+fn a_token_sees_only_its_chosen_groups_and_the_unfinished_one() {
+    let mut queue = queue();
+    // The second starts before its tokens have any choice.
+    for (formats, retired, position, tokens) in
+        [([Blocks(F16); 2], 0, 301, 3), ([Blocks(F16); 2], 0, 70, 30), ([Levels(4), Blocks(Q8_0)], 128, 210, 5)]
+    {
+        step(&mut queue, Case { formats, retired, position, tokens, groups: Some(20), ..PLAIN });
+    }
 }
 
 #[test]

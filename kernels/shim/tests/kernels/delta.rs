@@ -55,6 +55,7 @@ fn step(shim: &Shim, case: Case) {
         strengths,
         steps,
         gates,
+        gate: tare_cuda::Activation::Silu,
         out: gates,
         taps: &tensor(&weights).reshape((taps, channels)).unwrap(),
         step_bias: &tensor(&step_bias),

@@ -1,9 +1,9 @@
 use candle_core::Tensor;
-use tare_cuda::{Input, Queue, Routing, Stored};
-use tare_quant::BlockType::{self, BF16, F32, Q4_0, Q8_0};
+use tare_cuda::{Clamp, Input, Queue, Router, Rows, Stacks, Stored};
+use tare_quant::BlockType::{self, BF16, F32, MXFP4, Q4_0, Q8_0};
 
 use crate::{
-    EPS, FeedForward, Random, Weights, assert_holds, assert_near, normed, queue, sigmoid, tensor, weight_types,
+    EPS, FeedForward, Random, Weights, assert_holds, assert_near, blank, normed, queue, sigmoid, tensor, weight_types,
 };
 
 struct Layer {
@@ -50,10 +50,12 @@ impl Layer {
     fn run(&self, queue: &mut Queue, x: &[f32]) -> Tensor {
         let all = self.experts.iter().map(FeedForward::matrices).collect();
         let shared = self.shared.as_ref().map(|(expert, scale)| (expert.matrices(), scale.matrix.clone()));
-        let experts = &queue.experts(self.router.matrix.clone(), all, shared).unwrap();
+        let experts = &queue.experts(Stacks { all, biases: None, clamp: None, shared }).unwrap();
         let residual = tensor(x);
-        let input = Input { values: &residual, tokens: x.len() / self.norm.len(), norm: &tensor(&self.norm), eps: EPS };
-        queue.add_routed(input, Routing { experts, active: self.active, normalize: self.normalize }).unwrap();
+        let norm = Some(&tensor(&self.norm));
+        let input = Input { values: &residual, tokens: x.len() / self.norm.len(), norm, eps: EPS };
+        let router = Router { matrix: &self.router.matrix, bias: None, active: self.active, normalize: self.normalize };
+        queue.add_routed(input, router, experts).unwrap();
         residual
     }
 }
@@ -133,5 +135,60 @@ fn grouped_experts_take_activations_past_the_range_of_f16_and_small_ones_after_t
         let x = random.values(20 * 64);
         let found = layer.run(&mut queue, &x);
         assert_near(&mut queue, &found, &layer.expected(&x), 64, &format!("a gain of {gain}"));
+    }
+}
+
+/// The products reach past the limit on both sides. The choice and the experts are steps of their own, and have no norm.
+#[test]
+fn experts_take_biases_a_clamp_and_choices_that_were_made_before() {
+    const HIDDEN: usize = 96;
+    const WIDTH: usize = 160;
+    const CLAMP: Clamp = Clamp { slope: 1.7, limit: 2.0 };
+    let mut random = Random::new();
+    let mut queue = queue();
+    let layer = Layer::new(&mut random, [MXFP4; 3], HIDDEN, WIDTH, 5);
+    let router_bias = random.values(5);
+    let biases = [WIDTH, WIDTH, HIDDEN].map(|rows| random.values(5 * rows));
+    let all = layer.experts.iter().map(FeedForward::matrices).collect();
+    let stacks =
+        Stacks { all, biases: Some(biases.each_ref().map(|own| tensor(own))), clamp: Some(CLAMP), shared: None };
+    let experts = queue.experts(stacks).unwrap();
+    let biased = |weights: &Weights, x: &[f32], biases: &[f32], expert: usize| {
+        Vec::from_iter(weights.times(x).iter().zip(&biases[expert * weights.rows.len()..]).map(|(y, bias)| y + bias))
+    };
+    let gated = |(gate, up): (f32, f32)| {
+        let gate = gate.min(CLAMP.limit);
+        gate * sigmoid(CLAMP.slope * gate) * (up.clamp(-CLAMP.limit, CLAMP.limit) + 1.0)
+    };
+    for tokens in [1, 9, 21] {
+        let x = random.values(tokens * HIDDEN);
+        let mut wanted_choices = Vec::new();
+        let mut expected = vec![0.0; x.len()];
+        for (x, sums) in x.chunks(HIDDEN).zip(expected.chunks_mut(HIDDEN)) {
+            let mut shares =
+                Vec::from_iter(biased(&layer.router, x, &router_bias, 0).into_iter().map(f32::exp).enumerate());
+            shares.sort_by(|(_, a), (_, b)| b.total_cmp(a));
+            for &(expert, share) in &shares[..2] {
+                let weight = share / (shares[0].1 + shares[1].1);
+                wanted_choices.extend([expert as f32, weight]);
+                let FeedForward { gate, up, down } = &layer.experts[expert];
+                let both = biased(gate, x, &biases[0], expert).into_iter().zip(biased(up, x, &biases[1], expert));
+                let result = biased(down, &Vec::from_iter(both.map(gated)), &biases[2], expert);
+                sums.iter_mut().zip(result).for_each(|(sum, more)| *sum += weight * more);
+            }
+        }
+        let input = Input { values: &tensor(&x), tokens, norm: None, eps: 0.0 };
+        let router =
+            Router { matrix: &layer.router.matrix, bias: Some(&tensor(&router_bias)), active: 2, normalize: true };
+        let choices = blank(4 * tokens);
+        let out = blank(x.len());
+        queue.route(input, router, &choices).unwrap();
+        assert_holds(&mut queue, &choices, &wanted_choices, "the choices");
+        queue.mix(input, Rows { tensor: &choices, width: 4 }, &experts, &out).unwrap();
+        if tokens <= tare_cuda::BATCH_TOKENS {
+            assert_holds(&mut queue, &out, &expected, &format!("{tokens} tokens"));
+        } else {
+            assert_near(&mut queue, &out, &expected, HIDDEN, &format!("{tokens} tokens"));
+        }
     }
 }

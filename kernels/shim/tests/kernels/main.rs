@@ -4,6 +4,7 @@ mod attention;
 mod delta;
 mod elementwise;
 mod experts;
+mod loans;
 mod products;
 mod queue;
 mod tiers;
@@ -28,7 +29,16 @@ fn queue() -> Queue {
 /// `unpacked` is small, so that a matrix goes in several slabs and a cache in several stretches.
 fn queue_on(shim: &Shim) -> Queue {
     let [rounded, inner, partials, scores, choices, results] = [1 << 18; 6].map(blank);
-    let workspace = Workspace { rounded, inner, unpacked: blank(10_000), partials, scores, choices, results };
+    let workspace = Workspace {
+        rounded,
+        inner,
+        unpacked: blank(10_000),
+        partials,
+        scores,
+        choices,
+        results,
+        ones: tensor(&[1.0; 4096]),
+    };
     Queue::new(Arc::new(shim.clone()), workspace).unwrap()
 }
 

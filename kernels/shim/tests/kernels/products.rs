@@ -47,7 +47,9 @@ fn project_norms_and_multiplies_four_matrices_of_odd_heights() {
             let outs = weights.each_ref().map(|own| blank(tokens * own.rows.len()));
             let products =
                 [0, 1, 2, 3].map(|i| Product { matrix: &weights[i].matrix, bias: biases[i].as_ref(), out: &outs[i] });
-            queue.project(Input { values: &tensor(&x), tokens, norm: &tensor(&norm), eps: EPS }, &products).unwrap();
+            queue
+                .project(Input { values: &tensor(&x), tokens, norm: Some(&tensor(&norm)), eps: EPS }, &products)
+                .unwrap();
             for (which, (weights, out)) in weights.iter().zip(&outs).enumerate() {
                 let mut expected: Vec<f32> = x.chunks(columns).flat_map(|x| weights.times(&normed(x, &norm))).collect();
                 if which == 0 {
@@ -127,7 +129,7 @@ fn a_feed_forward_takes_matrices_of_one_type_or_of_several() {
         for tokens in TOKENS {
             let mut expected = random.values(tokens * norm.len());
             let residual = tensor(&expected);
-            let input = Input { values: &residual, tokens, norm: &tensor(&norm), eps: EPS };
+            let input = Input { values: &residual, tokens, norm: Some(&tensor(&norm)), eps: EPS };
             queue.feed_forward(input, &weights.matrices()).unwrap();
             for row in expected.chunks_mut(norm.len()) {
                 let change = weights.apply(&normed(row, &norm));

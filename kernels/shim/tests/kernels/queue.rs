@@ -44,8 +44,15 @@ fn a_launch_that_would_stray_is_refused() {
 }
 
 #[test]
-fn a_driver_of_an_earlier_major_version_is_refused_with_both_versions() {
-    let message = Unavailable::check_driver(12_080, 13_010).unwrap_err().to_string();
-    assert!(message.contains("supports CUDA 12.8") && message.contains("needs CUDA 13.0"), "{message}");
-    assert_eq!(Unavailable::check_driver(13_000, 13_010), Ok(()));
+fn a_driver_that_is_older_than_the_toolkit_is_refused_with_both_versions() {
+    let message = Unavailable::check_driver(13_000, 13_010).unwrap_err().to_string();
+    assert!(message.contains("supports CUDA 13.0") && message.contains("needs CUDA 13.1"), "{message}");
+    assert_eq!(Unavailable::check_driver(13_010, 13_010), Ok(()));
+}
+
+#[test]
+fn only_a_machine_with_no_gpu_goes_to_the_cpu_without_a_warning() {
+    let mismatch = Unavailable::Driver("CUDA_ERROR_SYSTEM_DRIVER_MISMATCH".into());
+    assert!(mismatch.is_a_fault() && mismatch.to_string().contains("reboot"));
+    assert!(!Unavailable::Missing { count: 0 }.is_a_fault());
 }

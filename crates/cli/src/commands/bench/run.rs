@@ -6,7 +6,7 @@ use anyhow::Result;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use tare_engine::{Backing, CacheType, Device, Engine, ExpertReads, Feed, Sequence, Tokenizer};
-use tare_engine::{card, measure_bandwidth, peak_rss_bytes, processor_name};
+use tare_engine::{card, measure_bandwidth, measure_gpu_bandwidth, peak_rss_bytes, processor_name};
 use tare_formats::Mix;
 use tare_plan::{GpuPlan, Parameters};
 
@@ -221,10 +221,16 @@ impl<'a> Run<'a> {
             threading: profiles.iter().filter_map(Profiles::threading).collect(),
         };
         // The probe takes the place of the weights, so the process stays within its plan.
-        let probe_bytes = plan.weights_bytes();
+        let probe_bytes = plan.gpu.as_ref().map_or(plan.weights_bytes(), |gpu| gpu.weights_bytes);
+        let is_split = plan.is_split();
+        let stands_in = plan.gpu.is_some() && engine.device() == Device::Cpu;
+        let device = engine.device();
         drop((engine, sequences, tokenizer));
-        if case.decode_tokens > 0 && probe_bytes >= SMALLEST_PROBE_BYTES && row.gpu_planned_bytes.is_none() {
-            row.bandwidth_bytes_per_s = Some(measure_bandwidth(row.threads, probe_bytes)?);
+        if case.decode_tokens > 0 && probe_bytes >= SMALLEST_PROBE_BYTES && !stands_in && !is_split {
+            row.bandwidth_bytes_per_s = Some(match device {
+                Device::Cuda(ordinal) => measure_gpu_bandwidth(ordinal, probe_bytes)?,
+                _ => measure_bandwidth(row.threads, probe_bytes)?,
+            });
         }
         Ok(row.summed_up())
     }

@@ -103,10 +103,6 @@ impl Args {
         }
 
         let uses_gpu = Machine::here(&options, None)?.gpu_origin.is_some();
-        if uses_gpu && asked.iter().flatten().any(|kind| kind.is_shaped()) {
-            // A GPU's tuned kernels lack those types.
-            options.kernel = Kernel::Portable;
-        }
         let rounds = avoid_rounding(&mut options, &model.spec, uses_gpu);
         let mut types = vec![BASELINE];
         for pair in asked.iter().copied().chain(rounds.then_some(CONTROL)) {
