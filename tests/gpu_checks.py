@@ -1,13 +1,15 @@
 #!/usr/bin/env python3
 """Everything about the CUDA back end that only a GPU can show. Exits 1 if a check fails or cannot be made.
 
-It needs one prebuilt binary and the fixtures, compute-sanitizer on the PATH, and torch and transformers for the
-baseline. With --cpu it makes the same calls on the CPU, with tiny shapes and no speed targets, to test itself.
+It runs `tare check`, and adds what that cannot do by itself: stored logits, the sanitizer, and the targets at full size. It
+needs one prebuilt binary and the fixtures, the compute-sanitizer that scripts/cuda-env installs or one on the PATH, and torch and
+transformers for the baseline. With --cpu it makes the same calls on the CPU, with tiny shapes and no speed targets, to test itself.
 """
 
 import argparse
 import json
 import math
+import os
 import shutil
 import statistics
 import struct
@@ -19,20 +21,18 @@ from array import array
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
-TIERED = ["t8", "t4", "t3", "t2"]
-CACHE_TYPES = ["f32", "f16", "bf16", "q8_0", "q5_0", "q4_0", *TIERED]
 # The relative error in logits that the tensor cores may add, by rounding weights and activations to 16 bits.
 ROUNDING = 0.04
 PROMPT_TOKENS, LONG_PROMPT_TOKENS, STEPS, BATCH = 512, 8192, 128, 16
 # The targets: decode's share of a copy's speed, a batch's rate over one sequence's, and the plan over the driver's count.
 DECODE_SHARE, BATCH_GAIN, PLAN_MARGIN = 0.85, 10, 1.05
 BASELINE_SECONDS = 150
-REFERENCE = ["--device", "cpu", "--kernel", "reference"]
+SANITIZER_FOLDER = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "tare/cuda-13.0/sanitizer/bin")
 
 QWEN3 = {"vocab_size": 151936, "head_dim": 128, "num_attention_heads": 32, "max_position_embeddings": 40960}
 QWEN3 |= {"rope_theta": 1000000}
@@ -133,64 +133,38 @@ class Checks:
         path.write_text(json.dumps(QWEN3 | SHARED | SHAPES[name] | (TINY if self.cpu else {})))
         return path
 
-    def compare(self, model: str, tokens: Path, truth: list[float], path: str, kv: str, chunk: int, *split: str) -> str:
-        """A cache type may cost what it costs on the CPU. Tuned decode is all f32, so it must also be near the CPU."""
-        count = len(tokens.read_text().split())
-        on_cpu = self.logits(model, tokens, *REFERENCE, "--kv", kv)
-        found = self.logits(model, tokens, *self.path(path), "--kv", kv, "--chunk", chunk, *split)
-        off, cost, apart = error(found, truth, count), error(on_cpu, truth, count), error(found, on_cpu, count)
-        exact = path == "tuned" and chunk <= 4 and not split and not (self.cpu and "blocks" in model)
-        holds = apart <= 1e-4 + 0.25 * cost if exact else off <= ROUNDING + 1.25 * cost
-        return require(holds, f"off by {off:.1e}, the CPU by {cost:.1e}; they are {apart:.1e} apart")
+    def own_check(self) -> str:
+        flags = ["--device", "cpu", "--kernel", "reference"] if self.cpu else ["--device", f"cuda:{self.ordinal}"]
+        return "\n" + self.tare("check", *flags)
 
-    def fixture(self, model: str, path: str, kv: str, chunk: int, *split: str) -> str:
-        """Against transformers' stored logits."""
-        folder = FIXTURES / model.removesuffix("/model.gguf")
-        return self.compare(model, folder / "tokens.txt", floats(folder / "logits.f32"), path, kv, chunk, *split)
-
-    def retired(self, path: str, kv: str, chunk: int) -> str:
-        """The stored logits end before a tiered cache quantises anything, so here the CPU's in f32 stand in."""
-        tokens = self.long_tokens(300)
-        return self.compare("dense", tokens, self.logits("dense", tokens, *REFERENCE, "--kv", "f32"), path, kv, chunk)
-
-    def borrowed(self) -> str:
-        tokens = self.long_tokens(300)
-        truth = self.logits("hybrid-moe", tokens, *REFERENCE, "--kv", "f32")
-        return self.compare("hybrid-moe", tokens, truth, "portable" if self.cpu else "tuned", "f16", 300, "--cpu-moe")
+    def fixture(self, model: str, path: str, chunk: int) -> str:
+        """Against transformers' stored logits. Tuned decode is all in f32."""
+        folder = FIXTURES / model
+        is_exact = path == "tuned" and chunk <= 4
+        flags = [*self.path(path), "--kv", "f32" if is_exact else "f16", "--chunk", str(chunk)]
+        found = self.logits(model, folder / "tokens.txt", *flags)
+        off = error(found, floats(folder / "logits.f32"), len((folder / "tokens.txt").read_text().split()))
+        return require(off <= (1e-4 if is_exact else ROUNDING), f"off by {off:.1e}")
 
     def huge_channels(self, path: str, chunk: int) -> str:
         folder = Path(tempfile.mkdtemp(dir=self.work), "moe")
         shutil.copytree(FIXTURES / "moe", folder)
         raise_inner_channels(folder / "model.safetensors")
-        return self.fixture(str(folder), path, "f16", chunk)
+        return self.fixture(str(folder), path, chunk)
 
     def answers(self) -> Iterator[Check]:
         # One token, a few, a batch and a long pass each have kernels of their own.
-        paths = [("tuned", 1), ("tuned", 64), ("portable", 64)]
-        cases = [("dense", path, kv, chunk) for path, chunk in paths for kv in CACHE_TYPES]
-        others = ["moe", "moe-tied/model.gguf", "blocks/model.gguf", "rare-blocks/model.gguf", "fp8", "qwen2", "yarn"]
-        others += ["window", "biases", "hybrid", "hybrid-moe/model.gguf", "hybrid-fp8", "next"]
-        cases += [
-            (model, path, "f32" if chunk <= 4 else "f16", chunk)
-            for model in others
-            for path, chunk in [*paths, ("tuned", 3), ("tuned", 11)]
-        ]
-        cases += [(model, "portable", "f32", 64) for model in ("flash-next", "qwen4", "gpt-oss-bf16")]
-        for case in cases:
-            yield "logits of {}, {}, {}, chunks of {}".format(*case), partial(self.fixture, *case)
-        for split in (["--cpu-moe"], ["--n-cpu-moe", "1"], ["--gpu-layers", "1"]):
-            path = "portable" if self.cpu else "tuned"
-            yield f"logits of moe, {' '.join(split)}", partial(self.fixture, "moe", path, "f32", 1, *split)
-        for path, chunk in [*paths, ("tuned", 11)]:
+        paths = [("tuned", 1), ("tuned", 3), ("tuned", 11), ("tuned", 64), ("portable", 64)]
+        for path, chunk in paths:
+            # FP8 has no random form, and the others show that files reach the card whole.
+            for model in ("fp8", "hybrid-fp8", "hybrid-moe", "gpt-oss", "flash-next"):
+                yield f"logits of {model}, {path}, chunks of {chunk}", partial(self.fixture, model, path, chunk)
             yield f"huge channels, {path}, chunks of {chunk}", partial(self.huge_channels, path, chunk)
-        yield "300 tokens with experts on loan", self.borrowed
-        for kv in TIERED:
-            for path, chunk in paths:
-                yield f"300 tokens, {path}, {kv}, chunks of {chunk}", partial(self.retired, path, kv, chunk)
 
     def sanitized(self, tool: str, model: str, kv: str, count: int, chunk: int) -> str:
-        require(self.cpu or bool(shutil.which("compute-sanitizer")), "compute-sanitizer is not on the PATH")
-        under = () if self.cpu else ("compute-sanitizer", "--tool", tool, "--error-exitcode", "9")
+        sanitizer = shutil.which("compute-sanitizer", path=f"{SANITIZER_FOLDER}{os.pathsep}{os.environ['PATH']}")
+        require(self.cpu or sanitizer is not None, "there is no compute-sanitizer; scripts/build-cuda installs one")
+        under = () if self.cpu else (str(sanitizer), "--tool", tool, "--error-exitcode", "9")
         self.logits(model, self.long_tokens(count), *self.path("tuned"), "--kv", kv, "--chunk", chunk, under=under)
         return "ran without the sanitizer" if self.cpu else "clean"
 
@@ -198,18 +172,10 @@ class Checks:
         # Between them: every kernel, every weight type, split attention, retired blocks, prefill and graph replay.
         cases = [("blocks/model.gguf", "q4_0", 36, 1), ("rare-blocks/model.gguf", "f16", 20, 9)]
         cases += [("dense", "t3", 150, 49), ("hybrid-fp8", "f16", 40, 37)]
+        cases += [("gpt-oss", "f16", 40, 20), ("flash-next", "f16", 60, 30)]
         for tool in ("memcheck", "racecheck"):
             for case in cases:
                 yield f"{tool} of {case[0]}, {case[1]}", partial(self.sanitized, tool, *case)
-
-    def ledger(self, kv: str) -> str:
-        flags = self.path("portable" if self.cpu else "tuned")
-        live = json.loads(self.tare("kv", FIXTURES / "moe", "Bytes, 1 2 3. " * 30, "--kv", kv, "--json", *flags))
-        holds = live["match"] and all(layer["on_gpu"] for layer in live["layers"])
-        return require(holds, f"{live['formula_bytes']} bytes computed, {live['used_bytes']} on the device")
-
-    def ledgers(self) -> Iterator[Check]:
-        return ((f"kv, {kv}", partial(self.ledger, kv)) for kv in ("f16", "q8_0", "t4"))
 
     def against_plan(self, figures: dict[str, Any], margin: float) -> str:
         if self.cpu:
@@ -227,9 +193,9 @@ class Checks:
         host = f"the host's peak is {measured['peak_rss_bytes']} of {measured['planned_bytes']}"
         return f"{self.against_plan(measured, PLAN_MARGIN if path == 'tuned' else math.inf)}; {host}"
 
-    def beside(self, *arguments: str) -> dict[str, Any]:
+    def transformers_prefill(self, folder: Path) -> float:
         """What this script's torch half prints, in a process of its own so that its memory is given back."""
-        command = [sys.executable, __file__, "--torch", "cpu" if self.cpu else f"cuda:{self.ordinal}", *arguments]
+        command = [sys.executable, __file__, "--torch", "cpu" if self.cpu else f"cuda:{self.ordinal}", str(folder)]
         try:
             ran = subprocess.run(command, capture_output=True, timeout=BASELINE_SECONDS * (1 + self.cpu), check=False)
             output, complaint = ran.stdout, ran.stderr.decode()[-300:]
@@ -237,7 +203,7 @@ class Checks:
             output, complaint = late.stdout or b"", "it took too long"
         lines = [json.loads(line) for line in output.splitlines() if line.startswith(b"{")]
         require(bool(lines), f"torch gave no figure: {complaint}")
-        return lines[-1]
+        return float(lines[-1]["prefill"])
 
     def bench(self, name: str, prompt: int, steps: int, *flags: object) -> dict[str, Any]:
         sizes = ["-p", min(prompt, 64) if self.cpu else prompt, "-n", min(steps, 8) if self.cpu else steps]
@@ -249,9 +215,9 @@ class Checks:
         one = self.bench(name, PROMPT_TOKENS, STEPS, *flags)
         many = self.bench(name, 0, STEPS, "--batch", BATCH, *flags)
         prefill, decode, batch = one["prefill_tokens_per_s"], one["decode_tokens_per_s"], many["decode_tokens_per_s"]
-        share = decode * one["read_bytes_per_token"] / self.card["copy"]
+        share, bandwidth = one["decode_bandwidth_share"] or 0, one["bandwidth_bytes_per_s"] or 0
         found = f"prefill {prefill:.0f} and decode {decode:.1f} tokens a second, {share:.1%} of the "
-        found += f"{self.card['copy'] / 1e9:.0f} GB/s that a copy moves on the {self.card['name']}; "
+        found += f"{bandwidth / 1e9:.0f} GB/s that a copy moves on the {one['processor']}; "
         found += f"{BATCH} sequences {batch:.0f}, {batch / decode:.1f} times one"
         require(self.cpu or (share >= least_share and batch >= least_gain * decode), found)
         return f"{found}; {self.against_plan(one, math.inf)}; {self.against_plan(many, math.inf)}"
@@ -262,13 +228,9 @@ class Checks:
             chunk: self.bench("Qwen3-8B", LONG_PROMPT_TOKENS, 0, "--chunk", chunk)["prefill_tokens_per_s"]
             for chunk in (512, 4096)
         }
-        other = self.beside(str(self.config("Qwen3-8B").parent))["prefill"]
+        other = self.transformers_prefill(self.config("Qwen3-8B").parent)
         found = ", ".join(f"{rate:.0f} in chunks of {chunk}" for chunk, rate in rates.items())
         return require(self.cpu or max(rates.values()) >= other, f"{found}; transformers {other:.0f} tokens a second")
-
-    @cached_property
-    def card(self) -> dict[str, Any]:
-        return self.beside()
 
     def memory(self) -> Iterator[Check]:
         """These read the whole card's memory."""
@@ -292,8 +254,8 @@ class Checks:
         yield from self.speeds()
 
 
-def torch_half(device: str, folder: str | None = None) -> None:
-    """Prints a copy's speed or, given a config, that of transformers' prefill."""
+def torch_half(device: str, folder: str) -> None:
+    """Prints the speed of transformers' prefill for a config."""
     import torch
 
     on_gpu = device != "cpu"
@@ -309,12 +271,6 @@ def torch_half(device: str, folder: str | None = None) -> None:
                 torch.cuda.synchronize()
             times.append(time.perf_counter() - started)
         return statistics.median(times[2:])
-
-    if folder is None:
-        source, copy = (torch.ones(1 << (31 if on_gpu else 26), dtype=torch.uint8, device=device) for _ in range(2))
-        moved = 2 * len(source) / seconds(lambda: copy.copy_(source))
-        print(json.dumps({"name": torch.cuda.get_device_name() if on_gpu else "CPU", "copy": moved}))
-        return
 
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -339,7 +295,7 @@ def main() -> int:
     if sys.argv[1:2] == ["--torch"]:
         torch_half(*sys.argv[2:])
         return 0
-    parts = ["answers", "sanitizers", "ledgers", "full_size"]
+    parts = ["answers", "sanitizers", "full_size"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=Path, help="tare, built with --features cuda unless --cpu is given")
     parser.add_argument("--cpu", action="store_true")
@@ -354,10 +310,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as work:
         checks = Checks(arguments.binary.resolve(), Path(work), arguments.cpu, arguments.gpu)
         # This also has the driver compile the kernels once, before several processes want them.
-        if not passes(("the device opens", partial(checks.fixture, "blocks/model.gguf", "portable", "f32", 64))):
-            return 1
+        results.append(passes(("tare check", checks.own_check)))
         for part in arguments.only:
-            with ThreadPoolExecutor(1 if part not in parts[:3] or arguments.cpu else 8) as pool:
+            with ThreadPoolExecutor(1 if part not in parts[:2] or arguments.cpu else 8) as pool:
                 results += pool.map(passes, getattr(checks, part)())
     where = "on the CPU, which says nothing of a GPU" if arguments.cpu else f"on GPU {arguments.gpu}"
     print(f"{sum(results)} of {len(results)} checks passed {where}, in {time.monotonic() - started:.0f} s")

@@ -32,6 +32,7 @@ done
 
 for tare in ./tare-cuda-*/tare tare_cuda-venv/bin/tare; do
     says "driver is not installed" "$tare" run scripted Hello --device cuda
+    [ -d driver ] || continue
     says "free on the Stand-in" over_the_stand_in "$tare" fit scripted
     says "its compute capability is 7.5" over_the_stand_in "$tare" run scripted Hello --device cuda:4
     for words in "its driver supports CUDA 12.8" '"device":"cpu"'; do
