@@ -78,7 +78,7 @@ def error(found: list[float], expected: list[float], tokens: int) -> float:
 
 
 def raise_inner_channels(checkpoint: Path) -> None:
-    """Makes the first inner channels of every feed-forward pass 65,504. The model, which is in f16, computes the same."""
+    """Makes the first inner channels of every feed-forward pass 65,504. The model, which is in f16, stays nearly the same."""
     channels, factor = 3, 65536
     data = bytearray(checkpoint.read_bytes())
     start = 8 + int.from_bytes(data[:8], "little")
@@ -137,10 +137,10 @@ class Checks:
         flags = ["--device", "cpu", "--kernel", "reference"] if self.cpu else ["--device", f"cuda:{self.ordinal}"]
         return "\n" + self.tare("check", *flags)
 
-    def fixture(self, model: str, path: str, chunk: int) -> str:
+    def fixture(self, model: str, path: str, chunk: int, can_be_exact: bool = True) -> str:
         """Against transformers' stored logits. Tuned decode is all in f32."""
         folder = FIXTURES / model
-        is_exact = path == "tuned" and chunk <= 4
+        is_exact = can_be_exact and path == "tuned" and chunk <= 4
         flags = [*self.path(path), "--kv", "f32" if is_exact else "f16", "--chunk", str(chunk)]
         found = self.logits(model, folder / "tokens.txt", *flags)
         off = error(found, floats(folder / "logits.f32"), len((folder / "tokens.txt").read_text().split()))
@@ -150,14 +150,15 @@ class Checks:
         folder = Path(tempfile.mkdtemp(dir=self.work), "moe")
         shutil.copytree(FIXTURES / "moe", folder)
         raise_inner_channels(folder / "model.safetensors")
-        return self.fixture(str(folder), path, chunk)
+        # The lowered weights are subnormal in f16, so they have lost bits.
+        return self.fixture(str(folder), path, chunk, can_be_exact=False)
 
     def answers(self) -> Iterator[Check]:
         # One token, a few, a batch and a long pass each have kernels of their own.
         paths = [("tuned", 1), ("tuned", 3), ("tuned", 11), ("tuned", 64), ("portable", 64)]
         for path, chunk in paths:
             # FP8 has no random form, and the others show that files reach the card whole.
-            for model in ("fp8", "hybrid-fp8", "hybrid-moe", "gpt-oss", "flash-next"):
+            for model in ("fp8", "hybrid-fp8", "hybrid-moe", "gpt-oss-bf16", "flash-next"):
                 yield f"logits of {model}, {path}, chunks of {chunk}", partial(self.fixture, model, path, chunk)
             yield f"huge channels, {path}, chunks of {chunk}", partial(self.huge_channels, path, chunk)
 

@@ -46,7 +46,7 @@ impl fmt::Display for Unavailable {
             Self::Driver(cause) => write!(
                 f,
                 "the CUDA driver answers {cause}; `nvidia-smi` should show the GPU, and after an upgrade of the driver \
-                 that takes a reboot"
+                 or a suspend that may take a reboot"
             ),
             Self::OldDriver { found, needed } => {
                 let [found, needed] =

@@ -10,7 +10,7 @@ use tare_quant::BlockType;
 
 use super::Check;
 use super::cases::spec_of;
-use crate::device::Device;
+use crate::device::{Device, Kernel};
 use crate::error::{Error, Result, Shortfall};
 use crate::loading::machine::Machine;
 use crate::loading::target::{card, measure_gpu_bandwidth};
@@ -67,8 +67,9 @@ impl Check {
             backing: Backing::Random,
             ..Settings::default()
         };
-        let machine =
-            Machine::here(&Options { device: self.device, kernel: self.kernel, settings: settings.clone() }, None)?;
+        // The plan does not cover the reference.
+        let kernel = if self.kernel == Kernel::Reference { Kernel::Auto } else { self.kernel };
+        let machine = Machine::here(&Options { device: self.device, kernel, settings: settings.clone() }, None)?;
         let plan = self.largest_plan(&machine, &settings)?;
         let mut engine = machine.load(&plan)?;
         let mut sequence = engine.sequence()?;
