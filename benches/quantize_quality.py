@@ -1,15 +1,17 @@
 #!/usr/bin/env python3
 """The mean KL divergence from its source of `tare quantize`'s file, beside that of `llama-quantize`'s.
 
-    benches/quantize_quality.py TEXT CHECKPOINT LLAMA_QUANTIZE
+    benches/quantize_quality.py TEXT CHECKPOINT LLAMA_FOLDER [--pad] [--types A,B]
 
-llama.cpp runs every file, so this also shows that it loads ours. Exits 1 if ours diverges 1.1 times as much.
+LLAMA_FOLDER has llama.cpp's programs. Both quantisers get the same source, first alone and then with one importance matrix,
+which is made from a later part of the text. `tare eval` scores the files, and llama.cpp loads each of ours. Exits 1 if ours
+diverges more, by enough to tell.
 
-K blocks need rows of a multiple of 256, which few of a small Llama's matrices have. So the model is also measured
-padded with zeros to such widths, which computes the same function.
-Needs numpy, torch and safetensors, and the `llama` harness that benches/peers.py uses.
+K blocks need rows of a multiple of 256, which few of a small Llama's matrices have. --pad fills the model out with zeros to
+such widths, which computes the same function. That needs torch and safetensors.
 """
 
+import argparse
 import json
 import shutil
 import subprocess
@@ -17,12 +19,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
-from kernel_quality import log_probabilities
-from peers import LLAMA, TARE, output
+from peers import TARE, output
 
-MIXES = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0"]
-PASSAGES, TOKENS = 4, 512
+MIXES = "Q6_K,Q5_K_M,Q4_K_M,Q4_0,IQ4_NL,IQ4_XS,Q3_K_M,Q2_K"
+PASSAGES, TOKENS = 8, 512
 
 
 def pad(source: Path, folder: Path) -> Path:
@@ -45,36 +45,44 @@ def pad(source: Path, folder: Path) -> Path:
     return folder
 
 
-def compare(text: str, checkpoint: Path, quantizer: str, folder: Path) -> list[tuple[float, float]]:
-    source, model, tokens, out = (folder / name for name in ("source.gguf", "m.gguf", "tokens.txt", "logits.f32"))
-    ids = json.loads(output(TARE, "tokenize", checkpoint, "--json", "--", text))["tokens"]
+def quietly(*command: str | Path) -> None:
+    subprocess.run(command, check=True, capture_output=True)
 
-    def passage(file: Path, at: int) -> np.ndarray:
-        tokens.write_text(" ".join(map(str, ids[at * TOKENS :][:TOKENS])))
-        output(LLAMA, file, "--tokens", tokens, "--logits", out)
-        return log_probabilities(out)
 
-    def divergence(*command: str | Path) -> float:
-        subprocess.run(command, check=True, capture_output=True)
-        terms = (np.exp(exact) * (exact - passage(model, at)) for at, exact in enumerate(reference))
-        return float(np.mean([term.sum(axis=1).mean() for term in terms]))
-
-    output(TARE, "quantize", checkpoint, source, "--type", "F32")
-    reference = [passage(source, at) for at in range(PASSAGES)]
-    return [
-        (divergence(TARE, "quantize", checkpoint, model, "--type", mix), divergence(quantizer, source, model, mix))
-        for mix in MIXES
-    ]
+def compare(text: Path, checkpoint: Path, llama: Path, mixes: list[str], folder: Path) -> bool:
+    source, matrix, later = folder / "source.gguf", folder / "imatrix.gguf", folder / "later.txt"
+    quietly(TARE, "quantize", checkpoint, source, "--type", "F16")
+    later.write_text(text.read_text(encoding="utf-8-sig")[10 * PASSAGES * TOKENS :][: 10 * PASSAGES * TOKENS])
+    quietly(llama / "llama-imatrix", "-m", source, "-f", later, "-o", matrix, "--chunks", str(PASSAGES), "--no-ppl")
+    files = []
+    for mix in mixes:
+        for weighting in ([], ["--imatrix", str(matrix)]):
+            ours, theirs = (folder / f"{mix}-{len(weighting)}-{maker}.gguf" for maker in ("ours", "theirs"))
+            quietly(TARE, "quantize", source, ours, "--type", mix, *weighting)
+            quietly(llama / "llama-quantize", *weighting, source, theirs, mix)
+            quietly(llama / "llama-simple", "-m", ours, "-n", "1", "Hello")
+            files += [ours, theirs]
+    sizes = ["-c", str(TOKENS), "--passages", str(PASSAGES), "--pass-keys", "0"]
+    rows = json.loads(output(TARE, "eval", source, *files, "--text", text, *sizes, "--json"))
+    holds = True
+    for number, mix in enumerate(mixes):
+        cells = []
+        for at in (1 + 4 * number, 3 + 4 * number):
+            own, other = rows[at]["kl_mean"], rows[at + 1]["kl_mean"]
+            is_close = own == other or any(close["row"] == at + 1 for close in rows[at]["too_close"])
+            holds &= own <= other or is_close
+            cells += [f"{own:.3g} / {other:.3g}", f"{own / other:.2f}{' *' if is_close else ''}"]
+        print(f"| {mix} | {' | '.join(cells)} |")
+    return holds
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 4:
-        sys.exit(__doc__)
-    opening, plain = Path(sys.argv[1]).read_text(encoding="utf-8-sig")[: 10 * PASSAGES * TOKENS], Path(sys.argv[2])
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("text", "checkpoint", "llama"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--pad", action="store_true")
+    parser.add_argument("--types", default=MIXES)
+    given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        both = [
-            compare(opening, each, sys.argv[3], Path(scratch)) for each in (plain, pad(plain, Path(scratch, "wide")))
-        ]
-    for mix, *pairs in zip(MIXES, *both, strict=True):
-        print(f"| {mix} | {' | '.join(f'{ours:.3g} / {theirs:.3g} | {ours / theirs:.2f}' for ours, theirs in pairs)} |")
-    sys.exit(any(ours > 1.1 * theirs for pairs in both for ours, theirs in pairs))
+        model = pad(given.checkpoint, Path(scratch, "wide")) if given.pad else given.checkpoint
+        sys.exit(not compare(given.text, model, given.llama, given.types.split(","), Path(scratch)))

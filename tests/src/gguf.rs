@@ -59,6 +59,11 @@ impl Gguf {
         Self { pairs: pairs.collect(), tensors: tensors.collect(), data, data_bytes, alignment: 32 }
     }
 
+    /// Its keys alone.
+    pub fn without_tensors(&self) -> Self {
+        Self { pairs: self.pairs.clone(), ..Self::default() }
+    }
+
     /// Changes a part of each tensor's name.
     pub fn renamed(mut self, old: &str, new: &str) -> Self {
         assert!(self.tensors.iter().any(|(name, ..)| name.contains(old)), "no tensor has {old}");

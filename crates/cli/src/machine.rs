@@ -1,7 +1,7 @@
 //! The machine that a command plans for.
 
 use anyhow::{Result, ensure};
-use tare_engine::{Choice, Device, Machine, Options, Origin, Settings, Spec, Streaming, card};
+use tare_engine::{Choice, Device, Machine, Options, Origin, Plan, Settings, Spec, Streaming, card};
 
 /// For a command that only plans, with the sizes that its flags give.
 pub fn imagined(options: &Options, memory_bytes: Option<u64>, gpu_bytes: Option<u64>) -> Result<Machine> {
@@ -11,11 +11,11 @@ pub fn imagined(options: &Options, memory_bytes: Option<u64>, gpu_bytes: Option<
     Ok(machine)
 }
 
-/// Whether `run` would fit a model by leaving its experts on disk.
-pub fn fits_by_streaming(machine: &Machine, spec: &Spec, settings: &Settings) -> Result<bool> {
+/// The plan in which `run` would fit a model by leaving its experts on disk, if there is one.
+pub fn streamed(machine: &Machine, spec: &Spec, settings: &Settings) -> Result<Option<Plan>> {
     let settings = Settings { streaming: Streaming::Auto, ..settings.clone() };
-    let Choice { budget, .. } = machine.plan([(spec, &settings)])?;
-    Ok(budget.fits() && budget.streams())
+    let Choice { mut budget, .. } = machine.plan([(spec, &settings)])?;
+    Ok((budget.fits() && budget.streams()).then(|| budget.plans.remove(0)))
 }
 
 /// The driver's own count of memory in use on a GPU, by every process.

@@ -3,11 +3,13 @@
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use tare_engine::{Budget, Engine, Machine, Options, Plan, Settings, Source, Spec, Tokenizer};
-use tare_formats::{HubSettings, Location, Mix, Progress};
+use tare_formats::{Format, HubSettings, Location, Mix, Progress};
 
 use crate::args::flags::Flags;
 
 use crate::output::advice::DoesNotFit;
+use crate::output::plan::file_type;
+use crate::output::progress::while_quantizing;
 use crate::output::table::count;
 use crate::output::{note, notes, printable};
 
@@ -17,6 +19,8 @@ pub struct ModelArg {
     pub name: String,
     pub source: Source,
     pub spec: Spec,
+    /// What it is quantised to as it loads.
+    pub quant: Option<Mix>,
 }
 
 /// A model whose plan fits.
@@ -31,7 +35,7 @@ impl ModelArg {
     pub fn open(name: &str) -> Result<Self> {
         let source = Source::parse(name)?;
         let spec = Spec::read(&with_progress(|progress| source.fetch(progress))?)?;
-        Ok(Self { name: name.into(), source, spec })
+        Ok(Self { name: name.into(), source, spec, quant: None })
     }
 
     /// With any YaRN, and as a GGUF of another type if that is given.
@@ -41,12 +45,31 @@ impl ModelArg {
         if let Some(mix) = quant {
             spec = spec.with_mix(mix)?;
         }
-        Ok(Self { name: name.into(), source, spec })
+        Ok(Self { name: name.into(), source, spec, quant: None })
+    }
+
+    /// With any YaRN, and with real weights of the type that is given.
+    pub fn to_load(name: &str, flags: &Flags, quant: Option<Mix>) -> Result<Self> {
+        let read = Self::read(name, flags, None);
+        let Some(mix) = quant else { return read };
+        let is_checkpoint = read.as_ref().is_ok_and(|model| model.spec.format != Format::Gguf);
+        if !is_checkpoint && matches!(Source::parse(name)?, Source::Hub(model) if model.tag.is_none()) {
+            return Self::read(&format!("{name}:{mix}"), flags, None);
+        }
+        let mut model = read?;
+        if file_type(&model.spec) != mix.to_string() {
+            model.spec = about(name, model.spec.quantized(mix))?;
+            model.quant = Some(mix);
+        }
+        if model.spec.rounds_again() {
+            note(format!("warning: {name} is already quantised; a 16-bit source would give a better {mix}"));
+        }
+        Ok(model)
     }
 
     /// The same for a model that is to write text. It refuses one that has no weights to fetch.
-    pub fn to_generate(name: &str, flags: &Flags) -> Result<Self> {
-        let mut model = Self::read(name, flags, None)?;
+    pub fn to_generate(name: &str, flags: &Flags, quant: Option<Mix>) -> Result<Self> {
+        let mut model = Self::to_load(name, flags, quant)?;
         if !matches!(model.source, Source::Hub(_)) {
             model.fetch()?;
         }
@@ -112,6 +135,9 @@ impl Admitted {
     pub fn fetched(mut self, flags: &Flags) -> Result<Self> {
         if self.model.fetch()? {
             self.model.spec = flags.scaled(self.model.spec)?;
+            if let Some(mix) = self.model.quant {
+                self.model.spec = self.model.spec.quantized(mix)?;
+            }
             self.plan = Plan::new(&self.model.spec, &self.plan.settings)?;
         }
         Ok(self)
@@ -126,7 +152,7 @@ impl Admitted {
 
 /// A new engine, with a warning if it could not take the tuned path.
 pub fn load(name: &str, machine: &Machine, plan: &Plan) -> Result<Engine> {
-    let engine = about(name, machine.load(plan))?;
+    let engine = about(name, while_quantizing(plan, || machine.load(plan)))?;
     if let Some(cause) = engine.fallback() {
         note(format!("warning: {cause}; using the portable path, which is slower"));
     }

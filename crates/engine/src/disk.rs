@@ -25,6 +25,10 @@ pub(crate) struct DiskCache {
 pub(crate) fn layout(plan: &Plan, kernel: Kernel) -> String {
     let [keys, values] = plan.settings.cache_types();
     let mut layout = format!("{keys}/{values}");
+    if let Some(mix) = plan.spec().declared_mix.as_ref().filter(|_| plan.spec().is_quantized_on_load()) {
+        // Another release may round the same weights in another way.
+        layout += &format!(" {mix} {}", env!("CARGO_PKG_VERSION"));
+    }
     // The files do not tell of YaRN that was asked for.
     if let Some(RopeScaling::Yarn { factor, original_tokens, attention_factor, truncate, .. }) =
         plan.steps().model.shape.rope.as_ref().map(|rope| &rope.scaling)

@@ -60,8 +60,8 @@ impl Engine {
             _ => Device::Cpu,
         };
         let arrival = backend::arrival(&plan, weights, kernel);
-        let files =
-            if weights.is_mapped() { ModelFiles::watch(plan.spec(), arrival.maps())? } else { ModelFiles::default() };
+        let has_files = weights.is_mapped() || plan.spec().is_quantized_on_load();
+        let files = if has_files { ModelFiles::watch(plan.spec(), arrival.maps())? } else { ModelFiles::default() };
         let weights = &if plan.stream().is_some() { weights.with_direct_reads()? } else { weights.clone() };
         let residency = plan.residency();
         let weights = &arrival.ready(weights, move |tensor| residency(tensor).is_in_main_memory())?;

@@ -1,7 +1,8 @@
-//! Scores cache types against a baseline on the same tokens.
+//! Scores cache types, or another model, against a baseline on the same tokens.
 //!
 //! The caches advance side by side, a few tokens at a time, so only that many rows of logits are ever held.
 
+use std::io::{Read, Write};
 use std::ops::ControlFlow;
 use std::time::Instant;
 
@@ -104,6 +105,38 @@ pub fn comparison_bytes(vocab: usize) -> u64 {
     (4 * vocab * held_rows(vocab)) as u64
 }
 
+/// Where the logits come from that a comparison is against. On disk they are a row of f32s for each scored token.
+pub enum Baseline<'a> {
+    FirstCache,
+    /// The same, and they are written here.
+    Recording(&'a mut dyn Write),
+    /// What another engine, with the same vocabulary, recorded for the same passages.
+    Recorded(&'a mut dyn Read),
+}
+
+impl Baseline<'_> {
+    /// Leaves in `held` the next so many logits, if they were recorded, and otherwise none.
+    fn start(&mut self, held: &mut Vec<f32>, logits: usize) -> Result<()> {
+        held.clear();
+        if let Self::Recorded(file) = self {
+            held.resize(logits, 0.0);
+            file.read_exact(bytemuck::cast_slice_mut(held))?;
+        }
+        Ok(())
+    }
+
+    /// Takes a row of the first cache's.
+    fn add(&mut self, held: &mut Vec<f32>, logits: &[f32]) -> std::io::Result<()> {
+        match self {
+            Self::Recorded(_) => return Ok(()),
+            Self::Recording(file) => file.write_all(bytemuck::cast_slice(logits))?,
+            Self::FirstCache => {}
+        }
+        held.extend_from_slice(logits);
+        Ok(())
+    }
+}
+
 /// Told of each run of tokens that a cache has read. A break ends the work with [`Error::Cancelled`].
 pub type Progress<'a> = &'a mut dyn FnMut(usize) -> ControlFlow<()>;
 
@@ -129,6 +162,18 @@ impl Engine {
     /// The same, and each cache's sums over so many equal runs of the scored tokens, or over each token if they are fewer.
     pub fn compare_in_stretches(
         &mut self,
+        caches: &mut [Sequence],
+        passages: &[Vec<u32>],
+        stretches: usize,
+        progress: Progress,
+    ) -> Result<Vec<(Score, Vec<Stretch>)>> {
+        self.compare_with(Baseline::FirstCache, caches, passages, stretches, progress)
+    }
+
+    /// The same against any baseline, so that models can be compared without being loaded together.
+    pub fn compare_with(
+        &mut self,
+        mut baseline: Baseline,
         caches: &mut [Sequence],
         passages: &[Vec<u32>],
         stretches: usize,
@@ -165,16 +210,19 @@ impl Engine {
                 let tokens = &passage[at..stop];
                 let nexts = &passage[at + 1..=stop];
                 at = stop;
+                baseline.start(&mut held, if scored { tokens.len() * vocab } else { 0 })?;
                 if batched && !timed {
                     let mut feeds: Vec<_> = caches.iter_mut().map(|sequence| Feed { sequence, tokens }).collect();
                     let rows = self.step(&mut feeds)?;
-                    for (tally, logits) in tallies.iter_mut().zip(rows.chunks_exact(vocab)).filter(|_| scored) {
-                        tally.add(&rows[..vocab], logits, nexts[0]);
+                    if scored {
+                        baseline.add(&mut held, &rows[..vocab])?;
+                        for (tally, logits) in tallies.iter_mut().zip(rows.chunks_exact(vocab)) {
+                            tally.add(&held, logits, nexts[0]);
+                        }
                     }
                     advance(progress, caches.len())?;
                     continue;
                 }
-                held.clear();
                 for (index, (cache, tally)) in caches.iter_mut().zip(&mut tallies).enumerate() {
                     let started = Instant::now();
                     let mut row = 0;
@@ -184,7 +232,7 @@ impl Engine {
                             tally.decode.tokens += 1;
                         }
                         if index == 0 {
-                            held.extend_from_slice(logits);
+                            baseline.add(&mut held, logits)?;
                         }
                         tally.add(&held[row * vocab..][..vocab], logits, nexts[row]);
                         row += 1;

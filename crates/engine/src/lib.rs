@@ -28,7 +28,7 @@ pub use check::{Case, Check, Comparison, FullSize};
 pub use device::{Device, Kernel};
 pub use engine::Engine;
 pub use error::{Error, Result, Shortfall};
-pub use eval::{Progress, Score, Stretch, comparison_bytes};
+pub use eval::{Baseline, Progress, Score, Stretch, comparison_bytes};
 pub use grammar::constraint::{Grammar, Grammars};
 pub use grammar::error::GrammarError;
 #[doc(hidden)]
@@ -49,7 +49,7 @@ pub use reply::sample::{Sampler, Sampling};
 pub use reply::verify::Guesses;
 pub use scheduler::{Answer, Output, Pass, Reuse, Scheduler, Task};
 pub use speed::Speeds;
-pub use system::{measure_bandwidth, peak_rss_bytes, processor_name, resident_bytes, rss_bytes};
+pub use system::{Busyness, measure_bandwidth, peak_rss_bytes, processor_name, resident_bytes, rss_bytes};
 pub use tare_backends::{ExpertReads, Feed, Profile};
 pub use tare_cuda::Card;
 pub use tare_formats::{Source, Spec};

@@ -31,7 +31,12 @@ impl PassKeyTest {
 
     /// Spaces `count` keys evenly through `filler`, so that the prompt, a question and its answer are as long as it is.
     pub fn new(tokenizer: &Tokenizer, filler: &[u32], count: usize) -> Result<Self> {
-        let mut random = StdRng::seed_from_u64(1);
+        Self::trial(tokenizer, filler, count, 0)
+    }
+
+    /// The same, with other numbers for each `trial`.
+    pub fn trial(tokenizer: &Tokenizer, filler: &[u32], count: usize, trial: u64) -> Result<Self> {
+        let mut random = StdRng::seed_from_u64(trial.wrapping_add(1));
         let mut statements = Vec::new();
         let mut keys = Vec::new();
         for name in NAMES.iter().take(count) {

@@ -12,6 +12,7 @@ use crate::device::{Device, Kernel};
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::options::Options;
+use crate::system::Busyness;
 
 /// More than a processor's caches hold.
 const PROBE_BYTES: usize = 200 << 20;
@@ -27,17 +28,31 @@ const PATIENCE: Duration = Duration::from_secs(2);
 pub struct Speeds {
     options: Options,
     gpu_bytes_per_s: f64,
+    /// Takes the place of timing.
+    host_bytes_per_s: Option<f64>,
     seconds_per_byte: BTreeMap<BlockType, f64>,
+    busyness: Busyness,
 }
 
 impl Speeds {
-    /// The CPU is timed with the threads and the kernel of `options`. A GPU is not timed.
-    pub fn new(options: &Options, gpu_bytes_per_s: f64) -> Self {
+    /// The CPU is timed with the threads and the kernel of `options`, unless its rate is given. A GPU is not timed.
+    pub fn new(options: &Options, host_bytes_per_s: Option<f64>, gpu_bytes_per_s: f64) -> Self {
         let settings = Settings { threads: options.settings.threads, context_tokens: STEPS, ..Settings::default() };
         let kernel =
             if matches!(options.kernel, Kernel::Portable | Kernel::Tuned) { Kernel::Auto } else { options.kernel };
         let options = Options { settings, kernel, device: Device::Cpu };
-        Self { options, gpu_bytes_per_s, seconds_per_byte: BTreeMap::new() }
+        Self {
+            options,
+            gpu_bytes_per_s,
+            host_bytes_per_s,
+            seconds_per_byte: BTreeMap::new(),
+            busyness: Busyness::default(),
+        }
+    }
+
+    /// The share of the processor that other work had, if anything was timed.
+    pub fn busy_share(&self) -> Option<f64> {
+        self.busyness.share()
     }
 
     /// At the start of a conversation with a model that runs.
@@ -56,7 +71,10 @@ impl Speeds {
     }
 
     fn seconds_per_byte(&mut self, kind: BlockType) -> Result<f64> {
-        if !self.seconds_per_byte.contains_key(&kind) {
+        if let Some(bytes_per_s) = self.host_bytes_per_s {
+            return Ok(bytes_per_s.recip());
+        } else if !self.seconds_per_byte.contains_key(&kind) {
+            self.busyness.look();
             self.seconds_per_byte.insert(kind, probe(kind, &self.options)?);
         }
         Ok(self.seconds_per_byte[&kind])

@@ -1,5 +1,7 @@
 //! What the operating system and the hardware say about this process.
 
+use std::time::{Duration, Instant};
+
 use crate::error::Result;
 
 /// Far more than any cache holds, and little enough to find room beside a model.
@@ -47,4 +49,50 @@ pub fn measure_bandwidth(threads: usize, most_bytes: u64) -> Result<f64> {
     #[cfg(target_os = "linux")]
     let _ = memory.advise(memmap2::Advice::HugePage);
     Ok(tare_backends::measure_bandwidth(threads.max(1), bytemuck::cast_slice_mut(&mut memory))?)
+}
+
+/// How much of this machine's time went to other work, over the looks taken so far. Look while this process is idle.
+#[doc(hidden)]
+#[derive(Clone, Copy, Default)]
+pub struct Busyness {
+    lost: Duration,
+    watched: Duration,
+}
+
+impl Busyness {
+    /// A quiet virtual machine loses a few parts in a hundred.
+    pub const BUSY_SHARE: f64 = 0.15;
+
+    /// Has a thread on each core read the clock without a pause. Where the clock jumps, something else had the core.
+    pub fn look(&mut self) {
+        const LOOK: Duration = Duration::from_millis(40);
+        const JUMP: Duration = Duration::from_micros(200);
+        let watch = || {
+            let started = Instant::now();
+            let (mut last, mut lost) = (Duration::ZERO, Duration::ZERO);
+            while last < LOOK {
+                let now = started.elapsed();
+                if now - last > JUMP {
+                    lost += now - last;
+                }
+                last = now;
+            }
+            (lost, last)
+        };
+        std::thread::scope(|scope| {
+            let others =
+                (1..physical_cores()).filter_map(|_| std::thread::Builder::new().spawn_scoped(scope, watch).ok());
+            let others = Vec::from_iter(others);
+            for (lost, watched) in [watch()].into_iter().chain(others.into_iter().filter_map(|other| other.join().ok()))
+            {
+                self.lost += lost;
+                self.watched += watched;
+            }
+        });
+    }
+
+    /// `None` before any look.
+    pub fn share(self) -> Option<f64> {
+        (!self.watched.is_zero()).then(|| self.lost.div_duration_f64(self.watched))
+    }
 }

@@ -15,6 +15,7 @@ mod text;
 mod weights;
 
 pub use conversion::Conversion;
+pub use conversion::importance::Importance;
 pub use hub_model::kept::Kept;
 pub use hub_model::{HubModel, Latest};
 pub use mix::Mix;

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use tare_files::{Error, Result, Role, Tensor, TensorType};
 use tare_models::{Description, FeedForward, Shape, Weight, names};
@@ -25,6 +26,8 @@ pub(crate) struct Traits {
     group: usize,
     experts: usize,
     has_shared_expert: bool,
+    /// It is quantised with an importance matrix.
+    pub has_importance: bool,
 }
 
 impl Traits {
@@ -39,6 +42,7 @@ impl Traits {
             group: shape.first_heads().map_or(1, |heads| heads.queries / heads.kv.max(1)),
             experts: experts.unwrap_or(0),
             has_shared_expert: shape.layers.iter().any(|layer| layer.shared_width > 0),
+            has_importance: false,
         }
     }
 
@@ -49,7 +53,7 @@ impl Traits {
 }
 
 impl Mix {
-    /// Those that [`crate::Conversion`] writes of any model, largest first.
+    /// The usual ones of four bits and more, largest first.
     pub const ALL: [Self; 9] = [
         Self::new("F32", F32),
         Self::new("F16", F16),
@@ -62,25 +66,27 @@ impl Mix {
         Self::new("Q4_0", Q4_0),
     ];
 
-    /// It is written too. Experts that are already in MXFP4 keep their bytes.
-    const MXFP4_MOE: Self = Self::new("MXFP4_MOE", MXFP4);
+    /// [`crate::Conversion`] writes those and these. Experts that are already in MXFP4 keep their bytes.
+    const ALSO_WRITTEN: [Self; 5] = [
+        Self::new("IQ4_NL", IQ4_NL),
+        Self::new("IQ4_XS", IQ4_XS),
+        Self::new("Q3_K_M", Q3_K),
+        Self::new("Q2_K", Q2_K),
+        Self::new("MXFP4_MOE", MXFP4),
+    ];
 
     /// The others that run. They can be planned, and not written.
-    const READ_ONLY: [Self; 21] = [
+    const READ_ONLY: [Self; 17] = [
         Self::new("Q5_1", Q5_1),
         Self::new("Q5_K_S", Q5_K),
         Self::new("Q4_1", Q4_1),
         Self::new("Q4_K_S", Q4_K),
-        Self::new("IQ4_NL", IQ4_NL),
-        Self::new("IQ4_XS", IQ4_XS),
         Self::new("Q3_K_L", Q3_K),
-        Self::new("Q3_K_M", Q3_K),
         Self::new("Q3_K_S", Q3_K),
         Self::new("IQ3_M", IQ3_S),
         Self::new("IQ3_S", IQ3_S),
         Self::new("IQ3_XS", IQ3_S),
         Self::new("IQ3_XXS", IQ3_XXS),
-        Self::new("Q2_K", Q2_K),
         Self::new("Q2_K_S", Q2_K),
         Self::new("IQ2_M", IQ2_S),
         Self::new("IQ2_S", IQ2_XS),
@@ -100,7 +106,7 @@ impl Mix {
     }
 
     fn written() -> impl Iterator<Item = Self> {
-        Self::ALL.into_iter().chain([Self::MXFP4_MOE])
+        Self::ALL.into_iter().chain(Self::ALSO_WRITTEN)
     }
 
     /// Those that most publishers offer, best first.
@@ -117,7 +123,7 @@ impl Mix {
         if Self::written().any(|mix| mix == self) { Ok(()) } else { Err(Error::unsupported(self.name, cause)) }
     }
 
-    /// An importance matrix changes a few types. It is taken to be there only for the mixes that cannot do without.
+    /// An importance matrix changes a few types. The mixes that cannot do without one always have those types.
     pub(crate) fn type_of(self, tensor: &Weight, model: Traits) -> BlockType {
         let is_named = |names: &[names::Name]| names.iter().any(|name| tensor.name.ends_with(name.0));
         let layer = tensor.layer.unwrap_or(0);
@@ -204,7 +210,10 @@ impl Mix {
             "IQ3_M" if model.experts == 8 && model.is_sensitive(layer) => Some(Q4_K),
             "Q3_K_M" => Some(if layer < model.layers / 16 { Q5_K } else { Q4_K }),
             "Q3_K_L" => Some(Q5_K),
-            "IQ4_NL" | "IQ4_XS" | "Q4_K_S" if is_early => Some(Q5_K),
+            "IQ4_NL" | "IQ4_XS" if is_early && !model.has_importance => Some(Q5_K),
+            "Q4_K_S" if is_early => Some(Q5_K),
+            "Q4_0" if is_early && model.has_importance => Some(Q4_1),
+            "Q5_0" if is_early && model.has_importance => Some(Q5_1),
             "Q4_K_M" | "Q5_K_M" if model.is_sensitive(layer) => Some(Q6_K),
             _ => None,
         }
@@ -290,18 +299,35 @@ impl Spec {
             model.family.export.filter(|_| self.format != Format::Gguf).and_then(|rule| rule(&model.shape).ok());
         let model = Description::new(model.family, export.map_or_else(|| model.shape.clone(), |export| export.shape));
         let traits = Traits::of(&model.shape);
-        let typed = model.weights.iter().map(|tensor| {
-            let kind = type_of(tensor, traits);
-            let bytes = kind.checked_bytes(tensor.values()).unwrap_or(u64::MAX);
-            let Weight { name, shape, role, layer, .. } = tensor.clone();
-            Tensor { name, shape, kind: TensorType::Block(kind), role, layer, file: 0, offset: 0, bytes }
-        });
-        let mut spec = self.clone();
-        spec.set_tensors(typed.collect())?;
-        spec.describe(model);
+        let typed = model.weights.iter().map(|tensor| computed(tensor, type_of(tensor, traits))).collect();
+        let mut spec = self.retyped(mix, typed, model)?;
         spec.name = format!("{} as {mix}", self.name);
-        (spec.format, spec.files) = (Format::Config, Vec::new());
-        (spec.declared_mix, spec.quantization) = (Some(mix.to_string()), None);
+        spec.files = Vec::new();
         Ok(spec)
     }
+
+    /// With computed tensors in place of its own.
+    pub(crate) fn retyped(&self, mix: &str, tensors: Vec<Tensor>, model: Description) -> Result<Self> {
+        let mut spec = self.clone();
+        spec.set_tensors(tensors)?;
+        spec.describe(model);
+        spec.format = Format::Config;
+        (spec.declared_mix, spec.quantization) = (Some(mix.to_string()), None);
+        spec.retyped_from.get_or_insert_with(|| Arc::new(self.clone()));
+        spec.on_load = None;
+        Ok(spec)
+    }
+
+    /// Itself, or if it is another model in other types, that one.
+    #[doc(hidden)]
+    pub fn as_stored(&self) -> &Self {
+        self.retyped_from.as_deref().unwrap_or(self)
+    }
+}
+
+/// A weight as a tensor of a type, with no place yet.
+pub(crate) fn computed(weight: &Weight, kind: BlockType) -> Tensor {
+    let bytes = kind.checked_bytes(weight.values()).unwrap_or(u64::MAX);
+    let Weight { name, shape, role, layer, .. } = weight.clone();
+    Tensor { name, shape, kind: TensorType::Block(kind), role, layer, file: 0, offset: 0, bytes }
 }

@@ -17,7 +17,7 @@ pub use config::settings::{Auto, Settings};
 pub use config::split::{CpuExperts, Split};
 pub use cost::audit::{Audit, Claim, FileSum, Tally};
 pub use cost::basis::Basis;
-pub use cost::cache::{CacheFormula, Held, Term, are_rings_saved};
+pub use cost::cache::{CacheFormula, Held, StateShape, Term, are_rings_saved};
 pub use cost::draft::{DraftPlan, DrafterPlan};
 pub use cost::gpu::{DRIVER_BYTES, GpuPlan, GpuScratch};
 pub use cost::parameters::Parameters;

@@ -11,7 +11,7 @@ pub use tare_quant::Form;
 
 pub(crate) const CELL_WORDS: usize = 64;
 /// Where a run of products starts, so that it ends about the weights' zero: for each 16 bytes, their products with
-/// −[`ZERO_OF_16`]. In [`Form::Int8By32`] the even places count, with each 32 bytes' products with −[`ZERO_OF_32`].
+/// −[`ZERO_OF_16`]. In [`Form::Int8By32`] they are with −[`ZERO_OF_32`], and an even place includes the next.
 pub(crate) const ZERO_POINTS: usize = 64;
 /// The largest zeros whose points fit in a narrow run.
 pub(crate) const ZERO_OF_16: i32 = 32;

@@ -11,14 +11,14 @@
 enum Kind : u32 {
     F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13,
     Q6_K = 14, IQ2_XXS = 16, IQ2_XS = 17, IQ3_XXS = 18, IQ1_S = 19, IQ4_NL = 20, IQ3_S = 21, IQ2_S = 22, IQ4_XS = 23,
-    IQ1_M = 29, BF16 = 30, MXFP4 = 39, F8_E4M3 = 255,
+    IQ1_M = 29, BF16 = 30, TQ1_0 = 34, TQ2_0 = 35, MXFP4 = 39, NVFP4 = 40, Q1_0 = 41, Q2_0 = 42, PQ2_0 = 142, F8_E4M3 = 255,
     LEVELS_2 = 102, LEVELS_3 = 103, LEVELS_4 = 104, LEVELS_8 = 108,
 };
 
 #define EACH_WEIGHT_KIND(DO)                                                                                        \
     DO(F32) DO(F16) DO(BF16) DO(F8_E4M3) DO(Q4_0) DO(Q4_1) DO(Q5_0) DO(Q5_1) DO(Q8_0) DO(Q2_K) DO(Q3_K) DO(Q4_K)    \
     DO(Q5_K) DO(Q6_K) DO(IQ1_S) DO(IQ1_M) DO(IQ2_XXS) DO(IQ2_XS) DO(IQ2_S) DO(IQ3_XXS) DO(IQ3_S) DO(IQ4_NL)         \
-    DO(IQ4_XS) DO(MXFP4)
+    DO(IQ4_XS) DO(MXFP4) DO(NVFP4) DO(TQ1_0) DO(TQ2_0) DO(Q1_0) DO(Q2_0) DO(PQ2_0)
 
 DEVICE float scale_at(const u8* at) { return from_f16(load<u16>(at)); }
 
@@ -143,7 +143,47 @@ template <u32 KIND> DEVICE void decode_codebook(const u8* row, u32 unit, float* 
     }
 }
 
-// FP8's values come without their scales.
+// The digits of four bytes that are fractions of 256 in base 3, once `power` has brought them to the front.
+DEVICE u32 four_digits(u32 bytes, u32 power) {
+    const u32 even = ((bytes & 0x00ff00ffu) * power & 0x00ff00ffu) * 3, odd = ((bytes >> 8 & 0x00ff00ffu) * power & 0x00ff00ffu) * 3;
+    return (even >> 8 & 0x00ff00ffu) | (odd & 0xff00ff00u);
+}
+
+// Each of four bits, or of a byte's four pairs of bits, in a byte of its own.
+DEVICE u32 dealt_bits(u32 bits) { return (bits & 15) * 0x00204081u & 0x01010101u; }
+DEVICE u32 dealt_pairs(u32 byte) { return (byte | byte << 6 | byte << 12 | byte << 18) & 0x03030303u; }
+
+// TQ1_0, TQ2_0, Q1_0 and both layouts of Q2_0.
+template <u32 KIND> DEVICE void decode_ternary(const u8* row, u32 unit, float* v) {
+    if constexpr (KIND == TQ1_0) {
+        const u8* block = row + unit / 32 * 54;
+        const u32 run = unit % 32;
+        const u32 first = run < 20 ? run % 4 * 8 : run < 30 ? 32 + run % 2 * 8 : 48;
+        const u32 digit = run < 20 ? run / 4 : run < 30 ? (run - 20) / 2 : run % 2 * 2;
+        const u32 power = digit == 4 ? 81 : four(1, 3, 9, 27) >> 8 * digit & 255;
+        const u32 front = four_bytes(block + first);
+        const u32 back = run < 30 ? four_digits(four_bytes(block + first + 4), power) : four_digits(front, 3 * power);
+        widen(make_uint2(four_digits(front, power), back), 1, scale_at(block + 52), 0, v);
+    } else if constexpr (KIND == TQ2_0) {
+        const u8* block = row + unit / 32 * 66;
+        widen(field(eight_bytes(block + unit / 16 % 2 * 32 + unit % 4 * 8), unit / 4 % 4 * 2, 3), 1, scale_at(block + 64), 0, v);
+    } else if constexpr (KIND == Q1_0) {
+        const u8* block = row + unit / 16 * 18;
+        const u32 bits = load<u8>(block + 2 + unit % 16);
+        widen(make_uint2(2 * dealt_bits(bits), 2 * dealt_bits(bits >> 4)), 1, scale_at(block), 0, v);
+    } else {
+        constexpr u32 UNITS = KIND == Q2_0 ? 8 : 16;
+        const u8* block = row + unit / UNITS * (2 + 2 * UNITS);
+        const u32 pairs = load<u16>(block + 2 + unit % UNITS * 2);
+        widen(make_uint2(dealt_pairs(pairs & 255), dealt_pairs(pairs >> 8)), 1, scale_at(block), 0, v);
+    }
+}
+
+DEVICE void widen_fp4(uint2 nibbles, float half_scale, float* v) {
+    widen_picked(nibbles, uint4{four(0, 1, 2, 3), four(4, 6, 8, 12), four(0, -1, -2, -3), four(-4, -6, -8, -12)}, half_scale, v);
+}
+
+// FP8 and NVFP4 come without the scales that are kept apart.
 template <u32 KIND> DEVICE void decode(const u8* row, u32 unit, float* v) {
     const u32 quarter = unit % 4;
     if constexpr (KIND == F32) {
@@ -167,9 +207,8 @@ template <u32 KIND> DEVICE void decode(const u8* row, u32 unit, float* v) {
         const u8* block = row + unit / 4 * (NIBBLES + 16);
         uint2 levels = nibbles_of(block + NIBBLES, quarter);
         if constexpr (FIFTH) {
-            // The product moves each of four bits to the bottom of its own byte.
-            const u32 bits = load<u8>(block + FIFTHS + quarter), deal = 0x00204081u;
-            levels = topped(levels, field(make_uint2((bits & 15) * deal, (bits >> 4) * deal), 0, 1));
+            const u32 bits = load<u8>(block + FIFTHS + quarter);
+            levels = topped(levels, make_uint2(dealt_bits(bits), dealt_bits(bits >> 4)));
         }
         widen(levels, MINIMUM ? 0 : FIFTH ? 16 : 8, scale_at(block), MINIMUM ? -scale_at(block + 2) : 0, v);
     } else if constexpr (KIND == IQ4_NL || KIND == IQ4_XS) {
@@ -190,10 +229,15 @@ template <u32 KIND> DEVICE void decode(const u8* row, u32 unit, float* v) {
         u32 words[2] = {};
 #pragma unroll
         for (u32 i = 0; i < UNIT; i++) words[i / 4] |= u32(load<u8>(packed + i)) << i % 4 * 8;
-        const uint4 doubled{four(0, 1, 2, 3), four(4, 6, 8, 12), four(0, -1, -2, -3), four(-4, -6, -8, -12)};
         const u32 exponent = load<u8>(block);
         const float half_scale = __uint_as_float(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23);
-        widen_picked(field(make_uint2(words[0], words[1]), quarter / 2 * 4, 15), doubled, half_scale, v);
+        widen_fp4(field(make_uint2(words[0], words[1]), quarter / 2 * 4, 15), half_scale, v);
+    } else if constexpr (KIND == NVFP4) {
+        const u8* block = row + unit / 8 * 36;
+        const u32 group = unit / 2 % 4, scale = load<u8>(block + group);
+        widen_fp4(field(eight_bytes(block + 4 + 8 * group), unit % 2 * 4, 15), scale == 127 ? 0 : 128 * from_f16((scale & 127) << 7), v);
+    } else if constexpr (KIND == TQ1_0 || KIND == TQ2_0 || KIND == Q1_0 || KIND == Q2_0 || KIND == PQ2_0) {
+        decode_ternary<KIND>(row, unit, v);
     } else if constexpr (KIND == Q2_K) {
         const u8* block = row + unit / 32 * 84;
         const u32 group = load<u8>(block + unit % 32 / 2), both = load<u32>(block + 80);

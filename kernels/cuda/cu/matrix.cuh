@@ -3,13 +3,13 @@
 
 #include "formats.cuh"
 
-// FP8 has a scale for each square of this side.
+// FP8 has a scale for each square of this side. NVFP4 has one for the matrix.
 constexpr u32 SCALED_SIDE = 128;
 
 struct Matrix {
     const u8* data;
     const float* bias;  // or null
-    const u8* scales;   // FP8's, as floats of `scale_kind`, or null
+    const u8* scales;   // as floats of `scale_kind`, or null
     u32 kind, rows, columns, row_bytes;
     u32 scale_kind, unused;
 };
@@ -22,15 +22,15 @@ struct Row {
 // Past the matrix's edge, its last row.
 DEVICE Row row_of(const Matrix& m, u32 row) {
     row = min(row, m.rows - 1);
-    const u32 square = row / SCALED_SIDE * ((m.columns + SCALED_SIDE - 1) / SCALED_SIDE);
+    const u32 square = m.kind == NVFP4 ? 0 : row / SCALED_SIDE * ((m.columns + SCALED_SIDE - 1) / SCALED_SIDE);
     return Row{m.data + u64(row) * m.row_bytes, m.scales ? m.scales + square * (m.scale_kind == F32 ? 4 : 2) : nullptr, m.scale_kind};
 }
 
 template <u32 KIND> DEVICE void weights_of(const Row& row, u32 unit, float* v) {
     decode<KIND>(row.data, unit, v);
-    if constexpr (KIND == F8_E4M3) {
+    if constexpr (KIND == F8_E4M3 || KIND == NVFP4) {
         if (!row.scales) return;
-        const u32 square = unit / (SCALED_SIDE / UNIT);
+        const u32 square = KIND == NVFP4 ? 0 : unit / (SCALED_SIDE / UNIT);
         const u32 bits = row.scale_kind == F32 ? load<u32>(row.scales + 4 * square) : load<u16>(row.scales + 2 * square);
         const float scale = row.scale_kind == F16 ? from_f16(bits) : __uint_as_float(row.scale_kind == BF16 ? bits << 16 : bits);
 #pragma unroll

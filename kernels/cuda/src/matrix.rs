@@ -24,7 +24,7 @@ pub struct Stored<'a> {
     pub rows: usize,
     pub columns: usize,
     pub bytes: &'a [u8],
-    /// FP8's, from its first square on.
+    /// FP8's or NVFP4's, from its first square on.
     pub scales: Option<BlockScales<'a>>,
 }
 
@@ -36,8 +36,9 @@ impl<'a> Stored<'a> {
         if row_bytes.and_then(|row| row.checked_mul(rows as u64)) != Some(bytes.len() as u64) {
             bail!("{} bytes are not {rows} × {columns} values of {kind} that a kernel can read", bytes.len());
         }
-        let Some(scales) = scales.filter(|_| kind == BlockType::F8_E4M3) else { return Ok((bytes, None)) };
-        let [down, across] = [rows, columns].map(|size| size.div_ceil(BlockScales::SIDE));
+        let Some((scales, [down, across])) = scales.zip(BlockScales::counts(kind, rows, columns)) else {
+            return Ok((bytes, None));
+        };
         let is_whole = scales.first_row == 0 && scales.across == across && BlockScales::TYPES.contains(&scales.kind);
         match scales.bytes.get(..scales.kind.bytes(down * across)) {
             Some(own) if is_whole => Ok((bytes, Some(own))),

@@ -7,7 +7,7 @@
 //! block scale × group scale × (byte − ZERO) + block shift × group minimum
 //! ```
 //!
-//! where a block of 32 values has one group, whose scale and minimum are 1.
+//! where a block of under 256 values has a minimum of 1, and [`Format::group_scale`] in place of both scales.
 
 use crate::BlockType;
 use crate::vector::{Block, Vector};
@@ -16,6 +16,8 @@ use crate::vector::{Block, Vector};
 pub type Decode = fn(&[u8], &mut [f32]);
 /// Turns values into whole blocks.
 pub type Encode = fn(&[f32], &mut [u8]);
+/// The same, given how much the error in each value counts.
+pub type Fit = fn(&[f32], &[f32], &mut [u8]);
 
 /// The form of input that a format's words multiply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,6 +80,8 @@ pub trait Format {
     const SCALED_APART: bool = false;
     /// Encodes one block, or any number of plain floats.
     const ENCODE: Option<Encode> = None;
+    /// Encodes one block by a search.
+    const FIT: Option<Fit> = None;
 
     /// Decodes one block, or any number of plain floats.
     fn decode(block: &[u8], values: &mut [f32]);
@@ -86,6 +90,12 @@ pub trait Format {
     #[inline(always)]
     fn scales<S: Vector>(s: S, _block: impl Block<S>) -> Scales<S> {
         Scales::only(s, s.zero())
+    }
+
+    /// What multiplies a group in [`Form::Int8By32`].
+    #[inline(always)]
+    fn group_scale<S: Vector>(_: S, block_scale: S::F, _own: GroupScale<S>) -> S::F {
+        block_scale
     }
 
     /// Gives the sink every group of a block, in order.
@@ -116,6 +126,11 @@ pub struct GroupScale<S: Vector> {
 }
 
 impl<S: Vector> GroupScale<S> {
+    #[inline(always)]
+    pub fn one(s: S) -> Self {
+        Self { bytes: s.splat_i(1), byte: 0 }
+    }
+
     /// That of one group, from words that have a byte for each.
     #[inline(always)]
     pub fn among(words: &[S::I], group: usize) -> Self {
@@ -130,7 +145,7 @@ pub trait Sink<S: Vector> {
     /// The group of a block that has only one.
     #[inline(always)]
     fn only_group(&mut self, s: S, word: impl Fn(usize) -> S::I) {
-        self.group(0, GroupScale { bytes: s.splat_i(1), byte: 0 }, word);
+        self.group(0, GroupScale::one(s), word);
     }
 }
 
@@ -155,22 +170,31 @@ fn decode<F: Format>(bytes: &[u8], values: &mut [f32]) {
 }
 
 fn encode<F: Format>(values: &[f32], bytes: &mut [u8]) {
-    let Some(encode) = F::ENCODE else { unreachable!("only `encoder` hands this out") };
-    if !F::FORM.is_integer() {
-        return encode(values, bytes);
+    let blocks = values.chunks_exact(block_values::<F>()).zip(bytes.chunks_exact_mut(F::BYTES));
+    match (F::ENCODE, F::FIT) {
+        (Some(encode), _) if !F::FORM.is_integer() => encode(values, bytes),
+        (Some(encode), _) => blocks.for_each(|(values, block)| encode(values, block)),
+        (None, Some(fit)) => blocks.for_each(|(values, block)| fit(values, &[1.0; 256], block)),
+        (None, None) => unreachable!("only `encoder` hands this out"),
     }
-    for (values, block) in values.chunks_exact(block_values::<F>()).zip(bytes.chunks_exact_mut(F::BYTES)) {
-        encode(values, block);
+}
+
+fn fit<F: Format>(values: &[f32], importance: &[f32], bytes: &mut [u8]) {
+    let Some(fit) = F::FIT else { unreachable!("only `fitter` hands this out") };
+    let blocks = values.chunks_exact(block_values::<F>()).zip(importance.chunks_exact(block_values::<F>()));
+    for ((values, importance), block) in blocks.zip(bytes.chunks_exact_mut(F::BYTES)) {
+        fit(values, importance, block);
     }
 }
 
 struct Codec;
 
 impl Visitor for Codec {
-    type Output = (Decode, Option<Encode>);
+    type Output = (Decode, Option<Encode>, Option<Fit>);
 
     fn visit<F: Format>(self) -> Self::Output {
-        (decode::<F>, F::ENCODE.and(Some(encode::<F>)))
+        let encodes = F::ENCODE.is_some() || F::FIT.is_some();
+        (decode::<F>, encodes.then_some(encode::<F>), F::FIT.and(Some(fit::<F>)))
     }
 }
 
@@ -183,5 +207,10 @@ impl BlockType {
     /// The type's encoder, where there is one.
     pub fn encoder(self) -> Option<Encode> {
         self.visit(Codec)?.1
+    }
+
+    /// The encoder that heeds each value's importance, for a type that gains by it.
+    pub fn fitter(self) -> Option<Fit> {
+        self.visit(Codec)?.2
     }
 }

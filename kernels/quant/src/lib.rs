@@ -29,7 +29,7 @@ mod types;
 mod vector;
 
 pub use cache_rows::{RowFormat, hadamard, levels, rotation_size, store_levels, tiers};
-pub use format::{Decode, Encode, Form, Format, GroupScale, Scales, Sink, Unpacking, Visitor};
+pub use format::{Decode, Encode, Fit, Form, Format, GroupScale, Scales, Sink, Unpacking, Visitor};
 pub use rounding::largest_size;
 pub use types::BlockType;
 pub use types::float::{Bf16Pairs, F32};

@@ -1,4 +1,4 @@
-//! Each type against the `gguf` Python package, whose answers `fixtures/make_blocks.py` recorded.
+//! Each type against the `gguf` Python package or llama.cpp's library, whose answers `fixtures/make_blocks.py` recorded.
 
 use tare_quant::BlockType::{self, *};
 
@@ -7,8 +7,12 @@ fn fixture(name: &str) -> Vec<u8> {
     std::fs::read(&path).unwrap_or_else(|cause| panic!("{path}: {cause}"))
 }
 
+fn floats(name: &str) -> Vec<f32> {
+    fixture(name).as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect()
+}
+
 fn values() -> Vec<f32> {
-    fixture("values.f32").as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect()
+    floats("values.f32")
 }
 
 fn decoded(kind: BlockType, bytes: &[u8]) -> Vec<f32> {
@@ -57,8 +61,42 @@ fn k_blocks_round_better_than_plain_blocks_of_their_size() {
 }
 
 #[test]
-fn k_blocks_hold_zeros_and_constants() {
-    for kind in [Q4_K, Q5_K, Q6_K] {
+fn a_search_rounds_as_well_as_llama_cpps() {
+    let (values, importance) = (floats("searched.f32"), floats("importance.f32").repeat(24));
+    let error = |kind, bytes: &[u8], importance: &[f32]| -> f32 {
+        let gaps = decoded(kind, bytes).into_iter().zip(&values).map(|(got, want)| (got - want).powi(2));
+        gaps.zip(importance).map(|(gap, importance)| gap * importance).sum()
+    };
+    for kind in [Q2_K, Q3_K, IQ4_NL, IQ4_XS] {
+        let both = [encoded(kind, &values), fixture(&format!("{kind}.searched"))];
+        let [ours, theirs] = both.map(|bytes| error(kind, &bytes, &[1.0; 24 * 256]));
+        assert!(ours <= theirs, "{kind}: {ours} beside {theirs}");
+    }
+    for &kind in BlockType::ALL.iter().filter(|kind| kind.fitter().is_some()) {
+        let mut fitted = vec![0xa5; kind.bytes(values.len())];
+        kind.fitter().unwrap()(&values, &importance, &mut fitted);
+        let all = [fitted, fixture(&format!("{kind}.fitted")), encoded(kind, &values)];
+        let [ours, theirs, unweighted] = all.map(|bytes| error(kind, &bytes, &importance));
+        assert!(ours <= theirs && ours < unweighted, "{kind}: {ours} beside {theirs} and {unweighted}");
+    }
+}
+
+#[test]
+fn columns_that_were_never_used_still_keep_their_values() {
+    let values = values();
+    for &kind in BlockType::ALL.iter().filter(|kind| kind.fitter().is_some()) {
+        let [unused, even] = [0.0, 1.0].map(|importance| {
+            let mut bytes = vec![0; kind.bytes(values.len())];
+            kind.fitter().unwrap()(&values, &[importance; 1024], &mut bytes);
+            bytes
+        });
+        assert!(unused == even, "{kind}");
+    }
+}
+
+#[test]
+fn searched_blocks_hold_zeros_and_constants() {
+    for kind in [Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS] {
         for value in [0.0, 0.5, -0.5, 1e-30] {
             for got in decoded(kind, &encoded(kind, &[value; 256])) {
                 assert!((got - value).abs() <= 2e-3 * value.abs() + 1e-29, "{kind}: {got} for {value}");

@@ -1,7 +1,7 @@
 use serde_json::json;
 use tare_engine::CacheCheck;
 use tare_formats::Spec;
-use tare_plan::CacheType::{F16, Q4_0, Q8_0, T2, T3, T4, T8};
+use tare_plan::CacheType::{F16, Q4_0, Q8_0, S2, S3, T2, T3, T4, T8};
 use tare_plan::{Budget, CacheFormula, Plan, Settings};
 
 use crate::{WINDOW, every_pair, load, options, text};
@@ -62,12 +62,12 @@ fn the_best_cache_is_the_first_that_fits_and_advice_offers_a_sound_one() {
         let chosen = tare_plan::choose(vec![open.unwrap()], budget.limits).unwrap().budget;
         chosen.fits().then(|| chosen.plans[0].settings.value_type)
     };
-    for (kind, next) in [(F16, Some(T8)), (T8, Some(T4)), (T4, Some(T3)), (T3, Some(T2)), (T2, None)] {
+    for (kind, next) in [(F16, Some(T8)), (T8, Some(T4)), (T4, Some(S3)), (S3, Some(S2)), (S2, None)] {
         assert_eq!((best(budget(kind, 0), None), best(budget(kind, 1), None)), (Some(kind), next));
     }
     assert_eq!(best(budget(F16, 1), Some(T8)), Some(F16));
 
-    let advice = budget(T3, 0).remedies();
+    let advice = budget(S3, 0).remedies();
     let changes: Vec<_> = advice.iter().map(|advice| (advice.cache_type, advice.context_tokens.is_some())).collect();
-    assert_eq!(changes, [(None, true), (Some(T4), true), (Some(T3), false)]);
+    assert_eq!(changes, [(None, true), (Some(T4), true), (Some(S3), false)]);
 }

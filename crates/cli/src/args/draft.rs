@@ -39,8 +39,12 @@ impl DraftArgs {
     /// Fetches a plan's draft model, and refuses one that does not suit. Call it before a tokenizer is loaded.
     pub fn fetch(&self, plan: &mut Plan) -> Result<()> {
         let Draft::Model(spec) = &plan.settings.draft else { return Ok(()) };
-        let mut small =
-            ModelArg { name: self.draft.clone(), source: Source::parse(&self.draft)?, spec: Spec::clone(spec) };
+        let mut small = ModelArg {
+            name: self.draft.clone(),
+            source: Source::parse(&self.draft)?,
+            spec: Spec::clone(spec),
+            quant: None,
+        };
         small.fetch()?;
         check_draft_tokens(plan.spec(), &small.spec)?;
         *plan = plan.changed(|settings| settings.draft = Draft::Model(Arc::new(small.spec)))?;

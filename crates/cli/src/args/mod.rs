@@ -8,6 +8,7 @@ pub mod each_model;
 pub mod flags;
 pub mod numbers;
 pub mod prompt;
+pub mod quant;
 pub mod schema;
 pub mod server_size;
 pub mod text_file;

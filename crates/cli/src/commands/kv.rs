@@ -6,7 +6,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde_json::json;
 use tare_engine::{Backing, CacheCheck, CacheType, Engine, LayerKind, Machine, Options, Plan, Sequence, Tokenizer};
-use tare_plan::{CacheFormula, Held, Side, Term};
+use tare_plan::{CacheFormula, Held, Side, StateShape, Term};
 use tare_quant::BlockType;
 use tare_quant::tiers::{self, BLOCK_TOKENS, FIRST_TOKENS, MEAN, WINDOW_TOKENS};
 
@@ -14,6 +14,7 @@ use crate::args::bound::BoundArgs;
 use crate::args::flags::Flags;
 use crate::args::numbers;
 use crate::args::prompt::{PromptArgs, PromptText};
+use crate::args::quant::QuantArg;
 
 use crate::model::{ModelArg, about};
 use crate::output;
@@ -49,6 +50,8 @@ pub struct Args {
     #[arg(value_parser = numbers::positive_tokens)]
     tokens: Option<usize>,
     #[command(flatten)]
+    quant: QuantArg,
+    #[command(flatten)]
     bound: BoundArgs,
 }
 
@@ -83,7 +86,9 @@ impl Args {
     }
 
     fn real(&self, text: PromptText, flags: &Flags, options: &Options) -> Result<Loaded> {
-        let admitted = ModelArg::to_generate(&self.model, flags)?.admit(options, self.bound.memory)?.fetched(flags)?;
+        let admitted = ModelArg::to_generate(&self.model, flags, self.quant.mix)?
+            .admit(options, self.bound.memory)?
+            .fetched(flags)?;
         let tokens = text.raw(&admitted.model.tokenizer()?, options.settings.context_tokens)?.tokens;
         let engine = admitted.load()?;
         Ok(Loaded { plan: engine.plan().clone(), engine, tokens })
@@ -191,7 +196,7 @@ fn products(term: &Term, tokens: u64) -> Result<Vec<(&'static str, usize, f64, u
 
 fn formula_table(formula: &CacheFormula, check: &CacheCheck) -> Result<String> {
     let mut rows = Vec::new();
-    for term in &formula.terms {
+    for term in formula.terms.iter().filter(|term| term.state.is_none()) {
         for (part, values, value_bytes, times) in products(term, check.tokens as u64)? {
             let name =
                 if part.is_empty() { format!("{}, {}", term.held.name(), term.kind) } else { format!("  {part}") };
@@ -199,13 +204,23 @@ fn formula_table(formula: &CacheFormula, check: &CacheCheck) -> Result<String> {
             let mut row = vec![name];
             row.extend([term.layers, term.heads, values].map(|factor| factor.to_string()));
             let times = match term.held {
-                Held::State => "once".into(),
                 Held::Index => format!("{} groups of {}", count(times), term.row_tokens),
                 _ => count(times),
             };
             row.extend([value_bytes.to_string(), times, count(bytes)]);
             rows.push(row);
         }
+    }
+    for term in &formula.terms {
+        let name = match term.state {
+            None => continue,
+            Some(StateShape::Matrix { key_dim, value_dim }) => {
+                format!("state: {} matrices of {key_dim} × {value_dim}", term.heads)
+            }
+            Some(StateShape::PastInputs { tokens, channels }) => format!("state: {tokens} past inputs of {channels}"),
+        };
+        let bytes = count(term.bytes(check.tokens as u64)?.total());
+        rows.push([&name, &term.layers.to_string(), "", "", "4", "once", &bytes].map(String::from).to_vec());
     }
     rows.push(["total", "", "", "", "", "", &count(check.formula_bytes)].map(String::from).to_vec());
     let headings =

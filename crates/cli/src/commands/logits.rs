@@ -7,8 +7,10 @@ use serde_json::json;
 
 use crate::args::bound::BoundArgs;
 use crate::args::flags::Flags;
+use crate::args::quant::QuantArg;
 use crate::args::text_file::TextFile;
 use crate::model::{ModelArg, about};
+use crate::output::plan::file_type;
 use crate::output::saving::{Inputs, Saving};
 use crate::output::streaming::Cost;
 use crate::{interrupt, output};
@@ -37,6 +39,8 @@ pub struct Args {
     #[arg(long, value_name = "F")]
     out: PathBuf,
     #[command(flatten)]
+    quant: QuantArg,
+    #[command(flatten)]
     bound: BoundArgs,
 }
 
@@ -47,7 +51,7 @@ impl Args {
         let mut options = flags.options_for(tokens.len()).with_context(ids_file)?;
         self.bound.stream.apply(&mut options.settings);
         let mut file = Saving::new(&self.out, &Inputs { models: &[&self.model], files: &[&self.tokens] })?;
-        let admitted = ModelArg::to_generate(&self.model, flags)?.admit(&options, self.bound.memory)?;
+        let admitted = ModelArg::to_generate(&self.model, flags, self.quant.mix)?.admit(&options, self.bound.memory)?;
         let mut engine = admitted.fetched(flags)?.load()?;
         let mut sequence = engine.sequence()?;
         let vocab = engine.vocab();
@@ -68,6 +72,7 @@ impl Args {
             output::json(&json!({
                 "tokens": tokens.len(),
                 "vocab": vocab,
+                "quant": file_type(engine.plan().spec()),
                 "out": self.out.display().to_string(),
                 "packed_bytes": engine.plan().packed_bytes(),
                 "expert_cache_bytes": engine.expert_cache_bytes(),

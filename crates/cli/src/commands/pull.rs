@@ -133,7 +133,7 @@ impl Args {
             size(budget.total_bytes()),
             size(budget.limits.host_bytes),
             origin(&machine.host_origin),
-            if !budget.fits() && machine::fits_by_streaming(&machine, &spec, &options.settings)? {
+            if !budget.fits() && machine::streamed(&machine, &spec, &options.settings)?.is_some() {
                 "; `run` would stream its experts from disk"
             } else {
                 ""

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
-use tare_formats::{Conversion, Format, Mix, Source, Spec};
+use tare_formats::{Conversion, Format, Importance, Mix, Source, Spec};
 use tare_text::Tokenizer;
 
 use crate::args::flags::Flags;
@@ -17,7 +17,7 @@ use crate::output::{self, note};
 const EXAMPLES: &str = "\
 Examples:
   tare quantize Qwen/Qwen3-0.6B qwen3-0.6b-q4_k_m.gguf --type Q4_K_M
-  tare quantize model-bf16.gguf model-q8_0.gguf --type q8_0
+  tare quantize model-bf16.gguf model-iq4_xs.gguf --type iq4_xs --imatrix imatrix.gguf
   tare fit Qwen/Qwen3-8B --quant Q4_K_M        what the result would cost, without a download";
 
 /// Write a model as one GGUF in another type, which llama.cpp also loads
@@ -32,9 +32,12 @@ pub struct Args {
     /// The file to write. An old one is replaced only once the new one is whole
     #[arg(value_name = "OUT.gguf")]
     out: PathBuf,
-    /// F32, F16, BF16, Q8_0, Q6_K, Q5_K_M, Q5_0, Q4_K_M, Q4_0 or MXFP4_MOE
+    /// F32, F16, BF16, Q8_0, Q6_K, Q5_K_M, Q5_0, Q4_K_M, Q4_0, IQ4_NL, IQ4_XS, Q3_K_M, Q2_K or MXFP4_MOE
     #[arg(long = "type", value_name = "T")]
     mix: Mix,
+    /// An importance matrix of this model, from llama.cpp's llama-imatrix. It makes a better file, most of all under 5 bits
+    #[arg(long, value_name = "F")]
+    imatrix: Option<PathBuf>,
 }
 
 impl Args {
@@ -44,14 +47,16 @@ impl Args {
         let headers = Spec::read(&Source::parse(&self.model)?)?;
         headers.check_runs()?;
         let vocab = headers.vocab();
-        let mut file = Saving::new(&self.out, &Inputs { models: &[&self.model], files: &[] })?;
+        let importance = self.imatrix.as_ref().map(Importance::open).transpose()?;
+        let inputs = Inputs { models: &[&self.model], files: &Vec::from_iter(self.imatrix.as_deref()) };
+        let mut file = Saving::new(&self.out, &inputs)?;
         let ModelArg { spec, .. } = ModelArg::open(&self.model)?;
         let text = if spec.format == Format::Gguf { None } else { spec.text()? };
         let text = about(&self.model, text.map(|text| Tokenizer::export(text, vocab)).transpose())?;
         if text.is_none() && spec.format != Format::Gguf {
             note(format!("warning: {} has no tokenizer, so the file will take token ids only", self.model));
         }
-        let conversion = Conversion::new(&spec, self.mix, text.as_ref())?;
+        let conversion = Conversion::weighted(&spec, self.mix, text.as_ref(), importance)?;
         drop(text);
         if conversion.rounds_again() {
             note("warning: the weights are already quantised; a 16-bit source would give a better file");

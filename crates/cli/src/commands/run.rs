@@ -15,6 +15,7 @@ use crate::args::draft::DraftArgs;
 use crate::args::flags::Flags;
 use crate::args::numbers;
 use crate::args::prompt::PromptArgs;
+use crate::args::quant::QuantArg;
 use crate::args::schema::SchemaArgs;
 use crate::model::{ModelArg, about};
 use crate::output::streaming::Cost;
@@ -71,6 +72,8 @@ pub struct Args {
     schema: SchemaArgs,
     #[command(flatten)]
     sampling: SamplingArgs,
+    #[command(flatten)]
+    quant: QuantArg,
     #[command(flatten)]
     bound: BoundArgs,
     #[command(flatten)]
@@ -137,8 +140,9 @@ impl Args {
         options.settings.has_grammars = schema.is_some();
         let text = self.prompt.open()?;
         ensure!(text.is_some() || !(self.raw || flags.json), "--raw and --json need a PROMPT, --file or a pipe");
-        let mut admitted =
-            ModelArg::to_generate(&self.model, flags)?.admit(&options, self.bound.memory)?.fetched(flags)?;
+        let mut admitted = ModelArg::to_generate(&self.model, flags, self.quant.mix)?
+            .admit(&options, self.bound.memory)?
+            .fetched(flags)?;
         self.draft.fetch(&mut admitted.plan)?;
         let started = Instant::now();
         let tokenizer = admitted.model.tokenizer()?;
@@ -261,6 +265,7 @@ impl Speaker {
             "expert_cache_bytes": self.engine.expert_cache_bytes(),
             "expert_hit_rate": cost.expert_hit_rate,
             "disk_bytes_per_token": cost.disk_bytes_per_token,
+            "quant": output::plan::file_type(self.engine.plan().spec()),
             "planned_bytes": self.engine.plan().total_bytes(),
             "peak_rss_bytes": peak_rss_bytes(),
             "gpu_planned_bytes": self.engine.plan().gpu.as_ref().map(|gpu| gpu.total_bytes()),

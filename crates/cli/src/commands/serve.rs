@@ -9,7 +9,6 @@ use anyhow::{Context, Result, ensure};
 use itertools::izip;
 use serde_json::{Value, json};
 use tare_engine::{Budget, CacheType, Machine, Settings};
-use tare_formats::{Mix, Source, Spec};
 use tare_server::{Access, Config, Loaded, Server};
 
 use crate::args::bound::StreamArgs;
@@ -18,6 +17,7 @@ use crate::args::draft::DraftArgs;
 use crate::args::each_model::{Apart, EachModel};
 use crate::args::flags::Flags;
 use crate::args::numbers;
+use crate::args::quant::QuantArg;
 use crate::args::server_size::ServerSize;
 use crate::model::{self, Admitted, ModelArg, about};
 use crate::output;
@@ -74,6 +74,8 @@ pub struct Args {
     #[arg(long, value_name = "S", default_value_t = 300)]
     drain_timeout: u32,
     #[command(flatten)]
+    quant: QuantArg,
+    #[command(flatten)]
     stream: StreamArgs,
     #[command(flatten)]
     each: EachModel,
@@ -86,7 +88,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(mut self, flags: &Flags) -> Result<ExitCode> {
+    pub fn run(self, flags: &Flags) -> Result<ExitCode> {
         let models = self.models.len();
         let aliases = self.alias.len();
         ensure!(aliases == 0 || aliases == models, "there are {models} models, and --alias names {aliases}");
@@ -138,20 +140,12 @@ impl Args {
     }
 
     /// Only the headers, so that what cannot run or fit is not downloaded.
-    fn read(&mut self, aparts: &[Apart]) -> Result<Vec<ModelArg>> {
-        for (name, apart) in self.models.iter_mut().zip(aparts) {
-            if let Some(mix) = apart.quant {
-                take_type(name, mix)?;
-            }
-        }
-        let sources = self.models.iter().map(|name| Source::parse(name)).collect::<Result<Vec<_>, _>>()?;
-        let specs = tare_engine::read_all(&sources);
-        let mut models = Vec::new();
-        for (name, apart, source, spec) in izip!(&self.models, aparts, sources, specs) {
-            let spec = about(name, spec.and_then(|spec| spec.check_runs().and(apart.flags.scaled(spec))))?;
-            models.push(ModelArg { name: name.clone(), source, spec });
-        }
-        Ok(models)
+    fn read(&self, aparts: &[Apart]) -> Result<Vec<ModelArg>> {
+        let read = |(name, apart): (&String, &Apart)| {
+            let model = about(name, ModelArg::to_load(name, &apart.flags, apart.quant.or(self.quant.mix)))?;
+            about(name, model.spec.check_runs()).and(Ok(model))
+        };
+        self.models.iter().zip(aparts).map(read).collect()
     }
 
     fn load(&self, models: Vec<ModelArg>, aparts: &[Apart], machine: &Machine, budget: &Budget) -> Result<Vec<Loaded>> {
@@ -192,6 +186,7 @@ fn announce(Loaded { id, engine, .. }: &Loaded) -> Result<Value> {
     }
     Ok(json!({
         "id": id,
+        "quant": file_type(plan.spec()),
         "slots": slots,
         "context": context_tokens,
         "kv": CacheType::pair_name(plan.settings.cache_types()),
@@ -200,19 +195,4 @@ fn announce(Loaded { id, engine, .. }: &Loaded) -> Result<Value> {
         "packed_bytes": plan.packed_bytes(),
         "expert_cache_bytes": plan.expert_cache_bytes(),
     }))
-}
-
-/// Makes a repository's name that of its file of one type. Any other model must be of that type already.
-fn take_type(name: &mut String, mix: Mix) -> Result<()> {
-    match Source::parse(name)? {
-        Source::Hub(model) if model.tag.is_none() => *name = format!("{name}:{mix}"),
-        source => {
-            let found = file_type(&Spec::read(&source)?);
-            ensure!(
-                found == mix.to_string(),
-                "{name} is {found}, not {mix}; here quant= picks a file of a hub repository"
-            );
-        }
-    }
-    Ok(())
 }

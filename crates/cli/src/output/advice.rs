@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 use tare_engine::{Budget, CpuExperts, Machine, Part, Remedy, Source, Spec};
+use tare_formats::Mix;
 use tare_plan::Side;
 
 use crate::output::plan;
@@ -102,7 +103,11 @@ impl From<&Remedy> for Worded {
             if let Some(CpuExperts::FirstLayers(layers)) = remedy.cpu_experts { Some(layers) } else { None };
         let changes = [
             model.clone().map(|model| (file, model)),
-            remedy.mix.as_ref().map(|(mix, name)| (file, format!("{name} as a GGUF in {mix}"))),
+            remedy.mix.as_ref().map(|(mix, name)| match (remedy.can_quantize, remedy.mix_model) {
+                (true, None) => ("smaller weights", format!("--quant {mix}")),
+                (true, Some(index)) => ("smaller weights", format!("--for {}:quant={mix}", index + 1)),
+                (false, _) => (file, format!("look on the hub for a GGUF of {} with {mix} in its name", stem(name))),
+            }),
             remedy.cache_type.map(|kind| (cache, format!("{}{kind}", flag("kv")))),
             remedy.context_tokens.map(|tokens| ("a shorter context", format!("{}{tokens}", flag("ctx")))),
             remedy.cache_tokens.map(|tokens| ("a smaller cache", format!("--cache-tokens {tokens}"))),
@@ -115,7 +120,11 @@ impl From<&Remedy> for Worded {
         ];
         let (names, ways): (Vec<_>, Vec<_>) = changes.into_iter().flatten().unzip();
         Self {
-            what: format!("{}: {}", names.join(" and "), ways.join(if remedy.mix.is_some() { ", with " } else { " " })),
+            what: format!(
+                "{}: {}",
+                names.join(" and "),
+                ways.join(if remedy.mix.is_some() && !remedy.can_quantize { ", with " } else { " " })
+            ),
             context: remedy.context_tokens,
             kv: remedy.cache_type.map(|kind| kind.to_string()),
             slots: remedy.slots,
@@ -134,6 +143,13 @@ impl From<&Remedy> for Worded {
             gpu_bytes: remedy.gpu_bytes,
         }
     }
+}
+
+/// A model's name, without the type or the ending of the file that it came from.
+fn stem(name: &str) -> &str {
+    let name = name.trim_end_matches(".json").trim_end_matches(".gguf");
+    let is_type = |word: &str| word.parse::<Mix>().is_ok();
+    name.rsplit_once(['-', ':', '.']).filter(|(_, last)| is_type(last)).map_or(name, |(stem, _)| stem)
 }
 
 pub fn describe(remedies: &[Remedy]) -> String {

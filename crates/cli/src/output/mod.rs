@@ -5,6 +5,7 @@ pub mod hints;
 pub mod notes;
 pub mod plan;
 pub mod plot;
+pub mod progress;
 pub mod saving;
 pub mod streaming;
 pub mod table;

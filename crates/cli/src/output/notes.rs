@@ -135,3 +135,11 @@ pub fn yarn_offer(spec: &Spec, context: usize, number: Option<usize>) -> String 
     let flag = number.map_or(format!("--yarn {factor}"), |number| format!("--for {number}:yarn={factor}"));
     format!("; {flag} stretches it to {}, at some cost in quality", count((factor * original) as u64))
 }
+
+/// For a report of speeds, if they were timed while other work had much of the processor.
+pub fn of_busyness(share: Option<f64>) -> Option<String> {
+    let percent = 100.0 * share.filter(|&share| share >= tare_engine::Busyness::BUSY_SHARE)?;
+    Some(format!(
+        "The machine was busy: other work had {percent:.0}% of the processor, so the speeds are too low, and vary."
+    ))
+}

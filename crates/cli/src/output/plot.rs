@@ -79,6 +79,22 @@ impl Sheet {
     }
 }
 
+/// The palette, and then ever darker rounds of it.
+pub fn colour(index: usize) -> RGBColor {
+    let RGBColor(red, green, blue) = COLOURS[index % COLOURS.len()];
+    let darker = |channel: u8| (f64::from(channel) * 0.6f64.powi((index / COLOURS.len()) as i32)) as u8;
+    RGBColor(darker(red), darker(green), darker(blue))
+}
+
+/// The last part of a model's path or name, unless another of `all` has the same.
+pub fn short_name<'a>(model: &'a str, mut all: impl Iterator<Item = &'a str>) -> &'a str {
+    let shortened = |model: &'a str| {
+        let mut parts = model.rsplit(std::path::is_separator).filter(|part| !["", "config.json"].contains(part));
+        parts.next().unwrap_or(model).trim_end_matches(".gguf").trim_end_matches(".json")
+    };
+    if all.any(|other| other != model && shortened(other) == shortened(model)) { model } else { shortened(model) }
+}
+
 fn wrapped(text: &str, columns: i32) -> Vec<String> {
     textwrap::wrap(&printable(text), columns as usize).into_iter().map(String::from).collect()
 }

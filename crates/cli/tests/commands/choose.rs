@@ -1,3 +1,5 @@
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use serde_json::{Value, json};
 use tare_tests::gguf::Gguf;
 use tare_tests::hub::{Hub, REPOSITORY};
@@ -29,6 +31,58 @@ fn the_built_in_models_have_their_published_sizes_and_the_best_follows_the_rule(
 }
 
 #[test]
+fn the_best_leaves_room_and_takes_no_more_bits_than_pay() {
+    let chosen = |memory| rows(&["--memory", memory, "--bandwidth", "60GB"]);
+    let roomy = chosen("32GB");
+    assert_eq!(best(&roomy), json!(["Qwen3.6-35B-A3B", "Q4_K_M"]));
+    // That file would fit here too, with nothing left.
+    assert_eq!(best(&chosen("23GB")), json!(["Qwen3.6-35B-A3B", "IQ4_XS"]));
+    for row in &roomy {
+        assert_eq!(row["estimated_tokens_per_s"].is_null(), row["fits"] == false, "{row}");
+    }
+    let of = |model: &str| roomy.iter().find(|row| row["model"] == model).unwrap();
+    let (small, large) = (of("gpt-oss-20b"), of("gpt-oss-120b"));
+    let rate = small["estimated_tokens_per_s"].as_f64().unwrap() * small["read_bytes_per_token"].as_f64().unwrap();
+    assert!((rate / 60e9 - 1.0).abs() < 1e-9, "{small}");
+    // OpenAI gives 116.83 billion, of which 1.16 are the embedding and the head.
+    assert_eq!(large["parameters"].as_u64().unwrap() / 10_000_000, 11_567);
+    assert!(large["command"].as_str().unwrap().ends_with("--stream-experts"), "{large}");
+
+    let text = |more: &[&str]| {
+        succeeds(&[&["choose", "--memory", "32GB", "--bandwidth", "60GB", "--device", "cpu"], more].concat()).stdout
+    };
+    let (short, long) = (text(&[]), text(&["--all"]));
+    assert!(short.starts_with("Run Qwen3.6-35B-A3B in Q4_K_M") && short.contains("--stream-experts"), "{short}");
+    assert_eq!(long.lines().count() - short.lines().count(), roomy.len() - 8 - 1, "{short}");
+}
+
+#[test]
+#[cfg_attr(feature = "cuda", ignore = "there may be a GPU")]
+fn a_command_for_a_gpu_says_that_it_would_be_refused_here() {
+    let ran = succeeds(&["choose", "--memory", "32GB", "--gpu-memory", "12GB", "--bandwidth", "60GB"]);
+    assert!(
+        ran.stdout.contains("That is for a machine with a GPU") && ran.stdout.contains("no CUDA back end"),
+        "{ran:?}"
+    );
+}
+
+#[test]
+fn a_busy_machine_is_said_to_be() {
+    let is_done = AtomicBool::new(false);
+    let reports = std::thread::scope(|scope| {
+        for _ in 0..3 * std::thread::available_parallelism().unwrap().get() {
+            scope.spawn(|| while !is_done.load(Ordering::Relaxed) {});
+        }
+        let both =
+            [&["choose", "dense/model.gguf", "-t", "1"][..], &["bench", "dense", "-p", "1", "-n", "1", "-t", "1"]];
+        let reports = both.map(|arguments| finish(&mut command(arguments)));
+        is_done.store(true, Ordering::Relaxed);
+        reports
+    });
+    assert!(reports.iter().all(|ran| ran.stdout.contains("The machine was busy")), "{reports:?}");
+}
+
+#[test]
 fn a_row_is_fits_plan_and_a_larger_model_beats_a_larger_file() {
     let all = rows(&["dense", "moe/config.json", "--quant", "BF16,F16,Q8_0,Q4_0", "-c", "100k", "--memory", "1GB"]);
     for row in &all {
@@ -38,14 +92,14 @@ fn a_row_is_fits_plan_and_a_larger_model_beats_a_larger_file() {
         assert!(row["total_bytes"] == fit["total_bytes"] || model != "dense" && row["quant"] == "F16", "{row}");
         assert!(row["estimated_tokens_per_s"].as_f64() > Some(0.0) && row["max_context"] == fit["window_tokens"]);
     }
-    assert_eq!(best(&all), json!(["moe", "Q8_0"]));
+    assert_eq!(best(&all), json!(["moe", "Q4_0"]));
     let made = all.iter().find(|row| row["quant"] == "Q4_0").unwrap();
     let line = "tare quantize dense dense-Q4_0.gguf --type Q4_0 && tare run dense-Q4_0.gguf -c 102400 --yarn 4";
     assert_eq!(made["command"], line);
 }
 
 #[test]
-fn a_folders_files_each_have_a_row_and_the_last_line_runs() {
+fn a_folders_files_each_have_a_row_and_the_command_comes_first_and_runs() {
     let folder = tempfile::Builder::new().prefix("it's a folder").tempdir().unwrap();
     for quant in ["Q8_0", "F32"] {
         succeeds(&["quantize", "dense", name(&folder.path().join(format!("m-{quant}.gguf"))), "--type", quant]);
@@ -55,7 +109,7 @@ fn a_folders_files_each_have_a_row_and_the_last_line_runs() {
     assert!(
         ran.stderr.contains("broken.gguf") && ran.stdout.contains("estimated") && ran.stdout.contains("Best means")
     );
-    let line = shell_words::split(ran.stdout.lines().last().unwrap()).unwrap();
+    let line = shell_words::split(ran.stdout.lines().nth(2).unwrap()).unwrap();
     let words = Vec::from_iter(line.iter().map(String::as_str).skip(1));
     assert!(words[1].ends_with("m-Q8_0.gguf") && words[2..] == ["-c", "64", "--kv", "t8"], "{words:?}");
     succeeds(&[&words[..], &["Hi", "-n", "1"]].concat());

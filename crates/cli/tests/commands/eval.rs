@@ -2,7 +2,7 @@ use serde_json::Value;
 
 use crate::{command, file, finish, json, name, refuses, succeeds};
 
-fn prose(lines: usize) -> String {
+pub(crate) fn prose(lines: usize) -> String {
     (0..lines).map(|line| format!("Line {line} says that {} is a square, café.\n", line * line)).collect()
 }
 
@@ -13,6 +13,7 @@ fn rows(text: &str, flags: &[&str]) -> Vec<Value> {
         for measured in ["decode_tokens_per_s", "peak_rss_bytes"] {
             assert!(row[measured].take().is_number());
         }
+        assert!(row["text"].take().is_string() && row["text_sha256"].take().is_string());
     }
     serde_json::from_value(rows).unwrap()
 }
@@ -53,6 +54,38 @@ fn rounded_activations_come_with_their_floor() {
     assert_eq!(rows(&text, &["--device", "cpu"])[0]["kl_floor"], Value::Null);
     let rows = json(&["eval", tare_tests::BLOCKS_MODEL, "--text", name(&file(text)), "--kv", "f32,t8"]);
     assert!(rows[1]["kl_floor"].as_f64().unwrap() > 0.0 && rows[1]["kl_floor"] == rows[0]["kl_mean"], "{rows}");
+}
+
+#[test]
+fn pass_keys_are_a_rate_for_each_depth_and_length() {
+    let folder = tempfile::tempdir().unwrap();
+    let plot = folder.path().join("keys.svg");
+    let flags =
+        ["--kv", "t4", "-c", "700", "--pass-keys", "3", "--pass-key-trials", "2", "--pass-key-plot", name(&plot)];
+    let row = rows(&prose(100), &[&flags[..], &["--pass-key-lengths", "700,500"]].concat()).remove(0);
+    let cells = row["pass_key_rates"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| serde_json::json!([it["length"], it["depth"], it["asked"]]));
+    let wanted = [500, 700].map(|length| [0.25, 0.5, 0.75].map(|depth| serde_json::json!([length, depth, 2])));
+    assert_eq!(Vec::from_iter(cells), wanted.concat());
+    // A random model recalls none, and Wilson's interval then ends at z² ÷ (12 + z²).
+    assert_eq!((&row["pass_key_rate"]["rate"], row["pass_keys"].as_array().unwrap().len()), (&0.0.into(), 12));
+    assert!((row["pass_key_rate"]["interval"][1].as_f64().unwrap() - 0.2425).abs() < 1e-4, "{row}");
+    assert_eq!(std::fs::read_to_string(&plot).unwrap().matches("0/2 (0–66%)").count(), 6);
+    let text = file(prose(100));
+    refuses(&["eval", "dense", "--text", name(&text), "-c", "700", "--pass-key-lengths", "701"], &["701", "--ctx"]);
+    refuses(&["eval", "dense", "--text", name(&text), "--pass-key-lengths", "20"], &["20"]);
+}
+
+#[test]
+fn a_short_context_is_named_as_the_cause_of_a_tiered_types_bits() {
+    let text = file(prose(100));
+    let says = |kind| {
+        succeeds(&["eval", "dense", "--text", name(&text), "-c", "300", "--kv", kind]).stdout.contains("At 32,768")
+    };
+    assert!(says("t4") && !says("q4_0"));
 }
 
 #[test]

@@ -7,7 +7,7 @@ use tare_tests::{copy_of, expected_logits, fixtures, read_f32, relative_error, w
 
 use crate::{file, json as answer, name, refuses, succeeds};
 
-fn quantized(model: &str, kind: &str) -> tempfile::TempPath {
+pub(crate) fn quantized(model: &str, kind: &str) -> tempfile::TempPath {
     let out = file("old");
     let report = answer(&["quantize", model, name(&out), "--type", kind]);
     assert_eq!(report["bytes"], fs::metadata(&out).unwrap().len(), "{model} as {kind}");
@@ -50,7 +50,16 @@ fn a_checkpoint_becomes_the_tensors_that_the_gguf_package_wrote() {
 #[test]
 fn each_type_costs_only_its_rounding() {
     let (model, mut last) = ("rare-blocks/model.gguf", 0.0);
-    for (kind, most) in [("F32", 1e-5), ("F16", 2e-3), ("Q8_0", 0.025), ("Q6_K", 0.1), ("q5_k_m", 0.2), ("Q4_0", 0.4)] {
+    for (kind, most) in [
+        ("F32", 1e-5),
+        ("F16", 2e-3),
+        ("Q8_0", 0.025),
+        ("Q6_K", 0.1),
+        ("q5_k_m", 0.2),
+        ("Q4_0", 0.4),
+        ("Q3_K_M", 0.6),
+        ("Q2_K", 1.0),
+    ] {
         let error = relative_error(&logits(name(&quantized(model, kind)), model), &expected_logits(model));
         assert!(last <= error && error < most, "{kind}: {error}");
         last = error;
@@ -102,7 +111,7 @@ fn a_refusal_leaves_the_old_file_and_no_other() {
         ("moe", "Q8_0", "dense layers"),
         ("moe-step", "Q8_0", "norm_topk_prob"),
         ("dense/config.json", "Q8_0", "weights"),
-        ("dense", "Q3_K_M", "Q4_K_M"),
+        ("dense", "IQ2_M", "Q4_K_M"),
     ] {
         refuses(&["quantize", model, name(&out), "--type", kind], &[cause]);
     }

@@ -52,6 +52,8 @@ fn with_one_more((file, changed): &(Remedy, Budget)) -> Vec<Remedy> {
         remedy.file = file.file.clone();
         remedy.file_does_not_run = file.file_does_not_run;
         remedy.mix = file.mix.clone();
+        remedy.can_quantize = file.can_quantize;
+        remedy.mix_model = file.mix_model;
     }
     remedies
 }
@@ -83,13 +85,16 @@ fn other_files(source: &Source, budget: &Budget, index: usize) -> Vec<(Remedy, B
     });
     let mut files = Vec::from_iter(at_hand);
     files.sort_by_key(|(file, _)| (file.file_does_not_run, std::cmp::Reverse(file.total_bytes)));
-    // One that stands for a GGUF has that in its name.
-    let as_now = plan.spec().declared_mix.as_ref().map_or(String::new(), |mix| format!(" as {mix}"));
-    let name = plan.spec().name.strip_suffix(&as_now).unwrap_or(&plan.spec().name);
+    let stored = plan.spec().as_stored();
     files.extend(Mix::usual().filter_map(|mix| {
-        let changed = with(&plan.spec().with_mix(mix).ok()?)?;
+        // Weights that have been rounded once would lose more than a publisher's file does.
+        let quantized = stored.quantized(mix).ok().filter(|spec| !spec.rounds_again());
+        let changed = quantized.as_ref().and_then(with).map(|changed| (changed, true));
+        let (changed, can_quantize) = changed.or_else(|| Some((with(&plan.spec().with_mix(mix).ok()?)?, false)))?;
         let mut remedy = Remedy::taking(&changed);
-        remedy.mix = Some((mix, name.into()));
+        remedy.mix = Some((mix, stored.name.clone()));
+        remedy.can_quantize = can_quantize;
+        remedy.mix_model = (budget.plans.len() > 1).then_some(index);
         Some((remedy, changed))
     }));
     files

@@ -125,6 +125,8 @@ fn read_piece(mut stream: OpenFile) -> Result<Piece> {
     }
     let file = ModelFile { location, bytes, header_bytes, alignment };
     let mut tensors = header.entries.into_iter().map(|entry| place(entry, &file)).collect::<Result<Vec<_>>>()?;
+    tensors.sort_by_key(|tensor| (tensor.offset, tensor.values() > 0));
+    tell_q2_0_apart(&mut tensors, &file);
     check_extents(&mut tensors, &file)?;
     Ok(Piece { file, metadata: header.metadata, tensors, split })
 }
@@ -151,9 +153,30 @@ fn place(entry: header::Entry, file: &ModelFile) -> Result<Tensor> {
     Ok(Tensor { name, shape, kind, role, layer, file: 0, offset: file.header_bytes + offset, bytes })
 }
 
-/// Sorts tensors as they lie, sizes those of unknown type by the gap after them, and refuses overlaps.
+/// Two layouts have Q2_0's number, and only the room between the sorted tensors says which a file has. It has the smaller
+/// if that fills the room of each, and the larger overruns some.
+fn tell_q2_0_apart(tensors: &mut [Tensor], file: &ModelFile) {
+    let is_q2_0 = |tensor: &Tensor| tensor.kind == TensorType::Block(BlockType::Q2_0);
+    let smaller_bytes = |tensor: &Tensor| {
+        BlockType::PQ2_0.checked_bytes(*tensor.shape.last()?).and(BlockType::PQ2_0.checked_bytes(tensor.values()))
+    };
+    let ends = tensors.iter().skip(1).map(|next| next.offset).chain(file.bytes);
+    let rooms = tensors.iter().zip(ends).map(|(tensor, end)| (tensor, end.saturating_sub(tensor.offset)));
+    let mut rooms = rooms.filter(|(tensor, _)| is_q2_0(tensor));
+    let fills = |(tensor, room): (&Tensor, u64)| {
+        smaller_bytes(tensor).is_some_and(|bytes| (bytes..=bytes.next_multiple_of(file.alignment)).contains(&room))
+    };
+    if rooms.clone().any(|(tensor, room)| tensor.bytes > room) && rooms.all(fills) {
+        for tensor in tensors.iter_mut().filter(|tensor| is_q2_0(tensor)) {
+            if let Some(bytes) = smaller_bytes(tensor) {
+                (tensor.kind, tensor.bytes) = (TensorType::Block(BlockType::PQ2_0), bytes);
+            }
+        }
+    }
+}
+
+/// Sizes tensors of unknown type by the gap after them, and refuses overlaps. They are sorted as they lie.
 fn check_extents(tensors: &mut [Tensor], file: &ModelFile) -> Result<()> {
-    tensors.sort_by_key(|tensor| (tensor.offset, tensor.values() > 0));
     for index in 0..tensors.len() {
         let next = tensors.get(index + 1).map(|next| next.offset);
         let tensor = &mut tensors[index];

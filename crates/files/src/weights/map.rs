@@ -12,7 +12,7 @@ use crate::weights::disk::DiskFile;
 use crate::weights::{arena, lost_file};
 
 /// Fills a buffer with the bytes from an offset on.
-type Generator = dyn Fn(usize, &mut [u8]) + Send + Sync;
+type Generator = dyn Fn(usize, &mut [u8]) -> Result<()> + Send + Sync;
 
 /// Cloning is cheap.
 #[derive(Clone)]
@@ -20,7 +20,7 @@ pub struct Map {
     memory: Arc<Mmap>,
     /// The file, if there is one, for what is read and not taken from the map.
     disk: Option<Arc<DiskFile>>,
-    /// What makes random bytes, and how many it makes. `memory` is then empty.
+    /// What makes the bytes, and how many it makes. `memory` is then empty.
     generator: Option<(Arc<Generator>, usize)>,
 }
 
@@ -50,7 +50,7 @@ impl Map {
     pub fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         match (&self.disk, &self.generator) {
             (Some(disk), _) => return disk.read(offset as usize, out),
-            (None, Some((generate, _))) => generate(offset as usize, out),
+            (None, Some((generate, _))) => generate(offset as usize, out)?,
             (None, None) => out.copy_from_slice(&self.memory[offset as usize..][..out.len()]),
         }
         Ok(())
@@ -68,7 +68,10 @@ impl Map {
     }
 
     /// Bytes that take no memory, since `generate` makes them each time that they are read.
-    pub fn generated(bytes: usize, generate: impl Fn(usize, &mut [u8]) + Send + Sync + 'static) -> io::Result<Self> {
+    pub fn generated(
+        bytes: usize,
+        generate: impl Fn(usize, &mut [u8]) -> Result<()> + Send + Sync + 'static,
+    ) -> io::Result<Self> {
         Ok(Self { generator: Some((Arc::new(generate), bytes)), ..Self::filled(0, |_| {})? })
     }
 

@@ -64,7 +64,7 @@ impl Stored {
         &self.map.memory()[self.range.clone()]
     }
 
-    /// What an FP8 matrix's values are multiplied by.
+    /// What an FP8 or NVFP4 matrix's values are multiplied by.
     #[inline]
     pub fn scales(&self) -> Option<BlockScales<'_>> {
         self.scales_in(self.scales.as_deref()?.bytes())

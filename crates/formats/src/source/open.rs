@@ -27,6 +27,9 @@ impl Spec {
     /// The local files that decide what the model computes: its weights, and a checkpoint's config.
     #[doc(hidden)]
     pub fn defining_files(&self) -> Vec<PathBuf> {
+        if self.is_quantized_on_load() {
+            return self.as_stored().defining_files();
+        }
         let weights = self.files.iter().filter_map(|file| file.location.local().ok()).map(PathBuf::from);
         weights.chain((self.format == Format::Safetensors).then(|| PathBuf::from(&self.origin))).collect()
     }
@@ -34,6 +37,9 @@ impl Spec {
     /// Reads the tokenizer, the chat template and the sampling defaults. `None` where the model has no tokenizer,
     /// or is not on this machine.
     pub fn text(&self) -> Result<Option<TextAssets>> {
+        if self.is_quantized_on_load() {
+            return self.as_stored().text();
+        }
         let assets = match self.files.first().map(|file| &file.location).filter(|location| location.local().is_ok()) {
             Some(first) if self.format == Format::Gguf => gguf::text_assets(first, self.ollama.as_deref())?,
             Some(_) => checkpoint::text_assets(Path::new(&self.origin))?,

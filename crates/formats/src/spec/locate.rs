@@ -47,6 +47,8 @@ pub(crate) enum Packing {
     Fused(u64),
     /// With other weights, which have this many rows in all.
     Merged(u64),
+    /// Each value counts as a row.
+    Values,
 }
 
 impl<'a> Share<'a> {
@@ -135,9 +137,36 @@ impl Spec {
         self.scales(&self.share(weight, 0)?).ok()??.tensor.kind.block()
     }
 
-    /// The block scales of a share of an FP8 tensor in a checkpoint. A config's tensors stand for both together.
+    /// The tensor whose name is an NVFP4 weight's, with another last word.
+    pub(crate) fn beside_nvfp4(&self, tensor: &Tensor, word: &str) -> Option<&Tensor> {
+        let is_nvfp4 = tensor.kind == TensorType::Block(BlockType::NVFP4);
+        self.tensor(&format!("{}.{word}", tensor.name.strip_suffix(".weight").filter(|_| is_nvfp4)?))
+    }
+
+    /// The one number that a share of an NVFP4 tensor is multiplied by. Its share counts values.
+    fn matrix_scale<'a>(&self, share: &Share, scales: &'a Tensor) -> Result<Share<'a>> {
+        let (matrices, rows) = match share.tensor.shape[..] {
+            [experts, rows @ 1..=u64::MAX, _] => (experts, rows),
+            _ => (1, u64::MAX),
+        };
+        if scales.values() != matrices || scales.kind != TensorType::Block(BlockType::F32) {
+            let Tensor { name, shape, kind, .. } = scales;
+            return Err(Error::invalid(
+                &self.origin,
+                format!("tensor `{name}` is {shape:?} {kind}, not [{matrices}] F32"),
+            ));
+        }
+        let index = share.rows.start / rows;
+        Ok(Share { tensor: scales, rows: index..index + 1, packing: Packing::Values })
+    }
+
+    /// The scales of a share of an NVFP4 tensor, or of an FP8 tensor in a checkpoint. A config's tensors stand for both
+    /// together.
     pub(crate) fn scales(&self, share: &Share) -> Result<Option<Share<'_>>> {
         let tensor = share.tensor;
+        if let Some(scales) = self.beside_nvfp4(tensor, "scale") {
+            return self.matrix_scale(share, scales).map(Some);
+        }
         if tensor.kind != TensorType::Block(BlockType::F8_E4M3) || self.format == Format::Config {
             return Ok(None);
         }

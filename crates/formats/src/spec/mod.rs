@@ -12,6 +12,7 @@ use std::sync::Arc;
 use tare_files::{Error, ModelFile, Result, Role, Tensor, limits};
 use tare_models::{Description, names};
 
+use crate::conversion::on_load::OnLoad;
 use crate::source::ollama::Layers;
 
 /// Llama 3's and gpt-oss's tokenizers list every pair that makes a token. Other vocabularies have about one merge a token.
@@ -24,7 +25,7 @@ const O200K_MERGES: u64 = 446_189;
 pub enum Format {
     Gguf,
     Safetensors,
-    /// A config alone: the tensor table is computed, and there are no files.
+    /// The tensor table is computed, and no file has those tensors.
     Config,
 }
 
@@ -52,6 +53,10 @@ pub struct Spec {
     pub fetched_bytes: u64,
     /// What Ollama's store keeps beside the GGUF, for a model that is named there.
     pub(crate) ollama: Option<Arc<Layers>>,
+    /// The model as it is stored, where this is that model in other types.
+    pub(crate) retyped_from: Option<Arc<Spec>>,
+    /// What makes the tensors of a model that is quantised as it loads.
+    pub(crate) on_load: Option<Arc<OnLoad>>,
     by_name: Arc<HashMap<String, usize>>,
     description: Option<Arc<Description>>,
 }
@@ -72,6 +77,8 @@ impl Spec {
             tokenizer_size: None,
             fetched_bytes: 0,
             ollama: None,
+            retyped_from: None,
+            on_load: None,
             by_name: Arc::default(),
             description: None,
         };

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use tare_files::{Error, Result, Role, Tensor};
+use tare_files::{Error, Result, Role, Tensor, TensorType, gguf};
 use tare_models::{Description, Pooling, Weight, families, names};
 use tare_quant::BlockType;
 
@@ -67,6 +67,8 @@ impl Spec {
                 let share = self.check(weight, expert)?;
                 used.insert(share.tensor.name.as_str());
                 used.extend(self.scales(&share)?.map(|scales| scales.tensor.name.as_str()));
+                // It is for engines that round activations to four bits too.
+                used.extend(self.beside_nvfp4(share.tensor, "input_scale").map(|scale| scale.name.as_str()));
             }
         }
         if model.shape.pooling == Some(Pooling::Rank) {
@@ -107,12 +109,15 @@ impl Spec {
         let file = self.files.get(tensor.file).map_or_else(|| self.origin.clone(), |file| file.location.to_string());
         if kind.block().and_then(BlockType::decoder).is_none() {
             let known: Vec<_> = BlockType::ALL.iter().filter(|k| k.decoder().is_some()).map(|k| k.name()).collect();
-            let cause = format!("cannot run: tensor `{name}` is {kind}; the types that run are {}", known.join(", "));
+            let other = if let TensorType::Unknown(id) = kind { gguf::other_type(*id) } else { None };
+            let other = other.map_or(String::new(), |other| format!(", {other}"));
+            let cause =
+                format!("cannot run: tensor `{name}` is {kind}{other}; the types that run are {}", known.join(", "));
             return Err(Error::unsupported(file, cause));
         }
         let mut wanted = weight.shape.clone();
         match packing {
-            Packing::Whole => {}
+            Packing::Whole | Packing::Values => {}
             Packing::OneExpert => wanted = wanted.split_off(1),
             Packing::Fused(matrices) => wanted[1] *= matrices,
             Packing::Merged(rows) => wanted[0] = rows,

@@ -35,9 +35,11 @@ impl Spec {
 }
 
 impl Weights {
-    /// Maps a local model's files, and reads none of their pages.
+    /// Maps a local model's files, and reads none of their pages. A model from [`Spec::quantized`] is rounded as it is read.
     pub fn map(spec: &Spec) -> Result<Self> {
-        if spec.format == Format::Config {
+        if let Some(on_load) = &spec.on_load {
+            return Ok(Self { spec: spec.clone(), maps: vec![on_load.map()?] });
+        } else if spec.format == Format::Config {
             return Err(no_weights(&spec.origin));
         }
         Ok(Self { spec: spec.clone(), maps: spec.files.iter().map(Map::of).collect::<Result<_>>()? })
@@ -66,7 +68,10 @@ impl Weights {
         }
         let end = place(tensors.iter_mut(), 0);
         let file = RandomFile::new(&tensors, model.shape.hidden, purpose);
-        let map = Map::generated(end as usize, move |offset, out| file.read(offset, out));
+        let map = Map::generated(end as usize, move |offset, out| {
+            file.read(offset, out);
+            Ok(())
+        });
         let map = map.map_err(|cause| Error::io(format!("{end} bytes of random weights for {}", spec.name), cause))?;
         let mut spec = spec.clone();
         spec.set_tensors(tensors)?;
@@ -112,7 +117,7 @@ impl Weights {
         experts.try_for_each(|(expert, out)| self.stored(weight, expert)?.read_into(out).map(drop))
     }
 
-    /// Whether they are the files' own, and not random.
+    /// Whether they are the files' own bytes, and not random or quantised as they are read.
     #[doc(hidden)]
     pub fn is_mapped(&self) -> bool {
         self.maps.iter().all(Map::is_file)
@@ -179,11 +184,11 @@ impl Weights {
         if self.spec.format == Format::Safetensors { weight.from_checkpoint } else { Change::Same }
     }
 
-    fn part(&self, Share { tensor, rows, .. }: Share) -> Result<Stored> {
+    fn part(&self, Share { tensor, rows, packing }: Share) -> Result<Stored> {
         let origin = &self.spec.origin;
         let unusable = || Error::unsupported(origin, format!("tensor `{}` is {}", tensor.name, tensor.kind));
         let kind = tensor.kind.block().filter(|kind| kind.decoder().is_some()).ok_or_else(unusable)?;
-        let columns = tensor.shape.last().copied().unwrap_or(1);
+        let columns = tensor.shape.last().copied().filter(|_| packing != Packing::Values).unwrap_or(1);
         let start = tensor.offset + kind.checked_bytes(rows.start * columns).ok_or_else(unusable)?;
         let rows = rows.end - rows.start;
         let stored = self.maps.get(tensor.file).and_then(|map| map.stored(start, kind, rows, columns));
@@ -227,7 +232,7 @@ fn with_gathered(spec: &Spec, chosen: impl Fn(&Tensor) -> bool) -> Result<Vec<Te
 }
 
 /// Puts tensors one after another in a file, and returns its length.
-fn place<'a>(tensors: impl Iterator<Item = &'a mut Tensor>, file: usize) -> u64 {
+pub(crate) fn place<'a>(tensors: impl Iterator<Item = &'a mut Tensor>, file: usize) -> u64 {
     tensors.fold(0, |end, tensor| {
         tensor.file = file;
         tensor.offset = end;

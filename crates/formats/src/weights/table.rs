@@ -29,19 +29,21 @@ impl Table {
         self.shards[0].1.columns
     }
 
-    pub(crate) fn shards(&self) -> impl Iterator<Item = &Stored> {
-        self.shards.iter().map(|(_, shard)| shard)
+    /// The shard that has a row, and its number there. A table of random weights has few rows, which repeat.
+    pub(crate) fn locate(&self, row: u64) -> (&Stored, usize) {
+        let row = row % self.rows;
+        let (first, shard) = &self.shards[self.shards.partition_point(|(first, _)| *first <= row) - 1];
+        (shard, (row - first) as usize)
     }
 
     pub(crate) fn scale(&self) -> f32 {
         self.scale
     }
 
-    /// `buffer` has four bytes for each value. A table of random weights has few rows, which repeat.
+    /// `buffer` has four bytes for each value.
     pub fn read_row(&self, row: u64, buffer: &mut [u8], values: &mut [f32]) -> Result<()> {
-        let row = row % self.rows;
-        let (first, shard) = &self.shards[self.shards.partition_point(|(first, _)| *first <= row) - 1];
-        shard.read_row((row - first) as usize, buffer, values)?;
+        let (shard, row) = self.locate(row);
+        shard.read_row(row, buffer, values)?;
         values.iter_mut().for_each(|value| *value *= self.scale);
         Ok(())
     }

@@ -63,7 +63,9 @@ pub(super) fn without_experts(mut shape: Shape) -> Shape {
 }
 
 pub(super) fn export(shape: &Shape) -> Result<Export, &'static str> {
-    Ok(Export { origin: with_pairs_side_by_side, ..Export::renamed("llama", shape) })
+    let mut export = Export { origin: with_pairs_side_by_side, ..Export::renamed("llama", shape) };
+    export.shape.rope.iter_mut().for_each(|rope| rope.interleaved = true);
+    Ok(export)
 }
 
 /// A checkpoint has the two channels of a RoPE pair half a head apart.

@@ -70,6 +70,10 @@ impl CacheType {
     /// The types worth choosing, best first. Each block type is beaten by a tiered one of fewer bits.
     pub const BY_QUALITY: &[Self] = &[Self::F16, Self::T8, Self::T4, Self::T3, Self::T2];
 
+    /// Under four bits a shaped type has half the divergence in the same bytes, which on a CPU is worth its slower prefill.
+    pub(crate) const BY_QUALITY_ON_CPU: &[Self] =
+        &[Self::F16, Self::T8, Self::T4, Self::S3, Self::T3, Self::S2, Self::T2];
+
     const fn traits(self) -> (&'static str, usize, RowFormat) {
         match self {
             Self::F32 => ("f32", 32, RowFormat::Blocks(BlockType::F32)),

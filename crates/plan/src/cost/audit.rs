@@ -157,9 +157,8 @@ fn nominal_bits(name: &str) -> Option<u32> {
     let (head, rest) = name.split_at(name.find(|c: char| c.is_ascii_digit())?);
     let (digits, tail) = rest.split_once('_').map_or((rest, None), |(digits, tail)| (digits, Some(tail)));
     match (head, digits.parse().ok()?, tail) {
-        ("Q" | "IQ" | "TQ", bits @ 1..=8, Some(_)) | ("F" | "FP" | "BF" | "MXFP", bits @ (4 | 8 | 16 | 32), _) => {
-            Some(bits)
-        }
+        ("Q" | "IQ" | "TQ" | "PQ", bits @ 1..=8, Some(_))
+        | ("F" | "FP" | "BF" | "MXFP" | "NVFP", bits @ (4 | 8 | 16 | 32), _) => Some(bits),
         _ => None,
     }
 }

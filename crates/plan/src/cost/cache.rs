@@ -52,6 +52,21 @@ pub struct Term {
     pub window: Option<usize>,
     /// The tokens that share a row.
     pub row_tokens: usize,
+    /// What a state's values are.
+    pub state: Option<StateShape>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StateShape {
+    /// One for each head.
+    Matrix {
+        key_dim: usize,
+        value_dim: usize,
+    },
+    PastInputs {
+        tokens: usize,
+        channels: usize,
+    },
 }
 
 impl Term {
@@ -104,8 +119,16 @@ impl CacheFormula {
 
     pub(crate) fn planned(states: &[State], settings: &Settings) -> Self {
         let mut formula = Self::default();
-        let term =
-            |held, heads, head_dim, kind| Term { held, layers: 1, heads, head_dim, kind, window: None, row_tokens: 1 };
+        let term = |held, heads, head_dim, kind| Term {
+            held,
+            layers: 1,
+            heads,
+            head_dim,
+            kind,
+            window: None,
+            row_tokens: 1,
+            state: None,
+        };
         let mut add = |term: Term| match formula.terms.iter_mut().find(|known| Term { layers: 1, ..**known } == term) {
             Some(known) => known.layers += 1,
             None if term.heads > 0 => formula.terms.push(term),
@@ -126,8 +149,10 @@ impl CacheFormula {
                 }
                 Memory::Latent { width } => add(term(Held::Latent, 1, width, settings.key_type)),
                 Memory::Recurrent(Recurrent { heads, key_dim, value_dim, past_tokens, channels }) => {
-                    add(term(Held::State, heads, key_dim * value_dim, CacheType::F32));
-                    add(term(Held::State, 1, past_tokens * channels, CacheType::F32));
+                    let state = Some(StateShape::Matrix { key_dim, value_dim });
+                    add(Term { state, ..term(Held::State, heads, key_dim * value_dim, CacheType::F32) });
+                    let state = Some(StateShape::PastInputs { tokens: past_tokens, channels });
+                    add(Term { state, ..term(Held::State, 1, past_tokens * channels, CacheType::F32) });
                 }
             }
         }

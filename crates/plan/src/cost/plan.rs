@@ -143,6 +143,7 @@ impl Plan {
         let copied_bytes = states.map(|term| 4 * (term.heads * term.head_dim) as u64).max().unwrap_or(0);
         let runtime = [
             runtime::bytes(&self.spec, &self.model.shape, settings),
+            self.spec.quantizing_bytes().saturating_mul(settings.threads as u64),
             settings.gpu.map_or(LINKED_BYTES, |_| HOST_DRIVER_BYTES),
             pool.map_or(0, |pool| pool.index_bytes() + copied_bytes),
             if settings.cache_dir.is_some() { DISK_BYTES + copied_bytes } else { 0 },
@@ -185,9 +186,12 @@ impl Plan {
         let table_bytes = if settings.draft == Draft::PredictionLayer { None } else { self.table_bytes };
         let stream =
             StreamPlan::new(settings.expert_cache_bytes, &self.expert_layers, &self.steps, placement, table_bytes);
-        if stream.is_some() && settings.backing == Backing::Random {
-            let cause = "random weights have no file to stream experts from".into();
-            return Err(Error::Unknown { model: self.spec.name.clone(), cause });
+        if stream.is_some() && !self.is_in_files(settings) {
+            let cause = match settings.backing {
+                Backing::Random => "random weights have no file to stream experts from",
+                _ => "weights that are quantised as they load have no file to stream experts from; write a GGUF first",
+            };
+            return Err(Error::Unknown { model: self.spec.name.clone(), cause: cause.into() });
         }
         Ok(stream)
     }
@@ -214,7 +218,12 @@ impl Plan {
     }
 
     pub(crate) fn can_stream(&self) -> bool {
-        !self.expert_layers.is_empty() && self.settings.backing == Backing::File
+        !self.expert_layers.is_empty() && self.is_in_files(&self.settings)
+    }
+
+    /// Whether some file has the weights as they are multiplied.
+    pub(crate) fn is_in_files(&self, settings: &Settings) -> bool {
+        settings.backing == Backing::File && !self.spec.is_quantized_on_load()
     }
 
     /// The memory that streamed experts are read into; 0 where none are.

@@ -3,7 +3,7 @@
 use tare_formats::{Role, Tensor};
 use tare_models::WeightId;
 
-use crate::config::choices::{Backing, Pack};
+use crate::config::choices::Pack;
 use crate::cost::pack;
 use crate::cost::plan::Plan;
 
@@ -63,7 +63,7 @@ impl Plan {
     /// Whether the CPU can multiply the weights where they are in their files. Streaming reads past the system's cache, so
     /// it maps nothing.
     pub fn can_map(&self) -> bool {
-        self.settings.backing == Backing::File && self.stream().is_none() && !self.is_interleaved
+        self.is_in_files(&self.settings) && self.stream().is_none() && !self.is_interleaved
     }
 
     /// Whether some steps run on a GPU and some on the CPU.

@@ -7,8 +7,9 @@ use std::collections::HashMap;
 
 use tare_formats::{Role, Spec, Tensor, TensorType, room_bytes};
 use tare_models::{Experts, WeightId};
-use tare_quant::{BlockScales, BlockType};
+use tare_quant::BlockType;
 
+use crate::cost::pack::scales_count;
 use crate::cost::placement::Placement;
 use crate::cost::scratch::stored_types;
 use crate::steps::Steps;
@@ -53,8 +54,10 @@ impl ExpertLayer {
         }
         let room = |id: WeightId| {
             let weight = model.weight(id);
-            let squares = weight.rows().div_ceil(BlockScales::SIDE) * weight.columns().div_ceil(BlockScales::SIDE);
-            let scales = |kind| if kind == BlockType::F8_E4M3 { room_bytes(4 * squares as u64) } else { 0 };
+            let scales = |kind| match scales_count(kind, weight) {
+                0 => 0,
+                count => room_bytes(4 * count as u64),
+            };
             let room = |kind: BlockType| room_bytes(kind.bytes(weight.rows() * weight.columns()) as u64) + scales(kind);
             stored_types(id, model, spec).map(room).max().unwrap_or(0)
         };
@@ -157,6 +160,7 @@ fn is_streamed(tensor: &Tensor) -> bool {
 /// The bytes of an embedding that is not also the head, and whose rows need nothing else to be decoded.
 pub(crate) fn table_bytes(spec: &Spec) -> Option<u64> {
     let of_role = |role| spec.tensors.iter().filter(move |tensor| tensor.role == role);
-    let has_scales = of_role(Role::Embedding).any(|tensor| tensor.kind == TensorType::Block(BlockType::F8_E4M3));
+    let is_scaled_apart = |kind| matches!(kind, TensorType::Block(BlockType::F8_E4M3 | BlockType::NVFP4));
+    let has_scales = of_role(Role::Embedding).any(|tensor| is_scaled_apart(tensor.kind));
     (of_role(Role::Head).next().is_some() && !has_scales).then(|| of_role(Role::Embedding).map(|it| it.bytes).sum())
 }

@@ -1,6 +1,5 @@
 //! The planner. The order in which open settings are chosen is written here and nowhere else.
 
-use crate::config::cache_type::CacheType;
 use crate::config::choices::{Backing, Draft, Pack, Streaming};
 use crate::cost::plan::Plan;
 use crate::error::Result;
@@ -71,7 +70,7 @@ fn with_best_cache(usual: &Budget) -> Option<Budget> {
     if !usual.any(|settings| settings.auto.key_type || settings.auto.value_type) {
         return None;
     }
-    CacheType::BY_QUALITY.iter().find_map(|&kind| usual.with_auto_cache(kind).ok().filter(Budget::fits))
+    usual.cache_types_by_quality().iter().find_map(|&kind| usual.with_auto_cache(kind).ok().filter(Budget::fits))
 }
 
 /// Choice 6. A pool has already been made as small as it can be.

@@ -32,6 +32,10 @@ pub struct Remedy {
     pub file_does_not_run: bool,
     /// A type in which the largest model would fit, where no such file is at hand, with that model's name.
     pub mix: Option<(Mix, String)>,
+    /// The model's own weights can be quantised to that type as they load.
+    pub can_quantize: bool,
+    /// That type is for this one of several models, counting from 0.
+    pub mix_model: Option<usize>,
     /// The context and the cache type are for this one of several models, counting from 0.
     pub only_model: Option<usize>,
     /// On all devices together.
@@ -190,8 +194,12 @@ impl Budget {
         }
     }
 
+    pub(crate) fn cache_types_by_quality(&self) -> &'static [CacheType] {
+        if self.any(|settings| settings.gpu.is_some()) { CacheType::BY_QUALITY } else { CacheType::BY_QUALITY_ON_CPU }
+    }
+
     fn smaller_type(&self, scope: Scope) -> Option<Remedy> {
-        CacheType::BY_QUALITY.iter().find_map(|&kind| {
+        self.cache_types_by_quality().iter().find_map(|&kind| {
             let remedy = self.attempt(scope, |settings| [settings.key_type, settings.value_type] = [kind; 2])?;
             Some(Remedy { cache_type: Some(kind), ..remedy })
         })

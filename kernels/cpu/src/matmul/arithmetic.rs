@@ -25,6 +25,12 @@ pub(super) const fn has_group_scales<F: Format>() -> bool {
     matches!(F::FORM, Form::Int8By256)
 }
 
+/// Whether two groups share each of the input's scales.
+#[inline(always)]
+pub(super) const fn has_half_groups<F: Format>() -> bool {
+    matches!(F::FORM, Form::Int8By32) && F::WORDS == 4
+}
+
 /// The most that one word adds to a half of a narrow run, for each unit of its weights.
 const WORD_GAIN: i32 = 2 * 127;
 
@@ -50,6 +56,10 @@ fn tabled_zero_point<S: Simd, F: Format>(s: S, cell: &[f32], group: usize) -> S:
     let first = splat_word(s, cell, ZERO_POINTS + group * F::WORDS / 4);
     if const { has_group_scales::<F>() && F::WORDS == 8 } {
         s.add_runs(first, splat_word(s, cell, ZERO_POINTS + 2 * group + 1))
+    } else if const { has_half_groups::<F>() } && group.is_multiple_of(2) {
+        // Less the next group's: −x is the complement of x, plus 1.
+        let complement = s.xor(splat_word(s, cell, ZERO_POINTS + group + 1), s.splat_i(u32::MAX));
+        s.add_runs(s.add_runs(first, complement), s.splat_i(if S::NARROW_DOT { 0x0001_0001 } else { 1 }))
     } else {
         first
     }
@@ -76,7 +86,7 @@ pub(super) fn run_start<S: Simd, F: Format>(s: S, cell: &[f32], group: usize) ->
 }
 
 /// Adds one group's products to the totals of `V` vectors of rows for `T` tokens. `scale_and_shift` gives a vector's group
-/// scale from [`Simd::widen_scale`], or the bits of a block of 32's own scale, and its shift.
+/// scale from [`Simd::widen_scale`], or the bits of [`Format::group_scale`], and its shift.
 #[inline(always)]
 pub(super) fn add_group<S: Simd, F: Format, const V: usize, const T: usize>(
     s: S,
@@ -187,7 +197,7 @@ pub(super) fn close_group<S: Simd, F: Format>(
         Form::Int8By256 => s.bits(s.mul_add(s.to_float(sum), s.float_from_bits(scale), float_total)),
         Form::Int8By32 => {
             const { assert!(has_group_scales::<F>() || is_one_run::<S, F>() || F::ZERO == 0) };
-            let scale = s.mul(s.float_from_bits(scale), s.splat(cell[SCALES + group]));
+            let scale = s.mul(s.float_from_bits(scale), s.splat(cell[SCALES + group * F::WORDS / 8]));
             let scaled = s.mul_add(s.to_float(sum), scale, float_total);
             s.bits(if F::SHIFTED { s.mul_add(shift, s.splat(cell[TOTALS + group]), scaled) } else { scaled })
         }

@@ -42,11 +42,12 @@ impl Panel {
 }
 
 /// Parks groups in one vector's columns of a panel.
-struct Parker<'a, S, F> {
+struct Parker<'a, S: Simd, F> {
     s: S,
     panel: &'a mut Panel,
     row: usize,
     first_group: usize,
+    block_scale: S::F,
     format: PhantomData<F>,
 }
 
@@ -60,6 +61,8 @@ impl<S: Simd, F: Format> Sink<S> for Parker<'_, S, F> {
         });
         if has_group_scales::<F>() {
             s.store(s.float_from_bits(s.widen_scale(scale, F::SIGNED_SCALES)), &mut self.panel.scales[group][row..]);
+        } else if const { F::FORM.is_integer() } {
+            s.store(F::group_scale(s, self.block_scale, scale), &mut self.panel.scales[group][row..]);
         }
     }
 }
@@ -70,7 +73,13 @@ fn park<S: Simd, F: Format>(s: S, weights: &[u8], panel: &mut Panel, row: usize)
     let row = row.min(TILE_ROWS - S::LANES);
     for (block, bytes) in weights.chunks_exact(S::LANES * F::BYTES).enumerate() {
         let block_weights = Packed { s, bytes };
-        F::unpack(s, block_weights, &mut Parker::<S, F> { s, panel, row, first_group: block, format: PhantomData });
+        let first_group = block * F::GROUPS;
+        let block_scale = F::scales(s, block_weights).scale;
+        F::unpack(
+            s,
+            block_weights,
+            &mut Parker::<S, F> { s, panel, row, first_group, block_scale, format: PhantomData },
+        );
         let CellScales { scale, shift, minimums } = CellScales::new(s, F::scales(s, block_weights));
         if const { has_group_scales::<F>() } {
             s.store(scale, &mut panel.cell_scale[row..]);
@@ -80,11 +89,8 @@ fn park<S: Simd, F: Format>(s: S, weights: &[u8], panel: &mut Panel, row: usize)
                     s.store(s.float_from_bits(minimums[pair]), &mut panel.minimums[pair][row..]);
                 }
             }
-        } else if const { F::FORM.is_integer() } {
-            s.store(scale, &mut panel.scales[block][row..]);
-            if F::SHIFTED {
-                s.store(shift, &mut panel.shifts[block][row..]);
-            }
+        } else if F::SHIFTED {
+            s.store(shift, &mut panel.shifts[block][row..]);
         }
     }
 }
@@ -129,7 +135,7 @@ pub(super) fn multiply<S: Simd, F: Format, U: Unit<S>>(
             park::<S, F>(s, packed_stretch::<S, F>(s, job, row, bytes.clone(), None, room), panel, row);
         }
         unit.arrange::<F>(s, panel, rows);
-        let groups = if has_group_scales::<F>() { F::GROUPS } else { bytes.len().div_ceil(F::BYTES) };
+        let groups = if has_group_scales::<F>() { F::GROUPS } else { bytes.len().div_ceil(F::BYTES) * F::GROUPS };
         let cells = &job.cells[cell * cell_stride(F::FORM)..];
         for (step, out) in out.chunks_mut(U::TOKENS).enumerate() {
             let starts = &starts[step * U::TOKENS..][..2 * U::TOKENS];

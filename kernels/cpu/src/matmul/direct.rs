@@ -122,9 +122,9 @@ fn add_weights<S: Simd, F: Format, const T: usize>(
         F::unpack(s, block, &mut sink);
         scales = F::scales(s, block);
     } else {
-        for (group, bytes) in weights.chunks_exact(S::LANES * F::BYTES).enumerate() {
+        for (index, bytes) in weights.chunks_exact(S::LANES * F::BYTES).enumerate() {
             let block = Packed { s, bytes };
-            sink.first_group = group;
+            sink.first_group = index * F::GROUPS;
             sink.scales = F::scales(s, block);
             F::unpack(s, block, &mut sink);
         }
@@ -139,7 +139,7 @@ fn add_weights<S: Simd, F: Format, const T: usize>(
 struct Multiplier<'a, S: Simd, F, const T: usize> {
     s: S,
     cells: [&'a [f32]; T],
-    /// Where the block starts in its cell, and for a block of 32, its scales.
+    /// Where the block starts in its cell, and for a block of under 256, its scales.
     first_group: usize,
     scales: Scales<S>,
     totals: [[S::I; 1]; T],
@@ -153,8 +153,11 @@ impl<S: Simd, F: Format, const T: usize> Sink<S> for Multiplier<'_, S, F, T> {
         let s = self.s;
         let group = self.first_group + index;
         self.ahead.take_share::<S, F>(group, cell_groups::<F>());
-        let scale =
-            if has_group_scales::<F>() { s.widen_scale(scale, F::SIGNED_SCALES) } else { s.bits(self.scales.scale) };
+        let scale = if has_group_scales::<F>() {
+            s.widen_scale(scale, F::SIGNED_SCALES)
+        } else {
+            s.bits(F::group_scale(s, self.scales.scale, scale))
+        };
         let shift = self.scales.shift;
         add_group::<S, F, 1, T>(
             s,

@@ -20,7 +20,7 @@ pub struct Matrix<'a> {
     pub bytes: &'a [u8],
     /// Whether [`super::pack`] has arranged the bytes, for the instruction set that is to multiply them.
     pub is_packed: bool,
-    /// For FP8. A tile must not reach across two of their squares.
+    /// For FP8 and NVFP4. A tile must not reach across two of their squares.
     pub scales: Option<BlockScales<'a>>,
 }
 

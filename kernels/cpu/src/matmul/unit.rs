@@ -9,6 +9,7 @@ use tare_quant::Format;
 mod own {
     use super::*;
     use crate::matmul::amx::{self, Amx, Beside, Instruction, OnTiles};
+    use crate::matmul::arithmetic::has_half_groups;
     use tare_quant::Form;
 
     #[derive(Clone, Copy)]
@@ -40,7 +41,7 @@ mod own {
             let Workspace { panel, packed, buffers } = workspace;
             if const { matches!(F::FORM, Form::Bf16) } {
                 compiled!(s, amx::multiply_bf16(s, amx, job, buffers, packed, out));
-            } else if const { F::FORM.is_integer() } && out.len() >= amx::FEWEST_TOKENS {
+            } else if const { F::FORM.is_integer() && !has_half_groups::<F>() } && out.len() >= amx::FEWEST_TOKENS {
                 let tiles = OnTiles::new::<F>(amx, buffers);
                 compiled!(s, by_panel::multiply::<_, F, _>(s, tiles, job, panel, packed, out));
             } else if const { matches!(F::FORM, Form::Int8By256) } {

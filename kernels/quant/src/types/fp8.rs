@@ -7,6 +7,14 @@ use half::bf16;
 /// A sign, four bits of exponent with a bias of 7, and three of fraction. All ones is NaN; there is no infinity.
 pub struct E4M3;
 
+/// As if there were no NaN.
+pub(super) fn finite_size(byte: u8) -> f32 {
+    match (byte >> 3 & 15, byte & 7) {
+        (0, fraction) => f32::from(fraction) / 512.0,
+        (exponent, fraction) => (u32::from(8 + fraction) << exponent) as f32 / 1024.0,
+    }
+}
+
 impl Format for E4M3 {
     const FORM: Form = Form::F32;
     const UNPACKING: Unpacking = Unpacking::Heavy;
@@ -17,11 +25,7 @@ impl Format for E4M3 {
 
     fn decode(bytes: &[u8], values: &mut [f32]) {
         for (value, byte) in values.iter_mut().zip(bytes) {
-            let size = match (byte >> 3 & 15, byte & 7) {
-                (15, 7) => f32::NAN,
-                (0, fraction) => f32::from(fraction) / 512.0,
-                (exponent, fraction) => (u32::from(8 + fraction) << exponent) as f32 / 1024.0,
-            };
+            let size = if byte & 0x7f == 0x7f { f32::NAN } else { finite_size(*byte) };
             *value = if byte >> 7 == 1 { -size } else { size };
         }
     }
@@ -41,7 +45,8 @@ impl Format for E4M3 {
     }
 }
 
-/// A matrix's `weight_scale_inv`, as stored. Despite that name, a value is multiplied by its scale.
+/// An FP8 matrix's `weight_scale_inv`, as stored. Despite that name, a value is multiplied by its scale. An NVFP4 matrix has
+/// one scale for all its values.
 #[derive(Clone, Copy)]
 pub struct BlockScales<'a> {
     /// One of [`Self::TYPES`].
@@ -57,9 +62,20 @@ impl BlockScales<'_> {
     pub const SIDE: usize = 128;
     pub const TYPES: [BlockType; 3] = [BlockType::F32, BlockType::F16, BlockType::BF16];
 
+    /// How many there are down and across a matrix of a type, if it has any.
+    pub fn counts(kind: BlockType, rows: usize, columns: usize) -> Option<[usize; 2]> {
+        match kind {
+            BlockType::F8_E4M3 => Some([rows.div_ceil(Self::SIDE), columns.div_ceil(Self::SIDE)]),
+            BlockType::NVFP4 => Some([1, 1]),
+            _ => None,
+        }
+    }
+
     #[inline(always)]
     pub fn at(&self, row: usize, column: usize) -> f32 {
-        let square = (self.first_row + row) / Self::SIDE * self.across + column / Self::SIDE;
+        let is_single = self.bytes.len() == self.kind.block_bytes();
+        let square =
+            if is_single { 0 } else { (self.first_row + row) / Self::SIDE * self.across + column / Self::SIDE };
         match self.kind {
             BlockType::F32 => f32::from_le_bytes(self.bytes.as_chunks().0[square]),
             BlockType::BF16 => bf16::from_le_bytes(self.bytes.as_chunks().0[square]).to_f32(),

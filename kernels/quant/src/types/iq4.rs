@@ -1,17 +1,50 @@
-//! IQ4_NL, IQ4_XS and MXFP4: nibbles, packed as in Q4_0, that pick from sixteen unevenly spaced levels.
+//! IQ4_NL and IQ4_XS: nibbles, packed as in Q4_0, that pick from sixteen unevenly spaced levels.
 
 use super::codebook::bytes;
-use super::float::half;
+use super::float::{half, put_half};
 use super::low_k_blocks::less_32;
-use super::small_blocks::{nibble, nibbles};
-use crate::rounding::peak;
-use crate::{Block, Encode, Form, Format, GroupScale, Scales, Sink, Vector};
+use super::small_blocks::{nibble, nibbles, put_nibbles};
+use crate::rounding::{Group, Ladder, Levels, under_scale};
+use crate::{Block, Fit, Form, Format, GroupScale, Scales, Sink, Vector};
 
 const LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
-/// Twice the values of a 4-bit float.
-const DOUBLED_FP4: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
-fn decode_group(packed: &[u8], levels: &[i8; 16], scale: f32, values: &mut [f32]) {
+/// The nearest level's nibble, for each half of a unit from −128 on. Every border between two levels is at such a half.
+const NEAREST: [u8; 512] = {
+    let mut nearest = [0; 512];
+    let (mut half, mut code) = (0, 0);
+    while half < 512 {
+        if code < 15 && half as i32 - 256 >= LEVELS[code] as i32 + LEVELS[code + 1] as i32 {
+            code += 1;
+        }
+        nearest[half] = code as u8;
+        half += 1;
+    }
+    nearest
+};
+
+fn nearest_nibble(place: f32) -> u8 {
+    NEAREST[((2.0 * place + 256.0) as i32).clamp(0, 511) as usize]
+}
+
+struct Uneven;
+
+impl Levels for Uneven {
+    fn ends(&self) -> [f32; 2] {
+        [LEVELS[0].into(), LEVELS[15].into()]
+    }
+
+    #[inline(always)]
+    fn nearest(&self, place: f32) -> f32 {
+        LEVELS[usize::from(nearest_nibble(place)) % 16].into()
+    }
+}
+
+fn fit_group(group: &Group<32, Uneven>) -> Ladder {
+    group.fit_about_zero(group.places(3.0, 6, 4))
+}
+
+pub(super) fn decode_group(packed: &[u8], levels: &[i8; 16], scale: f32, values: &mut [f32]) {
     for (i, value) in values.iter_mut().enumerate() {
         *value = scale * f32::from(levels[usize::from(nibble(packed, i))]);
     }
@@ -32,6 +65,11 @@ impl Format for Iq4Nl {
     const WORDS: usize = 8;
     const LARGEST: i32 = 127;
     const SIGNED: bool = true;
+    const FIT: Option<Fit> = Some(|values, importance, block| {
+        let group = Group::new(values, importance, Uneven);
+        let step = put_half(block, fit_group(&group).step);
+        put_nibbles(&mut block[2..], group.levels(Ladder { step, base: 0.0 }).map(nearest_nibble));
+    });
 
     fn decode(block: &[u8], values: &mut [f32]) {
         decode_group(&block[2..], &LEVELS, half(block), values);
@@ -60,6 +98,16 @@ impl Format for Iq4Xs {
     const LARGEST: i32 = 127;
     const SIGNED: bool = true;
     const SIGNED_SCALES: bool = true;
+    const FIT: Option<Fit> = Some(|values, importance, block| {
+        block.fill(0);
+        let groups: [_; 8] = std::array::from_fn(|g| Group::new(&values[32 * g..], &importance[32 * g..], Uneven));
+        for (g, (small, levels)) in under_scale(groups, fit_group, -32..=31, block).into_iter().enumerate() {
+            let small = (small + 32) as u8;
+            block[4 + g / 2] |= (small & 15) << (g % 2 * 4);
+            block[2 + g / 4] |= small >> 4 << (g % 4 * 2);
+            put_nibbles(&mut block[8 + 16 * g..], levels.map(nearest_nibble));
+        }
+    });
 
     fn decode(block: &[u8], values: &mut [f32]) {
         for (g, values) in values.chunks_exact_mut(32).enumerate() {
@@ -85,55 +133,5 @@ impl Format for Iq4Xs {
             let scale = GroupScale { bytes: [even, odd][group % 2], byte: group / 2 };
             sink.group(group, scale, inlined!(|i| signed_levels(s, block, 8 + 16 * group, i)));
         });
-    }
-}
-
-/// `exponent: u8`, `nibbles: [u8; 16]`; a value is `2^(exponent − 127)` times a 4-bit float.
-pub struct Mxfp4;
-
-impl Mxfp4 {
-    /// What [`DOUBLED_FP4`] is multiplied by.
-    fn scale(exponent: u8) -> f32 {
-        2f64.powi(i32::from(exponent) - 128) as f32
-    }
-
-    /// The largest value falls among the top two levels, 4 and 6.
-    fn encode(values: &[f32], block: &mut [u8]) {
-        block[0] = (peak(values).abs().log2().floor() + 125.0) as u8;
-        let scale = Self::scale(block[0]);
-        let nearest = |value: f32| {
-            let error = |code: &u8| (scale * f32::from(DOUBLED_FP4[usize::from(*code)]) - value).abs();
-            (0..16).min_by(|a, b| error(a).total_cmp(&error(b))).unwrap_or(0)
-        };
-        for (i, byte) in block[1..].iter_mut().enumerate() {
-            *byte = nearest(values[i]) | nearest(values[i + 16]) << 4;
-        }
-    }
-}
-
-impl Format for Mxfp4 {
-    const FORM: Form = Form::Int8By32;
-    const BYTES: usize = 17;
-    const GROUPS: usize = 1;
-    const WORDS: usize = 8;
-    const ZERO: i32 = 16;
-    const LARGEST: i32 = 12;
-    const ENCODE: Option<Encode> = Some(Self::encode);
-
-    fn decode(block: &[u8], values: &mut [f32]) {
-        decode_group(&block[1..], &DOUBLED_FP4, Self::scale(block[0]), values);
-    }
-
-    /// An exponent of 0, which is 2⁻¹²⁷, counts as zero.
-    #[inline(always)]
-    fn scales<S: Vector>(s: S, block: impl Block<S>) -> Scales<S> {
-        let power = s.float_from_bits(s.masked(s.shl(block.odd_byte(0), 23), 0x7f80_0000));
-        Scales::only(s, s.mul(power, s.splat(0.5)))
-    }
-
-    #[inline(always)]
-    fn unpack<S: Vector>(s: S, block: impl Block<S>, sink: &mut impl Sink<S>) {
-        let levels = &const { bytes(DOUBLED_FP4, Self::ZERO) };
-        sink.only_group(s, inlined!(|i| s.lookup_bytes(levels, nibbles(s, block, 1, i))));
     }
 }

@@ -1,8 +1,8 @@
 //! Q4_K, Q5_K and Q6_K: 256 values in groups, each group with a small integer scale under the block's f16 one.
 
-use super::float::{half, put_half};
-use crate::rounding::{Group, Ladder, near, peak};
-use crate::{Block, Encode, Form, Format, GroupScale, Scales, Sink, Unpacking, Vector};
+use super::float::half;
+use crate::rounding::{Group, under_scale, under_scale_and_minimum};
+use crate::{Block, Fit, Form, Format, GroupScale, Scales, Sink, Unpacking, Vector};
 use std::array::from_fn;
 
 /// `scale: f16`, `minimum: f16`, `packed: [u8; 12]`, `fifth bits: [u8; 32]` with `FIFTH`, `nibbles: [u8; 128]`.
@@ -46,19 +46,13 @@ fn put_scale_and_minimum(packed: &mut [u8], group: usize, scale: u8, minimum: u8
 impl<const FIFTH: bool> WithMinimums<FIFTH> {
     const NIBBLES: usize = if FIFTH { 48 } else { 16 };
 
-    fn encode(values: &[f32], block: &mut [u8]) {
+    fn fit(values: &[f32], importance: &[f32], block: &mut [u8]) {
         block.fill(0);
-        let groups: [Group<32>; 8] = from_fn(|g| Group::new(&values[32 * g..], 0.0..=if FIFTH { 31.0 } else { 15.0 }));
-        let ideal = groups.each_ref().map(Group::fit_with_base);
-        let scale = put_half(block, peak(&ideal.map(|ladder| ladder.step)) / 63.0);
-        let minimum = put_half(&mut block[2..], peak(&ideal.map(|ladder| ladder.base)) / -63.0);
-        let ladder = |(a, b): (i8, i8)| Ladder { step: scale * f32::from(a), base: -minimum * f32::from(b) };
-        for (g, (group, ideal)) in groups.iter().zip(ideal).enumerate() {
-            let minimums = near(-ideal.base, minimum, 0..=63);
-            let pairs = near(ideal.step, scale, 0..=63).flat_map(|a| minimums.clone().map(move |b| (a, b)));
-            let pair = group.best(pairs, ladder);
-            put_scale_and_minimum(&mut block[4..16], g, pair.0 as u8, pair.1 as u8);
-            for (i, level) in group.levels(ladder(pair)).into_iter().enumerate() {
+        let top = if FIFTH { 31.0 } else { 15.0 };
+        let groups: [Group<32>; 8] = from_fn(|g| Group::new(&values[32 * g..], &importance[32 * g..], 0.0..=top));
+        for (g, (scale, minimum, levels)) in under_scale_and_minimum(groups, 63, block).into_iter().enumerate() {
+            put_scale_and_minimum(&mut block[4..16], g, scale, minimum);
+            for (i, level) in levels.into_iter().enumerate() {
                 block[Self::NIBBLES + g / 2 * 32 + i] |= (level as u8 & 15) << (g % 2 * 4);
                 if FIFTH {
                     block[16 + i] |= level as u8 >> 4 << g;
@@ -76,7 +70,7 @@ impl<const FIFTH: bool> Format for WithMinimums<FIFTH> {
     const WORDS: usize = 8;
     const LARGEST: i32 = if FIFTH { 31 } else { 15 };
     const SHIFTED: bool = true;
-    const ENCODE: Option<Encode> = Some(Self::encode);
+    const FIT: Option<Fit> = Some(Self::fit);
 
     fn decode(block: &[u8], values: &mut [f32]) {
         for (group, values) in values.chunks_exact_mut(32).enumerate() {
@@ -121,16 +115,16 @@ impl Q6K {
         [(side * 64 + run % 2 * 32 + i, run / 2 * 4), (128 + side * 32 + i, run * 2)]
     }
 
-    fn encode(values: &[f32], block: &mut [u8]) {
+    fn fit(values: &[f32], importance: &[f32], block: &mut [u8]) {
         block.fill(0);
-        let groups: [Group<16>; 16] = from_fn(|g| Group::new(&values[16 * g..], -32.0..=31.0));
-        let ideal = groups.each_ref().map(|group| group.fit_about_zero().step);
-        let scale = put_half(&mut block[208..], peak(&ideal) / -128.0);
-        let ladder = |small: i8| Ladder { step: scale * f32::from(small), base: 0.0 };
-        for (g, (group, ideal)) in groups.iter().zip(ideal).enumerate() {
-            let small = group.best(near(ideal, scale, -128..=127), ladder);
+        let groups: [Group<16>; 16] = from_fn(|g| Group::new(&values[16 * g..], &importance[16 * g..], -32.0..=31.0));
+        let fit = |group: &Group<16>| match group.is_even {
+            true => group.fit_about_zero((-4..16).map(|i| 0.25 * i as f32 - 32.0)),
+            false => group.fit_about_zero(group.places(0.125, 32, 8)),
+        };
+        for (g, (small, levels)) in under_scale(groups, fit, -128..=127, &mut block[208..]).into_iter().enumerate() {
             block[192 + g] = small as u8;
-            for (i, level) in group.levels(ladder(small)).into_iter().enumerate() {
+            for (i, level) in levels.into_iter().enumerate() {
                 let (level, [low, top]) = ((level + 32.0) as u8, Self::places(16 * g + i));
                 block[low.0] |= (level & 15) << low.1;
                 block[top.0] |= level >> 4 << top.1;
@@ -149,7 +143,7 @@ impl Format for Q6K {
     const ZERO: i32 = 32;
     const LARGEST: i32 = 32;
     const SIGNED_SCALES: bool = true;
-    const ENCODE: Option<Encode> = Some(Self::encode);
+    const FIT: Option<Fit> = Some(Self::fit);
 
     fn decode(block: &[u8], values: &mut [f32]) {
         let scale = half(&block[208..]);

@@ -1,16 +1,22 @@
 //! Q2_K and Q3_K: sixteen groups of 16 values, whose low two bits fill 64 bytes.
 
 use super::float::half;
-use crate::{Block, Form, Format, GroupScale, Scales, Sink, Unpacking, Vector};
+use crate::rounding::{Group, under_scale, under_scale_and_minimum};
+use crate::{Block, Fit, Form, Format, GroupScale, Scales, Sink, Unpacking, Vector};
+use std::array::from_fn;
 
 /// Each half of the block is four runs of 32 values, which share 32 bytes.
-fn pair(pairs: &[u8], at: usize) -> u8 {
+pub(super) fn pair(pairs: &[u8], at: usize) -> u8 {
     pairs[at / 128 * 32 + at % 32] >> (at / 32 % 4 * 2) & 3
+}
+
+fn put_pair(pairs: &mut [u8], at: usize, pair: u8) {
+    pairs[at / 128 * 32 + at % 32] |= pair << (at / 32 % 4 * 2);
 }
 
 /// The pairs of the four values from `at` on, moved to the bottom of a byte each. All the pairs start at `offset`.
 #[inline(always)]
-fn four_pairs<S: Vector>(s: S, block: impl Block<S>, offset: usize, at: usize) -> S::I {
+pub(super) fn four_pairs<S: Vector>(s: S, block: impl Block<S>, offset: usize, at: usize) -> S::I {
     s.field(block.word(offset + at / 128 * 32 + at % 32), at / 32 % 4 * 2, 2, 0)
 }
 
@@ -24,6 +30,20 @@ pub(super) fn less_32<S: Vector>(s: S, bytes: S::I) -> S::I {
 /// `scale × its group's low nibble × pair − minimum × the high nibble`.
 pub struct Q2K;
 
+impl Q2K {
+    fn fit(values: &[f32], importance: &[f32], block: &mut [u8]) {
+        block.fill(0);
+        let groups: [Group<16>; 16] = from_fn(|g| Group::new(&values[16 * g..], &importance[16 * g..], 0.0..=3.0));
+        let fitted = under_scale_and_minimum(groups, 15, &mut block[80..]);
+        for (g, (scale, minimum, levels)) in fitted.into_iter().enumerate() {
+            block[g] = scale | minimum << 4;
+            for (i, level) in levels.into_iter().enumerate() {
+                put_pair(&mut block[16..], 16 * g + i, level as u8);
+            }
+        }
+    }
+}
+
 impl Format for Q2K {
     const FORM: Form = Form::Int8By256;
     const UNPACKING: Unpacking = Unpacking::Light;
@@ -32,6 +52,7 @@ impl Format for Q2K {
     const WORDS: usize = 4;
     const LARGEST: i32 = 3;
     const SHIFTED: bool = true;
+    const FIT: Option<Fit> = Some(Self::fit);
 
     fn decode(block: &[u8], values: &mut [f32]) {
         let (scale, minimum) = (half(&block[80..]), half(&block[82..]));
@@ -64,6 +85,24 @@ impl Format for Q2K {
 /// a value is `scale × (its group's six bits − 32) × (three bits − 4)`. Bit `r` of third byte `i` tops value `32r + i`.
 pub struct Q3K;
 
+impl Q3K {
+    fn fit(values: &[f32], importance: &[f32], block: &mut [u8]) {
+        block.fill(0);
+        let groups: [Group<16>; 16] = from_fn(|g| Group::new(&values[16 * g..], &importance[16 * g..], -4.0..=3.0));
+        let fit = |group: &Group<16>| group.fit_about_zero(group.places(0.15, 6, 7));
+        for (g, (small, levels)) in under_scale(groups, fit, -32..=31, &mut block[108..]).into_iter().enumerate() {
+            let small = (small + 32) as u8;
+            block[96 + g % 8] |= (small & 15) << (g / 8 * 4);
+            block[104 + g % 4] |= small >> 4 << (g / 4 * 2);
+            for (at, level) in (16 * g..).zip(levels) {
+                let level = (level + 4.0) as u8;
+                put_pair(&mut block[32..], at, level & 3);
+                block[at % 32] |= level >> 2 << (at / 32);
+            }
+        }
+    }
+}
+
 impl Format for Q3K {
     const FORM: Form = Form::Int8By256;
     const BYTES: usize = 110;
@@ -73,6 +112,7 @@ impl Format for Q3K {
     const ZERO: i32 = 4;
     const LARGEST: i32 = 4;
     const SIGNED_SCALES: bool = true;
+    const FIT: Option<Fit> = Some(Self::fit);
 
     fn decode(block: &[u8], values: &mut [f32]) {
         let scale = half(&block[108..]);

@@ -2,6 +2,7 @@
 
 mod codebook;
 pub(crate) mod float;
+mod fp4;
 pub(crate) mod fp8;
 mod iq1;
 mod iq2;
@@ -10,6 +11,7 @@ mod iq4;
 mod k_blocks;
 mod low_k_blocks;
 mod small_blocks;
+mod ternary;
 
 use crate::format::Visitor;
 use std::fmt;
@@ -81,9 +83,15 @@ block_types! {
     F64 = 28, 1 values in 8;
     IQ1_M = 29, 256 values in 56, by iq1::Iq1M;
     BF16 = 30, 1 values in 2, by float::Bf16;
-    TQ1_0 = 34, 256 values in 54;
-    TQ2_0 = 35, 256 values in 66;
-    MXFP4 = 39, 32 values in 17, by iq4::Mxfp4;
+    TQ1_0 = 34, 256 values in 54, by ternary::Tq1;
+    TQ2_0 = 35, 256 values in 66, by ternary::Tq2;
+    MXFP4 = 39, 32 values in 17, by fp4::Mxfp4;
+    NVFP4 = 40, 64 values in 36, by fp4::Nvfp4;
+    Q1_0 = 41, 128 values in 18, by ternary::Q1_0;
+    Q2_0 = 42, 64 values in 18, by ternary::Q2_0;
+    // PrismML's two. Its older files give the first the number and the name of Q2_0.
+    PQ2_0 = 142, 128 values in 34, by ternary::Pq2_0;
+    PTQ1_0 = 143, 128 values in 28;
     // Only checkpoints have this one, so its number is no GGUF's.
     F8_E4M3 = 255, 1 values in 1, by fp8::E4M3;
 }

@@ -1,12 +1,18 @@
 //! Blocks of 32 evenly spaced levels behind one f16 scale.
 
 use super::float::{half, put_half};
-use crate::rounding::{inverse, peak};
-use crate::{Block, Encode, Form, Format, Scales, Sink, Unpacking, Vector};
+use crate::rounding::{Group, Ladder, inverse, peak};
+use crate::{Block, Encode, Fit, Form, Format, Scales, Sink, Unpacking, Vector};
 
 /// Byte `i` of sixteen holds value `i` in its low nibble and value `i + 16` in its high one.
 pub(super) fn nibble(packed: &[u8], i: usize) -> u8 {
     packed[i % 16] >> (i / 16 * 4) & 15
+}
+
+pub(super) fn put_nibbles(packed: &mut [u8], levels: [u8; 32]) {
+    for (i, byte) in packed[..16].iter_mut().enumerate() {
+        *byte = levels[i] & 15 | levels[i + 16] << 4;
+    }
 }
 
 /// Word `i` of the same 32 nibbles, once they are a byte each in the order of their values.
@@ -41,9 +47,20 @@ impl<const FIFTH: bool, const MINIMUM: bool> Nibbles<FIFTH, MINIMUM> {
         put_half(block, scale);
         let levels: [u8; 32] =
             std::array::from_fn(|i| (((values[i] - low) * inverse(scale) + (Self::ZERO as f32 + 0.5)) as u8).min(top));
-        for (i, byte) in block[Self::NIBBLES..].iter_mut().enumerate() {
-            *byte = levels[i] & 15 | levels[i + 16] << 4;
-        }
+        Self::put_levels(block, levels);
+    }
+
+    fn fit(values: &[f32], importance: &[f32], block: &mut [u8]) {
+        let (zero, count) = (Self::ZERO as f32, (1 << Self::BITS) as f32);
+        let group = Group::<32>::new(values, importance, -zero..=count - 1.0 - zero);
+        let ideal = if MINIMUM { group.fit_with_base() } else { group.fit_about_zero(group.places(0.125, 10, 10)) };
+        let base = if MINIMUM { put_half(&mut block[2..], ideal.base) } else { 0.0 };
+        let levels = group.levels(Ladder { step: put_half(block, ideal.step), base });
+        Self::put_levels(block, levels.map(|level| (level + zero) as u8));
+    }
+
+    fn put_levels(block: &mut [u8], levels: [u8; 32]) {
+        put_nibbles(&mut block[Self::NIBBLES..], levels);
         if FIFTH {
             let fifths = levels.iter().rev().fold(0u32, |bits, level| bits << 1 | u32::from(level >> 4));
             block[Self::FIFTHS..][..4].copy_from_slice(&fifths.to_le_bytes());
@@ -60,6 +77,7 @@ impl<const FIFTH: bool, const MINIMUM: bool> Format for Nibbles<FIFTH, MINIMUM> 
     const LARGEST: i32 = if MINIMUM { (1 << Self::BITS) - 1 } else { Self::ZERO };
     const SHIFTED: bool = MINIMUM;
     const ENCODE: Option<Encode> = Some(Self::encode);
+    const FIT: Option<Fit> = Some(Self::fit);
 
     fn decode(block: &[u8], values: &mut [f32]) {
         let (scale, minimum) = (half(block), half(&block[2..]));

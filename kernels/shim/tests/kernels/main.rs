@@ -86,14 +86,15 @@ impl Random {
         let mut values = vec![0.0; rows * columns];
         kind.decoder().unwrap()(&bytes, &mut values);
 
-        let across = columns.div_ceil(BlockScales::SIDE);
-        let factors =
-            Vec::from_iter(self.values(rows.div_ceil(BlockScales::SIDE) * across).iter().map(|it| it / 128.0));
+        let counts = BlockScales::counts(kind, rows, columns);
+        let [down, across] = counts.unwrap_or([rows, columns].map(|size| size.div_ceil(BlockScales::SIDE)));
+        let largest = if kind == BlockType::F8_E4M3 { 1.0 / 128.0 } else { 1.0 };
+        let factors = Vec::from_iter(self.values(down * across).iter().map(|it| it * largest));
         let scale_kind = BlockScales::TYPES[self.0.random_range(0..3)];
         let mut scale_bytes = vec![0; scale_kind.bytes(factors.len())];
         scale_kind.encoder().unwrap()(&factors, &mut scale_bytes);
         let scales = BlockScales { kind: scale_kind, bytes: &scale_bytes, across, first_row: 0 };
-        let scales = (kind == BlockType::F8_E4M3).then_some(scales);
+        let scales = counts.and(Some(scales));
         if let Some(scales) = scales {
             values.chunks_mut(columns).enumerate().for_each(|(row, values)| scales.apply(row, values));
         }

@@ -59,8 +59,8 @@ pub struct Args {
     /// Build the model's shapes and types in memory, from a config or a remote header, instead of fetching weights
     #[arg(long)]
     random_weights: bool,
-    /// With --random-weights: use the types of this kind of GGUF, such as Q4_K_M
-    #[arg(long, value_name = "TYPE", requires = "random_weights")]
+    /// Use the types of this kind of GGUF, such as Q4_K_M. Real weights are quantised as they load
+    #[arg(long, value_name = "TYPE")]
     quant: Option<Mix>,
     /// Also show where a token's time goes, operation by operation
     #[arg(long)]

@@ -3,10 +3,11 @@
 use anyhow::Result;
 use itertools::Itertools;
 use plotters::prelude::*;
+use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::row::{Phase, Row, varied};
-use super::text::{label, method};
-use crate::output::plot::{Area, COLOURS, FONT, Sheet};
+use super::text::{labelled, method};
+use crate::output::plot::{Area, FONT, Sheet, colour, short_name};
 use crate::output::table::count;
 
 /// A setting that is a number: its place in [`Row::settings`], its name on an axis, and its value.
@@ -23,6 +24,7 @@ type Series<'a> = (RGBColor, Vec<&'a Row>);
 pub(super) fn draw(rows: &[Row]) -> Result<String> {
     let mut shown = varied(rows);
     let axis = AXES.into_iter().find(|&(at, ..)| std::mem::take(&mut shown[at]));
+    let label = |row: &Row, shown| labelled(short_name(&row.model, rows.iter().map(|row| &*row.model)), row, shown);
     let labels = Vec::from_iter(rows.iter().map(|row| label(row, shown)).unique());
     let legend = Vec::from_iter(labels.into_iter().enumerate().map(|(index, label)| (label, colour(index))));
     let members = |(name, colour): &(String, RGBColor)| {
@@ -32,17 +34,10 @@ pub(super) fn draw(rows: &[Row]) -> Result<String> {
     let series: Vec<Series> = legend.iter().map(members).collect();
     let phases = Vec::from_iter([Phase::Prefill, Phase::Decode].into_iter().filter(|&it| rows[0].spread(it).is_some()));
     let title = format!("Speed of {}", phases.iter().map(|phase| phase.name()).join(" and "));
-    Sheet { title, legend, notes: method(rows).into() }.draw(380, |area| {
+    Sheet { title, legend, notes: method(rows) }.draw(380, |area| {
         let panels = area.split_evenly((1, phases.len()));
         panels.iter().zip(&phases).try_for_each(|(area, &phase)| panel(area, phase, axis, &series))
     })
-}
-
-/// The palette, and then ever darker rounds of it.
-fn colour(index: usize) -> RGBColor {
-    let RGBColor(red, green, blue) = COLOURS[index % COLOURS.len()];
-    let darker = |channel: u8| (f64::from(channel) * 0.6f64.powi((index / COLOURS.len()) as i32)) as u8;
-    RGBColor(darker(red), darker(green), darker(blue))
 }
 
 fn panel(area: &Area, phase: Phase, axis: Option<Axis>, series: &[Series]) -> Result<()> {
@@ -54,7 +49,7 @@ fn panel(area: &Area, phase: Phase, axis: Option<Axis>, series: &[Series]) -> Re
         .margin(15)
         .x_label_area_size(if axis.is_some() { 45 } else { 5 })
         .y_label_area_size(70)
-        .build_cartesian_2d(-0.5..places as f64 - 0.5, 0.0..1.1 * top)?;
+        .build_cartesian_2d(-0.5..places as f64 - 0.5, 0.0..1.15 * top)?;
     let tick = |&place: &f64| {
         let value = values.get(place.round() as usize).filter(|_| (place - place.round()).abs() < 0.01);
         value.map_or(String::new(), |&value| count(value as u64))
@@ -80,6 +75,11 @@ fn panel(area: &Area, phase: Phase, axis: Option<Axis>, series: &[Series]) -> Re
             chart.draw_series(
                 medians().map(|(x, y)| Rectangle::new([(x - 0.35, 0.0), (x + 0.35, y)], colour.filled())),
             )?;
+            let style = TextStyle::from(FONT).pos(Pos::new(HPos::Center, VPos::Bottom));
+            chart.draw_series(points.iter().map(|&(x, spread)| {
+                let value = format!("{:.*}", usize::from(spread.median < 100.0), spread.median);
+                EmptyElement::at((x, spread.fastest)) + Text::new(value, (0, -4), style.clone())
+            }))?;
         }
         let ink = if axis.is_some() { *colour } else { BLACK };
         chart.draw_series(points.iter().flat_map(|&(x, spread)| {

@@ -49,6 +49,8 @@ pub(super) struct Row {
     pub bandwidth_bytes_per_s: Option<f64>,
     /// The bytes of weights and cache that decode reads in a second, over the bandwidth.
     pub decode_bandwidth_share: Option<f64>,
+    /// Of the processor, the share that other work had between the samples.
+    pub busy_share: Option<f64>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub profile: Vec<Spent>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -119,7 +121,9 @@ impl Row {
         }
         self.samples.splice(0..0, earlier.samples);
         let peak_rss_bytes = self.peak_rss_bytes.max(earlier.peak_rss_bytes);
-        Self { peak_rss_bytes, first_token_s: earlier.first_token_s, ..self }.summed_up()
+        let bandwidth_bytes_per_s =
+            self.bandwidth_bytes_per_s.into_iter().chain(earlier.bandwidth_bytes_per_s).reduce(f64::max);
+        Self { peak_rss_bytes, bandwidth_bytes_per_s, first_token_s: earlier.first_token_s, ..self }.summed_up()
     }
 
     /// With the figures that follow from the samples.
@@ -137,6 +141,14 @@ impl Row {
         let [depth, threads, batch] = [self.depth, self.threads, self.batch].map(|number| number.to_string());
         [("cache", self.kv.clone()), ("depth", depth), ("threads", threads), ("batch", batch)]
     }
+}
+
+/// Gives all the rows that have a memory rate the best that any measured. Noise only ever lowers one.
+pub(super) fn with_one_bandwidth(rows: Vec<Row>) -> Vec<Row> {
+    let best = rows.iter().filter_map(|row| row.bandwidth_bytes_per_s).reduce(f64::max);
+    rows.into_iter()
+        .map(|row| Row { bandwidth_bytes_per_s: row.bandwidth_bytes_per_s.and(best), ..row }.summed_up())
+        .collect()
 }
 
 /// For each of [`Row::settings`], whether the rows differ in it.

@@ -64,7 +64,7 @@ impl Case<'_> {
             options.settings.backing = Backing::Random;
             ModelArg::read(self.model, flags, self.quant)?.admit(&options, self.bound.memory)
         } else {
-            ModelArg::to_generate(self.model, flags)?.admit(&options, self.bound.memory)?.fetched(flags)
+            ModelArg::to_generate(self.model, flags, self.quant)?.admit(&options, self.bound.memory)?.fetched(flags)
         }
     }
 }
@@ -217,6 +217,7 @@ impl<'a> Run<'a> {
             version: env!("CARGO_PKG_VERSION").into(),
             bandwidth_bytes_per_s: None,
             decode_bandwidth_share: None,
+            busy_share: None,
             profile: profiles.iter().flat_map(Profiles::spent).collect(),
             threading: profiles.iter().filter_map(Profiles::threading).collect(),
         };

@@ -1,6 +1,7 @@
 //! `bench` for a reader.
 
 use super::row::{Phase, Row, varied};
+use crate::output::notes;
 use crate::output::streaming::Cost;
 use crate::output::table::{count, size, table};
 
@@ -27,25 +28,30 @@ pub(super) fn report(rows: &[Row]) -> String {
 
 /// The model with some of its settings.
 pub(super) fn label(row: &Row, shown: [bool; 4]) -> String {
+    labelled(&row.model, row, shown)
+}
+
+pub(super) fn labelled(model: &str, row: &Row, shown: [bool; 4]) -> String {
     let settings = row.settings().into_iter().zip(shown).filter(|&(_, is_shown)| is_shown);
-    settings
-        .fold(format!("{}, {}", row.model, row.quant), |label, ((name, value), _)| format!("{label}, {name} {value}"))
+    settings.fold(format!("{model}, {}", row.quant), |label, ((name, value), _)| format!("{label}, {name} {value}"))
 }
 
 /// What every row shares.
-pub(super) fn method(rows: &[Row]) -> [String; 2] {
+pub(super) fn method(rows: &[Row]) -> Vec<String> {
     let Row { prompt_tokens, decode_tokens, samples, device, kernel, processor, version, .. } = &rows[0];
     let shared = rows[0].settings().into_iter().zip(varied(rows)).filter(|&(_, is_varied)| !is_varied);
     let shared: String = shared.map(|((name, value), _)| format!(", {name} {value}")).collect();
     let weights = if rows[0].random_weights { "Random weights" } else { "The files' own weights" };
     let turns = if rows.len() > 1 { " by turns" } else { "" };
-    [
+    let mut lines = vec![
         format!(
             "{prompt_tokens} prompt tokens and {decode_tokens} steps{shared}; median and range of {}{turns}.",
             samples.len()
         ),
         format!("{weights}; tare {version}, {device} {kernel}, on {processor}."),
-    ]
+    ];
+    lines.extend(notes::of_busyness(rows[0].busy_share));
+    lines
 }
 
 fn rates(rows: &[Row]) -> String {

@@ -5,9 +5,9 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, anyhow};
-use tare_engine::{Budget, Machine};
+use tare_engine::{Budget, Busyness, Machine};
 
-use super::row::Row;
+use super::row::{Row, with_one_bandwidth};
 use super::run::{Case, Run};
 use crate::output;
 use crate::output::advice::DoesNotFit;
@@ -16,11 +16,20 @@ use crate::output::advice::DoesNotFit;
 const PROBE_BYTES: u64 = 1 << 30;
 
 pub(super) fn take(cases: &[Case], repeats: usize) -> Result<Vec<Row>> {
-    if let [case] = cases {
+    let mut busyness = Busyness::default();
+    busyness.look();
+    let rows = if let [case] = cases {
         let mut run = Run::load(case)?;
         (0..repeats).try_for_each(|_| run.sample())?;
-        return Ok(vec![run.finish()?]);
-    }
+        vec![run.finish()?]
+    } else {
+        by_turns(cases, repeats, &mut busyness)?
+    };
+    busyness.look();
+    Ok(with_one_bandwidth(rows).into_iter().map(|row| Row { busy_share: busyness.share(), ..row }).collect())
+}
+
+fn by_turns(cases: &[Case], repeats: usize, busyness: &mut Busyness) -> Result<Vec<Row>> {
     let stay_loaded = fit_together(cases)?;
     if !stay_loaded && repeats > 1 {
         output::note("the rows do not fit in memory together, so each is loaded again for each turn");
@@ -28,6 +37,9 @@ pub(super) fn take(cases: &[Case], repeats: usize) -> Result<Vec<Row>> {
     let mut processes = Vec::from_iter(cases.iter().map(|_| None));
     let mut rows = Vec::from_iter(cases.iter().map(|_| None));
     for turn in 1..=repeats {
+        if turn > 1 {
+            busyness.look();
+        }
         for (index, case) in cases.iter().enumerate() {
             output::aside(&format!("turn {turn} of {repeats}, row {} of {}: {}\n", index + 1, cases.len(), case.model));
             let mut process = processes[index].take().map_or_else(|| Process::start(index, case.model), Ok)?;

@@ -1,4 +1,4 @@
-//! The Qwen models that `choose` goes through when it is given none. Their sizes are here, so that it needs no network.
+//! The models that `choose` goes through when it is given none. Their sizes are here, so that it needs no network.
 
 use anyhow::{Context, Result};
 use serde_json::json;
@@ -31,6 +31,24 @@ const MODELS: [Sizes; 6] = [
 /// Each without its image encoder, and with a repository of its GGUFs.
 pub(super) fn models() -> Result<Vec<(Spec, String)>> {
     MODELS.iter().map(|model| Ok((model.spec()?, format!("unsloth/{}-GGUF", model.name)))).collect()
+}
+
+/// Both sizes of gpt-oss, which are published in one type, each with the repository of that file.
+pub(super) fn gpt_oss() -> Result<Vec<(Spec, String)>> {
+    let model = |(name, layers, experts): (&str, usize, usize)| {
+        let layer_types = ["sliding_attention", "full_attention"].repeat(layers / 2);
+        let config = json!({
+            "model_type": "gpt_oss", "num_hidden_layers": layers, "num_local_experts": experts, "num_experts_per_tok": 4,
+            "layer_types": layer_types, "sliding_window": 128,
+            "hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64, "num_key_value_heads": 8,
+            "head_dim": 64, "attention_bias": true, "vocab_size": 201_088, "max_position_embeddings": 131_072,
+            "rope_theta": 150_000, "rms_norm_eps": 1e-5, "tie_word_embeddings": false,
+            "rope_scaling": {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096, "truncate": false},
+        });
+        let spec = Spec::of_config(name, config.as_object().context("it is written above")?)?;
+        Ok((spec, format!("ggml-org/{name}-GGUF")))
+    };
+    [("gpt-oss-20b", 24, 32), ("gpt-oss-120b", 36, 128)].into_iter().map(model).collect()
 }
 
 impl Sizes {

@@ -42,6 +42,9 @@ pub(super) fn of(names: &[String], asked: &[Mix], flags: &Flags) -> Result<Vec<F
         for (spec, repository) in current::models()? {
             files.extend(computed(&flags.scaled(spec)?, &mixes, |mix| Way::Published(format!("{repository}:{mix}"))));
         }
+        for (spec, repository) in current::gpt_oss()? {
+            files.extend(computed(&spec, &["MXFP4_MOE".parse()?], |_| Way::Published(format!("{repository}:MXFP4"))));
+        }
     }
     for name in names {
         let source = Source::parse(name)?;

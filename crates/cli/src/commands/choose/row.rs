@@ -13,15 +13,26 @@ use crate::output::notes;
 
 /// Under this many bits a weight, a smaller model in a larger file is taken to be better.
 pub(super) const LEAST_BITS: f64 = 3.5;
-/// Past `Q8_0`, more bits are taken to add nothing.
-const MOST_BITS: f64 = 9.0;
+/// About `Q4_K_M`'s. Past these, a larger file is taken to be worth less than its speed and its room.
+pub(super) const ENOUGH_BITS: f64 = 4.8;
+
+/// What the system and other programs are taken to need of a machine's whole memory.
+pub(super) fn system_bytes(memory_bytes: u64) -> u64 {
+    (memory_bytes / 8).max(2_000_000_000).min(memory_bytes / 2)
+}
 
 /// What every row shares.
 pub(super) struct Setup {
     pub machine: Machine,
     pub settings: Settings,
     pub speeds: Speeds,
+    /// Where it is given, and not timed.
+    pub host_bytes_per_s: Option<u64>,
     pub gpu_bytes_per_s: u64,
+    /// Of `--memory`.
+    pub system_bytes: u64,
+    /// Why this program would refuse a GPU's flags here.
+    pub gpu_obstacle: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -32,11 +43,16 @@ pub(super) struct Row {
     pub fits: bool,
     /// It does not, but would with its experts on disk.
     pub streams: bool,
+    /// It fits beside what the system needs.
+    pub leaves_room: bool,
     /// In main memory.
     pub total_bytes: u64,
     pub max_context: usize,
     pub read_bytes_per_token: u64,
+    /// For one that runs and fits.
     pub estimated_tokens_per_s: Option<f64>,
+    pub busy_share: Option<f64>,
+    pub gpu_obstacle: Option<String>,
     pub gpu_bytes: Option<u64>,
     /// The flags that share it between the GPU and the host.
     pub split: Option<String>,
@@ -53,21 +69,33 @@ pub(super) struct Row {
 
 impl Row {
     pub fn of(file: File, flags: &Flags, setup: &mut Setup) -> Result<Self> {
-        let Setup { machine, settings, speeds, .. } = setup;
+        let Setup { machine, settings, speeds, system_bytes, gpu_obstacle, .. } = setup;
         let Choice { budget, notes } = machine.plan([(&file.spec, &*settings)])?;
         let plan = &budget.plans[0];
         let refusal = file.spec.embeds().then(|| "it generates no text".into()).or(advice::obstacle(&file.spec));
         let runs = refusal.is_none();
         let is_split = settings.gpu.is_some() || notes.iter().any(|note| matches!(note, Note::Split(_)));
         let split = is_split.then(|| notes::split_flags(plan.split()));
+        let fits = budget.fits();
+        let streamed = if fits { None } else { machine::streamed(machine, &file.spec, settings)? };
+        let command = match &streamed {
+            Some(plan) => {
+                let split = plan.is_split().then(|| notes::split_flags(plan.split()));
+                command(&file, plan, flags, split.as_deref())
+            }
+            None => command(&file, plan, flags, split.as_deref()),
+        };
         Ok(Self {
             runs,
-            fits: budget.fits(),
-            streams: !budget.fits() && machine::fits_by_streaming(machine, &file.spec, settings)?,
+            fits,
+            streams: streamed.is_some(),
+            leaves_room: fits && budget.total_bytes().saturating_add(*system_bytes) <= budget.limits.host_bytes,
+            busy_share: None,
+            gpu_obstacle: gpu_obstacle.clone(),
             total_bytes: budget.total_bytes(),
             max_context: budget.max_context().min(file.spec.window_tokens().unwrap_or(usize::MAX)),
             read_bytes_per_token: plan.read_bytes_per_token(),
-            estimated_tokens_per_s: if runs { Some(speeds.tokens_per_s(plan)?) } else { None },
+            estimated_tokens_per_s: if runs && fits { Some(speeds.tokens_per_s(plan)?) } else { None },
             gpu_bytes: machine.gpu_origin.as_ref().and(Some(plan.gpu_bytes())),
             context: plan.settings.context_tokens,
             kv: CacheType::pair_name(plan.settings.cache_types()),
@@ -75,7 +103,7 @@ impl Row {
             bits_per_weight: Audit::of(&file.spec).bits_per_weight.unwrap_or(0.0),
             exists: matches!(file.way, Way::Named(_)),
             best: false,
-            command: runs.then(|| command(&file, plan, flags, split.as_deref())),
+            command: runs.then_some(command),
             split,
             refusal,
             model: file.model,
@@ -83,15 +111,15 @@ impl Row {
         })
     }
 
-    /// The larger is the better.
-    fn merit(&self, least_speed: f64) -> Option<(bool, f64, u64, f64)> {
-        if !self.fits {
-            return None;
-        }
-        let speed = self.estimated_tokens_per_s?;
-        let bits =
-            if self.bits_per_weight <= MOST_BITS { self.bits_per_weight } else { MOST_BITS - self.bits_per_weight };
-        Some((self.bits_per_weight >= LEAST_BITS, speed.min(least_speed), self.parameters, bits))
+    /// The larger is the better. `None` unless it runs and fits.
+    pub fn merit(&self, least_speed: f64) -> Option<impl PartialOrd + use<>> {
+        let speed = self.estimated_tokens_per_s?.min(least_speed);
+        Some((self.bits_per_weight >= LEAST_BITS, self.leaves_room, speed, self.worth()))
+    }
+
+    /// The same without regard to the machine.
+    pub fn worth(&self) -> impl PartialOrd + use<> {
+        (self.parameters, self.bits_per_weight.min(ENOUGH_BITS), -self.bits_per_weight)
     }
 }
 
@@ -115,6 +143,7 @@ fn command(file: &File, plan: &Plan, flags: &Flags, split: Option<&str>) -> Stri
     settings.extend(flags.snapshots.map(|snapshots| format!("--snapshots {snapshots}")));
     settings.extend(flags.chunk.map(|tokens| format!("--chunk {tokens}")));
     settings.extend(split.map(String::from));
+    settings.extend(plan.stream().map(|_| "--stream-experts".into()));
 
     let run = |model: &str| format!("tare run {} {}", quoted(model), settings.join(" "));
     let stem = file.model.rsplit('/').next().unwrap_or_default().trim_end_matches(".json");
@@ -124,7 +153,9 @@ fn command(file: &File, plan: &Plan, flags: &Flags, split: Option<&str>) -> Stri
         Way::Made(source) => {
             format!("tare quantize {} {} --type {} && {}", quoted(source), quoted(&gguf), file.quant, run(&gguf))
         }
-        Way::Unknown => format!("{}  # once you have it as a GGUF in {}", run(&gguf), file.quant),
+        Way::Unknown => {
+            format!("{}  # once you have it: look on the hub for a GGUF with {} in its name", run(&gguf), file.quant)
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! How sure a mean is, by Student's t over stretches of the text.
+//! How sure a mean is, by Student's t over stretches of the text, and how sure a rate is.
 
 use tare_engine::Stretch;
 
@@ -54,9 +54,28 @@ fn student(freedom: f64) -> f64 {
     1.959_964 + (2.372_271 + (2.822_499 + (2.555_850 + 1.589_534 / freedom) / freedom) / freedom) / freedom
 }
 
+/// Wilson's 95% interval, which stays between 0 and 1 and holds for few trials.
+pub(super) fn wilson(successes: usize, trials: usize) -> [f64; 2] {
+    let z = student(f64::INFINITY);
+    let (successes, trials) = (successes as f64, trials as f64);
+    let reach = z * (successes * (trials - successes) / trials + z * z / 4.0).sqrt();
+    [-reach, reach].map(|reach| ((successes + z * z / 2.0 + reach) / (trials + z * z)).clamp(0.0, 1.0))
+}
+
 #[cfg(test)]
 mod tests {
-    use super::{Interval, student};
+    use super::{Interval, student, wilson};
+
+    /// The examples in Newcombe's "Two-sided confidence intervals for the single proportion" (1998).
+    #[test]
+    fn a_rates_interval_is_wilsons() {
+        for (successes, trials, ends) in
+            [(81, 263, [0.2553, 0.3662]), (0, 20, [0.0, 0.1611]), (1, 29, [0.0061, 0.1718])]
+        {
+            let found = wilson(successes, trials);
+            assert!((found[0] - ends[0]).abs() < 1e-4 && (found[1] - ends[1]).abs() < 1e-4, "{found:?}");
+        }
+    }
 
     #[test]
     fn the_percentiles_are_those_of_the_published_tables() {

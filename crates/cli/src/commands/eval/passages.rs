@@ -1,8 +1,12 @@
-//! From `--text` to passages of tokens, reading no more of the file than they need.
+//! From `--text` to passages of tokens, decoding no more of the file than they need.
 
+use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use ring::digest;
+use serde::Serialize;
 use tare_formats::limits::TEXT_BYTES;
 use tare_text::Tokenizer;
 
@@ -12,6 +16,32 @@ use crate::args::text_file::TextFile;
 pub(super) const TOKEN_BYTES: u64 = 32;
 /// Text is encoded this much at a time, since the tokenizer's records of it are a hundred times its size.
 const PIECE_BYTES: usize = 16 << 10;
+
+/// What a report says of the text.
+#[derive(Clone, Serialize)]
+pub(super) struct Named {
+    pub text: String,
+    /// Of the whole file. A pipe cannot be read again, so it has none.
+    pub text_sha256: Option<String>,
+}
+
+impl Named {
+    pub fn of(path: &Path) -> Result<Self> {
+        let text_sha256 =
+            path.is_file().then(|| sha256(path)).transpose().with_context(|| path.display().to_string())?;
+        Ok(Self { text: path.file_name().unwrap_or_default().display().to_string(), text_sha256 })
+    }
+}
+
+fn sha256(path: &Path) -> std::io::Result<String> {
+    let (mut file, mut hash) = (BufReader::new(File::open(path)?), digest::Context::new(&digest::SHA256));
+    while let bytes @ [_, ..] = file.fill_buf()? {
+        hash.update(bytes);
+        let count = bytes.len();
+        file.consume(count);
+    }
+    Ok(hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
+}
 
 /// The start of a file, enough for `tokens`.
 pub(super) fn read(path: &Path, tokens: usize) -> Result<String> {

@@ -1,10 +1,13 @@
-//! One cache type's figures.
+//! The figures of one model with one cache type.
 
 use serde::Serialize;
 use tare_engine::Stretch;
 use tare_plan::CacheType;
 
 use super::interval::Interval;
+use super::passages::Named;
+use super::recall::Recall;
+use crate::output::plot::short_name;
 use crate::output::streaming::Cost;
 
 #[derive(Serialize)]
@@ -15,7 +18,12 @@ pub(super) struct Row {
     #[serde(skip)]
     pub stretches: Vec<Stretch>,
     pub bits_per_value: f64,
+    /// The same at a long context.
+    #[serde(skip)]
+    pub long_bits_per_value: f64,
     pub cache_bytes: u64,
+    /// With the weights.
+    pub total_bytes: u64,
     pub perplexity: f64,
     pub kl_mean: f64,
     pub kl_p99: f64,
@@ -24,8 +32,10 @@ pub(super) struct Row {
     pub intervals: Intervals,
     /// The rows whose mean KL this one's cannot be told from.
     pub too_close: Vec<Close>,
+    pub passage_scores: Vec<PassageScore>,
     pub decode_tokens_per_s: f64,
-    pub pass_keys: Vec<Recalled>,
+    #[serde(flatten)]
+    pub recall: Recall,
     #[serde(flatten)]
     pub run: Run,
 }
@@ -34,7 +44,7 @@ pub(super) struct Row {
 #[derive(Serialize)]
 pub(super) struct Intervals {
     pub perplexity_interval: Option<[f64; 2]>,
-    /// As a share of f16's.
+    /// As a share of the baseline's.
     pub perplexity_change: f64,
     pub perplexity_change_interval: Option<[f64; 2]>,
     /// Where that has zero within it.
@@ -45,19 +55,29 @@ pub(super) struct Intervals {
 
 #[derive(Serialize)]
 pub(super) struct Close {
+    /// Its place among the rows.
+    pub row: usize,
     pub kv: String,
     pub passages_needed: usize,
 }
 
 #[derive(Serialize)]
-pub(super) struct Recalled {
-    pub position: usize,
-    pub recalled: bool,
+pub(super) struct PassageScore {
+    pub perplexity: f64,
+    pub kl_mean: f64,
+    pub top1_agreement: f64,
 }
 
-/// What every row shares.
+/// What one model's rows share.
 #[derive(Clone, Serialize)]
 pub(super) struct Run {
+    pub model: String,
+    pub revision: Option<String>,
+    pub quant: String,
+    pub file_bytes: u64,
+    pub weights_bytes: u64,
+    #[serde(flatten)]
+    pub text: Named,
     pub context: usize,
     pub passages: usize,
     pub scored_tokens: usize,
@@ -78,6 +98,44 @@ pub(super) const MOST_PASSAGES: usize = 10_000;
 
 fn passages_needed(difference: Option<Interval>, passages: usize) -> Option<usize> {
     Some(((difference?.text_needed()? * passages as f64).ceil() as usize).min(MOST_PASSAGES))
+}
+
+impl Row {
+    /// Whether the two are of one model in one type.
+    pub fn has_weights_of(&self, other: &Self) -> bool {
+        (&self.run.model, &self.run.quant) == (&other.run.model, &other.run.quant)
+    }
+
+    pub fn model<'a>(&'a self, all: &'a [Self]) -> &'a str {
+        short_name(&self.run.model, all.iter().map(|row| &*row.run.model))
+    }
+
+    /// What tells its weights from the others'.
+    pub fn weights_label(&self, all: &[Self]) -> String {
+        let is_ambiguous = all.iter().any(|other| other.run.quant == self.run.quant && !other.has_weights_of(self));
+        if is_ambiguous { format!("{} {}", self.model(all), self.run.quant) } else { self.run.quant.clone() }
+    }
+
+    /// What tells it from the others.
+    pub fn label(&self, all: &[Self]) -> String {
+        if has_several_models(all) { format!("{} with {}", self.weights_label(all), self.kv) } else { self.kv.clone() }
+    }
+}
+
+pub(super) fn has_several_models(rows: &[Row]) -> bool {
+    !rows.iter().all(|row| row.has_weights_of(&rows[0]))
+}
+
+impl PassageScore {
+    pub fn of(stretches: &[Stretch]) -> Self {
+        let sum = |of: fn(&Stretch) -> f64| stretches.iter().map(of).sum::<f64>();
+        let tokens = sum(|it| it.tokens as f64);
+        Self {
+            perplexity: (sum(|it| it.surprise) / tokens).exp(),
+            kl_mean: sum(|it| it.divergence) / tokens,
+            top1_agreement: sum(|it| it.agreements as f64) / tokens,
+        }
+    }
 }
 
 impl Intervals {
@@ -101,9 +159,14 @@ impl Intervals {
 pub(super) fn compare(rows: &mut [Row]) {
     for index in 0..rows.len() {
         let row = &rows[index];
-        let close = rows.iter().filter(|other| other.kl_mean > 0.0 && row.kl_mean > 0.0).filter_map(|other| {
+        let others = rows.iter().enumerate().filter(|(_, other)| other.kl_mean > 0.0 && row.kl_mean > 0.0);
+        let close = others.filter_map(|(place, other)| {
             let difference = Interval::of_difference(&row.stretches, &other.stretches, |stretch| stretch.divergence);
-            Some(Close { kv: other.kv.clone(), passages_needed: passages_needed(difference, row.run.passages)? })
+            Some(Close {
+                row: place,
+                kv: other.kv.clone(),
+                passages_needed: passages_needed(difference, row.run.passages)?,
+            })
         });
         rows[index].too_close = close.collect();
     }
