@@ -170,7 +170,7 @@ class Checks:
         return "ran without the sanitizer" if self.cpu else "clean"
 
     def sanitizers(self) -> Iterator[Check]:
-        # Between them: every kernel, every weight type, split attention, retired blocks, prefill and graph replay.
+        # Between them: every kernel, most weight types, split attention, retired blocks, prefill and graph replay.
         cases = [("blocks/model.gguf", "q4_0", 36, 1), ("rare-blocks/model.gguf", "f16", 20, 9)]
         cases += [("dense", "t3", 150, 49), ("hybrid-fp8", "f16", 40, 37)]
         cases += [("gpt-oss", "f16", 40, 20), ("flash-next", "f16", 60, 30)]

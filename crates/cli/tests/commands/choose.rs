@@ -71,7 +71,11 @@ fn a_busy_machine_is_said_to_be() {
     let is_done = AtomicBool::new(false);
     let reports = std::thread::scope(|scope| {
         for _ in 0..3 * std::thread::available_parallelism().unwrap().get() {
-            scope.spawn(|| while !is_done.load(Ordering::Relaxed) {});
+            scope.spawn(|| {
+                while !is_done.load(Ordering::Relaxed) {
+                    std::hint::spin_loop()
+                }
+            });
         }
         let both =
             [&["choose", "dense/model.gguf", "-t", "1"][..], &["bench", "dense", "-p", "1", "-n", "1", "-t", "1"]];

@@ -123,9 +123,10 @@ fn verdict(rows: &[Row], setup: &Setup) -> String {
     let command = |row: &Row| format!("    {}", row.command.as_deref().unwrap_or_default());
     let mut parts = match rows.iter().find(|row| row.best) {
         Some(row) => {
-            let (memory, speed) = (size(row.total_bytes), speed(row));
+            let on_gpu = row.gpu_bytes.map_or(String::new(), |bytes| format!(" and {} on the GPU", size(bytes)));
+            let (memory, speed) = (format!("{} of memory{on_gpu}", size(row.total_bytes)), speed(row));
             vec![
-                format!("Run {} in {}: {memory} of memory, and about {speed} tokens a second.", row.model, row.quant),
+                format!("Run {} in {}: {memory}, and about {speed} tokens a second.", row.model, row.quant),
                 command(row),
             ]
         }
