@@ -57,7 +57,9 @@ impl ModelArg {
             return Self::read(&format!("{name}:{mix}"), flags, None);
         }
         let mut model = read?;
-        if file_type(&model.spec) != mix.to_string() {
+        // A GGUF that names no mix is not of one just because most of its tensors are.
+        let is_known = model.spec.format == Format::Safetensors || model.spec.declared_mix.is_some();
+        if !is_known || file_type(&model.spec) != mix.to_string() {
             model.spec = about(name, model.spec.quantized(mix))?;
             model.quant = Some(mix);
         }

@@ -99,6 +99,17 @@ fn each_model_can_have_its_own_context_and_cache_type() {
         json!([fit["total_bytes"], fit["models"][0]["kv"], fit["models"][1]["kv"]]),
         json!([total(&served), "f16", "s4"])
     );
-    let wrong = tare(&["serve", "dense/model.gguf", "--port", "0", "--for", "1:quant=Q4_0"]).output().unwrap();
-    assert!(wrong.status.code() == Some(2) && String::from_utf8_lossy(&wrong.stderr).contains("not Q4_0"), "{wrong:?}");
+}
+
+#[test]
+fn a_model_is_quantised_as_it_loads_within_the_smaller_plan() {
+    let weights = |flags: &[&str]| total(&memory(&[&["dense/model.gguf", "--slots", "1", "-c", "64"], flags].concat()));
+    let [whole, small, own] =
+        [&[][..], &["--quant", "Q4_0"], &["--quant", "F32", "--for", "1:quant=Q4_0"]].map(weights);
+    assert!(small < whole && small == own, "{whole} {small} {own}");
+    let wrong = tare(&["serve", "dense/model.gguf", "--port", "0", "--for", "1:quant=IQ1_S"]).output().unwrap();
+    assert!(
+        wrong.status.code() == Some(2) && String::from_utf8_lossy(&wrong.stderr).contains("not written"),
+        "{wrong:?}"
+    );
 }

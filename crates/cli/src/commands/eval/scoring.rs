@@ -64,7 +64,9 @@ pub(super) fn score(subjects: Vec<Subject>, work: &Work) -> Result<Vec<Row>> {
     let mut record = (subjects.len() > 1).then(|| Record::new(&subjects[0], work)).transpose()?;
     let mut base = None;
     let mut rows = Vec::new();
-    for subject in subjects {
+    let models = subjects.len();
+    for (number, subject) in (1..).zip(subjects) {
+        let which = if models > 1 { format!(", model {number} of {models}") } else { String::new() };
         let baseline = match &mut record {
             None => Baseline::FirstCache,
             Some(record) if base.is_none() => Baseline::Recording(&mut record.file),
@@ -73,7 +75,7 @@ pub(super) fn score(subjects: Vec<Subject>, work: &Work) -> Result<Vec<Row>> {
                 Baseline::Recorded(&mut record.file)
             }
         };
-        let scored = rows_of(&subject, work, baseline, &mut base);
+        let scored = rows_of(&subject, work, baseline, &mut base, &which);
         rows.extend(match (scored, &record) {
             (Err(error), Some(record)) if is_full_disk(&error) => Err(error.context(record.failure())),
             (other, _) => other,
@@ -120,7 +122,14 @@ fn failure(folder: &std::path::Path) -> String {
     format!("cannot keep the first model's logits in {}; TMPDIR names another folder", folder.display())
 }
 
-fn rows_of(subject: &Subject, work: &Work, baseline: Baseline, base: &mut Option<Base>) -> Result<Vec<Row>> {
+/// `which` goes after the name of the work in its progress.
+fn rows_of(
+    subject: &Subject,
+    work: &Work,
+    baseline: Baseline,
+    base: &mut Option<Base>,
+    which: &str,
+) -> Result<Vec<Row>> {
     let Subject { admitted, types, .. } = subject;
     let (name, spec) = (&admitted.model.name, &admitted.model.spec);
     let (context, passages) = (work.context(), work.passages.len());
@@ -132,7 +141,7 @@ fn rows_of(subject: &Subject, work: &Work, baseline: Baseline, base: &mut Option
 
     let fed_tokens = passages * context * types.len();
     let shown = Progress::new((fed_tokens + work.recalled_tokens() * work.asked.len()) as u64, "tokens");
-    shown.name("scoring");
+    shown.name(format!("scoring{which}"));
     let progress = &mut |tokens: usize| {
         shown.advance(tokens as u64);
         ControlFlow::Continue(())
@@ -164,7 +173,7 @@ fn rows_of(subject: &Subject, work: &Work, baseline: Baseline, base: &mut Option
         streaming: Cost::so_far(&engine, fed_tokens),
         version: env!("CARGO_PKG_VERSION"),
     };
-    shown.name("pass keys");
+    shown.name(format!("pass keys{which}"));
     let mut rows = Vec::new();
     for &pair in &work.asked {
         let (score, stretches) = &scores[place(pair)];
