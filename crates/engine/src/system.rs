@@ -64,13 +64,14 @@ impl Busyness {
     pub const BUSY_SHARE: f64 = 0.15;
 
     /// Has a thread on each core read the clock without a pause. Where the clock jumps, something else had the core.
+    /// New threads may share a core at first, so only the quietest of three spells counts.
     pub fn look(&mut self) {
-        const LOOK: Duration = Duration::from_millis(40);
+        const SPELL: Duration = Duration::from_millis(30);
         const JUMP: Duration = Duration::from_micros(200);
-        let watch = || {
+        let spell = || {
             let started = Instant::now();
             let (mut last, mut lost) = (Duration::ZERO, Duration::ZERO);
-            while last < LOOK {
+            while last < SPELL {
                 let now = started.elapsed();
                 if now - last > JUMP {
                     lost += now - last;
@@ -79,6 +80,7 @@ impl Busyness {
             }
             (lost, last)
         };
+        let watch = || [spell(), spell(), spell()].into_iter().min().unwrap_or_default();
         std::thread::scope(|scope| {
             let others =
                 (1..physical_cores()).filter_map(|_| std::thread::Builder::new().spawn_scoped(scope, watch).ok());

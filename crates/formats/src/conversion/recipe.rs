@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rayon::prelude::*;
-use tare_files::{Error, Result, Role};
+use tare_files::{Error, Result, Role, Stored};
 use tare_models::{Change, Description, Export, Origin, Pooling, Rope, RopeScaling, Shape, Weight, names};
 use tare_quant::BlockType;
 
@@ -16,6 +16,8 @@ use crate::weights::table::Table;
 
 /// The largest f16. Every block type keeps its scale in one.
 const LARGEST_HALF: f32 = 65504.0;
+/// A thread reads about so many at once.
+const RUN_VALUES: usize = 16 << 10;
 
 pub(super) struct Recipe {
     pub spec: Spec,
@@ -142,7 +144,7 @@ struct Rows<'a> {
     unfit: &'a (dyn Fn(f32) -> Error + Sync),
 }
 
-/// One row, as it is stored and decoded.
+/// A run of rows as they are stored, and one row decoded.
 struct Room {
     bytes: Vec<u8>,
     values: Vec<f32>,
@@ -153,20 +155,38 @@ impl Rows<'_> {
         let columns = self.table.columns();
         let row_bytes = self.kind.bytes(columns);
         assert!(start.is_multiple_of(row_bytes) && out.len().is_multiple_of(row_bytes), "only whole rows are read");
-        let room = || Room { bytes: vec![0; 4 * columns], values: vec![0.0; columns] };
-        let encode = |room: &mut Room, (row, out): (usize, &mut [u8])| self.encode(start / row_bytes + row, room, out);
+        let run_rows = (RUN_VALUES / columns).max(1);
+        let room = || Room { bytes: vec![0; 4 * columns * run_rows], values: vec![0.0; columns] };
+        let encode = |room: &mut Room, (run, out)| self.encode_run(start / row_bytes + run * run_rows, room, out);
         match threads {
-            Threads::Pool => out.par_chunks_exact_mut(row_bytes).enumerate().try_for_each_init(room, encode),
+            Threads::Pool => out.par_chunks_mut(run_rows * row_bytes).enumerate().try_for_each_init(room, encode),
             Threads::Caller => {
                 let room = &mut room();
-                out.chunks_exact_mut(row_bytes).enumerate().try_for_each(|row| encode(room, row))
+                out.chunks_mut(run_rows * row_bytes).enumerate().try_for_each(|run| encode(room, run))
             }
         }
     }
 
-    fn encode(&self, row: usize, Room { bytes, values }: &mut Room, out: &mut [u8]) -> Result<()> {
-        let (stored, row) = self.table.locate(self.origin.rows.as_ref().map_or(row, |sources| sources[row]) as u64);
-        stored.read_row(row, bytes, values)?;
+    /// Rows that follow each other in the file are read together.
+    fn encode_run(&self, mut first: usize, Room { bytes, values }: &mut Room, out: &mut [u8]) -> Result<()> {
+        let source = |row: usize| self.origin.rows.as_ref().map_or(row, |sources| sources[row]);
+        let mut outs = out.chunks_exact_mut(self.kind.bytes(values.len()));
+        while outs.len() > 0 {
+            let (stored, row) = self.table.locate(source(first) as u64);
+            let follows = |&more: &usize| source(first + more) == source(first) + more && row + more < stored.rows;
+            let count = (0..outs.len()).take_while(follows).count();
+            let bytes = &mut bytes[..count * stored.row_bytes()];
+            stored.read_rows(row, bytes)?;
+            for (more, (bytes, out)) in bytes.chunks_exact(stored.row_bytes()).zip(&mut outs).enumerate() {
+                self.encode(stored, row + more, bytes, values, out)?;
+            }
+            first += count;
+        }
+        Ok(())
+    }
+
+    fn encode(&self, stored: &Stored, row: usize, bytes: &[u8], values: &mut [f32], out: &mut [u8]) -> Result<()> {
+        stored.kind.decoder().expect("a map hands out only types that decode")(bytes, values);
         if let Some(scales) = stored.scales_in(&self.scales) {
             scales.apply(row, values);
         }
@@ -185,7 +205,7 @@ impl Rows<'_> {
         match &self.origin.columns {
             Some(sources) => self.round(&Vec::from_iter(sources.iter().map(|&column| values[column])), out),
             None if self.kind == stored.kind && self.change == Change::Same && scale == 1.0 => {
-                out.copy_from_slice(&bytes[..out.len()])
+                out.copy_from_slice(bytes)
             }
             None => self.round(values, out),
         }

@@ -96,6 +96,7 @@ fn chart(area: &Area, series: &[Series], axis: &Axis) -> Result<()> {
         .label_style(FONT)
         .y_labels((high - low) as usize + 1)
         .y_label_formatter(&|&power| format!("{:.*}", (-power).max(0.0).round() as usize, 10f64.powf(power)))
+        .x_label_formatter(&|&value| ((100.0 * value).round() / 100.0).to_string())
         .x_desc(axis.name)
         .y_desc("mean KL divergence, nats")
         .draw()?;
