@@ -9,7 +9,7 @@ use tare_plan::steps::Step;
 use tare_plan::{GpuScratch, Placement, Settings};
 
 use super::check::{Mismatch, excess};
-use super::experts::{ExpertLayer, matrices};
+use super::expert_layer::{Borrowing, ExpertLayer, matrices};
 use super::steps::Cuda;
 use super::trial::Trial;
 use crate::backend::Backend;
@@ -20,14 +20,6 @@ use crate::model::Model;
 const TIMED_TOKENS: usize = 512;
 /// The CPU rounds activations to 8 bits, and a token that is near a tie may take another expert.
 const TOLERANCE: f32 = 0.15;
-
-pub(super) struct Borrowing {
-    loans: Loans,
-    /// Of the first loans, how many come before the pass is cut down to the rows that need logits.
-    before_cut: usize,
-    /// In a pass that borrows.
-    pub fewest_tokens: usize,
-}
 
 impl Cuda {
     /// Makes room on the device for one layer's experts. With `pins`, their pages in main memory are locked. Every pass of

@@ -6,6 +6,7 @@
 
 mod borrowing;
 mod check;
+mod expert_layer;
 mod experts;
 mod launches;
 mod state;

@@ -9,8 +9,7 @@ use tare_models::Value;
 use tare_plan::GpuScratch;
 use tare_plan::steps::{GpuLimits, Step};
 
-use super::borrowing::Borrowing;
-use super::experts::{ExpertLayer, matrices};
+use super::expert_layer::{Borrowing, ExpertLayer, matrices};
 use crate::backend::{Backend, Feed, Keep, last_rows, positions};
 use crate::model::Model;
 use crate::reference::{Products, Reference};

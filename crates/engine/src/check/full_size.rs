@@ -8,8 +8,8 @@ use tare_formats::Spec;
 use tare_plan::{Backing, Plan, Settings};
 use tare_quant::BlockType;
 
-use super::Check;
 use super::cases::spec_of;
+use super::subject::Check;
 use crate::device::{Device, Kernel};
 use crate::error::{Error, Result, Shortfall};
 use crate::loading::machine::Machine;

@@ -7,8 +7,8 @@ use tare_formats::Weights;
 use tare_plan::{Backing, CacheType, GpuScratch, Plan, Settings};
 use tare_quant::BlockType;
 
-use super::Check;
 use super::cases::Case;
+use super::subject::Check;
 use crate::device::Kernel;
 use crate::engine::Engine;
 use crate::error::{Error, Result};

@@ -1,7 +1,7 @@
 //! A model rewritten as one GGUF in another mix of types, a few rows at a time.
 
 pub(crate) mod importance;
-pub(crate) mod on_load;
+mod on_load;
 mod recipe;
 
 use std::fmt::Display;
@@ -38,8 +38,9 @@ impl Conversion {
         let model = spec.runnable()?;
         let export = (spec.format != Format::Gguf).then(|| export::rule(spec, &model)).transpose()?;
         let recipe = Recipe::new(spec, mix, export, importance)?;
+        let importance_file = recipe.importance.as_ref().map(Importance::file_name);
         let header =
-            export::header(spec, recipe.export.as_ref(), mix, text, recipe.importance.as_ref(), &recipe.targets)?;
+            export::header(spec, recipe.export.as_ref(), mix, text, importance_file.as_deref(), &recipe.targets)?;
         Ok(Self { recipe, header })
     }
 

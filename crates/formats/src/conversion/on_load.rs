@@ -10,13 +10,13 @@ use tare_models::Description;
 use super::recipe::{Recipe, Threads};
 use crate::gguf::export;
 use crate::mix::{Mix, computed};
-use crate::spec::{Format, Spec, no_weights};
+use crate::spec::{Format, OnLoad, Spec, no_weights};
 use crate::weights::{Weights, place};
 
 /// An engine's own threads each read less than this at once. Whoever reads more has no others at work.
 const SHARED_READ_BYTES: usize = 1 << 20;
 
-pub(crate) struct OnLoad {
+struct Quantizer {
     recipe: Recipe,
     /// Where each of the recipe's targets starts, and where the last ends.
     starts: Vec<usize>,
@@ -42,7 +42,7 @@ impl Spec {
         let starts = tensors.iter().map(|tensor| tensor.offset as usize).collect();
         let mut spec =
             stored.retyped(&mix.to_string(), tensors, Description::new(model.family, recipe.shape.clone()))?;
-        spec.on_load = Some(Arc::new(OnLoad { recipe, starts, end, done_bytes: AtomicU64::new(0) }));
+        spec.on_load = Some(Arc::new(Quantizer { recipe, starts, end, done_bytes: AtomicU64::new(0) }));
         Ok(spec)
     }
 
@@ -54,12 +54,12 @@ impl Spec {
     /// Whether that rounds some tensor a second time.
     #[doc(hidden)]
     pub fn rounds_again(&self) -> bool {
-        self.on_load.as_ref().is_some_and(|on_load| on_load.recipe.rounds_again())
+        self.on_load.as_ref().is_some_and(|on_load| on_load.rounds_again())
     }
 
     /// The bytes that it has made since its weights were last mapped. Another thread can show this as progress.
     pub fn quantized_bytes(&self) -> u64 {
-        self.on_load.as_ref().map_or(0, |on_load| on_load.done_bytes.load(Ordering::Relaxed))
+        self.on_load.as_ref().map_or(0, |on_load| on_load.done_bytes())
     }
 
     /// What each thread holds as it quantises: a matrix that lies scattered in its file can only be read whole.
@@ -74,8 +74,8 @@ impl Spec {
     }
 }
 
-impl OnLoad {
-    pub fn map(self: &Arc<Self>) -> Result<Map> {
+impl OnLoad for Quantizer {
+    fn map(self: Arc<Self>) -> Result<Map> {
         let source = Weights::map(&self.recipe.spec)?;
         self.done_bytes.store(0, Ordering::Relaxed);
         let own = self.clone();
@@ -83,6 +83,16 @@ impl OnLoad {
         map.map_err(|cause| Error::io(&self.recipe.spec.origin, cause))
     }
 
+    fn rounds_again(&self) -> bool {
+        self.recipe.rounds_again()
+    }
+
+    fn done_bytes(&self) -> u64 {
+        self.done_bytes.load(Ordering::Relaxed)
+    }
+}
+
+impl Quantizer {
     /// `out` lies within one tensor.
     fn read(&self, source: &Weights, offset: usize, out: &mut [u8]) -> Result<()> {
         let index = self.starts.partition_point(|&start| start <= offset) - 1;
@@ -93,8 +103,8 @@ impl OnLoad {
     }
 }
 
-impl fmt::Debug for OnLoad {
+impl fmt::Debug for Quantizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "OnLoad({} bytes)", self.end)
+        write!(f, "Quantizer({} bytes)", self.end)
     }
 }

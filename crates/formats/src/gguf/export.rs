@@ -10,7 +10,6 @@ use tare_models::{Description, Export, FeedForward, Key, Pooling, RopeScaling, W
 use tare_quant::BlockType;
 
 use super::file_type::FILE_TYPES;
-use crate::Importance;
 use crate::mix::Mix;
 use crate::spec::Spec;
 use crate::text::{TextAssets, TokenizerSource};
@@ -44,7 +43,7 @@ pub(crate) fn header(
     checkpoint: Option<&Export>,
     mix: Mix,
     text: Option<&TextAssets>,
-    importance: Option<&Importance>,
+    importance_file: Option<&str>,
     tensors: &[Target],
 ) -> Result<Vec<u8>> {
     let mut writer = Writer::default();
@@ -59,8 +58,8 @@ pub(crate) fn header(
     let file_type = FILE_TYPES.iter().position(|&name| name == mix.to_string()).expect("every mix is llama.cpp's");
     writer.put("general.file_type", &(file_type as u32));
     writer.put("general.quantization_version", &2u32);
-    if let Some(importance) = importance {
-        writer.put("quantize.imatrix.file", &*importance.file_name());
+    if let Some(name) = importance_file {
+        writer.put("quantize.imatrix.file", name);
     }
     for target in tensors {
         writer.list(&target.tensor.name, &target.tensor.shape, target.kind, target.bytes());

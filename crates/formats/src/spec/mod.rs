@@ -9,10 +9,9 @@ pub(crate) mod unapplied;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tare_files::{Error, ModelFile, Result, Role, Tensor, limits};
+use tare_files::{Error, Map, ModelFile, Result, Role, Tensor, limits};
 use tare_models::{Description, names};
 
-use crate::conversion::on_load::OnLoad;
 use crate::source::ollama::Layers;
 
 /// Llama 3's and gpt-oss's tokenizers list every pair that makes a token. Other vocabularies have about one merge a token.
@@ -27,6 +26,14 @@ pub enum Format {
     Safetensors,
     /// The tensor table is computed, and no file has those tensors.
     Config,
+}
+
+/// Makes a model's tensors from another's, as they are read.
+pub(crate) trait OnLoad: std::fmt::Debug + Send + Sync {
+    fn map(self: Arc<Self>) -> Result<Map>;
+    fn rounds_again(&self) -> bool;
+    /// Since the latest [`Self::map`].
+    fn done_bytes(&self) -> u64;
 }
 
 /// The architecture and the tensor table. Cloning is cheap.
@@ -56,7 +63,7 @@ pub struct Spec {
     /// The model as it is stored, where this is that model in other types.
     pub(crate) retyped_from: Option<Arc<Spec>>,
     /// What makes the tensors of a model that is quantised as it loads.
-    pub(crate) on_load: Option<Arc<OnLoad>>,
+    pub(crate) on_load: Option<Arc<dyn OnLoad>>,
     by_name: Arc<HashMap<String, usize>>,
     description: Option<Arc<Description>>,
 }

@@ -38,7 +38,7 @@ impl Weights {
     /// Maps a local model's files, and reads none of their pages. A model from [`Spec::quantized`] is rounded as it is read.
     pub fn map(spec: &Spec) -> Result<Self> {
         if let Some(on_load) = &spec.on_load {
-            return Ok(Self { spec: spec.clone(), maps: vec![on_load.map()?] });
+            return Ok(Self { spec: spec.clone(), maps: vec![on_load.clone().map()?] });
         } else if spec.format == Format::Config {
             return Err(no_weights(&spec.origin));
         }

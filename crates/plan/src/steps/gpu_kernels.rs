@@ -4,7 +4,8 @@ use std::fmt;
 
 use tare_models::{Activation, Op};
 
-use super::{Step, Steps, Work};
+use super::list::Steps;
+use super::step::{Step, Work};
 
 /// The kernels' limits. The back end holds each against the kernels' own.
 pub struct GpuLimits;

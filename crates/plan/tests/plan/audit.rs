@@ -28,9 +28,9 @@ fn a_metadata_shard_and_a_lookup_table_add_up_and_the_table_is_not_resident() {
 #[test]
 fn an_unknown_type_is_sized_by_the_gap_and_labelled() {
     let gguf =
-        Gguf::model("qwen3", 1).tensor("a", &[64, 256], 42, 4608).floats("b", &[8]).tensor("c", &[64, 256], 144, 4352);
+        Gguf::model("qwen3", 1).tensor("a", &[64, 256], 99, 4608).floats("b", &[8]).tensor("c", &[64, 256], 144, 4352);
     let audit = audit(&gguf, "m");
-    let bits = [42, 144].map(|id| audit.by_type[&TensorType::Unknown(id)].bits_per_value());
+    let bits = [99, 144].map(|id| audit.by_type[&TensorType::Unknown(id)].bits_per_value());
     assert_eq!((bits, audit.basis), ([Some(2.25), Some(2.125)], Basis::Estimated));
 }
 
