@@ -20,7 +20,7 @@ ENDLESS: dict[str, Any] = {"model": "scripted", "prompt": "#", "temperature": 0,
 
 @contextmanager
 def nginx(folder: Path, replicas: list[Server]) -> Iterator[str]:
-    (site,) = re.findall(r"```nginx\n(.*?)```", (ROOT / "docs/serving.md").read_text("utf-8"), re.DOTALL)
+    (site,) = re.findall(r"```nginx\n(.*?)```", (ROOT / "docs/replicas.md").read_text("utf-8"), re.DOTALL)
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     addresses = [f"127.0.0.1:{port}", *(replica.url.removeprefix("http://") for replica in replicas)]

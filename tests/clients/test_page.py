@@ -1,12 +1,13 @@
 """The built-in page: its controls, and what it says when a request fails."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
-from conftest import Serve
+from conftest import ROOT, Serve
 from page_user import HeldReplies, box, converse, endless, note, notice, press, say, sent, write
-from playwright.sync_api import Page, expect
+from playwright.sync_api import Page, Route, expect
 
 
 def test_a_chat_behind_a_key_moves_the_bar_and_fetches_nothing_else(serve: Serve, page: Page) -> None:
@@ -215,3 +216,25 @@ def test_a_title_can_be_read_on_a_small_screen(serve: Serve, page: Page) -> None
     assert button.evaluate("it => it.scrollWidth <= it.clientWidth && it.scrollHeight <= it.clientHeight")
     assert button.evaluate("it => it.clientWidth") > 240
     expect(page.get_by_role("button", name="Delete")).to_be_in_viewport(ratio=0.99)
+
+
+def test_the_page_picks_among_all_models_and_shows_one_that_is_loading(
+    serve: Serve, page: Page, tmp_path: Path
+) -> None:
+    for name in ["one", "two"]:
+        shutil.copytree(ROOT / "fixtures/scripted", tmp_path / "models" / name)
+    server = serve("--models", str(tmp_path / "models"))
+    page.goto(server.url)
+    expect(page.locator("#model option")).to_have_text(["one", "two"])
+    expect(page.locator("#swapping")).to_have_text("No model is loaded.")
+
+    held: list[Route] = []
+    page.route("**/v1/chat/completions", lambda route: held.append(route))
+    page.get_by_label("Model").select_option("two")
+    write(page, "hi")
+    press(page, "Send")
+    expect(note(page)).to_have_text("two · Loading the model…")
+    expect(page.locator("#swapping")).to_have_text("No model is loaded.")
+    held[0].continue_()
+    expect(page.locator(".content")).to_have_text("7🦀")
+    expect(page.locator("#swapping")).to_have_text("Loaded: two.")

@@ -28,4 +28,4 @@ pub use reads::ExpertReads;
 pub use reference::{Products, Reference};
 pub use runner::Runner;
 pub use split::SplitBackend;
-pub use threads::{Threads, measure_bandwidth};
+pub use threads::{SharedThreads, Threads, measure_bandwidth};

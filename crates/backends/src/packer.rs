@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use tare_cpu::Isa;
 use tare_cpu::matmul::{self, TILE_ROWS};
-use tare_cpu::parts::Grid;
 use tare_formats::{Arena, Finished, Room, Stored};
 use tare_models::WeightId;
 
@@ -71,9 +70,9 @@ impl Packer {
             }
             addresses.push((stack[0].0, arena.address() + first..arena.address() + start));
         }
-        Nodes::for_threads(threads.thread_pool().members()).place(&model, &addresses);
+        Nodes::for_threads(threads.count()).place(&model, &addresses);
         waiting.reverse();
-        let pieces = Vec::with_capacity(PIECES_A_THREAD * threads.thread_pool().members());
+        let pieces = Vec::with_capacity(PIECES_A_THREAD * threads.count());
         Ok(Self {
             isa,
             threads,
@@ -135,10 +134,7 @@ impl Packer {
             self.pieces.push(piece);
         }
         let isa = self.isa;
-        self.threads.thread_pool().for_each(Grid::rows(&mut self.pieces, 1, 1), &mut [], |mut part, _| {
-            let piece = &mut part.row(0)[0];
-            piece.outcome = piece.fill(isa);
-        });
+        self.threads.for_each(&mut self.pieces, |piece| piece.outcome = piece.fill(isa));
         for Piece { stored, rows, room, outcome } in self.pieces.drain(..) {
             outcome?;
             self.finished.add(room);

@@ -1,6 +1,7 @@
 //! The rayon threads behind a thread pool.
 
 use candle_core::{Error, Result};
+use std::fmt;
 use std::hint::black_box;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
@@ -12,11 +13,39 @@ use crate::nodes::Nodes;
 
 /// One thread pool for back ends that take turns. With a thread pool each, the idle workers of one would spin on the other's cores.
 #[derive(Clone)]
-pub struct Threads(Arc<Mutex<ThreadPool>>);
+pub struct Threads {
+    pool: Arc<Mutex<ThreadPool>>,
+    count: usize,
+}
+
+/// Gives models the same threads. Its clones do too.
+#[derive(Clone, Default)]
+pub struct SharedThreads(Arc<Mutex<Option<Threads>>>);
+
+impl SharedThreads {
+    /// Starts them unless the latest call asked for as many.
+    pub fn get(&self, count: usize) -> Result<Threads> {
+        let mut latest = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        match &*latest {
+            Some(threads) if threads.count == count => Ok(threads.clone()),
+            _ => Ok(latest.insert(Threads::start(count)?).clone()),
+        }
+    }
+}
+
+impl fmt::Debug for SharedThreads {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("SharedThreads")
+    }
+}
 
 impl Threads {
-    pub fn start(threads: usize) -> Result<Self> {
-        Ok(Self(Arc::new(Mutex::new(start_workers(threads)?))))
+    pub fn start(count: usize) -> Result<Self> {
+        Ok(Self { pool: Arc::new(Mutex::new(start_workers(count)?)), count })
+    }
+
+    pub fn count(&self) -> usize {
+        self.count
     }
 
     /// Shares out work on some items, each of which takes longer than a barrier.
@@ -25,7 +54,7 @@ impl Threads {
     }
 
     pub(crate) fn thread_pool(&self) -> MutexGuard<'_, ThreadPool> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.pool.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -8,6 +8,7 @@ mod interrupt;
 mod machine;
 mod model;
 mod output;
+mod serving;
 mod template;
 
 use std::io::ErrorKind;
@@ -31,6 +32,7 @@ MODEL is any of:
   Qwen/Qwen3-8B                  a hub name, downloaded into the standard cache
   unsloth/Qwen3-8B-GGUF:Q4_K_M   one GGUF of a hub repository
   ollama:qwen2.5:7b              read in place from the Ollama store
+  qwen3-8b                       short for one of the names that `tare list` shows
   https://host/m.gguf            headers only: choose, inspect, fit, and with --random-weights
   config.json                    the same, under any name
 
@@ -45,6 +47,7 @@ Examples:
   tare list
   tare check
   tare serve Qwen/Qwen3-0.6B --memory 4GB
+  tare batch Qwen/Qwen3-0.6B in.jsonl --out out.jsonl
 
 Results go to stdout; progress and warnings go to stderr.
 Exit status: 0 is success, 1 is \"the answer is no\", 2 is bad usage or bad input.";

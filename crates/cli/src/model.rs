@@ -53,23 +53,31 @@ impl ModelArg {
         let read = Self::read(name, flags, None);
         let Some(mix) = quant else { return read };
         let is_checkpoint = read.as_ref().is_ok_and(|model| model.spec.format != Format::Gguf);
-        if !is_checkpoint && matches!(Source::parse(name)?, Source::Hub(model) if model.tag.is_none()) {
-            return Self::read(&format!("{name}:{mix}"), flags, None);
+        if !is_checkpoint
+            && let Source::Hub(model) = Source::parse(name)?
+            && model.tag.is_none()
+        {
+            return Self::read(&format!("{model}:{mix}"), flags, None);
         }
-        let mut model = read?;
-        // A GGUF that names no mix is not of one just because most of its tensors are.
-        let is_known = model.spec.format == Format::Safetensors || model.spec.declared_mix.is_some();
-        if !is_known || file_type(&model.spec) != mix.to_string() {
-            model.spec = about(name, model.spec.quantized(mix))?;
-            model.quant = Some(mix);
-        }
+        let model = read?.quantized(mix)?;
         if model.spec.rounds_again() {
             note(format!("warning: {name} is already quantised; a 16-bit source would give a better {mix}"));
         }
         Ok(model)
     }
 
-    /// The same for a model that is to write text. It refuses one that has no weights to fetch.
+    /// With real weights of this type. One that has them already stays as it is.
+    pub fn quantized(mut self, mix: Mix) -> Result<Self> {
+        // A GGUF that names no mix is not of one just because most of its tensors are.
+        let is_known = self.spec.format == Format::Safetensors || self.spec.declared_mix.is_some();
+        if !is_known || file_type(&self.spec) != mix.to_string() {
+            self.spec = about(&self.name, self.spec.quantized(mix))?;
+            self.quant = Some(mix);
+        }
+        Ok(self)
+    }
+
+    /// As [`Self::to_load`], for a model that is to write text. It refuses one that has no weights to fetch.
     pub fn to_generate(name: &str, flags: &Flags, quant: Option<Mix>) -> Result<Self> {
         let mut model = Self::to_load(name, flags, quant)?;
         if !matches!(model.source, Source::Hub(_)) {
@@ -101,6 +109,14 @@ impl ModelArg {
             self.spec = Spec::read(&local)?;
         }
         Ok(has_moved)
+    }
+
+    /// For a model that has been fetched: where its files are, so that reading it again asks nothing of the hub.
+    pub fn local_source(&self) -> Result<Source> {
+        match &self.source {
+            Source::Hub(_) => with_progress(|progress| self.source.fetch(progress)),
+            local => Ok(local.clone()),
+        }
     }
 
     /// Call this before [`Admitted::load`], so that the tokenizer's passing peak does not stack on the weights.

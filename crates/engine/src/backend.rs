@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use candle_core::Device;
-use tare_backends::{Backend, Cpu, Cuda, Mismatch, Model, Products, Reference, SplitBackend, Threads, check_products};
+use tare_backends::{
+    Backend, Cpu, Cuda, Mismatch, Model, Products, Reference, SharedThreads, SplitBackend, Threads, check_products,
+};
 use tare_cpu::Isa;
 use tare_cuda::Driver;
 use tare_formats::Weights;
@@ -27,6 +29,18 @@ pub(crate) struct Loaded {
     pub threads: Option<Threads>,
 }
 
+/// When it is dropped, a GPU gets back all that has been freed there.
+pub(crate) struct TrimOnDrop(pub Option<Arc<dyn Driver>>);
+
+impl Drop for TrimOnDrop {
+    fn drop(&mut self) {
+        if let Some(driver) = &self.0 {
+            // The memory then stays with this process, for its next model.
+            let _ = driver.trim();
+        }
+    }
+}
+
 /// How the weights reach the residency that the plan gives them.
 pub(crate) fn arrival(plan: &Plan, weights: &Weights, kernel: Kernel) -> Arrival {
     let is_reference = kernel == Kernel::Reference && plan.gpu.is_none();
@@ -34,10 +48,16 @@ pub(crate) fn arrival(plan: &Plan, weights: &Weights, kernel: Kernel) -> Arrival
     Arrival::of(must_be_read, plan.host_residency() == Residency::Packed && !is_reference)
 }
 
-pub(crate) fn on_host(plan: &Plan, weights: &Weights, arrival: Arrival, kernel: Kernel) -> Result<Loaded> {
+pub(crate) fn on_host(
+    plan: &Plan,
+    weights: &Weights,
+    arrival: Arrival,
+    kernel: Kernel,
+    shared: &SharedThreads,
+) -> Result<Loaded> {
     let isa = kernel.isa()?;
     let model = Arc::new(arrival.model(plan.steps(), weights)?);
-    let threads = isa.map(|_| Threads::start(plan.settings.threads)).transpose()?;
+    let threads = isa.map(|_| shared.get(plan.settings.threads)).transpose()?;
     let (kernel, backend): (_, Box<dyn Backend>) = match isa.zip(threads.clone()) {
         Some((isa, threads)) => {
             let backend = Cpu::new(model.clone(), isa, &plan.scratch, threads)?.with_stream(plan)?;
@@ -55,16 +75,16 @@ pub(crate) fn on_gpu(
     weights: &Weights,
     arrival: Arrival,
     kernel: Kernel,
-    driver: Option<Box<dyn Driver>>,
+    driver: Option<Arc<dyn Driver>>,
+    shared: &SharedThreads,
 ) -> Result<Loaded> {
     let steps = plan.steps();
-    let driver: Option<Arc<dyn Driver>> = driver.map(Arc::from);
     let device = driver.as_ref().map_or(Device::Cpu, |driver| driver.device().clone());
     let model = Arc::new(Model::offloaded(steps.clone(), weights, gpu.placement, driver.as_ref(), arrival.maps())?);
     if driver.is_some() {
         check_products(&model)?;
     }
-    let threads = if plan.is_split() { Some(Threads::start(plan.settings.threads)?) } else { None };
+    let threads = if plan.is_split() { Some(shared.get(plan.settings.threads)?) } else { None };
     let on_threads = |threads| Cpu::new(model.clone(), Isa::best(), &plan.scratch, threads)?.with_stream(plan);
     let mut host = threads.clone().map(on_threads).transpose()?;
     let tuned = match &driver {

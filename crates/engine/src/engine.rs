@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use tare_backends::{ExpertReads, Feed, Keep, Model, Profile, Runner, Threads};
+use tare_backends::{ExpertReads, Feed, Keep, Model, Profile, Runner, SharedThreads, Threads};
 use tare_cpu::Isa;
 use tare_cpu::elementwise::all_finite;
 use tare_cuda::Driver;
@@ -13,7 +13,7 @@ use tare_models::Memory;
 use tare_plan::{CacheDir, CacheType, Pack, Plan};
 use tare_state::{Pool, Sequence};
 
-use crate::backend::{self, Loaded, explained};
+use crate::backend::{self, Loaded, TrimOnDrop, explained};
 use crate::device::{Device, Kernel};
 use crate::disk::{self, DiskCache};
 use crate::error::{Error, Result};
@@ -48,13 +48,27 @@ pub struct Engine {
     pub(crate) row: Vec<u32>,
     /// The rows of the last pass that come before the first whose logits are wanted.
     pub(crate) skipped_rows: usize,
+    /// Last, so that it is dropped after every tensor.
+    _trim: TrimOnDrop,
 }
 
 impl Engine {
     /// Allocates what the plan lists, except caches. `driver` runs its GPU part.
     #[doc(hidden)]
     pub fn from_plan(plan: Plan, weights: &Weights, kernel: Kernel, driver: Option<Box<dyn Driver>>) -> Result<Self> {
+        Self::on_threads(plan, weights, kernel, driver, &SharedThreads::default())
+    }
+
+    pub(crate) fn on_threads(
+        plan: Plan,
+        weights: &Weights,
+        kernel: Kernel,
+        driver: Option<Box<dyn Driver>>,
+        shared: &SharedThreads,
+    ) -> Result<Self> {
         plan.spec().check_runs()?;
+        let driver: Option<Arc<dyn Driver>> = driver.map(Arc::from);
+        let trim = TrimOnDrop(driver.clone());
         let device = match driver.as_ref().map(|driver| driver.device().location()) {
             Some(candle_core::DeviceLocation::Cuda { gpu_id }) => Device::Cuda(gpu_id),
             _ => Device::Cpu,
@@ -66,8 +80,8 @@ impl Engine {
         let residency = plan.residency();
         let weights = &arrival.ready(weights, move |tensor| residency(tensor).is_in_main_memory())?;
         let loaded = match &plan.gpu {
-            Some(gpu) => backend::on_gpu(&plan, gpu, weights, arrival, kernel, driver),
-            None => backend::on_host(&plan, weights, arrival, kernel),
+            Some(gpu) => backend::on_gpu(&plan, gpu, weights, arrival, kernel, driver, shared),
+            None => backend::on_host(&plan, weights, arrival, kernel, shared),
         };
         let Loaded { model, backend, kernel, gpu, fallback, threads } =
             loaded.map_err(|error| explained(&plan, error))?;
@@ -103,6 +117,7 @@ impl Engine {
             speculator,
             row,
             skipped_rows: 0,
+            _trim: trim,
         })
     }
 

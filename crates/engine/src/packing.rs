@@ -73,6 +73,8 @@ impl Arrival {
 #[derive(Default)]
 pub(crate) struct Packing {
     packers: Vec<Packer>,
+    /// The model's bytes, if they were all packed as it loaded.
+    packed_at_load: Option<u64>,
     /// The plan's total, if packing is to stop once the system lacks room for that. Another process that maps the same file
     /// keeps its pages in memory, so there each packed byte is one more.
     needed_bytes: Option<u64>,
@@ -94,19 +96,22 @@ impl Packing {
         isa: Isa,
         threads: &Threads,
     ) -> Result<()> {
-        if arrival.packs() {
-            let mut packer = Packer::new(model.clone(), weights, isa, threads.clone())?;
-            if !arrival.maps() {
-                packer.work_until(None)?;
+        if arrival == Arrival::MappedThenPacked {
+            self.packers.push(Packer::new(model.clone(), weights, isa, threads.clone())?);
+        } else if arrival == Arrival::ReadAndPacked {
+            // On threads of its own, since another model may be using the given ones for its replies.
+            let mut packer = Packer::new(model.clone(), weights, isa, Threads::start(threads.count())?)?;
+            packer.work_until(None)?;
+            if self.packers.is_empty() {
+                self.packed_at_load.get_or_insert(packer.moved_bytes());
             }
-            self.packers.push(packer);
         }
         Ok(())
     }
 
     /// The bytes packed so far of the model itself, without its drafter's.
     pub fn packed_bytes(&self) -> u64 {
-        self.packers.first().map_or(0, Packer::moved_bytes)
+        self.packed_at_load.or(self.packers.first().map(Packer::moved_bytes)).unwrap_or(0)
     }
 
     pub fn is_done(&self) -> bool {

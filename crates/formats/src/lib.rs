@@ -22,6 +22,8 @@ pub use mix::Mix;
 pub use sampling::SamplingDefaults;
 pub use source::Source;
 pub use source::collection::Collection;
+#[doc(hidden)]
+pub use source::short_name::meant_by;
 pub use spec::{Format, Spec};
 #[doc(hidden)]
 pub use tare_files::{Arena, Finished, Room, room_bytes};

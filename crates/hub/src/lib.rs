@@ -17,7 +17,7 @@ mod transfer;
 pub use cache::{CachedRepository, Snapshot, cached_repositories, files_under, is_same_file};
 pub use download::{Check, Progress};
 pub use error::{Error, Result, optional, printable};
-pub use http::{Client, Patience, RemoteFile};
+pub use http::{Client, Patience, RemoteFile, new_agent};
 pub use names::{stays_inside, without_query};
 pub use removal::Removal;
 pub use repository::{Listing, Repository};

@@ -4,28 +4,27 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::SystemTime;
 
-use axum::http::StatusCode;
 use tare_confine::Helper;
-use tare_engine::Budget;
 use tokio::sync::{Notify, watch};
 
 use crate::buffers::Buffers;
-use crate::job::Job;
-use crate::journal::{Journal, quoted};
+use crate::journal::Journal;
 use crate::metrics::Metrics;
-use crate::model::ServedModel;
-use crate::needs::Needs;
+use crate::needs::{Intake, Needs};
 use crate::refusal::{Refusal, Result};
-use crate::request::fields::Fields;
+use crate::registry::catalog::{Catalog, Listing};
+use crate::registry::state::Registry;
+use crate::scheduler::Order;
 
 pub struct App {
-    pub models: Vec<Arc<ServedModel>>,
-    pub budget: Budget,
+    pub catalog: Catalog,
+    pub registry: Arc<Registry>,
+    pub intake: Intake,
+    /// As of the start. Its limits on a request stay the same.
     pub needs: Needs,
-    pub queue: usize,
     pub buffers: Buffers,
-    pub metrics: Metrics,
-    pub jobs: mpsc::Sender<Job>,
+    pub metrics: Arc<Metrics>,
+    pub orders: mpsc::Sender<Order>,
     /// In seconds since 1970.
     pub started: u64,
     pub draining: AtomicBool,
@@ -35,49 +34,30 @@ pub struct App {
     pub helper: Helper,
     /// Told when a request with a body is over.
     pub ended: Notify,
-    /// The budget of thinking for a request that gives none.
-    pub thinking_tokens: Option<usize>,
 }
 
 impl App {
-    /// The model for a request, among those that `can` do its `job`. Any name or none reaches the only one, since agents
-    /// send names of their own.
-    pub fn chosen_for(&self, fields: &mut Fields, job: &str, can: fn(&ServedModel) -> bool) -> Result<usize> {
-        let name = fields.take::<String>("model")?.filter(|name| !name.is_empty());
-        let able: Vec<usize> = (0..self.models.len()).filter(|&index| can(&self.models[index])).collect();
-        let unable = |message: String| Err(Refusal::bad("model_not_supported", message).about("model"));
-        match (name.as_deref().map(|name| self.find(name)), &able[..]) {
-            (Some(Ok(index)), _) if !able.contains(&index) => unable(format!("{} cannot {job}", self.models[index].id)),
-            (_, []) => unable(format!("no model here can {job}")),
-            (Some(Err(_)), &[only]) => {
-                self.journal.once(format!("requests that name another model go to {}", self.models[only].id));
-                Ok(only)
-            }
-            (Some(found), _) => found,
-            (None, &[only]) => Ok(only),
-            (None, _) => Err(Refusal::invalid("model", format!("is required; choose from {}", self.ids()))),
-        }
-    }
-
-    /// The model for a reply.
-    pub fn chosen(&self, fields: &mut Fields) -> Result<usize> {
-        self.chosen_for(fields, "generate text", |model| model.generates)
-    }
-
-    pub fn find(&self, name: &str) -> Result<usize> {
-        let named = |name_of: fn(&ServedModel) -> &str| self.models.iter().position(|model| name_of(model) == name);
-        named(|model| &model.id).or(named(|model| &model.source)).ok_or_else(|| {
-            let message = format!("the model \"{}\" is not served here; choose from {}", quoted(name), self.ids());
-            Refusal::new(StatusCode::NOT_FOUND, "model_not_found", message).about("model")
-        })
-    }
-
-    fn ids(&self) -> String {
-        self.models.iter().map(|model| model.id.as_str()).collect::<Vec<_>>().join(", ")
-    }
-
     pub fn is_draining(&self) -> bool {
         self.draining.load(Ordering::Relaxed)
+    }
+
+    /// Runs `work` on the one thread that may block. The plan has room for one such piece of work at a time.
+    pub async fn on_reader<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&App) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let app = self.clone();
+        let done = tokio::task::spawn_blocking(move || work(&app)).await;
+        done.map_err(|_| Refusal::internal("the request could not be read"))?
+    }
+
+    /// The models that are offered at this moment.
+    pub async fn listing(self: &Arc<Self>) -> Result<Arc<Listing>> {
+        if self.catalog.can_change() {
+            self.on_reader(|app| Ok(app.catalog.rescanned())).await
+        } else {
+            Ok(self.catalog.listing())
+        }
     }
 }
 

@@ -8,6 +8,8 @@ pub enum Error {
     Engine(#[from] tare_engine::Error),
     #[error(transparent)]
     Io(#[from] std::io::Error),
+    #[error("{0}")]
+    Batch(String),
     #[error("two models are named {0:?}; give each an --alias")]
     SameName(String),
     #[error("the API key must be printable ASCII without spaces, and not empty")]

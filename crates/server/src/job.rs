@@ -8,9 +8,11 @@ use tare_engine::{GrammarError, Logprobs, Request};
 use tare_text::{Piece, Prompt, ToolTypes};
 use tokio::sync::mpsc;
 
+use crate::model::ServedModel;
+
 /// One reply to write. Dropping the other end of `events` cancels it.
 pub struct Job {
-    pub model: usize,
+    pub model: Arc<ServedModel>,
     pub input: Arc<Input>,
     pub request: Request,
     pub rules: Arc<Rules>,
@@ -39,6 +41,8 @@ pub struct Input {
 #[derive(Default)]
 pub struct Rules {
     pub purpose: Purpose,
+    /// What a prompt and its reply may take together.
+    pub context_tokens: usize,
     /// Tokens that end the reply, beside the model's own.
     pub stop_tokens: Vec<u32>,
     pub keeps_stop_string: bool,
@@ -58,6 +62,8 @@ pub struct Rules {
     /// The grammar leaves the text free, and only holds the calls in it.
     pub grammar_is_of_calls: bool,
     pub is_streamed: bool,
+    /// A call is sent only once it is whole, even in a stream.
+    pub holds_calls: bool,
     /// Reuse nothing that the cache holds.
     pub afresh: bool,
     /// The request's own part of [`Job::salt`].

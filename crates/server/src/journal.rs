@@ -19,16 +19,17 @@ pub struct Journal {
     lines: SyncSender<String>,
     lost_lines: Arc<AtomicUsize>,
     notices: Arc<Mutex<HashSet<String>>>,
+    has_only_warnings: bool,
 }
 
 /// The writing thread, which ends when every [`Journal`] has been dropped.
 pub struct Writer(Receiver<()>);
 
 impl Journal {
-    pub fn start(write: fn(&str)) -> io::Result<(Self, Writer)> {
+    pub fn start(write: fn(&str), has_only_warnings: bool) -> io::Result<(Self, Writer)> {
         let (lines, unwritten) = mpsc::sync_channel::<String>(UNWRITTEN_LINES);
         let (running, ended) = mpsc::channel();
-        let journal = Self { lines, lost_lines: Arc::default(), notices: Arc::default() };
+        let journal = Self { lines, lost_lines: Arc::default(), notices: Arc::default(), has_only_warnings };
         let lost_lines = journal.lost_lines.clone();
         thread::Builder::new().name("tare-log".into()).spawn(move || {
             for line in unwritten {
@@ -43,6 +44,12 @@ impl Journal {
     }
 
     pub fn line(&self, line: String) {
+        if !self.has_only_warnings {
+            self.send(line);
+        }
+    }
+
+    fn send(&self, line: String) {
         if self.lines.try_send(line).is_err() {
             self.lost_lines.fetch_add(1, Ordering::Relaxed);
         }
@@ -52,7 +59,7 @@ impl Journal {
     pub fn once(&self, notice: String) {
         let mut known = self.notices.lock().unwrap_or_else(PoisonError::into_inner);
         if known.len() < NOTICES && known.insert(notice.clone()) {
-            self.line(format!("warning: {notice}"));
+            self.send(format!("warning: {notice}"));
         }
     }
 }

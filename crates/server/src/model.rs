@@ -1,25 +1,24 @@
-//! What every thread knows of a served model.
+//! What every thread knows of a loaded model.
 
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use serde::Serialize;
-use tare_engine::{Engine, ExpertReads, GrammarError, Grammars, PoolLedger, Sequence};
+use tare_engine::{Engine, ExpertReads, GrammarError, Grammars, Plan, PoolLedger, Sampling, Sequence};
 use tare_text::Tokenizer;
 use tokio::sync::Semaphore;
 
 use crate::metrics::ModelMetrics;
+use crate::registry::offer::Offer;
 
 pub struct ServedModel {
     pub id: String,
-    /// The name that it was loaded by, which requests may use too.
-    pub source: String,
-    /// Its file's or its repository's name.
-    pub name: String,
+    pub offer: Arc<Offer>,
+    pub plan: Plan,
     pub tokenizer: Tokenizer,
     pub vocab: usize,
     pub hidden: usize,
-    /// False for an embedding model or a reranker that has no ordinary head.
-    pub generates: bool,
+    /// For a request that gives no setting of its own.
+    pub sampling: Sampling,
     pub judge: Option<Judge>,
     pub context_tokens: usize,
     /// A permit for each request that may run or wait.
@@ -45,7 +44,7 @@ fn only_token(tokenizer: &Tokenizer, text: &str) -> Option<u32> {
 }
 
 impl Judge {
-    pub fn of(engine: &Engine, tokenizer: &Tokenizer) -> Option<Self> {
+    fn of(engine: &Engine, tokenizer: &Tokenizer) -> Option<Self> {
         let token = |text| only_token(tokenizer, text).filter(|&token| (token as usize) < engine.vocab());
         token("<|im_start|>")?;
         match engine.rank_direction() {
@@ -116,6 +115,12 @@ impl Ledger {
         own + self.pool.full_pages as u64 * page_bytes
     }
 
+    /// Of the pool's pages, the share that running requests hold.
+    pub fn held_share(&self) -> f64 {
+        let PoolLedger { held_pages, idle_pages, free_pages, .. } = self.pool;
+        held_pages as f64 / (held_pages + idle_pages + free_pages).max(1) as f64
+    }
+
     pub fn used_bytes(&self) -> u64 {
         self.used_by(self.pool.page_bytes, |slot| slot.used_bytes)
     }
@@ -128,14 +133,24 @@ impl Ledger {
 }
 
 impl ServedModel {
-    pub fn embeds(&self) -> bool {
-        !self.generates && self.judge.is_none()
-    }
-
-    /// Qwen3-Reranker's checkpoint has an ordinary head, so only its name tells it from a chat model.
-    pub fn is_reranker(&self) -> bool {
-        let says_so = |name: &String| name.to_ascii_lowercase().contains("rerank");
-        self.judge.is_some() && (!self.generates || says_so(&self.id) || says_so(&self.name))
+    /// `queue` requests may wait for its slots.
+    pub fn new(offer: Arc<Offer>, engine: &Engine, tokenizer: Tokenizer, metrics: ModelMetrics, queue: usize) -> Self {
+        let plan = engine.plan().clone();
+        Self {
+            id: offer.id.clone(),
+            sampling: (offer.defaults.sampling)(tokenizer.sampling_defaults().into()),
+            offer,
+            judge: Judge::of(engine, &tokenizer),
+            tokenizer,
+            vocab: engine.vocab(),
+            hidden: engine.hidden(),
+            context_tokens: plan.settings.context_tokens,
+            places: Arc::new(Semaphore::new(plan.settings.slots + queue)),
+            plan,
+            metrics,
+            grammars: OnceLock::new(),
+            ledger: Mutex::default(),
+        }
     }
 
     /// The token that spells all of `text`, if one does.
@@ -151,9 +166,13 @@ impl ServedModel {
         self.ledger.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// Brings the gauges up to date, before they are scraped.
-    pub fn set_gauges(&self) {
-        let ledger = self.ledger();
+    /// For a model that has been unloaded.
+    pub fn clear_gauges(&self) {
+        self.set_gauges(&Ledger::default());
+    }
+
+    /// Call it before they are scraped.
+    pub fn set_gauges(&self, ledger: &Ledger) {
         self.metrics.slots.set(ledger.slots.len() as i64);
         self.metrics.running.set(ledger.sum(|slot| slot.busy.into()) as i64);
         self.metrics.waiting.set(ledger.waiting as i64);

@@ -17,6 +17,10 @@ const READING_BYTES_PER_VALUE: u64 = 500;
 const SLOT_BYTES_PER_TOKEN: u64 = 4 + 16;
 /// A running reply's tokens, text, penalties and parser rows.
 const REPLY_BYTES_PER_TOKEN: u64 = 128;
+/// A waiting request's share of the buffers, for each token of context: its ids, and its text.
+const PLACE_BYTES_PER_TOKEN: usize = 32;
+/// The slots that the buffers are sized for, where models come and go.
+const SWAPPED_SLOTS: usize = 4;
 
 /// How many requests the server takes in, and how large.
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +29,8 @@ pub struct Intake {
     pub queue: usize,
     /// The largest body. Without it, that follows from the context.
     pub body_bytes: Option<usize>,
+    /// Where models come and go, the limits on a request and the buffers are for one model with this context.
+    pub swapped_tokens: Option<usize>,
 }
 
 /// The sizes that an [`Intake`] comes to beside some models.
@@ -43,24 +49,26 @@ pub struct Needs {
 }
 
 impl Intake {
-    /// The requests that a model holds at once, running or waiting.
-    pub(crate) fn places(self, plan: &Plan) -> usize {
-        plan.settings.slots + self.queue
-    }
-
     pub fn needs(self, plans: &[Plan]) -> Needs {
-        let longest_context = plans.iter().map(|plan| plan.settings.context_tokens).max().unwrap_or(0);
+        // The requests that a model holds at once, running or waiting.
+        let places = |slots: usize| slots + self.queue;
+        let buffered = match self.swapped_tokens {
+            Some(tokens) => vec![(SWAPPED_SLOTS, tokens)],
+            None => plans.iter().map(|plan| (plan.settings.slots, plan.settings.context_tokens)).collect(),
+        };
+        let longest_context = buffered.iter().map(|&(_, tokens)| tokens).max().unwrap_or(0);
         let body_bytes = self.body_bytes.unwrap_or((1 << 20).max(16 * longest_context));
         let json_values = longest_context.max(body_bytes / 64).max(16_384);
         let render_bytes = render_bytes(body_bytes, json_values);
         let mut connections = CONNECTION_BYTES * limits::CONNECTIONS as u64;
         let mut buffer_bytes = (16 << 20).max(4 * body_bytes);
+        for (slots, tokens) in buffered {
+            buffer_bytes = buffer_bytes.saturating_add(places(slots).saturating_mul(PLACE_BYTES_PER_TOKEN * tokens));
+        }
         // One grammar at a time may be past its slot's share: while it is compiled, or in the step that ends it.
         let mut sampling = (GRAMMAR_COMPILE_BYTES - GRAMMAR_BYTES) as u64;
         for plan in plans {
-            let places = self.places(plan);
-            connections += UNSENT_BYTES * places as u64;
-            buffer_bytes = buffer_bytes.saturating_add(places.saturating_mul(32 * plan.settings.context_tokens));
+            connections += UNSENT_BYTES * places(plan.settings.slots) as u64;
             sampling = sampling.saturating_add(sampling_bytes(plan));
         }
         let reading = READING_BYTES

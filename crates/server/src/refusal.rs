@@ -109,6 +109,14 @@ impl Refusal {
         Self::new(StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded", message)
     }
 
+    pub fn queue_is_full(id: &str) -> Self {
+        Self::busy(format!("the queue for {id} is full"))
+    }
+
+    pub fn load_failed(message: impl Display) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "model_load_failed", message)
+    }
+
     pub fn draining() -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "draining", "the server is shutting down")
     }

@@ -1,196 +1,167 @@
-//! Starts the threads, accepts connections, and drains them at a signal.
+//! Starts and stops the server's threads.
 
 use std::net::TcpListener;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{io, thread};
 
-use hyper::server::conn::http1;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::server::graceful::GracefulShutdown;
-use hyper_util::service::TowerToHyperService;
 use tare_confine::{Helper, Task, TryGrammar};
-use tare_engine::{Budget, Engine};
-use tare_text::Tokenizer;
+use tare_engine::Limits;
 use tokio::runtime::{self, Runtime};
-use tokio::sync::{Notify, Semaphore, watch};
-use tokio_io_timeout::TimeoutStream;
+use tokio::sync::{Notify, watch};
 
-use crate::app::App;
-use crate::app::unix_seconds;
+use crate::app::{App, unix_seconds};
+use crate::batch::{self, Outcome};
 use crate::buffers::Buffers;
 use crate::error::{Error, Result};
-use crate::guard::{Access, Guard};
+use crate::guard::Access;
 use crate::journal::{Journal, Writer};
-use crate::limits;
+use crate::listener::Listener;
 use crate::metrics::Metrics;
-use crate::model::{Judge, ServedModel};
 use crate::needs::Intake;
-use crate::routes;
-use crate::scheduler::{Lane, Scheduler};
+use crate::registry::catalog::Catalog;
+use crate::registry::offer::Loaded;
+use crate::registry::state::Registry;
+use crate::registry::swapper::Swapper;
+use crate::scheduler::{Order, Scheduler};
 
 /// Schemas are walked recursively. This is well over the stack on which each has been tried.
 const STACK_BYTES: usize = 4 * TryGrammar::STACK_BYTES;
 /// From the end of a request until its memory goes back to the system, so that a burst of them pays for that once.
 const TIDY_TIME: Duration = Duration::from_millis(200);
 
-/// A model, loaded from its plan in the server's budget.
-pub struct Loaded {
-    /// Its name in the API.
-    pub id: String,
-    /// The name that it was loaded by, which requests may use too.
-    pub source: String,
-    pub engine: Engine,
-    pub tokenizer: Tokenizer,
-}
-
 pub struct Config {
-    pub access: Access,
-    /// The budget must have counted its [`Intake::needs`].
+    pub catalog: Catalog,
+    /// Those of the catalog's models that are loaded already.
+    pub loaded: Vec<Loaded>,
+    /// They must count the [`Intake::needs`].
+    pub limits: Limits,
     pub intake: Intake,
-    /// How long requests have to finish after SIGTERM.
-    pub drain_time: Duration,
-    /// The budget of thinking for a request that gives none.
-    pub thinking_tokens: Option<usize>,
     /// Takes a line for the operator. No line holds a prompt or a reply.
     pub log: fn(&str),
+    pub logs_only_warnings: bool,
 }
 
 pub struct Server {
+    app: Arc<App>,
     scheduler: Scheduler,
+    swapper: Swapper,
     runtime: Runtime,
-    front: Front,
     writer: Writer,
 }
 
-/// The HTTP side.
-struct Front {
-    listener: tokio::net::TcpListener,
-    signals: Signals,
-    app: Arc<App>,
-    guard: Arc<Guard>,
-    drain_time: Duration,
-}
-
 impl Server {
-    /// Allocates each model's pool, and takes over SIGTERM and Ctrl-C.
-    pub fn new(listener: TcpListener, loaded: Vec<Loaded>, budget: Budget, config: Config) -> Result<Self> {
-        config.access.check()?;
-        let ids: Vec<&str> = loaded.iter().map(|model| model.id.as_str()).collect();
-        if let Some(index) = (1..ids.len()).find(|&index| ids[..index].contains(&ids[index])) {
-            return Err(Error::SameName(ids[index].into()));
+    /// Allocates each loaded model's pool.
+    pub fn new(config: Config) -> Result<Self> {
+        let offers = &config.catalog.listing().offers;
+        if let Some(index) = (1..offers.len()).find(|&at| offers[..at].iter().any(|it| it.id == offers[at].id)) {
+            return Err(Error::SameName(offers[index].id.clone()));
         }
         tare_heap::hold_little_in_reserve();
-        let (journal, writer) = Journal::start(config.log)?;
+        let (journal, writer) = Journal::start(config.log, config.logs_only_warnings)?;
+        let (orders, inbox) = mpsc::channel();
         let helper = Helper::default();
-        let mut metrics = Metrics::new(budget.total_bytes());
-        let shares = metrics.add_models(&ids);
-        let mut models = Vec::new();
-        let mut lanes = Vec::new();
-        for (Loaded { id, source, engine, tokenizer }, metrics) in loaded.into_iter().zip(shares) {
-            let generates = !engine.plan().spec().embeds();
-            if generates && let Ok(Err(fault)) = tokenizer.template().map(|template| helper.check_template(template)) {
-                (config.log)(&format!("warning: {id} can serve only /v1/completions, since {fault}"));
-            }
-            let model = Arc::new(ServedModel {
-                id,
-                source,
-                name: engine.plan().spec().name.clone(),
-                judge: Judge::of(&engine, &tokenizer),
-                tokenizer,
-                vocab: engine.vocab(),
-                hidden: engine.hidden(),
-                generates,
-                context_tokens: engine.plan().settings.context_tokens,
-                places: Arc::new(Semaphore::new(config.intake.places(engine.plan()))),
-                metrics,
-                grammars: Default::default(),
-                ledger: Default::default(),
-            });
-            lanes.push(Lane::new(model.clone(), engine, journal.clone())?);
-            models.push(model);
-        }
-        let (jobs, inbox) = mpsc::channel();
-        let needs = config.intake.needs(&budget.plans);
-        let app = Arc::new(App {
-            models,
-            budget,
-            needs,
+        let swapper = Swapper {
+            registry: Registry::new(config.limits),
+            orders: orders.clone(),
+            metrics: Arc::new(Metrics::new()),
+            journal: journal.clone(),
             queue: config.intake.queue,
+        };
+        for loaded in config.loaded {
+            if loaded.offer.card.jinja.is_some()
+                && let Ok(Err(fault)) = loaded.tokenizer.template().map(|template| helper.check_template(template))
+            {
+                (config.log)(&format!("warning: {} can serve only /v1/completions, since {fault}", loaded.offer.id));
+            }
+            swapper.install(loaded)?;
+        }
+        let needs = config.intake.needs(&swapper.registry.state().budget().plans);
+        let app = Arc::new(App {
+            catalog: config.catalog,
+            registry: swapper.registry.clone(),
+            intake: config.intake,
+            needs,
             buffers: Buffers::new(needs.buffer_bytes),
-            metrics,
-            jobs,
+            metrics: swapper.metrics.clone(),
+            orders,
             started: unix_seconds(),
             draining: AtomicBool::new(false),
             in_flight: watch::Sender::new(()),
             journal,
             helper,
             ended: Notify::new(),
-            thinking_tokens: config.thinking_tokens,
         });
-        let on_loopback = listener.local_addr()?.ip().is_loopback();
-        let guard = Arc::new(Guard { access: config.access.clone(), on_loopback });
-
         // The plan has room to read one request at a time.
         let mut builder = runtime::Builder::new_current_thread();
         builder.max_blocking_threads(1).thread_keep_alive(Duration::MAX).thread_stack_size(STACK_BYTES);
         let runtime = builder.thread_name("tare-read").enable_all().build()?;
-        listener.set_nonblocking(true)?;
-        let (listener, signals) = runtime
-            .block_on(async { io::Result::Ok((tokio::net::TcpListener::from_std(listener)?, Signals::new()?)) })?;
-        Ok(Self {
-            scheduler: Scheduler { lanes, inbox },
-            runtime,
-            front: Front { listener, signals, app, guard, drain_time: config.drain_time },
-            writer,
-        })
+        Ok(Self { app, scheduler: Scheduler::new(inbox), swapper, runtime, writer })
     }
 
-    /// Serves until a signal comes and the requests in flight are done.
-    pub fn run(self) -> Result<()> {
-        let Self { scheduler, runtime, front, writer } = self;
-        let http = thread::Builder::new().name("tare-http".into()).spawn(move || runtime.block_on(front.serve()))?;
-        // It ends when the HTTP side has dropped its end of the inbox.
+    /// Takes over SIGTERM and Ctrl-C, and calls `ready`. It then serves until a signal comes, and gives the requests in flight
+    /// `drain_time` to finish.
+    pub fn listen(
+        self,
+        listener: TcpListener,
+        access: Access,
+        drain_time: Duration,
+        ready: impl FnOnce(),
+    ) -> Result<()> {
+        access.check()?;
+        let listener = self.runtime.block_on(async { Listener::new(listener, access, drain_time) })?;
+        ready();
+        self.run(async |app| listener.serve(app).await)
+    }
+
+    /// Answers lines in OpenAI's batch format, several at a time, and hands each one's key and outcome to `answered` as it ends.
+    pub fn answer_lines<Key>(
+        self,
+        lines: impl Iterator<Item = io::Result<(Key, Vec<u8>)>> + Send,
+        answered: impl FnMut(Key, Outcome) -> io::Result<()> + Send,
+    ) -> Result<()> {
+        self.run(async |app| batch::answer_all(app, lines, answered).await)?
+    }
+
+    /// Runs the threads until `front` ends.
+    fn run<T: Send>(self, front: impl AsyncFnOnce(Arc<App>) -> T + Send) -> Result<T> {
+        let Self { app, scheduler, swapper, runtime, writer } = self;
+        let stop = Stop { registry: app.registry.clone(), orders: app.orders.clone() };
+        // No one waits for it, since it may be in the middle of a long load.
+        thread::Builder::new().name("tare-load".into()).stack_size(STACK_BYTES).spawn(|| swapper.run())?;
         let steps =
             thread::Builder::new().name("tare-steps".into()).stack_size(STACK_BYTES).spawn(|| scheduler.run())?;
-        for thread in [steps, http] {
-            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        }
+        let result = thread::scope(|scope| {
+            let http = thread::Builder::new().name("tare-http".into()).spawn_scoped(scope, move || {
+                let _stop = stop;
+                runtime.spawn(tidy(app.clone()));
+                runtime.block_on(front(app))
+            })?;
+            // First, so that a panic there ends the process.
+            steps.join().unwrap_or_else(|panic| end_after(panic));
+            io::Result::Ok(http.join().unwrap_or_else(|panic| end_after(panic)))
+        })?;
         writer.finish();
-        Ok(())
+        Ok(result)
     }
 }
 
-impl Front {
-    async fn serve(self) {
-        let Self { listener, mut signals, app, guard, drain_time } = self;
-        tokio::spawn(tidy(app.clone()));
-        let connections = GracefulShutdown::new();
-        let mut accepting = Box::pin(accept(listener, routes::router(app.clone(), guard), &connections));
-        tokio::select! {
-            () = &mut accepting => {}
-            () = signals.next() => {}
-        }
-        app.draining.store(true, Ordering::Relaxed);
-        app.journal.line(format!("draining: {} requests in flight", app.in_flight.receiver_count()));
-        let mut patience = std::pin::pin!(async {
-            let _ = tokio::time::timeout(drain_time, signals.next()).await;
-            app.journal.line("warning: stopped before every request had finished".into());
-        });
-        // Meanwhile, new requests learn from a 503 that they should go elsewhere.
-        tokio::select! {
-            biased;
-            () = app.in_flight.closed() => {}
-            () = &mut accepting => {}
-            () = &mut patience => return,
-        }
-        drop(accepting);
-        tokio::select! {
-            biased;
-            () = connections.shutdown() => {}
-            () = patience => {}
-        }
+/// The panic's message has been printed, and the status is that of any other.
+fn end_after(_panic: Box<dyn std::any::Any + Send>) -> ! {
+    std::process::exit(101)
+}
+
+/// Ends the other threads when it is dropped.
+struct Stop {
+    registry: Arc<Registry>,
+    orders: mpsc::Sender<Order>,
+}
+
+impl Drop for Stop {
+    fn drop(&mut self) {
+        self.registry.close();
+        let _ = self.orders.send(Order::Stop);
     }
 }
 
@@ -200,52 +171,5 @@ async fn tidy(app: Arc<App>) {
         app.ended.notified().await;
         tokio::time::sleep(TIDY_TIME).await;
         tare_heap::give_back();
-    }
-}
-
-/// Never returns.
-async fn accept(listener: tokio::net::TcpListener, router: axum::Router, connections: &GracefulShutdown) {
-    let room = Arc::new(Semaphore::new(limits::CONNECTIONS));
-    let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(limits::HEAD_TIME).max_buf_size(limits::HEAD_BYTES);
-    while let Ok(permit) = room.clone().acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await else {
-            // Out of file descriptors, most likely, until a connection ends.
-            tokio::time::sleep(Duration::from_millis(50)).await;
-            continue;
-        };
-        // Without it, tokens only arrive less evenly.
-        let _ = stream.set_nodelay(true);
-        let mut stream = TimeoutStream::new(stream);
-        stream.set_write_timeout(Some(limits::WRITE_TIME));
-        let service = TowerToHyperService::new(router.clone());
-        let connection = connections.watch(http.serve_connection(TokioIo::new(Box::pin(stream)), service));
-        tokio::spawn(async move { drop((connection.await, permit)) });
-    }
-}
-
-/// Ctrl-C, and SIGTERM or on Windows Ctrl-Break.
-#[cfg(unix)]
-struct Signals(tokio::signal::unix::Signal, tokio::signal::unix::Signal);
-#[cfg(windows)]
-struct Signals(tokio::signal::windows::CtrlC, tokio::signal::windows::CtrlBreak);
-
-impl Signals {
-    #[cfg(unix)]
-    fn new() -> io::Result<Self> {
-        use tokio::signal::unix::{SignalKind, signal};
-        Ok(Self(signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?))
-    }
-
-    #[cfg(windows)]
-    fn new() -> io::Result<Self> {
-        Ok(Self(tokio::signal::windows::ctrl_c()?, tokio::signal::windows::ctrl_break()?))
-    }
-
-    async fn next(&mut self) {
-        tokio::select! {
-            _ = self.0.recv() => {}
-            _ = self.1.recv() => {}
-        }
     }
 }

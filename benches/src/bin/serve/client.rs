@@ -29,7 +29,7 @@ pub fn in_parallel(threads: usize, work: impl Fn(usize) -> Result<()> + Sync) ->
 }
 
 /// The `tare` that lies beside this program.
-fn tare(command: &str) -> Result<Command> {
+pub fn tare(command: &str) -> Result<Command> {
     let mut tare =
         Command::new(std::env::current_exe()?.with_file_name(format!("tare{}", std::env::consts::EXE_SUFFIX)));
     // The server's own chunk, so that other commands cut a prompt in the same places.

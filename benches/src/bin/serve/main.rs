@@ -5,10 +5,12 @@
 //!     target/release/serve paging MODEL    decode in the pool against a cache of its own, at two depths
 //!     target/release/serve prefix MODEL    eight conversations on one long prompt against one, and that one after a restart
 //!     target/release/serve soak MODEL      10,000 mixed requests in a pool that is too small, and the peak against the plan
+//!     target/release/serve swaps FOLDER    2,000 mixed requests to a folder's GGUFs, of which two fit, and a swap against `tare run`
 
 mod client;
 mod paging;
 mod soak;
+mod swaps;
 
 use std::time::{Duration, Instant};
 
@@ -30,7 +32,8 @@ fn main() -> Result<()> {
         [part, model] if part == "paging" => paging::measure(model),
         [part, model] if part == "prefix" => prefix(model),
         [part, model] if part == "soak" => soak::run(model),
-        _ => bail!("usage: serve streams|paging|prefix|soak MODEL"),
+        [part, folder] if part == "swaps" => swaps::run(folder),
+        _ => bail!("usage: serve streams|paging|prefix|soak MODEL, or serve swaps FOLDER"),
     }
 }
 

@@ -36,9 +36,9 @@ impl DraftArgs {
         Ok(())
     }
 
-    /// Fetches a plan's draft model, and refuses one that does not suit. Call it before a tokenizer is loaded.
-    pub fn fetch(&self, plan: &mut Plan) -> Result<()> {
-        let Draft::Model(spec) = &plan.settings.draft else { return Ok(()) };
+    /// Downloads the draft model of `settings`, if they have one.
+    pub fn download(&self, settings: &mut Settings) -> Result<()> {
+        let Draft::Model(spec) = &settings.draft else { return Ok(()) };
         let mut small = ModelArg {
             name: self.draft.clone(),
             source: Source::parse(&self.draft)?,
@@ -46,8 +46,25 @@ impl DraftArgs {
             quant: None,
         };
         small.fetch()?;
-        check_draft_tokens(plan.spec(), &small.spec)?;
-        *plan = plan.changed(|settings| settings.draft = Draft::Model(Arc::new(small.spec)))?;
+        settings.draft = Draft::Model(Arc::new(small.spec));
         Ok(())
     }
+
+    /// Fetches a plan's draft model, and refuses one that does not suit. Call it before a tokenizer is loaded.
+    pub fn fetch(&self, plan: &mut Plan) -> Result<()> {
+        if matches!(plan.settings.draft, Draft::Model(_)) {
+            let mut settings = plan.settings.clone();
+            self.download(&mut settings)?;
+            *plan = plan.with(&settings)?;
+        }
+        check_drafter(plan)
+    }
+}
+
+/// Refuses a draft model whose tokens are not the model's.
+pub fn check_drafter(plan: &Plan) -> Result<()> {
+    if let Draft::Model(small) = &plan.settings.draft {
+        check_draft_tokens(plan.spec(), small)?;
+    }
+    Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tare_engine::Settings;
 use tare_formats::Mix;
 
@@ -25,7 +25,7 @@ struct For {
 }
 
 #[derive(Clone, Copy)]
-enum Setting {
+pub enum Setting {
     Context(usize),
     Cache(Kv),
     Quant(Mix),
@@ -51,25 +51,32 @@ impl EachModel {
             let apart = &mut aparts[number - 1];
             let own = &mut each[number - 1];
             for &setting in settings {
-                match setting {
-                    Setting::Context(tokens) => {
-                        own.context_tokens = tokens;
-                        own.has_own_context = true;
-                    }
-                    Setting::Cache(Kv::Auto) => bail!("--for {number}: only --kv takes `auto`; name a type"),
-                    Setting::Cache(Kv::Types(pair)) => {
-                        [own.key_type, own.value_type] = pair;
-                        own.auto.key_type = false;
-                        own.auto.value_type = false;
-                        own.has_own_cache = true;
-                        notes::warn_of_harm(pair);
-                    }
-                    Setting::Quant(mix) => apart.quant = Some(mix),
-                    Setting::Yarn(factor) => apart.flags.yarn = Some(factor),
-                }
+                setting.apply(apart, own).with_context(|| format!("--for {number}"))?;
             }
         }
         Ok((aparts, each))
+    }
+}
+
+impl Setting {
+    pub fn apply(self, apart: &mut Apart, own: &mut Settings) -> Result<()> {
+        match self {
+            Setting::Context(tokens) => {
+                own.context_tokens = tokens;
+                own.has_own_context = true;
+            }
+            Setting::Cache(Kv::Auto) => bail!("only --kv takes `auto`; name a type"),
+            Setting::Cache(Kv::Types(pair)) => {
+                [own.key_type, own.value_type] = pair;
+                own.auto.key_type = false;
+                own.auto.value_type = false;
+                own.has_own_cache = true;
+                notes::warn_of_harm(pair);
+            }
+            Setting::Quant(mix) => apart.quant = Some(mix),
+            Setting::Yarn(factor) => apart.flags.yarn = Some(factor),
+        }
+        Ok(())
     }
 }
 

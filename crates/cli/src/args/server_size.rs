@@ -1,4 +1,4 @@
-//! The flags for a server's size, which `serve` and `fit --serve` share.
+//! The flags for a server's size, which `serve`, `batch` and `fit --serve` share.
 
 use std::num::NonZeroUsize;
 
@@ -38,43 +38,46 @@ impl ServerSize {
     }
 
     pub fn intake(&self) -> Intake {
-        Intake { queue: self.queue.unwrap_or(QUEUE).into(), body_bytes: self.max_body }
+        Intake { queue: self.queue.unwrap_or(QUEUE).into(), body_bytes: self.max_body, swapped_tokens: None }
     }
 
-    /// Counts the server's own buffers on `machine`, and leaves to the planner each size of `each` model that no flag gives.
+    /// Leaves to the planner each size of a model that no flag gives.
     pub fn apply(
         &self,
         flags: &Flags,
         slots: Option<NonZeroUsize>,
-        machine: &mut Machine,
-        each: &mut [Settings],
+        machine: &Machine,
+        settings: &mut Settings,
     ) -> Result<()> {
-        let intake = self.intake();
-        machine.limits.add(move |plans| intake.needs(plans).total_bytes());
-        machine.limits.may_page = false;
-        for settings in each {
-            // The server's own needs have a larger helper.
-            settings.helper_bytes = 0;
-            settings.helper_bytes_per_token = 0;
-            settings.is_pooled = true;
-            settings.slots = slots.map_or(1, NonZeroUsize::get);
-            settings.cache_tokens = self.cache_tokens;
-            settings.auto.slots = slots.is_none();
-            settings.auto.cache_tokens = self.cache_tokens.is_none();
-            settings.auto.context = flags.ctx.is_none() && !settings.has_own_context;
-            if settings.streaming == Streaming::Off {
-                settings.streaming = Streaming::Auto;
-            }
-            if flags.chunk.is_none() && machine.gpu_origin.is_none() {
-                settings.chunk_tokens = CPU_CHUNK_TOKENS;
-            }
-            if let Some(pool) = self.cache_tokens
-                && !settings.auto.context
-            {
-                let context = settings.context_tokens;
-                ensure!(context <= pool, "a context of {context} tokens does not fit in --cache-tokens {pool}");
-            }
+        // The server's own needs have a larger helper.
+        settings.helper_bytes = 0;
+        settings.helper_bytes_per_token = 0;
+        settings.is_pooled = true;
+        settings.slots = slots.map_or(1, NonZeroUsize::get);
+        settings.cache_tokens = self.cache_tokens;
+        settings.auto.slots = slots.is_none();
+        settings.auto.cache_tokens = self.cache_tokens.is_none();
+        settings.auto.context = flags.ctx.is_none() && !settings.has_own_context;
+        if settings.streaming == Streaming::Off {
+            settings.streaming = Streaming::Auto;
+        }
+        if flags.chunk.is_none() && machine.gpu_origin.is_none() {
+            settings.chunk_tokens = CPU_CHUNK_TOKENS;
+        }
+        if let Some(pool) = self.cache_tokens
+            && !settings.auto.context
+        {
+            let context = settings.context_tokens;
+            ensure!(context <= pool, "a context of {context} tokens does not fit in --cache-tokens {pool}");
         }
         Ok(())
     }
+}
+
+/// The same machine with a server's own buffers counted.
+pub fn with_server(machine: &Machine, intake: Intake) -> Machine {
+    let mut machine = machine.clone();
+    machine.limits.add(move |plans| intake.needs(plans).total_bytes());
+    machine.limits.may_page = false;
+    machine
 }

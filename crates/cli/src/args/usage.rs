@@ -21,13 +21,13 @@ fn used_flags(command: &str) -> Option<Vec<&'static str>> {
     ];
     const PLACING: [&str; 5] = ["device", "kernel", "cpu_moe", "n_cpu_moe", "gpu_layers"];
     let groups: &[&[&str]] = match command {
-        "run" | "serve" | "logits" => &[&PLANNING, &PLACING, &["pack", "json"]],
+        "run" | "serve" | "batch" | "logits" => &[&PLANNING, &PLACING, &["pack", "json"]],
         "choose" => &[&PLANNING, &PLACING, &["json", "markdown"]],
         "pull" => &[&PLANNING, &PLACING, &["json"]],
         "inspect" => &[&PLANNING, &["json", "markdown"]],
         "quantize" => &[&["threads", "json"]],
         "check" => &[&["device", "kernel", "threads", "json", "markdown"]],
-        "list" => &[&["json", "markdown"]],
+        "list" | "ps" => &[&["json", "markdown"]],
         "rm" | "tokenize" => &[&["json"]],
         "completions" => &[],
         _ => return None,

@@ -1,5 +1,6 @@
 //! One file a command.
 
+mod batch;
 mod bench;
 mod chat;
 mod check;
@@ -11,6 +12,7 @@ mod inspect;
 mod kv;
 mod list;
 mod logits;
+mod ps;
 mod pull;
 mod quantize;
 mod rm;
@@ -29,6 +31,8 @@ use crate::output::notes;
 pub enum Command {
     Run(run::Args),
     Serve(serve::Args),
+    Ps(ps::Args),
+    Batch(batch::Args),
     Choose(choose::Args),
     Pull(pull::Args),
     List(list::Args),
@@ -52,6 +56,7 @@ impl Command {
         !matches!(
             self,
             Self::List(_)
+                | Self::Ps(_)
                 | Self::Rm(_)
                 | Self::Inspect(_)
                 | Self::Tokenize(_)
@@ -82,6 +87,8 @@ impl Command {
         match self {
             Self::Run(args) => args.run(flags),
             Self::Serve(args) => args.run(flags),
+            Self::Ps(args) => args.run(flags),
+            Self::Batch(args) => args.run(flags),
             Self::Choose(args) => args.run(flags),
             Self::Pull(args) => args.run(flags),
             Self::List(args) => args.run(flags),

@@ -3,7 +3,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use tare_engine::{Choice, Machine, Origin};
-use tare_formats::{HubModel, HubSettings, Spec};
+use tare_formats::{Collection, HubModel, HubSettings, Spec};
 
 use crate::args::flags::Flags;
 use crate::args::numbers;
@@ -46,7 +46,7 @@ struct Verdict {
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
-        let name = &self.model;
+        let name = &Collection::whole_name(&self.model)?.unwrap_or_else(|| self.model.clone());
         let model = HubModel::parse(name, HubSettings::from_env())
             .with_context(|| format!("{name} is not a hub name, such as Qwen/Qwen3-0.6B"))?;
         ensure!(!model.settings.offline, "{name}: `tare pull` needs the hub, and HF_HUB_OFFLINE is set");

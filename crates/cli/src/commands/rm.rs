@@ -28,7 +28,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
-        let name = &self.model;
+        let name = &Collection::whole_name(&self.model)?.unwrap_or(self.model);
         ensure!(!name.to_ascii_lowercase().starts_with("ollama:"), "{name} is Ollama's; `ollama rm` deletes it");
         let model = HubModel::parse(name, HubSettings::from_env())
             .with_context(|| format!("{name} is not a hub name; `tare rm` deletes only from the hub's cache"))?;

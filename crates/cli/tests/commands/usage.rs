@@ -27,5 +27,5 @@ fn a_mistake_is_named_in_the_users_words() {
     refuses(&["run", "dense", "--temp", "0,7"], &["--temp", "0.7"]);
     refuses(&["run", "dense", "-ngl", "99"], &["-ngl", "--gpu-layers"]);
     refuses(&["run", "dense", "-fa"], &["-fa", "llama.cpp"]);
-    refuses(&["run", "qwen3:8b", "Hi"], &["ollama:qwen3:8b"]);
+    refuses(&["run", "qwen3:8b", "Hi"], &["`tare list` shows"]);
 }

@@ -1,9 +1,11 @@
 //! `tare serve`, driven over HTTP on a loopback port of its own choosing.
 
 mod api;
+mod batch;
 mod batching;
 mod bound;
 mod clients;
+mod config;
 mod dialects;
 mod draft;
 mod guards;
@@ -14,6 +16,7 @@ mod infill;
 mod load;
 mod log;
 mod messages;
+mod ollama;
 mod page;
 mod plan;
 mod pool;
@@ -24,5 +27,6 @@ mod server;
 mod settings;
 mod streaming;
 mod structured;
+mod swapping;
 mod tokens;
 mod xml_calls;

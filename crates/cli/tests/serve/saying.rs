@@ -13,7 +13,7 @@ const F16_EIGHT: [u8; 2] = [0x00, 0x48];
 const END: &str = "<|endoftext|>";
 
 /// A model that answers a prompt which ends in a newline with `pieces`, each one token. A piece is always followed as it was the first time.
-fn saying(pieces: &[&str]) -> tempfile::TempDir {
+pub fn saying(pieces: &[&str]) -> tempfile::TempDir {
     let model = copy_of("scripted");
     let mut ids = Vec::new();
     edit_json(&model.path().join("tokenizer.json"), |file| {

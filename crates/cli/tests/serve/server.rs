@@ -16,6 +16,7 @@ pub fn tare(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tare"));
     command.args(arguments).args(["--json", "--threads", "1"]).current_dir(tare_tests::fixtures());
     command.env("HF_HUB_OFFLINE", "1").env_remove("TARE_API_KEY");
+    command.env("HF_HUB_CACHE", "no-cache").env("OLLAMA_MODELS", "no-store");
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
@@ -48,7 +49,12 @@ impl Answer {
 
 impl Server {
     pub fn start(arguments: &[&str]) -> Self {
-        let mut child = tare(&[&["serve", "--port", "0"], arguments].concat()).spawn().unwrap();
+        Self::start_with(&[], arguments)
+    }
+
+    pub fn start_with(variables: &[(&str, &str)], arguments: &[&str]) -> Self {
+        let mut command = tare(&[&["serve", "--port", "0"], arguments].concat());
+        let mut child = command.envs(variables.iter().copied()).spawn().unwrap();
         let mut line = String::new();
         BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
         let Ok(report) = serde_json::from_str::<Value>(&line) else { panic!("{:?}", child.wait_with_output()) };
@@ -127,6 +133,15 @@ impl Server {
         }
     }
 
+    /// The ids of the models that are loaded, in the alphabet's order.
+    pub fn loaded(&self) -> Vec<String> {
+        let memory = self.get("/v1/memory").json();
+        let mut ids =
+            Vec::from_iter(memory["models"].as_array().unwrap().iter().map(|it| it["id"].as_str().unwrap().to_owned()));
+        ids.sort();
+        ids
+    }
+
     /// The first sample of a metric.
     pub fn metric(&self, name: &str) -> f64 {
         let text = self.get("/metrics").text;
@@ -159,6 +174,28 @@ impl Drop for Server {
             let _ = (child.kill(), child.wait());
         }
     }
+}
+
+/// A folder with a copy of each fixture, under the name before it.
+pub fn folder_of(models: &[(&str, &str)]) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, fixture) in models {
+        let source = tare_tests::fixtures().join(fixture);
+        let place = folder.path().join(name);
+        std::fs::create_dir_all(place.parent().unwrap()).unwrap();
+        if source.is_dir() {
+            let copy = tare_tests::copy_of(fixture).keep();
+            let _ = std::fs::remove_file(copy.join("model.gguf"));
+            std::fs::rename(copy, place).unwrap();
+        } else {
+            std::fs::copy(source, place).unwrap();
+        }
+    }
+    folder
+}
+
+pub fn path(path: &impl AsRef<std::path::Path>) -> &str {
+    path.as_ref().to_str().unwrap()
 }
 
 pub fn read_all(mut stream: TcpStream) -> String {

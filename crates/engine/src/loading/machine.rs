@@ -1,5 +1,6 @@
 //! The machine that models are planned for, and the one way from a plan to an engine.
 
+use tare_backends::SharedThreads;
 use tare_formats::{Arena, Spec, Weights};
 use tare_plan::{Backing, Choice, DRIVER_BYTES, Draft, Limits, Pack, Plan, Settings, Split};
 use tare_system::FreeMemory;
@@ -9,7 +10,7 @@ use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::loading::target::open_gpu;
 use crate::options::Options;
-use crate::system::held_bytes;
+use crate::system::{held_bytes, rss_bytes};
 
 /// Where a figure of memory comes from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,6 +43,7 @@ pub struct Machine {
     gpu: Option<Split>,
     driver_bytes: Option<u64>,
     is_here: bool,
+    threads: SharedThreads,
 }
 
 impl Machine {
@@ -107,7 +109,23 @@ impl Machine {
             driver_bytes: None,
             may_split: false,
             is_here: true,
+            threads: SharedThreads::default(),
         }
+    }
+
+    /// The same machine as of now, for a model that takes turns with others. What this process holds counts as free, since
+    /// [`tare_plan::Budget::to_unload_for`] says what must go.
+    pub fn for_swapping(&self) -> Self {
+        let mut machine = self.clone();
+        machine.limits.is_swapped = true;
+        machine.limits.may_page = false;
+        if let Some(free) = FreeMemory::now() {
+            machine.limits.free_bytes = free.bytes.saturating_add(rss_bytes().unwrap_or(0));
+        }
+        if !machine.limits.is_bound {
+            machine.limits.host_bytes = machine.limits.free_bytes;
+        }
+        machine
     }
 
     /// Never [`Device::Auto`] for a machine that is here.
@@ -121,10 +139,12 @@ impl Machine {
         for (spec, settings) in models {
             plans.push(Plan::new(spec, &self.fitted(settings)?)?);
         }
-        // Free memory need not have room for what this process already holds of the plans.
-        let held_bytes = held_bytes(plans.iter().map(Plan::runtime_bytes).sum());
         let mut limits = self.limits.clone();
-        limits.free_bytes = limits.free_bytes.saturating_add(held_bytes);
+        if !limits.is_swapped {
+            // Free memory need not have room for what this process already holds of the plans.
+            let held_bytes = held_bytes(plans.iter().map(Plan::runtime_bytes).sum());
+            limits.free_bytes = limits.free_bytes.saturating_add(held_bytes);
+        }
         if !limits.is_bound {
             limits.host_bytes = limits.free_bytes;
         }
@@ -157,7 +177,8 @@ impl Machine {
         Ok(settings)
     }
 
-    /// Loads one of the plans that [`Self::plan`] gave. Its caches are allocated as sequences are made.
+    /// Loads one of the plans that [`Self::plan`] gave. Its caches are allocated as sequences are made. Models with
+    /// pools share one set of threads.
     pub fn load(&self, plan: &Plan) -> Result<Engine> {
         let spec = plan.spec();
         spec.check_runs()?;
@@ -167,7 +188,8 @@ impl Machine {
         };
         let has_files = plan.settings.backing == Backing::File;
         let weights = if has_files { Weights::map(spec)? } else { Weights::random(spec)? };
-        let mut engine = Engine::from_plan(plan.clone(), &weights, self.kernel, driver)?;
+        let threads = if plan.settings.is_pooled { self.threads.clone() } else { SharedThreads::default() };
+        let mut engine = Engine::on_threads(plan.clone(), &weights, self.kernel, driver, &threads)?;
         // Random weights have no files to key a prefix by, and a text that is embedded does not come again.
         if let Some(cache_dir) = &plan.settings.cache_dir
             && has_files

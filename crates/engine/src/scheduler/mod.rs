@@ -24,8 +24,9 @@ use crate::reply::verify::Drawn;
 
 /// An engine with its pool and its slots, and the tasks that hold a slot or wait for one.
 pub struct Scheduler<T> {
-    engine: Engine,
+    /// First, so that its pool is freed by the time that the engine gives a GPU its memory back.
     queue: Queue<T>,
+    engine: Engine,
     passes: u64,
 }
 

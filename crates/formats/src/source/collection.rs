@@ -9,6 +9,7 @@ use crate::hub_model::kept::{Kept, Kind, gguf_in, ggufs_in, has_any_of, held, li
 use crate::hub_model::{HubModel, meaning};
 use crate::source::choice::is_gguf;
 use crate::source::ollama;
+use crate::source::short_name::meant_by;
 
 /// The hub's cache as it was when this was made.
 #[doc(hidden)]
@@ -27,6 +28,24 @@ impl Collection {
             kind: Kind::Ollama,
         });
         self.0.iter().flat_map(listed).chain(ollamas).collect()
+    }
+
+    /// The name in [`Self::models`] that a word is short for, if there is one. Several are an error. A word that looks like a
+    /// path is short for nothing.
+    pub fn whole_name(short: &str) -> Result<Option<String>> {
+        let is_file = [".gguf", ".json", ".safetensors"].iter().any(|end| short.to_ascii_lowercase().ends_with(end));
+        if is_file || short.contains(['/', '\\']) {
+            return Ok(None);
+        }
+        let models = Self::read(&HubSettings::from_env())?.models();
+        let whole = models.iter().filter(|kept| kept.kind != Kind::Remains);
+        let names = Vec::from_iter(whole.map(|kept| kept.name.as_str()));
+        let meant = Vec::from_iter(meant_by(short, &names).into_iter().map(|index| names[index]));
+        match meant[..] {
+            [] => Ok(None),
+            [only] => Ok(Some(only.into())),
+            _ => Err(Error::invalid(short, format!("it could be any of {}; give more of the name", meant.join(", ")))),
+        }
     }
 
     /// What a name means, in the revision that it gives or else in all, and what deleting that takes.

@@ -4,6 +4,7 @@ pub(crate) mod choice;
 pub(crate) mod collection;
 pub(crate) mod ollama;
 pub(crate) mod open;
+pub(crate) mod short_name;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use crate::checkpoint::{SIDECARS, SPLIT_TOKENIZER, TOKENIZER};
 use crate::hub_model::HubModel;
 use crate::hub_model::cached::open_local;
 use crate::source::choice::{entry_file, gguf_models};
+use crate::source::collection::Collection;
 use crate::spec::{Format, Spec, no_weights};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,24 +34,30 @@ pub enum Source {
 }
 
 impl Source {
-    /// Reads a `MODEL` argument. A path that exists wins over a hub name of the same spelling.
+    /// Reads a `MODEL` argument. A path that exists wins over a hub name of the same spelling. Any other word is taken as
+    /// short for the name of a model on this machine.
     pub fn parse(text: &str) -> Result<Self> {
+        if let Some(source) = Self::spelt_out(text) {
+            return Ok(source);
+        }
+        let whole_name = Collection::whole_name(text)?;
+        whole_name.as_deref().and_then(Self::spelt_out).ok_or_else(|| {
+            let cause =
+                "no such file or folder, and not a hub name (`owner/model`), a URL or a model that `tare list` shows";
+            Error::missing(text, cause)
+        })
+    }
+
+    fn spelt_out(text: &str) -> Option<Self> {
         let lower = text.to_ascii_lowercase();
         if Path::new(text).exists() {
-            Ok(Self::Local { path: text.into(), name: None })
+            Some(Self::Local { path: text.into(), name: None })
         } else if lower.starts_with("http://") || lower.starts_with("https://") {
-            Ok(Self::Url(text.into()))
+            Some(Self::Url(text.into()))
         } else if lower.starts_with("ollama:") {
-            Ok(Self::Ollama(text["ollama:".len()..].into()))
-        } else if let Some(model) = HubModel::parse(text, HubSettings::from_env()) {
-            Ok(Self::Hub(model))
-        } else if text.contains(':') && !text.contains(['/', '\\']) {
-            Err(Error::missing(
-                text,
-                format!("no such file or folder; for a model in Ollama's store, give ollama:{text}"),
-            ))
+            Some(Self::Ollama(text["ollama:".len()..].into()))
         } else {
-            Err(Error::missing(text, "no such file or folder, and not a hub name (`owner/model`) or a URL"))
+            HubModel::parse(text, HubSettings::from_env()).map(Self::Hub)
         }
     }
 
@@ -105,6 +113,25 @@ impl Source {
         paths.extend(spec.files.iter().filter_map(|file| file.location.local().ok().map(PathBuf::from)));
         paths.push(origin);
         Ok(paths)
+    }
+
+    /// The models in a folder and in the folders within it, down to `depth` of them: each GGUF, and each checkpoint.
+    #[doc(hidden)]
+    pub fn all_under(folder: &Path, depth: usize) -> Result<Vec<Self>> {
+        let mut names = names_in(folder)?;
+        names.retain(|name| !name.starts_with('.'));
+        names.sort_unstable();
+        let local = |path: PathBuf| Self::Local { path, name: None };
+        let mut all = Vec::from_iter(gguf_models(&names).into_iter().map(|name| local(folder.join(name))));
+        let is_checkpoint = entry_file("", &names, None).is_ok_and(|entry| entry.contains(".safetensors"));
+        if is_checkpoint {
+            all.insert(0, local(folder.into()));
+        }
+        for inner in names.iter().map(|name| folder.join(name)).filter(|path| depth > 0 && path.is_dir()) {
+            // One that cannot be read, such as a disk's `lost+found`, holds no model of this user's.
+            all.extend(Self::all_under(&inner, depth - 1).unwrap_or_default());
+        }
+        Ok(all)
     }
 
     /// The GGUF models of the hub repository or the folder that this source names or lies in.

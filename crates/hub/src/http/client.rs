@@ -187,7 +187,8 @@ impl Client {
     }
 }
 
-fn new_agent() -> Agent {
+/// It follows no redirect, and takes no status for an error.
+pub fn new_agent() -> Agent {
     // The checksums need ring anyway, and the default provider takes two minutes to compile.
     #[expect(deprecated, reason = "it has no post-quantum key exchange")]
     let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());

@@ -7,7 +7,7 @@ mod response;
 mod retry;
 
 pub(crate) use self::client::Ask;
-pub use self::client::Client;
+pub use self::client::{Client, new_agent};
 pub use self::ranges::RemoteFile;
 pub(crate) use self::ranges::{Extent, TRIES};
 pub(crate) use self::response::{Response, header, network};

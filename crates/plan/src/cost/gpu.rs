@@ -205,9 +205,14 @@ impl GpuPlan {
         (self.weights_bytes + self.kv_bytes).saturating_add(self.snapshot_bytes).saturating_add(self.scratch_bytes())
     }
 
+    /// What the driver takes for the process, however many models it has.
+    pub(crate) fn context_bytes(&self) -> u64 {
+        self.measured_driver_bytes.unwrap_or(DRIVER_BYTES)
+    }
+
     /// The driver's and cuBLAS's share. What they take as a run goes on is an estimate.
     pub fn driver_bytes(&self) -> u64 {
-        self.measured_driver_bytes.unwrap_or(DRIVER_BYTES) + LATE_DRIVER_BYTES + self.allocated_bytes() / SLACK_DIVISOR
+        self.context_bytes() + LATE_DRIVER_BYTES + self.allocated_bytes() / SLACK_DIVISOR
     }
 
     pub fn total_bytes(&self) -> u64 {

@@ -144,7 +144,7 @@ impl Plan {
         let runtime = [
             runtime::bytes(&self.spec, &self.model.shape, settings),
             self.spec.quantizing_bytes().saturating_mul(settings.threads as u64),
-            settings.gpu.map_or(LINKED_BYTES, |_| HOST_DRIVER_BYTES),
+            libraries_bytes(settings),
             pool.map_or(0, |pool| pool.index_bytes() + copied_bytes),
             if settings.cache_dir.is_some() { DISK_BYTES + copied_bytes } else { 0 },
             if stream.is_some() { READERS as u64 * runtime::THREAD_BYTES } else { 0 },
@@ -355,6 +355,11 @@ impl Plan {
         self.runtime_bytes
     }
 
+    /// The part of that which a second model in the same process would not add to: the program, and a GPU's libraries.
+    pub(crate) fn process_bytes(&self) -> u64 {
+        runtime::process_bytes(&self.settings) + libraries_bytes(&self.settings)
+    }
+
     /// The GPU's total; 0 where none is used.
     pub fn gpu_bytes(&self) -> u64 {
         self.gpu.as_ref().map_or(0, GpuPlan::total_bytes)
@@ -376,6 +381,10 @@ impl Plan {
     pub fn gpu_read_bytes(&self) -> u64 {
         self.gpu.as_ref().map_or(0, |gpu| gpu.shares.read_bytes.min(self.read_bytes_per_token))
     }
+}
+
+fn libraries_bytes(settings: &Settings) -> u64 {
+    settings.gpu.map_or(LINKED_BYTES, |_| HOST_DRIVER_BYTES)
 }
 
 fn streamed_pass_tokens(settings: &Settings) -> usize {

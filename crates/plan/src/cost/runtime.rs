@@ -72,7 +72,7 @@ fn helper_bytes(settings: &Settings) -> u64 {
 }
 
 /// A run uses about half of the program's code, but Linux may map any of the rest beside it.
-fn process_bytes(settings: &Settings) -> u64 {
+pub(crate) fn process_bytes(settings: &Settings) -> u64 {
     settings.program_bytes + PROCESS_BYTES
 }
 

@@ -5,12 +5,14 @@ use tare_formats::limits;
 use crate::config::cache_type::CacheType;
 use crate::config::choices::Draft;
 use crate::config::settings::{MOST_SLOTS, Settings};
+use crate::cost::gpu::GpuPlan;
 use crate::cost::parts::PartName;
 use crate::cost::plan::Plan;
 use crate::error::Result;
 use crate::fit::limits::Limits;
 
-/// Models that are loaded at once. Each counts its own runtime, so the total also holds for separate processes.
+/// Models that are loaded at once. Those with pools are one server's, and count its process once. Any others count their own,
+/// so that the total also holds for separate processes.
 #[derive(Clone, Debug)]
 pub struct Budget {
     pub plans: Vec<Plan>,
@@ -28,13 +30,21 @@ impl Budget {
         self.plans.iter().map(bytes).fold(0, u64::saturating_add)
     }
 
+    /// How much of a figure's sum is there only because each of a server's plans counts what they share.
+    fn repeated(&self, shared_bytes: impl Fn(&Plan) -> u64) -> u64 {
+        let each = || self.plans.iter().filter(|plan| plan.settings.is_pooled).map(&shared_bytes);
+        each().fold(0, u64::saturating_add) - each().max().unwrap_or(0)
+    }
+
     /// One part of main memory, over all the models.
     pub fn part_bytes(&self, name: PartName) -> u64 {
-        self.sum(|plan| plan.host_parts().iter().filter(|part| part.name == name).map(|part| part.bytes).sum())
+        let all =
+            self.sum(|plan| plan.host_parts().iter().filter(|part| part.name == name).map(|part| part.bytes).sum());
+        if name == PartName::Runtime { all - self.repeated(Plan::process_bytes) } else { all }
     }
 
     pub fn gpu_bytes(&self) -> u64 {
-        self.sum(Plan::gpu_bytes)
+        self.sum(Plan::gpu_bytes) - self.repeated(|plan| plan.gpu.as_ref().map_or(0, GpuPlan::context_bytes))
     }
 
     /// What the caller takes of main memory beside the models.
@@ -44,7 +54,7 @@ impl Budget {
 
     /// In main memory, with what the caller adds.
     pub fn total_bytes(&self) -> u64 {
-        self.sum(Plan::total_bytes).saturating_add(self.added_bytes())
+        (self.sum(Plan::total_bytes) - self.repeated(Plan::process_bytes)).saturating_add(self.added_bytes())
     }
 
     pub fn overfills_gpu(&self) -> bool {

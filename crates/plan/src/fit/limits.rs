@@ -14,6 +14,8 @@ pub struct Limits {
     pub gpu_bytes: u64,
     /// `host_bytes` has been set aside for this process, and is not merely what is free.
     pub is_bound: bool,
+    /// Other models take turns in this memory, so a pool does not grow past the usual size to fill a bound.
+    pub is_swapped: bool,
     /// What the system has free. Packed weights cannot be dropped and read again, so they need this whatever the bound.
     pub free_bytes: u64,
     /// Models whose mapped weights exceed what is free are admitted, to run slowly.
@@ -30,6 +32,7 @@ impl Limits {
             host_bytes,
             gpu_bytes: 0,
             is_bound: true,
+            is_swapped: false,
             free_bytes: host_bytes,
             may_page: false,
             can_stream: true,

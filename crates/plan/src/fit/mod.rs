@@ -9,3 +9,4 @@ pub mod pools;
 pub mod remedies;
 pub mod splits;
 pub mod streaming;
+pub mod swapping;

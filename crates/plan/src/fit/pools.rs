@@ -62,7 +62,7 @@ impl Budget {
         }
         // A drafter has no claim on memory before a pool of the usual size, but it has before a larger one.
         let usual = bare.grown(false)?.with_fitting_drafts()?;
-        if self.limits.is_bound { usual.grown(true) } else { Ok(usual) }
+        if self.limits.is_bound && !self.limits.is_swapped { usual.grown(true) } else { Ok(usual) }
     }
 
     fn fixed_slots(&self) -> Option<usize> {

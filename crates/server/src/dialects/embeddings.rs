@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use axum::Extension;
-use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -16,9 +15,10 @@ use crate::app::App;
 use crate::job::Purpose;
 use crate::model::ServedModel;
 use crate::refusal::{Refusal, Result};
-use crate::request::body::read_with;
+use crate::registry::catalog::Need;
+use crate::request::chosen::{self, Chosen};
 use crate::request::fields::Fields;
-use crate::request::json_text;
+use crate::request::json_text::Body;
 use crate::request::prompts::{self, Prompts};
 use crate::request::work::Work;
 use crate::response::non_streaming;
@@ -62,33 +62,52 @@ pub async fn respond(
     Extension(record): Extension<Arc<Record>>,
     request: Request,
 ) -> Result<Response> {
-    let ((work, Form { dimensions, in_base64 }), in_flight) = read_with(&app, request, read).await?;
+    let ((work, Form { dimensions, in_base64 }), in_flight) =
+        chosen::read(&app, request, Need::Embeddings, read).await?;
     let mut run = Run::start(app, work, record, in_flight)?;
-    let mut data = Vec::new();
+    let vectors = vectors(&mut run, dimensions).await?.into_iter().enumerate();
+    let items = vectors.map(move |(index, values)| Item {
+        object: "embedding",
+        index,
+        embedding: Vector { values, in_base64 },
+    });
+    let usage = json!({"prompt_tokens": run.usage.prompt_tokens, "total_tokens": run.usage.prompt_tokens});
+    let closing = format!(r#"],"model":{},"usage":{usage}}}"#, json!(run.model().id));
+    Ok(list_response(run, r#"{"object":"list","data":["#, items, closing))
+}
+
+/// One for each of a run's texts, with its first `dimensions` values.
+pub async fn vectors(run: &mut Run, dimensions: usize) -> Result<Vec<Vec<f32>>> {
+    let mut vectors = Vec::new();
     while !run.is_done() {
         let state = &run.next().await?.values[..dimensions];
         // As PyTorch's `normalize` does, so that zeros stay zeros.
         let length = state.iter().map(|value| f64::from(*value).powi(2)).sum::<f64>().sqrt().max(1e-12) as f32;
-        let values = state.iter().map(|value| value / length).collect();
-        data.push(Item { object: "embedding", index: data.len(), embedding: Vector { values, in_base64 } });
+        vectors.push(state.iter().map(|value| value / length).collect());
     }
-    let usage = json!({"prompt_tokens": run.usage.prompt_tokens, "total_tokens": run.usage.prompt_tokens});
-    let closing = format!(r#"],"model":{},"usage":{usage}}}"#, json!(run.model().id));
-    // As JSON the vectors take three times their memory, so each is spelled only as it is sent. The lease lasts until then.
-    let lease = run.work.lease;
-    let items = data.into_iter().map(move |item| {
-        let _ = &lease;
-        let comma = if item.index == 0 { "" } else { "," };
-        serde_json::to_string(&item).map(|json| format!("{comma}{json}"))
-    });
-    let parts = [Ok(r#"{"object":"list","data":["#.into())].into_iter().chain(items).chain([Ok(closing)]);
-    Ok(non_streaming::response(Body::from_stream(stream::iter(parts))))
+    Ok(vectors)
 }
 
-fn read(app: &App, body: &mut [u8]) -> Result<(Work, Form)> {
-    let mut fields = Fields::new(String::new(), json_text::parse(app, body)?.fields);
-    let index = app.chosen_for(&mut fields, "give embeddings", ServedModel::embeds)?;
-    let model = &app.models[index];
+/// As JSON the vectors take three times their memory, so each is spelled only as it is sent. The run's lease lasts until then.
+pub fn list_response(
+    run: Run,
+    opening: &str,
+    items: impl Iterator<Item: Serialize> + Send + 'static,
+    closing: String,
+) -> Response {
+    let lease = run.work.lease;
+    let items = items.enumerate().map(move |(index, item)| {
+        let _ = &lease;
+        let comma = if index == 0 { "" } else { "," };
+        serde_json::to_string(&item).map(|json| format!("{comma}{json}"))
+    });
+    let parts = [Ok(opening.into())].into_iter().chain(items).chain([Ok(closing)]);
+    non_streaming::response(axum::body::Body::from_stream(stream::iter(parts)))
+}
+
+fn read(app: &App, model: Chosen, body: Body) -> Result<(Work, Form)> {
+    let mut fields = Fields::new(String::new(), body.fields);
+    let model = &model;
     let in_base64 = match fields.take::<String>("encoding_format")?.as_deref() {
         None | Some("float") => false,
         Some("base64") => true,
@@ -100,10 +119,20 @@ fn read(app: &App, body: &mut [u8]) -> Result<(Work, Form)> {
     fields.value("user");
     let texts = fields.need::<Prompts>("input")?.each();
     fields.finish(&app.journal);
+    let work = work(app, model, texts.into_iter().map(|text| tokens(model, text)), dimensions)?;
+    Ok((work, Form { dimensions, in_base64 }))
+}
 
+/// `texts` gives each one's tokens.
+pub fn work(
+    app: &App,
+    model: &Chosen,
+    texts: impl ExactSizeIterator<Item = Result<Vec<u32>>>,
+    dimensions: usize,
+) -> Result<Work> {
     let held_bytes = texts.len() * (2 * size_of::<Item>() + 4 * dimensions) + SPELLED_BYTES_PER_VALUE * dimensions;
-    let inputs = texts.into_iter().map(|text| prompts::input(model, tokens(model, text)?.into(), 0, "input"));
-    let mut work = Work::for_values(app, index, Purpose::Embedding, "input", inputs)?;
+    let inputs = texts.map(|tokens| prompts::input(model, tokens?.into(), 0, "input"));
+    let mut work = Work::for_values(app, model, Purpose::Embedding, "input", inputs)?;
     if app.buffers.could_hold(work.lease.bytes() + held_bytes).is_err() {
         let fault = format!(
             "has {} texts of {dimensions} values, which the request buffers cannot hold; send fewer",
@@ -112,7 +141,11 @@ fn read(app: &App, body: &mut [u8]) -> Result<(Work, Form)> {
         return Err(Refusal::invalid("input", fault));
     }
     work.lease.grow(held_bytes)?;
-    Ok((work, Form { dimensions, in_base64 }))
+    Ok(work)
+}
+
+pub fn end_token(model: &ServedModel) -> Result<u32> {
+    model.token(END_TOKEN).ok_or_else(|| Refusal::invalid("model", format!("has no {END_TOKEN}")))
 }
 
 /// A text gets the end token. Ids are taken as they are, since the model's own tokenizer has already added it.
@@ -120,7 +153,7 @@ fn tokens(model: &ServedModel, input: Prompts) -> Result<Vec<u32>> {
     match <[Prompts; 1]>::try_from(input.parts()) {
         Ok([Prompts::Text(text)]) if text.is_empty() => Err(Refusal::invalid("input", "has an empty text")),
         Ok([Prompts::Text(text)]) => {
-            let end = model.token(END_TOKEN).ok_or_else(|| Refusal::invalid("model", format!("has no {END_TOKEN}")))?;
+            let end = end_token(model)?;
             Ok([prompts::encode(model, &text, Controls::Nowhere, 1, "input")?, vec![end]].concat())
         }
         Ok([Prompts::Ids(ids)]) => Ok(ids),

@@ -12,12 +12,13 @@ use tare_text::Piece;
 use crate::app::App;
 use crate::job::{Ending, Progress};
 use crate::refusal::{Refusal, Result};
+use crate::registry::catalog::Need;
 use crate::request::answer;
 use crate::request::asked::{self, Asked, Manner, Subject};
-use crate::request::body::read_with;
+use crate::request::chosen::{self, Chosen};
 use crate::request::fields::Fields;
 use crate::request::fim::{File, Fim};
-use crate::request::json_text;
+use crate::request::json_text::Body;
 use crate::request::prompts::Prompts;
 use crate::request::sampling::OwnNames;
 use crate::request::work::Work;
@@ -42,17 +43,15 @@ pub async fn respond(
     Extension(record): Extension<Arc<Record>>,
     request: Request,
 ) -> Result<Response> {
-    let ((work, paths), in_flight) = read_with(&app, request, read).await?;
+    let ((work, paths), in_flight) = chosen::read(&app, request, Need::Text, read).await?;
     let infill = Infill { paths, started: Instant::now(), first_token: None };
     let run = Run::start(app, work, record, in_flight)?;
     if run.work.stream { Ok(stream::respond(run, infill)) } else { infill.whole(run).await }
 }
 
-fn read(app: &App, body: &mut [u8]) -> Result<(Work, Vec<String>)> {
-    let body = json_text::parse(app, body)?;
+fn read(app: &App, model: Chosen, body: Body) -> Result<(Work, Vec<String>)> {
     let mut fields = asked::fields_of(body.fields);
-    let index = app.chosen(&mut fields)?;
-    let model = &app.models[index];
+    let model = &model;
     let fim = Fim::of(model, "model")?;
     let file =
         |mut file: Fields| Ok(File { name: file.take("filename")?.unwrap_or_default(), text: file.need("text")? });
@@ -64,7 +63,7 @@ fn read(app: &App, body: &mut [u8]) -> Result<(Work, Vec<String>)> {
         Some(_) => return Err(Refusal::invalid("prompt", "must be a text")),
         None => String::new(),
     };
-    let mut manner = Manner::read_one(&mut fields, app, index, OwnNames::default())?;
+    let mut manner = Manner::read_one(&mut fields, app, model, OwnNames::default())?;
     manner.read_for_texts(&mut fields)?;
     let with_start = fields.take("add_special_tokens")?.unwrap_or(true);
     let input = fim.with_files(files, prefix, &suffix, middle).read(model, with_start, "prompt")?;

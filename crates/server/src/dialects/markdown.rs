@@ -14,7 +14,7 @@ use crate::app::App;
 use crate::buffers::Buffer;
 use crate::refusal::{Refusal, Result};
 use crate::request::fields::Fields;
-use crate::request::json_text;
+use crate::request::json_text::Body;
 use crate::response::non_streaming;
 
 /// The parser's tree of so much text stays inside the plan's allowance for reading a body.
@@ -25,8 +25,8 @@ const DEEPEST: usize = 32;
 const MARKS: &str = "#>-+*_~=|:`";
 const EMPHASIS_MARKS: [char; 3] = ['*', '_', '~'];
 
-pub fn parse(app: &App, body: &mut [u8]) -> Result<Buffer> {
-    let text: String = Fields::new(String::new(), json_text::parse(app, body)?.fields).need("text")?;
+pub fn parse(app: &App, body: Body) -> Result<Buffer> {
+    let text: String = Fields::new(String::new(), body.fields).need("text")?;
     if text.len() > TEXT_BYTES {
         return Err(Refusal::invalid("text", format!("is longer than the limit of {TEXT_BYTES} bytes")));
     }

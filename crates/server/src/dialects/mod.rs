@@ -5,6 +5,7 @@ pub mod embeddings;
 pub mod infill;
 pub mod markdown;
 pub mod messages;
+pub mod ollama;
 pub mod rerank;
 pub mod responses;
 pub mod status;

@@ -11,11 +11,11 @@ use serde_json::{Value, json};
 
 use crate::app::App;
 use crate::job::Purpose;
-use crate::model::ServedModel;
 use crate::refusal::{Refusal, Result};
-use crate::request::body::read_with;
+use crate::registry::catalog::Need;
+use crate::request::chosen::{self, Chosen};
 use crate::request::fields::Fields;
-use crate::request::json_text;
+use crate::request::json_text::Body;
 use crate::request::prompts::Prompts;
 use crate::request::work::Work;
 use crate::response::non_streaming;
@@ -60,7 +60,7 @@ pub async fn respond(
     Extension(record): Extension<Arc<Record>>,
     request: Request,
 ) -> Result<Response> {
-    let ((work, wanted), in_flight) = read_with(&app, request, read).await?;
+    let ((work, wanted), in_flight) = chosen::read(&app, request, Need::Ranks, read).await?;
     let mut run = Run::start(app, work, record, in_flight)?;
     let mut results = Vec::new();
     while !run.is_done() {
@@ -75,10 +75,12 @@ pub async fn respond(
     non_streaming::leased(&run.app.buffers, run.work.lease.bytes(), &ranking).map(non_streaming::response)
 }
 
-fn read(app: &App, body: &mut [u8]) -> Result<(Work, Wanted)> {
-    let mut fields = Fields::new(String::new(), json_text::parse(app, body)?.fields);
-    let index = ranker(app, &mut fields)?;
-    let model = &app.models[index];
+fn read(app: &App, model: Chosen, body: Body) -> Result<(Work, Wanted)> {
+    let mut fields = Fields::new(String::new(), body.fields);
+    if model.judge.is_none() {
+        return Err(Need::Ranks.unmet_by(&model.id));
+    }
+    let model = &model;
     let query: String = fields.need("query")?;
     let instruction = fields.take::<String>("instruction")?.unwrap_or(INSTRUCTION.into());
     let mut documents = fields.need::<Vec<Value>>("documents")?.into_iter().map(text_of).collect::<Result<Vec<_>>>()?;
@@ -99,19 +101,11 @@ fn read(app: &App, body: &mut [u8]) -> Result<(Work, Wanted)> {
         ];
         Prompts::List(parts).read(model, false, "documents")
     });
-    let mut work = Work::for_values(app, index, Purpose::Relevance, "documents", inputs)?;
+    let mut work = Work::for_values(app, model, Purpose::Relevance, "documents", inputs)?;
     work.lease.grow(documents.len() * 2 * (size_of::<Ranked>() + size_of::<String>()))?;
     documents.retain(|_| returns_documents);
     work.lease.grow(documents.iter().map(String::capacity).sum())?;
     Ok((work, Wanted { top_n, documents }))
-}
-
-/// A chat model can be asked too, but ranks far worse than a reranker, so it does so only when it is named.
-fn ranker(app: &App, fields: &mut Fields) -> Result<usize> {
-    let named = fields.left().get("model").and_then(Value::as_str).and_then(|name| app.find(name).ok());
-    let can: fn(&ServedModel) -> bool =
-        if named.is_some() { |model| model.judge.is_some() } else { ServedModel::is_reranker };
-    app.chosen_for(fields, if named.is_some() { "rank documents" } else { "rank documents unless it is named" }, can)
 }
 
 fn text_of(mut document: Value) -> Result<String> {

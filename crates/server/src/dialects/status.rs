@@ -7,57 +7,86 @@ use axum::extract::{Path, State};
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
-use tare_engine::Plan;
-use tare_text::ChatTemplate;
 
 use crate::app::App;
-use crate::metrics;
-use crate::model::ServedModel;
+use crate::metrics::{self, Totals};
 use crate::refusal::{Refusal, Result};
+use crate::registry::catalog::Need;
+use crate::registry::offer::Offer;
+use crate::registry::state::{self, Resident};
 use crate::response::non_streaming::json;
 
-fn card(app: &App, model: &ServedModel) -> Value {
+/// The context that a request which asks for none would get now.
+pub fn context_tokens(state: &state::State, offer: &Offer) -> usize {
+    let loaded = state.loaded().find(|resident| resident.model.id == offer.id);
+    loaded.map_or(offer.card.context_tokens, |resident| resident.model.context_tokens)
+}
+
+fn card(app: &App, offer: &Offer) -> Value {
     json!({
-        "id": model.id,
+        "id": offer.id,
         "object": "model",
         "created": app.started,
         "owned_by": "tare",
-        "max_model_len": model.context_tokens,
+        "max_model_len": context_tokens(&app.registry.state(), offer),
     })
 }
 
-pub async fn models(State(app): State<Arc<App>>) -> Response {
-    json(&json!({"object": "list", "data": app.models.iter().map(|model| card(&app, model)).collect::<Value>()}))
+pub async fn models(State(app): State<Arc<App>>) -> Result<Response> {
+    let cards: Value = app.listing().await?.offers.iter().map(|offer| card(&app, offer)).collect();
+    Ok(json(&json!({"object": "list", "data": cards})))
 }
 
 pub async fn model(State(app): State<Arc<App>>, id: Result<Path<String>, PathRejection>) -> Result<Response> {
     let Path(id) = id.map_err(|cause| Refusal::invalid("model", cause))?;
-    Ok(json(&card(&app, &app.models[app.find(&id)?])))
+    let offer = app.listing().await?.find(&id, Need::Nothing)?;
+    Ok(json(&card(&app, &offer)))
 }
 
 pub async fn health(State(app): State<Arc<App>>) -> Result<Response> {
     if app.is_draining() { Err(Refusal::draining()) } else { Ok(json(&json!({"status": "ok"}))) }
 }
 
+pub async fn version() -> Response {
+    json(&json!({"version": env!("CARGO_PKG_VERSION")}))
+}
+
 pub async fn metrics(State(app): State<Arc<App>>) -> Result<Response> {
-    app.models.iter().for_each(|model| model.set_gauges());
-    let text = app.metrics.render(app.buffers.used_bytes()).map_err(Refusal::internal)?;
+    let state = app.registry.state();
+    let mut totals = Totals {
+        planned_bytes: state.budget().total_bytes(),
+        buffer_bytes: app.buffers.used_bytes(),
+        running: 0,
+        waiting: state.waiters.len(),
+        cache_share: 0.0,
+    };
+    for Resident { model, .. } in &state.residents {
+        let ledger = model.ledger();
+        model.set_gauges(&ledger);
+        totals.running += ledger.sum(|slot| slot.busy.into());
+        totals.waiting += ledger.waiting;
+        totals.cache_share = totals.cache_share.max(ledger.held_share());
+    }
+    drop(state);
+    let text = app.metrics.render(&totals).map_err(Refusal::internal)?;
     Ok(([(CONTENT_TYPE, metrics::CONTENT_TYPE)], text).into_response())
 }
 
-pub async fn memory(State(app): State<Arc<App>>) -> Response {
-    let budget = &app.budget;
+pub async fn memory(State(app): State<Arc<App>>) -> Result<Response> {
+    let listing = if app.catalog.is_stale() { app.listing().await? } else { app.catalog.listing() };
     let resident = tare_engine::resident_bytes();
-    let parts = app.needs.json();
-    json(&json!({
+    let state = app.registry.state();
+    let budget = state.budget();
+    let needs = app.intake.needs(&budget.plans);
+    Ok(json(&json!({
         "plan": {
             "memory_bytes": budget.limits.host_bytes,
             "total_bytes": budget.total_bytes(),
-            "server_bytes": app.needs.total_bytes(),
-            "server": parts,
+            "server_bytes": needs.total_bytes(),
+            "server": needs.json(),
             "server_basis": "estimated",
             "max_body_bytes": app.needs.body_bytes,
-            "queue": app.queue,
+            "queue": app.intake.queue,
         },
         "ledger": {
             "basis": "measured",
@@ -66,19 +95,43 @@ pub async fn memory(State(app): State<Arc<App>>) -> Response {
             "peak_rss_bytes": tare_engine::peak_rss_bytes(),
             "request_buffers_bytes": app.buffers.used_bytes(),
         },
-        "models": app.models.iter().zip(&budget.plans).map(|(model, plan)| model_memory(model, plan)).collect::<Value>(),
-    }))
+        "models": state.loaded().map(model_memory).collect::<Value>(),
+        "offered": listing.offers.iter().map(|offer| offered(&state, offer)).collect::<Value>(),
+    })))
 }
 
-fn model_memory(model: &ServedModel, plan: &Plan) -> Value {
+fn offered(state: &state::State, offer: &Offer) -> Value {
+    let stage = if state.loading.as_ref().is_some_and(|(loading, _)| loading.id == offer.id) {
+        "loading"
+    } else if state.loaded().any(|resident| resident.model.id == offer.id) {
+        "loaded"
+    } else if state.waiters.iter().any(|waiter| waiter.wish.offer.id == offer.id) {
+        "waiting"
+    } else {
+        "unloaded"
+    };
+    json!({
+        "id": offer.id,
+        "state": stage,
+        "chats": offer.card.jinja.is_some(),
+        "thinks": offer.card.switches_thinking,
+        "context_tokens": context_tokens(state, offer),
+    })
+}
+
+fn model_memory(resident: &Resident) -> Value {
+    let model = &resident.model;
+    let plan = &model.plan;
     let ledger = model.ledger();
     let pool = plan.pool().expect("a server's plans have pools");
     let formula_bytes = ledger.used_by(pool.page_bytes, |slot| plan.cache.bytes(slot.tokens as u64).unwrap_or(0));
     json!({
         "id": model.id,
-        "chats": model.generates && model.tokenizer.template().is_ok(),
-        "thinks": model.tokenizer.template().is_ok_and(ChatTemplate::switches_thinking),
+        "chats": model.offer.card.jinja.is_some(),
+        "thinks": model.offer.card.switches_thinking,
+        "expires_s": resident.time_left().map(|time| time.as_secs_f64()),
         "plan": {
+            "total_bytes": plan.total_bytes(),
             "slots": plan.settings.slots,
             "context_tokens": plan.settings.context_tokens,
             "cache_tokens": pool.tokens(),

@@ -9,8 +9,9 @@ use crate::buffers::Buffer;
 use crate::dialects::completions::input::conversation;
 use crate::model::ServedModel;
 use crate::refusal::{Refusal, Result};
+use crate::request::chosen::Chosen;
 use crate::request::fields::Fields;
-use crate::request::json_text::{self, Body};
+use crate::request::json_text::Body;
 use crate::request::prompts::{self, Prompts};
 use crate::response::non_streaming;
 
@@ -38,10 +39,10 @@ impl Serialize for Listing<'_> {
 }
 
 /// The text may be longer than the context, since clients count it to learn whether it is.
-pub fn tokenize(app: &App, body: &mut [u8]) -> Result<Buffer> {
-    let Body { prompts, fields } = json_text::parse(app, body)?;
+pub fn tokenize(app: &App, model: Chosen, body: Body) -> Result<Buffer> {
+    let Body { prompts, fields } = body;
     let mut fields = Fields::new(String::new(), fields);
-    let model = &app.models[app.chosen_for(&mut fields, "tokenize", |_| true)?];
+    let model = &model;
     let parses_special = fields.take("parse_special")?;
     fields.only("return_token_strs", &[json!(false)])?;
     let with_pieces = fields.flag("with_pieces")?;
@@ -94,14 +95,14 @@ fn text(app: &App, model: &ServedModel, prompt: Option<Prompts>, fields: &mut Fi
     }
 }
 
-pub fn detokenize(app: &App, body: &mut [u8]) -> Result<Buffer> {
+pub fn detokenize(app: &App, model: Chosen, body: Body) -> Result<Buffer> {
     #[derive(Serialize)]
     struct Detokenized<'a> {
         content: &'a str,
         prompt: &'a str,
     }
-    let mut fields = Fields::new(String::new(), json_text::parse(app, body)?.fields);
-    let model = &app.models[app.chosen_for(&mut fields, "tokenize", |_| true)?];
+    let mut fields = Fields::new(String::new(), body.fields);
+    let model = &model;
     let ids: Vec<u32> = fields.need("tokens")?;
     fields.finish(&app.journal);
     prompts::check_ids(model, &ids, "tokens")?;

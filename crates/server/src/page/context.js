@@ -32,7 +32,7 @@ export async function countTokens(settings, history, question) {
 async function share(settings, history, question) {
   try {
     const tokens = await countTokens(settings, history, question);
-    return tokens / (modelFor(settings)?.plan.context_tokens ?? 0);
+    return tokens / (modelFor(settings)?.context_tokens ?? 0);
   } catch (error) {
     // It is too much even to count.
     if ([400, 413].includes(asFailure(error).status)) return Infinity;

@@ -46,7 +46,7 @@ function drawControls() {
   find("think-label", HTMLElement).hidden = !model?.thinks;
   think.checked = chat.settings.think;
   const held = chat.turns.at(-1)?.tokens ?? 0;
-  const limit = model?.plan.context_tokens;
+  const limit = model?.context_tokens;
   const tokens = limit ? `${count(Math.min(held, limit))} of ${count(limit)}` : count(held);
   setText(find("context", HTMLElement), `This chat: ${tokens} tokens.`);
   stopButton.hidden = !isBusy();

@@ -42,6 +42,11 @@ export async function stream(settings, history, turn, signal, grew) {
     stream_options: { include_usage: true, continuous_usage_stats: true },
     return_progress: true,
   };
+  const chosen = modelFor(settings);
+  if (chosen && chosen.state !== "loaded") {
+    turn.note = "Loading the model…";
+    grew();
+  }
   const response = await call("v1/chat/completions", body, signal);
   turn.note = "Waiting for a free slot…";
   grew();

@@ -6,8 +6,10 @@ import { find, setText } from "./dom.js";
 /**
  * @typedef {{ slots: number, context_tokens: number, weights_bytes: number, expert_cache_bytes: number, gpu: { weights_bytes: number } | null }} ModelPlan
  * @typedef {{ kv_used_bytes: number, kv_allocated_bytes: number, running: number, waiting: number }} ModelLedger
- * @typedef {{ id: string, chats: boolean, thinks: boolean, plan: ModelPlan, ledger: ModelLedger }} Model
- * @typedef {{ plan: { total_bytes: number }, ledger: { rss_bytes: number | null }, models: Model[] }} Memory
+ * @typedef {{ id: string, plan: ModelPlan, ledger: ModelLedger }} Loaded
+ * @typedef {"unloaded" | "waiting" | "loading" | "loaded"} Stage
+ * @typedef {{ id: string, state: Stage, chats: boolean, thinks: boolean, context_tokens: number }} Model
+ * @typedef {{ plan: { total_bytes: number }, ledger: { rss_bytes: number | null }, models: Loaded[], offered: Model[] }} Memory
  */
 
 const POLL_MS = 1000;
@@ -31,10 +33,11 @@ let listener = () => {};
 
 /**
  * @param {import("./store.js").Settings} settings
- * @returns {Model | undefined} The chosen model if it is served, or else the first that is.
+ * @returns {Model | undefined} The chosen model if it is served. Otherwise the first that is loaded, or else the first.
  */
 export function modelFor(settings) {
-  return server.models.find(({ id }) => id === settings.model) ?? server.models[0];
+  const chosen = server.models.find(({ id }) => id === settings.model);
+  return chosen ?? server.models.find(({ state }) => state === "loaded") ?? server.models[0];
 }
 
 /**
@@ -64,7 +67,7 @@ export async function checkServer() {
     drawStale();
   } else {
     server.state = "up";
-    server.models = answer.models.filter(({ chats }) => chats);
+    server.models = answer.offered.filter(({ chats }) => chats);
     draw(answer);
   }
   listener();
@@ -99,13 +102,13 @@ keyForm.addEventListener("submit", async (event) => {
  * @param {Memory} memory
  * @returns {void}
  */
-function draw({ plan, ledger, models }) {
+function draw({ plan, ledger, models, offered }) {
   lastHeard = new Date();
   setText(state, "");
   figures.classList.remove("stale");
   keyForm.hidden = true;
   keyFault.hidden = true;
-  const sum = (/** @type {(model: Model) => number} */ figure) => models.reduce((all, one) => all + figure(one), 0);
+  const sum = (/** @type {(model: Loaded) => number} */ figure) => models.reduce((all, one) => all + figure(one), 0);
   const weights = sum(({ plan }) => plan.weights_bytes + plan.expert_cache_bytes + (plan.gpu?.weights_bytes ?? 0));
   const used = sum(({ ledger }) => ledger.kv_used_bytes);
   const reserved = sum(({ ledger }) => ledger.kv_allocated_bytes);
@@ -118,6 +121,23 @@ function draw({ plan, ledger, models }) {
   const measured = ledger.rss_bytes === null ? "" : `, ${size(ledger.rss_bytes)} measured`;
   const memory = `Main memory: ${size(plan.total_bytes)} planned${measured}.`;
   setText(find("load", HTMLElement), `${slots}, ${sum(({ ledger }) => ledger.waiting)} waiting. ${memory}`);
+  const swapping = find("swapping", HTMLElement);
+  swapping.hidden = offered.every(({ state }) => state === "loaded");
+  setText(swapping, stages(offered));
+}
+
+/**
+ * @param {Model[]} offered
+ * @returns {string}
+ */
+function stages(offered) {
+  /** @type {[Stage, string][]} */
+  const labels = [["loaded", "Loaded"], ["loading", "Loading"], ["waiting", "Waiting for room"]];
+  const sentences = labels.flatMap(([stage, label]) => {
+    const ids = offered.filter(({ state }) => state === stage).map(({ id }) => id);
+    return ids.length > 0 ? [`${label}: ${ids.join(", ")}.`] : [];
+  });
+  return sentences.join(" ") || "No model is loaded.";
 }
 
 /**

@@ -12,6 +12,7 @@ use crate::job::{Input, Rules};
 use crate::limits;
 use crate::refusal::Result;
 use crate::request::answer::Answer;
+use crate::request::chosen::Chosen;
 use crate::request::conversation::Conversation;
 use crate::request::fields::Fields;
 use crate::request::sampling::{self, OwnNames};
@@ -31,7 +32,7 @@ pub enum Subject {
 
 /// How the replies are to be written and sent.
 pub struct Manner {
-    pub model: usize,
+    pub model: Chosen,
     /// Replies to each prompt.
     pub n: usize,
     pub request: Request,
@@ -43,8 +44,7 @@ pub struct Manner {
 }
 
 impl Manner {
-    /// `model` is the one that [`App::chosen`] gave.
-    pub fn read(fields: &mut Fields, app: &App, model: usize, names: OwnNames) -> Result<Self> {
+    pub fn read(fields: &mut Fields, app: &App, model: &Chosen, names: OwnNames) -> Result<Self> {
         let is_streamed = fields.flag("stream")?;
         let mut options = fields.object("stream_options")?;
         let stream_usage = options.flag("include_usage")?;
@@ -54,14 +54,14 @@ impl Manner {
         let n = fields.count(choices, 1..=limits::CHOICES)?.unwrap_or(1);
         fields.only("best_of", &[json!(n)])?;
         unsupported::check(fields)?;
-        let (request, mut rules) = sampling::read(fields, &app.models[model], names)?;
+        let (request, mut rules) = sampling::read(fields, model, names)?;
         rules.is_streamed = is_streamed;
         rules.reports_reading = fields.flag("return_progress")? && is_streamed;
-        Ok(Self { model, n, request, rules, echo: false, stream_usage, continuous_usage })
+        Ok(Self { model: model.clone(), n, request, rules, echo: false, stream_usage, continuous_usage })
     }
 
     /// For an API whose response has room for one choice, and none for log probabilities or for progress.
-    pub fn read_one(fields: &mut Fields, app: &App, model: usize, names: OwnNames) -> Result<Self> {
+    pub fn read_one(fields: &mut Fields, app: &App, model: &Chosen, names: OwnNames) -> Result<Self> {
         for key in ["n", "n_cmpl"] {
             fields.only(key, &[json!(1)])?;
         }

@@ -2,8 +2,6 @@
 
 use std::mem;
 
-use std::sync::Arc;
-
 use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::http::header::{CONTENT_LENGTH, EXPECT};
@@ -14,13 +12,14 @@ use crate::app::App;
 use crate::buffers::Buffer;
 use crate::limits;
 use crate::refusal::{Refusal, Result};
+use crate::request::json_text::{self, Body};
 use crate::request::media::MediaFilter;
 
 /// How much of a refused body is still read and dropped. A client that is cut off while it writes sees no answer.
 const DISCARD_BYTES: usize = 256 << 20;
 
 /// The routes that take a conversation, which may hold images.
-const CHAT_PATHS: [&str; 3] = ["/v1/chat/completions", "/v1/responses", "/v1/messages"];
+const CHAT_PATHS: [&str; 4] = ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat"];
 
 /// What has been kept of a body.
 struct Kept {
@@ -92,21 +91,14 @@ async fn read(request: Request, app: &App) -> Result<Buffer> {
     kept.map(|kept| kept.buffer)
 }
 
-/// What `reader` makes of the body, on the one thread that may block. A drain waits until the receiver is dropped.
-pub async fn read_with<T: Send + 'static>(
-    app: &Arc<App>,
-    request: Request,
-    reader: impl FnOnce(&App, &mut [u8]) -> Result<T> + Send + 'static,
-) -> Result<(T, watch::Receiver<()>)> {
+/// A request's body. A drain waits until the receiver is dropped.
+pub async fn receive(app: &App, request: Request) -> Result<(Buffer, watch::Receiver<()>)> {
     let in_flight = if app.is_draining() { None } else { Some(app.in_flight.subscribe()) };
     let body = read(request, app).await?;
-    let in_flight = in_flight.ok_or_else(Refusal::draining)?;
-    let app = app.clone();
-    let read = tokio::task::spawn_blocking(move || {
-        // The body now counts in the plan's part for reading, so a request never waits for room that it holds itself.
-        let Buffer { mut bytes, lease } = body;
-        drop(lease);
-        reader(&app, &mut bytes)
-    });
-    Ok((read.await.map_err(|_| Refusal::internal("the request could not be read"))??, in_flight))
+    Ok((body, in_flight.ok_or_else(Refusal::draining)?))
+}
+
+/// From here on the body counts in the plan's part for reading, so a request never waits for room that it holds itself.
+pub fn parse(app: &App, mut sent: Buffer) -> Result<Body> {
+    json_text::parse(app, &mut sent.bytes)
 }

@@ -53,6 +53,18 @@ impl Conversation {
         if tools.calls == Calls::None {
             request.chat.tools.clear();
         }
+        let defaults = &model.offer.defaults;
+        let chat = &mut request.chat;
+        let has_system = chat.messages.first().is_some_and(|it| it["role"] == "system" || it["role"] == "developer");
+        if let Some(system) = &defaults.system
+            && !has_system
+        {
+            chat.push("system", system);
+            chat.messages.rotate_right(1);
+        }
+        if let Some(thinks) = defaults.thinks {
+            chat.variables.entry("enable_thinking").or_insert(thinks.into());
+        }
         Ok(Self { request, tools, param, thinking_tokens: None, leaves_thinking_in_content: false })
     }
 
@@ -80,7 +92,7 @@ impl Conversation {
         let think =
             tokens.iter().rev().take(THINK_BLOCK_TOKENS).position(|&it| Some(it) == model.tokenizer.think_token());
         let mut prompt = rendered.prompt(tokens);
-        prompt.thinking_tokens = self.thinking_tokens.or(app.thinking_tokens);
+        prompt.thinking_tokens = self.thinking_tokens.or(model.offer.defaults.thinking_tokens);
         // Harmony's calls are found only by reading its channels.
         let needs_channels = model.tokenizer.speaks_harmony() && self.tools.calls != Calls::None;
         if self.leaves_thinking_in_content && !has_grammar && !needs_channels {

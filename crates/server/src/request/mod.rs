@@ -3,6 +3,7 @@
 pub mod answer;
 pub mod asked;
 pub mod body;
+pub mod chosen;
 pub mod conversation;
 pub mod fields;
 pub mod fim;

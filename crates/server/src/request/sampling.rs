@@ -49,15 +49,17 @@ pub fn read(fields: &mut Fields, model: &ServedModel, names: OwnNames) -> Result
         cache_salt,
         ..Rules::default()
     };
+    let defaults = &model.offer.defaults;
     // A client that asks for a least length is not to be cut short by the model's own stop strings.
     if stop.is_empty() && sampling.min_tokens == 0 {
-        stop = model.tokenizer.stop_strings().to_vec();
+        stop = if defaults.stop.is_empty() { model.tokenizer.stop_strings() } else { &defaults.stop }.to_vec();
     }
+    let max_tokens = max_tokens.or(defaults.max_tokens);
     Ok((Request { sampling, max_tokens, stop }, rules))
 }
 
 fn sampling(fields: &mut Fields, model: &ServedModel) -> Result<Sampling> {
-    let usual = Sampling::from(model.tokenizer.sampling_defaults());
+    let usual = model.sampling.clone();
     let top_k = fields.limit("top_k")?.map(|count| if count == usize::MAX { 0 } else { count });
     let mut clamped = |key, most: f64| Ok::<_, Refusal>(fields.number(key)?.map(|value| value.clamp(0.0, most) as f32));
     let top_p = clamped("top_p", 1.0)?;

@@ -12,13 +12,14 @@ use crate::limits;
 use crate::model::ServedModel;
 use crate::refusal::{Refusal, Result};
 use crate::request::asked::{Asked, Manner, Subject};
+use crate::request::chosen::Chosen;
 use crate::request::grammar;
 use crate::request::tools::Tools;
 use crate::response::wire;
 
 pub struct Work {
     pub endpoint: Endpoint,
-    pub model: usize,
+    pub model: Chosen,
     pub inputs: Vec<Arc<Input>>,
     /// Replies to each input.
     pub n: usize,
@@ -37,8 +38,8 @@ pub struct Work {
 
 impl Work {
     pub fn new(app: &App, Asked { manner, subject, answer }: Asked) -> Result<Self> {
-        let Manner { model: index, n, mut request, mut rules, echo, stream_usage, continuous_usage } = manner;
-        let model = &app.models[index];
+        let Manner { model: chosen, n, mut request, mut rules, echo, stream_usage, continuous_usage } = manner;
+        let model = &chosen;
         let (endpoint, inputs) = match subject {
             Subject::Conversation(conversation) => {
                 let tools = &conversation.tools;
@@ -53,6 +54,9 @@ impl Work {
                 (Endpoint::Text, inputs)
             }
         };
+        let longest = inputs.iter().map(|input| input.prompt.tokens.len()).max().unwrap_or(0);
+        check_length(model, longest)?;
+        rules.context_tokens = model.most_tokens;
         let sampling = &request.sampling;
         if sampling.min_tokens > 0 && sampling.grammar.is_some() {
             let key = if sampling.min_tokens == usize::MAX { "ignore_eos" } else { "min_tokens" };
@@ -65,7 +69,6 @@ impl Work {
         }
 
         let _place = place(model)?;
-        let longest = inputs.iter().map(|input| input.prompt.tokens.len()).max().unwrap_or(0);
         // The biases are copied for the job, and again for its sampler.
         let held_bytes = inputs.iter().map(|input| 4 * input.prompt.tokens.capacity()).sum::<usize>()
             + sampling.grammar.as_ref().map_or(0, |grammar| grammar.as_lark().len())
@@ -76,7 +79,7 @@ impl Work {
             + 2 * request.stop.iter().map(String::len).sum::<usize>();
         Ok(Self {
             endpoint,
-            model: index,
+            model: chosen,
             inputs: inputs.into_iter().map(Arc::new).collect(),
             n,
             request,
@@ -93,7 +96,7 @@ impl Work {
     /// For texts of which only an embedding or a score is wanted. Each is counted against the pool as it is tokenized.
     pub fn for_values(
         app: &App,
-        model: usize,
+        model: &Chosen,
         purpose: Purpose,
         param: &str,
         texts: impl ExactSizeIterator<Item = Result<Input>>,
@@ -101,16 +104,17 @@ impl Work {
         if !(1..=limits::TEXTS).contains(&texts.len()) {
             return Err(Refusal::invalid(param, format!("must have from 1 to {} texts", limits::TEXTS)));
         }
-        let mut lease = app.buffers.lease(4 * app.models[model].hidden)?;
+        let mut lease = app.buffers.lease(4 * model.hidden)?;
         let mut inputs = Vec::new();
         for input in texts {
             let input = input?;
+            check_length(model, input.prompt.tokens.len())?;
             lease.grow(4 * input.prompt.tokens.capacity() + 2 * size_of::<Input>())?;
             inputs.push(Arc::new(input));
         }
         Ok(Self {
             endpoint: Endpoint::Text,
-            model,
+            model: model.clone(),
             inputs,
             n: 1,
             request: Request::default(),
@@ -120,19 +124,28 @@ impl Work {
             stream_usage: false,
             continuous_usage: false,
             lease,
-            _place: place(&app.models[model])?,
+            _place: place(model)?,
         })
     }
 }
 
+/// Against a `num_ctx` that is under the model's context.
+fn check_length(model: &Chosen, tokens: usize) -> Result<()> {
+    if tokens > model.most_tokens {
+        Err(Refusal::too_long(tokens, 0, model.most_tokens).about("num_ctx"))
+    } else {
+        Ok(())
+    }
+}
+
 fn place(model: &ServedModel) -> Result<OwnedSemaphorePermit> {
-    model.places.clone().try_acquire_owned().map_err(|_| Refusal::busy(format!("the queue for {} is full", model.id)))
+    model.places.clone().try_acquire_owned().map_err(|_| Refusal::queue_is_full(&model.id))
 }
 
 /// The length that a reply must have room for. A limit past the context is a client's way of setting none, and such a
 /// reply may well be short.
-fn promised_tokens(model: &ServedModel, input: &Input, request: &Request, rules: &Rules) -> usize {
-    let room = model.context_tokens - input.prompt.tokens.len() + 1;
+fn promised_tokens(model: &Chosen, input: &Input, request: &Request, rules: &Rules) -> usize {
+    let room = model.most_tokens - input.prompt.tokens.len() + 1;
     let echoed = if rules.scores_prompt { input.prompt.tokens.len() } else { 0 };
     echoed + request.max_tokens.filter(|&most| most <= room).unwrap_or(request.sampling.min_tokens.min(room))
 }

@@ -35,7 +35,7 @@ pub struct Facts {
 
 #[derive(Default)]
 pub struct ReplyFacts {
-    pub model: usize,
+    pub model: String,
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub completion_tokens: usize,
@@ -49,10 +49,10 @@ pub async fn keep(State(app): State<Arc<App>>, mut request: Request, next: Next)
     let path = quoted(request.uri().path());
     let record = Arc::new(Record { app, method, path, started: Instant::now(), facts: Mutex::default() });
     request.extensions_mut().insert(record.clone());
-    let mut response = next.run(request).await;
+    let response = next.run(request).await;
     let mut facts = record.facts();
     facts.status = Some(response.status());
-    facts.refusal = response.extensions_mut().remove();
+    facts.refusal = response.extensions().get().cloned();
     drop(facts);
     response
 }
@@ -74,11 +74,7 @@ impl Record {
             format!("{} {} {status} in {:.3} s", quoted(self.method.as_str()), self.path, whole.as_secs_f64());
         if let Some(reply) = &facts.reply {
             let ReplyFacts { prompt_tokens, cached_tokens, completion_tokens, .. } = reply;
-            write!(
-                line,
-                " | {} | prompt {prompt_tokens} tokens, {cached_tokens} cached",
-                self.app.models[reply.model].id
-            )?;
+            write!(line, " | {} | prompt {prompt_tokens} tokens, {cached_tokens} cached", reply.model)?;
             write!(line, " | reply {completion_tokens} tokens")?;
             if let Some(first) = reply.first_token {
                 write!(line, ", the first after {:.3} s", first.as_secs_f64())?;

@@ -14,6 +14,7 @@ use crate::refusal::{Refusal, Result};
 use crate::request::work::Work;
 use crate::response::record::{Record, ReplyFacts};
 use crate::response::wire::Usage;
+use crate::scheduler::Order;
 
 /// A request on its way. Dropping it, as happens when the client hangs up, cancels its job.
 pub struct Run {
@@ -38,21 +39,29 @@ fn submit(app: &App, work: &Work, record: &Record, index: usize) -> Result<mpsc:
         (Some(key), salt) => Some(format!("{key} {}", salt.unwrap_or_default())),
         (None, salt) => salt.map(String::from),
     };
-    let job =
-        Job { model: work.model, input, request, rules: work.rules.clone(), salt, events, submitted: Instant::now() };
-    app.jobs.send(job).map(|()| receiver).map_err(|_| Refusal::draining())
+    let job = Job {
+        model: Arc::clone(&work.model),
+        input,
+        request,
+        rules: work.rules.clone(),
+        salt,
+        events,
+        submitted: Instant::now(),
+    };
+    app.orders.send(Order::Run(Box::new(job))).map(|()| receiver).map_err(|_| Refusal::draining())
 }
 
 impl Run {
     pub fn start(app: Arc<App>, work: Work, record: Arc<Record>, _in_flight: watch::Receiver<()>) -> Result<Self> {
         let events = submit(&app, &work, &record, 0)?;
         let prompt_tokens = work.inputs.iter().map(|input| input.prompt.tokens.len()).sum();
-        record.facts().reply = Some(ReplyFacts { model: work.model, prompt_tokens, ..ReplyFacts::default() });
+        record.facts().reply =
+            Some(ReplyFacts { model: work.model.id.clone(), prompt_tokens, ..ReplyFacts::default() });
         Ok(Self { app, work, usage: Usage::default(), record, index: 0, events, _in_flight })
     }
 
     pub fn model(&self) -> &ServedModel {
-        &self.app.models[self.work.model]
+        &self.work.model
     }
 
     /// The prompt that a choice answers.

@@ -1,4 +1,4 @@
-//! Sends a run as server-sent events, in whichever dialect was asked for.
+//! Sends a run as a stream, in whichever dialect was asked for.
 
 use std::convert::Infallible;
 
@@ -15,8 +15,12 @@ use crate::refusal::{Refusal, Result};
 use crate::response::non_streaming;
 use crate::response::run::Run;
 
+const EVENTS: &str = "text/event-stream";
+
 /// How one API spells a stream.
 pub trait Dialect: Send + 'static {
+    const CONTENT_TYPE: &str = EVENTS;
+
     /// Sent at once, before the request has a slot.
     fn begin(&mut self, _run: &Run, _frames: &mut Frames) {}
 
@@ -46,6 +50,11 @@ impl Frames {
         self.0.push(format!("data: {line}\n\n").into());
     }
 
+    /// A line of JSON, in a stream that is not of events.
+    pub fn line(&mut self, value: &Value) {
+        self.0.push(format!("{value}\n").into());
+    }
+
     /// An event that is named after its `type`.
     pub fn event(&mut self, value: &Value) {
         self.0.push(format!("event: {}\ndata: {value}\n\n", name(value)).into());
@@ -60,7 +69,7 @@ impl Frames {
 
     /// A stream of these events alone.
     pub fn into_response(self) -> Response {
-        response(stream::iter([self]))
+        response(EVENTS, stream::iter([self]))
     }
 }
 
@@ -68,7 +77,7 @@ fn name(event: &Value) -> &str {
     event["type"].as_str().unwrap_or_default()
 }
 
-pub fn respond(run: Run, mut dialect: impl Dialect) -> Response {
+pub fn respond<D: Dialect>(run: Run, mut dialect: D) -> Response {
     let mut first = Frames::default();
     dialect.begin(&run, &mut first);
     let rest = stream::unfold(Some((run, dialect)), |state| async {
@@ -81,7 +90,7 @@ pub fn respond(run: Run, mut dialect: impl Dialect) -> Response {
         }
         Some((frames, (!run.is_done()).then_some((run, dialect))))
     });
-    response(stream::iter([first]).chain(rest))
+    response(D::CONTENT_TYPE, stream::iter([first]).chain(rest))
 }
 
 /// Waits until there is something to send. Tokens that are hidden or held back do not put off the heartbeat.
@@ -96,9 +105,9 @@ async fn fill(run: &mut Run, dialect: &mut impl Dialect, frames: &mut Frames) ->
     Ok(())
 }
 
-fn response(frames: impl Stream<Item = Frames> + Send + 'static) -> Response {
+fn response(content_type: &'static str, frames: impl Stream<Item = Frames> + Send + 'static) -> Response {
     let bytes = frames.flat_map(|frames| stream::iter(frames.0)).map(Ok::<_, Infallible>);
     // The last tells nginx to pass each chunk on at once.
-    let headers = [("content-type", "text/event-stream"), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];
+    let headers = [("content-type", content_type), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];
     (headers, Body::from_stream(bytes)).into_response()
 }

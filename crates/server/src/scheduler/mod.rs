@@ -4,7 +4,7 @@ mod reply;
 mod running;
 
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use tare_engine::Engine;
@@ -22,13 +22,25 @@ const PACKING_TIME: Duration = Duration::from_millis(5);
 /// How stale the ledger may be while only token counts change.
 const LEDGER_TIME: Duration = Duration::from_millis(100);
 
+/// What other threads ask of the scheduler.
+pub enum Order {
+    Run(Box<Job>),
+    Add(Box<Lane>),
+    Remove { model: Arc<ServedModel>, back: Sender<Lane> },
+    Stop,
+}
+
 pub struct Scheduler {
-    pub lanes: Vec<Lane>,
-    pub inbox: Receiver<Job>,
+    lanes: Vec<Lane>,
+    inbox: Receiver<Order>,
 }
 
 impl Scheduler {
-    /// Returns once nothing can send it jobs.
+    pub fn new(inbox: Receiver<Order>) -> Self {
+        Self { lanes: Vec::new(), inbox }
+    }
+
+    /// Returns at [`Order::Stop`].
     pub fn run(mut self) {
         let mut wait = Duration::ZERO;
         loop {
@@ -36,8 +48,20 @@ impl Scheduler {
                 Err(RecvTimeoutError::Disconnected) => return,
                 first => first.ok(),
             };
-            for job in first.into_iter().chain(self.inbox.try_iter()) {
-                self.lanes[job.model].submit(job);
+            for order in first.into_iter().chain(self.inbox.try_iter()) {
+                let place_of = |model| self.lanes.iter().position(|lane| Arc::ptr_eq(&lane.model, model));
+                match order {
+                    Order::Run(job) => {
+                        let place = place_of(&job.model).expect("a job's model is held until the job is sent");
+                        self.lanes[place].submit(*job);
+                    }
+                    Order::Add(lane) => self.lanes.push(*lane),
+                    Order::Remove { model, back } => {
+                        let place = place_of(&model).expect("a model is removed once");
+                        let _ = back.send(self.lanes.remove(place));
+                    }
+                    Order::Stop => return,
+                }
             }
             wait = self.lanes.iter_mut().map(Lane::turn).min().unwrap_or(Duration::MAX);
             if wait == Duration::MAX && self.lanes.iter_mut().any(Lane::pack) {
@@ -64,7 +88,7 @@ impl Lane {
     }
 
     fn submit(&mut self, job: Job) {
-        self.tasks.submit(Running::new(self.model.clone(), job, self.journal.clone()));
+        self.tasks.submit(Running::new(job, self.journal.clone()));
     }
 
     /// Returns how long the next turn can wait.

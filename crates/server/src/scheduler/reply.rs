@@ -22,7 +22,7 @@ pub struct Reply {
 
 impl Reply {
     pub fn new(model: &ServedModel, job: &Job, cached_tokens: usize) -> Result<Self, Failure> {
-        let mut generation = Generation::new(&job.input.prompt, &job.request, model.context_tokens)?;
+        let mut generation = Generation::new(&job.input.prompt, &job.request, job.rules.context_tokens)?;
         generation.stop_at_tokens(&job.rules.stop_tokens);
         if job.rules.keeps_stop_string {
             generation.keep_stop_string();
@@ -132,7 +132,7 @@ fn call_stream(model: &ServedModel, rules: &Rules) -> Option<CallStream> {
         _ if model.tokenizer.speaks_harmony() => CallStream::apart(only_one, rules.tools.clone()),
         _ => CallStream::xml(only_one, rules.tools.clone()),
     };
-    if !rules.is_streamed {
+    if !rules.is_streamed || rules.holds_calls {
         calls.hold_until_whole();
     }
     Some(calls)

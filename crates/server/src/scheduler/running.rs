@@ -9,14 +9,13 @@ use tare_engine::{Drawing, Error, Guesses, Logprobs, Output, Reuse, Task};
 use super::reply::Reply;
 use crate::job::{Ending, Event, Failure, Job, Progress, Purpose, Reading};
 use crate::journal::Journal;
-use crate::model::{Judge, ServedModel};
+use crate::model::Judge;
 
 /// Reading a prompt is logged this often, and also after each quarter of one that has [`LONG_PROMPT_TOKENS`].
 const PROGRESS_TIME: Duration = Duration::from_secs(5);
 const LONG_PROMPT_TOKENS: usize = 2048;
 
 pub struct Running {
-    model: Arc<ServedModel>,
     job: Job,
     journal: Journal,
     /// Made once the job has a slot, since its grammar is in that slot's share of the plan.
@@ -31,10 +30,9 @@ pub struct Running {
 }
 
 impl Running {
-    pub fn new(model: Arc<ServedModel>, job: Job, journal: Journal) -> Self {
+    pub fn new(job: Job, journal: Journal) -> Self {
         let now = Instant::now();
         Self {
-            model,
             job,
             journal,
             reply: None,
@@ -66,7 +64,7 @@ impl Running {
     /// Returns whether the reply goes on.
     fn send(&mut self, event: Event) -> bool {
         let goes_on = event.as_ref().is_ok_and(|progress| progress.ending.is_none());
-        self.model.metrics.failed.inc_by(event.is_err().into());
+        self.job.model.metrics.failed.inc_by(event.is_err().into());
         if !goes_on {
             // The slot's next reply may begin before this task is dropped.
             self.reply = None;
@@ -93,7 +91,7 @@ impl Task for Running {
     }
 
     fn output(&self) -> Output {
-        match (self.job.rules.purpose, &self.model.judge) {
+        match (self.job.rules.purpose, &self.job.model.judge) {
             (Purpose::Embedding, _) | (Purpose::Relevance, Some(Judge::Direction(_))) => Output::State,
             _ if self.job.rules.scores_prompt => Output::EveryToken,
             _ => Output::LastToken,
@@ -113,7 +111,7 @@ impl Task for Running {
 
     fn begin(&mut self, cached_tokens: usize) -> ControlFlow<()> {
         if self.job.rules.purpose == Purpose::Reply {
-            match Reply::new(&self.model, &self.job, cached_tokens) {
+            match Reply::new(&self.job.model, &self.job, cached_tokens) {
                 Ok(reply) => self.reply = Some(reply),
                 Err(failure) => {
                     self.send(Err(failure));
@@ -122,8 +120,8 @@ impl Task for Running {
             }
         }
         self.cached_tokens = cached_tokens;
-        self.model.metrics.prompt_tokens.inc_by(self.prompt().len() as u64);
-        self.model.metrics.cached_tokens.inc_by(cached_tokens as u64);
+        self.job.model.metrics.prompt_tokens.inc_by(self.prompt().len() as u64);
+        self.job.model.metrics.cached_tokens.inc_by(cached_tokens as u64);
         self.logged_at = Instant::now();
         self.logged_tokens = cached_tokens;
         self.report_reading(cached_tokens);
@@ -138,7 +136,7 @@ impl Task for Running {
         if since >= PROGRESS_TIME || whole >= LONG_PROMPT_TOKENS && 4 * read >= whole {
             let percent = 100 * held / whole;
             let rate = read as f64 / since.as_secs_f64();
-            let id = &self.model.id;
+            let id = &self.job.model.id;
             self.journal.line(format!("{id}: prompt progress {percent}%, {held} of {whole} tokens at {rate:.0}/s"));
             self.logged_at = Instant::now();
             self.logged_tokens = held;
@@ -146,19 +144,19 @@ impl Task for Running {
     }
 
     fn count_guesses(&mut self, guesses: Guesses) {
-        self.model.metrics.drafted_tokens.inc_by(guesses.drafted_tokens as u64);
-        self.model.metrics.accepted_tokens.inc_by(guesses.accepted_tokens as u64);
+        self.job.model.metrics.drafted_tokens.inc_by(guesses.drafted_tokens as u64);
+        self.job.model.metrics.accepted_tokens.inc_by(guesses.accepted_tokens as u64);
     }
 
     fn lose_pages(&mut self) {
-        self.model.metrics.recomputed.inc();
+        self.job.model.metrics.recomputed.inc();
         self.journal
-            .once(format!("{}'s cache is full, so some replies are read again; see --cache-tokens", self.model.id));
+            .once(format!("{}'s cache is full, so some replies are read again; see --cache-tokens", self.job.model.id));
     }
 
     fn draw(&mut self, logits: &mut [f32]) -> Option<u32> {
         let Some(reply) = &mut self.reply else {
-            let values = match (self.job.rules.purpose, &self.model.judge) {
+            let values = match (self.job.rules.purpose, &self.job.model.judge) {
                 (Purpose::Relevance, Some(judge)) => vec![judge.relevance(logits)],
                 _ => logits.to_vec(),
             };
@@ -169,20 +167,20 @@ impl Task for Running {
             return None;
         };
         if reply.last_token().is_none() {
-            self.model.metrics.first_token.observe(self.job.submitted.elapsed().as_secs_f64());
+            self.job.model.metrics.first_token.observe(self.job.submitted.elapsed().as_secs_f64());
         }
         let echoed = std::mem::take(&mut self.echoed);
         let had_looped = reply.has_looped();
-        let event = reply.draw(&self.model, &self.job, logits).map(|progress| Progress { echoed, ..progress });
+        let event = reply.draw(&self.job.model, &self.job, logits).map(|progress| Progress { echoed, ..progress });
         if reply.has_looped() && !had_looped {
-            self.journal.line(format!("{}: a reply's thinking repeated itself, so it is closed", self.model.id));
+            self.journal.line(format!("{}: a reply's thinking repeated itself, so it is closed", self.job.model.id));
         }
         let token = reply.last_token().copied();
         if self.send(event) { token } else { None }
     }
 
     fn drawing(&mut self) -> Option<Drawing<'_>> {
-        self.reply.as_mut()?.drawing(&self.model.tokenizer)
+        self.reply.as_mut()?.drawing(&self.job.model.tokenizer)
     }
 
     fn fail(&mut self, error: Arc<Error>) {

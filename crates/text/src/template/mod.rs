@@ -116,6 +116,10 @@ impl ChatTemplate {
         &self.source
     }
 
+    pub fn jinja(&self) -> &str {
+        &self.source.jinja
+    }
+
     /// Whether the template shows a chat's tools to the model. One that does not would drop them silently.
     pub fn shows_tools(&self) -> bool {
         self.source.jinja.contains("tools")

@@ -159,6 +159,5 @@ fn turns(count: usize) -> String {
 /// As a shell would read it, but that spaces need no quotes.
 fn path(text: &str) -> PathBuf {
     let quoted = ['"', '\''].into_iter().find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote));
-    let home = || std::env::home_dir()?.into_os_string().into_string().ok();
-    shellexpand::tilde_with_context(quoted.unwrap_or(text), home).into_owned().into()
+    crate::args::home::expanded(quoted.unwrap_or(text))
 }

@@ -22,7 +22,7 @@ use crate::args::draft::DraftArgs;
 use crate::args::each_model::{self, Apart, EachModel};
 use crate::args::flags::Flags;
 use crate::args::numbers;
-use crate::args::server_size::ServerSize;
+use crate::args::server_size::{ServerSize, with_server};
 use crate::model::ModelArg;
 use crate::output::notes;
 use crate::output::saving::{Inputs, Saving};
@@ -103,9 +103,9 @@ impl Args {
     fn of_server(&self, flags: &Flags, options: Options) -> Result<bool> {
         let is_plain = !self.measure && self.job.is_none() && self.plot.is_none();
         ensure!(is_plain, "--measure, --job and --plot do not take a server's plan; /v1/memory measures a server");
-        let mut machine = machine::imagined(&options, self.memory, self.gpu_memory)?;
+        let machine = with_server(&machine::imagined(&options, self.memory, self.gpu_memory)?, self.size.intake());
         let (aparts, mut each) = self.each.resolve(flags, &options.settings, self.models.len())?;
-        self.size.apply(flags, self.slots, &mut machine, &mut each)?;
+        each.iter_mut().try_for_each(|settings| self.size.apply(flags, self.slots, &machine, settings))?;
         let findings = find(&machine, &self.read(&aparts)?, &each)?;
         let needs = self.size.intake().needs(&findings.budget.plans);
         if flags.json {

@@ -35,6 +35,9 @@ pub(super) fn report(findings: &Findings, needs: &Needs) -> String {
     sections.extend(text::past_windows(&budget.plans));
     if !budget.fits() {
         sections.push(advice::describe(&findings.remedies));
+        if budget.plans.len() > 1 {
+            sections.push("As they are, `tare serve` would load them in turns, if each fits alone.".into());
+        }
     }
     sections.join("\n\n")
 }

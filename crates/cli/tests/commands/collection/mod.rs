@@ -5,6 +5,7 @@ mod machine;
 mod names;
 #[cfg(unix)]
 mod shared_blobs;
+mod short_names;
 
 use std::fs;
 

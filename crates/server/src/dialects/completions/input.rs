@@ -7,25 +7,25 @@ use crate::app::App;
 use crate::limits;
 use crate::model::ServedModel;
 use crate::refusal::{Refusal, Result};
+use crate::request::answer;
 use crate::request::asked::{self, Asked, Manner, Subject};
+use crate::request::chosen::Chosen;
 use crate::request::conversation::{self, Conversation};
 use crate::request::fields::Fields;
 use crate::request::fim::Fim;
+use crate::request::json_text::Body;
 use crate::request::prompts::Prompts;
 use crate::request::sampling::OwnNames;
 use crate::request::tools::{Function, Mode, ToolChoice};
-use crate::request::{answer, json_text};
 
 /// The specification's default for `/v1/completions`.
 const TEXT_TOKENS: usize = 16;
 
-pub fn chat(app: &App, body: &mut [u8]) -> Result<Asked> {
-    let body = json_text::parse(app, body)?;
+pub fn chat(app: &App, model: Chosen, body: Body) -> Result<Asked> {
     let mut fields = asked::fields_of(body.fields);
-    let model = app.chosen(&mut fields)?;
-    let mut manner = Manner::read(&mut fields, app, model, OwnNames::default())?;
+    let mut manner = Manner::read(&mut fields, app, &model, OwnNames::default())?;
     manner.request.sampling.top_logprobs = chat_logprobs(&mut fields)?;
-    let mut conversation = conversation(&mut fields, &app.models[model])?;
+    let mut conversation = conversation(&mut fields, &model)?;
     manner.read_for_conversation(&mut fields, &mut conversation)?;
     let answer = answer::read(&mut fields, None, &app.journal)?;
     if body.prompts.is_some() {
@@ -87,12 +87,10 @@ fn text_logprobs(fields: &mut Fields) -> Result<Option<usize>> {
     Ok(count.max(n_probs(fields)?))
 }
 
-pub fn text(app: &App, body: &mut [u8]) -> Result<Asked> {
-    let body = json_text::parse(app, body)?;
+pub fn text(app: &App, model: Chosen, body: Body) -> Result<Asked> {
     let mut fields = asked::fields_of(body.fields);
-    let index = app.chosen(&mut fields)?;
-    let model = &app.models[index];
-    let mut manner = Manner::read(&mut fields, app, index, OwnNames::default())?;
+    let model = &model;
+    let mut manner = Manner::read(&mut fields, app, model, OwnNames::default())?;
     manner.request.max_tokens.get_or_insert(TEXT_TOKENS);
     manner.echo = fields.flag("echo")?;
     manner.request.sampling.top_logprobs = text_logprobs(&mut fields)?;

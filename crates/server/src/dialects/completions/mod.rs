@@ -11,7 +11,8 @@ use axum::response::Response;
 
 use crate::app::App;
 use crate::refusal::Result;
-use crate::request::body::read_with;
+use crate::registry::catalog::Need;
+use crate::request::chosen::{self};
 use crate::request::work::Work;
 use crate::response::record::Record;
 use crate::response::run::Run;
@@ -21,7 +22,9 @@ pub async fn chat(
     Extension(record): Extension<Arc<Record>>,
     request: Request,
 ) -> Result<Response> {
-    let (work, in_flight) = read_with(&app, request, |app, body| Work::new(app, input::chat(app, body)?)).await?;
+    let (work, in_flight) =
+        chosen::read(&app, request, Need::Text, |app, model, body| Work::new(app, input::chat(app, model, body)?))
+            .await?;
     output::respond(Run::start(app, work, record, in_flight)?).await
 }
 
@@ -30,6 +33,8 @@ pub async fn text(
     Extension(record): Extension<Arc<Record>>,
     request: Request,
 ) -> Result<Response> {
-    let (work, in_flight) = read_with(&app, request, |app, body| Work::new(app, input::text(app, body)?)).await?;
+    let (work, in_flight) =
+        chosen::read(&app, request, Need::Text, |app, model, body| Work::new(app, input::text(app, model, body)?))
+            .await?;
     output::respond(Run::start(app, work, record, in_flight)?).await
 }

@@ -6,27 +6,28 @@ use tare_text::{ChatRequest, Rendered, unshown_note, without_billing_line};
 use crate::app::App;
 use crate::model::ServedModel;
 use crate::refusal::{Refusal, Result};
+use crate::request::answer;
 use crate::request::asked::{self, Asked, Manner, Subject};
+use crate::request::chosen::Chosen;
 use crate::request::conversation::{self, Conversation};
 use crate::request::fields::Fields;
 use crate::request::history::{self, History, Unshown};
+use crate::request::json_text::Body;
 use crate::request::sampling::OwnNames;
 use crate::request::tools::{Mode, ToolChoice};
-use crate::request::{answer, json_text};
 
 /// The parts of a request that its prompt comes from, and the fields that are left.
 struct Start {
-    model: usize,
     conversation: Conversation,
     fields: Fields,
     thinking: Fields,
     output: Fields,
 }
 
-pub fn read(app: &App, body: &mut [u8]) -> Result<Asked> {
-    let Start { model, mut conversation, mut fields, mut thinking, mut output } = start(app, body)?;
+pub fn read(app: &App, model: Chosen, body: Body) -> Result<Asked> {
+    let Start { mut conversation, mut fields, mut thinking, mut output } = start(&model, body)?;
     let names = OwnNames { stop: Some("stop_sequences"), ..OwnNames::default() };
-    let mut manner = Manner::read_one(&mut fields, app, model, names)?;
+    let mut manner = Manner::read_one(&mut fields, app, &model, names)?;
     manner.read_for_conversation(&mut fields, &mut conversation)?;
     let budget = thinking.count("budget_tokens", 0..=u32::MAX as usize)?;
     conversation.thinking_tokens = budget.or(conversation.thinking_tokens);
@@ -40,15 +41,12 @@ pub fn read(app: &App, body: &mut [u8]) -> Result<Asked> {
     Ok(Asked { manner, subject: Subject::Conversation(Box::new(conversation)), answer })
 }
 
-/// The text of the prompt that [`read`] would lead to, and its model.
-pub fn rendered<'a>(app: &'a App, body: &mut [u8]) -> Result<(&'a ServedModel, Rendered)> {
-    let Start { model, conversation, .. } = start(app, body)?;
-    let model = &*app.models[model];
-    Ok((model, conversation.render(app, model)?))
+/// The text of the prompt that [`read`] would lead to.
+pub fn rendered(app: &App, model: &ServedModel, body: Body) -> Result<Rendered> {
+    start(model, body)?.conversation.render(app, model)
 }
 
-fn start(app: &App, body: &mut [u8]) -> Result<Start> {
-    let body = json_text::parse(app, body)?;
+fn start(model: &ServedModel, body: Body) -> Result<Start> {
     if body.prompts.is_some() {
         return Err(Refusal::unsupported("prompt", "; send `messages`"));
     }
@@ -63,13 +61,12 @@ fn start(app: &App, body: &mut [u8]) -> Result<Start> {
     let choice = tool_choice(&mut fields)?;
     let mut thinking = fields.object("thinking")?;
     let mut output = fields.object("output_config")?;
-    let model = app.chosen(&mut fields)?;
-    conversation::check_template(&mut fields, &app.models[model])?;
+    conversation::check_template(&mut fields, model)?;
     let (mut request, offered) = history.into_request(&mut fields, "messages")?;
     request.continue_assistant()?;
     set_thinking(&mut request, &mut thinking, output.value("effort"))?;
-    let conversation = Conversation::new(&app.models[model], request, offered, choice, "messages")?;
-    Ok(Start { model, conversation, fields, thinking, output })
+    let conversation = Conversation::new(model, request, offered, choice, "messages")?;
+    Ok(Start { conversation, fields, thinking, output })
 }
 
 fn messages(fields: &mut Fields) -> Result<History> {

@@ -6,12 +6,14 @@ use tare_text::unshown_note;
 use super::tools::{self, Catalog};
 use crate::app::App;
 use crate::refusal::{Refusal, Result};
+use crate::request::answer;
 use crate::request::asked::{self, Asked, Manner, Subject};
+use crate::request::chosen::Chosen;
 use crate::request::conversation::{self, Conversation};
 use crate::request::fields::Fields;
 use crate::request::history::{self, History, Unshown, object};
+use crate::request::json_text::Body;
 use crate::request::sampling::OwnNames;
-use crate::request::{answer, json_text};
 
 /// A request, with what its response needs of it.
 pub struct Read {
@@ -27,14 +29,12 @@ const REPEATED: [&str; 9] = [
     "tools", "top_p",
 ];
 
-pub fn read(app: &App, body: &mut [u8]) -> Result<Read> {
-    let body = json_text::parse(app, body)?;
+pub fn read(app: &App, model: Chosen, body: Body) -> Result<Read> {
     if body.prompts.is_some() {
         return Err(Refusal::unsupported("prompt", ", since the server stores none; send `input`"));
     }
     let mut fields = asked::fields_of(body.fields);
-    let index = app.chosen(&mut fields)?;
-    let model = &app.models[index];
+    let model = &model;
     refuse_what_cannot_be_done(&mut fields)?;
     let given = fields.left().iter().filter(|(key, _)| REPEATED.contains(&key.as_str()));
     let settings = given.map(|(key, value)| (key, value.clone())).collect();
@@ -47,7 +47,7 @@ pub fn read(app: &App, body: &mut [u8]) -> Result<Read> {
     let mut conversation = Conversation::new(model, request, offered, tools::choice(&mut fields)?, "input")?;
 
     let names = OwnNames { max_tokens: Some("max_output_tokens"), ..OwnNames::default() };
-    let mut manner = Manner::read_one(&mut fields, app, index, names)?;
+    let mut manner = Manner::read_one(&mut fields, app, model, names)?;
     manner.read_for_conversation(&mut fields, &mut conversation)?;
     let mut text = fields.object("text")?;
     let answer = answer::read(&mut fields, text.object_if_given("format")?, &app.journal)?;

@@ -15,9 +15,9 @@ use self::input::Read;
 use self::output::Output;
 use crate::app::App;
 use crate::refusal::{Refusal, Result};
-use crate::request::body::read_with;
-
-use crate::request::json_text;
+use crate::registry::catalog::Need;
+use crate::request::chosen::{self, Chosen};
+use crate::request::json_text::{self, Body};
 use crate::request::work::Work;
 use crate::response::record::Record;
 use crate::response::run::Run;
@@ -27,7 +27,7 @@ enum Reading {
     Ready(Box<(Work, Output)>),
     /// Codex shortens its conversation only if it learns of this from an event.
     TooLongForStream {
-        model: usize,
+        model: String,
         refusal: Refusal,
     },
 }
@@ -37,28 +37,28 @@ pub async fn respond(
     Extension(record): Extension<Arc<Record>>,
     request: Request,
 ) -> Result<Response> {
-    match read_with(&app, request, read).await? {
+    match chosen::read(&app, request, Need::Text, read).await? {
         (Reading::Ready(ready), in_flight) => {
             let (work, output) = *ready;
             let run = Run::start(app, work, record, in_flight)?;
             if run.work.stream { Ok(stream::respond(run, output)) } else { output.whole(run).await }
         }
         (Reading::TooLongForStream { model, refusal }, _) => {
-            let mut response = Output::new(&app.models[model].id, Default::default(), Value::Null).refuse(&refusal);
+            let mut response = Output::new(&model, Default::default(), Value::Null).refuse(&refusal);
             response.extensions_mut().insert(refusal);
             Ok(response)
         }
     }
 }
 
-fn read(app: &App, body: &mut [u8]) -> Result<Reading> {
-    let Read { asked, catalog, settings } = input::read(app, body)?;
-    let model = asked.manner.model;
+fn read(app: &App, model: Chosen, body: Body) -> Result<Reading> {
+    let Read { asked, catalog, settings } = input::read(app, model, body)?;
+    let model = asked.manner.model.id.clone();
     let is_streamed = asked.manner.rules.is_streamed;
     match Work::new(app, asked) {
         Ok(mut work) => {
             work.lease.grow(catalog.bytes() + json_text::held_bytes(&settings))?;
-            Ok(Reading::Ready(Box::new((work, Output::new(&app.models[model].id, catalog, settings)))))
+            Ok(Reading::Ready(Box::new((work, Output::new(&model, catalog, settings)))))
         }
         Err(refusal) if is_streamed && refusal.is_too_long() => Ok(Reading::TooLongForStream { model, refusal }),
         Err(refusal) => Err(refusal),
