@@ -1,0 +1,66 @@
+//! An image file whose header has passed the limits.
+
+use std::fmt;
+use std::sync::Arc;
+
+use ring::digest::{SHA256, digest};
+
+use crate::decode::{self, Decoded};
+use crate::error::Result;
+use crate::size::Size;
+
+/// An image file, not yet decoded. Clones share its bytes, and images are equal when their bytes are.
+#[derive(Clone)]
+pub struct Image {
+    name: Arc<str>,
+    bytes: Arc<Vec<u8>>,
+    size: Size,
+    hash: u128,
+}
+
+impl Image {
+    /// Reads the header of a PNG, JPEG, WebP or GIF, and refuses what is too large. `name` is for errors.
+    pub fn new(name: impl Into<String>, bytes: Vec<u8>) -> Result<Self> {
+        let name = name.into();
+        let size = decode::upright_size(&bytes).map_err(|cause| cause.of(&name))?;
+        let mut hash = [0; 16];
+        hash.copy_from_slice(&digest(&SHA256, &bytes).as_ref()[..16]);
+        Ok(Self { name: name.into(), bytes: Arc::new(bytes), size, hash: u128::from_be_bytes(hash) })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The size after the EXIF orientation is applied.
+    pub fn size(&self) -> Size {
+        self.size
+    }
+
+    /// The first half of the file's SHA-256.
+    pub fn hash(&self) -> u128 {
+        self.hash
+    }
+
+    pub fn file_bytes(&self) -> usize {
+        self.bytes.len()
+    }
+
+    pub(crate) fn decode(&self) -> Result<Decoded> {
+        decode::first_frame(&self.bytes).map_err(|cause| cause.of(&self.name))
+    }
+}
+
+impl PartialEq for Image {
+    fn eq(&self, other: &Self) -> bool {
+        self.hash == other.hash
+    }
+}
+
+impl Eq for Image {}
+
+impl fmt::Debug for Image {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Image").field("name", &self.name).field("size", &self.size).finish_non_exhaustive()
+    }
+}
