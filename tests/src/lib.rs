@@ -6,6 +6,7 @@ pub mod hub;
 pub mod ollama;
 pub mod planted;
 pub mod tolerance;
+pub mod vision;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -5,8 +5,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Imports point down this list.
-const ROOMS: [&str; 12] =
-    ["cli", "server", "confine", "engine", "backends", "state", "text", "plan", "formats", "models", "files", "hub"];
+const ROOMS: [&str; 13] = [
+    "cli", "server", "confine", "engine", "backends", "state", "text", "plan", "formats", "models", "images", "files",
+    "hub",
+];
 
 fn crates() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("crates")

@@ -2,7 +2,7 @@
 
 use candle_core::Result;
 use tare_cpu::thread_pool::Sharing;
-use tare_models::Value;
+use tare_models::{Patches, Value};
 use tare_plan::steps::Step;
 use tare_state::Sequence;
 
@@ -32,6 +32,11 @@ pub enum Keep {
 /// [`crate::Runner`] borrows the sequences for all of that time, so nothing else can find their state half written.
 pub trait Backend: Send {
     fn begin(&mut self, feeds: &[Feed]) -> Result<()>;
+
+    /// Begins a tower's pass, whose steps have no feeds.
+    fn begin_patches(&mut self, _: Patches) -> Result<()> {
+        candle_core::bail!("an image tower runs on the CPU")
+    }
 
     /// Works out the step's outputs from its inputs. Rows that `keep` leaves out may be left with any value.
     fn run(&mut self, step: &Step, feeds: &mut [Feed], keep: Keep) -> Result<()>;
@@ -82,11 +87,6 @@ pub trait Backend: Send {
     fn read(&mut self, value: Value, rows: &mut Vec<f32>) -> Result<()>;
 
     fn write(&mut self, value: Value, rows: &[f32]) -> Result<()>;
-}
-
-/// Each row's position in its sequence.
-pub(crate) fn positions<'a>(feeds: &'a [Feed]) -> impl Iterator<Item = usize> + 'a {
-    feeds.iter().flat_map(|feed| (feed.sequence.tokens().len()..).take(feed.tokens.len()))
 }
 
 /// The row of each feed's last token.

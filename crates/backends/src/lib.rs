@@ -6,6 +6,7 @@
 mod backend;
 mod cpu;
 mod cuda;
+mod image_rows;
 mod matrix;
 mod model;
 mod nodes;
@@ -21,6 +22,7 @@ mod threads;
 pub use backend::{Backend, Feed, Keep};
 pub use cpu::{Cpu, exact_prefix};
 pub use cuda::{Cuda, Mismatch, check_products};
+pub use image_rows::ImageRows;
 pub use model::{LoadError, Model};
 pub use packer::Packer;
 pub use profile::Profile;

@@ -7,6 +7,7 @@ use tare_cpu::Isa;
 use tare_cpu::matmul::{self, TILE_ROWS};
 use tare_cuda::Driver;
 use tare_formats::{Finished, Stored};
+use tare_models::image_ids::is_image;
 use tare_quant::{BlockScales, BlockType};
 
 pub struct Matrix {
@@ -134,6 +135,11 @@ impl Matrix {
 
     pub(crate) fn stored(&self) -> &Stored {
         &self.stored
+    }
+
+    /// Its row for a token, or zeros for a row of an image.
+    pub(crate) fn embed(&self, id: u32, out: &mut [f32]) {
+        if is_image(id) { out.fill(0.0) } else { self.decode_row(id as usize, out) }
     }
 
     pub(crate) fn decode_row(&self, row: usize, out: &mut [f32]) {

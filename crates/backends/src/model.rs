@@ -91,7 +91,7 @@ impl Model {
         for node in &program.nodes {
             let Op::Embed(table) = node.op else { continue };
             homes[table.0] = Home::Mapped;
-            if table == program.head.weight {
+            if table == program.head().weight {
                 tied_head = Some(Arc::new(Matrix::on(weights.stored(steps.model.weight(table), 0)?, driver)?));
             }
         }
@@ -177,7 +177,7 @@ impl Model {
     }
 
     pub(crate) fn head(&self) -> &Matrix {
-        self.tied_head.as_deref().unwrap_or_else(|| self.matrix(self.program().head.weight))
+        self.tied_head.as_deref().unwrap_or_else(|| self.matrix(self.program().head().weight))
     }
 
     /// How the keys of an attention were turned.

@@ -1,7 +1,9 @@
 //! RoPE's angles, on demand.
 
-use tare_models::RopeScaling;
+use tare_models::{Axes, Position, RopeScaling};
 use tare_quant::tiers::Pairs;
+
+use crate::backend::Feed;
 
 #[derive(Clone)]
 pub struct Rotary {
@@ -9,6 +11,7 @@ pub struct Rotary {
     frequencies: Vec<f32>,
     /// YaRN's attention factor, which multiplies both cosines and sines.
     gain: f32,
+    axes: Axes,
     lag: usize,
     pub interleaved: bool,
     pub head_dim: usize,
@@ -22,8 +25,18 @@ impl Rotary {
             RopeScaling::Yarn { attention_factor, .. } => attention_factor as f32,
             _ => 1.0,
         };
-        let frequencies = rope.frequencies(rotary.turned, divisors);
-        Self { frequencies, gain, lag: rotary.lag, interleaved: rope.interleaved, head_dim: rotary.head_dim }
+        let frequencies = match rotary.axes {
+            Axes::RowThenColumn => rope.frequencies(rotary.turned / 2, divisors).repeat(2),
+            Axes::Index | Axes::Interleaved(_) => rope.frequencies(rotary.turned, divisors),
+        };
+        Self {
+            frequencies,
+            gain,
+            axes: rotary.axes,
+            lag: rotary.lag,
+            interleaved: rope.interleaved,
+            head_dim: rotary.head_dim,
+        }
     }
 
     /// The channels of a head that are turned, and so the length of a row of angles.
@@ -35,8 +48,22 @@ impl Rotary {
         Pairs { channels: self.turned(), interleaved: self.interleaved }
     }
 
+    /// What a feed's tokens are turned by, from its `skipped`th on.
+    pub fn positions<'a>(&self, feed: &'a Feed, skipped: usize) -> impl Iterator<Item = Position> + use<'a> {
+        let held = feed.sequence.tokens();
+        let index = held.len() + skipped;
+        let before_start = std::iter::repeat_n([0; 3], self.lag.saturating_sub(index));
+        let others = self.axes.positions(held, feed.tokens, index.saturating_sub(self.lag));
+        before_start.chain(others).take(feed.tokens.len() - skipped)
+    }
+
+    /// Those of a whole pass.
+    pub fn all_positions(&self, feeds: &[Feed]) -> Vec<Position> {
+        feeds.iter().flat_map(|feed| self.positions(feed, 0)).collect()
+    }
+
     /// A row of [`Self::angles`] for each position.
-    pub fn table(&self, positions: &[usize]) -> Vec<f32> {
+    pub fn table(&self, positions: &[Position]) -> Vec<f32> {
         let mut table = vec![0.0; positions.len() * self.turned()];
         for (&position, row) in positions.iter().zip(table.chunks_exact_mut(self.turned())) {
             self.angles(position, row);
@@ -45,10 +72,10 @@ impl Rotary {
     }
 
     /// Writes a cosine for each pair, then a sine for each.
-    pub fn angles(&self, position: usize, out: &mut [f32]) {
+    pub fn angles(&self, position: Position, out: &mut [f32]) {
         let (cosines, sines) = out.split_at_mut(self.frequencies.len());
-        for ((cos, sin), frequency) in cosines.iter_mut().zip(sines).zip(&self.frequencies) {
-            let (s, c) = (position.saturating_sub(self.lag) as f32 * frequency).sin_cos();
+        for (pair, ((cos, sin), frequency)) in cosines.iter_mut().zip(sines).zip(&self.frequencies).enumerate() {
+            let (s, c) = (position[self.axes.of_pair(pair, self.frequencies.len())] as f32 * frequency).sin_cos();
             (*cos, *sin) = (c * self.gain, s * self.gain);
         }
     }

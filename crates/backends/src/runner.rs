@@ -6,11 +6,12 @@ use std::time::Instant;
 use candle_core::{Device, Result};
 use tare_cpu::Isa;
 use tare_cpu::elementwise::rms_norm;
-use tare_models::Op;
+use tare_models::{Op, Patches};
 use tare_plan::steps::{Steps, Work};
 use tare_state::{RecurrentLayer, host};
 
 use crate::backend::{Backend, Feed, Keep};
+use crate::image_rows::ImageRows;
 use crate::model::Model;
 use crate::profile::Profile;
 use crate::reads::ExpertReads;
@@ -23,6 +24,8 @@ pub struct Runner {
     saved: Vec<RecurrentLayer>,
     /// One row of [`Self::states`].
     normed: Vec<f32>,
+    /// For the next pass alone.
+    pub images: ImageRows,
     /// Of all passes that read a prompt, and of all the others.
     pub prompt_reads: ExpertReads,
     pub reply_reads: ExpertReads,
@@ -36,6 +39,7 @@ impl Runner {
             profile: Profile::default(),
             saved: Vec::new(),
             normed: Vec::new(),
+            images: ImageRows::default(),
             prompt_reads: ExpertReads::default(),
             reply_reads: ExpertReads::default(),
         }
@@ -51,6 +55,23 @@ impl Runner {
         self.run(feeds, keep, given)?;
         for feed in feeds {
             feed.sequence.commit(feed.tokens);
+        }
+        Ok(())
+    }
+
+    /// A tower's pass over one view of an image. `out` gets a row for each token, with each outlet's values in turn.
+    pub fn pass_patches(&mut self, patches: Patches, given: &[f32], out: &mut [f32]) -> Result<()> {
+        self.backend.begin_patches(patches)?;
+        self.run_steps(&mut [], Keep::All, given)?;
+        let outlets = &self.steps.program().outlets;
+        let token_values = out.len() / (patches.count() / patches.merge.pow(2));
+        let width = token_values / outlets.len();
+        let mut rows = Vec::new();
+        for (number, &outlet) in outlets.iter().enumerate() {
+            self.backend.read(outlet, &mut rows)?;
+            for (out, row) in out.chunks_exact_mut(token_values).zip(rows.chunks_exact(width)) {
+                out[number * width..][..width].copy_from_slice(row);
+            }
         }
         Ok(())
     }
@@ -83,7 +104,9 @@ impl Runner {
 
     /// Every pass goes through here, so the back end holds no work back once the caller has its sequences again.
     fn run(&mut self, feeds: &mut [Feed], keep: Keep, given: &[f32]) -> Result<()> {
-        let result = self.run_steps(feeds, keep, given).and_then(|()| self.backend.end(feeds));
+        let begun = self.backend.begin(feeds);
+        let result = begun.and_then(|()| self.run_steps(feeds, keep, given)).and_then(|()| self.backend.end(feeds));
+        self.images.clear();
         if result.is_err() {
             self.backend.abandon();
         }
@@ -94,14 +117,16 @@ impl Runner {
         // Once the last state is stored, only rows that need logits have work left.
         let cut = self.steps.last_with_state().unwrap_or(0);
         let mut started = Instant::now();
-        self.backend.begin(feeds)?;
         for (index, step) in self.steps.list.iter().enumerate() {
             if let Work::Single(Op::Given) = step.work {
                 self.backend.write(step.outputs[0], given)?;
             } else {
                 self.backend.run(step, feeds, if index == cut || keep == Keep::Verify { keep } else { Keep::All })?;
             }
+            self.images.add_to(step.outputs[0], self.steps.program(), &mut *self.backend)?;
             if index == cut && keep == Keep::Last {
+                // No one draws a token from a row of an image.
+                self.images.clear();
                 self.backend.keep_last(feeds, &step.live)?;
             }
             let ended = Instant::now();
@@ -127,7 +152,7 @@ impl Runner {
 
     /// Sets `rows` to the last pass's kept rows after the final norm.
     pub fn states(&mut self, model: &Model, rows: &mut Vec<f32>) -> Result<()> {
-        let head = self.steps.program().head;
+        let head = self.steps.program().head();
         self.backend.read(head.input, rows)?;
         let Some(norm) = head.norm else { return Ok(()) };
         let weights = model.vector(norm.weight).to_device(&Device::Cpu)?;

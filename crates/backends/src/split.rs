@@ -57,7 +57,7 @@ impl Backend for SplitBackend {
 
     fn end(&mut self, feeds: &[Feed]) -> Result<()> {
         // The device may run the head with the rest of the pass.
-        self.bring(self.steps.program().head.input, DEVICE)?;
+        self.bring(self.steps.program().head().input, DEVICE)?;
         self.sides.iter_mut().try_for_each(|side| side.end(feeds))
     }
 

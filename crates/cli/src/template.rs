@@ -72,10 +72,11 @@ pub fn render(tokenizer: &Tokenizer, request: &ChatRequest, context_tokens: Opti
     }
     // What sampling has freed is not to stay beside the helper.
     tare_heap::give_back();
-    let rendered = match (Helper::default().render(tokenizer.template()?, request, given_bytes), too_long) {
+    let mut rendered = match (Helper::default().render(tokenizer.template()?, request, given_bytes), too_long) {
         (Err(RenderFailure::Stopped(Overrun::Memory(_))), Some(error)) => return Err(error.into()),
         (outcome, _) => outcome?,
     };
+    tokenizer.frame_images(&mut rendered)?;
     if rendered.drops_reasoning {
         note("warning: the chat template has no place for past reasoning, so that is left out");
     }

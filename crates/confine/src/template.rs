@@ -66,7 +66,8 @@ impl Helper {
         request: &ChatRequest,
         heap_bytes: usize,
     ) -> Result<Rendered, RenderFailure> {
-        self.run_template(template, Some(request), heap_bytes)?.ok_or(RenderFailure::Stopped(Overrun::Crash))
+        let rendered = self.run_template(template, Some(request), heap_bytes)?;
+        Ok(rendered.ok_or(RenderFailure::Stopped(Overrun::Crash))?.with_images_of(&request.chat))
     }
 
     fn run_template(

@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use tare_backends::{ExpertReads, Feed, Keep, Model, Profile, Runner, SharedThreads, Threads};
+use tare_backends::{ExpertReads, Feed, ImageRows, Keep, Model, Profile, Runner, SharedThreads, Threads};
 use tare_cpu::Isa;
 use tare_cpu::elementwise::all_finite;
 use tare_cuda::Driver;
 use tare_formats::Weights;
 use tare_models::Memory;
+use tare_models::image_ids::{ImageSpan, is_image};
 use tare_plan::{CacheDir, CacheType, Pack, Plan};
 use tare_state::{Pool, Sequence};
 
@@ -19,6 +20,7 @@ use crate::disk::{self, DiskCache};
 use crate::error::{Error, Result};
 use crate::model_files::ModelFiles;
 use crate::packing::Packing;
+use crate::sight::Sight;
 use crate::speculation::{Host, Speculator};
 
 static ENGINES_LOADED: AtomicU64 = AtomicU64::new(0);
@@ -44,6 +46,7 @@ pub struct Engine {
     rank_direction: Option<Vec<f32>>,
     pub(crate) disk: Option<DiskCache>,
     pub(crate) speculator: Option<Speculator>,
+    pub(crate) sight: Option<Sight>,
     /// A reply's next token, and the guesses after it.
     pub(crate) row: Vec<u32>,
     /// The rows of the last pass that come before the first whose logits are wanted.
@@ -91,6 +94,13 @@ impl Engine {
             packing.add(arrival, &model, &plan.packed_weights(), isa, threads)?;
         }
         let shared_threads = threads.clone().map_or_else(|| Threads::start(1), Ok)?;
+        let sight = match plan.vision() {
+            Some(vision) => {
+                let isa = (kernel != Kernel::Reference).then_some(isa);
+                Some(Sight::new(vision.clone(), plan.settings.backing, isa, shared.get(plan.settings.threads)?)?)
+            }
+            None => None,
+        };
         let draft = plan.draft();
         let speculator = Speculator::load(draft, Host { model: &model, weights, arrival, isa, threads }, &mut packing)?;
         let row = Vec::with_capacity(draft.tokens + 1);
@@ -115,6 +125,7 @@ impl Engine {
             rank_direction: weights.rank_direction()?,
             disk: None,
             speculator,
+            sight,
             row,
             skipped_rows: 0,
             _trim: trim,
@@ -179,6 +190,28 @@ impl Engine {
     /// The bytes of the cache of streamed experts, read from its storage.
     pub fn expert_cache_bytes(&self) -> u64 {
         self.runner.expert_cache_bytes()
+    }
+
+    /// How many times the tower has run.
+    pub fn images_encoded(&self) -> u64 {
+        self.sight.as_ref().map_or(0, |sight| sight.images_encoded)
+    }
+
+    /// The time that it has taken so far.
+    pub fn tower_time(&self) -> Duration {
+        self.sight.as_ref().map_or(Duration::ZERO, |sight| sight.time)
+    }
+
+    /// Makes the memory of any tower resident, to measure it.
+    #[doc(hidden)]
+    pub fn fill_tower(&mut self) -> Result<()> {
+        self.sight.iter_mut().try_for_each(Sight::fill)
+    }
+
+    /// What the tower makes of a prompt's image: for each token of each view, a row for each of the decoder's inlets.
+    #[doc(hidden)]
+    pub fn image_rows(&mut self, span: &ImageSpan) -> Result<&[f32]> {
+        self.sight.as_mut().ok_or(Error::NoTower)?.rows_of(span)
     }
 
     /// What streamed experts have cost so far.
@@ -351,6 +384,9 @@ impl Engine {
         self.files.check()?;
         self.packing.before_pass()?;
         feeds.iter_mut().try_for_each(|feed| self.resume(feed.sequence))?;
+        if let Some(sight) = &mut self.sight {
+            sight.gather(feeds, &mut self.runner.images).inspect_err(|_| self.runner.images.clear())?;
+        }
         // A prediction layer follows a conversation that has the pass to itself.
         let is_followed = keep == Keep::Last && feeds.len() == 1 && self.reads_states();
         self.skipped_rows = if is_followed { feeds[0].tokens.len() - 1 } else { 0 };
@@ -362,6 +398,11 @@ impl Engine {
             self.show_states(feeds[0].sequence)?;
         }
         Ok(())
+    }
+
+    /// Lets a damaged image fail its own feed, before that shares a pass.
+    pub(crate) fn encode_ahead(&mut self, feed: &Feed) -> Result<()> {
+        self.sight.as_mut().map_or(Ok(()), |sight| sight.gather(std::slice::from_ref(feed), &mut ImageRows::default()))
     }
 
     fn reads_states(&self) -> bool {
@@ -435,7 +476,8 @@ impl Engine {
         } else if total > capacity_tokens {
             Err(Error::PromptTooLong { tokens: total, capacity_tokens })
         } else {
-            tokens.iter().find(|&&id| id as usize >= vocab).map_or(Ok(()), |&id| Err(Error::Token { id, vocab }))
+            let is_known = |id: u32| (id as usize) < vocab || is_image(id) && self.sight.is_some();
+            tokens.iter().find(|&&id| !is_known(id)).map_or(Ok(()), |&id| Err(Error::Token { id, vocab }))
         }
     }
 

@@ -25,6 +25,8 @@ pub enum Error {
     #[error(transparent)]
     Grammar(#[from] GrammarError),
     #[error(transparent)]
+    Image(#[from] tare_images::Error),
+    #[error(transparent)]
     Tensor(#[from] candle_core::Error),
     #[error(transparent)]
     Io(#[from] std::io::Error),
@@ -60,6 +62,12 @@ pub enum Error {
         "a step of {tokens} tokens in {feeds} feeds is over the plan's {most_tokens} tokens and {most_feeds} feeds"
     )]
     StepTooLarge { tokens: usize, feeds: usize, most_tokens: usize, most_feeds: usize },
+    #[error("the prompt has an image, but the plan has no image tower")]
+    NoTower,
+    #[error("an image of {tokens} tokens is over the plan's {most_tokens}")]
+    ImageTooLarge { tokens: usize, most_tokens: usize },
+    #[error("some of the tokens stand for an image that the sequence was not given")]
+    ImageNotGiven,
     #[error("the sequence's cache was made for another model or device")]
     ForeignSequence,
     #[error("{model}: the logits are not finite: the weights are damaged, or a value overflowed the cache's type")]

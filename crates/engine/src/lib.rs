@@ -19,6 +19,7 @@ mod packing;
 mod pass_key;
 mod reply;
 mod scheduler;
+mod sight;
 mod speculation;
 mod speed;
 mod system;
@@ -53,6 +54,8 @@ pub use system::{Busyness, measure_bandwidth, peak_rss_bytes, processor_name, re
 pub use tare_backends::{ExpertReads, Feed, Profile};
 pub use tare_cuda::Card;
 pub use tare_formats::{Source, Spec};
+pub use tare_images::{Image, MAX_FILE_BYTES as MAX_IMAGE_BYTES, USUAL_IMAGE_TOKENS};
+pub use tare_models::image_ids::ImageSpan;
 pub use tare_plan::{
     Auto, Backing, Budget, CacheDir, CacheType, Choice, ContextLimit, CpuExperts, Draft, Limits, Note, Pack, Part,
     PartName, Plan, PoolPlan, Remedy, Residency, Settings, Split, Streaming,

@@ -58,7 +58,9 @@ pub fn classify(name: &str) -> (Role, Option<usize>) {
     });
     let is = |words: &[&str]| pieces.iter().any(|piece| words.contains(piece));
     let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
-    let role = if has(&["vision", "visual", "multi_modal", "audio_tower"]) || matches!(pieces[0], "v" | "mm") {
+    let role = if has(&["vision", "visual", "multi_modal", "modality_projection", "audio_tower"])
+        || matches!(pieces[0], "v" | "mm")
+    {
         return (Role::Vision, None);
     } else if is(&["mtp", "nextn"]) {
         Role::Prediction

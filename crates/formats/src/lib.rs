@@ -16,6 +16,7 @@ mod weights;
 
 pub use conversion::Conversion;
 pub use conversion::importance::Importance;
+pub use conversion::mmproj::Mmproj;
 pub use hub_model::kept::Kept;
 pub use hub_model::{HubModel, Latest};
 pub use mix::Mix;

@@ -1,12 +1,14 @@
 //! An image file whose header has passed the limits.
 
 use std::fmt;
+use std::io::Cursor;
 use std::sync::Arc;
 
+use image::{ImageFormat, RgbImage};
 use ring::digest::{SHA256, digest};
 
 use crate::decode::{self, Decoded};
-use crate::error::Result;
+use crate::error::{Cause, Result};
 use crate::size::Size;
 
 /// An image file, not yet decoded. Clones share its bytes, and images are equal when their bytes are.
@@ -28,6 +30,14 @@ impl Image {
         Ok(Self { name: name.into(), bytes: Arc::new(bytes), size, hash: u128::from_be_bytes(hash) })
     }
 
+    /// A black PNG, for measuring.
+    pub fn blank(size: Size) -> Result<Self> {
+        let mut file = Cursor::new(Vec::new());
+        let written = RgbImage::new(size.width as u32, size.height as u32).write_to(&mut file, ImageFormat::Png);
+        written.map_err(|cause| Cause::from(cause).of("a blank image"))?;
+        Self::new("a blank image", file.into_inner())
+    }
+
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -40,6 +50,16 @@ impl Image {
     /// The first half of the file's SHA-256.
     pub fn hash(&self) -> u128 {
         self.hash
+    }
+
+    /// The file as it came.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// Such as `image/png`.
+    pub fn media_type(&self) -> &'static str {
+        image::guess_format(&self.bytes).expect("its header was read").to_mime_type()
     }
 
     pub fn file_bytes(&self) -> usize {

@@ -17,6 +17,6 @@ pub use cutting::{Cutting, Sizing};
 pub use error::{Error, Result};
 pub use file::Image;
 pub use layout::Layout;
-pub use limits::{MAX_FILE_BYTES, MAX_PIXELS};
+pub use limits::{MAX_FILE_BYTES, MAX_PIXELS, USUAL_IMAGE_TOKENS};
 pub use size::Size;
 pub use views::Views;

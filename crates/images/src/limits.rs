@@ -3,6 +3,9 @@
 /// Enough for a 64-megapixel photo.
 pub const MAX_PIXELS: usize = 64 << 20;
 
+/// The most tokens of an image unless the user says. At this, Qwen sees a screenshot of 1920 × 1080 nearly pixel for pixel.
+pub const USUAL_IMAGE_TOKENS: usize = 2048;
+
 pub const MAX_FILE_BYTES: usize = 64 << 20;
 
 /// The longer side over the shorter.

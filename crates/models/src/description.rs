@@ -38,13 +38,16 @@ impl Description {
     }
 
     fn written_by(write: fn(&Writer), family: &'static Family, shape: Shape) -> Self {
-        let Page { weights, mut states, nodes, rotaries, hashings, head, obstacles } = Page::written_by(write, &shape);
+        let Page { weights, mut states, nodes, rotaries, hashings, head, outlets, inlets, obstacles } =
+            Page::written_by(write, &shape);
         let is_only_counted = shape.embeds && shape.pooling.is_none();
         let embeds = is_only_counted.then(|| "it is an embedding model, and not of Qwen3-Embedding's sort".to_owned());
-        let no_window = shape.window_tokens.is_none().then(|| "the context length is missing".to_owned());
+        let no_window = (shape.window_tokens.is_none() && shape.tower.is_none())
+            .then(|| "the context length is missing".to_owned());
         let obstacle = shape.obstacles.first().cloned().or(embeds).or(obstacles.into_iter().next()).or(no_window);
         states.retain(|_| !is_only_counted);
-        let program = head.map(|head| Program { nodes, head, rotaries, hashings });
+        let has_ending = head.is_some() || !outlets.is_empty();
+        let program = has_ending.then_some(Program { nodes, head, outlets, inlets, rotaries, hashings });
         Self { family, shape, weights, states, program, obstacle }
     }
 

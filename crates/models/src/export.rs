@@ -1,5 +1,6 @@
 //! How a checkpoint becomes a GGUF, where that is more than a change of names.
 
+use crate::positions::Axes;
 use crate::shape::Shape;
 use crate::weight::Weight;
 
@@ -29,6 +30,13 @@ pub struct Origin {
     /// The source of each row, and of each column. A vector is one row.
     pub rows: Option<Vec<usize>>,
     pub columns: Option<Vec<usize>>,
+}
+
+impl Key {
+    pub(crate) fn of_axes(axes: Axes) -> Option<(&'static str, Self)> {
+        let Axes::Interleaved([time, row, column]) = axes else { return None };
+        Some(("rope.dimension_sections", Self::Counts(vec![time, row, column, 0])))
+    }
 }
 
 impl Export {

@@ -10,12 +10,16 @@ mod export;
 pub mod families;
 mod family;
 mod headers;
+pub mod image_ids;
 pub mod names;
 mod ngrams;
+mod positions;
 mod program;
 mod rope;
 mod shape;
 mod state;
+mod tower_shape;
+pub mod towers;
 mod vision;
 mod weight;
 mod writer;
@@ -25,6 +29,7 @@ pub use export::{Export, Key, Origin};
 pub use family::Family;
 pub use headers::{Config, GgufHeader};
 pub use ngrams::{Hashing, Ngrams};
+pub use positions::{Axes, Patches, Position};
 pub use program::{
     Attention, Channels, Convolution, DeltaRule, Experts, Focus, Head, Index, Linear, Node, Norm, Op, Program, Rotary,
     Router, Value, WeightId,
@@ -35,4 +40,5 @@ pub use shape::{
     Streams,
 };
 pub use state::{Memory, Recurrent, State};
+pub use tower_shape::{Design, Tower};
 pub use weight::{Change, Interleaving, Merged, Weight};

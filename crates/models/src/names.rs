@@ -35,6 +35,9 @@ pub const ROUTER: Name = Name("ffn_gate_inp.weight", "mlp.gate.weight");
 pub const EXPERT_GATE: Name = Name("ffn_gate_exps.weight", "mlp.experts.{expert}.gate_proj.weight");
 pub const EXPERT_UP: Name = Name("ffn_up_exps.weight", "mlp.experts.{expert}.up_proj.weight");
 pub const EXPERT_DOWN: Name = Name("ffn_down_exps.weight", "mlp.experts.{expert}.down_proj.weight");
+/// Only a checkpoint has these, each with all of a layer's experts.
+pub const ALL_GATES_AND_UPS: Name = Name("", "mlp.experts.gate_up_proj");
+pub const ALL_DOWNS: Name = Name("", "mlp.experts.down_proj");
 /// The gate, up and down of the expert that every token takes.
 pub const SHARED: [Name; 3] = [
     Name("ffn_gate_shexp.weight", "mlp.shared_expert.gate_proj.weight"),

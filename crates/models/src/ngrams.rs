@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::image_ids::is_image;
+
 /// One layer's table, and what is done with its rows.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ngrams {
@@ -22,13 +24,16 @@ pub struct Hashing {
     pub heads: Vec<Range<u64>>,
     /// No n-gram reaches back past this token, which also stands for all that came before it.
     pub restart: u32,
+    /// Stands for each row of an image.
+    pub image: u32,
 }
 
 impl Hashing {
     /// A head's row for the last of `fresh`, which follow `held`.
     pub fn row(&self, head: usize, held: &[u32], fresh: &[u32]) -> u64 {
         let tokens = 2 + head / (self.heads.len() / (self.multipliers.len() - 1));
-        let mut backwards = fresh.iter().rev().chain(held.iter().rev()).copied();
+        let mut backwards =
+            fresh.iter().rev().chain(held.iter().rev()).map(|&id| if is_image(id) { self.image } else { id });
         let own = backwards.next();
         let earlier = backwards.take_while(|&token| token != self.restart).chain(std::iter::repeat(self.restart));
         let terms = own.into_iter().chain(earlier).zip(&self.multipliers[..tokens]);
@@ -55,7 +60,7 @@ pub(crate) struct Recipe {
 }
 
 impl Recipe {
-    pub fn hashing(&self, restart: u32) -> Hashing {
+    pub fn hashing(&self, restart: u32, image: u32) -> Hashing {
         let primes = (self.least_rows.max(2)..).filter(|&n| (2..=n.isqrt()).all(|divisor| n % divisor != 0));
         let heads = primes.skip(self.number * self.heads).take(self.heads).scan(0, |end, size| {
             *end += size;
@@ -65,7 +70,7 @@ impl Recipe {
         let halves = (i64::MAX as u64 / self.vocab as u64 / 2).max(1);
         let seed = self.seed.wrapping_add(10_007 * self.number as u64);
         let multipliers = (2..).take(self.tokens).map(|step| 2 * (split_mix(seed, step) % halves) + 1);
-        Hashing { multipliers: multipliers.collect(), heads: heads.collect(), restart }
+        Hashing { multipliers: multipliers.collect(), heads: heads.collect(), restart, image }
     }
 }
 

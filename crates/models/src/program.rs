@@ -2,8 +2,11 @@
 //!
 //! Every activation is a row of f32 for each token. Only the operations with state let one token see another:
 //! [`Op::Attend`], [`Op::Index`], [`Op::Convolve`], [`Op::Average`] and [`Op::Delta`]. [`Op::Lookup`] sees earlier ids.
+//!
+//! An image tower's rows are patches. It has no state, and they see each other through [`Op::AttendAll`].
 
 use crate::ngrams::Hashing;
+use crate::positions::Axes;
 use crate::rope::Rope;
 use crate::shape::{Activation, DeltaHeads, Gating, Heads, IndexHeads};
 
@@ -11,7 +14,11 @@ use crate::shape::{Activation, DeltaHeads, Gating, Heads, IndexHeads};
 pub struct Program {
     /// In order. Node `n` yields `Value(n)`.
     pub nodes: Vec<Node>,
-    pub head: Head,
+    /// A decoder's.
+    pub head: Option<Head>,
+    /// A tower's results. An image's rows of each are added to the decoder's inlet of the same number.
+    pub outlets: Vec<Value>,
+    pub inlets: Vec<Value>,
     pub rotaries: Vec<Rotary>,
     pub hashings: Vec<Hashing>,
 }
@@ -34,17 +41,24 @@ pub struct Node {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Op {
-    /// The table's row for each token.
+    /// The table's row for each token, and zeros for a row of an image.
     Embed(WeightId),
     /// The table's row for each head of a hashing, one after another. The number is an index into [`Program::hashings`].
     Lookup(WeightId, usize),
     /// A row for each token, which comes with the pass.
     Given,
+    /// The rows of a square table, stretched bilinearly over the patches.
+    Stretch(WeightId),
     Norm(Value, Norm),
+    /// The same after each run's mean is taken away, and then a bias is added. A run may take in several rows.
+    LayerNorm(Value, Norm, WeightId),
+    /// A matrix that is `n` times as wide as the input takes `n` rows together, and each gets its part of the result.
     Linear(Value, Linear),
     /// Turns each head by its token's position. The number is an index into [`Program::rotaries`].
     Rotate(Value, usize),
     Attend(Attention),
+    /// Attention from the queries to all of the pass's keys and values, with scores over √(head size).
+    AttendAll([Value; 3], Heads),
     Index(Index),
     Convolve(Value, Convolution),
     /// The mean of this token's row and the few before it, which the recurrent state of this number holds.
@@ -196,6 +210,7 @@ pub struct Head {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rotary {
     pub rope: Rope,
+    pub axes: Axes,
     pub head_dim: usize,
     /// The channels at the start of each head that are turned. The others pass as they are.
     pub turned: usize,
@@ -208,7 +223,9 @@ pub struct Rotary {
 impl Op {
     pub fn inputs(&self) -> Vec<Value> {
         match *self {
-            Self::Embed(_) | Self::Lookup(..) | Self::Given => vec![],
+            Self::Embed(_) | Self::Lookup(..) | Self::Given | Self::Stretch(_) => vec![],
+            Self::LayerNorm(input, ..) => vec![input],
+            Self::AttendAll(inputs, _) => inputs.into(),
             Self::Norm(input, _) | Self::Linear(input, _) | Self::Rotate(input, _) => vec![input],
             Self::Activate(input, _) | Self::Route(input, _) => vec![input],
             Self::Convolve(input, _) | Self::Average(input, _) | Self::Select(input, _) => vec![input],
@@ -225,7 +242,8 @@ impl Op {
 
     pub fn weights(&self) -> Vec<WeightId> {
         match *self {
-            Self::Embed(table) | Self::Lookup(table, _) => vec![table],
+            Self::Embed(table) | Self::Lookup(table, _) | Self::Stretch(table) => vec![table],
+            Self::LayerNorm(_, norm, bias) => vec![norm.weight, bias],
             Self::Norm(_, norm) => vec![norm.weight],
             Self::Linear(_, linear) => [linear.weight].into_iter().chain(linear.bias).collect(),
             Self::Route(_, router) => [router.weight].into_iter().chain(router.bias).collect(),
@@ -236,6 +254,7 @@ impl Op {
             Self::Convolve(_, convolution) => vec![convolution.weight],
             Self::Delta(rule) => vec![rule.step_bias, rule.decay],
             Self::Rotate(..)
+            | Self::AttendAll(..)
             | Self::Index(_)
             | Self::Average(..)
             | Self::Activate(..)
@@ -249,6 +268,15 @@ impl Op {
 }
 
 impl Program {
+    pub fn head(&self) -> Head {
+        self.head.expect("only a decoder is asked for logits")
+    }
+
+    /// The values that are needed after the last operation.
+    pub fn results(&self) -> impl Iterator<Item = Value> {
+        self.head.map(|head| head.input).into_iter().chain(self.outlets.iter().copied())
+    }
+
     pub fn node(&self, value: Value) -> &Node {
         &self.nodes[value.0]
     }

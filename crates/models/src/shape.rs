@@ -3,7 +3,9 @@
 use tare_files::{Error, Result, limits};
 
 use crate::ngrams::Ngrams;
+use crate::positions::Axes;
 use crate::rope::Rope;
+use crate::tower_shape::Tower;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Shape {
@@ -25,11 +27,18 @@ pub struct Shape {
     pub position_rows: usize,
     pub norm_eps: Option<f32>,
     pub rope: Option<Rope>,
+    pub axes: Axes,
+    /// The layers after which a config says that more of an image's rows are added.
+    pub deepstack_layers: usize,
+    /// Where this is the shape of an image tower.
+    pub tower: Option<Tower>,
     /// The channels of each head that RoPE turns, in a family that need not turn them all.
     pub turned_channels: Option<usize>,
     pub delta_layout: DeltaLayout,
     /// What a Gated DeltaNet's gates go through.
     pub delta_gate: Activation,
+    /// A checkpoint has each expert's matrices with the inputs first, as Qwen3-VL's do.
+    pub has_transposed_experts: bool,
     /// The routed experts'.
     pub gating: Gating,
     /// Where the residual is several streams.
@@ -47,6 +56,9 @@ pub enum Activation {
     #[default]
     Silu,
     Sigmoid,
+    /// GELU as tanh approximates it, and as erf defines it.
+    TanhGelu,
+    ErfGelu,
     Times(f32),
     /// sign(x) √max(|x|, 10⁻⁶).
     SignedRoot,

@@ -48,6 +48,8 @@ pub struct Interleaving {
     pub name: String,
     pub place: u64,
     pub count: u64,
+    /// They do not take turns: each has one run of the outputs.
+    pub is_in_runs: bool,
 }
 
 impl Change {

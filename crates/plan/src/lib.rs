@@ -29,6 +29,8 @@ pub use cost::residency::Residency;
 pub use cost::runtime::{GRAMMAR_BYTES, GRAMMAR_COMPILE_BYTES, grammars_bytes};
 pub use cost::scratch::Scratch;
 pub use cost::stream::{ExpertLayer, READERS, StreamPlan};
+#[doc(hidden)]
+pub use cost::vision::VisionPlan;
 pub use error::{Error, Result};
 pub use fit::budget::Budget;
 pub use fit::limits::Limits;

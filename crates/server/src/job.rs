@@ -136,6 +136,8 @@ impl Ending {
 #[derive(Clone, Debug)]
 pub enum Failure {
     Engine(String),
+    /// An image whose header was sound could not be decoded.
+    Image(String),
     Grammar(GrammarError),
 }
 

@@ -19,8 +19,10 @@ pub const UNSENT_TOKENS: usize = 64;
 /// For a paused reply to keep its slot when another request wants it.
 pub const PAUSE_TIME: Duration = Duration::from_secs(3);
 
-/// A conversation's body, with the data of its images and files, which is dropped as it arrives.
+/// A conversation's body, with the data of its images and files, which is dropped as it arrives unless it is wanted.
 pub const BODY_WITH_MEDIA_BYTES: usize = 128 << 20;
+/// Of that data, what is kept for a model that can be shown images, unless the limit on a body is higher.
+pub const IMAGES_BYTES: usize = 32 << 20;
 /// The tokens that `logit_bias` may name.
 pub const BIASES: usize = 16_384;
 /// Prompts times `n`.

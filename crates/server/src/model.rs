@@ -134,8 +134,15 @@ impl Ledger {
 
 impl ServedModel {
     /// `queue` requests may wait for its slots.
-    pub fn new(offer: Arc<Offer>, engine: &Engine, tokenizer: Tokenizer, metrics: ModelMetrics, queue: usize) -> Self {
+    pub fn new(
+        offer: Arc<Offer>,
+        engine: &Engine,
+        mut tokenizer: Tokenizer,
+        metrics: ModelMetrics,
+        queue: usize,
+    ) -> Self {
         let plan = engine.plan().clone();
+        tokenizer.limit_images(plan.image_tokens());
         Self {
             id: offer.id.clone(),
             sampling: (offer.defaults.sampling)(tokenizer.sampling_defaults().into()),
@@ -151,6 +158,10 @@ impl ServedModel {
             grammars: OnceLock::new(),
             ledger: Mutex::default(),
         }
+    }
+
+    pub fn sees(&self) -> bool {
+        self.plan.image_tokens() > 0
     }
 
     /// The token that spells all of `text`, if one does.

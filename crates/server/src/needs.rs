@@ -12,6 +12,10 @@ const UNSENT_BYTES: u64 = 512 * limits::UNSENT_TOKENS as u64;
 /// Reading one request: its JSON values, the copies of its text, and the tokenizer's work.
 const READING_BYTES: u64 = 8_000_000;
 const READING_BYTES_PER_BODY_BYTE: u64 = 11;
+/// Base64 as a JSON value, without its line ends, and decoded.
+const READING_BYTES_PER_MEDIA_BYTE: u64 = 3;
+/// A body that is arriving, and the images of the requests before it.
+const BUFFERS_PER_MEDIA_BYTE: usize = 3;
 const READING_BYTES_PER_VALUE: u64 = 500;
 /// A slot's row of logits, and its sampler's candidates.
 const SLOT_BYTES_PER_TOKEN: u64 = 4 + 16;
@@ -31,12 +35,16 @@ pub struct Intake {
     pub body_bytes: Option<usize>,
     /// Where models come and go, the limits on a request and the buffers are for one model with this context.
     pub swapped_tokens: Option<usize>,
+    /// Where they do, whether one may be shown images.
+    pub swaps_towers: bool,
 }
 
 /// The sizes that an [`Intake`] comes to beside some models.
 #[derive(Clone, Copy, Debug)]
 pub struct Needs {
     pub(crate) body_bytes: usize,
+    /// What a conversation's body may have of base64 beyond that. 0 where no model can be shown an image.
+    pub(crate) media_bytes: usize,
     /// The most JSON values in a body, and as many whole numbers again. Each value of a history or of a tool costs the prompt
     /// a token or more, so a conversation that fits the context is within this. A prompt's token ids are not counted.
     pub(crate) json_values: usize,
@@ -61,7 +69,13 @@ impl Intake {
         let json_values = longest_context.max(body_bytes / 64).max(16_384);
         let render_bytes = render_bytes(body_bytes, json_values);
         let mut connections = CONNECTION_BYTES * limits::CONNECTIONS as u64;
-        let mut buffer_bytes = (16 << 20).max(4 * body_bytes);
+        let sees = if self.swapped_tokens.is_some() {
+            self.swaps_towers
+        } else {
+            plans.iter().any(|plan| plan.image_tokens() > 0)
+        };
+        let media_bytes = if sees { limits::IMAGES_BYTES.max(body_bytes) } else { 0 };
+        let mut buffer_bytes = (16 << 20).max(4 * body_bytes) + BUFFERS_PER_MEDIA_BYTE * media_bytes;
         for (slots, tokens) in buffered {
             buffer_bytes = buffer_bytes.saturating_add(places(slots).saturating_mul(PLACE_BYTES_PER_TOKEN * tokens));
         }
@@ -73,6 +87,7 @@ impl Intake {
         }
         let reading = READING_BYTES
             + READING_BYTES_PER_BODY_BYTE * body_bytes as u64
+            + READING_BYTES_PER_MEDIA_BYTE * media_bytes as u64
             + READING_BYTES_PER_VALUE * json_values as u64;
         // A schema takes a larger stack than a template.
         let helper = helper_bytes::<TryGrammar>(render_bytes.max(GRAMMAR_COMPILE_BYTES) + body_bytes);
@@ -83,7 +98,7 @@ impl Intake {
             ("sampling", sampling),
             ("helper", helper as u64),
         ];
-        Needs { body_bytes, json_values, render_bytes, buffer_bytes, parts }
+        Needs { body_bytes, media_bytes, json_values, render_bytes, buffer_bytes, parts }
     }
 }
 

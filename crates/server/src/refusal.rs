@@ -154,6 +154,7 @@ impl From<Failure> for Refusal {
     fn from(failure: Failure) -> Self {
         match failure {
             Failure::Engine(cause) => Self::internal(cause),
+            Failure::Image(cause) => Self::bad("invalid_value", "an image cannot be read").quoting(cause),
             Failure::Grammar(GrammarError::Unsound(cause)) => {
                 Self::bad("invalid_schema", "the schema cannot be enforced").quoting(cause)
             }

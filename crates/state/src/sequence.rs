@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Error, Result, Tensor, bail};
 use tare_models::Memory;
+use tare_models::image_ids::{ImageSpan, proven_prefix};
 use tare_plan::{Settings, are_rings_saved};
 use tare_quant::pages::Spans;
 use tare_quant::tiers::{BLOCK_TOKENS, FIRST_TOKENS};
@@ -30,6 +31,8 @@ pub struct Sequence {
     /// The recurrent state is not that of the tokens, after a cut or a pass that failed.
     is_stale: bool,
     tokens: Vec<u32>,
+    /// Those of the prompt that it holds or is being fed.
+    images: Vec<ImageSpan>,
     capacity: usize,
     /// The loaded model whose state this is.
     owner: Option<u64>,
@@ -79,6 +82,7 @@ impl Sequence {
             snapshots: Snapshots::default(),
             is_stale: false,
             tokens,
+            images: Vec::new(),
             capacity,
             owner: None,
             table: Arc::default(),
@@ -140,6 +144,16 @@ impl Sequence {
 
     pub fn tokens(&self) -> &[u32] {
         &self.tokens
+    }
+
+    #[doc(hidden)]
+    pub fn images(&self) -> &[ImageSpan] {
+        &self.images
+    }
+
+    /// Gives it a prompt's images, before that prompt's tokens are fed.
+    pub fn set_images(&mut self, images: &[ImageSpan]) {
+        self.images = images.into();
     }
 
     pub fn capacity(&self) -> usize {
@@ -290,7 +304,7 @@ impl Sequence {
     /// How many of its first tokens are `prompt`'s too.
     #[doc(hidden)]
     pub fn shared_with(&self, prompt: &[u32]) -> usize {
-        self.tokens.iter().zip(prompt).take_while(|(held, wanted)| held == wanted).count()
+        proven_prefix(prompt, self.tokens.iter().zip(prompt).take_while(|(held, wanted)| held == wanted).count())
     }
 
     /// Cuts back to what this sequence shares with `prompt`, and returns that length. The prompt's last token is

@@ -28,6 +28,8 @@ pub enum Error {
     Template(String),
     #[error("the chat template did not finish within {TEMPLATE_FUEL} steps, and 8 more for each pair of messages")]
     TemplateFuel,
+    #[error("{0}")]
+    Blind(String),
     #[error("not a chat request: {0}")]
     Chat(String),
 }

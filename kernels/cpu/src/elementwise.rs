@@ -35,6 +35,29 @@ pub fn rms_norm(isa: Isa, values: &[f32], weights: &[f32], eps: f32, out: &mut [
     });
 }
 
+pub fn layer_norm(isa: Isa, values: &[f32], [weights, biases]: [&[f32]; 2], eps: f32, out: &mut [f32]) {
+    #[inline(always)]
+    fn mean<S: Simd>(s: S, values: &[f32]) -> f32 {
+        let chunks = values.chunks_exact(S::LANES);
+        let rest: f32 = chunks.remainder().iter().sum();
+        let mut sums = s.zero();
+        for chunk in chunks {
+            sums = s.add(sums, s.load(chunk));
+        }
+        (s.sum(sums) + rest) / values.len() as f32
+    }
+    vectorized!(isa, |s| {
+        let mean = mean(s, values);
+        for (out, value) in out.iter_mut().zip(values) {
+            *out = value - mean;
+        }
+        let scale = inverse_rms(s, out, eps);
+        for ((out, weight), bias) in out.iter_mut().zip(weights).zip(biases) {
+            *out = *out * scale * weight + bias;
+        }
+    });
+}
+
 /// What is done to each head of a token's queries or keys.
 #[derive(Clone, Copy)]
 pub struct Rotation<'a> {
@@ -136,6 +159,22 @@ pub fn sigmoid(isa: Isa, values: &mut [f32]) {
     fn whole_vectors<S: Simd>(s: S, values: &mut [f32]) -> usize {
         for vector in values.chunks_exact_mut(S::LANES) {
             s.store(times_sigmoid(s, s.splat(1.0), s.load(vector)), vector);
+        }
+        values.len() - values.len() % S::LANES
+    }
+    let done = vectorized!(isa, |s| whole_vectors(s, values));
+    whole_vectors(Scalar, &mut values[done..]);
+}
+
+/// `x (1 + tanh(u)) ÷ 2`, which is `x sigmoid(2u)`, where `u = √(2 ÷ π) (x + 0.044715 x³)`.
+pub fn tanh_gelu(isa: Isa, values: &mut [f32]) {
+    #[inline(always)]
+    fn whole_vectors<S: Simd>(s: S, values: &mut [f32]) -> usize {
+        const SLOPE: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
+        for vector in values.chunks_exact_mut(S::LANES) {
+            let x = s.load(vector);
+            let doubled = s.mul(x, s.mul_add(s.mul(x, x), s.splat(0.044715 * SLOPE), s.splat(SLOPE)));
+            s.store(times_sigmoid(s, x, doubled), vector);
         }
         values.len() - values.len() % S::LANES
     }

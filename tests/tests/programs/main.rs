@@ -5,6 +5,7 @@ mod converters;
 mod gpt_oss;
 mod hybrid_files;
 mod hybrids;
+mod images;
 mod many_threads;
 mod qwen4;
 mod snapshots;

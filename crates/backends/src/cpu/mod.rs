@@ -11,13 +11,14 @@ mod readers;
 mod rowwise;
 mod slots;
 mod streamed;
+mod tower;
 
 use std::sync::Arc;
 
 use candle_core::{Error, Result};
 use tare_cpu::Isa;
 use tare_cpu::thread_pool::{Sharing, Workers};
-use tare_models::Value;
+use tare_models::{Patches, Value};
 use tare_plan::steps::{Place, Step};
 use tare_plan::{Plan, Residency, Scratch};
 
@@ -42,6 +43,7 @@ pub struct Cpu {
     journal: Vec<f32>,
     streamed: Option<Streamed>,
     chunks: Chunks,
+    patches: Patches,
 }
 
 impl Cpu {
@@ -56,6 +58,7 @@ impl Cpu {
             journal: Vec::new(),
             streamed: None,
             chunks: Chunks::WHOLE,
+            patches: Patches::default(),
         })
     }
 
@@ -91,6 +94,7 @@ impl Cpu {
             routing,
             streamed: self.streamed.as_mut(),
             chunks: self.chunks,
+            patches: self.patches,
         })
     }
 }
@@ -103,6 +107,20 @@ impl Backend for Cpu {
         self.with_pass(|Pass { model, mut workers, rows, angles, .. }| {
             for (index, rotary) in model.rotaries.iter().enumerate() {
                 rowwise::angles(&mut workers, rotary, feeds, &mut angles[rows.words(angles_place(model, index))]);
+            }
+        });
+        Ok(())
+    }
+
+    fn begin_patches(&mut self, patches: Patches) -> Result<()> {
+        self.rows = Rows { laid_out: patches.count(), count: patches.count() };
+        self.patches = patches;
+        self.with_pass(|Pass { model, mut workers, rows, angles, .. }| {
+            for (index, rotary) in model.rotaries.iter().enumerate() {
+                let own = &mut angles[rows.words(angles_place(model, index))];
+                rowwise::each(&mut workers, own, rotary.turned(), |at, row, _| {
+                    rotary.angles(patches.position(at), row)
+                });
             }
         });
         Ok(())
@@ -168,7 +186,7 @@ impl Backend for Cpu {
 
     fn logits(&mut self, first: usize, out: &mut [f32]) -> Result<()> {
         self.with_pass(|Pass { model, mut workers, rows, activations, inputs, .. }| {
-            let head = model.program().head;
+            let head = model.program().head();
             let matrix = model.head();
             let width = matrix.columns();
             let all = &activations[rows.words(model.steps.place(head.input))];

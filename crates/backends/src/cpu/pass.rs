@@ -6,7 +6,7 @@ use tare_cpu::attention::query_scale;
 use tare_cpu::elementwise::{add_scaled, multiply as multiply_values};
 use tare_cpu::input::{Inputs, Layout};
 use tare_cpu::thread_pool::{Order, Workers};
-use tare_models::{Attention, DeltaRule, Experts, Linear, Norm, Op, Router, Value};
+use tare_models::{Attention, DeltaRule, Experts, Linear, Norm, Op, Patches, Router, Value};
 use tare_plan::steps::{Place, Projections, Shared, Step, Work};
 use tare_quant::tiers::Pairs;
 use tare_state::host;
@@ -16,7 +16,7 @@ use super::experts::{Sorted, Stacks};
 use super::products::{self, GateAndUp, Normer, Product, Put, announce, multiply, prepare};
 use super::rowwise::{self, Turning};
 use super::streamed::{self, Streamed};
-use super::{attend, delta, experts, index};
+use super::{attend, delta, experts, index, tower};
 use crate::backend::{Feed, Keep};
 use crate::model::Model;
 
@@ -32,6 +32,7 @@ pub(super) struct Pass<'a> {
     pub routing: &'a mut [f32],
     pub streamed: Option<&'a mut Streamed>,
     pub chunks: attend::Chunks,
+    pub patches: Patches,
 }
 
 /// Where a rotary's rows are among the angles.
@@ -139,6 +140,16 @@ impl Pass<'_> {
             Op::Norm(input, norm) => {
                 let [input, out] = rows.at(self.activations, [place(input), result]);
                 rowwise::normalize(workers, input, out, result.width, Normer::of(model, norm), norm.run);
+            }
+            Op::Stretch(table) => {
+                tower::stretch(workers, model.matrix(table), self.patches, &mut self.activations[rows.words(result)]);
+            }
+            Op::LayerNorm(input, norm, bias) => {
+                tower::normalize(workers, model, norm, bias, rows.at(self.activations, [place(input), result]));
+            }
+            Op::AttendAll([_, keys, values], heads) => {
+                let places = [result, place(keys), place(values), step.inner];
+                tower::attend_all(workers, heads, rows.at(self.activations, places));
             }
             Op::Linear(input, linear) => {
                 let [input, out] = rows.at(self.activations, [place(input), result]);

@@ -1,13 +1,16 @@
 //! The light work that takes each token's row by itself.
 
+use std::f32::consts::FRAC_1_SQRT_2;
 use std::sync::OnceLock;
 
+use candle_core::cpu::erf::erf_f32;
 use candle_core::{Error, Result};
 use tare_cpu::Isa;
 use tare_cpu::attention::query_scale;
-use tare_cpu::elementwise::{Rotation, add_gated, add_scaled, rms_norm, rotate, sigmoid, silu};
+use tare_cpu::elementwise::{Rotation, add_gated, add_scaled, rms_norm, rotate, sigmoid, silu, tanh_gelu};
 use tare_cpu::thread_pool::Workers;
 use tare_formats::Table;
+use tare_models::image_ids::is_image;
 use tare_models::{Activation, Channels, Hashing};
 use tare_state::host;
 
@@ -35,16 +38,22 @@ pub(super) fn embed(workers: &mut Workers, table: &Matrix, feeds: &[Feed], mut o
     let width = table.columns();
     for &Feed { tokens, .. } in feeds {
         let own = take(&mut out, tokens.len() * width);
-        each(workers, own, width, |index, row, _| table.decode_row(tokens[index] as usize, row));
+        each(workers, own, width, |index, row, _| table.embed(tokens[index], row));
     }
 }
 
 /// As [`embed`], from the table's file.
 pub(super) fn embed_from_disk(workers: &mut Workers, table: &Matrix, feeds: &[Feed], out: &mut [f32]) -> Result<()> {
     let buffer = bytemuck::cast_slice_mut(workers.scratch);
-    let mut rows = feeds.iter().flat_map(|feed| feed.tokens).zip(out.chunks_exact_mut(table.columns()));
-    rows.try_for_each(|(&token, row)| table.stored().read_row(token as usize, buffer, row))
-        .map_err(|error| Error::Msg(error.to_string()))
+    let rows = feeds.iter().flat_map(|feed| feed.tokens).zip(out.chunks_exact_mut(table.columns()));
+    for (&token, row) in rows {
+        if is_image(token) {
+            table.embed(token, row);
+        } else {
+            table.stored().read_row(token as usize, buffer, row).map_err(|error| Error::Msg(error.to_string()))?;
+        }
+    }
+    Ok(())
 }
 
 /// Each row is a read from disk, so the threads share out even one token's.
@@ -73,9 +82,11 @@ pub(super) fn lookup(
 pub(super) fn angles(workers: &mut Workers, rotary: &Rotary, feeds: &[Feed], mut out: &mut [f32]) {
     let width = rotary.turned();
     for feed in feeds {
-        let first = feed.sequence.tokens().len();
         let own = take(&mut out, feed.tokens.len() * width);
-        each(workers, own, width, |index, row, _| rotary.angles(first + index, row));
+        workers.for_each(workers.by_tokens(own, width), |mut tile, _| {
+            let positions = rotary.positions(feed, tile.rows().start).take(tile.rows().len());
+            positions.enumerate().for_each(|(row, position)| rotary.angles(position, tile.row(row)));
+        });
     }
 }
 
@@ -107,6 +118,8 @@ pub(super) fn activate(isa: Isa, activation: Activation, row: &mut [f32]) {
     match activation {
         Activation::Silu => silu(isa, row),
         Activation::Sigmoid => sigmoid(isa, row),
+        Activation::TanhGelu => tanh_gelu(isa, row),
+        Activation::ErfGelu => row.iter_mut().for_each(|value| *value *= 0.5 + 0.5 * erf_f32(*value * FRAC_1_SQRT_2)),
         Activation::Times(factor) => row.iter_mut().for_each(|value| *value *= factor),
         Activation::SignedRoot => row.iter_mut().for_each(|value| *value = signed_root(*value)),
     }

@@ -162,7 +162,7 @@ impl Cuda {
         let feeds = [Feed { sequence: &mut self.sequence_for(&[], &settings)?, tokens: &[0] }];
         let logits = |backend: &mut dyn Backend| {
             let mut logits = vec![0.0; model.head().rows()];
-            let input = model.program().head.input;
+            let input = model.program().head().input;
             backend.begin(&feeds)?;
             backend.write(input, &rows_for(model, &feeds[0], input, 1.0))?;
             backend.logits(0, &mut logits).map(|()| logits)

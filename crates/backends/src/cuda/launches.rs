@@ -23,7 +23,9 @@ fn gate_of(activation: Activation) -> tare_cuda::Activation {
     match activation {
         Activation::Silu => tare_cuda::Activation::Silu,
         Activation::Sigmoid => tare_cuda::Activation::Sigmoid,
-        Activation::Times(_) | Activation::SignedRoot => unreachable!("no kernel is given these as a gate"),
+        Activation::Times(_) | Activation::SignedRoot | Activation::TanhGelu | Activation::ErfGelu => {
+            unreachable!("no kernel is given these as a gate")
+        }
     }
 }
 
@@ -107,7 +109,7 @@ impl Cuda {
     /// Leaves the logits of some of the pass's rows at the start of their buffer.
     pub(super) fn queue_head(&mut self, first: usize, tokens: usize) -> Result<()> {
         let model = &*self.model;
-        let head = model.program().head;
+        let head = model.program().head();
         let product = Product { matrix: model.head().on_device()?, bias: None, out: &self.logits };
         let rows = self.activations[&head.input].narrow(0, first, tokens)?;
         self.queue.project(input(model, &rows, tokens, head.norm), &[product])?;

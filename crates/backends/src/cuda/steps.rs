@@ -10,7 +10,7 @@ use tare_plan::GpuScratch;
 use tare_plan::steps::{GpuLimits, Step};
 
 use super::expert_layer::{Borrowing, ExpertLayer, matrices};
-use crate::backend::{Backend, Feed, Keep, last_rows, positions};
+use crate::backend::{Backend, Feed, Keep, last_rows};
 use crate::model::Model;
 use crate::reference::{Products, Reference};
 
@@ -120,10 +120,9 @@ impl Cuda {
 impl Backend for Cuda {
     fn begin(&mut self, feeds: &[Feed]) -> Result<()> {
         self.has_logits = false;
-        let positions: Vec<usize> = positions(feeds).collect();
-        self.rows = positions.len();
+        self.rows = feeds.iter().map(|feed| feed.tokens.len()).sum();
         for (rotary, angles) in self.model.rotaries.iter().zip(&self.angles) {
-            self.queue.write(angles, &rotary.table(&positions))?;
+            self.queue.write(angles, &rotary.table(&rotary.all_positions(feeds)))?;
         }
         self.request_loan(0)?;
         self.portable.begin(feeds)
@@ -173,7 +172,7 @@ impl Backend for Cuda {
             return self.queue.read(&self.logits, out);
         } else if self.model.steps.gpu_kernel_for_head().is_err() {
             self.queue.flush()?;
-            let input = self.model.program().head.input;
+            let input = self.model.program().head().input;
             self.portable.set(input, self.rows_of(input)?);
             return self.portable.logits(first, out);
         }

@@ -6,6 +6,7 @@ mod delta;
 mod experts;
 mod index;
 mod products;
+mod tower;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,11 +14,11 @@ use std::sync::Arc;
 use candle_core::{Device, Error, Result, Tensor};
 use candle_nn::ops::{rms_norm, sigmoid};
 use candle_nn::rotary_emb::{rope, rope_i};
-use tare_models::{Activation, Channels, Hashing, Linear, Node, Norm, Op, Value, WeightId};
+use tare_models::{Activation, Channels, Hashing, Linear, Node, Norm, Op, Patches, Position, Value, WeightId};
 use tare_plan::steps::Step;
 
 pub use self::products::Products;
-use crate::backend::{Backend, Feed, Keep, last_rows, positions};
+use crate::backend::{Backend, Feed, Keep, last_rows};
 use crate::matrix::Matrix;
 use crate::model::Model;
 
@@ -27,7 +28,9 @@ pub struct Reference {
     products: Products,
     /// Each is `(rows, width)`.
     values: HashMap<Value, Tensor>,
-    positions: Vec<usize>,
+    /// By rotary: each row's.
+    positions: Vec<Vec<Position>>,
+    patches: Patches,
     /// By rotary, once it has been used in this pass: cosines and sines, each `(rows, turned pairs)`.
     angles: HashMap<usize, [Tensor; 2]>,
 }
@@ -35,7 +38,15 @@ pub struct Reference {
 impl Reference {
     pub fn new(model: Arc<Model>, device: &Device, products: Products) -> Self {
         let device = device.clone();
-        Self { model, device, products, values: HashMap::new(), positions: Vec::new(), angles: HashMap::new() }
+        Self {
+            model,
+            device,
+            products,
+            values: HashMap::new(),
+            positions: Vec::new(),
+            patches: Patches::default(),
+            angles: HashMap::new(),
+        }
     }
 
     fn compute(&mut self, Node { op, width, .. }: Node, feeds: &mut [Feed]) -> Result<Tensor> {
@@ -44,7 +55,15 @@ impl Reference {
             Op::Lookup(table, hashing) => self.lookup(table, &self.model.program().hashings[hashing], feeds),
             Op::Given => unreachable!("the runner writes given rows"),
             Op::Norm(input, norm) => normed(&self.model, self.get(input)?, norm),
-            Op::Linear(input, linear) => self.linear(self.get(input)?, linear),
+            Op::Stretch(table) => tower::stretched(self.model.matrix(table), self.patches),
+            Op::LayerNorm(input, norm, bias) => tower::layer_normed(&self.model, self.get(input)?, norm, bias),
+            Op::AttendAll([queries, keys, values], heads) => {
+                tower::attend_all([self.get(queries)?, self.get(keys)?, self.get(values)?], heads.key_dim)
+            }
+            Op::Linear(input, linear) => {
+                let columns = self.model.matrix(linear.weight).columns();
+                self.linear(&self.get(input)?.reshape(((), columns))?, linear)?.reshape(((), width))
+            }
             Op::Rotate(input, rotary) => self.rotate(input, rotary),
             Op::Attend(op) => {
                 let inputs = [self.get(op.queries)?, self.get(op.keys)?, self.get(op.values)?];
@@ -106,7 +125,7 @@ impl Reference {
         let rotary = &self.model.rotaries[index];
         let turned = rotary.turned();
         if !self.angles.contains_key(&index) {
-            let table = Tensor::from_vec(rotary.table(&self.positions), ((), turned), &self.device)?;
+            let table = Tensor::from_vec(rotary.table(&self.positions[index]), ((), turned), &self.device)?;
             let half = |first| table.narrow(1, first, turned / 2)?.contiguous();
             self.angles.insert(index, [half(0)?, half(turned / 2)?]);
         }
@@ -143,6 +162,8 @@ fn activated(x: &Tensor, activation: Activation) -> Result<Tensor> {
     match activation {
         Activation::Silu => x.silu(),
         Activation::Sigmoid => sigmoid(x),
+        Activation::TanhGelu => x.gelu(),
+        Activation::ErfGelu => x.gelu_erf(),
         Activation::Times(factor) => x * f64::from(factor),
         Activation::SignedRoot => x.abs()?.maximum(1e-6)?.sqrt()? * x.sign()?,
     }
@@ -162,7 +183,7 @@ pub(crate) fn embedded(table: &Matrix, feeds: &[Feed]) -> Vec<f32> {
     let tokens = || feeds.iter().flat_map(|feed| feed.tokens);
     let mut rows = vec![0.0; tokens().count() * table.columns()];
     for (&token, row) in tokens().zip(rows.chunks_exact_mut(table.columns())) {
-        table.decode_row(token as usize, row);
+        table.embed(token, row);
     }
     rows
 }
@@ -178,9 +199,16 @@ pub(crate) fn normed(model: &Model, x: &Tensor, norm: Norm) -> Result<Tensor> {
 
 impl Backend for Reference {
     fn begin(&mut self, feeds: &[Feed]) -> Result<()> {
-        self.positions = positions(feeds).collect();
+        self.positions = self.model.rotaries.iter().map(|rotary| rotary.all_positions(feeds)).collect();
         self.angles.clear();
         self.values.clear();
+        Ok(())
+    }
+
+    fn begin_patches(&mut self, patches: Patches) -> Result<()> {
+        self.begin(&[])?;
+        self.patches = patches;
+        self.positions.fill((0..patches.count()).map(|index| patches.position(index)).collect());
         Ok(())
     }
 
@@ -194,10 +222,12 @@ impl Backend for Reference {
     }
 
     fn keep_last(&mut self, feeds: &[Feed], live: &[Value]) -> Result<()> {
-        if self.positions.len() == feeds.len() {
+        if feeds.iter().all(|feed| feed.tokens.len() == 1) {
             return Ok(());
         }
-        self.positions = last_rows(feeds).map(|row| self.positions[row]).collect();
+        for positions in &mut self.positions {
+            *positions = last_rows(feeds).map(|row| positions[row]).collect();
+        }
         self.angles.clear();
         for &value in live {
             let rows = self.get(value)?;
@@ -208,7 +238,7 @@ impl Backend for Reference {
     }
 
     fn logits(&mut self, first: usize, out: &mut [f32]) -> Result<()> {
-        let head = self.model.program().head;
+        let head = self.model.program().head();
         let rows = self.get(head.input)?.narrow(0, first, out.len() / self.model.head().rows())?;
         let rows = head.norm.map_or(Ok(rows.clone()), |norm| normed(&self.model, &rows, norm))?;
         let logits = self.products.multiply(&rows, self.model.head())?;

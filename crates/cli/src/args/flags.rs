@@ -1,11 +1,13 @@
 //! The flags that every command takes.
 
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 
 use itertools::Itertools;
 use tare_engine::{CacheType, CpuExperts, Device, Kernel, Options, Pack, Spec, Split};
 
 use crate::args::cache::{Kv, KvList};
+use crate::args::images::ImageArgs;
 use crate::args::numbers::{positive_tokens, yarn_factor};
 use crate::template;
 
@@ -74,6 +76,9 @@ pub struct Flags {
     pub ctx: Option<usize>,
     #[arg(skip)]
     pub kv: Option<KvList>,
+    /// Of the commands that take one.
+    #[arg(skip)]
+    pub mmproj: Option<PathBuf>,
 }
 
 impl Flags {
@@ -98,8 +103,17 @@ impl Flags {
         Self { kv: Some(KvList(vec![kv])), threads: Vec::from_iter(threads), ..self.clone() }
     }
 
-    /// With any YaRN.
-    pub fn scaled(&self, spec: Spec) -> tare_formats::Result<Spec> {
+    /// For a command of so many models.
+    pub fn with_mmproj(&self, images: &ImageArgs, models: usize) -> anyhow::Result<Self> {
+        anyhow::ensure!(images.mmproj.is_none() || models == 1, "--mmproj goes with one MODEL, and no other");
+        Ok(Self { mmproj: images.mmproj.clone(), ..self.clone() })
+    }
+
+    /// With any YaRN, and any mmproj that is named.
+    pub fn scaled(&self, mut spec: Spec) -> tare_formats::Result<Spec> {
+        if let Some(path) = &self.mmproj {
+            spec = spec.with_mmproj(path)?;
+        }
         match self.yarn {
             Some(factor) => spec.with_yarn(factor, self.yarn_orig_ctx),
             None => Ok(spec),

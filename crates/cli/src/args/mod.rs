@@ -7,6 +7,7 @@ pub mod draft;
 pub mod each_model;
 pub mod flags;
 pub mod home;
+pub mod images;
 pub mod numbers;
 pub mod prompt;
 pub mod quant;

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use tare_engine::Generation;
+use tare_engine::{Generation, Image};
 use tare_text::{Chat, Controls, Prompt, Tokenizer};
 
 use crate::args::text_file::TextFile;
@@ -85,16 +85,23 @@ impl PromptText {
     }
 
     /// The text as the user's message after `opening`.
-    pub fn in_chat(self, tokenizer: &Tokenizer, opening: &Chat, capacity_tokens: usize) -> Result<Prompt> {
+    pub fn in_chat(
+        self,
+        tokenizer: &Tokenizer,
+        opening: &Chat,
+        images: &[Image],
+        capacity_tokens: usize,
+    ) -> Result<Prompt> {
         let origin = self.origin();
         let mut chat = opening.clone();
-        chat.push("user", &self.finish(tokenizer, Controls::Nowhere, capacity_tokens)?);
+        chat.push_with_images(images, &self.finish(tokenizer, Controls::Nowhere, capacity_tokens)?);
         of_chat(tokenizer, chat, capacity_tokens).context(origin)
     }
 }
 
 pub fn of_chat(tokenizer: &Tokenizer, chat: Chat, capacity_tokens: usize) -> Result<Prompt> {
     let rendered = template::render(tokenizer, &chat.into(), Some(capacity_tokens))?;
+    ensure!(rendered.added_tokens() <= capacity_tokens, over(rendered.added_tokens(), capacity_tokens));
     encode(tokenizer, &rendered.text, rendered.controls(), capacity_tokens, |tokens| rendered.prompt(tokens))
 }
 

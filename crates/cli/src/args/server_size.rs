@@ -38,7 +38,12 @@ impl ServerSize {
     }
 
     pub fn intake(&self) -> Intake {
-        Intake { queue: self.queue.unwrap_or(QUEUE).into(), body_bytes: self.max_body, swapped_tokens: None }
+        Intake {
+            queue: self.queue.unwrap_or(QUEUE).into(),
+            body_bytes: self.max_body,
+            swapped_tokens: None,
+            swaps_towers: false,
+        }
     }
 
     /// Leaves to the planner each size of a model that no flag gives.

@@ -10,6 +10,7 @@ use crate::args::bound::StreamArgs;
 use crate::args::disk::DiskArgs;
 use crate::args::draft::DraftArgs;
 use crate::args::flags::Flags;
+use crate::args::images::ImageArgs;
 use crate::args::numbers;
 use crate::args::quant::QuantArg;
 use crate::args::server_size::ServerSize;
@@ -35,6 +36,8 @@ pub struct ServingArgs {
     pub draft: DraftArgs,
     #[command(flatten)]
     disk: DiskArgs,
+    #[command(flatten)]
+    pub images: ImageArgs,
 }
 
 impl ServingArgs {
@@ -43,6 +46,7 @@ impl ServingArgs {
         let mut options = flags.options();
         self.stream.apply(&mut options.settings);
         self.disk.apply(&mut options.settings);
+        self.images.apply(&mut options.settings);
         self.draft.apply(&mut options.settings)?;
         Ok((Machine::here(&options, self.memory)?, options.settings))
     }

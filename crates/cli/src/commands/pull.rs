@@ -96,7 +96,8 @@ impl Args {
     }
 
     fn verdict(&self, spec: &Spec, flags: &Flags) -> Result<Verdict> {
-        let bytes = spec.files.iter().filter_map(|file| file.bytes).sum();
+        let mmproj = spec.tower().into_iter().flat_map(|tower| &tower.files).filter(|file| !spec.files.contains(file));
+        let bytes = spec.files.iter().chain(mmproj).filter_map(|file| file.bytes).sum();
         let words = format!("{} of {}", size(bytes), file_type(spec));
         if let Some(cause) = advice::obstacle(spec) {
             return Ok(Verdict {

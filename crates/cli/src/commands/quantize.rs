@@ -4,7 +4,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
-use tare_formats::{Conversion, Format, Importance, Mix, Source, Spec};
+use tare_formats::{Conversion, Format, Importance, Mix, Mmproj, Source, Spec};
 use tare_text::Tokenizer;
 
 use crate::args::flags::Flags;
@@ -23,7 +23,7 @@ Examples:
 /// Write a model as one GGUF in another type, which llama.cpp also loads
 ///
 /// The tokenizer, the chat template and the sampling defaults go with it. Each tensor gets the type that llama.cpp's
-/// quantiser would give it. Memory use does not grow with the model.
+/// quantiser would give it. Memory use does not grow with the model. An image tower goes to mmproj-OUT.gguf.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -50,6 +50,9 @@ impl Args {
         let importance = self.imatrix.as_ref().map(Importance::open).transpose()?;
         let inputs = Inputs { models: &[&self.model], files: &Vec::from_iter(self.imatrix.as_deref()) };
         let mut file = Saving::new(&self.out, &inputs)?;
+        let mmproj_path =
+            self.out.with_file_name(format!("mmproj-{}", self.out.file_name().unwrap_or_default().display()));
+        let mmproj_file = headers.sees().then(|| Saving::new(&mmproj_path, &inputs)).transpose()?;
         let ModelArg { spec, .. } = ModelArg::open(&self.model)?;
         let text = if spec.format == Format::Gguf { None } else { spec.text()? };
         let text = about(&self.model, text.map(|text| Tokenizer::export(text, vocab)).transpose())?;
@@ -70,11 +73,20 @@ impl Args {
         let bar = ProgressBar::new(bytes).with_style(style);
         let pool = rayon::ThreadPoolBuilder::new().num_threads(flags.options().settings.threads).build()?;
         pool.install(|| conversion.write(&mut bar.wrap_write(&mut file), self.out.display()))?;
-        file.finish(&[])?;
         bar.finish_and_clear();
+        let mut mmproj_name = None;
+        if let Some((mmproj, mut file)) = Mmproj::of(&spec).zip(mmproj_file) {
+            let name = mmproj_name.insert(mmproj_path.display().to_string());
+            note(format!("writing the image tower to {name}"));
+            mmproj.write(&mut file, name)?;
+            file.finish(&[])?;
+        }
+        file.finish(&[])?;
 
         if flags.json {
-            output::json(&json!({"out": out.to_string(), "type": self.mix.to_string(), "bytes": bytes}))?;
+            output::json(
+                &json!({"out": out.to_string(), "type": self.mix.to_string(), "bytes": bytes, "mmproj": mmproj_name}),
+            )?;
         } else {
             note(format!("wrote {out}"));
         }

@@ -1,4 +1,5 @@
 use std::ops::ControlFlow;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,6 +14,7 @@ use crate::args::bound::BoundArgs;
 use crate::args::disk::DiskArgs;
 use crate::args::draft::DraftArgs;
 use crate::args::flags::Flags;
+use crate::args::images::{self, ImageArgs};
 use crate::args::numbers;
 use crate::args::prompt::PromptArgs;
 use crate::args::quant::QuantArg;
@@ -30,6 +32,7 @@ const EXAMPLES: &str = "\
 Examples:
   tare run Qwen/Qwen3-0.6B \"Why is the sky blue?\"
   tare run m.gguf                                     chat on a terminal
+  tare run Qwen/Qwen3.5-0.8B --image shot.png \"What does the error say?\"
   git diff | tare run m.gguf --system \"Review this change.\" --no-think -c 16k
   tare run m.gguf \"Name a city and its country, as JSON.\" --json-schema-file city.json
   tare run m.gguf --raw \"Once upon a time\" -n 64 --temp 0 --json";
@@ -48,6 +51,9 @@ pub struct Args {
     /// Continue the text as it stands, without the chat template
     #[arg(long, conflicts_with = "system")]
     raw: bool,
+    /// Show the model a PNG, JPEG, WebP or GIF before the text. May be given more than once
+    #[arg(long, value_name = "F", conflicts_with = "raw")]
+    image: Vec<PathBuf>,
     /// A system message
     #[arg(long, value_name = "S")]
     system: Option<String>,
@@ -81,10 +87,13 @@ pub struct Args {
     draft: DraftArgs,
     #[command(flatten)]
     disk: DiskArgs,
+    #[command(flatten)]
+    images: ImageArgs,
 }
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+        let flags = &flags.with_mmproj(&self.images, 1)?;
         let mut options = flags.options();
         options.settings.auto.context = flags.ctx.is_none();
         options.settings.streaming = Streaming::Auto;
@@ -95,12 +104,21 @@ impl Args {
         options.settings.has_grammars = schema.is_some();
         let text = self.prompt.open()?;
         ensure!(text.is_some() || !(self.raw || flags.json), "--raw and --json need a PROMPT, --file or a pipe");
-        let mut admitted = ModelArg::to_generate(&self.model, flags, self.quant.mix)?
-            .admit(&options, self.bound.memory)?
-            .fetched(flags)?;
+        let shown = self.image.iter().map(|path| images::read(path)).collect::<Result<Vec<_>>>()?;
+        let model = ModelArg::to_generate(&self.model, flags, self.quant.mix)?;
+        if text.is_none() || !shown.is_empty() {
+            self.images.apply(&mut options.settings);
+        }
+        if !shown.is_empty() {
+            model.spec.tower()?;
+            ensure!(options.settings.image_tokens > 0, "--image needs the tower that --max-image-tokens 0 leaves out");
+            options.settings.auto.tower = false;
+        }
+        let mut admitted = model.admit(&options, self.bound.memory)?.fetched(flags)?;
         self.draft.fetch(&mut admitted.plan)?;
         let started = Instant::now();
-        let tokenizer = admitted.model.tokenizer()?;
+        let mut tokenizer = admitted.model.tokenizer()?;
+        tokenizer.limit_images(admitted.plan.image_tokens());
         if !self.raw {
             template::check(&tokenizer).with_context(|| format!("{} needs --raw", self.model))?;
         }
@@ -127,7 +145,7 @@ impl Args {
         let capacity = admitted.plan.settings.context_tokens;
         let prompt = match text {
             Some(text) if self.raw => Some(text.raw(&tokenizer, capacity)?),
-            Some(text) => Some(about(&self.model, text.in_chat(&tokenizer, &opening, capacity))?),
+            Some(text) => Some(about(&self.model, text.in_chat(&tokenizer, &opening, &shown, capacity))?),
             None => None,
         };
 
@@ -143,7 +161,7 @@ impl Args {
             Some(prompt) => {
                 speaker.speak(&prompt)?;
             }
-            None => super::chat::converse(&mut speaker, &opening)?,
+            None => super::chat::converse(&mut speaker, &opening, shown)?,
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -206,6 +224,7 @@ impl Speaker {
             "reasoning": reply.reasoning,
             "tokens": reply.tokens,
             "prompt_tokens": prompt.tokens.len(),
+            "image_tokens": prompt.image_tokens(),
             "cached_tokens": cached_tokens,
             "context": self.sequence.capacity(),
             "drafted_tokens": guesses.drafted_tokens,
@@ -214,6 +233,7 @@ impl Speaker {
             "device": self.engine.device().to_string(),
             "kernel": self.engine.kernel().to_string(),
             "load_s": load_s,
+            "tower_s": self.engine.tower_time().as_secs_f64(),
             "prefill_tokens_per_s": prefill.tokens_per_s(),
             "decode_tokens_per_s": decode.tokens_per_s(),
             "packed_bytes": self.engine.plan().packed_bytes(),

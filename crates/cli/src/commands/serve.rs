@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use itertools::izip;
 use serde_json::{Value, json};
 use tare_engine::{Budget, CacheType, Machine, Settings, Source};
-use tare_server::{Access, Config, KeepAlive, Loaded, Server};
+use tare_server::{Access, Config, Intake, KeepAlive, Loaded, Server};
 
 use crate::args::each_model::EachModel;
 use crate::args::flags::Flags;
@@ -89,6 +89,8 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+        let flags =
+            &flags.with_mmproj(&self.serving.images, if self.has_only_names() { self.names.len() } else { 0 })?;
         let access = self.access();
         access.check()?;
         let (machine, settings) = self.serving.resolve(flags)?;
@@ -204,7 +206,9 @@ impl Args {
             Source::all_under(folder, 0).context("--models takes a folder")?;
         }
         serving.size.apply(flags, serving.slots, machine, &mut settings)?;
-        let turns = Turns::admit(&wanted, machine, serving.size.intake(), flags.ctx)?;
+        let may_see = !self.has_only_names() || wanted.iter().any(|it| it.model.spec.sees());
+        let intake = Intake { swaps_towers: may_see && settings.image_tokens > 0, ..serving.size.intake() };
+        let turns = Turns::admit(&wanted, machine, intake, flags.ctx)?;
         let listener = self.bind()?;
         let mut finder = None;
         if !self.has_only_names() {
@@ -256,5 +260,6 @@ fn announce(Loaded { offer, engine, .. }: &Loaded) -> Result<Value> {
         "snapshot_bytes": plan.snapshot_bytes(),
         "packed_bytes": plan.packed_bytes(),
         "expert_cache_bytes": plan.expert_cache_bytes(),
+        "vision_bytes": plan.vision_bytes(),
     }))
 }

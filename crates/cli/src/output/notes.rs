@@ -38,6 +38,11 @@ pub fn of_choice(Choice { budget, notes }: &Choice) {
             Note::NothingToStream { index } => {
                 note(format!("warning: {} has no experts in main memory, so none are streamed", names[index]));
             }
+            Note::NoRoomForTower { index, bytes } => note(format!(
+                "{} reads only text here, since images would take {} more; --max-image-tokens N asks for them",
+                names[index],
+                size(bytes)
+            )),
             Note::Pages => note(format!(
                 "warning: {all_names} needs {total} and {} is free, so its weights will page from disk, which is slow; \
                  `tare fit` shows what would fit",

@@ -58,6 +58,7 @@ fn host_remark(plan: &Plan, part: PartName) -> String {
         PartName::Scratch => "`tare run` does not take this model".into(),
         PartName::Runtime => "program, tokenizer, threads, helper".into(),
         PartName::Snapshots => format!("{} × {} saved states", plan.settings.slots, plan.settings.snapshots),
+        PartName::Vision => format!("images of up to {} tokens, from the first one on", plan.image_tokens()),
         PartName::Draft => format!("up to {} tokens by {}", plan.draft().tokens, plan.draft().drafters().join(" and ")),
         PartName::Experts => streaming::contents(plan),
     }

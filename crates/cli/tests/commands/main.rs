@@ -17,6 +17,7 @@ mod gpu;
 mod handover;
 mod hub;
 mod hybrids;
+mod images;
 mod importance;
 mod inspect;
 mod kv;

@@ -12,6 +12,7 @@ mod guards;
 mod harmony;
 mod histories;
 mod hybrids;
+mod images;
 mod infill;
 mod load;
 mod log;

@@ -68,6 +68,12 @@ impl Builder<'_> {
         self.set(|settings| settings.pack = pack)
     }
 
+    /// Plans for the model's image tower, if it has one, and for images of up to so many tokens each. Give the same number
+    /// to [`crate::Tokenizer::limit_images`], unless it is [`crate::USUAL_IMAGE_TOKENS`].
+    pub fn image_tokens(self, tokens: usize) -> Self {
+        self.set(|settings| settings.image_tokens = tokens)
+    }
+
     /// How keys and values are stored.
     pub fn cache(self, keys: CacheType, values: CacheType) -> Self {
         self.best_cache(Some(keys), Some(values))

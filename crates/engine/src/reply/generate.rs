@@ -7,7 +7,7 @@ use tare_state::Sequence;
 use tare_text::{Delta, Prompt, Tokenizer};
 
 use crate::engine::Engine;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::reply::generation::{Generation, Reply, Request};
 use crate::reply::verify::{Drawn, Guesses};
 
@@ -62,7 +62,11 @@ impl Engine {
         if self.plan().spec().embeds() {
             self.plan().spec().check_generates()?;
         }
+        if !prompt.images.is_empty() && self.sight.is_none() {
+            return Err(Error::NoTower);
+        }
         self.claim(sequence)?;
+        sequence.set_images(&prompt.images);
         let forks = tokenizer.forks(&prompt.tokens);
         let mut cached_tokens = sequence.keep_prefix_with_forks(&prompt.tokens, &forks);
         let mut trail = self.disk.as_mut().and_then(|disk| disk.trail(sequence, None));

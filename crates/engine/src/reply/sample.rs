@@ -8,6 +8,7 @@ use rand::{Rng, SeedableRng};
 use tare_cpu::Isa;
 use tare_cpu::logits::{Softmax, Spans, total_mass};
 use tare_formats::SamplingDefaults;
+use tare_models::image_ids::is_image;
 
 use crate::error::{Error, Result};
 use crate::grammar::constraint::Grammar;
@@ -125,10 +126,11 @@ impl Sampler {
             recent: VecDeque::new(),
             random: StdRng::seed_from_u64(seed),
         };
+        let text = || prompt.iter().copied().filter(|&id| !is_image(id));
         if let Some(window) = sampling.penalty_window {
-            prompt[prompt.len().saturating_sub(window)..].iter().for_each(|&token| sampler.count(token));
+            text().skip(text().count().saturating_sub(window)).for_each(|token| sampler.count(token));
         } else if sampling.repetition_penalty != 1.0 {
-            sampler.uses.extend(prompt.iter().map(|&token| (token, 0)));
+            sampler.uses.extend(text().map(|token| (token, 0)));
         }
         Ok(sampler)
     }

@@ -3,6 +3,7 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use tare_models::image_ids::ImageSpan;
 use tare_text::{Delta, Prompt, Tokenizer};
 
 use super::task::{Reuse, Task};
@@ -74,6 +75,10 @@ impl<'a> Answer<'a> {
 impl Task for Answer<'_> {
     fn prompt(&self) -> &[u32] {
         &self.prompt.tokens
+    }
+
+    fn images(&self) -> &[ImageSpan] {
+        &self.prompt.images
     }
 
     fn draw(&mut self, logits: &mut [f32]) -> Option<u32> {

@@ -99,6 +99,7 @@ impl Cache {
             log::warn!("a snapshot could not be taken: {cause}");
         }
         self.release(slot);
+        slot.sequence.set_images(&[]);
         slot.task.take()
     }
 
@@ -107,6 +108,7 @@ impl Cache {
         if std::mem::replace(&mut slot.pages, Pages::Released) != Pages::Released {
             self.pool.discard(&mut slot.sequence);
         }
+        slot.sequence.set_images(&[]);
         let mut task = slot.task.take()?;
         task.fail(error);
         Some(task)

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tare_backends::Threads;
+use tare_models::image_ids::is_image;
 use tare_state::{PoolLedger, Sequence};
 
 pub use self::answer::Answer;
@@ -81,12 +82,18 @@ impl<T: Task> Scheduler<T> {
         let mut chosen: Vec<&mut Slot<T>> = slots.iter_mut().filter(|slot| slot.can_advance()).collect();
         // Of the prompts, whichever has waited longest goes first, so a short one does not wait for all of a long one.
         chosen.sort_by_key(|slot| (slot.is_reading(), slot.last_pass));
+        // One prompt at a time reads images, so that none loses its rows halfway through one.
+        let mut viewer = chosen.iter().find(|slot| slot.is_within_image()).map(|slot| slot.number);
         chosen.retain_mut(|slot| {
             let tally = if slot.is_reading() { &mut pass.prompt_tokens } else { &mut pass.reply_tokens };
+            let number = slot.number;
             let feed = slot.feed(chunk);
-            if feed.tokens.len() > rows_left {
+            let has_image = feed.tokens.iter().any(|&id| is_image(id));
+            if feed.tokens.len() > rows_left || has_image && *viewer.get_or_insert(number) != number {
                 return false;
-            } else if let Err(error) = self.engine.check_tokens(feed.sequence.tokens().len(), feed.tokens) {
+            }
+            let checked = self.engine.check_tokens(feed.sequence.tokens().len(), feed.tokens);
+            if let Err(error) = checked.and_then(|()| self.engine.encode_ahead(&feed)) {
                 ended.extend(cache.fail(slot, Arc::new(error)));
                 return false;
             }

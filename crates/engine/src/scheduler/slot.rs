@@ -82,6 +82,13 @@ impl<T: Task> Slot<T> {
             && self.task.as_ref().is_some_and(|it| it.output() == Output::EveryToken)
     }
 
+    /// Whether it has read a part of an image, whose rows the engine must then keep.
+    pub fn is_within_image(&self) -> bool {
+        let spans = self.sequence.images();
+        let next = spans.iter().find(|span| span.places().end > self.held_tokens());
+        next.is_some_and(|span| span.view > 0 || span.places().start < self.held_tokens())
+    }
+
     pub fn wants_state(&self) -> bool {
         self.task.as_ref().is_some_and(|task| task.output() == Output::State)
     }
@@ -121,6 +128,7 @@ impl<T: Task> Slot<T> {
 
     pub fn assign(&mut self, task: T, number: u64) {
         task.prompt().clone_into(&mut self.script);
+        self.sequence.set_images(task.images());
         self.prompt_tokens = self.script.len();
         self.lasting_tokens = self.prompt_tokens.saturating_sub(task.reuse().passing_tokens);
         self.salt = task.reuse().salt.map(String::from);

@@ -3,6 +3,8 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use tare_models::image_ids::ImageSpan;
+
 use crate::error::Error;
 use crate::reply::generation::Drawing;
 use crate::reply::verify::Guesses;
@@ -12,6 +14,11 @@ use crate::reply::verify::Guesses;
 pub trait Task {
     /// The same for as long as the scheduler has the task.
     fn prompt(&self) -> &[u32];
+
+    /// Those of the prompt, as [`crate::Prompt::images`] has them.
+    fn images(&self) -> &[ImageSpan] {
+        &[]
+    }
 
     /// Takes the logits of the last token fed, and returns the next to feed. `None` ends the task.
     fn draw(&mut self, logits: &mut [f32]) -> Option<u32>;

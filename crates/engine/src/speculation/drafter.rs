@@ -9,6 +9,7 @@ use candle_core::Result;
 use tare_backends::{Cpu, Feed, Keep, Model, Runner, Threads};
 use tare_cpu::Isa;
 use tare_formats::Weights;
+use tare_models::image_ids::is_image;
 use tare_plan::DrafterPlan;
 use tare_state::Sequence;
 
@@ -170,7 +171,7 @@ impl Drafter {
         // The model's embedding may have more padding than this one.
         let last = self.logits.len() as u32 - 1;
         self.unread.clear();
-        self.unread.extend(tokens.map(|token| token.min(last)));
+        self.unread.extend(tokens.map(|id| if is_image(id) { id } else { id.min(last) }));
         let feed = Feed { sequence: &mut self.sequence, tokens: &self.unread };
         let passed = self.runner.pass_given(&mut [feed], Keep::Last, &self.states);
         self.states.clear();

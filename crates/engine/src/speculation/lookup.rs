@@ -1,5 +1,7 @@
 //! Guessing by n-grams: finds the conversation's last tokens earlier in it, and copies what followed.
 
+use tare_models::image_ids::is_image;
+
 use super::acceptance::AcceptanceRate;
 
 /// A longer match is no surer.
@@ -59,10 +61,10 @@ impl Lookup {
         self.found = Some(best).filter(|&(length, _)| length > 0);
     }
 
-    /// The match's guesses without end, each with its chance if those before it are right.
+    /// The match's guesses, up to any image, each with its chance if those before it are right.
     pub fn guesses(&self, held: &[u32], next: u32) -> impl Iterator<Item = (u32, f32)> {
         self.found.into_iter().flat_map(move |(length, start)| {
-            let tokens = held[start..].iter().copied().chain([next]).cycle();
+            let tokens = held[start..].iter().copied().chain([next]).cycle().take_while(|&id| !is_image(id));
             tokens.zip(length..).map(|(token, length)| (token, self.acceptance_rates[class(length)].chance()))
         })
     }

@@ -8,7 +8,6 @@ use super::packing::{self, Packing};
 
 /// Empty where the config declares a packing whose size is not known.
 pub(super) fn tensors(weights: &[Weight], config: Fields) -> Result<Vec<Tensor>> {
-    let dtype = dtype(config)?;
     let packing = match packing::section(config)? {
         None => Packing::default(),
         Some(section) => match Packing::read(config, section)? {
@@ -16,6 +15,16 @@ pub(super) fn tensors(weights: &[Weight], config: Fields) -> Result<Vec<Tensor>>
             None => return Ok(Vec::new()),
         },
     };
+    packed_by(&packing, weights, config)
+}
+
+/// For the weights that no packing takes in.
+pub(super) fn unpacked(weights: &[Weight], config: Fields) -> Result<Vec<Tensor>> {
+    packed_by(&Packing::default(), weights, config)
+}
+
+fn packed_by(packing: &Packing, weights: &[Weight], config: Fields) -> Result<Vec<Tensor>> {
+    let dtype = dtype(config)?;
     let table = weights.iter().map(|weight| {
         let plain = (dtype.into(), weight.values() * (dtype.bitsize() as u64 / 8));
         let (kind, bytes) = packing.stored(weight).unwrap_or(plain);

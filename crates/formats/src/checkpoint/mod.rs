@@ -5,11 +5,13 @@ mod hashing;
 mod implied;
 mod packing;
 mod tokenizer;
+mod tower;
 mod unread;
 
 use serde_json::{Map, Value};
 use tare_files::safetensors::Checkpoint;
 use tare_files::{Error, Fields, OpenFile, Opener, Result, Role, optional, printable};
+use tare_models::names::{self, Name};
 use tare_models::{Config, Description, Family, Pooling, Shape, families};
 
 use self::file_names::HADAMARD_MANIFEST;
@@ -27,7 +29,9 @@ pub(crate) fn describe(opener: &Opener, Checkpoint { entry, files, tensors }: Ch
     match optional(opener.open(&location))? {
         Some(stream) => {
             spec.origin = location.to_string();
-            apply_config(&mut spec, &stream.json()?)?;
+            let config = stream.json()?;
+            apply_config(&mut spec, &config)?;
+            tower::attach(&mut spec, opener, &entry, Fields::new(&location.to_string(), &config));
         }
         None => spec.incomplete = Some(format!("there is no {CONFIG} beside it")),
     }
@@ -72,6 +76,7 @@ impl Spec {
         if let Some(model) = spec.description() {
             spec.set_tensors(implied::tensors(&model.weights, Fields::new(name, config))?)?;
         }
+        tower::attach_implied(&mut spec, Fields::new(name, config));
         Ok(spec)
     }
 }
@@ -131,6 +136,9 @@ fn shape(spec: &Spec, family: &Family, outer: Fields) -> Result<Shape> {
     if packing::has_foreign_fp8_blocks(outer)? {
         shape.obstacles.push("its FP8 `weight_block_size` is not Qwen's, [128, 128]; use the model's GGUF".into());
     }
+    let side = |name: Name, axis: usize| spec.named(&name.in_checkpoint(Some(0)))?.shape.get(axis).copied();
+    let sides = [side(names::ALL_GATES_AND_UPS, 1), side(names::ALL_DOWNS, 2)];
+    shape.has_transposed_experts = family.is(&families::qwen3::VL_MOE) && sides == [Some(shape.hidden as u64); 2];
     let layers = shape.layers.len();
     if spec.tensors.iter().any(|tensor| tensor.role.is_resident() && tensor.layer >= Some(layers)) {
         shape.obstacles.push(format!("it has tensors beyond the {layers} layers of its config"));

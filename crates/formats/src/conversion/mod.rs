@@ -1,6 +1,7 @@
 //! A model rewritten as one GGUF in another mix of types, a few rows at a time.
 
 pub(crate) mod importance;
+pub(crate) mod mmproj;
 mod on_load;
 mod recipe;
 

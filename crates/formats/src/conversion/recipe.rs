@@ -15,7 +15,7 @@ use crate::weights::Weights;
 use crate::weights::table::Table;
 
 /// The largest f16. Every block type keeps its scale in one.
-const LARGEST_HALF: f32 = 65504.0;
+pub(super) const LARGEST_HALF: f32 = 65504.0;
 /// A thread reads about so many at once.
 const RUN_VALUES: usize = 16 << 10;
 

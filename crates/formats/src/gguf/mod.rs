@@ -9,8 +9,8 @@ use std::cell::RefCell;
 
 use serde_json::Value;
 use tare_files::gguf::{Gguf, header};
-use tare_files::{Error, Fields, Result, limits, printable};
-use tare_models::{Description, GgufHeader, families};
+use tare_files::{Error, Fields, Result, Role, limits, printable};
+use tare_models::{Description, Design, GgufHeader, families, towers};
 
 pub(crate) use self::tokenizer::text_assets;
 use crate::spec::unapplied;
@@ -48,6 +48,11 @@ pub(crate) fn describe(Gguf { files, metadata, tensors }: Gguf) -> Result<Spec> 
             spec.incomplete = Some(printable(&format!("architecture `{architecture}`: {cause}")));
         }
         Err(error) => return Err(error),
+    }
+    if spec.takes(Design::Qwen) && spec.tensors.iter().any(|tensor| tensor.role == Role::Vision) {
+        let keys = Fields { prefix: &format!("{prefix}vision."), ..fields };
+        let tower = towers::from_own_gguf(keys, &spec.tensors, spec.hidden());
+        spec.set_tower(tower.and_then(|tower| spec.own_tower(tower)));
     }
     Ok(spec)
 }

@@ -6,7 +6,7 @@ use tare_files::{Location, Opener};
 use tare_hub::{Error, Result, Snapshot};
 
 use crate::checkpoint::{SIDECARS, SPLIT_TOKENIZER, TOKENIZER};
-use crate::source::choice::is_gguf;
+use crate::source::choice::{is_gguf, mmproj_of, names_in};
 use crate::source::open;
 use crate::spec::Spec;
 
@@ -30,7 +30,15 @@ pub(crate) fn open_local(path: &Path) -> Result<Spec> {
     {
         return open_in(&snapshot, &entry, path);
     }
-    open::at(&Opener::default(), &Location::Path(path.into()))
+    let mut spec = open::at(&Opener::default(), &Location::Path(path.into()))?;
+    if spec.wants_mmproj() {
+        // A folder that cannot be listed may still let its files be read.
+        let names = names_in(&path.with_file_name(".")).unwrap_or_default();
+        if let Some(name) = mmproj_of(&Location::Path(path.into()).file_name(), &names) {
+            spec.attach_mmproj(&Opener::default(), &Location::Path(path.with_file_name(name)));
+        }
+    }
+    Ok(spec)
 }
 
 /// Refuses a model that has a file of the wrong size, or one that has failed its checksum.
@@ -46,7 +54,7 @@ fn open_in(snapshot: &Snapshot, entry: &str, path: &Path) -> Result<Spec> {
     for file in sidecars_of(entry, &snapshot.known_files()).into_iter().chain([entry]) {
         check(file)?;
     }
-    let spec = open::at(&Opener::default(), &Location::Path(path.into())).map_err(|error| match error {
+    let mut spec = open::at(&Opener::default(), &Location::Path(path.into())).map_err(|error| match error {
         Error::Invalid { file, cause } => {
             Error::invalid(file, format!("{cause}; if the cached copy is damaged, `tare pull {name}` mends it"))
         }
@@ -54,6 +62,14 @@ fn open_in(snapshot: &Snapshot, entry: &str, path: &Path) -> Result<Spec> {
     })?;
     for shard in spec.files.iter().filter_map(|file| snapshot.name_of(file.location.local().ok()?)) {
         check(&shard)?;
+    }
+    if spec.wants_mmproj()
+        && let Some(name) = mmproj_of(entry, &snapshot.files)
+    {
+        match check(name) {
+            Ok(()) => spec.attach_mmproj(&Opener::default(), &Location::Path(snapshot.folder.join(name))),
+            Err(damage) => spec.set_tower(Err(damage)),
+        }
     }
     Ok(spec)
 }

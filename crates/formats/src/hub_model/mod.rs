@@ -127,8 +127,19 @@ impl HubModel {
     pub(crate) fn read(&self, opener: &Opener) -> Result<Spec> {
         match self.locate(&opener.client, |_| true)? {
             Place::Cache(cached) => Ok(cached.spec),
-            Place::Hub { listing, entry } => open::at(opener, &Location::Url(self.hub().url(&listing.commit, &entry))),
+            Place::Hub { listing, entry } => self.read_remote(opener, &listing, &entry),
         }
+    }
+
+    fn read_remote(&self, opener: &Opener, listing: &Listing, entry: &str) -> Result<Spec> {
+        let at = |file| Location::Url(self.hub().url(&listing.commit, file));
+        let mut spec = open::at(opener, &at(entry))?;
+        if spec.wants_mmproj()
+            && let Some(name) = choice::mmproj_of(entry, &listing.files)
+        {
+            spec.attach_mmproj(opener, &at(name));
+        }
+        Ok(spec)
     }
 
     /// Whether the cache has the files that go with the weights, such as the tokenizer's. It reads no header.
@@ -163,7 +174,7 @@ impl HubModel {
         let cached = hub.snapshot_of(&listing.commit).and_then(sound).map(|cached| cached.spec);
         let cached = cached.filter(|spec| spec.format != Format::Config && spec.incomplete.is_none());
         let is_cached = cached.is_some();
-        let spec = cached.map_or_else(|| open::at(&opener, &Location::Url(hub.url(&listing.commit, &entry))), Ok)?;
+        let spec = cached.map_or_else(|| self.read_remote(&opener, &listing, &entry), Ok)?;
         let earlier = hub.snapshot().filter(|snapshot| snapshot.commit != listing.commit && snapshot.has(&entry));
         let earlier_commit = earlier.map(|snapshot| snapshot.commit);
         Ok(Latest { model: self, listing, entry, spec, is_cached, earlier_commit })
@@ -201,6 +212,11 @@ impl HubModel {
         };
         for shard in shards.iter().filter(|shard| *shard != entry) {
             fetch(shard)?;
+        }
+        if let Some(mmproj) = choice::mmproj_of(entry, &listing.files)
+            && open::at(&Opener::default(), &Location::Path(path.clone())).is_ok_and(|spec| spec.wants_mmproj())
+        {
+            fetch(mmproj)?;
         }
         hub.carry_over(client, listing);
         hub.point_at(&listing.commit)?;

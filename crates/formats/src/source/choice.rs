@@ -1,5 +1,7 @@
 //! Which of the files in a folder or a repository is the model, going by their names.
 
+use std::path::Path;
+
 use tare_files::gguf::Shard;
 use tare_files::{Error, Result};
 
@@ -13,6 +15,9 @@ const DRAFTERS: [&str; 3] = ["dflash", "dspark", "eagle3"];
 const PREDICTOR: &str = "mtp";
 /// What publishers put before a type to set a file apart from the plain one of that type.
 const VARIANTS: [&str; 2] = ["ud", PREDICTOR];
+
+/// The types of an mmproj, the most wanted first.
+const MMPROJ_TYPES: [&str; 3] = ["bf16", "f16", "q8_0"];
 
 /// The names of GGUF types, nearest to [`DEFAULT_TAG`] first. Losing a bit counts as further than gaining one.
 #[rustfmt::skip]
@@ -98,6 +103,24 @@ pub(crate) fn gguf_models(names: &[String]) -> Vec<&str> {
     models
 }
 
+/// A file's name without its folder, its type, and the words that an mmproj's name adds.
+fn model_words(name: &str) -> Vec<String> {
+    let all = words(name.rsplit('/').next().unwrap_or(name)).into_iter().take_while(|word| !names_a_type(word));
+    all.filter(|word| !["mmproj", "model"].contains(&word.as_str()) && !VARIANTS.contains(&word.as_str())).collect()
+}
+
+/// The mmproj that goes with the GGUF `entry`. One whose name tells no model is taken only where all the GGUFs are of one
+/// model, since another's would run, and be wrong.
+pub(crate) fn mmproj_of<'a>(entry: &str, names: &'a [String]) -> Option<&'a str> {
+    let wanted = model_words(entry);
+    let is_alone = gguf_models(names).iter().all(|name| model_words(name) == wanted);
+    let is_its_own = |name: &&str| model_words(name) == wanted || is_alone && model_words(name).is_empty();
+    let is_mmproj =
+        |name: &&str| is_gguf(name) && words(name).iter().any(|word| word == "mmproj") && !name.starts_with('.');
+    let rank = |name: &&'a str| (MMPROJ_TYPES.iter().take_while(|kind| !is_named_by(name, kind)).count(), *name);
+    names.iter().map(String::as_str).filter(is_mmproj).filter(is_its_own).min_by_key(rank)
+}
+
 /// Of the files in a folder or a repository, the one that leads to its model. `tag` picks among GGUFs.
 pub(crate) fn entry_file<'a>(place: &str, names: &'a [String], tag: Option<&str>) -> Result<&'a str> {
     let named = |wanted: &str| names.iter().map(String::as_str).find(|name| *name == wanted);
@@ -166,4 +189,9 @@ fn tagged<'a>(models: &[&'a str], tag: &str) -> Vec<&'a str> {
         found.retain(|name| stem(name) == shortest);
     }
     found
+}
+
+pub(crate) fn names_in(folder: &Path) -> Result<Vec<String>> {
+    let entries = folder.read_dir().map_err(|cause| Error::io(folder.display(), cause))?;
+    Ok(entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect())
 }

@@ -7,7 +7,7 @@ use tare_hub::{CachedRepository, Error, HubSettings, Removal, Result, Snapshot, 
 
 use crate::hub_model::kept::{Kept, Kind, gguf_in, ggufs_in, has_any_of, held, listed, names_of_models};
 use crate::hub_model::{HubModel, meaning};
-use crate::source::choice::is_gguf;
+use crate::source::choice::{is_gguf, mmproj_of};
 use crate::source::ollama;
 use crate::source::short_name::meant_by;
 
@@ -66,6 +66,7 @@ impl Collection {
         }
         let mut files = BTreeSet::from_iter(found.iter().flat_map(|kept| kept.files.iter().cloned()));
         for snapshot in snapshots {
+            files.extend(mmprojs_left_alone(snapshot, &files));
             files.extend(documents_left_alone(snapshot, &files));
         }
         Ok((found, Removal::new(repository, &files)))
@@ -100,6 +101,15 @@ fn gguf_to_remove(
         return Err(refusal(format!("this name means {file}, which is not in the hub's cache")));
     }
     Ok(file)
+}
+
+/// The mmproj of each GGUF that is `going`, unless one that stays has it too.
+fn mmprojs_left_alone(snapshot: &Snapshot, going: &BTreeSet<PathBuf>) -> Vec<PathBuf> {
+    let (gone, staying): (Vec<_>, _) =
+        ggufs_in(snapshot).into_iter().partition(|first| going.contains(&snapshot.folder.join(first)));
+    let mmprojs =
+        |models: &[String]| BTreeSet::from_iter(models.iter().filter_map(|it| mmproj_of(it, &snapshot.files)));
+    mmprojs(&gone).difference(&mmprojs(&staying)).map(|name| snapshot.folder.join(name)).collect()
 }
 
 /// A snapshot's model card and licence, if nothing else of it stays once `going` is deleted.

@@ -16,7 +16,7 @@ use tare_hub::{Client, Error, HubSettings, Progress, Result, printable};
 use crate::checkpoint::{SIDECARS, SPLIT_TOKENIZER, TOKENIZER};
 use crate::hub_model::HubModel;
 use crate::hub_model::cached::open_local;
-use crate::source::choice::{entry_file, gguf_models};
+use crate::source::choice::{entry_file, gguf_models, names_in};
 use crate::source::collection::Collection;
 use crate::spec::{Format, Spec, no_weights};
 
@@ -110,7 +110,10 @@ impl Source {
             let names = SIDECARS.iter().chain(&SPLIT_TOKENIZER).chain(&[TOKENIZER, INDEX]);
             paths.extend(names.map(|name| origin.with_file_name(name)));
         }
-        paths.extend(spec.files.iter().filter_map(|file| file.location.local().ok().map(PathBuf::from)));
+        let of_tower = spec.tower().iter().flat_map(|tower| tower.files.clone()).collect::<Vec<_>>();
+        paths.extend(
+            spec.files.iter().chain(&of_tower).filter_map(|file| file.location.local().ok().map(PathBuf::from)),
+        );
         paths.push(origin);
         Ok(paths)
     }
@@ -179,6 +182,9 @@ fn in_ollama(opener: &Opener, name: &str) -> Result<Spec> {
     if layers.has_adapter {
         spec.refuse("Ollama's store gives it a LoRA adapter, which tare does not apply".into());
     }
+    if let Some(mmproj) = files.blobs.get("projector").filter(|_| spec.wants_mmproj()) {
+        spec.attach_mmproj(opener, &Location::Path(mmproj.clone()));
+    }
     spec.ollama = Some(Arc::new(layers));
     Ok(spec)
 }
@@ -189,9 +195,4 @@ fn entry_of(path: &Path) -> Result<Location> {
         return Ok(Location::Path(path.into()));
     }
     Ok(Location::Path(path.join(entry_file(&path.display().to_string(), &names_in(path)?, None)?)))
-}
-
-fn names_in(folder: &Path) -> Result<Vec<String>> {
-    let entries = folder.read_dir().map_err(|cause| Error::io(folder.display(), cause))?;
-    Ok(entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect())
 }

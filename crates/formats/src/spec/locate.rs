@@ -120,7 +120,8 @@ impl Spec {
     pub(crate) fn named(&self, name: &str) -> Option<&Tensor> {
         self.tensor(name).or_else(|| {
             let bare = name.strip_prefix("model.")?;
-            self.tensor(bare).or_else(|| self.tensor(&format!("model.language_model.{bare}")))
+            let prefixes = ["", "model.language_model.", "model.text_model."];
+            prefixes.iter().find_map(|prefix| self.tensor(&format!("{prefix}{bare}")))
         })
     }
 

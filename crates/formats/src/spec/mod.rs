@@ -4,6 +4,7 @@ pub(crate) mod locate;
 pub(crate) mod predictor;
 pub(crate) mod reshaped;
 pub(crate) mod runnable;
+pub(crate) mod tower;
 pub(crate) mod unapplied;
 
 use std::collections::HashMap;
@@ -64,6 +65,8 @@ pub struct Spec {
     pub(crate) retyped_from: Option<Arc<Spec>>,
     /// What makes the tensors of a model that is quantised as it loads.
     pub(crate) on_load: Option<Arc<dyn OnLoad>>,
+    /// Its image tower, or why that does not run.
+    tower: Option<Arc<std::result::Result<Spec, String>>>,
     by_name: Arc<HashMap<String, usize>>,
     description: Option<Arc<Description>>,
 }
@@ -86,6 +89,7 @@ impl Spec {
             ollama: None,
             retyped_from: None,
             on_load: None,
+            tower: None,
             by_name: Arc::default(),
             description: None,
         };

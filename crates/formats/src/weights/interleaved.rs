@@ -102,6 +102,7 @@ impl<'a> InterleavedTensors<'a> {
         let steps = match self.scales {
             Some(_) => [first + place * blocks, count * blocks, 1],
             None if self.weight.is_widened() => [place, count * columns, count],
+            None if self.interleaving.is_in_runs => [first + place * rows, 1, count * rows],
             None => [first + place, count, count * rows],
         };
         let unit_bytes = self.scales.map_or(kind.block_bytes(), |_| CODE_BYTES);

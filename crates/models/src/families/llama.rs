@@ -1,4 +1,4 @@
-//! Llama, and SmolLM2 with it.
+//! Llama, and SmolLM2 and the decoder of SmolVLM with it.
 
 use tare_files::Result;
 
@@ -12,7 +12,7 @@ use crate::weight::Weight;
 use crate::writer::Writer;
 
 pub static FAMILY: Family = Family {
-    model_types: &["llama"],
+    model_types: &["llama", "idefics3", "smolvlm"],
     class: Some("LlamaForCausalLM"),
     architectures: &["llama"],
     defaults: &[],

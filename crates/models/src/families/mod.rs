@@ -18,6 +18,8 @@ use crate::family::Family;
 pub static ALL: &[&Family] = &[
     &qwen3::DENSE,
     &qwen3::MOE,
+    &qwen3::VL,
+    &qwen3::VL_MOE,
     &qwen_hybrid::DENSE,
     &qwen_hybrid::MOE,
     &qwen_hybrid::NEXT,

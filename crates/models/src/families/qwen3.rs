@@ -1,11 +1,11 @@
-//! Qwen3, dense and mixture-of-experts.
+//! Qwen3, dense and mixture-of-experts, and the decoder of Qwen3-VL.
 
 use tare_files::Result;
-use tare_files::limits::WIDTH;
+use tare_files::limits::{LAYERS, WIDTH};
 
 use super::qwen2;
 use crate::blocks::{attention_inputs, feed_forward};
-use crate::export::Export;
+use crate::export::{Export, Key};
 use crate::family::Family;
 use crate::headers::{Config, GgufHeader};
 use crate::names::{ATTENTION_NORM, FEED_FORWARD_NORM, KEY_NORM, OUTPUT, QUERY_NORM};
@@ -36,6 +36,28 @@ pub static MOE: Family = Family {
     export: Some(export_moe),
 };
 
+pub static VL: Family = Family {
+    model_types: &["qwen3_vl"],
+    class: Some("Qwen3VLForConditionalGeneration"),
+    architectures: &["qwen3vl"],
+    from_config: |config| seeing_in_config(config, dense_from_config(config)?),
+    from_gguf: |gguf| seeing_in_gguf(gguf, qwen2::from_gguf(gguf)?),
+    export: Some(|shape| Ok(seeing("qwen3vl", export("qwen3", shape)?))),
+    ..DENSE
+};
+
+pub static VL_MOE: Family = Family {
+    model_types: &["qwen3_vl_moe"],
+    class: Some("Qwen3VLMoeForConditionalGeneration"),
+    architectures: &["qwen3vlmoe"],
+    from_config: |config| seeing_in_config(config, moe_from_config(config)?),
+    from_gguf: |gguf| seeing_in_gguf(gguf, moe_from_gguf(gguf)?),
+    export: Some(|shape| Ok(seeing("qwen3vlmoe", export_moe(shape)?))),
+    ..MOE
+};
+
+const USUAL_AXIS_PAIRS: [usize; 3] = [24, 20, 20];
+
 fn write(p: &Writer) {
     let Shape { hidden, biases, .. } = *p.shape;
     let mut residual = p.embed();
@@ -48,7 +70,7 @@ fn write(p: &Writer) {
         residual = p.add(residual, p.linear(p.attend(q, k, v, heads), OUTPUT, hidden, biases.output));
 
         let x = p.norm(residual, FEED_FORWARD_NORM);
-        residual = p.add(residual, feed_forward(&p, x, layer.feed_forward));
+        residual = p.inlet(p.add(residual, feed_forward(&p, x, layer.feed_forward)));
     }
     p.logits(residual);
 }
@@ -73,6 +95,30 @@ fn moe_from_config(config: &Config) -> Result<Shape> {
 
 fn moe_from_gguf(gguf: &GgufHeader) -> Result<Shape> {
     gguf.usual_shape(|_| true)
+}
+
+fn seeing_in_config(config: &Config, mut shape: Shape) -> Result<Shape> {
+    if let Some(tower) = config.outer.section("vision_config")? {
+        shape.deepstack_layers = tower.counts("deepstack_visual_indexes", LAYERS)?.unwrap_or_default().len();
+    }
+    // Its router does this whatever `norm_topk_prob` says.
+    for layer in &mut shape.layers {
+        if let FeedForward::Routed { normalize, .. } = &mut layer.feed_forward {
+            *normalize = true;
+        }
+    }
+    Ok(Shape { axes: config.axes(USUAL_AXIS_PAIRS)?, ..shape })
+}
+
+fn seeing_in_gguf(gguf: &GgufHeader, shape: Shape) -> Result<Shape> {
+    let deepstack_layers = gguf.keys.count("n_deepstack_layers", LAYERS)?.unwrap_or(0);
+    Ok(Shape { axes: gguf.axes(USUAL_AXIS_PAIRS)?, deepstack_layers, ..shape })
+}
+
+fn seeing(architecture: &'static str, mut export: Export) -> Export {
+    export.keys.extend(Key::of_axes(export.shape.axes));
+    export.keys.push(("n_deepstack_layers", Key::Count(export.shape.deepstack_layers)));
+    Export { architecture, ..export }
 }
 
 fn export(architecture: &'static str, shape: &Shape) -> Result<Export, &'static str> {

@@ -52,6 +52,9 @@ const OF_FEED_FORWARD: Connection = connection!("hc_ffn", "mlp_hyper_connection"
 const OF_HEAD: Connection = connection!("output_hc", "model.hyper_connection_mixer");
 const INDEX_QUERY_NORM: Name = Name("indexer.q_norm.weight", "self_attn.indexer.q_layernorm.weight");
 const INDEX_KEY_NORM: Name = Name("indexer.k_norm.weight", "self_attn.indexer.k_layernorm.weight");
+/// `<|image_pad|>` in the published vocabulary.
+const IMAGE_TOKEN: usize = 248_056;
+
 const NGRAM_KEY: Name = Name("ple_key.weight", "ple.key_proj.weight");
 const NGRAM_VALUE: Name = Name("ple_value.weight", "ple.value_proj.weight");
 const NGRAM_KEY_NORM: Name = Name("ple_norm_key.weight", "ple.norm_key.weight");
@@ -172,7 +175,7 @@ fn from_config(config: &Config) -> Result<Shape> {
         groups: whole_groups(keys, "indexer_budget", group_tokens)?,
     };
     let streams = Streams { count: size("hc_count", MOST_STREAMS, 4)?, rank: size("hc_lowrank", HIDDEN, 320)? };
-    Ok(Shape { streams: Some(streams), index: Some(index), ngrams: ngrams_in_config(keys, &shape)?, ..shape })
+    Ok(Shape { streams: Some(streams), index: Some(index), ngrams: ngrams_in_config(config, &shape)?, ..shape })
 }
 
 /// The groups in a budget of tokens.
@@ -190,7 +193,9 @@ fn ngram_sizes(keys: Fields, tokens: &str, heads: &str) -> Result<(usize, usize)
     }
 }
 
-fn ngrams_in_config(keys: Fields, shape: &Shape) -> Result<Vec<Ngrams>> {
+fn ngrams_in_config(config: &Config, shape: &Shape) -> Result<Vec<Ngrams>> {
+    let keys = config.keys;
+    let image = config.outer.count("image_token_id", VOCAB)?.unwrap_or(IMAGE_TOKEN);
     let mut numbers = keys.counts("ple_layer_ids", shape.layers.len())?.unwrap_or_default();
     numbers.sort_unstable();
     numbers.dedup();
@@ -213,7 +218,7 @@ fn ngrams_in_config(keys: Fields, shape: &Shape) -> Result<Vec<Ngrams>> {
             seed: keys.count("seed", u32::MAX as usize)?.unwrap_or(1234) as u64,
             least_rows: keys.size("ngram_vocab_size_base", MOST_HEAD_ROWS)?.unwrap_or(20_000_000) as u64,
         };
-        let hashing = recipe.hashing(restart as u32);
+        let hashing = recipe.hashing(restart as u32, image as u32);
         let multiple = keys.size("make_ngram_vocab_size_divisible_by", VOCAB)?.unwrap_or(128);
         let rows = (hashing.heads[heads - 1].end as usize).next_multiple_of(multiple);
         let taps = keys.size("ple_conv_kernel_size", MOST_TAPS)?.unwrap_or(4);
@@ -255,6 +260,7 @@ fn ngrams_in_gguf(gguf: &GgufHeader, layer: usize) -> Result<Ngrams> {
     let (tokens, heads) = ngram_sizes(keys, "ple.ngram_size", "ple.heads_per_ngram")?;
     let restart = keys.count("ple.eos_token_id", VOCAB)?.ok_or_else(|| keys.absent("ple.eos_token_id"))?;
     let hashing = Hashing {
+        image: keys.count("ple.image_token_id", VOCAB)?.unwrap_or(IMAGE_TOKEN) as u32,
         multipliers: keys.wide("ple.layer_multipliers", tokens)?,
         heads: Hashing::ranges(&keys.wide("ple.head_offsets", heads)?, &keys.wide("ple.head_vocab_sizes", heads)?),
         restart: restart as u32,
@@ -285,13 +291,14 @@ fn export(shape: &Shape) -> Result<Export, &'static str> {
         [only] if only.hashing.heads.len() * only.row_width == shape.hidden => only,
         _ => return Err("several tables of n-grams, or one with its own `ple_embed_dim`"),
     };
-    let Hashing { multipliers, heads, restart } = hashing;
+    let Hashing { multipliers, heads, restart, image } = hashing;
     export.keys.extend([
         ("ple.layers", Key::Counts(vec![*layer])),
         ("ple.ngram_size", Key::Count(multipliers.len())),
         ("ple.heads_per_ngram", Key::Count(heads.len() / (multipliers.len() - 1))),
         ("ple.conv_kernel", Key::Count(*taps)),
         ("ple.eos_token_id", Key::Count(*restart as usize)),
+        ("ple.image_token_id", Key::Count(*image as usize)),
         ("embedding_length_per_layer_input", Key::Count(*row_width)),
         ("ple.layer_multipliers", Key::Wide(multipliers.clone())),
         ("ple.head_offsets", Key::Wide(heads.iter().map(|rows| rows.start).collect())),

@@ -15,6 +15,7 @@ use crate::names::{
     ATTENTION_NORM, CONVOLUTION, DECAY, KEY, KEY_NORM, Name, OUTPUT, POST_ATTENTION_NORM, QKV, QUERY, QUERY_NORM,
     SHARED, STEP_BIAS, VALUE,
 };
+use crate::positions::Axes;
 use crate::program::{Focus, Value};
 use crate::shape::{DeltaHeads, DeltaLayout, FeedForward, Heads, Layer, Mixer, Shape};
 use crate::vision::{Encoder, linear, norm};
@@ -38,6 +39,7 @@ const TOKEN_NORM: Name = Name("enorm.weight", "model.pre_fc_norm_embedding.weigh
 const STATE_NORM: Name = Name("hnorm.weight", "model.pre_fc_norm_hidden.weight");
 const TOKEN_AND_STATE: Name = Name("eh_proj.weight", "model.fc.weight");
 
+const USUAL_AXIS_PAIRS: [usize; 3] = [11, 11, 10];
 const DEFAULTS: &[(&str, u64)] = &[("full_attention_interval", 4)];
 
 pub static DENSE: Family = Family {
@@ -180,6 +182,7 @@ pub(super) fn decoder_in_config(config: &Config, turned_share: f64, kinds: &[&st
         Ok(layer)
     })?;
     shape.biases = config.attention_biases(false)?;
+    shape.axes = config.axes(USUAL_AXIS_PAIRS)?;
     if config.keys.flag("attn_output_gate")? == Some(false) {
         shape.obstacles.push("attention without a gate (`attn_output_gate` false) is not supported".into());
     }
@@ -195,7 +198,7 @@ pub(super) fn decoder_in_config(config: &Config, turned_share: f64, kinds: &[&st
 
 fn next_from_config(config: &Config) -> Result<Shape> {
     let shape = from_config(config, config.keys.flag("norm_topk_prob")?.unwrap_or(true))?;
-    Ok(Shape { delta_layout: DeltaLayout { joins_inputs: true, ..NEXT_IN_GGUF }, ..shape })
+    Ok(Shape { delta_layout: DeltaLayout { joins_inputs: true, ..NEXT_IN_GGUF }, axes: Axes::Index, ..shape })
 }
 
 /// A layer's Gated DeltaNet, if it is one. `listed` is its entry in `layer_types`.
@@ -237,7 +240,9 @@ pub(super) fn from_gguf(gguf: &GgufHeader) -> Result<Shape> {
         };
         Ok(Layer { mixer, feed_forward, shared_width })
     })?;
-    Ok(Shape { delta_layout: layout_in_gguf(gguf)?, ..shape })
+    let delta_layout = layout_in_gguf(gguf)?;
+    let axes = if delta_layout.joins_scalars { Axes::Index } else { gguf.axes(USUAL_AXIS_PAIRS)? };
+    Ok(Shape { delta_layout, axes, ..shape })
 }
 
 /// The tensors tell Qwen3-Next's layout from Qwen3.5's, since Ollama's converter calls both `qwen35moe`.
@@ -303,11 +308,7 @@ pub(super) fn export(
     if let width @ 1.. = shape.layers[0].shared_width {
         keys.push(("expert_shared_feed_forward_length", Key::Count(width)));
     }
-    if delta_layout.tiles_heads {
-        // An image's three axes take RoPE's pairs in turn. For text all three are the position.
-        let pairs = shape.turned_channels.unwrap_or(0) / 2;
-        keys.push(("rope.dimension_sections", Key::Counts(vec![pairs.div_ceil(3), (pairs + 1) / 3, pairs / 3, 0])));
-    }
+    keys.extend(Key::of_axes(shape.axes));
     let origin = if delta_layout.tiles_heads { with_heads_tiled } else { with_inputs_apart };
     Ok(Export { architecture, shape: Shape { delta_layout, ..shape.clone() }, keys, origin })
 }

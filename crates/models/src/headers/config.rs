@@ -5,6 +5,7 @@ use tare_files::limits::{EXPERTS, HEAD_DIM, HEADS, HIDDEN, LAYERS, TOKENS, VOCAB
 use tare_files::{Fields, Result};
 
 use super::config_rope;
+use crate::positions::Axes;
 use crate::shape::{Biases, FeedForward, Heads, Layer, Mixer, Shape, derived_head_dim, routed};
 
 pub struct Config<'a> {
@@ -76,6 +77,11 @@ impl Config<'_> {
             obstacles,
             ..Shape::default()
         })
+    }
+
+    /// For a decoder whose positions have three axes. `usual` stands in for `mrope_section`.
+    pub(crate) fn axes(&self, usual: [usize; 3]) -> Result<Axes> {
+        Ok(Axes::Interleaved(config_rope::axis_pairs(self.keys)?.unwrap_or(usual)))
     }
 
     pub(crate) fn hidden(&self) -> Result<usize> {

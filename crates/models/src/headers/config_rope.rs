@@ -1,6 +1,6 @@
 //! A config's rotary embedding: `rope_theta` with `rope_scaling`, or `rope_parameters`.
 
-use tare_files::limits::TOKENS;
+use tare_files::limits::{HEAD_DIM, TOKENS};
 use tare_files::{Fields, Result};
 
 use crate::rope::{Rope, RopeScaling, yarn_scale};
@@ -23,6 +23,18 @@ pub(super) fn read(config: Fields, declared: Option<usize>, obstacles: &mut Vec<
 pub(super) fn turned_shares(config: Fields) -> Result<Vec<f64>> {
     let places = sections(config)?.into_iter().flatten().chain([config]);
     places.filter_map(|keys| keys.number("partial_rotary_factor").transpose()).collect()
+}
+
+/// The pairs that each of a position's three axes turns, if the config says.
+pub(super) fn axis_pairs(config: Fields) -> Result<Option<[usize; 3]>> {
+    let mut places = sections(config)?.into_iter().flatten();
+    places.find_map(|keys| three_counts(keys, "mrope_section").transpose()).transpose()
+}
+
+/// A GGUF lists a fourth, which is 0.
+pub(super) fn three_counts(keys: Fields, key: &str) -> Result<Option<[usize; 3]>> {
+    let Some(counts) = keys.counts(key, HEAD_DIM)? else { return Ok(None) };
+    counts.first_chunk().copied().map(Some).ok_or_else(|| keys.wrong(key, "three whole numbers"))
 }
 
 /// Where a user has added `rope_scaling` to a config of the new layout, it wins, as in transformers.

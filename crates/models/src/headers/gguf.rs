@@ -5,7 +5,9 @@ use tare_files::gguf::header::TOKENS;
 use tare_files::limits::{EXPERTS, HEAD_DIM, HEADS, HIDDEN, LAYERS, TOKENS as MOST_TOKENS, VOCAB, WIDTH};
 use tare_files::{Fields, Result, Tensor};
 
+use super::config_rope::three_counts;
 use crate::names::{self, Name, bias_of};
+use crate::positions::Axes;
 use crate::rope::{Rope, RopeScaling, yarn_scale};
 use crate::shape::{Biases, FeedForward, Heads, Layer, Mixer, Pooling, Shape, derived_head_dim, routed};
 
@@ -97,6 +99,13 @@ impl<'a> GgufHeader<'a> {
             obstacles,
             ..Shape::default()
         })
+    }
+
+    /// For a decoder whose positions have three axes. `usual` stands in for llama.cpp's key and for Ollama's two.
+    pub(crate) fn axes(&self, usual: [usize; 3]) -> Result<Axes> {
+        let mut names = ["rope.dimension_sections", "rope.mrope_section", "mrope_sections"].into_iter();
+        let given = names.find_map(|key| three_counts(self.keys, key).transpose()).transpose()?;
+        Ok(Axes::Interleaved(given.unwrap_or(usual)))
     }
 
     /// A decoder with attention in every layer. `slides` is the architecture's rule for [`Self::window`].

@@ -45,6 +45,8 @@ pub struct Settings {
     pub draft: Draft,
     /// The tokens drafted in every pass that can. Without it, the engine drafts as many as have been paying.
     pub draft_tokens: Option<usize>,
+    /// The most tokens that one image becomes. A larger one is scaled down. With 0 the tower is left out.
+    pub image_tokens: usize,
     /// Replies may be held to a grammar.
     pub has_grammars: bool,
     pub backing: Backing,
@@ -79,6 +81,8 @@ pub struct Auto {
     pub split: bool,
     /// The planner sets this for [`Draft::Auto`], whose place it gives to the drafters that fit.
     pub draft: bool,
+    /// Whether to leave the image tower out.
+    pub tower: bool,
 }
 
 impl Default for Auto {
@@ -93,6 +97,7 @@ impl Default for Auto {
             chunk: true,
             split: true,
             draft: false,
+            tower: false,
         }
     }
 }
@@ -119,6 +124,7 @@ impl Default for Settings {
             chunks_per_pass: 1,
             draft: Draft::Off,
             draft_tokens: None,
+            image_tokens: 0,
             has_grammars: false,
             backing: Backing::File,
             program_bytes: 0,

@@ -15,3 +15,4 @@ pub mod residency;
 pub mod runtime;
 pub mod scratch;
 pub mod stream;
+pub(crate) mod vision;

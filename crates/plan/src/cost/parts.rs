@@ -14,6 +14,7 @@ pub enum PartName {
     Snapshots,
     Draft,
     Experts,
+    Vision,
     /// A GPU's driver, cuBLAS and allocator.
     Driver,
 }
@@ -28,7 +29,7 @@ pub struct Part {
 impl PartName {
     /// Whether most plans have none of it.
     pub fn is_rare(self) -> bool {
-        matches!(self, Self::Snapshots | Self::Draft | Self::Experts)
+        matches!(self, Self::Snapshots | Self::Draft | Self::Experts | Self::Vision)
     }
 }
 
@@ -42,6 +43,7 @@ impl fmt::Display for PartName {
             Self::Snapshots => "snapshots",
             Self::Draft => "draft",
             Self::Experts => "experts",
+            Self::Vision => "vision",
             Self::Driver => "driver",
         })
     }
@@ -60,6 +62,7 @@ impl Plan {
             Part { name: PartName::Snapshots, bytes: self.snapshot_bytes(), basis: self.kv_basis },
             Part { name: PartName::Draft, bytes: self.draft_bytes(), basis: draft_basis },
             Part { name: PartName::Experts, bytes: self.expert_cache_bytes(), basis: Basis::Computed },
+            Part { name: PartName::Vision, bytes: self.vision_bytes(), basis: Basis::Estimated },
         ]
     }
 

@@ -124,7 +124,7 @@ impl Steps {
         let offloaded = self.list.iter().filter(|step| self.is_offloaded(step, placement));
         let ops = offloaded.flat_map(|step| &step.ops).map(|&op| program.node(op).op);
         let of_steps = ops.filter(|op| !matches!(op, Op::Embed(_) | Op::Lookup(..))).flat_map(|op| op.weights());
-        let of_head = program.head.norm.map(|norm| norm.weight).into_iter().chain([program.head.weight]);
+        let of_head = program.head().norm.map(|norm| norm.weight).into_iter().chain([program.head().weight]);
         let mut weights: Vec<_> = of_steps.chain(of_head).collect();
         weights.sort_by_key(|weight| weight.0);
         weights

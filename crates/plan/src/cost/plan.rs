@@ -1,4 +1,5 @@
-//! Everything that a run keeps in memory: weights + cache + snapshots + scratch + runtime + speculation + streamed experts.
+//! Everything that a run keeps in memory: weights + cache + snapshots + scratch + runtime + speculation + streamed experts +
+//! an image tower.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -21,6 +22,7 @@ use crate::cost::pool::PoolPlan;
 use crate::cost::runtime;
 use crate::cost::scratch::{Needs, Scratch};
 use crate::cost::stream::{self, ExpertLayer, READERS, StreamPlan};
+use crate::cost::vision::{TowerSteps, VisionPlan};
 use crate::error::{Error, Result};
 use crate::steps::{Fusion, Steps};
 
@@ -43,6 +45,8 @@ pub struct Plan {
     pub(crate) is_interleaved: bool,
     draft: DraftPlan,
     stream: Option<StreamPlan>,
+    tower: Option<Arc<TowerSteps>>,
+    vision: Option<VisionPlan>,
     /// None for a model that does not run.
     expert_layers: Arc<[ExpertLayer]>,
     table_bytes: Option<u64>,
@@ -100,6 +104,8 @@ impl Plan {
             is_interleaved: spec.has_interleaved_weights(),
             draft: DraftPlan::default(),
             stream: None,
+            tower: TowerSteps::of(spec).map(Arc::new),
+            vision: None,
             expert_layers: expert_layers.into(),
             table_bytes: stream::table_bytes(spec),
             sequence_bytes: 0,
@@ -151,6 +157,7 @@ impl Plan {
         ];
         let mut plan = Self {
             settings: settings.clone(),
+            vision: self.tower.as_ref().and_then(|tower| VisionPlan::new(tower, settings, scratch.rows)),
             scratch,
             draft,
             stream,
@@ -209,6 +216,22 @@ impl Plan {
     /// What speculation takes of main memory: a drafter, and what undoes a wrong guess.
     pub fn draft_bytes(&self) -> u64 {
         self.draft.total_bytes()
+    }
+
+    /// Present where the model can be shown images.
+    #[doc(hidden)]
+    pub fn vision(&self) -> Option<&VisionPlan> {
+        self.vision.as_ref()
+    }
+
+    /// The most that one image becomes; 0 where the model has no tower, or it is left out.
+    pub fn image_tokens(&self) -> usize {
+        self.vision().map_or(0, |vision| vision.tokens)
+    }
+
+    /// What images take at most: the tower, and the room to decode and encode one.
+    pub fn vision_bytes(&self) -> u64 {
+        self.vision().map_or(0, VisionPlan::total_bytes)
     }
 
     /// Present where some experts stay on disk.

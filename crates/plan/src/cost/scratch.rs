@@ -59,6 +59,8 @@ pub(crate) struct Needs {
     /// The fewest tokens in a group of an index, and the most channels that one has.
     pub index_group: Option<usize>,
     pub index_dim: usize,
+    /// The widest head of attention to all, as its kernel has it.
+    pub padded_head: usize,
     /// The widest inner activations of a dense feed-forward, and of a token's experts together.
     pub dense_inner: usize,
     pub routed_inner: usize,
@@ -77,11 +79,11 @@ impl Needs {
     pub fn of(steps: &Steps, spec: &Spec) -> Self {
         let model = &*steps.model;
         let program = steps.program();
-        let head = Product { weights: vec![program.head.weight], copies: 1 };
+        let head = program.head.map(|head| Product { weights: vec![head.weight], copies: 1 });
         let vectors = model.used_weights().filter(|weight| weight.is_widened() && weight.role != Role::Constants);
         let runs = program.nodes.iter().filter_map(|node| match node.op {
             Op::Norm(_, norm) => Some(norm.run),
-            Op::Lookup(table, _) => Some(model.weight(table).columns()),
+            Op::Lookup(table, _) | Op::Stretch(table) => Some(model.weight(table).columns()),
             _ => None,
         });
         let mut needs = Self {
@@ -90,15 +92,23 @@ impl Needs {
             activations: steps.row_words,
             activations_apart: steps.separate_buffers().iter().map(|values| program.width(values[0])).sum(),
             widest: program.nodes.iter().map(|node| node.width).max().unwrap_or(0),
-            inputs: input_words(&head, model, spec),
+            inputs: head.map_or(0, |head| input_words(&head, model, spec)),
             angles: program.rotaries.iter().map(|rotary| rotary.turned).sum(),
-            normed: runs.chain(program.head.norm.map(|norm| norm.run)).max().unwrap_or(0),
+            normed: runs.chain(program.head.and_then(|head| head.norm).map(|norm| norm.run)).max().unwrap_or(0),
             vectors: vectors.map(|weight| weight.values() as usize).sum(),
             ..Self::default()
         };
         for step in &steps.list {
             let products = step.products(model);
-            needs.inputs = products.iter().map(|it| input_words(it, model, spec)).fold(needs.inputs, usize::max);
+            let rows_together = match step.work {
+                Work::Single(Op::Linear(input, it)) => model.weight(it.weight).columns() / program.width(input),
+                _ => 1,
+            };
+            let each_row = products.iter().map(|it| input_words(it, model, spec).div_ceil(rows_together));
+            needs.inputs = each_row.fold(needs.inputs, usize::max);
+            if let Work::Single(Op::AttendAll(_, heads)) = step.work {
+                needs.padded_head = needs.padded_head.max(attention::padded_head(heads.key_dim));
+            }
             if step.experts().is_some() {
                 let both = products.iter().take(2).map(|it| input_words(it, model, spec));
                 needs.expert_inputs = needs.expert_inputs.max(both.sum());
@@ -161,7 +171,7 @@ impl Scratch {
             rows * (it.key_width() + it.value_width())
         };
         let attending = needs.most(|heads| attention::scratch_words(heads.group(), heads.key_dim));
-        let attending = attending.max(attention::scratch_words(1, needs.index_dim));
+        let attending = attending.max(attention::scratch_words(1, needs.index_dim.max(needs.padded_head)));
         let scores = needs.index_group.map_or(0, |tokens| 2 * (settings.context_tokens / tokens));
         let routings = needs.routings.iter().map(|&(experts, active)| Self::routing_words(rows, experts, active));
         Self {

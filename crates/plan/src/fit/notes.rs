@@ -20,6 +20,8 @@ pub enum Note {
     Streams { index: usize },
     /// This model was to stream, but has no experts in main memory.
     NothingToStream { index: usize },
+    /// This model is left to read only text, since its tower would take so much more.
+    NoRoomForTower { index: usize, bytes: u64 },
     /// The weights do not all fit in free memory, and so will be read from disk again and again.
     Pages,
     /// The plans are within their bound, but the system does not have that much free.

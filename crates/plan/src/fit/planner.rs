@@ -1,6 +1,7 @@
 //! The planner. The order in which open settings are chosen is written here and nowhere else.
 
 use crate::config::choices::{Backing, Draft, Pack, Streaming};
+use crate::config::settings::Settings;
 use crate::cost::plan::Plan;
 use crate::error::Result;
 use crate::fit::budget::Budget;
@@ -26,9 +27,36 @@ pub struct Choice {
 /// 7. the caches of streamed experts;
 /// 8. packing.
 ///
-/// Where nothing fits, the result is what came of the first four.
+/// Where nothing fits, the result is what came of the first four. All of that is done with the image towers that are open, and
+/// without. They stay if they fit, and cost the text nothing but context past the usual and spare slots.
 pub fn choose(plans: Vec<Plan>, limits: Limits) -> Result<Choice> {
-    let asked = Budget { plans, limits }.changed(|_, settings| {
+    let asked = Budget { plans, limits };
+    let seeing = with_towers_settled(&asked)?;
+    let has_open_tower = |plan: &Plan| plan.settings.auto.tower && plan.vision().is_some();
+    let Some(index) = asked.plans.iter().position(has_open_tower) else { return Ok(seeing) };
+    let mut blind = with_towers_settled(&asked.changed(|_, settings| {
+        if settings.auto.tower {
+            settings.image_tokens = 0;
+        }
+    })?)?;
+    if seeing.budget.fits() && seeing.budget.plans.iter().zip(&blind.budget.plans).all(serves_text_as_well) {
+        return Ok(seeing);
+    } else if blind.budget.is_admitted() {
+        blind.notes.push(Note::NoRoomForTower { index, bytes: asked.plans[index].vision_bytes() });
+    }
+    Ok(blind)
+}
+
+fn serves_text_as_well((plan, other): (&Plan, &Plan)) -> bool {
+    let usual_tokens = other.settings.context_tokens.min(Settings::default().context_tokens);
+    plan.settings.context_tokens >= usual_tokens
+        && plan.settings.cache_types() == other.settings.cache_types()
+        && plan.settings.gpu == other.settings.gpu
+        && plan.stream().is_some() == other.stream().is_some()
+}
+
+fn with_towers_settled(asked: &Budget) -> Result<Choice> {
+    let asked = asked.changed(|_, settings| {
         settings.auto.draft |= settings.draft == Draft::Auto;
         if settings.backing == Backing::Random && settings.auto.draft {
             // Random weights have no prediction layer, and no text to draft.

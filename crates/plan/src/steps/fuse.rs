@@ -28,7 +28,7 @@ impl Fusion {
 struct Graph<'a> {
     model: &'a Description,
     program: &'a Program,
-    /// The operations that read each value, once for each time. The head is `None`.
+    /// The operations that read each value, once for each time. The head, or whoever takes an outlet, is `None`.
     readers: Vec<Vec<Option<Value>>>,
 }
 
@@ -62,7 +62,7 @@ impl<'a> Graph<'a> {
         for (index, node) in program.nodes.iter().enumerate() {
             node.op.inputs().iter().for_each(|input| readers[input.0].push(Some(Value(index))));
         }
-        readers[program.head.input.0].push(None);
+        program.results().for_each(|result| readers[result.0].push(None));
         Self { model, program, readers }
     }
 

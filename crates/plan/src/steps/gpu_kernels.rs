@@ -69,7 +69,10 @@ impl Steps {
                 | Op::Convolve(..)
                 | Op::Average(..)
                 | Op::Delta(_)
-                | Op::Activate(_, Activation::SignedRoot)
+                | Op::Activate(_, Activation::SignedRoot | Activation::TanhGelu | Activation::ErfGelu)
+                | Op::Stretch(_)
+                | Op::LayerNorm(..)
+                | Op::AttendAll(..)
                 | Op::Fold(_)
                 | Op::Total(_),
             ) => Err(NoKernel::Operation),
@@ -78,7 +81,7 @@ impl Steps {
     }
 
     pub fn gpu_kernel_for_head(&self) -> Result<(), NoKernel> {
-        check_width(self.model.weight(self.program().head.weight).columns())
+        check_width(self.model.weight(self.program().head().weight).columns())
     }
 }
 

@@ -10,7 +10,7 @@ pub(super) fn assign(program: &Program, steps: &mut [Step]) -> (Vec<Option<Place
     for (index, step) in steps.iter().enumerate() {
         step.inputs.iter().for_each(|input| last_use[input.0] = index);
     }
-    last_use[program.head.input.0] = usize::MAX;
+    program.results().for_each(|result| last_use[result.0] = usize::MAX);
 
     let mut places: Vec<Option<Place>> = vec![None; program.nodes.len()];
     let mut live: Vec<Value> = Vec::new();

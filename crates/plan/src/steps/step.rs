@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use tare_cpu::attention::padded_head;
 use tare_models::{
     Activation, Attention, Convolution, DeltaRule, Description, Experts, Linear, Norm, Op, Router, Value, WeightId,
 };
@@ -115,24 +116,25 @@ pub struct Product {
 impl Work {
     /// As a profile lists them, in order.
     #[rustfmt::skip]
-    pub const NAMES: [&str; 26] = [
+    pub const NAMES: [&str; 27] = [
         "embed", "project", "attend", "delta rule", "output", "feed-forward", "experts", "unfused norm",
         "unfused linear", "unfused rotate", "unfused attend", "unfused convolve", "unfused delta rule",
         "unfused activate", "unfused multiply", "unfused add", "unfused select", "unfused join", "unfused route",
         "unfused experts", "unfused average", "unfused repeat", "unfused sum", "lookup", "index", "streams",
+        "attend to all",
     ];
 
     /// Its place in [`Self::NAMES`].
     pub fn kind(&self) -> usize {
         match self {
-            Self::Single(Op::Embed(_) | Op::Given) => 0,
+            Self::Single(Op::Embed(_) | Op::Given | Op::Stretch(_)) => 0,
             Self::Project { .. } => 1,
             Self::Attend(..) => 2,
             Self::Delta { .. } => 3,
             Self::Output { .. } => 4,
             Self::Gated { .. } => 5,
             Self::Routed { .. } => 6,
-            Self::Single(Op::Norm(..)) => 7,
+            Self::Single(Op::Norm(..) | Op::LayerNorm(..)) => 7,
             Self::Single(Op::Linear(..)) => 8,
             Self::Single(Op::Rotate(..)) => 9,
             Self::Single(Op::Attend(_)) => 10,
@@ -151,6 +153,7 @@ impl Work {
             Self::Single(Op::Lookup(..)) => 23,
             Self::Single(Op::Index(_)) => 24,
             Self::Blend { .. } | Self::Spread { .. } => 25,
+            Self::Single(Op::AttendAll(..)) => 26,
         }
     }
 
@@ -167,7 +170,8 @@ impl Work {
             Self::Single(Op::Rotate(input, _) | Op::Activate(input, _)) => Some(input),
             Self::Single(Op::Convolve(input, _)) => Some(input),
             Self::Single(Op::Multiply(left, _) | Op::Add(left, _)) => Some(left),
-            Self::Project { .. } | Self::Blend { .. } => None,
+            Self::Single(Op::AttendAll([queries, ..], _)) => Some(queries),
+            Self::Project { .. } | Self::Blend { .. } | Self::Single(Op::Stretch(_) | Op::LayerNorm(..)) => None,
             Self::Single(Op::Embed(_) | Op::Linear(..) | Op::Route(..) | Op::Experts { .. }) => None,
             Self::Single(Op::Given | Op::Delta(_) | Op::Select(..) | Op::Join(..) | Op::Norm(..)) => None,
             Self::Single(
@@ -187,6 +191,7 @@ impl Work {
             Self::Attend(attention, _) | Self::Single(Op::Attend(attention)) => {
                 attention.keys == value || attention.values == value
             }
+            Self::Single(Op::AttendAll([_, keys, values], _)) => keys == value || values == value,
             Self::Output { input, .. } | Self::Single(Op::Multiply(_, input) | Op::Add(_, input)) => input == value,
             _ => false,
         }
@@ -268,8 +273,12 @@ impl Step {
         }
     }
 
-    /// A token's inner activations: the inputs of the products after the first, and a shared expert's scale.
+    /// A token's inner activations: the inputs of the products after the first, and a shared expert's scale. For attention to
+    /// all, they are its heads in the form that the kernel reads: the queries in f32, and the keys and values in f16.
     pub(super) fn inner_words(&self, model: &Description) -> usize {
+        if let Work::Single(Op::AttendAll(_, heads)) = self.work {
+            return 2 * heads.queries * padded_head(heads.key_dim);
+        }
         let words = |product: &Product| product.copies * model.weight(product.weights[0]).columns();
         let has_scale = matches!(self.work, Work::Routed { shared: Some(_), .. });
         self.products(model).iter().skip(1).map(words).sum::<usize>() + usize::from(has_scale)

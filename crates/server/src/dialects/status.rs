@@ -29,6 +29,7 @@ fn card(app: &App, offer: &Offer) -> Value {
         "created": app.started,
         "owned_by": "tare",
         "max_model_len": context_tokens(&app.registry.state(), offer),
+        "vision": offer.card.sees,
     })
 }
 
@@ -145,6 +146,7 @@ fn model_memory(resident: &Resident) -> Value {
             "snapshots": plan.settings.snapshots,
             "snapshot_bytes": plan.snapshot_bytes(),
             "draft_bytes": plan.draft_bytes(),
+            "vision_bytes": plan.vision_bytes(),
             "expert_cache_bytes": plan.expert_cache_bytes(),
             "disk_bytes_per_token": plan.stream().map(|stream| stream.disk_bytes_per_token()),
             "scratch_bytes": plan.scratch_bytes(),

@@ -48,10 +48,10 @@ pub fn tokenize(app: &App, model: Chosen, body: Body) -> Result<Buffer> {
     let with_pieces = fields.flag("with_pieces")?;
     let start_key = fields.spelling(&["add_special", "add_special_tokens"]);
     let with_start = fields.take(start_key)?;
-    let (param, text) = text(app, model, prompts, &mut fields)?;
+    let (param, given) = text(app, model, prompts, &mut fields)?;
     fields.finish(&app.journal);
 
-    let (text, usual) = match &text {
+    let (text, usual) = match &given {
         Text::Given(text) => (text, Controls::Everywhere),
         Text::Rendered(rendered) => (&rendered.text, rendered.controls()),
     };
@@ -66,7 +66,9 @@ pub fn tokenize(app: &App, model: Chosen, body: Body) -> Result<Buffer> {
         ids = model.tokenizer.with_start(ids).tokens;
     }
     let tokens = Listing { ids: &ids, pieces_from: with_pieces.then_some(&model.tokenizer) };
-    non_streaming::leased(&app.buffers, 0, &Tokenized { tokens, count: ids.len(), max_model_len: model.context_tokens })
+    // An image is listed as its marker, and counted in full.
+    let count = ids.len() + if let Text::Rendered(rendered) = &given { rendered.added_tokens() } else { 0 };
+    non_streaming::leased(&app.buffers, 0, &Tokenized { tokens, count, max_model_len: model.context_tokens })
 }
 
 /// The ids of a text that need not fit the context.

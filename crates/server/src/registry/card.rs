@@ -30,6 +30,7 @@ pub struct Card {
     /// As planned when the card was made.
     pub(crate) context_tokens: usize,
     pub(crate) slots: usize,
+    pub(crate) sees: bool,
     /// Its chat template, and what that can do.
     pub(crate) jinja: Option<String>,
     pub(crate) calls_tools: bool,
@@ -63,6 +64,7 @@ impl Card {
             modified: files.iter().filter_map(|file| file.modified().ok()).max().unwrap_or(SystemTime::UNIX_EPOCH),
             context_tokens: plan.settings.context_tokens,
             slots: plan.settings.slots,
+            sees: plan.image_tokens() > 0,
             jinja: template.map(|template| template.jinja().into()),
             calls_tools: template
                 .is_some_and(|it| it.asks_for_json_calls() || it.asks_for_xml_calls() || it.writes_harmony()),

@@ -19,7 +19,7 @@ use crate::request::media::MediaFilter;
 const DISCARD_BYTES: usize = 256 << 20;
 
 /// The routes that take a conversation, which may hold images.
-const CHAT_PATHS: [&str; 4] = ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat"];
+const CHAT_PATHS: [&str; 5] = ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat", "/api/generate"];
 
 /// What has been kept of a body.
 struct Kept {
@@ -28,6 +28,8 @@ struct Kept {
     may_hold_media: bool,
     /// Present once the body has passed the limit.
     filter: Option<MediaFilter>,
+    /// From then on, the body as it came, for as long as that is within the limit for images.
+    whole: Option<Buffer>,
 }
 
 fn too_large(most_bytes: usize) -> Refusal {
@@ -43,6 +45,11 @@ impl Kept {
             }
             let whole = mem::replace(&mut self.buffer, app.buffers.buffer()?);
             self.filter.insert(MediaFilter::default()).push(&whole.bytes, &mut self.buffer)?;
+            self.whole = Some(whole);
+        }
+        self.whole.take_if(|whole| whole.bytes.len() + chunk.len() > self.most_bytes + app.needs.media_bytes);
+        if let Some(whole) = &mut self.whole {
+            whole.extend(chunk)?;
         }
         match &mut self.filter {
             Some(filter) => filter.push(chunk, &mut self.buffer)?,
@@ -59,7 +66,7 @@ async fn read(request: Request, app: &App) -> Result<Buffer> {
     let declared = request.headers().get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse::<usize>().ok());
     let mut kept = match declared.unwrap_or(0) {
         length if length <= most_sent_bytes => match app.buffers.buffer() {
-            Ok(buffer) => Ok(Kept { buffer, most_bytes, may_hold_media, filter: None }),
+            Ok(buffer) => Ok(Kept { buffer, most_bytes, may_hold_media, filter: None, whole: None }),
             Err(full) => Err(full.into()),
         },
         length if length > DISCARD_BYTES || request.headers().contains_key(EXPECT) => {
@@ -88,7 +95,7 @@ async fn read(request: Request, app: &App) -> Result<Buffer> {
             refused => refused,
         };
     }
-    kept.map(|kept| kept.buffer)
+    kept.map(|kept| kept.whole.unwrap_or(kept.buffer))
 }
 
 /// A request's body. A drain waits until the receiver is dropped.

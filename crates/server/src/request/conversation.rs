@@ -1,7 +1,8 @@
 //! A conversation to be answered, whichever API it came by, and its prompt.
 
-use serde_json::json;
+use serde_json::{Value, json};
 use tare_confine::RenderFailure;
+use tare_engine::Image;
 use tare_text::{ChatRequest, ChatTemplate, Rendered, Thinking};
 
 use crate::app::App;
@@ -40,6 +41,15 @@ pub fn check_template(fields: &mut Fields, model: &ServedModel) -> Result<()> {
     Ok(())
 }
 
+/// Takes the images out of the list under `key`, if the model can be shown them.
+pub fn take_images(fields: &mut Fields, model: &ServedModel, key: &str) -> Result<Vec<Image>> {
+    match fields.left().get_mut(key) {
+        Some(Value::Array(messages)) if model.sees() => tare_text::take_images(messages, key)
+            .map_err(|cause| Refusal::invalid(key, "has an image that cannot be read").quoting(cause)),
+        _ => Ok(Vec::new()),
+    }
+}
+
 impl Conversation {
     /// `offered` are the request's tools, read.
     pub fn new(
@@ -70,13 +80,15 @@ impl Conversation {
 
     pub fn render(&self, app: &App, model: &ServedModel) -> Result<Rendered> {
         let rendered = app.helper.render(template(model)?, &self.request, app.needs.render_bytes);
-        let rendered = rendered.map_err(|failure| match failure {
+        let mut rendered = rendered.map_err(|failure| match failure {
             RenderFailure::Refused(cause) => {
                 Refusal::invalid(self.param, "cannot be made into a prompt").quoting(cause)
             }
             RenderFailure::Stopped(_) => Refusal::bad("invalid_value", failure).about(self.param),
             RenderFailure::Helper(_) => Refusal::internal(failure),
         })?;
+        let framed = model.tokenizer.frame_images(&mut rendered);
+        framed.map_err(|cause| Refusal::invalid(self.param, "cannot be made into a prompt").quoting(cause))?;
         if rendered.drops_reasoning {
             app.journal
                 .once(format!("{}'s chat template has no place for past reasoning, so that is left out", model.id));
@@ -88,9 +100,10 @@ impl Conversation {
         let rendered = self.render(app, model)?;
         // The plan does not have room for the messages beside the tokenizer's work.
         drop(self.request);
-        let tokens = prompts::encode(model, &rendered.text, rendered.controls(), 0, self.param)?;
+        let tokens = prompts::encode(model, &rendered.text, rendered.controls(), rendered.added_tokens(), self.param)?;
         let think =
             tokens.iter().rev().take(THINK_BLOCK_TOKENS).position(|&it| Some(it) == model.tokenizer.think_token());
+        prompts::check_ids(model, &tokens, self.param)?;
         let mut prompt = rendered.prompt(tokens);
         prompt.thinking_tokens = self.thinking_tokens.or(model.offer.defaults.thinking_tokens);
         // Harmony's calls are found only by reading its channels.

@@ -1,6 +1,6 @@
 //! Takes the data of images and files out of a body that is too large with it.
 //!
-//! No model here is shown that data, yet an agent sends each screenshot again with every later request.
+//! An agent sends each screenshot again with every later request, even to a model that reads only text.
 
 use crate::buffers::{Buffer, Full};
 

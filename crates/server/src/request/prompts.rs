@@ -77,7 +77,9 @@ pub fn input(model: &ServedModel, mut prompt: Prompt, passing_tokens: usize, par
     } else if tokens > model.context_tokens {
         Err(Refusal::too_long(tokens, 0, model.context_tokens).about(param))
     } else {
-        check_ids(model, &prompt.tokens, param)?;
+        if prompt.images.is_empty() {
+            check_ids(model, &prompt.tokens, param)?;
+        }
         prompt.tokens.shrink_to_fit();
         Ok(Input { forks: model.tokenizer.forks(&prompt.tokens), prompt, lasting_tokens: tokens - passing_tokens })
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tare_engine::Request;
+use tare_engine::{ImageSpan, Request};
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::app::App;
@@ -72,6 +72,7 @@ impl Work {
         // The biases are copied for the job, and again for its sampler.
         let held_bytes = inputs.iter().map(|input| 4 * input.prompt.tokens.capacity()).sum::<usize>()
             + sampling.grammar.as_ref().map_or(0, |grammar| grammar.as_lark().len())
+            + inputs.iter().flat_map(|input| &input.prompt.images).map(image_bytes).sum::<usize>()
             + rules.tools.bytes()
             + 4 * size_of_val(&sampling.logit_bias[..])
             + 2 * size_of_val(&rules.stop_tokens[..])
@@ -127,6 +128,11 @@ impl Work {
             _place: place(model)?,
         })
     }
+}
+
+/// The views of an image share its file.
+fn image_bytes(span: &ImageSpan) -> usize {
+    2 * size_of::<ImageSpan>() + if span.view == 0 { span.image.file_bytes() } else { 0 }
 }
 
 /// Against a `num_ctx` that is under the model's context.

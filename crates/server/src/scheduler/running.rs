@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tare_engine::{Drawing, Error, Guesses, Logprobs, Output, Reuse, Task};
+use tare_engine::{Drawing, Error, Guesses, ImageSpan, Logprobs, Output, Reuse, Task};
 
 use super::reply::Reply;
 use crate::job::{Ending, Event, Failure, Job, Progress, Purpose, Reading};
@@ -79,6 +79,10 @@ impl Running {
 impl Task for Running {
     fn prompt(&self) -> &[u32] {
         &self.job.input.prompt.tokens
+    }
+
+    fn images(&self) -> &[ImageSpan] {
+        &self.job.input.prompt.images
     }
 
     fn reuse(&self) -> Reuse<'_> {
@@ -184,6 +188,7 @@ impl Task for Running {
     }
 
     fn fail(&mut self, error: Arc<Error>) {
-        self.send(Err(Failure::Engine(error.to_string())));
+        let failure = if matches!(*error, Error::Image(_)) { Failure::Image } else { Failure::Engine };
+        self.send(Err(failure(error.to_string())));
     }
 }

@@ -14,6 +14,7 @@ use std::time::{Duration, SystemTime};
 
 use candle_core::{Result, Tensor};
 use ring::digest::{Context, SHA256};
+use tare_models::image_ids::proven_prefix;
 use tare_quant::tiers;
 
 use self::folder::{Digest, Folder, Name};
@@ -160,6 +161,10 @@ impl Disk {
             };
             if position <= sequence.tokens().len() {
                 return Ok(());
+            } else if proven_prefix(tokens, position) < position {
+                latest_state = position - 1;
+                reach -= usize::from(sequence.fixed.is_empty());
+                continue;
             }
             let state_name = state_name(position);
             if spans.is_tiered && loaded == 0 {

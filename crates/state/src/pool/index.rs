@@ -5,6 +5,8 @@
 
 use std::collections::BTreeSet;
 
+use tare_models::image_ids::proven_prefix;
+
 use crate::snapshots::demand::Step;
 
 /// A place in the index: a sequence that had read `position` tokens, the last of them in `page`.
@@ -96,7 +98,7 @@ impl Index {
                     open.extend(onward.map(|&child| (child, shared)));
                 }
                 if open.len() == before {
-                    return Some(Match { path: self.path_to(page), shared });
+                    return Some(Match { path: self.path_to(page), shared: proven_prefix(prompt, shared) });
                 }
             }
         })

@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use tare_images::Image;
 
+use crate::conversation::images;
 use crate::conversation::message::normalize_all;
 use crate::error::{Error, Result};
 
@@ -13,6 +15,9 @@ pub struct Chat {
     pub tools: Vec<Value>,
     /// Further variables for the template: a request's `chat_template_kwargs`.
     pub variables: Map<String, Value>,
+    /// Those that the messages have stand-ins for.
+    #[serde(skip)]
+    pub images: Vec<Image>,
 }
 
 impl Chat {
@@ -25,6 +30,27 @@ impl Chat {
 
     pub fn push(&mut self, role: &str, content: &str) {
         self.messages.push(Map::from_iter([("role".into(), role.into()), ("content".into(), content.into())]));
+    }
+
+    /// A message of the user's that shows the images, and then says `content`.
+    pub fn push_with_images(&mut self, shown: &[Image], content: &str) {
+        self.push("user", &images::before(shown, content));
+        self.images.extend_from_slice(shown);
+    }
+
+    pub(crate) fn image(&self, key: &str) -> Option<&Image> {
+        self.images.iter().find(|image| images::key(image) == key)
+    }
+
+    /// The messages as a request would give them, with their images' data.
+    pub fn messages_with_images(&self) -> Vec<Map<String, Value>> {
+        let mut messages = self.messages.clone();
+        for content in messages.iter_mut().filter_map(|message| message.get_mut("content")) {
+            if let Some(text) = content.as_str().filter(|text| text.contains(&*images::MARK)) {
+                *content = images::parts(text, &images::MARK, |key| self.image(key).map(images::with_data).into());
+            }
+        }
+        messages
     }
 
     pub fn set_thinking(&mut self, enabled: bool) {
@@ -41,6 +67,6 @@ impl Chat {
         if variables.get("enable_thinking").is_some_and(|value| !value.is_boolean() && !value.is_null()) {
             return Err(Error::Chat("`enable_thinking` must be true or false".into()));
         }
-        Ok(Self { messages, tools, variables })
+        Ok(Self { messages, tools, variables, images: Vec::new() })
     }
 }

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::conversation::chat::Chat;
+use crate::conversation::images::{self, take_images};
 
 /// The levels of `reasoning_effort`, lowest first.
 pub(crate) const EFFORTS: [&str; 6] = ["minimal", "low", "medium", "high", "xhigh", "max"];
@@ -18,6 +19,8 @@ pub struct ChatRequest {
     pub(crate) effort: Option<usize>,
     /// The key of the last message whose text the model is to go on with.
     pub(crate) continued: Option<String>,
+    /// What the stand-ins of images are marked with. Another process may render it.
+    pub(crate) image_mark: String,
 }
 
 /// What is wrong with one field of a request.
@@ -41,7 +44,7 @@ fn take<T: DeserializeOwned>(body: &mut Map<String, Value>, key: &'static str) -
 
 impl From<Chat> for ChatRequest {
     fn from(chat: Chat) -> Self {
-        Self { chat, effort: None, continued: None }
+        Self { chat, effort: None, continued: None, image_mark: images::MARK.clone() }
     }
 }
 
@@ -51,6 +54,16 @@ impl ChatRequest {
         let messages = take(body, "messages")?.ok_or_else(|| fault("messages", "is required"))?;
         let tools = take(body, "tools")?.unwrap_or_default();
         Self::take_beside(messages, tools, body)
+    }
+
+    /// The same for a model that can be shown images.
+    pub fn take_with_images(body: &mut Map<String, Value>) -> Result<Self, FieldError> {
+        let messages = body.get_mut("messages").and_then(Value::as_array_mut);
+        let taken = messages.map(|messages| take_images(messages, "messages")).transpose();
+        let images = taken.map_err(|cause| fault("messages", cause))?.unwrap_or_default();
+        let mut request = Self::take_from(body)?;
+        request.chat.images = images;
+        Ok(request)
     }
 
     /// The same for messages and tools that came in another form.
@@ -126,7 +139,7 @@ impl ChatRequest {
 
     /// The bytes of its text and the count of its JSON values, which decide the memory that rendering it takes.
     pub fn size(&self) -> (usize, usize) {
-        let Chat { messages, tools, variables } = &self.chat;
+        let Chat { messages, tools, variables, .. } = &self.chat;
         let mut size = (0, 0);
         messages.iter().chain([variables]).for_each(|entries| measure_entries(entries, &mut size));
         tools.iter().for_each(|tool| measure(tool, &mut size));

@@ -62,10 +62,16 @@ fn can_join(literals: &HashSet<&str>, text: &str) -> bool {
     literals.iter().any(|literal| literal.starts_with(text)) || text.char_indices().skip(1).any(joins_at)
 }
 
+/// 64 random bits, in characters of a private use plane.
+pub(crate) fn random_mark() -> String {
+    let bits = RandomState::new().hash_one(());
+    let character = |shift: u32| char::from_u32(0xF_0000 + u32::from((bits >> shift) as u16));
+    [0, 16, 32, 48].into_iter().filter_map(character).collect()
+}
+
 /// The marks of one rendering.
 pub(crate) struct Marks<'a> {
     tokens: &'a ControlTokens,
-    /// 64 random bits, in characters of a private use plane.
     mark: String,
 }
 
@@ -74,9 +80,7 @@ const COMPOSED: char = '\u{10fffd}';
 
 impl<'a> Marks<'a> {
     pub fn new(tokens: &'a ControlTokens) -> Self {
-        let bits = RandomState::new().hash_one(());
-        let character = |shift: u32| char::from_u32(0xF_0000 + u32::from((bits >> shift) as u16));
-        Self { tokens, mark: [0, 16, 32, 48].into_iter().filter_map(character).collect() }
+        Self { tokens, mark: random_mark() }
     }
 
     /// `text` with a mark before each control token that it spells.

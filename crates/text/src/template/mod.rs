@@ -4,11 +4,13 @@ pub(crate) mod control;
 pub(crate) mod dialect;
 pub(crate) mod fallback;
 pub(crate) mod fuel;
+pub(crate) mod parts;
 pub(crate) mod python;
+pub(crate) mod rendered;
 pub(crate) mod spelling;
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
@@ -20,13 +22,13 @@ use crate::conversation::chat::Chat;
 use crate::conversation::request::{ChatRequest, EFFORTS};
 use crate::error::{Error, Result};
 use crate::harmony;
-use crate::prompt::Prompt;
 use crate::reply::{THINK_CLOSE, THINK_OPEN, Thinking};
 use crate::template::control::{ControlTokens, Marks};
 use crate::template::dialect::Dialect;
 use crate::template::fallback::{FALLBACKS, plain_tool};
 use crate::template::fuel::refusal;
-use crate::tokenizer::encoder::Controls;
+use crate::template::parts::Parts;
+use crate::template::rendered::Rendered;
 
 /// What a template may write beyond what the conversation accounts for.
 const OWN_BYTES: usize = 1 << 20;
@@ -48,28 +50,6 @@ pub struct TemplateSource {
 pub struct ChatTemplate {
     environment: Environment<'static>,
     source: TemplateSource,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Rendered {
-    pub text: String,
-    /// Where in `text` the template wrote a control token. Any other spelling of one is someone's text.
-    control_tokens: Vec<Range<usize>>,
-    pub thinking: Thinking,
-    /// The conversation has past thinking, and the template has no place for any.
-    pub drops_reasoning: bool,
-}
-
-impl Rendered {
-    pub fn controls(&self) -> Controls<'_> {
-        Controls::At(&self.control_tokens)
-    }
-
-    /// `tokens` are those of the text.
-    pub fn prompt(&self, tokens: Vec<u32>) -> Prompt {
-        Prompt { tokens, thinking: self.thinking, thinking_tokens: None, is_chat: true }
-    }
 }
 
 impl From<TemplateSource> for ChatTemplate {
@@ -171,7 +151,8 @@ impl ChatTemplate {
             let (text_bytes, values) = request.size();
             OWN_BYTES + 16 * (text_bytes + 4 * values)
         };
-        let ChatRequest { chat: Chat { messages, mut tools, mut variables }, mut effort, continued } = request;
+        let ChatRequest { chat, mut effort, continued, image_mark } = request;
+        let Chat { messages, mut tools, mut variables, images } = chat;
         if self.writes_harmony() {
             tools.iter_mut().for_each(harmony::fit_tool);
             // It always thinks, so the least is the nearest to none.
@@ -197,15 +178,20 @@ impl ChatTemplate {
             let probe_tools =
                 json!([{"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}]);
             let probe_tools = if tools.is_empty() { Value::Null } else { probe_tools };
-            let probe = |messages: Vec<Value>| {
+            let probe_as_given = |messages: Vec<Value>| {
                 let context = self.context(Map::new(), probe_tools.clone(), &marks);
                 self.render_messages(template, context, &messages, None).ok()
             };
+            let parts = Parts::new(&self.source.jinja, &probe_as_given, &image_mark);
+            let probe = |messages: Vec<Value>| probe_as_given(parts.of(&messages).0.into_owned());
             let dialect = Dialect { source: &self.source.jinja, probe: &probe, marks: &marks };
             let listed = if tools.is_empty() { Value::Null } else { tools.as_slice().into() };
             let context = self.context(variables, listed, &marks);
 
+            let image_keys = RefCell::default();
             let render = |messages: &[Value]| {
+                let (messages, keys) = &parts.of(messages);
+                image_keys.replace(keys.clone());
                 self.render_messages(template, context.clone(), messages, effort).or_else(|error| {
                     if tools.is_empty() || error.kind() == ErrorKind::OutOfFuel {
                         return Err(error);
@@ -224,12 +210,16 @@ impl ChatTemplate {
             if text.len() > most_bytes {
                 return Err(Error::Template("it wrote past the limit of 1 MiB and 16 times the conversation".into()));
             }
-            Ok(Rendered {
+            let rendered = Rendered {
                 thinking: thinking.unwrap_or_else(|| Thinking::after(&text)),
                 text,
                 control_tokens,
                 drops_reasoning: has_reasoning && !dialect.shows_reasoning(),
-            })
+                image_keys: image_keys.take(),
+                images: Vec::new(),
+                framed: None,
+            };
+            Ok(rendered.with_images_of(&Chat { images, ..Chat::default() }))
         })
     }
 

@@ -3,18 +3,22 @@
 pub(crate) mod encoder;
 pub(crate) mod merges;
 pub(crate) mod snapshot_positions;
+pub(crate) mod viewer;
 pub(crate) mod vocabulary;
 pub(crate) mod words;
 
 use tare_formats::{SamplingDefaults, Spec, TextAssets};
+use tare_images::USUAL_IMAGE_TOKENS;
 
 use crate::conversation::chat::Chat;
 use crate::error::{Error, Result};
 use crate::harmony;
 use crate::prompt::Prompt;
 use crate::reply::{THINK_CLOSE, THINK_OPEN};
-use crate::template::{ChatTemplate, Rendered};
+use crate::template::ChatTemplate;
+use crate::template::rendered::Rendered;
 use crate::tokenizer::encoder::{Controls, Encoder, Overflow};
+use crate::tokenizer::viewer::Viewer;
 use crate::tokenizer::words::byte_of;
 
 /// Tokens that end a reply whether or not the model lists them. A Qwen3 GGUF names only one of its two.
@@ -32,12 +36,15 @@ pub struct Tokenizer {
     sampling: SamplingDefaults,
     stop: Vec<String>,
     speaks_harmony: bool,
+    /// Or why the model cannot be shown images.
+    viewer: std::result::Result<Viewer, String>,
 }
 
 impl Tokenizer {
     /// Reads the model's tokenizer, and none of its weights.
     pub fn load(spec: &Spec) -> Result<Self> {
-        Self::new(spec.text()?.ok_or(Error::NoTokenizer)?)
+        let viewer = Viewer::of(spec, USUAL_IMAGE_TOKENS);
+        Ok(Self { viewer, ..Self::new(spec.text()?.ok_or(Error::NoTokenizer)?)? })
     }
 
     pub fn new(assets: TextAssets) -> Result<Self> {
@@ -83,7 +90,36 @@ impl Tokenizer {
             ChatTemplate::new(source, assets.bos_token, assets.eos_token).with_control_tokens(&encoder.control_tokens())
         });
         let speaks_harmony = has_harmony && template.as_ref().is_some_and(ChatTemplate::writes_harmony);
-        Ok(Self { encoder, template, start_token, end_tokens, sampling, stop, speaks_harmony })
+        let viewer = Err("the model reads only text".into());
+        Ok(Self { encoder, template, start_token, end_tokens, sampling, stop, speaks_harmony, viewer })
+    }
+
+    /// From now on an image is scaled down to at most so many tokens. Give it the plan's `image_tokens`.
+    pub fn limit_images(&mut self, most_tokens: usize) {
+        match &mut self.viewer {
+            Ok(_) if most_tokens == 0 => self.viewer = Err("the model's image tower was left out of the plan".into()),
+            Ok(viewer) => viewer.most_tokens = most_tokens,
+            Err(_) => {}
+        }
+    }
+
+    /// Fails with the reason if its prompts cannot have images.
+    pub fn check_sees(&self) -> Result<()> {
+        self.viewer().map(drop)
+    }
+
+    fn viewer(&self) -> Result<&Viewer> {
+        self.viewer.as_ref().map_err(|cause| Error::Blind(cause.clone()))
+    }
+
+    /// Call it before the text is encoded. It changes only a text that has images, and only once.
+    #[doc(hidden)]
+    pub fn frame_images(&self, rendered: &mut Rendered) -> Result<()> {
+        if rendered.image_keys.is_empty() || rendered.framed.is_some() {
+            return Ok(());
+        }
+        let id_of = |text: &str| self.encoder.pipeline.token_to_id(text).filter(|&id| self.added_text(id).is_some());
+        self.viewer()?.frame(rendered, id_of)
     }
 
     /// From now on a run with no word's end in it is cut after 4 KiB, so that encoding in pieces fits beside a full cache.
@@ -240,6 +276,8 @@ impl Tokenizer {
 
     /// What this tokenizer's template has rendered. Only the template's own control tokens become tokens.
     pub fn rendered_prompt(&self, rendered: &Rendered) -> Result<Prompt> {
+        let mut rendered = rendered.clone();
+        self.frame_images(&mut rendered)?;
         Ok(rendered.prompt(self.encode_all(&rendered.text, rendered.controls())?))
     }
 }

@@ -36,6 +36,11 @@ pub fn split_tokens(length: usize) -> usize {
     length.div_ceil(MAX_SPLITS).next_multiple_of(128)
 }
 
+/// The least head size of this or more that takes the fastest kernels. Zeros added to a head change none of its results.
+pub fn padded_head(head_dim: usize) -> usize {
+    head_dim.next_multiple_of(32)
+}
+
 pub fn query_scale(head_dim: usize) -> f32 {
     std::f32::consts::LOG2_E / (head_dim as f32).sqrt()
 }

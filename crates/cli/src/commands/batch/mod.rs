@@ -59,6 +59,7 @@ impl Args {
         let is_input = same_file::is_same_file(&self.input, &self.out).unwrap_or(false);
         ensure!(!is_input, "--out {} is the input", self.out.display());
         let serving = &self.serving;
+        let flags = &flags.with_mmproj(&serving.images, 1)?;
         let (machine, mut settings) = serving.resolve(flags)?;
         serving.size.apply(flags, serving.slots, &machine, &mut settings)?;
         let apart = Apart { quant: None, flags: flags.clone() };

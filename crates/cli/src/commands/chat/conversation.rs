@@ -57,7 +57,8 @@ impl Conversation {
                 Err(error) if error.is::<template::TooLong>() => return Ok(false),
                 outcome => outcome?,
             };
-            Ok(tokenizer.encode_within(&rendered.text, rendered.controls(), tokens)?.is_ok())
+            let for_text = tokens.saturating_sub(rendered.added_tokens());
+            Ok(tokenizer.encode_within(&rendered.text, rendered.controls(), for_text)?.is_ok())
         };
         let mut left_out = self.left_out;
         if left_out < last && !fits(left_out, capacity_tokens - reply_tokens)? {
@@ -73,11 +74,11 @@ impl Conversation {
     pub fn save(&self, path: &Path) -> Result<()> {
         let is_taken = path.metadata().is_ok_and(|it| it.is_file() && it.len() > 0);
         ensure!(
-            !is_taken || read(path).is_ok(),
+            !is_taken || read(path, true).is_ok(),
             "{} holds something other than a chat; name a new file",
             path.display()
         );
-        let mut body = json!({"messages": self.chat.messages});
+        let mut body = json!({"messages": self.chat.messages_with_images()});
         if !self.chat.tools.is_empty() {
             body["tools"] = json!(self.chat.tools);
         }
@@ -85,8 +86,8 @@ impl Conversation {
     }
 
     /// A saved one, with this one's settings, and its system message if the file has none.
-    pub fn load(&self, path: &Path, opening: &Chat) -> Result<Self> {
-        let mut chat = Chat { variables: self.chat.variables.clone(), ..read(path)? };
+    pub fn load(&self, path: &Path, opening: &Chat, sees: bool) -> Result<Self> {
+        let mut chat = Chat { variables: self.chat.variables.clone(), ..read(path, sees)? };
         if chat.messages[0]["role"] == "user" {
             chat.messages.splice(0..0, opening.messages.iter().cloned());
         }
@@ -95,13 +96,14 @@ impl Conversation {
 }
 
 /// A chat request's body, or its list of messages alone.
-fn read(path: &Path) -> Result<Chat> {
+fn read(path: &Path, with_images: bool) -> Result<Chat> {
     let parse = |text: String| -> Result<Chat> {
         let mut body = match serde_json::from_str(&text)? {
             Value::Object(body) => body,
             messages => Map::from_iter([("messages".into(), messages)]),
         };
-        Ok(ChatRequest::take_from(&mut body)?.chat)
+        let take = if with_images { ChatRequest::take_with_images } else { ChatRequest::take_from };
+        Ok(take(&mut body)?.chat)
     };
     parse(TextFile::open(path)?.start(usize::MAX)?).with_context(|| format!("{} is not a saved chat", path.display()))
 }

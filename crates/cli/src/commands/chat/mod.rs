@@ -7,7 +7,7 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use tare_engine::Stop;
+use tare_engine::{Image, Stop};
 use tare_text::Chat;
 
 use self::conversation::Conversation;
@@ -20,6 +20,7 @@ use crate::{interrupt, output};
 const GREETING: &str = "/help lists the commands. Ctrl-C stops a reply, and /exit or Ctrl-D leaves.\n";
 const HELP: &str = "\
 /save FILE, /load FILE   keep the chat, or go on with a kept one, in OpenAI's message format
+/image FILE              show the model an image with the next message
 /undo                    take back the last turn, or a /clear or /load that was just made
 /retry                   answer the last message again
 /clear                   start over
@@ -36,15 +37,23 @@ struct Talk<'a> {
     replaced: Option<Conversation>,
     /// The last reply reached the end of the context.
     was_cut: bool,
+    /// For the next message.
+    images: Vec<Image>,
 }
 
-pub fn converse(speaker: &mut Speaker, opening: &Chat) -> Result<()> {
+pub fn converse(speaker: &mut Speaker, opening: &Chat, images: Vec<Image>) -> Result<()> {
     let mut input = Input::new()?;
     speaker.tokenizer.cut_runs_short();
     interrupt::catch()?;
     output::aside(GREETING);
-    let mut talk =
-        Talk { speaker, opening, conversation: Conversation::new(opening.clone()), replaced: None, was_cut: false };
+    let mut talk = Talk {
+        speaker,
+        opening,
+        conversation: Conversation::new(opening.clone()),
+        replaced: None,
+        was_cut: false,
+        images,
+    };
     while !output::reader_left()
         && let Some(entry) = talk.speaker.packing_meanwhile(|| input.next())?
     {
@@ -73,14 +82,27 @@ impl Talk<'_> {
                 let variables = self.conversation.chat.variables.clone();
                 self.replace(Conversation::new(Chat { variables, ..self.opening.clone() }));
             }
-            ("save" | "load", "") => bail!("/{name} needs a file's name"),
+            ("save" | "load" | "image", "") => bail!("/{name} needs a file's name"),
+            ("image", file) => {
+                self.speaker.tokenizer.check_sees()?;
+                self.images.push(crate::args::images::read(&path(file))?);
+                output::note(format!("{file} goes with the next message; /undo takes it back"));
+            }
+            ("undo", "") if !self.images.is_empty() => {
+                self.images.pop();
+                output::note("the image was taken back");
+            }
             ("save", file) => {
                 ensure!(!self.conversation.chat.messages.is_empty(), "there is nothing to save yet");
                 self.conversation.save(&path(file))?;
                 output::note(format!("saved {} to {file}", turns(self.conversation.turns())));
             }
             ("load", file) => {
-                self.replace(self.conversation.load(&path(file), self.opening)?);
+                self.replace(self.conversation.load(
+                    &path(file),
+                    self.opening,
+                    self.speaker.tokenizer.check_sees().is_ok(),
+                )?);
                 output::note(format!("loaded {} from {file}", turns(self.conversation.turns())));
             }
             ("undo", "") => {
@@ -113,10 +135,12 @@ impl Talk<'_> {
 
     fn say(&mut self, text: &str) -> Result<()> {
         let mut longer = self.conversation.clone();
-        longer.chat.push("user", text);
+        longer.chat.push_with_images(&self.images, text);
         self.answer(longer).map_err(|error| {
             anyhow::anyhow!("{}. The message was not sent; the up arrow brings it back", hints::explain(&error))
-        })
+        })?;
+        self.images.clear();
+        Ok(())
     }
 
     /// `asking` becomes the conversation only once it has its reply.

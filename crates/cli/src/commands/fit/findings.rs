@@ -49,6 +49,7 @@ impl Findings {
             "state_bytes": budget.sum(Plan::state_bytes),
             "snapshot_bytes": budget.sum(Plan::snapshot_bytes),
             "draft_bytes": budget.sum(Plan::draft_bytes),
+            "vision_bytes": budget.sum(Plan::vision_bytes),
             "packed_bytes": budget.sum(Plan::packed_bytes),
             "expert_cache_bytes": budget.sum(Plan::expert_cache_bytes),
             "disk_bytes_per_token": budget.disk_bytes_per_token(),

@@ -102,6 +102,7 @@ pub(super) fn peak(budget: &Budget, options: &Options) -> Result<Option<Measurem
             sequences.push(sequence);
         }
         engine.finish_packing()?;
+        engine.fill_tower()?;
         held.push((engine, sequences));
     }
     bar.finish_and_clear();

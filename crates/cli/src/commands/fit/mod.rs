@@ -21,6 +21,7 @@ use crate::args::disk::DiskArgs;
 use crate::args::draft::DraftArgs;
 use crate::args::each_model::{self, Apart, EachModel};
 use crate::args::flags::Flags;
+use crate::args::images::ImageArgs;
 use crate::args::numbers;
 use crate::args::server_size::{ServerSize, with_server};
 use crate::model::ModelArg;
@@ -84,13 +85,17 @@ pub struct Args {
     draft: DraftArgs,
     #[command(flatten)]
     disk: DiskArgs,
+    #[command(flatten)]
+    images: ImageArgs,
 }
 
 impl Args {
     pub fn run(self, flags: &Flags) -> Result<ExitCode> {
+        let flags = &flags.with_mmproj(&self.images, self.models.len())?;
         let mut options = flags.options();
         self.stream.apply(&mut options.settings);
         self.disk.apply(&mut options.settings);
+        self.images.apply(&mut options.settings);
         self.draft.apply(&mut options.settings)?;
         let is_yes = if self.serve || self.size.is_given() {
             self.of_server(flags, options)

@@ -11,13 +11,14 @@ use crate::output::table::{count, size};
 
 const STEPS: usize = 128;
 /// The parts from the bottom up, each with its colour. The cache goes on top, as the only one that grows.
-const STACK: [(PartName, RGBColor); 7] = [
+const STACK: [(PartName, RGBColor); 8] = [
     (PartName::Weights, COLOURS[0]),
     (PartName::Experts, COLOURS[6]),
     (PartName::Runtime, COLOURS[3]),
     (PartName::Scratch, COLOURS[2]),
     (PartName::Snapshots, COLOURS[4]),
     (PartName::Draft, COLOURS[5]),
+    (PartName::Vision, COLOURS[7]),
     (PartName::Cache, COLOURS[1]),
 ];
 

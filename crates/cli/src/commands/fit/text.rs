@@ -8,7 +8,7 @@ use crate::output::{self, advice, notes, plan};
 
 const BAR_CELLS: usize = 60;
 /// The parts of the bar, from the left.
-const FILLS: [(PartName, char); 7] = [
+const FILLS: [(PartName, char); 8] = [
     (PartName::Weights, '█'),
     (PartName::Cache, '▓'),
     (PartName::Scratch, '▒'),
@@ -16,6 +16,7 @@ const FILLS: [(PartName, char); 7] = [
     (PartName::Snapshots, '▚'),
     (PartName::Draft, '▞'),
     (PartName::Experts, '▄'),
+    (PartName::Vision, '▀'),
 ];
 
 pub(super) fn models(plans: &[Plan]) -> Vec<String> {

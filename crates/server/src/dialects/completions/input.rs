@@ -38,7 +38,9 @@ pub fn chat(app: &App, model: Chosen, body: Body) -> Result<Asked> {
 /// From `messages`, `tools` and the fields that go with them.
 pub fn conversation(fields: &mut Fields, model: &ServedModel) -> Result<Conversation> {
     conversation::check_template(fields, model)?;
-    let request = ChatRequest::take_from(fields.left())?;
+    let images = conversation::take_images(fields, model, "messages")?;
+    let mut request = ChatRequest::take_from(fields.left())?;
+    request.chat.images = images;
     let offered = request.chat.tools.iter().enumerate().map(function).collect::<Result<_>>()?;
     Conversation::new(model, request, offered, tool_choice(fields)?, "messages")
 }

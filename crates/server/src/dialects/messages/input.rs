@@ -56,6 +56,7 @@ fn start(model: &ServedModel, body: Body) -> Result<Start> {
     for label in ["cache_control", "service_tier", "inference_geo"] {
         fields.value(label);
     }
+    let images = conversation::take_images(&mut fields, model, "messages")?;
     let mut history = messages(&mut fields)?;
     offer_tools(&mut fields, &mut history)?;
     let choice = tool_choice(&mut fields)?;
@@ -63,6 +64,7 @@ fn start(model: &ServedModel, body: Body) -> Result<Start> {
     let mut output = fields.object("output_config")?;
     conversation::check_template(&mut fields, model)?;
     let (mut request, offered) = history.into_request(&mut fields, "messages")?;
+    request.chat.images = images;
     request.continue_assistant()?;
     set_thinking(&mut request, &mut thinking, output.value("effort"))?;
     let conversation = Conversation::new(model, request, offered, choice, "messages")?;

@@ -41,5 +41,5 @@ pub async fn respond(
 pub fn count_tokens(app: &App, model: Chosen, body: Body) -> Result<Buffer> {
     let rendered = input::rendered(app, &model, body)?;
     let count = tokens::encode(app, &model, &rendered.text, rendered.controls(), "messages")?.len();
-    non_streaming::leased(&app.buffers, 0, &json!({"input_tokens": count}))
+    non_streaming::leased(&app.buffers, 0, &json!({"input_tokens": count + rendered.added_tokens()}))
 }

@@ -32,7 +32,7 @@ pub enum Reading {
 fn asks_nothing(body: &Body) -> bool {
     let is_empty = |key| body.fields.get(key).is_none_or(|it| it.is_null() || *it == json!([]) || it == "");
     let has_prompt = body.prompts.as_ref().is_some_and(|it| !matches!(it, Prompts::Text(text) if text.is_empty()));
-    !has_prompt && is_empty("messages") && is_empty("suffix")
+    !has_prompt && is_empty("messages") && is_empty("suffix") && is_empty("images")
 }
 
 pub fn unload(app: &App, body: &Body) -> Result<Option<Reading>> {
@@ -96,10 +96,11 @@ pub fn generate(app: &App, model: Chosen, body: Body) -> Result<Reading> {
     }
     let prompt = match body.prompts {
         Some(Prompts::Text(text)) => text,
-        None if body.fields.contains_key("suffix") => String::new(),
+        None if body.fields.contains_key("suffix") || body.fields.contains_key("images") => String::new(),
         _ => return Err(Refusal::invalid("prompt", "must be a text")),
     };
     let mut fields = asked::fields_of(body.fields);
+    let images = if model.sees() { fields.value("images").filter(|images| *images != json!([])) } else { None };
     let mut manner = manner(app, &model, &mut fields)?;
     if fields.value("context").is_some_and(|context| context != json!([])) {
         return Err(Refusal::unsupported("context", "; send the conversation to /api/chat"));
@@ -111,12 +112,19 @@ pub fn generate(app: &App, model: Chosen, body: Body) -> Result<Reading> {
     let suffix = fields.take::<String>("suffix")?.filter(|suffix| !suffix.is_empty());
     if !is_raw && suffix.is_none() {
         let turns = system.map(|text| ("system", text)).into_iter().chain([("user", prompt)]);
-        let messages = turns.map(|(role, text)| object([("role", role.into()), ("content", text.into())]));
-        fields.left().insert("messages".into(), messages.collect());
+        let mut messages =
+            Vec::from_iter(turns.map(|(role, text)| object([("role", role.into()), ("content", text.into())])));
+        if let Some((question, images)) = messages.last_mut().zip(images) {
+            question["images"] = images;
+        }
+        fields.left().insert("messages".into(), messages.into());
         let subject = of_messages(&model, &mut manner, &mut fields)?;
         return finish(app, manner, subject, fields);
-    } else if system.is_some() {
-        return Err(Refusal::unsupported("system", " where no chat template is applied"));
+    } else if system.is_some() || images.is_some() {
+        return Err(Refusal::unsupported(
+            if system.is_some() { "system" } else { "images" },
+            " where no chat template is applied",
+        ));
     }
     let mut prompt = Prompts::Text(prompt);
     if let Some(suffix) = suffix {

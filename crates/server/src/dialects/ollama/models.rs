@@ -66,6 +66,7 @@ fn capabilities(card: &Card) -> Vec<&'static str> {
         ("embedding", card.talent == Talent::Embeds),
         ("tools", card.calls_tools),
         ("thinking", card.thinks),
+        ("vision", card.sees),
     ];
     all.into_iter().filter(|&(_, has)| has).map(|(name, _)| name).collect()
 }

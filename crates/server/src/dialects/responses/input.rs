@@ -40,10 +40,12 @@ pub fn read(app: &App, model: Chosen, body: Body) -> Result<Read> {
     let settings = given.map(|(key, value)| (key, value.clone())).collect();
 
     let mut additional_tools = Vec::new();
+    let images = conversation::take_images(&mut fields, model, "input")?;
     let mut history = items(&mut fields, &mut additional_tools)?;
     let catalog = tools::offer(&mut fields, additional_tools, &mut history, &app.journal)?;
     conversation::check_template(&mut fields, model)?;
-    let (request, offered) = history.into_request(&mut fields, "input")?;
+    let (mut request, offered) = history.into_request(&mut fields, "input")?;
+    request.chat.images = images;
     let mut conversation = Conversation::new(model, request, offered, tools::choice(&mut fields)?, "input")?;
 
     let names = OwnNames { max_tokens: Some("max_output_tokens"), ..OwnNames::default() };

@@ -1,5 +1,7 @@
 //! The pen with which a family writes its program. Each call declares the weights and the state that it uses.
 
+mod for_images;
+
 use std::cell::RefCell;
 
 use tare_quant::pages::PAGE_TOKENS;
@@ -33,6 +35,8 @@ pub(crate) struct Page {
     pub hashings: Vec<Hashing>,
     /// A family that is only counted writes none.
     pub head: Option<Head>,
+    pub outlets: Vec<Value>,
+    pub inlets: Vec<Value>,
     pub obstacles: Vec<String>,
 }
 
@@ -72,7 +76,8 @@ impl Writer<'_> {
     /// Says that a checkpoint has a weight as the `place`th of `count` in the layer's tensor `name`.
     pub fn interleave(&self, id: WeightId, name: &'static str, place: u64, count: u64) -> WeightId {
         let name = Name("", name).in_checkpoint(self.layer);
-        self.page.borrow_mut().weights[id.0].interleaving = Some(Interleaving { name, place, count });
+        self.page.borrow_mut().weights[id.0].interleaving =
+            Some(Interleaving { name, place, count, is_in_runs: self.shape.has_transposed_experts });
         id
     }
 
@@ -116,7 +121,7 @@ impl Writer<'_> {
             self.refuse("tensor `token_embd.weight` is missing");
         }
         let table = self.weight(names::EMBEDDING, &[self.shape.vocab, self.shape.hidden]);
-        self.push(Op::Embed(table), self.shape.hidden)
+        self.inlet(self.push(Op::Embed(table), self.shape.hidden))
     }
 
     pub fn lookup(&self, ngrams: &Ngrams) -> Value {
@@ -193,7 +198,7 @@ impl Writer<'_> {
         if turned != head_dim && !((2..head_dim).contains(&turned) && turned.is_multiple_of(2)) {
             self.refuse(format!("RoPE is to turn {turned} of a head's {head_dim} channels, which is not whole pairs"));
         }
-        let rotary = Rotary { rope, head_dim, turned, lag, divisors: None };
+        let rotary = Rotary { rope, axes: self.shape.axes, head_dim, turned, lag, divisors: None };
         let mut page = self.page.borrow_mut();
         let index = page.rotaries.iter().position(|known| *known == rotary).unwrap_or_else(|| {
             page.rotaries.push(rotary);
@@ -339,13 +344,19 @@ impl Writer<'_> {
     /// The matrices of `count` experts, each `width` wide.
     pub fn stacks(&self, count: usize, width: usize) -> Experts {
         let hidden = self.shape.hidden;
-        Experts {
+        let experts = Experts {
             gate: self.weight(names::EXPERT_GATE, &[count, width, hidden]),
             up: self.weight(names::EXPERT_UP, &[count, width, hidden]),
             down: self.weight(names::EXPERT_DOWN, &[count, hidden, width]),
             biases: None,
             gating: self.shape.gating,
+        };
+        if self.shape.has_transposed_experts {
+            self.interleave(experts.gate, names::ALL_GATES_AND_UPS.1, 0, 2);
+            self.interleave(experts.up, names::ALL_GATES_AND_UPS.1, 1, 2);
+            self.interleave(experts.down, names::ALL_DOWNS.1, 0, 1);
         }
+        experts
     }
 
     pub fn experts(&self, input: Value, choices: Value, experts: Experts) -> Value {
