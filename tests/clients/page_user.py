@@ -92,3 +92,22 @@ def endless(folder: Path) -> str:
     shutil.copytree(ROOT / "fixtures/scripted", folder / "endless")
     (folder / "endless/chat_template.jinja").write_text("{% for it in messages %}{{ it.content }}{% endfor %}#")
     return str(folder / "endless")
+
+
+def second_tab(page: Page) -> Page:
+    other = page.context.new_page()
+    other.goto(page.url)
+    return other
+
+
+def store_version_1(page: Page, last_reply: str, last_state: str, first: int = 1) -> str:
+    """Leaves a chat as the first version of the page did, and returns its text."""
+    rows = [("one", "*a*", "", "whole"), ("two", "b", "hmm", "full"), ("three", last_reply, "", last_state)]
+    turns = [
+        {"question": asked, "content": said, "reasoning": thought, "model": "m", "note": "noted", "state": state}
+        for asked, said, thought, state in rows
+    ]
+    settings = {"model": "second", "think": False, "draft": "half", "first": first, "tokens": 9}
+    text = json.dumps({"version": 1, "id": "1-2", "updated": 1, "turns": turns} | settings)
+    page.evaluate("text => Object.assign(localStorage, {'tare.chat.1-2': text, 'tare.current': '1-2'})", text)
+    return text

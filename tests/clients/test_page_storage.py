@@ -6,7 +6,20 @@ from pathlib import Path
 
 import pytest
 from conftest import Serve
-from page_user import HeldReplies, box, converse, endless, note, notice, press, say, sent, write
+from page_user import (
+    HeldReplies,
+    box,
+    converse,
+    endless,
+    note,
+    notice,
+    press,
+    say,
+    second_tab,
+    sent,
+    store_version_1,
+    write,
+)
 from playwright.sync_api import Page, expect
 
 FILL_STORAGE = """() => {
@@ -24,31 +37,12 @@ def stored(page: Page) -> str:
     return page.evaluate("JSON.stringify(localStorage)")
 
 
-def second_tab(page: Page) -> Page:
-    other = page.context.new_page()
-    other.goto(page.url)
-    return other
-
-
 def expect_chat(tabs: list[Page], texts: list[str], draft: str = "") -> None:
     """Each tab shows these questions and replies, and no notice."""
     for tab in tabs:
         expect(tab.locator(".user, .content")).to_have_text(texts)
         expect(box(tab)).to_have_value(draft)
         expect(notice(tab)).to_be_hidden()
-
-
-def store_version_1(page: Page, last_reply: str, last_state: str, first: int = 1) -> str:
-    """Leaves a chat as the first version of the page did, and returns its text."""
-    rows = [("one", "*a*", "", "whole"), ("two", "b", "hmm", "full"), ("three", last_reply, "", last_state)]
-    turns = [
-        {"question": asked, "content": said, "reasoning": thought, "model": "m", "note": "noted", "state": state}
-        for asked, said, thought, state in rows
-    ]
-    settings = {"model": "second", "think": False, "draft": "half", "first": first, "tokens": 9}
-    text = json.dumps({"version": 1, "id": "1-2", "updated": 1, "turns": turns} | settings)
-    page.evaluate("text => Object.assign(localStorage, {'tare.chat.1-2': text, 'tare.current': '1-2'})", text)
-    return text
 
 
 def test_a_reload_and_going_back_keep_the_chat_the_draft_and_the_model(serve: Serve, page: Page) -> None:

@@ -2,6 +2,7 @@
 
 import { open, remove } from "./conversation.js";
 import { add, addButton, find } from "./dom.js";
+import { messages } from "./messages.js";
 import * as store from "./store.js";
 
 const TITLE_CHARACTERS = 80;
@@ -47,7 +48,8 @@ export function drawChats() {
  * @returns {string}
  */
 function titleOf(chat) {
-  const text = (chat.turns[0]?.question ?? chat.draft).trim();
+  const first = chat.turns[0] ? store.questionOf(chat.turns[0]) : store.draftOf(chat);
+  const text = first.text.trim() || (first.images[0]?.name ?? "");
   // A character is one or two of a string's units.
   const characters = Array.from(text.slice(0, 2 * TITLE_CHARACTERS + 1));
   const ellipsis = characters.length > TITLE_CHARACTERS ? "…" : "";
@@ -57,12 +59,12 @@ function titleOf(chat) {
 /**
  * As the body of a chat request, which `/load` in `tare run` reads too.
  * @param {string} id
- * @returns {void}
+ * @returns {Promise<void>}
  */
-function download(id) {
+async function download(id) {
   const chat = store.read(id);
   if (!chat) return;
-  const body = { model: chat.settings.model, messages: store.messages(chat.turns, chat.draft) };
+  const body = { model: chat.settings.model, messages: await messages(chat.turns, store.draftOf(chat)) };
   const href = URL.createObjectURL(new Blob([JSON.stringify(body, null, 2)], { type: "application/json" }));
   Object.assign(document.createElement("a"), { href, download: `chat-${id}.json` }).click();
   URL.revokeObjectURL(href);

@@ -5,6 +5,7 @@ import { prompt } from "./reply.js";
 import { modelFor } from "./status.js";
 
 /**
+ * @typedef {import("./store.js").Question} Question
  * @typedef {import("./store.js").Settings} Settings
  * @typedef {import("./store.js").Turn} Turn
  */
@@ -15,18 +16,18 @@ const PROMPT_SHARE = 0.75;
 /**
  * @param {Settings} settings
  * @param {Turn[]} history
- * @param {string} question
+ * @param {Question} [question]
  * @returns {Promise<number>}
  */
 export async function countTokens(settings, history, question) {
-  const response = await call("tokenize", prompt(settings, history, question));
+  const response = await call("tokenize", await prompt(settings, history, question));
   return (await response.json()).count;
 }
 
 /**
  * @param {Settings} settings
  * @param {Turn[]} history
- * @param {string} question
+ * @param {Question} question
  * @returns {Promise<number>} The share of the context that the prompt takes.
  */
 async function share(settings, history, question) {
@@ -42,7 +43,7 @@ async function share(settings, history, question) {
 
 /**
  * @param {Settings} settings
- * @param {string} question
+ * @param {Question} question
  * @returns {Promise<boolean>} Whether it fits with no turn before it.
  */
 export async function fits(settings, question) {
@@ -54,7 +55,7 @@ export async function fits(settings, question) {
  * @param {Settings} settings
  * @param {Turn[]} history
  * @param {number} already How many are left out now.
- * @param {string} question
+ * @param {Question} question
  * @returns {Promise<number>}
  */
 export async function turnsToLeaveOut(settings, history, already, question) {

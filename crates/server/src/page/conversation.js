@@ -2,6 +2,7 @@
 
 import { asFailure } from "./api.js";
 import { countTokens, fits, turnsToLeaveOut } from "./context.js";
+import * as images from "./images.js";
 import { stream } from "./reply.js";
 import { checkServer, modelFor } from "./status.js";
 import { retryUnsaved } from "./storage.js";
@@ -9,6 +10,7 @@ import * as store from "./store.js";
 
 /**
  * @typedef {import("./api.js").Failure} Failure
+ * @typedef {import("./store.js").Question} Question
  * @typedef {import("./store.js").Turn} Turn
  * @typedef {"draft" | "last"} Source Where a question comes from: the box, or the last turn, whose reply is replaced.
  *
@@ -76,7 +78,7 @@ function refresh() {
 }
 
 /** @returns {string} It changes when a question is asked, or another chat is opened. */
-function position() {
+export function position() {
   return `${chat.id} ${store.updated(chat)}`;
 }
 
@@ -133,6 +135,39 @@ export function setDraft(draft) {
 }
 
 /**
+ * Adds an image to the draft.
+ * @param {{ name: string, bytes: number }} file
+ * @param {string} url Its data.
+ * @returns {Promise<void>}
+ */
+export async function attach(file, url) {
+  use();
+  const chatId = chat.id;
+  const image = { ...file, id: `${chatId}.${store.newId()}` };
+  // The data goes first, so that another tab finds it when it hears of the image.
+  await images.write(image.id, url);
+  const stored = store.read(chatId);
+  if (stored) store.writeDraftImages(chatId, [...stored.draftImages, image]);
+  else images.remove(image.id);
+  refresh();
+}
+
+/**
+ * Takes an image out of the draft.
+ * @param {string} imageId
+ * @returns {void}
+ */
+export function detach(imageId) {
+  // Another tab may have just sent it.
+  refresh();
+  store.writeDraftImages(chat.id, chat.draftImages.filter(({ id }) => id !== imageId));
+  const isSent = chat.turns.some((turn) => turn.images.some(({ id }) => id === imageId));
+  if (!isSent) images.remove(imageId);
+  trouble = null;
+  refresh();
+}
+
+/**
  * @param {Partial<import("./store.js").Settings>} change
  * @returns {void}
  */
@@ -170,12 +205,13 @@ export function remove(id) {
 
 /**
  * @param {Source} source
- * @returns {{ history: Turn[], question: string, replaced?: Turn }}
+ * @returns {{ history: Turn[], question: Question, replaced?: Turn }}
  */
-function pending(source) {
-  if (source === "draft") return { history: chat.turns, question: chat.draft };
+export function pending(source) {
+  if (source === "draft") return { history: chat.turns, question: store.draftOf(chat) };
   const replaced = chat.turns.at(-1);
-  return { history: chat.turns.slice(0, -1), question: replaced?.question ?? "", replaced };
+  const question = replaced ? store.questionOf(replaced) : { text: "", images: [] };
+  return { history: chat.turns.slice(0, -1), question, replaced };
 }
 
 /**
@@ -185,7 +221,7 @@ function pending(source) {
  */
 export async function ask(source, leftOut = store.leftOut(chat)) {
   const { history, question, replaced } = pending(source);
-  if (!question.trim()) return;
+  if (store.isBlank(question)) return;
   mustWait = isBusy();
   if (mustWait) return listeners.changed();
   const settings = { ...chat.settings, model: modelFor(chat.settings)?.id ?? chat.settings.model };
@@ -195,7 +231,8 @@ export async function ask(source, leftOut = store.leftOut(chat)) {
     place: replaced?.place ?? (history.at(-1)?.place ?? -1) + 1,
     asked: Date.now(),
     saved: Date.now(),
-    question,
+    question: question.text,
+    images: question.images,
     content: "",
     reasoning: "",
     model: settings.model,
@@ -209,7 +246,10 @@ export async function ask(source, leftOut = store.leftOut(chat)) {
   running = { turn, controller };
   use();
   store.writeSettings(chat.id, settings);
-  if (!replaced) store.writeDraft(chat.id, "");
+  if (!replaced) {
+    store.writeDraft(chat.id, "");
+    store.writeDraftImages(chat.id, []);
+  }
   store.writeTurn(chat.id, turn);
   refresh();
 
@@ -289,6 +329,7 @@ function withdraw(turn) {
   // In this order, another tab that finds the same turn abandoned cannot put the question back twice.
   store.removeTurn(chat.id, turn);
   store.writeDraft(chat.id, store.takenBack(turn, chat.draft));
+  store.writeDraftImages(chat.id, [...turn.images, ...chat.draftImages]);
 }
 
 /**
@@ -322,7 +363,7 @@ export function showOtherReply(turnId) {
 /**
  * @param {Failure} failure
  * @param {Source} source
- * @param {string} question
+ * @param {Question} question
  * @returns {Promise<void>}
  */
 async function explain(failure, source, question) {
@@ -364,7 +405,7 @@ export async function askWithFewerTurns(source) {
 export async function putBack() {
   const before = position();
   // The turns return even if the server cannot count them now.
-  const tokens = await countTokens(chat.settings, chat.turns, "").catch(() => undefined);
+  const tokens = await countTokens(chat.settings, chat.turns).catch(() => undefined);
   const last = chat.turns.at(-1);
   if (!last || isBusy() || position() !== before) return;
   store.writeTurn(chat.id, { ...last, leftOut: 0, tokens: tokens ?? last.tokens });

@@ -3,6 +3,7 @@
 import { chat, isBusy, putBack, showOtherReply } from "./conversation.js";
 import { add, addButton, addCopyButton, find, setText } from "./dom.js";
 import { Markdown } from "./markdown.js";
+import { addPicture } from "./picture.js";
 import { showEnd } from "./scroll.js";
 import { leftOut } from "./store.js";
 
@@ -51,7 +52,12 @@ class TurnView {
     this.#boundary = add(this.element, "div", "boundary row");
     add(this.#boundary, "span", "", "The model no longer sees what is above this line.");
     this.#putBack = addButton(this.#boundary, "Put them back", putBack);
-    add(this.element, "article", "user plain", turn.question);
+    const question = add(this.element, "article", "user plain");
+    if (turn.images.length > 0) {
+      const pictures = add(question, "div", "pictures");
+      for (const image of turn.images) addPicture(pictures, image);
+    }
+    question.append(turn.question);
 
     const reply = add(this.element, "article", "assistant");
     this.#thinking = add(reply, "details");

@@ -7,7 +7,8 @@ use axum::routing::get;
 
 pub const MARKDOWN_PATH: &str = "/markdown";
 
-/// The page can load nothing from elsewhere, run no inline script, and turn no string into markup.
+/// The page can load nothing from elsewhere, run no inline script, and turn no string into markup. `data:` is for
+/// the images that the user attaches.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
@@ -15,17 +16,22 @@ macro_rules! files {
     ($($name:literal),*) => { [$((concat!("/", $name), include_str!($name))),*] };
 }
 
-const FILES: [(&str, &str); 15] = files![
+const FILES: [(&str, &str); 20] = files![
     "page.css",
     "page.js",
     "api.js",
+    "attachments.js",
     "chats.js",
     "context.js",
     "conversation.js",
     "dom.js",
+    "image-file.js",
+    "images.js",
     "log.js",
     "markdown.js",
+    "messages.js",
     "notices.js",
+    "picture.js",
     "reply.js",
     "scroll.js",
     "status.js",

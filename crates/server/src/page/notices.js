@@ -1,8 +1,9 @@
 // What the page has to say above the box. It is worked out afresh at every change, so none of it outlasts its cause.
 
 import { ADVICE } from "./api.js";
+import { blindness, refusal } from "./attachments.js";
 import { showChats } from "./chats.js";
-import { ask, askWithFewerTurns, chat, isBusy, mustWait, trouble, wasDeleted } from "./conversation.js";
+import { ask, askWithFewerTurns, chat, isBusy, mustWait, pending, trouble, wasDeleted } from "./conversation.js";
 import { add, addButton, find } from "./dom.js";
 import { modelFor, server } from "./status.js";
 import * as store from "./store.js";
@@ -17,7 +18,7 @@ let drawn = "";
 
 /** @returns {void} */
 export function drawNotices() {
-  const notices = [aboutStorage(), aboutModel(), aboutReply()].filter((notice) => notice !== undefined);
+  const notices = [aboutStorage(), aboutModel(), aboutImages(), aboutReply()].filter((notice) => notice !== undefined);
   // Buttons that were made again would lose a click or the focus.
   const content = JSON.stringify([trouble?.source, notices], (_, value) => (typeof value === "function" ? "" : value));
   if (content === drawn) return;
@@ -55,6 +56,15 @@ function aboutModel() {
 }
 
 /** @returns {Notice | undefined} */
+function aboutImages() {
+  const refused = refusal();
+  if (blindness() && chat.draftImages.length > 0) {
+    return { words: `${blindness()} Remove them from your message, or choose a model that can.`, isError: true };
+  }
+  return refused ? { words: refused, isError: true } : undefined;
+}
+
+/** @returns {Notice | undefined} */
 function aboutReply() {
   if (mustWait) return { words: "A reply is still being written. Send your message when it ends, or stop it." };
   if (isBusy()) return undefined;
@@ -82,7 +92,9 @@ function aboutTrouble({ failure, source, canLeaveOut, sawOutage }) {
     return { words: `${now} ${left}`, actions };
   }
   if (!failure.isTooLong) return { words: failure.message, isError: true, actions };
-  const cause = canLeaveOut ? "This chat has outgrown the context" : "Shorten the text, which is too long by itself";
+  let cause = "Shorten the text, which is too long by itself";
+  if (canLeaveOut) cause = "This chat has outgrown the context";
+  else if (pending(source).question.images.length > 0) cause = "Remove an image or shorten the text: they do not fit";
   return { words: `${cause} (${failure.message}).`, isError: true, actions: waysOn(source, canLeaveOut) };
 }
 

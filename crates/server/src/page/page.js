@@ -1,5 +1,6 @@
 // Ties the controls to the open chat, and draws it.
 
+import { attaching, drawAttachments, refusal, startAttachments } from "./attachments.js";
 import { drawChats, showChats } from "./chats.js";
 import { ask, chat, choose, isBusy, open, setDraft, start, stop, trouble } from "./conversation.js";
 import { count, find, setText } from "./dom.js";
@@ -19,6 +20,7 @@ let frame = 0;
 function draw() {
   following(() => {
     drawControls();
+    drawAttachments();
     drawNotices();
     drawChat();
   });
@@ -63,9 +65,14 @@ function drawBox() {
   });
 }
 
-/** @returns {void} */
-function send() {
+/** @returns {Promise<void>} */
+async function send() {
   input.focus();
+  if (attaching) {
+    // The message waits for the files that were just given, and does not go without one of them.
+    await attaching;
+    if (refusal()) return;
+  }
   if (!isBusy()) showEnd();
   ask("draft");
 }
@@ -113,6 +120,7 @@ find("show-chats", HTMLButtonElement).addEventListener("click", showChats);
 
 // A small screen has no room to spare for the figures.
 find("memory", HTMLDetailsElement).open = matchMedia("(min-width: 36rem) and (min-height: 32rem)").matches;
+startAttachments(draw);
 start({
   changed() {
     draw();

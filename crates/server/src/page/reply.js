@@ -1,9 +1,11 @@
 // One request, from its turn's question to the last token.
 
-import { call, chunks } from "./api.js";
+import { call, chunks, Failure } from "./api.js";
 import { count } from "./dom.js";
+import * as images from "./images.js";
+import { messages } from "./messages.js";
 import { modelFor } from "./status.js";
-import { messages } from "./store.js";
+import { questionOf } from "./store.js";
 
 /**
  * @typedef {import("./store.js").Settings} Settings
@@ -13,15 +15,17 @@ import { messages } from "./store.js";
 /**
  * @param {Settings} settings
  * @param {Turn[]} history
- * @param {string} question
- * @returns {object} The fields of a request that make its prompt.
+ * @param {import("./store.js").Question} [question]
+ * @returns {Promise<object>} The fields of a request that make its prompt.
  */
-export function prompt(settings, history, question) {
+export async function prompt(settings, history, question) {
+  const carried = [...history.flatMap((turn) => turn.images), ...(question?.images ?? [])];
+  if (!images.fitOneRequest(carried)) throw new Failure(`its images take more than ${images.MOST_MEGABYTES} MB`, 413);
   const model = modelFor(settings);
   const thinks = model?.thinks ?? true;
   return {
     model: model?.id ?? settings.model,
-    messages: messages(history, question),
+    messages: await messages(history, question),
     ...(thinks && { chat_template_kwargs: { enable_thinking: settings.think } }),
   };
 }
@@ -36,8 +40,11 @@ export function prompt(settings, history, question) {
  * @returns {Promise<void>}
  */
 export async function stream(settings, history, turn, signal, grew) {
+  for (const { id, name } of turn.images) {
+    if (!(await images.read(id))) throw new Failure(`${name} is not stored in this browser. Attach it again.`, 400);
+  }
   const body = {
-    ...prompt(settings, history, turn.question),
+    ...(await prompt(settings, history, questionOf(turn))),
     stream: true,
     stream_options: { include_usage: true, continuous_usage_stats: true },
     return_progress: true,

@@ -8,7 +8,7 @@ import { find, setText } from "./dom.js";
  * @typedef {{ kv_used_bytes: number, kv_allocated_bytes: number, running: number, waiting: number }} ModelLedger
  * @typedef {{ id: string, plan: ModelPlan, ledger: ModelLedger }} Loaded
  * @typedef {"unloaded" | "waiting" | "loading" | "loaded"} Stage
- * @typedef {{ id: string, state: Stage, chats: boolean, thinks: boolean, context_tokens: number }} Model
+ * @typedef {{ id: string, state: Stage, chats: boolean, thinks: boolean, vision: boolean, context_tokens: number }} Model
  * @typedef {{ plan: { total_bytes: number }, ledger: { rss_bytes: number | null }, models: Loaded[], offered: Model[] }} Memory
  */
 

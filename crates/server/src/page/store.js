@@ -6,20 +6,26 @@
 //   tare.chat.ID            The head. It is written once, and the chat exists for as long as it does.
 //   tare.part.ID.settings
 //   tare.part.ID.draft
+//   tare.part.ID.images     The draft's. Here and in a turn, an image is a reference to data that images.js keeps.
 //   tare.part.ID.turn.TURN  While its reply is under way, only the tab that asked writes it.
 //
 // In version 1 the head held the whole chat. Such a head stays as it is, so it opens even when the storage is full, and
-// each part takes the place of what the head says.
+// each part takes the place of what the head says. Version 2 had no images.
 
+import * as images from "./images.js";
 import * as storage from "./storage.js";
 
 /**
+ * @typedef {import("./images.js").Image} Image
+ * @typedef {{ text: string, images: Image[] }} Question
+ *
  * @typedef {object} Turn
  * @property {string} id
  * @property {number} place Turns are in this order. Two that were asked at once have the same, and go by `id`.
  * @property {number} asked In milliseconds since 1970.
  * @property {number} saved When the tab that asked last wrote it.
  * @property {string} question
+ * @property {Image[]} images The question's.
  * @property {string} content
  * @property {string} reasoning
  * @property {string} model
@@ -30,13 +36,13 @@ import * as storage from "./storage.js";
  * @property {Turn[]} others The question's other replies, which Retry has replaced, oldest first.
  *
  * @typedef {{ model: string, think: boolean }} Settings
- * @typedef {{ id: string, created: number, settings: Settings, draft: string, turns: Turn[] }} Chat
+ * @typedef {{ id: string, created: number, settings: Settings, draft: string, draftImages: Image[], turns: Turn[] }} Chat
  *
  * @typedef {Pick<Turn, "question" | "content" | "reasoning" | "model" | "note" | "state">} TurnV1
  * @typedef {Settings & { id: string, updated: number, draft: string, turns: TurnV1[], first: number, tokens: number }} ChatV1
  */
 
-const VERSION = 2;
+const VERSION = 3;
 const HEAD = "tare.chat.";
 const PART = "tare.part.";
 const CURRENT = "tare.current";
@@ -51,7 +57,7 @@ export function newId() {
  * @returns {Chat} One that is not stored yet.
  */
 export function fresh(settings = { model: "", think: true }) {
-  return { id: newId(), created: Date.now(), settings, draft: "", turns: [] };
+  return { id: newId(), created: Date.now(), settings, draft: "", draftImages: [], turns: [] };
 }
 
 /**
@@ -64,12 +70,13 @@ export function read(id) {
   const turns = new Map(chat.turns.map((turn) => [turn.id, turn]));
   for (const key of storage.keys(`${PART}${id}.turn.`)) {
     const turn = storage.get(key);
-    if (turn) turns.set(turn.id, turn);
+    if (turn) turns.set(turn.id, { images: [], ...turn });
   }
   return {
     ...chat,
     settings: storage.get(`${PART}${id}.settings`) ?? chat.settings,
     draft: storage.get(`${PART}${id}.draft`) ?? chat.draft,
+    draftImages: storage.get(`${PART}${id}.images`) ?? [],
     turns: [...turns.values()].toSorted((one, other) => one.place - other.place || one.id.localeCompare(other.id)),
   };
 }
@@ -80,7 +87,7 @@ export function read(id) {
  */
 function fromHead(id) {
   const head = storage.get(HEAD + id);
-  if (head?.version === VERSION) return { ...fresh(), id, created: head.created };
+  if (head?.version === VERSION || head?.version === 2) return { ...fresh(), id, created: head.created };
   if (head?.version === 1) return storage.attempt(() => fromVersion1(head));
   return undefined;
 }
@@ -96,9 +103,9 @@ function fromVersion1(old) {
   const draft = isLastUnanswered ? takenBack(last, old.draft) : old.draft;
   // Where every turn is left out, no reply came of leaving them out.
   const leftOut = old.first < answered.length ? old.first : 0;
-  const shared = { asked: old.updated, saved: 0, leftOut, tokens: old.tokens, others: [] };
+  const shared = { asked: old.updated, saved: 0, leftOut, tokens: old.tokens, images: [], others: [] };
   const turns = answered.map((turn, place) => ({ ...turn, ...shared, id: String(place), place }));
-  return { id: old.id, created: old.updated, settings: { model: old.model, think: old.think }, draft, turns };
+  return { ...fresh({ model: old.model, think: old.think }), id: old.id, created: old.updated, draft, turns };
 }
 
 /** @returns {Chat | undefined} The one that this tab had open, or else the one that any tab had last. */
@@ -123,11 +130,11 @@ export function all() {
   return chats.filter((chat) => !isEmpty(chat)).toSorted((one, other) => updated(other) - updated(one));
 }
 
-/** @returns {string[]} The ids of chats with a draft or a turn that only this tab holds, for lack of room. */
+/** @returns {string[]} The ids of chats with a draft, a turn or an image that only this tab holds, for lack of room. */
 export function unsaved() {
   const parts = storage.unsavedKeys().filter((key) => key.startsWith(PART) && !key.endsWith(".settings"));
   const withText = parts.filter((key) => storage.get(key));
-  return withText.map((key) => key.slice(PART.length).split(".")[0]);
+  return [...withText.map((key) => key.slice(PART.length).split(".")[0]), ...images.unsavedChats()];
 }
 
 /**
@@ -155,6 +162,16 @@ export function writeSettings(id, settings) {
  */
 export function writeDraft(id, draft) {
   storage.set(`${PART}${id}.draft`, draft);
+}
+
+/**
+ * @param {string} id
+ * @param {Image[]} draftImages
+ * @returns {void}
+ */
+export function writeDraftImages(id, draftImages) {
+  if (draftImages.length > 0) storage.set(`${PART}${id}.images`, draftImages);
+  else storage.remove(`${PART}${id}.images`);
 }
 
 /**
@@ -192,6 +209,7 @@ export function remove(id) {
 function removeOrphans(id) {
   if (storage.get(HEAD + id)) return;
   for (const key of storage.keys(`${PART}${id}.`)) storage.remove(key);
+  images.removeChat(id);
 }
 
 /**
@@ -210,7 +228,7 @@ export function watch(listener) {
  * @returns {boolean}
  */
 export function isEmpty(chat) {
-  return chat.turns.length === 0 && !chat.draft;
+  return chat.turns.length === 0 && !chat.draft && chat.draftImages.length === 0;
 }
 
 /**
@@ -243,20 +261,29 @@ export function isUnanswered({ state, content, reasoning }) {
  * @returns {string} The draft, with the turn's question back in it.
  */
 export function takenBack(turn, draft) {
-  return draft ? `${turn.question}\n\n${draft}` : turn.question;
+  return [turn.question, draft].filter(Boolean).join("\n\n");
 }
 
 /**
- * @param {Turn[]} turns
- * @param {string} question One more, if it is not empty.
- * @returns {{ role: string, content: string }[]} In OpenAI's form.
+ * @param {Turn} turn
+ * @returns {Question}
  */
-export function messages(turns, question) {
-  const list = [];
-  for (const turn of turns) {
-    list.push({ role: "user", content: turn.question });
-    if (!isUnanswered(turn)) list.push({ role: "assistant", content: turn.content });
-  }
-  if (question) list.push({ role: "user", content: question });
-  return list;
+export function questionOf(turn) {
+  return { text: turn.question, images: turn.images };
+}
+
+/**
+ * @param {Chat} chat
+ * @returns {Question} What is in its box.
+ */
+export function draftOf(chat) {
+  return { text: chat.draft, images: chat.draftImages };
+}
+
+/**
+ * @param {Question} question
+ * @returns {boolean}
+ */
+export function isBlank(question) {
+  return !question.text.trim() && question.images.length === 0;
 }
