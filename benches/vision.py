@@ -3,7 +3,8 @@
 
     benches/vision.py LLAMA_BIN [--types BF16 F16 Q8_0] [--size 1024x768] [--turns 6]
 
-LLAMA_BIN is the folder of llama.cpp's programs. The tower has random weights. The decoder is a fixture's, so the tower's last
+LLAMA_BIN is the folder that harness/install fills, whose llama.cpp is built for this processor.
+The tower has random weights. The decoder is a fixture's, so the tower's last
 matrix is narrower than the 27B's, which saves both programs 1% of the work. Each program reports its own time in the tower,
 without loading or decoding. Needs gguf, numpy and pillow, and a built tare.
 """
@@ -24,7 +25,7 @@ from gguf import GGMLQuantizationType as Type
 from peers import ROOT, TARE
 from PIL import Image
 
-DECODER = ROOT / "fixtures" / "vision" / "qwen3.5" / "model.gguf"
+DECODER = ROOT / "fixtures" / "vision" / "qwen3.5"
 DECODER_WIDTH = 32
 LAYERS, WIDTH, HEADS, INNER, PATCH, TABLE_SIDE = 27, 1152, 16, 4304, 16, 48
 rng = np.random.default_rng(0)
@@ -91,11 +92,11 @@ def run(*command: object) -> subprocess.CompletedProcess[str]:
 
 
 def tare_seconds(shown: list[object]) -> float:
-    return float(json.loads(run(TARE, "run", DECODER, *shown, "--device", "cpu", "--json", "Hi").stdout)["tower_s"])
+    return float(json.loads(run(TARE, "run", *shown, "--device", "cpu", "--json", "Hi").stdout)["tower_s"])
 
 
 def llama_seconds(folder: Path, shown: list[object]) -> float:
-    ran = run(folder / "llama-mtmd-cli", "-m", DECODER, *shown, "--jinja", "--no-warmup", "-p", "Hi")
+    ran = run(folder / "llama-mtmd-cli", "-m", *shown, "--jinja", "--no-warmup", "-p", "Hi")
     return sum(int(ms) for ms in re.findall(r"encod.* in (\d+) ms", ran.stdout + ran.stderr)) / 1e3
 
 
@@ -109,9 +110,10 @@ def main() -> None:
     width, height = map(int, arguments.size.split("x"))
     print("| mmproj | tare | llama.cpp | Times as fast (least to most) |\n|---|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
-        picture, mmproj = Path(folder) / "picture.png", Path(folder) / "mmproj.gguf"
+        picture, mmproj, decoder = (Path(folder) / name for name in ["picture.png", "mmproj.gguf", "decoder.gguf"])
+        run(TARE, "quantize", DECODER, decoder, "--type", "F32")
         Image.fromarray(rng.integers(0, 256, (height, width, 3), np.uint8)).save(picture)
-        shown = ["--mmproj", mmproj, "--image", picture, "-c", 4096, "-n", 1, "-t", os.cpu_count()]
+        shown = [decoder, "--mmproj", mmproj, "--image", picture, "-c", 4096, "-n", 1, "-t", os.cpu_count()]
         for kind in arguments.types:
             write_mmproj(mmproj, Type[kind])
             turns = [(tare_seconds(shown), llama_seconds(arguments.llama_bin, shown)) for _ in range(arguments.turns)]

@@ -1,5 +1,6 @@
 """`tare run` and `tare rm` on a terminal."""
 
+import base64
 import json
 import os
 import shutil
@@ -81,6 +82,26 @@ def test_save_load_undo_and_retry(start: Start) -> None:
     other = start()
     other.enter("/load kept.json", "three")
     assert other.questions() == ["one", "three"]
+
+
+def test_an_image_goes_with_the_next_message_and_is_saved_with_the_chat(start: Start, tmp_path: Path) -> None:
+    picture = ROOT / "fixtures/vision/images/plain.png"
+    arguments = ["run", str(ROOT / "fixtures/vision/qwen3.5"), "--threads", "1", "--temp", "0", "-n", "4"]
+    first, second = Terminal(tmp_path, *arguments), Terminal(tmp_path, *arguments)
+    first.wait()
+    assert "error: " in first.enter("/image absent.png")
+    first.enter(f"/image {picture}", "/undo", f'/image "{picture}"', "What")
+    url = "data:image/png;base64," + base64.b64encode(picture.read_bytes()).decode()
+    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What"}]
+    messages = first.messages()
+    assert messages[0]["content"] == parts
+
+    second.wait()
+    assert "prompt 1" in second.enter("/load so far.json", "/retry")
+    assert second.messages() == messages
+    blind = start()
+    assert "has no image tower" in blind.enter(f"/image {picture}")
+    assert "loaded 1 turn" in blind.enter("/load so far.json")
 
 
 def test_a_chat_loads_as_people_save_it(start: Start, tmp_path: Path) -> None:

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use tare_backends::{ExpertReads, Feed, ImageRows, Keep, Model, Profile, Runner, SharedThreads, Threads};
+use tare_backends::{ExpertReads, Feed, Keep, Model, Profile, Runner, SharedThreads, Threads};
 use tare_cpu::Isa;
 use tare_cpu::elementwise::all_finite;
 use tare_cuda::Driver;
@@ -384,9 +384,7 @@ impl Engine {
         self.files.check()?;
         self.packing.before_pass()?;
         feeds.iter_mut().try_for_each(|feed| self.resume(feed.sequence))?;
-        if let Some(sight) = &mut self.sight {
-            sight.gather(feeds, &mut self.runner.images).inspect_err(|_| self.runner.images.clear())?;
-        }
+        self.gather_images(feeds)?;
         // A prediction layer follows a conversation that has the pass to itself.
         let is_followed = keep == Keep::Last && feeds.len() == 1 && self.reads_states();
         self.skipped_rows = if is_followed { feeds[0].tokens.len() - 1 } else { 0 };
@@ -402,7 +400,15 @@ impl Engine {
 
     /// Lets a damaged image fail its own feed, before that shares a pass.
     pub(crate) fn encode_ahead(&mut self, feed: &Feed) -> Result<()> {
-        self.sight.as_mut().map_or(Ok(()), |sight| sight.gather(std::slice::from_ref(feed), &mut ImageRows::default()))
+        let gathered = self.gather_images(std::slice::from_ref(feed));
+        self.runner.images.clear();
+        gathered
+    }
+
+    /// For the next pass.
+    fn gather_images(&mut self, feeds: &[Feed]) -> Result<()> {
+        let Some(sight) = &mut self.sight else { return Ok(()) };
+        sight.gather(feeds, &mut self.runner.images).inspect_err(|_| self.runner.images.clear())
     }
 
     fn reads_states(&self) -> bool {

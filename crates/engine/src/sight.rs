@@ -90,7 +90,7 @@ impl Sight {
         if image_ids == out.rows.len() { Ok(()) } else { Err(Error::ImageNotGiven) }
     }
 
-    /// Those of all the image's views.
+    /// The rows of all the image's views.
     pub fn rows_of(&mut self, ImageSpan { image, layout, .. }: &ImageSpan) -> Result<&[f32]> {
         let place = self.kept.iter().position(|kept| kept.hash == image.hash() && kept.layout == *layout);
         let encoded = match place.and_then(|place| self.kept.remove(place)) {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tare_engine::{Image, MAX_IMAGE_BYTES, Settings, USUAL_IMAGE_TOKENS};
 
 use crate::args::numbers;
@@ -29,11 +29,18 @@ impl ImageArgs {
     }
 }
 
-/// Reads an image file, and checks its header.
-pub fn read(path: &Path) -> Result<Image> {
+/// Reads an image file, and checks its header. The plan has room for it together with the conversation's `others`.
+pub fn read<'a>(path: &Path, others: impl IntoIterator<Item = &'a Image>) -> Result<Image> {
     let name = path.display().to_string();
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(MAX_IMAGE_BYTES as u64 + 1).read_to_end(&mut bytes));
     read.with_context(|| name.clone())?;
-    Ok(Image::new(name, bytes)?)
+    let image = Image::new(&name, bytes)?;
+    let all_bytes = others.into_iter().fold(image.file_bytes(), |bytes, other| bytes + other.file_bytes());
+    ensure!(
+        all_bytes <= MAX_IMAGE_BYTES,
+        "{name}: a conversation's images may have {} MiB in all",
+        MAX_IMAGE_BYTES >> 20
+    );
+    Ok(image)
 }

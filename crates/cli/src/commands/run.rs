@@ -104,7 +104,10 @@ impl Args {
         options.settings.has_grammars = schema.is_some();
         let text = self.prompt.open()?;
         ensure!(text.is_some() || !(self.raw || flags.json), "--raw and --json need a PROMPT, --file or a pipe");
-        let shown = self.image.iter().map(|path| images::read(path)).collect::<Result<Vec<_>>>()?;
+        let mut shown = Vec::new();
+        for path in &self.image {
+            shown.push(images::read(path, &shown)?);
+        }
         let model = ModelArg::to_generate(&self.model, flags, self.quant.mix)?;
         if text.is_none() || !shown.is_empty() {
             self.images.apply(&mut options.settings);

@@ -83,7 +83,7 @@ impl<T: Task> Scheduler<T> {
         // Of the prompts, whichever has waited longest goes first, so a short one does not wait for all of a long one.
         chosen.sort_by_key(|slot| (slot.is_reading(), slot.last_pass));
         // One prompt at a time reads images, so that none loses its rows halfway through one.
-        let mut viewer = chosen.iter().find(|slot| slot.is_within_image()).map(|slot| slot.number);
+        let mut viewer = chosen.iter().filter(|slot| slot.is_within_image()).map(|slot| slot.number).min();
         chosen.retain_mut(|slot| {
             let tally = if slot.is_reading() { &mut pass.prompt_tokens } else { &mut pass.reply_tokens };
             let number = slot.number;

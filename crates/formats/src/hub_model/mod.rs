@@ -5,7 +5,7 @@ pub(crate) mod kept;
 pub(crate) mod meaning;
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use tare_files::gguf::Shard;
 use tare_files::safetensors::{INDEX, shard_names};
@@ -214,13 +214,24 @@ impl HubModel {
             fetch(shard)?;
         }
         if let Some(mmproj) = choice::mmproj_of(entry, &listing.files)
-            && open::at(&Opener::default(), &Location::Path(path.clone())).is_ok_and(|spec| spec.wants_mmproj())
+            && self.would_see(&path, &hub.url(&listing.commit, mmproj))?
         {
             fetch(mmproj)?;
         }
         hub.carry_over(client, listing);
         hub.point_at(&listing.commit)?;
         Ok(path)
+    }
+
+    /// Whether the mmproj at `url` is one that runs with the model at `path`. It reads only their headers.
+    fn would_see(&self, path: &Path, url: &str) -> Result<bool> {
+        let model = open::at(&Opener::default(), &Location::Path(path.into()));
+        let Some(model) = model.ok().filter(Spec::wants_mmproj) else { return Ok(false) };
+        match model.read_mmproj(&Opener { client: Client::new(self.settings.clone()) }, &Location::Url(url.into())) {
+            Ok(_) => Ok(true),
+            Err(error @ Error::Network { .. }) => Err(error),
+            Err(_) => Ok(false),
+        }
     }
 
     pub(crate) fn hub(&self) -> Repository<'_> {

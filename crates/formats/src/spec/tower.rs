@@ -19,7 +19,7 @@ impl Spec {
             Some(Ok(tower)) => return Ok(tower),
             Some(Err(cause)) => format!("it cannot be shown images: {cause}"),
             None if self.format == Format::Gguf && self.takes(Design::Qwen) => {
-                "it cannot be shown images without its mmproj file, which is not beside it".into()
+                "it cannot be shown images without its mmproj file, which is not beside it; for a hub name, `tare pull` fetches that".into()
             }
             None => "it has no image tower, and reads only text".into(),
         };
@@ -65,7 +65,7 @@ impl Spec {
         self.set_tower(self.read_mmproj(opener, location));
     }
 
-    fn read_mmproj(&self, opener: &Opener, location: &Location) -> Result<Self> {
+    pub(crate) fn read_mmproj(&self, opener: &Opener, location: &Location) -> Result<Self> {
         let Gguf { files, metadata, tensors } = Gguf::read(opener, opener.open(location)?)?;
         let origin = location.to_string();
         let keys = Fields::new(&origin, &metadata);

@@ -114,6 +114,7 @@ fn offered(state: &state::State, offer: &Offer) -> Value {
     json!({
         "id": offer.id,
         "state": stage,
+        "vision": offer.card.sees,
         "chats": offer.card.jinja.is_some(),
         "thinks": offer.card.switches_thinking,
         "context_tokens": context_tokens(state, offer),

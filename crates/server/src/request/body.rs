@@ -19,7 +19,8 @@ use crate::request::media::MediaFilter;
 const DISCARD_BYTES: usize = 256 << 20;
 
 /// The routes that take a conversation, which may hold images.
-const CHAT_PATHS: [&str; 5] = ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat", "/api/generate"];
+const CHAT_PATHS: [&str; 6] =
+    ["/tokenize", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat", "/api/generate"];
 
 /// What has been kept of a body.
 struct Kept {

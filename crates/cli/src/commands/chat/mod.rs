@@ -85,7 +85,8 @@ impl Talk<'_> {
             ("save" | "load" | "image", "") => bail!("/{name} needs a file's name"),
             ("image", file) => {
                 self.speaker.tokenizer.check_sees()?;
-                self.images.push(crate::args::images::read(&path(file))?);
+                let others = self.conversation.chat.images.iter().chain(&self.images);
+                self.images.push(crate::args::images::read(&path(file), others)?);
                 output::note(format!("{file} goes with the next message; /undo takes it back"));
             }
             ("undo", "") if !self.images.is_empty() => {
