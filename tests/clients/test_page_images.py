@@ -113,8 +113,8 @@ def test_pasted_and_dropped_images_make_a_message_without_text(seeing: Page) -> 
     expect_shown(thumbnails(seeing), "image.png")
     drop(seeing, SMALL)
     expect_shown(thumbnails(seeing), "image.png", "small.png")
-    [[pasted, dropped]] = sent(seeing, "")
-    assert dropped == part(SMALL) and pasted != dropped
+    [parts] = sent(seeing, "")
+    assert parts[1:] == [part(SMALL)] and parts[0] != parts[1]
     expect_shown(seeing.locator(".user img"), "image.png", "small.png")
 
 
