@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Time tare beside llama.cpp and ik_llama.cpp, and print the table in docs/performance.md.
 
-    benches/peers.py [MODEL...] [--turns 10] [-p 128] [-n 32] [flags that `tare bench` and the peers share]
+    benches/peers.py [MODEL...] [--turns 10] [-p 128] [-n 32] [--plot F.svg] [flags that `tare bench` and the peers share]
 
 A model is a GGUF, or a row of the table, whose file is then written with random weights. The default is every row, the
 largest of which needs 12 GB of memory and of disk. It installs the peers, and builds tare unless TARE names a binary.
@@ -13,6 +13,8 @@ Two trials find the fastest peer for prefill and for decode. `versus` then takes
 import argparse
 import json
 import os
+import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -23,6 +25,7 @@ from typing import Any, NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(os.environ.get("PEERS", Path.home() / ".cache" / "tare-peers")) / "bin"
 LLAMA = BIN / "llama"
+PYTHON = BIN.with_name("venv") / "bin" / "python"
 TARE = os.environ.get("TARE", str(Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"), "release", "tare")))
 RATES = ("prefill_tokens_per_s", "decode_tokens_per_s")
 TRIALS = 2
@@ -62,7 +65,8 @@ def versus(peer: list[str], tare: list[str], turns: int) -> dict[str, Ratio]:
     return {key: Ratio(*map(float, figures)) for key, *figures in rows}
 
 
-def row(work: list[str], turns: int) -> list[str]:
+def row(work: list[str], turns: int) -> tuple[list[str], list[Ratio]]:
+    """The table's cells, and the ratios of prefill and of decode."""
     tare = [TARE, "bench", *work, "--device", "cpu", "--json"]
     peers = {
         name + (" repacked" if repack else ""): [str(BIN / program), *work, "--repack", str(repack)]
@@ -81,10 +85,20 @@ def row(work: list[str], turns: int) -> list[str]:
     ratios = {name: versus(peers[name], tare, turns) for name in set(best.values())}
     ours = json.loads(output(*tare))[0]
     lowest_peak = min(trial["peak_rss_bytes"] for _, trial in trials)
-    cells = [ratios[name][key].cells() for key, name in best.items()]
+    leads = [ratios[name][key] for key, name in best.items()]
+    cells = [lead.cells() for lead in leads]
     cells.append(f"{ours['decode_bandwidth_share']:.0%}")
     cells.append(f"{ours['peak_rss_bytes'] / 1e6:.0f} / {lowest_peak / 1e6:.0f}")
-    return [*cells, ", ".join(best.values())]
+    return [*cells, ", ".join(best.values())], leads
+
+
+def plot(path: str, leads: dict[str, list[Ratio]], work: str) -> None:
+    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    figures = {
+        "caption": f"{work}; {processor[0] if processor else platform.machine()}",
+        "rows": {name: [lead._asdict() for lead in both] for name, both in leads.items()},
+    }
+    subprocess.run([PYTHON, ROOT / "benches" / "plot_peers.py", path], input=json.dumps(figures), text=True, check=True)
 
 
 def main() -> None:
@@ -94,6 +108,7 @@ def main() -> None:
     parser.add_argument("-p", default="128")
     parser.add_argument("-n", default="32")
     parser.add_argument("-t", default="2")
+    parser.add_argument("--plot")
     given, flags = parser.parse_known_args()
     for model in given.models:
         if model not in ROWS and not Path(model).is_file():
@@ -105,17 +120,19 @@ def main() -> None:
 
     print("| | Prefill | Ratio | Decode | Ratio | Of memory's rate | Peak, MB | Best peers |")
     print("|---|---:|---:|---:|---:|---:|---:|---|", flush=True)
+    leads = {}
     for model in given.models:
         # Beside the peers, since the system's temporary folder may be in memory.
         with tempfile.TemporaryDirectory(dir=BIN.parent) as folder:
             file = str(Path(folder, "m.gguf")) if model in ROWS else model
             if model in ROWS:
-                output(
-                    BIN.with_name("venv") / "bin" / "python", ROOT / "benches" / "synth.py", model, file, *ROWS[model]
-                )
-            cells = row([file, "-r", "1", "-p", given.p, "-n", given.n, "-t", given.t, *flags], given.turns)
+                output(PYTHON, ROOT / "benches" / "synth.py", model, file, *ROWS[model])
+            cells, both = row([file, "-r", "1", "-p", given.p, "-n", given.n, "-t", given.t, *flags], given.turns)
         name = f"{model}, {ROWS[model][1]} layers" if ROWS.get(model) else model
         print(f"| {' | '.join([name, *cells])} |", flush=True)
+        leads[name] = both
+    if given.plot:
+        plot(given.plot, leads, f"{given.p} prompt tokens, {given.n} steps, {given.t} threads, {given.turns} turns")
 
 
 if __name__ == "__main__":

@@ -61,8 +61,9 @@ impl Runner {
 
     /// A tower's pass over one view of an image. `out` gets a row for each token, with each outlet's values in turn.
     pub fn pass_patches(&mut self, patches: Patches, given: &[f32], out: &mut [f32]) -> Result<()> {
+        let started = Instant::now();
         self.backend.begin_patches(patches)?;
-        self.run_steps(&mut [], Keep::All, given)?;
+        self.run_steps(&mut [], Keep::All, given, started)?;
         let outlets = &self.steps.program().outlets;
         let token_values = out.len() / (patches.count() / patches.merge.pow(2));
         let width = token_values / outlets.len();
@@ -104,8 +105,10 @@ impl Runner {
 
     /// Every pass goes through here, so the back end holds no work back once the caller has its sequences again.
     fn run(&mut self, feeds: &mut [Feed], keep: Keep, given: &[f32]) -> Result<()> {
+        let started = Instant::now();
         let begun = self.backend.begin(feeds);
-        let result = begun.and_then(|()| self.run_steps(feeds, keep, given)).and_then(|()| self.backend.end(feeds));
+        let result =
+            begun.and_then(|()| self.run_steps(feeds, keep, given, started)).and_then(|()| self.backend.end(feeds));
         self.images.clear();
         if result.is_err() {
             self.backend.abandon();
@@ -113,10 +116,10 @@ impl Runner {
         result
     }
 
-    fn run_steps(&mut self, feeds: &mut [Feed], keep: Keep, given: &[f32]) -> Result<()> {
+    /// The time since `started` counts as the first step's.
+    fn run_steps(&mut self, feeds: &mut [Feed], keep: Keep, given: &[f32], mut started: Instant) -> Result<()> {
         // Once the last state is stored, only rows that need logits have work left.
         let cut = self.steps.last_with_state().unwrap_or(0);
-        let mut started = Instant::now();
         for (index, step) in self.steps.list.iter().enumerate() {
             if let Work::Single(Op::Given) = step.work {
                 self.backend.write(step.outputs[0], given)?;

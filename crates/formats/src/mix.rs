@@ -14,7 +14,7 @@ use crate::spec::{Format, Spec};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mix {
     name: &'static str,
-    bulk: BlockType,
+    pub(crate) bulk: BlockType,
 }
 
 /// What the choice of a type depends on, beside the tensor.

@@ -75,7 +75,7 @@ impl Args {
         pool.install(|| conversion.write(&mut bar.wrap_write(&mut file), self.out.display()))?;
         bar.finish_and_clear();
         let mut mmproj_name = None;
-        if let Some((mmproj, mut file)) = Mmproj::of(&spec).zip(mmproj_file) {
+        if let Some((mmproj, mut file)) = Mmproj::of(&spec, self.mix).zip(mmproj_file) {
             let name = mmproj_name.insert(mmproj_path.display().to_string());
             note(format!("writing the image tower to {name}"));
             mmproj.write(&mut file, name)?;

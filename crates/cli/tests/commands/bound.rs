@@ -196,7 +196,9 @@ fn the_peak_is_under_the_plan_and_near_it_however_the_binary_is_cached() {
         if is_read_first {
             run("dd", &["if=tare", "of=/dev/null", "bs=128k"]);
         }
-        let report = run(name(&binary), &["fit", name(&config), "--measure", "-c", "100", "--device", "cpu", "--json"]);
+        // A measurement does not fill the room for decoding the largest image.
+        let flags = ["--measure", "-c", "100", "--max-image-tokens", "0", "--device", "cpu", "--json"];
+        let report = run(name(&binary), &[&["fit", name(&config)], &flags[..]].concat());
         let report: Value = serde_json::from_str(&report).unwrap();
         let [peak, planned] = [&report["peak_rss_bytes"], &report["measured"]["planned_bytes"]].map(Value::as_u64);
         assert!(planned.unwrap().checked_sub(peak.unwrap()).is_some_and(|slack| slack <= SLACK_BYTES), "{report}");

@@ -11,10 +11,11 @@ use tare_models::{Description, Design, FeedForward, Tower, Weight};
 use tare_quant::BlockType;
 
 use super::recipe::LARGEST_HALF;
+use crate::mix::Mix;
 use crate::spec::Spec;
 use crate::weights::Weights;
 
-/// Matrices stay in their own type of floats, since a tower is small and rounds badly.
+/// Its matrices stay in floats under any mix.
 pub struct Mmproj {
     spec: Spec,
     header: Vec<u8>,
@@ -39,11 +40,11 @@ impl Output {
 
 impl Mmproj {
     /// `None` for a model with no tower that runs. It reads no weight.
-    pub fn of(model: &Spec) -> Option<Self> {
+    pub fn of(model: &Spec, mix: Mix) -> Option<Self> {
         let spec = model.tower().ok()?.clone();
         let description = spec.description()?;
         let tower = description.shape.tower.as_ref()?;
-        let tensors = outputs(&spec, &description, tower);
+        let tensors = outputs(&spec, &description, tower, mix);
         let mut writer = Writer::default();
         put_keys(&description, tower, &mut writer);
         tensors.iter().for_each(|it| writer.list(&it.name, &it.shape, it.kind, it.bytes()));
@@ -87,14 +88,15 @@ impl Mmproj {
     }
 }
 
-fn outputs(spec: &Spec, model: &Description, tower: &Tower) -> Vec<Output> {
+fn outputs(spec: &Spec, model: &Description, tower: &Tower, mix: Mix) -> Vec<Output> {
     let mut all: Vec<Output> = Vec::new();
     for weight in &model.weights {
         let is_convolution = weight.name.starts_with(PATCHES.0);
         let kind = match spec.type_of(weight, 0) {
             // llama.cpp takes these in no other type on every device.
             _ if weight.is_widened() || is_convolution || weight.name == POSITIONS.0 => BlockType::F32,
-            Some(kind @ (BlockType::F32 | BlockType::BF16)) => kind,
+            _ if mix.bulk.block_values() == 1 => mix.bulk,
+            Some(BlockType::BF16) => BlockType::BF16,
             _ => BlockType::F16,
         };
         let merged = weight.merged.as_ref().filter(|_| tower.design == Design::Qwen);
