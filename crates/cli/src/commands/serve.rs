@@ -20,7 +20,7 @@ use crate::output::plan::file_type;
 use crate::output::table::{count, size};
 use crate::output::{self, notes};
 use crate::serving::config::{self, Base};
-use crate::serving::found::{Common, Finder};
+use crate::serving::found::{Common, Finder, any_sees};
 use crate::serving::together;
 use crate::serving::turns::Turns;
 use crate::serving::wanted::Wanted;
@@ -206,8 +206,8 @@ impl Args {
             Source::all_under(folder, 0).context("--models takes a folder")?;
         }
         serving.size.apply(flags, serving.slots, machine, &mut settings)?;
-        let may_see = !self.has_only_names() || wanted.iter().any(|it| it.model.spec.sees());
-        let intake = Intake { swaps_towers: may_see && settings.image_tokens > 0, ..serving.size.intake() };
+        let may_see = || wanted.iter().any(|it| it.model.spec.sees()) || any_sees(self.names.is_empty(), &self.folders);
+        let intake = Intake { swaps_towers: settings.image_tokens > 0 && may_see(), ..serving.size.intake() };
         let turns = Turns::admit(&wanted, machine, intake, flags.ctx)?;
         let listener = self.bind()?;
         let mut finder = None;

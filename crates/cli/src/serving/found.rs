@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use itertools::Itertools;
-use tare_engine::{Machine, Settings, Source};
+use tare_engine::{Machine, Settings, Source, Spec};
 use tare_formats::{Collection, HubSettings, Mix};
 use tare_server::{Defaults, Listing, Offer};
 
@@ -57,13 +57,9 @@ impl Finder {
 
     /// `named`, and then what is on disk under other names.
     pub fn scan(&mut self, named: &[Arc<Offer>]) -> Listing {
-        let mut seen = Vec::from_iter(self.folders.iter().flat_map(|folder| in_folder(folder)));
-        if self.has_collection {
-            seen.extend(in_collection());
-        }
         let mut listing = Listing { offers: named.to_vec(), refused: Vec::new() };
         let mut known = HashMap::new();
-        for (sighting, source) in seen {
+        for (sighting, source) in on_disk(self.has_collection, &self.folders) {
             if listing.offers.iter().any(|offer| offer.id == sighting.id) {
                 continue;
             }
@@ -86,6 +82,19 @@ impl Finder {
         tare_heap::give_back();
         offer.map(Arc::new).map_err(|cause| format!("{cause:#}"))
     }
+}
+
+/// Whether any of the models that a finder would offer has an image tower.
+pub fn any_sees(has_collection: bool, folders: &[PathBuf]) -> bool {
+    on_disk(has_collection, folders).iter().any(|(_, source)| Spec::read(source).is_ok_and(|spec| spec.sees()))
+}
+
+fn on_disk(has_collection: bool, folders: &[PathBuf]) -> Vec<(Sighting, Source)> {
+    let mut seen = Vec::from_iter(folders.iter().flat_map(|folder| in_folder(folder)));
+    if has_collection {
+        seen.extend(in_collection());
+    }
+    seen
 }
 
 fn in_collection() -> Vec<(Sighting, Source)> {

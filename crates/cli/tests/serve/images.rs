@@ -128,6 +128,8 @@ fn a_screenshot_may_be_over_the_limit_on_a_body_and_text_may_not() {
         let answer = server.ask(CHAT, &asking(json!([image_part(&file), question()])));
         assert_eq!(answer["usage"]["prompt_tokens"], cases("qwen3.5")[0].tokens.len());
         server.post(CHAT, &asking("word ".repeat(1 << 20).into())).error(413);
+        let result = json!({"role": "tool", "content": {"data": "A".repeat(30 << 20)}});
+        server.post(CHAT, &json!({"messages": [{"role": "user", "content": "Look"}, result]})).error(413);
         let memory = server.get("/v1/memory").json();
         assert!(
             memory["ledger"]["peak_rss_bytes"].as_u64().unwrap() < memory["plan"]["total_bytes"].as_u64().unwrap(),

@@ -83,9 +83,11 @@ fn families() -> Result<Vec<Case>> {
         "head_dim": 64, "num_local_experts": 6, "num_experts_per_tok": 3, "swiglu_limit": 1.5,
         "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 128, "truncate": false},
     });
-    let families: [(&str, &[&Value]); 12] = [
+    let families: [(&str, &[&Value]); 14] = [
         ("qwen3", &[&json!({"head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 1})]),
         ("qwen3_moe", &[experts]),
+        ("qwen3_vl", &[]),
+        ("qwen3_vl_moe", &[experts]),
         ("qwen3_5", &[recurrent, &json!({"head_dim": 256, "num_attention_heads": 2, "num_key_value_heads": 1})]),
         ("qwen3_5_moe", &[recurrent, experts, shared]),
         ("qwen3_next", &[recurrent, experts, shared]),

@@ -33,7 +33,7 @@ struct Kept {
     whole: Option<Buffer>,
 }
 
-fn too_large(most_bytes: usize) -> Refusal {
+pub fn too_large(most_bytes: usize) -> Refusal {
     let message = format!("the request's body is over the limit of {most_bytes} bytes");
     Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
 }

@@ -10,8 +10,8 @@ use crate::job::{Calls, Input};
 use crate::model::ServedModel;
 use crate::refusal::{Refusal, Result};
 use crate::request::fields::Fields;
-use crate::request::prompts;
 use crate::request::tools::{CallFormat, Function, ToolChoice, Tools};
+use crate::request::{body, prompts};
 
 /// The most tokens that an empty think block takes.
 const THINK_BLOCK_TOKENS: usize = 6;
@@ -79,6 +79,10 @@ impl Conversation {
     }
 
     pub fn render(&self, app: &App, model: &ServedModel) -> Result<Rendered> {
+        // Base64 may pass the limit on a body, but only as images. Spelling a message out can lengthen it.
+        if app.needs.media_bytes > 0 && self.request.size().0 > 2 * app.needs.body_bytes {
+            return Err(body::too_large(app.needs.body_bytes));
+        }
         let rendered = app.helper.render(template(model)?, &self.request, app.needs.render_bytes);
         let mut rendered = rendered.map_err(|failure| match failure {
             RenderFailure::Refused(cause) => {
