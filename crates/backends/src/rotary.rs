@@ -57,7 +57,7 @@ impl Rotary {
         before_start.chain(others).take(feed.tokens.len() - skipped)
     }
 
-    /// Those of a whole pass.
+    /// The position of each row of a pass.
     pub fn all_positions(&self, feeds: &[Feed]) -> Vec<Position> {
         feeds.iter().flat_map(|feed| self.positions(feed, 0)).collect()
     }

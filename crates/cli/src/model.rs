@@ -41,7 +41,7 @@ impl ModelArg {
     /// With any YaRN, and as a GGUF of another type if that is given.
     pub fn read(name: &str, flags: &Flags, quant: Option<Mix>) -> Result<Self> {
         let source = Source::parse(name)?;
-        let mut spec = flags.scaled(Spec::read(&source)?)?;
+        let mut spec = flags.applied_to(Spec::read(&source)?)?;
         if let Some(mix) = quant {
             spec = spec.with_mix(mix)?;
         }
@@ -152,7 +152,7 @@ impl Admitted {
     /// With its files on this machine. Call it after admission, so that what cannot run or fit is not downloaded.
     pub fn fetched(mut self, flags: &Flags) -> Result<Self> {
         if self.model.fetch()? {
-            self.model.spec = flags.scaled(self.model.spec)?;
+            self.model.spec = flags.applied_to(self.model.spec)?;
             if let Some(mix) = self.model.quant {
                 self.model.spec = self.model.spec.quantized(mix)?;
             }

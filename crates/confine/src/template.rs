@@ -67,7 +67,7 @@ impl Helper {
         heap_bytes: usize,
     ) -> Result<Rendered, RenderFailure> {
         let rendered = self.run_template(template, Some(request), heap_bytes)?;
-        Ok(rendered.ok_or(RenderFailure::Stopped(Overrun::Crash))?.with_images_of(&request.chat))
+        Ok(rendered.ok_or(RenderFailure::Stopped(Overrun::Crash))?.with_images(&request.chat.images))
     }
 
     fn run_template(

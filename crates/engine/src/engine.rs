@@ -405,10 +405,14 @@ impl Engine {
         gathered
     }
 
-    /// For the next pass.
+    /// Gives the runner the rows of the next pass's images.
     fn gather_images(&mut self, feeds: &[Feed]) -> Result<()> {
         let Some(sight) = &mut self.sight else { return Ok(()) };
-        sight.gather(feeds, &mut self.runner.images).inspect_err(|_| self.runner.images.clear())
+        let gathered = sight.gather(feeds, &mut self.runner.images);
+        if gathered.is_err() {
+            self.runner.images.clear();
+        }
+        gathered
     }
 
     fn reads_states(&self) -> bool {

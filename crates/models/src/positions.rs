@@ -47,7 +47,7 @@ impl Axes {
 struct Cursor {
     /// The position of text that would come now.
     next: usize,
-    /// That of the latest row of an image.
+    /// The position of the latest row of an image.
     in_image: Position,
 }
 

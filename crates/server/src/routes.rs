@@ -127,7 +127,7 @@ async fn finish(State(app): State<Arc<App>>, mut response: Response) -> Response
 }
 
 /// For a request that needs its model's tokenizer, and none of its slots.
-fn without_slot(need: Need, answer: fn(&App, Chosen, Body) -> Result<Buffer>) -> MethodRouter<Arc<App>> {
+fn without_slot(need: Need, answer: fn(&App, &Chosen, Body) -> Result<Buffer>) -> MethodRouter<Arc<App>> {
     post(async move |State(app): State<Arc<App>>, request: Request| {
         chosen::read(&app, request, need, answer).await.map(|(json, _in_flight)| non_streaming::response(json))
     })

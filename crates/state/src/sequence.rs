@@ -31,7 +31,7 @@ pub struct Sequence {
     /// The recurrent state is not that of the tokens, after a cut or a pass that failed.
     is_stale: bool,
     tokens: Vec<u32>,
-    /// Those of the prompt that it holds or is being fed.
+    /// The images of the prompt that it holds or is being fed.
     images: Vec<ImageSpan>,
     capacity: usize,
     /// The loaded model whose state this is.

@@ -109,8 +109,8 @@ impl Flags {
         Ok(Self { mmproj: images.mmproj.clone(), ..self.clone() })
     }
 
-    /// With any YaRN, and any mmproj that is named.
-    pub fn scaled(&self, mut spec: Spec) -> tare_formats::Result<Spec> {
+    /// The model with the YaRN and the mmproj that the flags give, if any.
+    pub fn applied_to(&self, mut spec: Spec) -> tare_formats::Result<Spec> {
         if let Some(path) = &self.mmproj {
             spec = spec.with_mmproj(path)?;
         }

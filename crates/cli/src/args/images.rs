@@ -36,7 +36,7 @@ pub fn read<'a>(path: &Path, others: impl IntoIterator<Item = &'a Image>) -> Res
     let read = File::open(path).and_then(|file| file.take(MAX_IMAGE_BYTES as u64 + 1).read_to_end(&mut bytes));
     read.with_context(|| name.clone())?;
     let image = Image::new(&name, bytes)?;
-    let all_bytes = others.into_iter().fold(image.file_bytes(), |bytes, other| bytes + other.file_bytes());
+    let all_bytes = image.file_bytes() + others.into_iter().map(Image::file_bytes).sum::<usize>();
     ensure!(
         all_bytes <= MAX_IMAGE_BYTES,
         "{name}: a conversation's images may have {} MiB in all",

@@ -79,7 +79,7 @@ impl ServerSize {
     }
 }
 
-/// The same machine with a server's own buffers counted.
+/// A copy of `machine` whose limits count a server's own buffers.
 pub fn with_server(machine: &Machine, intake: Intake) -> Machine {
     let mut machine = machine.clone();
     machine.limits.add(move |plans| intake.needs(plans).total_bytes());

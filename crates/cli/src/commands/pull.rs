@@ -120,7 +120,7 @@ impl Args {
         if machine.host_origin == Origin::Unknown {
             return Ok(None);
         }
-        let spec = flags.scaled(spec.clone())?;
+        let spec = flags.applied_to(spec.clone())?;
         let Choice { budget, .. } = machine.plan([(&spec, &options.settings)])?;
         let on_gpu = if budget.gpu_bytes() > 0 {
             format!(", and {} on the GPU", size(budget.gpu_bytes()))

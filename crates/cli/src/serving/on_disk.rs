@@ -33,7 +33,7 @@ pub struct OnDisk {
 impl OnDisk {
     /// The headers as they are now, since the files may have been replaced.
     fn spec(&self) -> Result<Spec> {
-        let spec = self.flags.scaled(Spec::read(&self.source)?)?;
+        let spec = self.flags.applied_to(Spec::read(&self.source)?)?;
         let mut model = ModelArg { name: spec.name.clone(), source: self.source.clone(), spec, quant: None };
         if let Some(mix) = self.quant {
             model = model.quantized(mix)?;

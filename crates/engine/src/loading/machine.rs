@@ -113,7 +113,7 @@ impl Machine {
         }
     }
 
-    /// The same machine as of now, for a model that takes turns with others. What this process holds counts as free, since
+    /// This machine as of now, for a model that takes turns with others. What this process holds counts as free, since
     /// [`tare_plan::Budget::to_unload_for`] says what must go.
     pub fn for_swapping(&self) -> Self {
         let mut machine = self.clone();

@@ -15,7 +15,7 @@ pub trait Task {
     /// The same for as long as the scheduler has the task.
     fn prompt(&self) -> &[u32];
 
-    /// Those of the prompt, as [`crate::Prompt::images`] has them.
+    /// The prompt's images, as [`crate::Prompt::images`] has them.
     fn images(&self) -> &[ImageSpan] {
         &[]
     }

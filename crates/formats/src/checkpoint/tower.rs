@@ -43,5 +43,6 @@ fn computed(spec: &Spec, design: Design, config: Fields) -> Result<Spec> {
     let tensors = implied::unpacked(&model.weights, config)?;
     let mut tower = Spec::new(format!("{}'s image tower", spec.origin), Format::Config, Vec::new(), tensors)?;
     tower.describe(model);
-    tower.check_runs().and(Ok(tower))
+    tower.check_runs()?;
+    Ok(tower)
 }

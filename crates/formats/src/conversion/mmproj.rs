@@ -99,8 +99,10 @@ fn outputs(spec: &Spec, model: &Description, tower: &Tower, mix: Mix) -> Vec<Out
             Some(BlockType::BF16) => BlockType::BF16,
             _ => BlockType::F16,
         };
-        let merged = weight.merged.as_ref().filter(|_| tower.design == Design::Qwen);
-        let name = tower.mmproj_name(merged.map_or(&weight.name, |merged| &merged.name));
+        let name = match &weight.merged {
+            Some(merged) if tower.design == Design::Qwen => tower.mmproj_name(&merged.name),
+            _ => tower.mmproj_name(&weight.name),
+        };
         let output = |name, shape, frame| Output { name, shape, kind, sources: vec![weight.clone()], frame };
         let patch = tower.cutting.patch as u64;
         let of_convolution = vec![weight.shape[0], 3, patch, patch];

@@ -182,7 +182,9 @@ fn in_ollama(opener: &Opener, name: &str) -> Result<Spec> {
     if layers.has_adapter {
         spec.refuse("Ollama's store gives it a LoRA adapter, which tare does not apply".into());
     }
-    if let Some(mmproj) = files.blobs.get("projector").filter(|_| spec.wants_mmproj()) {
+    if spec.wants_mmproj()
+        && let Some(mmproj) = files.blobs.get("projector")
+    {
         spec.attach_mmproj(opener, &Location::Path(mmproj.clone()));
     }
     spec.ollama = Some(Arc::new(layers));

@@ -31,7 +31,7 @@ impl Spec {
         self.tower().is_ok()
     }
 
-    /// The same model with the tower in this GGUF, in place of any other.
+    /// This model with the image tower in the GGUF at `path`, in place of any other.
     pub fn with_mmproj(&self, path: impl AsRef<Path>) -> Result<Self> {
         let mut spec = self.clone();
         spec.set_tower(Ok(self.read_mmproj(&Opener::default(), &Location::Path(path.as_ref().into()))?));
@@ -99,6 +99,7 @@ impl Spec {
         // Its tensors now have a GGUF's names, and hold what a GGUF's would.
         let mut spec = Self::new(origin, Format::Gguf, files, renamed.collect())?;
         spec.describe(model);
-        spec.check_runs().and(Ok(spec))
+        spec.check_runs()?;
+        Ok(spec)
     }
 }

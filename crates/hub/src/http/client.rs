@@ -187,7 +187,7 @@ impl Client {
     }
 }
 
-/// It follows no redirect, and takes no status for an error.
+/// An HTTP agent that follows no redirect, and takes no status for an error.
 pub fn new_agent() -> Agent {
     // The checksums need ring anyway, and the default provider takes two minutes to compile.
     #[expect(deprecated, reason = "it has no post-quantum key exchange")]

@@ -23,7 +23,7 @@ pub struct VisionPlan {
     pub tower: Arc<TowerSteps>,
     /// The most that one image becomes.
     pub tokens: usize,
-    /// Those of all the images whose rows are kept.
+    /// The tokens of all the images whose rows are kept.
     pub kept_tokens: usize,
     /// The most rows of a decoder's pass.
     pass_rows: usize,

@@ -105,9 +105,8 @@ pub fn list_response(
     non_streaming::response(axum::body::Body::from_stream(stream::iter(parts)))
 }
 
-fn read(app: &App, model: Chosen, body: Body) -> Result<(Work, Form)> {
+fn read(app: &App, model: &Chosen, body: Body) -> Result<(Work, Form)> {
     let mut fields = Fields::new(String::new(), body.fields);
-    let model = &model;
     let in_base64 = match fields.take::<String>("encoding_format")?.as_deref() {
         None | Some("float") => false,
         Some("base64") => true,

@@ -49,9 +49,8 @@ pub async fn respond(
     if run.work.stream { Ok(stream::respond(run, infill)) } else { infill.whole(run).await }
 }
 
-fn read(app: &App, model: Chosen, body: Body) -> Result<(Work, Vec<String>)> {
+fn read(app: &App, model: &Chosen, body: Body) -> Result<(Work, Vec<String>)> {
     let mut fields = asked::fields_of(body.fields);
-    let model = &model;
     let fim = Fim::of(model, "model")?;
     let file =
         |mut file: Fields| Ok(File { name: file.take("filename")?.unwrap_or_default(), text: file.need("text")? });

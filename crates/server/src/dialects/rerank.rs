@@ -75,12 +75,11 @@ pub async fn respond(
     non_streaming::leased(&run.app.buffers, run.work.lease.bytes(), &ranking).map(non_streaming::response)
 }
 
-fn read(app: &App, model: Chosen, body: Body) -> Result<(Work, Wanted)> {
+fn read(app: &App, model: &Chosen, body: Body) -> Result<(Work, Wanted)> {
     let mut fields = Fields::new(String::new(), body.fields);
     if model.judge.is_none() {
         return Err(Need::Ranks.unmet_by(&model.id));
     }
-    let model = &model;
     let query: String = fields.need("query")?;
     let instruction = fields.take::<String>("instruction")?.unwrap_or(INSTRUCTION.into());
     let mut documents = fields.need::<Vec<Value>>("documents")?.into_iter().map(text_of).collect::<Result<Vec<_>>>()?;

@@ -39,10 +39,9 @@ impl Serialize for Listing<'_> {
 }
 
 /// The text may be longer than the context, since clients count it to learn whether it is.
-pub fn tokenize(app: &App, model: Chosen, body: Body) -> Result<Buffer> {
+pub fn tokenize(app: &App, model: &Chosen, body: Body) -> Result<Buffer> {
     let Body { prompts, fields } = body;
     let mut fields = Fields::new(String::new(), fields);
-    let model = &model;
     let parses_special = fields.take("parse_special")?;
     fields.only("return_token_strs", &[json!(false)])?;
     let with_pieces = fields.flag("with_pieces")?;
@@ -97,14 +96,13 @@ fn text(app: &App, model: &ServedModel, prompt: Option<Prompts>, fields: &mut Fi
     }
 }
 
-pub fn detokenize(app: &App, model: Chosen, body: Body) -> Result<Buffer> {
+pub fn detokenize(app: &App, model: &Chosen, body: Body) -> Result<Buffer> {
     #[derive(Serialize)]
     struct Detokenized<'a> {
         content: &'a str,
         prompt: &'a str,
     }
     let mut fields = Fields::new(String::new(), body.fields);
-    let model = &model;
     let ids: Vec<u32> = fields.need("tokens")?;
     fields.finish(&app.journal);
     prompts::check_ids(model, &ids, "tokens")?;

@@ -50,7 +50,7 @@ impl Card {
             (false, true) => Talent::Embeds,
             (false, false) => Talent::Generates,
         };
-        let template = template.filter(|_| talent == Talent::Generates);
+        let template = if talent == Talent::Generates { template } else { None };
         Self {
             name: spec.name.clone(),
             talent,

@@ -148,12 +148,14 @@ impl Catalog {
     /// all the models, since agents send names of their own.
     pub(crate) fn choose(&self, name: Option<&str>, need: Need, journal: &Journal) -> Result<Arc<Offer>> {
         let mut listing = self.listing();
-        if self.is_stale() || name.is_some_and(|name| listing.find(name, need).is_err()) {
+        let mut found = name.map(|name| listing.find(name, need));
+        if self.is_stale() || matches!(found, Some(Err(_))) {
             listing = self.rescanned();
+            found = name.map(|name| listing.find(name, need));
         }
         let able = Vec::from_iter(listing.offers.iter().filter(|offer| need.is_met_by(offer, false)));
         let is_whole_name = listing.offers.iter().any(|offer| name == Some(&offer.id) || name == Some(&offer.source));
-        match (name.map(|name| listing.find(name, need)), &able[..]) {
+        match (found, &able[..]) {
             (Some(Ok(offer)), _) => Ok(offer),
             (Some(Err(refusal)), _) if is_whole_name || self.can_change() => Err(refusal),
             (_, []) => {

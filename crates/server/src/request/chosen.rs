@@ -103,7 +103,7 @@ pub async fn read<T: Send + 'static>(
     app: &Arc<App>,
     request: Request,
     need: Need,
-    reader: fn(&App, Chosen, Body) -> Result<T>,
+    reader: fn(&App, &Chosen, Body) -> Result<T>,
 ) -> Result<(T, watch::Receiver<()>)> {
     read_unless(app, request, need, |_, _| Ok(None), reader).await
 }
@@ -114,7 +114,7 @@ pub async fn read_unless<T: Send + 'static>(
     request: Request,
     need: Need,
     without_model: fn(&App, &Body) -> Result<Option<T>>,
-    reader: fn(&App, Chosen, Body) -> Result<T>,
+    reader: fn(&App, &Chosen, Body) -> Result<T>,
 ) -> Result<(T, watch::Receiver<()>)> {
     let api = if request.uri().path().starts_with("/api/") { Api::Ollama } else { Api::Other };
     let (mut sent, in_flight) = body::receive(app, request).await?;
@@ -129,7 +129,7 @@ pub async fn read_unless<T: Send + 'static>(
         let Some(handle) = handle else { return Ok(ControlFlow::Continue((named, sent))) };
         // The request then never waits for room that it holds itself.
         drop(sent);
-        reader(app, named.chosen(handle, Duration::ZERO), body).map(ControlFlow::Break)
+        reader(app, &named.chosen(handle, Duration::ZERO), body).map(ControlFlow::Break)
     });
     let (named, sent): (Named, Buffer) = match first_reading.await? {
         ControlFlow::Break(read) => return Ok((read, in_flight)),
@@ -142,7 +142,7 @@ pub async fn read_unless<T: Send + 'static>(
     let second_reading = app.on_reader(move |app| {
         let mut body = body::parse(app, sent)?;
         take_fields(&mut body, keys);
-        reader(app, chosen, body)
+        reader(app, &chosen, body)
     });
     Ok((second_reading.await?, in_flight))
 }

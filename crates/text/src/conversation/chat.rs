@@ -15,7 +15,7 @@ pub struct Chat {
     pub tools: Vec<Value>,
     /// Further variables for the template: a request's `chat_template_kwargs`.
     pub variables: Map<String, Value>,
-    /// Those that the messages have stand-ins for.
+    /// The images that the messages have stand-ins for.
     #[serde(skip)]
     pub images: Vec<Image>,
 }
@@ -38,16 +38,14 @@ impl Chat {
         self.images.extend_from_slice(shown);
     }
 
-    pub(crate) fn image(&self, key: &str) -> Option<&Image> {
-        self.images.iter().find(|image| images::key(image) == key)
-    }
-
     /// The messages as a request would give them, with their images' data.
     pub fn messages_with_images(&self) -> Vec<Map<String, Value>> {
         let mut messages = self.messages.clone();
         for content in messages.iter_mut().filter_map(|message| message.get_mut("content")) {
             if let Some(text) = content.as_str().filter(|text| text.contains(&*images::MARK)) {
-                *content = images::parts(text, &images::MARK, |key| self.image(key).map(images::with_data).into());
+                *content = images::parts(text, &images::MARK, |key| {
+                    images::find(&self.images, key).map(images::with_data).into()
+                });
             }
         }
         messages

@@ -13,8 +13,13 @@ use crate::template::control::random_mark;
 
 pub(crate) static MARK: LazyLock<String> = LazyLock::new(random_mark);
 
-pub(crate) fn key(image: &Image) -> String {
+fn key(image: &Image) -> String {
     format!("{:032x}", image.hash())
+}
+
+/// The image that a stand-in with this key is for.
+pub(crate) fn find<'a>(images: &'a [Image], wanted: &str) -> Option<&'a Image> {
+    images.iter().find(|image| key(image) == wanted)
 }
 
 /// The images and then the text, as one message's content.

@@ -190,8 +190,9 @@ impl ChatTemplate {
 
             let image_keys = RefCell::default();
             let render = |messages: &[Value]| {
-                let (messages, keys) = &parts.of(messages);
-                image_keys.replace(keys.clone());
+                let (messages, keys) = parts.of(messages);
+                let messages = &*messages;
+                image_keys.replace(keys);
                 self.render_messages(template, context.clone(), messages, effort).or_else(|error| {
                     if tools.is_empty() || error.kind() == ErrorKind::OutOfFuel {
                         return Err(error);
@@ -219,7 +220,7 @@ impl ChatTemplate {
                 images: Vec::new(),
                 framed: None,
             };
-            Ok(rendered.with_images_of(&Chat { images, ..Chat::default() }))
+            Ok(rendered.with_images(&images))
         })
     }
 

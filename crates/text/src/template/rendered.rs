@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tare_images::{Image, Layout};
 use tare_models::image_ids::ImageSpan;
 
-use crate::conversation::chat::Chat;
+use crate::conversation::images;
 use crate::prompt::Prompt;
 use crate::reply::Thinking;
 use crate::tokenizer::encoder::Controls;
@@ -41,10 +41,10 @@ impl Rendered {
         Controls::At(&self.control_tokens)
     }
 
-    /// For one that another process has rendered from `chat`.
+    /// Gives it the images that its template was shown, from among its chat's.
     #[doc(hidden)]
-    pub fn with_images_of(self, chat: &Chat) -> Self {
-        Self { images: self.image_keys.iter().filter_map(|key| chat.image(key)).cloned().collect(), ..self }
+    pub fn with_images(self, given: &[Image]) -> Self {
+        Self { images: self.image_keys.iter().filter_map(|key| images::find(given, key)).cloned().collect(), ..self }
     }
 
     /// The tokens that its images add to those of the text.

@@ -33,8 +33,10 @@ impl Viewer {
         let marker = self.tower.marker();
         let marked = rendered.control_tokens.iter().filter(|&place| &rendered.text[place.clone()] == marker).count();
         let given = rendered.image_keys.len();
-        let id = id_of(marker).filter(|_| marked == given && rendered.images.len() == given);
-        let id = id.ok_or_else(|| Error::Template(format!("it wrote {marker} {marked} times for {given} images")))?;
+        let id = match id_of(marker) {
+            Some(id) if marked == given && rendered.images.len() == given => id,
+            _ => return Err(Error::Template(format!("it wrote {marker} {marked} times for {given} images"))),
+        };
         let cutting = &self.tower.cutting;
         let most_tokens = self.most_tokens.max(cutting.least_tokens());
         let layouts = Vec::from_iter(rendered.images.iter().map(|image| cutting.layout(image.size(), most_tokens)));

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tare_server::Outcome;
 
-use super::lines::{Fingerprint, Line};
+use super::lines::{BYTE_ORDER_MARK, Fingerprint, Line};
 
 /// The digit is the version of the way in which the rest is made.
 const ID_PREFIX: &str = "batch_req_1_";
@@ -72,7 +72,7 @@ impl Answers {
 
     /// Returns whether the line is an answer.
     fn take_in(&mut self, text: &[u8]) -> bool {
-        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+        let text = text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text);
         let Ok(Written { id, custom_id, error }) = serde_json::from_slice(text) else { return false };
         let Some(Ok(id)) = id.strip_prefix(ID_PREFIX).map(|hex| Fingerprint::from_str_radix(hex, 16)) else {
             return false;
@@ -84,7 +84,7 @@ impl Answers {
         true
     }
 
-    /// Those of `lines` that have no answer. It refuses a file in which one of them has the answer to something else.
+    /// The `lines` that have no answer. It refuses a file in which one of them has the answer to something else.
     pub fn pending<'a>(&self, lines: &'a [Line]) -> Result<Vec<&'a Line>> {
         let pending = Vec::from_iter(lines.iter().filter(|line| !self.done.contains_key(&line.id)));
         let is_taken = |line: &&&Line| line.fault.is_none() && self.answered.contains(&line.custom_id.to_string());

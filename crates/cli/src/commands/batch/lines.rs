@@ -12,7 +12,7 @@ use serde_json::Value;
 
 /// Far over the server's usual limit on a body.
 const LINE_BYTES: u64 = 64 << 20;
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+pub const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 const LINE_RECORD_BYTES: u64 = 512;
 
 /// Half of a SHA-256.

@@ -40,7 +40,9 @@ pub(super) fn of(names: &[String], asked: &[Mix], flags: &Flags) -> Result<Vec<F
     let mut files = Vec::new();
     if names.is_empty() {
         for (spec, repository) in current::models()? {
-            files.extend(computed(&flags.scaled(spec)?, &mixes, |mix| Way::Published(format!("{repository}:{mix}"))));
+            files.extend(computed(&flags.applied_to(spec)?, &mixes, |mix| {
+                Way::Published(format!("{repository}:{mix}"))
+            }));
         }
         for (spec, repository) in current::gpt_oss()? {
             files.extend(computed(&spec, &["MXFP4_MOE".parse()?], |_| Way::Published(format!("{repository}:MXFP4"))));
@@ -82,7 +84,7 @@ fn at_hand(sources: &[Source], flags: &Flags) -> Result<Vec<File>> {
             other => other.name(),
         };
         match spec {
-            Ok(spec) => files.push(existing(&name, flags.scaled(spec)?)),
+            Ok(spec) => files.push(existing(&name, flags.applied_to(spec)?)),
             Err(error) => errors.push(error),
         }
     }

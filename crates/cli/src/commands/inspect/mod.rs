@@ -75,8 +75,8 @@ impl Args {
             return repository::show(&self.model, &models, fetched_bytes, self.memory, flags, &on_cpu(flags));
         }
         let spec = match self.quant {
-            Some(mix) => flags.scaled(spec?)?.with_mix(mix)?,
-            None => flags.scaled(spec?)?,
+            Some(mix) => flags.applied_to(spec?)?.with_mix(mix)?,
+            None => flags.applied_to(spec?)?,
         };
         let options = on_cpu(flags);
         let mut settings = options.settings.clone();

@@ -21,11 +21,11 @@ use crate::request::tools::{Function, Mode, ToolChoice};
 /// The specification's default for `/v1/completions`.
 const TEXT_TOKENS: usize = 16;
 
-pub fn chat(app: &App, model: Chosen, body: Body) -> Result<Asked> {
+pub fn chat(app: &App, model: &Chosen, body: Body) -> Result<Asked> {
     let mut fields = asked::fields_of(body.fields);
-    let mut manner = Manner::read(&mut fields, app, &model, OwnNames::default())?;
+    let mut manner = Manner::read(&mut fields, app, model, OwnNames::default())?;
     manner.request.sampling.top_logprobs = chat_logprobs(&mut fields)?;
-    let mut conversation = conversation(&mut fields, &model)?;
+    let mut conversation = conversation(&mut fields, model)?;
     manner.read_for_conversation(&mut fields, &mut conversation)?;
     let answer = answer::read(&mut fields, None, &app.journal)?;
     if body.prompts.is_some() {
@@ -89,9 +89,8 @@ fn text_logprobs(fields: &mut Fields) -> Result<Option<usize>> {
     Ok(count.max(n_probs(fields)?))
 }
 
-pub fn text(app: &App, model: Chosen, body: Body) -> Result<Asked> {
+pub fn text(app: &App, model: &Chosen, body: Body) -> Result<Asked> {
     let mut fields = asked::fields_of(body.fields);
-    let model = &model;
     let mut manner = Manner::read(&mut fields, app, model, OwnNames::default())?;
     manner.request.max_tokens.get_or_insert(TEXT_TOKENS);
     manner.echo = fields.flag("echo")?;

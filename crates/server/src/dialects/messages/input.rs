@@ -24,10 +24,10 @@ struct Start {
     output: Fields,
 }
 
-pub fn read(app: &App, model: Chosen, body: Body) -> Result<Asked> {
-    let Start { mut conversation, mut fields, mut thinking, mut output } = start(&model, body)?;
+pub fn read(app: &App, model: &Chosen, body: Body) -> Result<Asked> {
+    let Start { mut conversation, mut fields, mut thinking, mut output } = start(model, body)?;
     let names = OwnNames { stop: Some("stop_sequences"), ..OwnNames::default() };
-    let mut manner = Manner::read_one(&mut fields, app, &model, names)?;
+    let mut manner = Manner::read_one(&mut fields, app, model, names)?;
     manner.read_for_conversation(&mut fields, &mut conversation)?;
     let budget = thinking.count("budget_tokens", 0..=u32::MAX as usize)?;
     conversation.thinking_tokens = budget.or(conversation.thinking_tokens);

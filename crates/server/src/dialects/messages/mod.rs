@@ -38,8 +38,8 @@ pub async fn respond(
 }
 
 /// The conversation may be longer than the context, since clients count it to learn whether it is.
-pub fn count_tokens(app: &App, model: Chosen, body: Body) -> Result<Buffer> {
-    let rendered = input::rendered(app, &model, body)?;
-    let count = tokens::encode(app, &model, &rendered.text, rendered.controls(), "messages")?.len();
+pub fn count_tokens(app: &App, model: &Chosen, body: Body) -> Result<Buffer> {
+    let rendered = input::rendered(app, model, body)?;
+    let count = tokens::encode(app, model, &rendered.text, rendered.controls(), "messages")?.len();
     non_streaming::leased(&app.buffers, 0, &json!({"input_tokens": count + rendered.added_tokens()}))
 }

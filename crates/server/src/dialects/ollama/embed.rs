@@ -60,7 +60,7 @@ pub async fn one(
     Ok(embeddings::list_response(run, r#"{"embedding":["#, vector.into_iter(), "]}".into()))
 }
 
-fn read(app: &App, model: Chosen, body: Body) -> Result<Read> {
+fn read(app: &App, model: &Chosen, body: Body) -> Result<Read> {
     let mut fields = asked::fields_of(body.fields);
     let dimensions = fields.count("dimensions", 0..=model.hidden)?.filter(|&count| count > 0).unwrap_or(model.hidden);
     let may_truncate = fields.take("truncate")?.unwrap_or(true);
@@ -75,17 +75,17 @@ fn read(app: &App, model: Chosen, body: Body) -> Result<Read> {
         let Prompts::Text(text) = text else {
             return Err(Refusal::invalid("input", "must be a text or a list of texts"));
         };
-        let mut ids = tokens::encode(app, &model, &text, Controls::Nowhere, "input")?;
+        let mut ids = tokens::encode(app, model, &text, Controls::Nowhere, "input")?;
         if may_truncate {
             ids.truncate(model.most_tokens - 1);
         }
-        ids.push(embeddings::end_token(&model)?);
+        ids.push(embeddings::end_token(model)?);
         Ok(ids)
     };
     let work = if texts.is_empty() {
         None
     } else {
-        Some(embeddings::work(app, &model, texts.into_iter().map(tokens), dimensions)?)
+        Some(embeddings::work(app, model, texts.into_iter().map(tokens), dimensions)?)
     };
-    Ok(Read { name: model.name, dimensions, work })
+    Ok(Read { name: model.name.clone(), dimensions, work })
 }

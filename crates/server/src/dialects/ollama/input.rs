@@ -71,12 +71,12 @@ fn finish(app: &App, manner: Manner, subject: Subject, mut fields: Fields) -> Re
     Ok(Reading::Work(Box::new(Work::new(app, Asked { manner, subject, answer })?)))
 }
 
-pub fn chat(app: &App, model: Chosen, body: Body) -> Result<Reading> {
+pub fn chat(app: &App, model: &Chosen, body: Body) -> Result<Reading> {
     if asks_nothing(&body) {
-        return Ok(Reading::Done { name: model.name, reason: "load" });
+        return Ok(Reading::Done { name: model.name.clone(), reason: "load" });
     }
     let mut fields = asked::fields_of(body.fields);
-    let mut manner = manner(app, &model, &mut fields)?;
+    let mut manner = manner(app, model, &mut fields)?;
     if let Some(Value::Array(messages)) = fields.left().get_mut("messages") {
         for message in messages.iter_mut().filter_map(Value::as_object_mut) {
             // Clients leave out an empty one.
@@ -86,13 +86,13 @@ pub fn chat(app: &App, model: Chosen, body: Body) -> Result<Reading> {
             }
         }
     }
-    let subject = of_messages(&model, &mut manner, &mut fields)?;
+    let subject = of_messages(model, &mut manner, &mut fields)?;
     finish(app, manner, subject, fields)
 }
 
-pub fn generate(app: &App, model: Chosen, body: Body) -> Result<Reading> {
+pub fn generate(app: &App, model: &Chosen, body: Body) -> Result<Reading> {
     if asks_nothing(&body) {
-        return Ok(Reading::Done { name: model.name, reason: "load" });
+        return Ok(Reading::Done { name: model.name.clone(), reason: "load" });
     }
     let prompt = match body.prompts {
         Some(Prompts::Text(text)) => text,
@@ -101,7 +101,7 @@ pub fn generate(app: &App, model: Chosen, body: Body) -> Result<Reading> {
     };
     let mut fields = asked::fields_of(body.fields);
     let images = if model.sees() { fields.value("images").filter(|images| *images != json!([])) } else { None };
-    let mut manner = manner(app, &model, &mut fields)?;
+    let mut manner = manner(app, model, &mut fields)?;
     if fields.value("context").is_some_and(|context| context != json!([])) {
         return Err(Refusal::unsupported("context", "; send the conversation to /api/chat"));
     }
@@ -118,7 +118,7 @@ pub fn generate(app: &App, model: Chosen, body: Body) -> Result<Reading> {
             question["images"] = images;
         }
         fields.left().insert("messages".into(), messages.into());
-        let subject = of_messages(&model, &mut manner, &mut fields)?;
+        let subject = of_messages(model, &mut manner, &mut fields)?;
         return finish(app, manner, subject, fields);
     } else if system.is_some() || images.is_some() {
         return Err(Refusal::unsupported(
@@ -128,11 +128,11 @@ pub fn generate(app: &App, model: Chosen, body: Body) -> Result<Reading> {
     }
     let mut prompt = Prompts::Text(prompt);
     if let Some(suffix) = suffix {
-        manner.rules.stop_tokens.extend(Fim::of(&model, "suffix")?.stop_tokens);
+        manner.rules.stop_tokens.extend(Fim::of(model, "suffix")?.stop_tokens);
         prompt = Fim::around(prompt, &suffix);
     }
     // Whether such a text is thought about is in the text itself.
     fields.value("think");
-    let subject = Subject::Texts(vec![prompt.read(&model, true, "prompt")?]);
+    let subject = Subject::Texts(vec![prompt.read(model, true, "prompt")?]);
     finish(app, manner, subject, fields)
 }

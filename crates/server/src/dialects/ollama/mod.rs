@@ -37,7 +37,7 @@ async fn respond(
     record: Arc<Record>,
     request: Request,
     route: Route,
-    reader: fn(&App, Chosen, Body) -> Result<Reading>,
+    reader: fn(&App, &Chosen, Body) -> Result<Reading>,
 ) -> Result<Response> {
     match chosen::read_unless(&app, request, Need::Text, input::unload, reader).await? {
         (Reading::Done { name, reason }, _) => Ok(non_streaming::json(&output::without_reply(route, &name, reason))),

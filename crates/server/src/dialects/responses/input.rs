@@ -29,12 +29,11 @@ const REPEATED: [&str; 9] = [
     "tools", "top_p",
 ];
 
-pub fn read(app: &App, model: Chosen, body: Body) -> Result<Read> {
+pub fn read(app: &App, model: &Chosen, body: Body) -> Result<Read> {
     if body.prompts.is_some() {
         return Err(Refusal::unsupported("prompt", ", since the server stores none; send `input`"));
     }
     let mut fields = asked::fields_of(body.fields);
-    let model = &model;
     refuse_what_cannot_be_done(&mut fields)?;
     let given = fields.left().iter().filter(|(key, _)| REPEATED.contains(&key.as_str()));
     let settings = given.map(|(key, value)| (key, value.clone())).collect();

@@ -51,7 +51,7 @@ pub async fn respond(
     }
 }
 
-fn read(app: &App, model: Chosen, body: Body) -> Result<Reading> {
+fn read(app: &App, model: &Chosen, body: Body) -> Result<Reading> {
     let Read { asked, catalog, settings } = input::read(app, model, body)?;
     let model = asked.manner.model.id.clone();
     let is_streamed = asked.manner.rules.is_streamed;
