@@ -132,7 +132,9 @@ def main() -> None:
         print(f"| {' | '.join([name, *cells])} |", flush=True)
         leads[name] = both
     if given.plot:
-        plot(given.plot, leads, f"{given.p} prompt tokens, {given.n} steps, {given.t} threads, {given.turns} turns")
+        work = f"{given.p} prompt tokens, {given.n} steps, {given.t} threads, {given.turns} turns"
+        is_random = all(model in ROWS for model in given.models)
+        plot(given.plot, leads, f"Random weights, {work}" if is_random else work)
 
 
 if __name__ == "__main__":

@@ -104,6 +104,14 @@ def test_an_image_goes_with_the_next_message_and_is_saved_with_the_chat(start: S
     assert "loaded 1 turn" in blind.enter("/load so far.json")
 
 
+def test_an_images_name_is_read_as_a_terminal_types_a_dropped_file(tmp_path: Path) -> None:
+    (tmp_path / "Jo's shot~ (1).png").write_bytes((ROOT / "fixtures/vision/images/plain.png").read_bytes())
+    terminal = Terminal(tmp_path, "run", str(ROOT / "fixtures/vision/qwen3.5"), "--threads", "1")
+    terminal.wait()
+    for typed in [r"Jo\'s\ shot\~\ \(1\).png ", r"'Jo'\''s shot~ (1).png' ", "Jo's shot~ (1).png"]:
+        assert "goes with the next message" in terminal.enter(f"/image {typed}"), typed
+
+
 def test_a_chat_loads_as_people_save_it(start: Start, tmp_path: Path) -> None:
     messages = [{"role": "user", "content": "é\nb"}, {"role": "assistant", "content": "c"}]
     text = json.dumps(messages, indent=1, ensure_ascii=False).replace("\n", "\r\n")

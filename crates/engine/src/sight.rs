@@ -8,7 +8,7 @@ use candle_core::Device;
 use tare_backends::{Backend, Cpu, Feed, ImageRows, Model, Products, Reference, Runner, Threads};
 use tare_cpu::Isa;
 use tare_formats::Weights;
-use tare_images::{Image, Layout, Size};
+use tare_images::{Image, Layout};
 use tare_models::Patches;
 use tare_models::image_ids::{ImageSpan, is_image};
 use tare_plan::{Backing, VisionPlan};
@@ -33,6 +33,7 @@ pub(crate) struct Sight {
 struct Encoded {
     hash: u128,
     layout: Layout,
+    salt: Option<Arc<str>>,
     /// Each view's in turn.
     rows: Vec<f32>,
 }
@@ -54,12 +55,11 @@ impl Sight {
         })
     }
 
-    /// Encodes an image of the most tokens, to measure it.
+    /// Decodes and encodes the largest image beside the tower's weights, to measure that.
     pub fn fill(&mut self) -> Result<()> {
-        let cutting = &self.plan.tower.shape().cutting;
-        let side = cutting.patch * cutting.merge * (self.plan.tokens.isqrt() + 1);
-        let image = Image::blank(Size { width: side, height: side })?;
-        let layout = cutting.layout(image.size(), self.plan.tokens);
+        self.model()?;
+        let image = Image::largest()?;
+        let layout = self.plan.tower.shape().cutting.layout(image.size(), self.plan.tokens);
         self.rows_of(&ImageSpan::new(0, image, layout, 0, 0)).map(drop)
     }
 
@@ -91,8 +91,9 @@ impl Sight {
     }
 
     /// The rows of all the image's views.
-    pub fn rows_of(&mut self, ImageSpan { image, layout, .. }: &ImageSpan) -> Result<&[f32]> {
-        let place = self.kept.iter().position(|kept| kept.hash == image.hash() && kept.layout == *layout);
+    pub fn rows_of(&mut self, ImageSpan { image, layout, salt, .. }: &ImageSpan) -> Result<&[f32]> {
+        let is_same = |kept: &Encoded| kept.hash == image.hash() && kept.layout == *layout && kept.salt == *salt;
+        let place = self.kept.iter().position(is_same);
         let encoded = match place.and_then(|place| self.kept.remove(place)) {
             Some(encoded) => encoded,
             None if layout.tokens() > self.plan.tokens => {
@@ -104,7 +105,7 @@ impl Sight {
                 }
                 let rows = self.encode(image, *layout);
                 tare_heap::give_back();
-                Encoded { hash: image.hash(), layout: *layout, rows: rows? }
+                Encoded { hash: image.hash(), layout: *layout, salt: salt.clone(), rows: rows? }
             }
         };
         self.kept.push_back(encoded);

@@ -1,5 +1,7 @@
 //! Why an image is refused.
 
+use std::io::ErrorKind;
+
 use crate::limits::{MAX_ASPECT_RATIO, MAX_FILE_BYTES, MAX_PIXELS};
 use crate::size::Size;
 
@@ -10,6 +12,23 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Error {
     name: String,
     cause: Cause,
+    hash: Option<u128>,
+}
+
+impl Error {
+    /// The hash of the image, if its header was sound and only decoding showed the fault.
+    pub fn image_hash(&self) -> Option<u128> {
+        self.hash
+    }
+
+    /// The fault, without the image's name.
+    pub fn cause(&self) -> String {
+        self.cause.to_string()
+    }
+
+    pub(crate) fn in_pixels_of(self, hash: u128) -> Self {
+        Self { hash: Some(hash), ..self }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -30,7 +49,7 @@ pub(crate) enum Cause {
 
 impl Cause {
     pub(crate) fn of(self, name: &str) -> Error {
-        Error { name: name.into(), cause: self }
+        Error { name: name.into(), cause: self, hash: None }
     }
 }
 
@@ -38,6 +57,7 @@ impl From<image::ImageError> for Cause {
     fn from(error: image::ImageError) -> Self {
         match error {
             image::ImageError::Limits(_) => Self::Memory,
+            image::ImageError::IoError(cause) if cause.kind() == ErrorKind::OutOfMemory => Self::Memory,
             other => Self::Damaged(other.to_string()),
         }
     }

@@ -4,11 +4,12 @@ use std::fmt;
 use std::io::Cursor;
 use std::sync::Arc;
 
-use image::{ImageFormat, RgbImage};
+use image::{ImageFormat, RgbaImage};
 use ring::digest::{SHA256, digest};
 
 use crate::decode::{self, Decoded};
 use crate::error::{Cause, Result};
+use crate::limits::{MAX_FILE_BYTES, MAX_PIXELS};
 use crate::size::Size;
 
 /// An image file, not yet decoded. Clones share its bytes, and images are equal when their bytes are.
@@ -30,12 +31,16 @@ impl Image {
         Ok(Self { name: name.into(), bytes: Arc::new(bytes), size, hash: u128::from_be_bytes(hash) })
     }
 
-    /// A black PNG, for measuring.
-    pub fn blank(size: Size) -> Result<Self> {
+    /// For measuring: a blank PNG with the most pixels, in a file of the most bytes.
+    pub fn largest() -> Result<Self> {
+        const NAME: &str = "a blank image";
+        let side = MAX_PIXELS.isqrt() as u32;
         let mut file = Cursor::new(Vec::new());
-        let written = RgbImage::new(size.width as u32, size.height as u32).write_to(&mut file, ImageFormat::Png);
-        written.map_err(|cause| Cause::from(cause).of("a blank image"))?;
-        Self::new("a blank image", file.into_inner())
+        let written = RgbaImage::new(side, side).write_to(&mut file, ImageFormat::Png);
+        written.map_err(|cause| Cause::from(cause).of(NAME))?;
+        let mut bytes = file.into_inner();
+        bytes.resize(MAX_FILE_BYTES, 0);
+        Self::new(NAME, bytes)
     }
 
     pub fn name(&self) -> &str {
@@ -67,7 +72,7 @@ impl Image {
     }
 
     pub(crate) fn decode(&self) -> Result<Decoded> {
-        decode::first_frame(&self.bytes).map_err(|cause| cause.of(&self.name))
+        decode::first_frame(&self.bytes).map_err(|cause| cause.of(&self.name).in_pixels_of(self.hash))
     }
 }
 

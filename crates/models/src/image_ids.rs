@@ -5,6 +5,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
+use std::sync::Arc;
 
 use tare_images::{Image, Layout};
 
@@ -46,6 +47,8 @@ pub struct ImageSpan {
     pub image: Image,
     pub layout: Layout,
     pub view: usize,
+    /// An image's rows are reused only under the same salt, or a quick reply would show what someone else had sent.
+    pub salt: Option<Arc<str>>,
     start: usize,
     key: u128,
 }
@@ -56,7 +59,7 @@ impl ImageSpan {
         let mut hasher = DefaultHasher::new();
         (tower, layout.rows, layout.columns, layout.tiles, view).hash(&mut hasher);
         let key = image.hash() ^ u128::from(hasher.finish());
-        Self { image, layout, view, start, key }
+        Self { image, layout, view, salt: None, start, key }
     }
 
     /// Its place among the prompt's tokens.

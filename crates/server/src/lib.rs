@@ -10,6 +10,7 @@
 mod app;
 mod batch;
 mod buffers;
+mod damaged;
 mod dialects;
 mod error;
 mod guard;

@@ -7,6 +7,7 @@ use tare_engine::{Engine, ExpertReads, GrammarError, Grammars, Plan, PoolLedger,
 use tare_text::Tokenizer;
 use tokio::sync::Semaphore;
 
+use crate::damaged::DamagedImages;
 use crate::metrics::ModelMetrics;
 use crate::registry::offer::Offer;
 
@@ -27,6 +28,7 @@ pub struct ServedModel {
     /// Built for the first request that needs them.
     pub grammars: OnceLock<Result<Grammars, GrammarError>>,
     pub ledger: Mutex<Ledger>,
+    pub damaged_images: DamagedImages,
 }
 
 /// How a model that can rank documents says "yes" and "no".
@@ -157,6 +159,7 @@ impl ServedModel {
             metrics,
             grammars: OnceLock::new(),
             ledger: Mutex::default(),
+            damaged_images: DamagedImages::default(),
         }
     }
 

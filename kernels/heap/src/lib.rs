@@ -58,6 +58,12 @@ unsafe impl GlobalAlloc for Metered {
     }
 }
 
+/// What this thread has allocated, less what it has freed. Only the difference of two readings means anything.
+#[inline]
+pub fn held_bytes() -> isize {
+    HELD_BYTES.get()
+}
+
 /// Runs `work`, and gives the bytes that it left allocated on this thread, less those that it freed.
 pub fn growth<T>(work: impl FnOnce() -> T) -> (T, isize) {
     let before = HELD_BYTES.get();

@@ -4,10 +4,10 @@ use std::ops::ControlFlow;
 
 use serde_json::{Map, Value, json};
 use tare_engine::{
-    Answer, Builder, Chat, Completion, Draft, Engine, Error, Image, Kernel, Options, Prompt, Request, Sampling,
-    Scheduler, Sequence, Spec, Tokenizer, USUAL_IMAGE_TOKENS,
+    Builder, Chat, Engine, Error, Image, Kernel, Options, Prompt, Request, Sampling, Spec, Tokenizer,
+    USUAL_IMAGE_TOKENS,
 };
-use tare_models::image_ids::{is_image, proven_prefix};
+use tare_models::image_ids::is_image;
 use tare_plan::steps::Fusion;
 use tare_tests::gguf::{Gguf, Taken};
 use tare_tests::tolerance::{self, Tolerance};
@@ -17,21 +17,21 @@ use tare_text::ChatRequest;
 
 use super::{VOCAB, load_with, logits_after, options};
 
-fn spec(model: &str) -> Spec {
+pub fn spec(model: &str) -> Spec {
     super::spec(&format!("vision/{model}"))
 }
 
-fn seeing(kernel: Kernel, chunk_tokens: usize) -> Options {
+pub fn seeing(kernel: Kernel, chunk_tokens: usize) -> Options {
     let mut options = options(kernel, "f32", chunk_tokens);
     options.settings.image_tokens = USUAL_IMAGE_TOKENS;
     options
 }
 
-fn builder(spec: &Spec) -> Builder<'_> {
+pub fn builder(spec: &Spec) -> Builder<'_> {
     Engine::builder(spec).options(seeing(Kernel::Auto, 32))
 }
 
-fn prompt_of(tokenizer: &Tokenizer, messages: &Value) -> Prompt {
+pub fn prompt_of(tokenizer: &Tokenizer, messages: &Value) -> Prompt {
     let request = ChatRequest::take_with_images(&mut Map::from_iter([("messages".into(), messages.clone())])).unwrap();
     tokenizer.chat_prompt(&request.chat).unwrap()
 }
@@ -65,20 +65,16 @@ fn assert_matches(spec: &Spec, model: &str, kernel: Kernel, chunk_tokens: usize,
     }
 }
 
-fn greedy(tokens: usize) -> Request {
+pub fn greedy(tokens: usize) -> Request {
     let sampling = Sampling { temperature: 0.0, ..Sampling::default() };
     Request { sampling, max_tokens: Some(tokens), ..Request::default() }
 }
 
-fn reply(engine: &mut Engine, sequence: &mut Sequence, tokenizer: &Tokenizer, prompt: &Prompt) -> Completion {
-    engine.generate(sequence, tokenizer, prompt, &greedy(8), |_| ControlFlow::Continue(())).unwrap()
-}
-
-fn image(name: &str) -> Image {
+pub fn image(name: &str) -> Image {
     Image::new(name, picture(name)).unwrap()
 }
 
-fn asking(image: &Image, text: &str) -> Chat {
+pub fn asking(image: &Image, text: &str) -> Chat {
     let mut chat = Chat::default();
     chat.push("system", "The cache stores the keys");
     chat.push_with_images(std::slice::from_ref(image), text);
@@ -225,100 +221,6 @@ fn planted_faults_are_past_the_tolerance() {
         let prompt = prompt_of(&Tokenizer::load(&spec).unwrap(), &case.messages);
         let logits = last_logits(&mut builder(&spec).load().unwrap(), &prompt);
         assert!(tolerance::F16_CACHE.exceeded(&logits, &case.logits).is_some(), "{name}");
-    }
-}
-
-#[test]
-fn greedy_replies_are_transformers_with_and_without_guesses() {
-    for model in CHECKPOINTS {
-        let spec = spec(model);
-        let tokenizer = Tokenizer::load(&spec).unwrap();
-        for draft in [Draft::Off, Draft::Ngram, Draft::Model(spec.clone().into())] {
-            let mut options = seeing(Kernel::Auto, 32);
-            options.settings.draft_tokens = (draft != Draft::Off).then_some(3);
-            options.settings.draft = draft;
-            let mut engine = Engine::load(&spec, &options).unwrap();
-            // One sequence serves them all, so each starts from what the last has left.
-            let mut sequence = engine.sequence().unwrap();
-            for case in cases(model) {
-                let prompt = prompt_of(&tokenizer, &case.messages);
-                let tokens = reply(&mut engine, &mut sequence, &tokenizer, &prompt).reply.tokens;
-                assert_eq!(tokens, case.greedy, "{model}, {}", case.name);
-            }
-        }
-    }
-}
-
-#[test]
-fn a_follow_up_reads_only_what_is_new_and_an_image_is_encoded_once() {
-    for model in ["qwen3-vl", "qwen3.5"] {
-        let spec = spec(model);
-        let tokenizer = Tokenizer::load(&spec).unwrap();
-        let mut engine = builder(&spec).load().unwrap();
-        let mut sequence = engine.sequence().unwrap();
-        let mut chat = asking(&image("plain.png"), "What");
-        let first = tokenizer.chat_prompt(&chat).unwrap();
-        reply(&mut engine, &mut sequence, &tokenizer, &first);
-        chat.push("assistant", "the keys");
-        chat.push("user", "and");
-        let second = tokenizer.chat_prompt(&chat).unwrap();
-        let again = reply(&mut engine, &mut sequence, &tokenizer, &second);
-        assert!(again.cached_tokens > first.images[0].places().end, "{model}");
-
-        let mut fresh = engine.sequence().unwrap();
-        assert_eq!(reply(&mut engine, &mut fresh, &tokenizer, &second).reply.tokens, again.reply.tokens);
-        assert_eq!(engine.images_encoded(), 1);
-    }
-}
-
-#[test]
-fn two_images_of_one_size_share_only_the_text_before_them_in_memory_and_on_disk() {
-    let spec = spec("qwen3-vl");
-    let tokenizer = Tokenizer::load(&spec).unwrap();
-    let blank = Image::blank(image("plain.png").size()).unwrap();
-    let [one, other] = [image("plain.png"), blank].map(|it| tokenizer.chat_prompt(&asking(&it, "What")).unwrap());
-    let start = one.images[0].places().start;
-    assert_eq!(one.tokens.len(), other.tokens.len());
-
-    let folder = tempfile::tempdir().unwrap();
-    let load = || builder(&spec).cache_dir(folder.path(), 1 << 30).load().unwrap();
-    let mut engine = load();
-    let mut sequence = engine.sequence().unwrap();
-    reply(&mut engine, &mut sequence, &tokenizer, &one);
-    let mut restarted = load();
-    for (prompt, is_kept) in [(&other, false), (&one, true)] {
-        let mut fresh = restarted.sequence().unwrap();
-        assert_eq!(reply(&mut restarted, &mut fresh, &tokenizer, prompt).cached_tokens > start, is_kept);
-    }
-    let mut in_memory = builder(&spec).load().unwrap();
-    let mut sequence = in_memory.sequence().unwrap();
-    reply(&mut in_memory, &mut sequence, &tokenizer, &one);
-    assert_eq!(reply(&mut in_memory, &mut sequence, &tokenizer, &other).cached_tokens, start);
-
-    // Two images may agree in the bits that their first ids carry.
-    assert_eq!([1, 4, 5].map(|rows| proven_prefix(&one.tokens, start + rows)), [start, start, start + 5]);
-}
-
-#[test]
-fn replies_side_by_side_are_their_own_and_a_damaged_image_fails_alone() {
-    let spec = spec("qwen3.5");
-    let tokenizer = Tokenizer::load(&spec).unwrap();
-    let cases = cases("qwen3.5");
-    let mut scheduler = Scheduler::new(builder(&spec).slots(8).load().unwrap()).unwrap();
-    let cut = Image::new("cut.png", picture("plain.png")[..200].into()).unwrap();
-    let prompts = cases.iter().map(|case| prompt_of(&tokenizer, &case.messages));
-    for (label, prompt) in prompts.chain([tokenizer.chat_prompt(&asking(&cut, "What")).unwrap()]).enumerate() {
-        scheduler.submit(Answer::new(label, &tokenizer, prompt, &greedy(8), 400).unwrap());
-    }
-    while !scheduler.is_idle() {
-        scheduler.step();
-    }
-    for _ in 0..=cases.len() {
-        let answer = scheduler.take_ended().unwrap();
-        match (cases.get(answer.label()), answer.into_reply()) {
-            (Some(case), reply) => assert_eq!(reply.unwrap().tokens, case.greedy, "{}", case.name),
-            (None, reply) => assert!(reply.unwrap_err().to_string().starts_with("cut.png: the image is damaged")),
-        }
     }
 }
 

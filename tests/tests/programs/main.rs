@@ -1,5 +1,6 @@
 //! What follows from a family's program on every back end: windows, recurrent states, and operations that no fusion covers.
 
+mod after_images;
 mod checks;
 mod converters;
 mod gpt_oss;

@@ -196,7 +196,7 @@ fn the_peak_is_under_the_plan_and_near_it_however_the_binary_is_cached() {
         if is_read_first {
             run("dd", &["if=tare", "of=/dev/null", "bs=128k"]);
         }
-        // A measurement does not fill the room for decoding the largest image.
+        // The room for an image decoder's buffers would hide the binary's size.
         let flags = ["--measure", "-c", "100", "--max-image-tokens", "0", "--device", "cpu", "--json"];
         let report = run(name(&binary), &[&["fit", name(&config)], &flags[..]].concat());
         let report: Value = serde_json::from_str(&report).unwrap();

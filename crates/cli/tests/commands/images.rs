@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 use tare_engine::Spec;
-use tare_tests::fixtures;
 use tare_tests::gguf::Gguf;
 use tare_tests::hub::{Hub, REPOSITORY};
 use tare_tests::vision::{CHECKPOINTS, CONVERTED, cases, converted, picture};
+use tare_tests::{fixtures, ollama};
 
 use crate::{command, file, finish, json, name, refuses, succeeds};
 
@@ -35,7 +35,26 @@ fn the_tower_is_planned_only_where_it_may_be_used_and_fits() {
     assert_eq!(vision_bytes(&["--memory", "200MB"]), 0);
     assert!(succeeds(&["fit", MODEL, "--memory", "200MB"]).stderr.contains("reads only text here"));
     assert!(json(&["run", MODEL, "hi", "-n", "1"])["planned_bytes"].as_u64().unwrap() < vision_bytes(&[]));
-    succeeds(&["fit", MODEL, "--measure", "-c", "256"]);
+}
+
+#[test]
+fn a_measurement_decodes_the_largest_image() {
+    let measured = &json(&["fit", MODEL, "--measure", "-c", "256", "--device", "cpu"])["measured"];
+    let [peak, planned] = ["peak_rss_bytes", "planned_bytes"].map(|key| measured[key].as_u64().unwrap());
+    // Its samples, and its file.
+    assert!((4 * 8192 * 8192 + (64 << 20)..=planned).contains(&peak), "{measured}");
+}
+
+#[test]
+fn the_projector_in_ollamas_store_is_the_tower() {
+    let folder = converted("qwen3.5");
+    let store = tempfile::tempdir().unwrap();
+    ollama::store(store.path(), "m", &Gguf::read(&folder.path().join("model.gguf")), &[("projector", "")]);
+    std::fs::copy(folder.path().join("mmproj-model.gguf"), store.path().join("blobs/sha256-mprojector")).unwrap();
+    let mut run = command(&[&["run", "ollama:m", "--json"], &ASKING[..]].concat());
+    let ran = finish(run.env("OLLAMA_MODELS", store.path()));
+    let report: Value = serde_json::from_str(&ran.stdout).unwrap_or_else(|_| panic!("{ran:?}"));
+    assert_eq!(report["tokens"], json!(cases("qwen3.5")[0].greedy));
 }
 
 #[test]

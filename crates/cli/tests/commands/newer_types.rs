@@ -16,7 +16,8 @@ fn floats(shape: Vec<u64>, values: &[f32]) -> Taken {
 
 /// A mixture whose matrices are random blocks of a type, under the number `id`, and the same model in floats.
 fn pair(kind: BlockType, id: u32) -> [Gguf; 2] {
-    let mut source = Gguf::read(&quantized(BLOCKS_MODEL, "F32"));
+    // Each token takes all four experts, so that rounding cannot swap two of them.
+    let mut source = Gguf::read(&quantized(BLOCKS_MODEL, "F32")).number("qwen3moe.expert_used_count", 4);
     let mut rng = StdRng::seed_from_u64(id.into());
     let [mut small, mut whole] = [source.without_tensors(), source.without_tensors()];
     for (tensor, ..) in source.tensors.clone() {
@@ -66,11 +67,14 @@ fn each_gives_the_logits_of_its_values_and_q2_0_is_told_by_its_size() {
         for (model, kernel) in [(&small, "reference"), (&widened, "reference"), (&small, "portable")] {
             assert!(relative_error(&logits(model, &["--kernel", kernel]), &exact) < 1e-4, "{kind} {kernel}");
         }
-        let fast = logits(&small, &["--device", "cpu"]);
-        // At the odd position, rounding the activations swaps two experts.
         let vocab = Spec::open(&small).unwrap().vocab();
-        let errors = Vec::from_iter(fast.chunks(vocab).zip(exact.chunks(vocab)).map(|(a, b)| relative_error(a, b)));
-        assert!(10 * errors.iter().filter(|&&error| error < 0.05).count() >= 9 * errors.len(), "{kind}: {errors:?}");
+        let fast = logits(&small, &["--device", "cpu"]);
+        // Another chunk changes the rounding of attention, and so the bits.
+        for found in [&fast, &logits(&small, &["--device", "cpu", "--chunk", "1"])] {
+            let errors =
+                Vec::from_iter(found.chunks(vocab).zip(exact.chunks(vocab)).map(|(a, b)| relative_error(a, b)));
+            assert!(errors.iter().all(|&error| error < 0.05), "{kind}: {errors:?}");
+        }
         for flags in [&["--pack", "off"][..], &["--stream-experts"]] {
             assert!(logits(&small, &[flags, &["--device", "cpu"]].concat()) == fast, "{kind} {flags:?}");
         }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use serde_json::{Value, json};
+use tare_tests::vision::{cases, image_part, picture};
 use tempfile::TempDir;
 
 use crate::server::{CHAT, Server, TEXT, chat, ids, path, tare};
@@ -152,4 +153,25 @@ fn an_output_that_is_something_else_is_left_alone() {
     held.lock().unwrap();
     job.is_refused("scripted", "another `tare batch`");
     Job { out: job.input.clone(), ..job }.is_refused("scripted", "is the input");
+}
+
+#[test]
+fn images_are_answered_as_by_the_server_and_a_damaged_one_fails_only_its_line() {
+    let model = "vision/qwen3.5";
+    let cut = json!([{"role": "user", "content": [image_part(&picture("plain.png")[..200])]}]);
+    let chats = [cut].into_iter().chain(cases("qwen3.5").into_iter().map(|case| case.messages));
+    let bodies = Vec::from_iter(chats.map(|messages| json!({"messages": messages, "temperature": 0, "max_tokens": 8})));
+    let job = Job::new(String::from_iter(bodies.iter().enumerate().map(|(at, body)| line(at.to_string(), CHAT, body))));
+    job.run(model);
+
+    let server = Server::start(&[model]);
+    let answers = job.answers();
+    assert_eq!(answers.len(), bodies.len());
+    for answer in answers {
+        let response = &answer["response"];
+        match answer["custom_id"].as_str().unwrap().parse::<usize>().unwrap() {
+            0 => assert_eq!(response["status_code"], 400),
+            at => assert_eq!(response["body"]["choices"], server.ask(CHAT, &bodies[at])["choices"]),
+        }
+    }
 }

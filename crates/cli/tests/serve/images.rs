@@ -119,6 +119,25 @@ fn a_bad_image_is_refused_by_name_and_no_address_is_opened() {
 }
 
 #[test]
+fn a_screenshot_that_was_cut_short_is_refused_once_and_then_left_out() {
+    let server = Server::start(&[MODEL]);
+    let cut = block(&picture("plain.png")[..200]);
+    let turns = json!([
+        {"role": "user", "content": "Look"},
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "shot", "input": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [cut]}]},
+    ]);
+    let request = json!({"messages": turns, "max_tokens": 1});
+    let is_refused = |request: &Value| {
+        let answer = server.post("/v1/messages", request);
+        answer.status == 400 && answer.text.contains("damaged")
+    };
+    assert!(is_refused(&request));
+    server.ask("/v1/messages", &request);
+    assert!(is_refused(&asking(json!([cut]))));
+}
+
+#[test]
 fn a_screenshot_may_be_over_the_limit_on_a_body_and_text_may_not() {
     let folder = folder_of(&[("seeing", MODEL)]);
     for arguments in [&[MODEL][..], &["--models", path(&folder)]] {

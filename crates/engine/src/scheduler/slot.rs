@@ -3,6 +3,8 @@
 //! Attention's rounding depends on where a prompt is cut. So the cuts depend only on positions, never on the load, and a
 //! prefix is kept in a way that repeats a fresh run's bits wherever that costs little.
 
+use std::sync::Arc;
+
 use tare_backends::{Feed, exact_prefix};
 use tare_state::{Fork, Pool, Prefix, Sequence, Trail};
 
@@ -128,7 +130,12 @@ impl<T: Task> Slot<T> {
 
     pub fn assign(&mut self, task: T, number: u64) {
         task.prompt().clone_into(&mut self.script);
-        self.sequence.set_images(task.images());
+        let mut images = task.images().to_vec();
+        let salt = task.reuse().salt.map(Arc::from);
+        for span in &mut images {
+            span.salt = salt.clone();
+        }
+        self.sequence.set_images(&images);
         self.prompt_tokens = self.script.len();
         self.lasting_tokens = self.prompt_tokens.saturating_sub(task.reuse().passing_tokens);
         self.salt = task.reuse().salt.map(String::from);

@@ -3,6 +3,7 @@
 mod header;
 mod jpeg;
 mod samples;
+mod watched;
 mod webp;
 
 use std::io::Cursor;
@@ -15,6 +16,7 @@ use image::{ImageDecoder, ImageFormat, Limits};
 
 use self::header::Header;
 pub(crate) use self::samples::Decoded;
+use self::watched::Watched;
 use crate::error::Cause;
 use crate::limits::MAX_FILE_BYTES;
 use crate::size::Size;
@@ -65,7 +67,7 @@ fn open(file: &[u8]) -> Result<(Header, Decoder<'_>), Cause> {
             Ok((header, Decoder::Other(Box::new(decoder))))
         }
         Ok(ImageFormat::WebP) => {
-            let mut decoder = WebPDecoder::new(Cursor::new(file))?;
+            let mut decoder = WebPDecoder::new(Watched::new(file))?;
             let decoder_bytes = webp::decoder_bytes(file, stored_size(&decoder))?;
             let header = read_header(&mut decoder)?;
             header.spare_bytes(decoder_bytes)?;

@@ -43,8 +43,9 @@ pub fn check_template(fields: &mut Fields, model: &ServedModel) -> Result<()> {
 
 /// Takes the images out of the list under `key`, if the model can be shown them.
 pub fn take_images(fields: &mut Fields, model: &ServedModel, key: &str) -> Result<Vec<Image>> {
+    let known_fault = |image: &Image| model.damaged_images.fault_of(image);
     match fields.left().get_mut(key) {
-        Some(Value::Array(messages)) if model.sees() => tare_text::take_images(messages, key)
+        Some(Value::Array(messages)) if model.sees() => tare_text::take_images(messages, key, &known_fault)
             .map_err(|cause| Refusal::invalid(key, "has an image that cannot be read").quoting(cause)),
         _ => Ok(Vec::new()),
     }

@@ -188,7 +188,15 @@ impl Task for Running {
     }
 
     fn fail(&mut self, error: Arc<Error>) {
-        let failure = if matches!(*error, Error::Image(_)) { Failure::Image } else { Failure::Engine };
-        self.send(Err(failure(error.to_string())));
+        let failure = match &*error {
+            Error::Image(fault) => {
+                if let Some(hash) = fault.image_hash() {
+                    self.job.model.damaged_images.add(hash, fault.cause());
+                }
+                Failure::Image(fault.to_string())
+            }
+            other => Failure::Engine(other.to_string()),
+        };
+        self.send(Err(failure));
     }
 }

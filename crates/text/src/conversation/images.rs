@@ -55,11 +55,12 @@ pub(crate) fn with_data(image: &Image) -> Value {
 /// Takes the images out of the user's messages and the tools' results, in any API's spelling, and leaves stand-ins.
 ///
 /// One that cannot be read is an error in the user's newest message, which can still be taken back. Anywhere else it comes
-/// again with each request, so the model is told instead. `param` is what the request calls the list.
-pub fn take_images(messages: &mut [Value], param: &str) -> Result<Vec<Image>, String> {
+/// again with each request, so the model is told instead. `param` is what the request calls the list, and `known_fault`
+/// tells what an earlier decoding of an image has found.
+pub fn take_images(messages: &mut [Value], param: &str, known_fault: KnownFault) -> Result<Vec<Image>, String> {
     let role_of = |message: &Value| message["role"].as_str().unwrap_or_default().trim().to_ascii_lowercase();
     let last_turn = messages.iter().rposition(|message| !matches!(&*role_of(message), "system" | "developer"));
-    let mut taker = Taker::default();
+    let mut taker = Taker { images: Vec::new(), is_question: false, known_fault };
     for (index, message) in messages.iter_mut().enumerate() {
         let role = role_of(message);
         if message.is_object() && !matches!(&*role, "system" | "developer" | "assistant") {
@@ -70,13 +71,15 @@ pub fn take_images(messages: &mut [Value], param: &str) -> Result<Vec<Image>, St
     Ok(taker.images)
 }
 
-#[derive(Default)]
-struct Taker {
+type KnownFault<'a> = &'a dyn Fn(&Image) -> Option<String>;
+
+struct Taker<'a> {
     images: Vec<Image>,
     is_question: bool,
+    known_fault: KnownFault<'a>,
 }
 
-impl Taker {
+impl Taker<'_> {
     fn take_from(&mut self, message: &mut Value, name: &str) -> Result<(), String> {
         for key in ["content", "output"] {
             let parts = match message.get_mut(key) {
@@ -101,7 +104,11 @@ impl Taker {
 
     /// Ollama's, which come before the text.
     fn take_list(&mut self, message: &mut Value, name: &str) -> Result<(), String> {
-        let Some(Value::Array(listed)) = message.get_mut("images") else { return Ok(()) };
+        let listed = match message.get_mut("images") {
+            Some(Value::Array(listed)) => listed,
+            Some(Value::String(one)) if !one.is_empty() => return Err(format!("{name}.images must be a list")),
+            _ => return Ok(()),
+        };
         let mut parts = Vec::new();
         for (index, data) in std::mem::take(listed).into_iter().enumerate() {
             parts.push(self.text_for(&format!("{name}.images[{index}]"), data.as_str())?);
@@ -119,7 +126,11 @@ impl Taker {
 
     /// The part of text that takes an image's place.
     fn text_for(&mut self, name: &str, data: Option<&str>) -> Result<Value, String> {
-        let text = match read(name, data) {
+        let sound = read(name, data).and_then(|image| match (self.known_fault)(&image) {
+            Some(fault) => Err(format!("{name}: {fault}")),
+            None => Ok(image),
+        });
+        let text = match sound {
             Ok(image) => {
                 let text = before(std::slice::from_ref(&image), "");
                 self.images.push(image);

@@ -88,7 +88,7 @@ fn normalize(message: &mut Message, is_last_turn: bool) -> Result<(), String> {
         if message.shift_remove(key).is_none() {
             continue;
         } else if is_question {
-            return Err(format!("has `{key}`, and only text is supported"));
+            return Err(format!("has `{key}`, which this model cannot be shown"));
         }
         content += if content.is_empty() { "" } else { "\n" };
         content += &unshown_note(key);
@@ -127,7 +127,9 @@ fn join(parts: &[Value], is_question: bool, thoughts: &mut Vec<String>) -> Resul
             (Some("thinking" | "reasoning" | "reasoning_text" | "redacted_thinking"), _) => {
                 thoughts.push(text_in(part))
             }
-            _ if is_question => return Err(format!("has a part of type {}, and only text is supported", part["type"])),
+            _ if is_question => {
+                return Err(format!("has a part of type {}, which this model cannot be shown", part["type"]));
+            }
             (Some(kind), _) => texts.push(unshown_note(kind)),
             (None, _) => texts.push(python::dumps(part)),
         }

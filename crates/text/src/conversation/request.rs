@@ -59,7 +59,7 @@ impl ChatRequest {
     /// The same for a model that can be shown images.
     pub fn take_with_images(body: &mut Map<String, Value>) -> Result<Self, FieldError> {
         let messages = body.get_mut("messages").and_then(Value::as_array_mut);
-        let taken = messages.map(|messages| take_images(messages, "messages")).transpose();
+        let taken = messages.map(|messages| take_images(messages, "messages", &|_| None)).transpose();
         let images = taken.map_err(|cause| fault("messages", cause))?.unwrap_or_default();
         let mut request = Self::take_from(body)?;
         request.chat.images = images;

@@ -181,8 +181,13 @@ fn turns(count: usize) -> String {
     format!("{count} {}", if count == 1 { "turn" } else { "turns" })
 }
 
-/// As a shell would read it, but that spaces need no quotes.
+/// As a shell would read it, but that spaces need no quotes. A terminal types a dropped file's name with quotes or backslashes.
 fn path(text: &str) -> PathBuf {
+    if cfg!(unix)
+        && let Ok([word]) = shell_words::split(text).as_deref()
+    {
+        return crate::args::home::expanded(word);
+    }
     let quoted = ['"', '\''].into_iter().find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote));
     crate::args::home::expanded(quoted.unwrap_or(text))
 }
